@@ -1,0 +1,1 @@
+set(TAILRACE_HAS_CUDA OFF)

@@ -1,0 +1,133 @@
+"""The C++ engine. Private: `tailrace.pipeline` is the interface."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+class TailraceError(RuntimeError): ...
+class CheckpointError(TailraceError): ...
+class InvalidArgumentError(TailraceError, ValueError): ...
+class OutOfMemoryError(TailraceError): ...
+class DeviceError(TailraceError): ...
+
+class Card:
+    index: int
+    name: str
+    compute_capability: int
+    total_bytes: int
+    kernel_paths: list[str]
+    problem: str
+
+class Survey:
+    build_version: str
+    driver_needed: str
+    driver_version: str
+    cublas_path: str
+    cards: list[Card]
+    problem: str
+
+def survey_cuda(library_folders: Sequence[str]) -> Survey: ...
+def cpu_kernel_paths() -> list[str]:
+    """Those that this processor runs, best first."""
+
+def default_thread_count() -> int: ...
+
+class EngineOptions:
+    def __init__(self) -> None: ...
+    device: Literal["auto", "cuda", "cpu"]  # `auto` obeys TAILRACE_DEVICE.
+    card: int
+    num_threads: int  # 0: the physical cores allowed.
+    dtype: Literal["auto", "float16", "bfloat16"]
+    model_format: str  # Empty, or a claim to check against the tensors.
+    config_overrides: str  # Empty, or a JSON object merged into config.json.
+    rope_scaling_factor: float
+    session_len: int  # 0: the smaller of the model's limit and the pool.
+    max_batch_size: int  # 0: chosen for the device.
+    max_prefill_token_num: int
+    cache_max_entry_count: float  # Under 1, a share of free memory; from 1 up, a count of pages.
+    enable_prefix_caching: bool
+    library_folders: list[str]
+
+class Request:
+    def __init__(self) -> None: ...
+    prompt: list[int]
+    max_new_tokens: int  # -1: the rest of the context. 0: the prompt alone, for its logits or loss.
+    min_new_tokens: int  # Until then the stop tokens are banned.
+    temperature: float  # 0 is greedy.
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    seed: int
+    stop_token_ids: list[int]
+    bad_token_ids: list[int]
+    logit_bias: dict[int, float]
+    logprobs: int  # -1: none. N: the chosen token's and the best N.
+    prompt_logprobs: bool
+    output_logits: Literal["none", "generation", "all"]
+    output_hidden_states: Literal["none", "generation", "all"]
+    stream: bool  # False: one update, at the end.
+    cache_salt: str  # Requests share cached pages only under equal salts.
+    def add_embeddings(self, first_token: int, rows: NDArray[np.float32]) -> None:
+        """`rows` stand in for the embeddings of the prompt's tokens from `first_token` on."""
+
+class Update:
+    """What a request has gained since its last update."""
+
+    request_id: int
+    token_ids: list[int]  # A stop token is included, as the last.
+    logprobs: list[float]
+    top_logprobs: list[list[tuple[int, float]]]
+    prompt_logprobs: list[float]  # Of each prompt token after the first.
+    logits: NDArray[np.float32] | None  # [rows, vocabulary]; a token's row is the one it was drawn from.
+    hidden_states: NDArray[np.float32] | None  # After the final norm, for the same rows.
+    cached_tokens: int
+    finish_reason: Literal["stop", "length", "abort", "error"] | None
+    error_code: str  # invalid_request, context_length_exceeded, internal_error or engine_unavailable.
+    error_message: str
+
+class EngineInfo:
+    family: str  # llama, qwen2, internlm2 or glm4.
+    model_format: str  # hf or awq.
+    dtype: str
+    device: str
+    vocab_size: int
+    hidden_size: int
+    session_len: int
+    max_batch_size: int
+    weight_bytes: int
+    cache_bytes: int
+    cache_tokens: int
+    notices: list[str]  # Lines for the user: the device chosen, a shortened session.
+    warnings: list[str]  # Such as a card that could not be used.
+
+class EngineStats:
+    running: int
+    waiting: int
+    pages_in_use: int
+    pages_cached: int
+    pages: int
+    steps: int
+    preemptions: int
+    fault: str  # Empty while the device is healthy.
+
+class Engine:
+    def __init__(self, folder: str, options: EngineOptions, progress: Callable[[int, int], None] | None) -> None:
+        """Loads without the GIL. `progress` gets bytes read and bytes in all; what it raises ends the load."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+    def stats(self) -> EngineStats: ...
+    def submit(self, requests: Sequence[Request]) -> list[int]:
+        """Queues them together. Each ends with exactly one update that has a finish reason, a bad one included."""
+
+    def cancel(self, request_id: int) -> None: ...
+    def poll(self, timeout_seconds: float) -> list[Update]:
+        """Waits without the GIL for updates, at most one a request. Empty after the timeout, or once closed."""
+
+    def close(self) -> None:
+        """Aborts what is running, whose last updates can still be polled, and frees all memory."""

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace tailrace {
+
+/// Read-only bytes that hold tensors: a file, or memory. Safe to use from many threads.
+class ByteSource {
+ public:
+  virtual ~ByteSource() = default;
+
+  /// For messages: a file's path.
+  virtual const std::string& name() const = 0;
+  virtual std::uint64_t size() const = 0;
+
+  /// Fills `destination` from `offset`, or throws CheckpointError.
+  virtual void read(std::uint64_t offset, std::span<std::byte> destination) const = 0;
+
+  /// All the bytes, valid while this object lives. A file is mapped on the first call.
+  virtual std::span<const std::byte> map() const = 0;
+};
+
+}  // namespace tailrace

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "base/stored_tensor.h"
+
+namespace tailrace {
+
+enum class WeightFormat : std::uint8_t {
+  /// `weight` is float [outputs, inputs].
+  dense,
+  /// `weight` is int32 [inputs, outputs / 8], `zeros` int32 [groups, outputs / 8] and `scales` float [groups, outputs].
+  /// Nibbles 0 to 7 of word c hold outputs 8c + (0, 2, 4, 6, 1, 3, 5, 7). A weight is (nibble - zero) * scale.
+  awq,
+};
+
+/// One linear layer of a checkpoint, its shapes and types already checked.
+struct StoredMatrix {
+  WeightFormat format = WeightFormat::dense;
+  int outputs = 0;
+  int inputs = 0;
+  /// Inputs that share a scale and a zero point: 32, 64 or 128, and it divides `inputs`. Unused when dense.
+  int group_size = 0;
+  StoredTensor weight;
+  StoredTensor zeros;
+  StoredTensor scales;
+  /// Float [outputs].
+  std::optional<StoredTensor> bias;
+};
+
+}  // namespace tailrace

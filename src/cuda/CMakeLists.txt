@@ -1,0 +1,1 @@
+tailrace_library(cuda SOURCES absent.cpp NEEDS ${CMAKE_DL_LIBS})

@@ -1,0 +1,29 @@
+// Stands in for this folder in a build without CUDA.
+#include <unistd.h>
+
+#include "base/error.h"
+#include "cuda/cuda_device.h"
+
+namespace tailrace::cuda {
+namespace {
+
+constexpr const char* kBuiltWithoutCuda =
+    "this build of Tailrace has no CUDA code. Put nvcc 12.1 or later on the PATH, or set TAILRACE_CUDA to a toolkit's "
+    "folder, and install again";
+
+}  // namespace
+
+Survey survey(const std::vector<std::string>& /*library_folders*/) {
+  Survey found;
+  if (access("/dev/nvidiactl", F_OK) == 0) {
+    found.problem = concat("The machine has an NVIDIA driver, but ", kBuiltWithoutCuda, ".");
+  }
+  return found;
+}
+
+std::unique_ptr<Device> create_device(int index, const std::string& /*kernel_path*/,
+                                      const std::vector<std::string>& /*library_folders*/) {
+  throw DeviceError(concat("Cannot use card ", index, ": ", kBuiltWithoutCuda, "."));
+}
+
+}  // namespace tailrace::cuda

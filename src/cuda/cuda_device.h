@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "device/device.h"
+
+// The only header of this folder that others include; it needs no CUDA.
+namespace tailrace::cuda {
+
+struct Card {
+  int index = 0;
+  std::string name;
+  /// Major * 10 + minor.
+  int compute_capability = 0;
+  std::size_t total_bytes = 0;
+  /// The paths that this card can run, best first: "sm90", "sm80".
+  std::vector<std::string> kernel_paths;
+  /// Why we cannot use the card, and the fix. Empty if we can.
+  std::string problem;
+};
+
+struct Survey {
+  /// The toolkit that built us, such as "12.1". Empty in a build without CUDA.
+  std::string build_version;
+  /// The oldest driver that runs this build, such as "525".
+  std::string driver_needed;
+  /// The newest CUDA that the driver supports. Empty if there is no driver.
+  std::string driver_version;
+  /// The cuBLASLt that would be used. Empty if none was found or there is no card.
+  std::string cublas_path;
+  std::vector<Card> cards;
+  /// Set when the machine has an NVIDIA driver but its cards cannot be listed or used by this build: the cause and fix.
+  std::string problem;
+};
+
+/// Looks for cards without creating a context on any. `library_folders` are searched for cuBLASLt, after any copy that
+/// the process has loaded and before the system's.
+Survey survey(const std::vector<std::string>& library_folders);
+
+/// `kernel_path` is one of the card's, or empty for its best. Throws DeviceError with the cause and the fix.
+std::unique_ptr<Device> create_device(int index, const std::string& kernel_path,
+                                      const std::vector<std::string>& library_folders);
+
+}  // namespace tailrace::cuda

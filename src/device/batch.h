@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/dtype.h"
+
+namespace tailrace {
+
+/// Tokens in one page of the KV cache.
+inline constexpr int kPageTokens = 64;
+
+/// A view of `count` contiguous rows of `width` values in device memory, starting at a multiple of 16 bytes.
+struct Rows {
+  void* data = nullptr;
+  DType type = DType::f32;
+  int count = 0;
+  int width = 0;
+
+  std::size_t row_bytes() const { return static_cast<std::size_t>(width) * size_of(type); }
+  std::size_t bytes() const { return row_bytes() * static_cast<std::size_t>(count); }
+
+  Rows slice(int first, int rows) const {
+    return {static_cast<std::byte*>(data) + row_bytes() * static_cast<std::size_t>(first), type, rows, width};
+  }
+};
+
+/// One sequence's part in a step: its rows are its last `rows` tokens.
+struct BatchSequence {
+  std::int32_t first_row = 0;
+  std::int32_t rows = 1;
+  /// Tokens in the cache once this step's are written. Zero marks padding: one row that reads and writes no page,
+  /// and whose attention output is zero.
+  std::int32_t length = 0;
+  /// Where its ceil(length / kPageTokens) pages start in `Batch::pages`.
+  std::int32_t first_page = 0;
+  /// Dynamic NTK: log2 of the factor on the RoPE base. Zero for none.
+  float rope_log2_stretch = 0;
+};
+
+struct BatchRow {
+  /// A token id, or `pending_token(slot)` for the token that an earlier `sample` left in that slot.
+  std::int32_t token = 0;
+  /// The position that RoPE sees. The place in the cache follows from the sequence's length instead.
+  std::int32_t position = 0;
+  std::int32_t sequence = 0;
+  /// A row of `Batch::embeddings` that stands in for the token's own, or -1.
+  std::int32_t embedding_row = -1;
+  /// The adapter that applies to this row, or -1.
+  std::int32_t adapter = -1;
+};
+
+constexpr std::int32_t pending_token(int slot) { return -1 - slot; }
+
+/// The tokens of one step. Pointers are to device memory. Rows are in the order of their sequences.
+/// Ops launch by the counts alone and read all else on the device, so that a recorded step can be replayed.
+struct Batch {
+  int row_count = 0;
+  int sequence_count = 0;
+  /// This many leading sequences have one row each. Those after them may have any number.
+  int decode_count = 0;
+  const BatchRow* rows = nullptr;
+  const BatchSequence* sequences = nullptr;
+  const std::int32_t* pages = nullptr;
+  /// The token last sampled for each slot.
+  std::int32_t* slot_tokens = nullptr;
+  /// [pages in the pool, kPageTokens]: the token id behind each cache entry. `embed` writes it and penalties read it.
+  std::int32_t* page_tokens = nullptr;
+  /// f32 rows of the model's width; may be empty.
+  Rows embeddings;
+};
+
+}  // namespace tailrace

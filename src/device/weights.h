@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "base/stored_matrix.h"
+
+namespace tailrace {
+
+/// A run of one stored matrix's outputs. For a quantised matrix both figures are multiples of 8.
+struct MatrixSlice {
+  std::shared_ptr<const StoredMatrix> stored;
+  int first_output = 0;
+  int outputs = 0;
+};
+
+/// A matrix to pack: its slices stacked in order. They agree in format, inputs and group size.
+/// Slices of one stored matrix share its pointer, so that its bytes are read once. A slice with no bias adds zero.
+struct MatrixSource {
+  std::vector<MatrixSlice> slices;
+  /// The first half of the stack is the gate and the second the up projection: the product gives silu(gate) * up.
+  bool gated = false;
+
+  int stacked_outputs() const {
+    int total = 0;
+    for (const MatrixSlice& slice : slices) total += slice.outputs;
+    return total;
+  }
+};
+
+/// A matrix in its device's own layout.
+class Matrix {
+ public:
+  explicit Matrix(const MatrixSource& source)
+      : outputs_(source.stacked_outputs() / (source.gated ? 2 : 1)),
+        inputs_(source.slices.front().stored->inputs),
+        gated_(source.gated) {}
+  virtual ~Matrix() = default;
+
+  /// The width of a product's result, after any gating.
+  int outputs() const { return outputs_; }
+  int inputs() const { return inputs_; }
+  bool gated() const { return gated_; }
+
+ private:
+  int outputs_;
+  int inputs_;
+  bool gated_;
+};
+
+/// A vector of weights in its device's own layout.
+class Vector {
+ public:
+  virtual ~Vector() = default;
+};
+
+/// Called on the loading thread now and then. What it throws ends the load and is passed on.
+using LoadProgress = std::function<void(std::uint64_t bytes_read, std::uint64_t bytes_in_all)>;
+
+/// Collects a model's weights, tells their cost, then loads them all in one pass.
+/// A handle is usable once `load` has returned. It keeps its memory alive and must not outlive the device.
+class WeightLoader {
+ public:
+  virtual ~WeightLoader() = default;
+
+  /// `compute_type` is the model's 16-bit type. Throws CheckpointError for a shape that this device cannot run.
+  virtual std::shared_ptr<const Matrix> add_matrix(const MatrixSource& source, DType compute_type) = 0;
+  virtual std::shared_ptr<const Vector> add_vector(const StoredTensor& tensor) = 0;
+
+  /// The device memory that `load` will take. Nothing is allocated or read before then.
+  virtual std::size_t device_bytes() const = 0;
+
+  virtual void load(const LoadProgress& progress) = 0;
+};
+
+}  // namespace tailrace

@@ -1,0 +1,20 @@
+find_package(GTest REQUIRED)
+
+# tailrace_test(NAME SOURCES ... NEEDS ...) makes the program NAME_tests.
+function(tailrace_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;NEEDS")
+  add_executable(${name}_tests ${arg_SOURCES})
+  tailrace_configure(${name}_tests)
+  target_include_directories(${name}_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests/cpp)
+  # Tests build in half the time at this level, and the code under test keeps its own.
+  target_compile_options(${name}_tests PRIVATE -O1)
+  target_link_libraries(${name}_tests PRIVATE ${arg_NEEDS} GTest::gtest_main)
+  set_target_properties(${name}_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  add_test(NAME ${name} COMMAND ${name}_tests)
+endfunction()
+
+foreach(folder base checkpoint ops models engine)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()

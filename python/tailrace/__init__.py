@@ -1,0 +1,1 @@
+"""A C++ and CUDA engine for large language models, behind LMDeploy's interface."""

@@ -1,0 +1,63 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@functools.cache
+def _survey():
+    from tailrace import _core
+    from tailrace._libraries import library_folders
+
+    return _core.survey_cuda(library_folders())
+
+
+def _why_not(kernel_path):
+    survey = _survey()
+    if not survey.cards:
+        return survey.problem or "no NVIDIA card is visible"
+    card = survey.cards[0]
+    if kernel_path not in card.kernel_paths:
+        return card.problem or f"the {card.name} cannot run the {kernel_path} kernels"
+    return None
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in ("sm80", "sm90"))])
+def device(request, monkeypatch):
+    """The value for `device=`: once for the CPU, and once for each CUDA kernel path."""
+    if request.param == "cpu":
+        return "cpu"
+    if reason := _why_not(request.param):
+        pytest.skip(reason)
+    monkeypatch.setenv("TAILRACE_KERNELS", request.param)
+    return "cuda"
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of SmolLM2-135M-Instruct. An offline machine keeps it under TAILRACE_TEST_MODELS."""
+    if models := os.environ.get("TAILRACE_TEST_MODELS"):
+        folder = Path(models) / SMOLLM2.split("/")[1]
+        if not folder.is_dir():
+            pytest.skip(f"TAILRACE_TEST_MODELS has no {folder.name}")
+        return folder
+    from huggingface_hub import snapshot_download
+
+    needed = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json", "special_tokens_map.json"]
+    return Path(snapshot_download(SMOLLM2, allow_patterns=needed))
+
+
+@pytest.fixture(scope="session")
+def shared_checkpoints():
+    """Published configs and tokenizers, which cannot be kept in this repository."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "checkpoints"
+    if not folder.is_dir():
+        pytest.skip("there is no ../shared/checkpoints beside the checkout")
+    return folder

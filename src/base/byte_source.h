@@ -5,6 +5,8 @@
 #include <span>
 #include <string>
 
+#include "base/error.h"
+
 namespace tailrace {
 
 /// Read-only bytes that hold tensors: a file, or memory. Safe to use from many threads.
@@ -21,6 +23,14 @@ class ByteSource {
 
   /// All the bytes, valid while this object lives. A file is mapped on the first call.
   virtual std::span<const std::byte> map() const = 0;
+
+ protected:
+  void check_range(std::uint64_t offset, std::uint64_t count) const {
+    if (offset > size() || count > size() - offset) {
+      throw CheckpointError(
+          concat("Cannot read ", count, " bytes at byte ", offset, " of ", name(), ", which has ", size(), "."));
+    }
+  }
 };
 
 }  // namespace tailrace

@@ -1,0 +1,1 @@
+tailrace_library(base SOURCES file.cpp NEEDS Threads::Threads)

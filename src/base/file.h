@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <mutex>
+#include <string>
+
+#include "base/byte_source.h"
+
+namespace tailrace {
+
+/// A regular file, open for reading. Every failure is a CheckpointError that names it.
+class File final : public ByteSource {
+ public:
+  explicit File(const std::filesystem::path& path);
+  ~File() override;
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+
+  const std::string& name() const override { return name_; }
+  std::uint64_t size() const override { return size_; }
+  void read(std::uint64_t offset, std::span<std::byte> destination) const override;
+  std::span<const std::byte> map() const override;
+
+ private:
+  std::string name_;
+  int descriptor_ = -1;
+  std::uint64_t size_ = 0;
+  mutable std::mutex mapping_mutex_;
+  mutable void* mapping_ = nullptr;
+};
+
+}  // namespace tailrace

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+
+#include "device/device.h"
+#include "layers/decoder_spec.h"
+#include "layers/placement.h"
+
+namespace tailrace {
+
+/// What every layer's attention is given in one step.
+struct AttentionStep {
+  const Batch& batch;
+  KvCache& cache;
+  const Rope& rope;
+  /// Scratch rows.
+  Rows qkv;
+  Rows attended;
+};
+
+/// Pre-norm causal self-attention.
+class Attention {
+ public:
+  Attention(const DecoderSpec& spec, int layer, const Placement& placement, WeightLoader& loader);
+
+  void add_to(const Rows& residual, const AttentionStep& step) const;
+  void list_matrices(int rows, std::vector<MatrixUse>& uses) const;
+
+ private:
+  Placement placement_;
+  int layer_;
+  RmsNorm norm_;
+  std::shared_ptr<const Matrix> qkv_;
+  std::shared_ptr<const Matrix> output_;
+};
+
+}  // namespace tailrace

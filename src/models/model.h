@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "layers/decoder_spec.h"
+
+namespace tailrace {
+
+struct ModelOptions {
+  /// "auto", "float16" or "bfloat16".
+  std::string dtype = "auto";
+  /// Empty, or a claim to check against the tensors: "hf" or "awq".
+  std::string model_format;
+  /// Empty, or a JSON object merged into config.json.
+  std::string config_overrides;
+  /// Above zero, dynamic NTK with this factor replaces the checkpoint's RoPE scaling.
+  double rope_scaling_factor = 0;
+};
+
+/// A checkpoint whose config agrees with its tensors. It keeps their files open.
+struct Model {
+  /// "llama", "qwen2", "internlm2" or "glm4".
+  std::string family;
+  /// "awq" if any linear is quantised, else "hf".
+  std::string format;
+  /// The longest sequence that the config provides for, RoPE scaling included.
+  int context_limit = 0;
+  DecoderSpec decoder;
+};
+
+/// Reads the config and the tensors' headers, and no weight. Throws CheckpointError for the folder's faults and
+/// InvalidArgumentError for the options'.
+Model open_model(const std::filesystem::path& folder, const ModelOptions& options);
+
+}  // namespace tailrace

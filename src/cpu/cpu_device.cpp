@@ -1,0 +1,43 @@
+#include "cpu/cpu_device.h"
+
+#include "base/error.h"
+#include "cpu/machine.h"
+#include "cpu/plain/plain_device.h"
+
+namespace tailrace::cpu {
+namespace {
+
+struct KernelPath {
+  std::string name;
+  std::unique_ptr<Device> (*create)(int threads);
+};
+
+std::vector<KernelPath> runnable_paths() {
+  std::vector<KernelPath> paths;
+  paths.push_back({"plain", create_plain_device});
+  return paths;
+}
+
+}  // namespace
+
+std::vector<std::string> kernel_paths() {
+  std::vector<std::string> names;
+  for (const KernelPath& path : runnable_paths()) names.push_back(path.name);
+  return names;
+}
+
+int default_thread_count() { return usable_cores(allowed_cpus()); }
+
+std::unique_ptr<Device> create_device(const std::string& kernel_path, int threads) {
+  std::string choices;
+  for (const KernelPath& path : runnable_paths()) {
+    if (kernel_path.empty() || kernel_path == path.name) {
+      return path.create(threads == 0 ? default_thread_count() : threads);
+    }
+    choices += concat(choices.empty() ? "" : ", ", path.name);
+  }
+  throw DeviceError(concat("There are no '", kernel_path, "' kernels for this CPU. Unset TAILRACE_KERNELS, or set it ",
+                           "to one of: ", choices, "."));
+}
+
+}  // namespace tailrace::cpu

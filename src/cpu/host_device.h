@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "cpu/sampler.h"
+#include "device/device.h"
+
+namespace tailrace::cpu {
+
+/// All that the CPU's kernel paths share. Every call has done its work when it returns, and all rows are f32.
+class HostDevice : public Device {
+ public:
+  HostDevice(std::string kernel_path, int threads, SummarizeLogits summarize_logits);
+
+  std::string description() const override;
+  bool is_asynchronous() const override { return false; }
+  std::size_t free_bytes() const override;
+  DType activation_type(DType /*compute_type*/) const override { return DType::f32; }
+
+  Buffer allocate(std::size_t bytes) override;
+  Buffer allocate_staging(std::size_t bytes) override { return allocate(bytes); }
+  std::unique_ptr<Fence> create_fence() override;
+  std::size_t page_bytes(const AttentionShape& shape) const override;
+  std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override;
+  std::size_t workspace_bytes(const StepLimits& limits) const override;
+  void reserve(const StepLimits& limits) override;
+
+  void upload(void* device_memory, const void* host_memory, std::size_t bytes) override;
+  void download(void* host_memory, const void* device_memory, std::size_t bytes) override;
+
+  int padded_decode_count(int sequences) const override { return sequences; }
+  void replay(std::uint64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
+
+  void embed(const Matrix& table, const Batch& batch, const Rows& residual) override;
+  void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override;
+  void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) override;
+
+ protected:
+  ThreadPool& pool() { return pool_; }
+  int threads() const { return pool_.threads(); }
+
+ private:
+  std::string kernel_path_;
+  SummarizeLogits summarize_logits_;
+  ThreadPool pool_;
+  /// One for each thread.
+  std::vector<Sampler> samplers_;
+};
+
+}  // namespace tailrace::cpu

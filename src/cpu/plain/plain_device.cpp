@@ -1,0 +1,171 @@
+#include "cpu/plain/plain_device.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "cpu/host_device.h"
+#include "cpu/kv_cache.h"
+#include "cpu/memory.h"
+#include "cpu/rope.h"
+#include "cpu/weights.h"
+
+namespace tailrace::cpu {
+namespace {
+
+float dot(const float* left, const float* right, int count) {
+  // Several sums round less than one, and leave the compiler free to use vectors.
+  constexpr int kSums = 16;
+  std::array<float, kSums> sums{};
+  int i = 0;
+  for (; i + kSums <= count; i += kSums) {
+    for (int j = 0; j < kSums; ++j) sums[j] += left[i + j] * right[i + j];
+  }
+  for (; i < count; ++i) sums[0] += left[i] * right[i];
+  return std::accumulate(sums.begin(), sums.end(), 0.0F);
+}
+
+LogitSummary summarize_logits(const float* logits, int count) {
+  if (!std::all_of(logits, logits + count, [](float logit) { return std::isfinite(logit); })) {
+    return {kNonFiniteLogits, 0};
+  }
+  const float* best = std::max_element(logits, logits + count);
+  double mass = 0;
+  for (int token = 0; token < count; ++token) mass += std::exp(logits[token] - *best);
+  return {static_cast<std::int32_t>(best - logits), static_cast<float>(mass)};
+}
+
+/// One KV head's entries for one sequence in one layer. Each token's key or value lies in one piece.
+struct CachedHead {
+  const PagePool& cache;
+  const Batch& batch;
+  const BatchSequence& sequence;
+  int layer;
+  int kv_head;
+
+  float* key(int token) const { return cache.keys(page_of(batch, sequence, token), layer, kv_head) + offset(token); }
+  float* value(int token) const {
+    return cache.values(page_of(batch, sequence, token), layer, kv_head) + offset(token);
+  }
+  int offset(int token) const { return token % kPageTokens * cache.shape().head_size; }
+};
+
+void attend_head(const float* query, const CachedHead& head, int tokens, float* output) {
+  const int size = head.cache.shape().head_size;
+  std::vector<float> scores(tokens);
+  for (int token = 0; token < tokens; ++token) {
+    scores[token] = dot(query, head.key(token), size) / std::sqrt(static_cast<float>(size));
+  }
+  const float largest = *std::max_element(scores.begin(), scores.end());
+  std::vector<double> sums(size);
+  double mass = 0;
+  for (int token = 0; token < tokens; ++token) {
+    const double weight = std::exp(scores[token] - largest);
+    const float* value = head.value(token);
+    for (int i = 0; i < size; ++i) sums[i] += weight * value[i];
+    mass += weight;
+  }
+  for (int i = 0; i < size; ++i) output[i] = static_cast<float>(sums[i] / mass);
+}
+
+class PlainDevice final : public HostDevice {
+ public:
+  explicit PlainDevice(int threads) : HostDevice("plain", threads, summarize_logits) {}
+
+  std::unique_ptr<WeightLoader> create_loader() override {
+    return cpu::create_loader([](const MatrixSource& source) { return std::make_shared<MappedMatrix>(source); },
+                              pool());
+  }
+
+  void rms_norm(const Rows& input, const RmsNorm& norm, const Rows& output) override {
+    const float* weights = values_of(*norm.weight);
+    for (int row = 0; row < input.count; ++row) {
+      const float* values = row_of(input, row);
+      const float mean_square = dot(values, values, input.width) / static_cast<float>(input.width);
+      const float scale = 1 / std::sqrt(mean_square + norm.epsilon);
+      float* normed = row_of(output, row);
+      for (int i = 0; i < input.width; ++i) normed[i] = values[i] * scale * weights[i];
+    }
+  }
+
+  void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
+    if (input.count == 0) return;
+    Rows source = input;
+    std::vector<float> normed;
+    if (options.norm != nullptr) {
+      normed.resize(input.bytes() / sizeof(float));
+      source.data = normed.data();
+      rms_norm(input, *options.norm, source);
+    }
+    const auto& mapped = static_cast<const MappedMatrix&>(matrix);
+    const auto products = [&](int stacked_output) {
+      std::vector<float> weights(source.width);
+      mapped.read_weights(stacked_output, weights.data());
+      std::vector<float> sums(source.count, mapped.biases()[stacked_output]);
+      for (int row = 0; row < source.count; ++row) sums[row] += dot(weights.data(), row_of(source, row), source.width);
+      return sums;
+    };
+    // A task takes a cache line of outputs, so that threads do not fight over it.
+    constexpr int kTaskOutputs = 16;
+    pool().for_each(ceil_div(matrix.outputs(), kTaskOutputs), [&](int task, int /*thread*/) {
+      for (int column = task * kTaskOutputs; column < std::min(matrix.outputs(), (task + 1) * kTaskOutputs); ++column) {
+        const std::vector<float> sums = products(column);
+        const std::vector<float> ups = matrix.gated() ? products(matrix.outputs() + column) : std::vector<float>();
+        for (int row = 0; row < source.count; ++row) {
+          const float value = matrix.gated() ? sums[row] / (1 + std::exp(-sums[row])) * ups[row] : sums[row];
+          float& destination = row_of(output, row)[column];
+          destination = options.accumulate ? destination + value : value;
+        }
+      }
+    });
+  }
+
+  void plan_attention(const Batch& /*batch*/, const KvCache& /*cache*/, const Rope& /*rope*/) override {}
+
+  void attend(const Rows& qkv, const Batch& batch, KvCache& cache, int layer, const Rope& rope,
+              const Rows& output) override {
+    const AttentionShape& shape = cache.shape();
+    const auto head_of = [&](const Rows& rows, int row, std::ptrdiff_t head) {
+      return row_of(rows, row) + head * shape.head_size;
+    };
+    const auto cached = [&](int row, int kv_head) -> CachedHead {
+      return {static_cast<const PagePool&>(cache), batch, batch.sequences[batch.rows[row].sequence], layer, kv_head};
+    };
+
+    pool().for_each(batch.row_count, [&](int row, int /*thread*/) {
+      std::vector<float> turns(rope.dimensions);
+      compute_turns(rope, batch, row, turns.data());
+      for (int head = 0; head < shape.query_heads + shape.kv_heads; ++head) {
+        turn_head(rope, turns.data(), head_of(qkv, row, head));
+      }
+      for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+        const CachedHead head = cached(row, kv_head);
+        if (head.sequence.length == 0) return;
+        const int token = token_index(head.sequence, row);
+        const int key_head = shape.query_heads + kv_head;
+        std::copy_n(head_of(qkv, row, key_head), shape.head_size, head.key(token));
+        std::copy_n(head_of(qkv, row, key_head + shape.kv_heads), shape.head_size, head.value(token));
+      }
+    });
+
+    pool().for_each(batch.row_count * shape.query_heads, [&](int task, int /*thread*/) {
+      const int row = task / shape.query_heads;
+      const int query_head = task % shape.query_heads;
+      const CachedHead head = cached(row, query_head / (shape.query_heads / shape.kv_heads));
+      float* attended = head_of(output, row, query_head);
+      if (head.sequence.length == 0) {
+        std::fill_n(attended, shape.head_size, 0.0F);
+      } else {
+        attend_head(head_of(qkv, row, query_head), head, token_index(head.sequence, row) + 1, attended);
+      }
+    });
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Device> create_plain_device(int threads) { return std::make_unique<PlainDevice>(threads); }
+
+}  // namespace tailrace::cpu

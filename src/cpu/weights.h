@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "device/weights.h"
+
+namespace tailrace::cpu {
+
+/// Which nibble of an AWQ word holds this output.
+constexpr int awq_nibble_of(int output) { return output % 8 / 2 + output % 2 * 4; }
+
+/// A slice of an AWQ matrix in its mapped file. Outputs count from the slice's first.
+class AwqView {
+ public:
+  explicit AwqView(const MatrixSlice& slice);
+
+  /// The word with this output's 4-bit value, and those of its seven neighbours.
+  std::uint32_t word(int input, int output) const { return word_at(weight_, input, output); }
+  int value(int input, int output) const { return nibble(word(input, output), output); }
+  int zero(int group, int output) const { return nibble(word_at(zeros_, group, output), output); }
+  float scale(int group, int output) const;
+
+ private:
+  static int nibble(std::uint32_t bits, int output) { return (bits >> (4 * awq_nibble_of(output))) & 15U; }
+  std::size_t index(int row, int output) const { return row * stored_outputs_ + first_output_ + output; }
+  std::uint32_t word_at(const std::byte* words, int row, int output) const {
+    std::uint32_t bits = 0;
+    std::memcpy(&bits, words + index(row, output) / 8 * sizeof bits, sizeof bits);
+    return bits;
+  }
+
+  const std::byte* weight_;
+  const std::byte* zeros_;
+  const std::byte* scales_;
+  DType scale_type_;
+  std::size_t stored_outputs_;
+  std::size_t first_output_;
+};
+
+/// The mapped bytes of a dense slice's row.
+const std::byte* dense_row(const MatrixSlice& slice, int output);
+
+/// A matrix that stays in its mapped files. A "stacked" output counts through all the slices, before any gating.
+class MappedMatrix : public Matrix {
+ public:
+  explicit MappedMatrix(const MatrixSource& source) : Matrix(source), source_(source) {}
+
+  /// The bytes that it takes in its files.
+  std::size_t stored_bytes() const;
+  /// The memory that it occupies once loaded. Mapped pages count: they must stay in memory to be of use.
+  virtual std::size_t resident_bytes() const { return stored_bytes(); }
+  virtual void load(ThreadPool& pool);
+
+  /// Writes one output's `inputs()` weights.
+  void read_weights(int stacked_output, float* weights) const;
+  /// One for each stacked output.
+  const std::vector<float>& biases() const { return biases_; }
+
+ protected:
+  struct Place {
+    std::size_t slice = 0;
+    int output = 0;
+  };
+
+  const std::vector<MatrixSlice>& slices() const { return source_.slices; }
+  Place locate(int stacked_output) const;
+
+ private:
+  MatrixSource source_;
+  std::vector<float> biases_;
+};
+
+struct FloatVector final : Vector {
+  std::vector<float> values;
+};
+
+inline const float* values_of(const Vector& vector) { return static_cast<const FloatVector&>(vector).values.data(); }
+
+using MatrixFactory = std::function<std::shared_ptr<MappedMatrix>(const MatrixSource&)>;
+
+std::unique_ptr<WeightLoader> create_loader(MatrixFactory create_matrix, ThreadPool& pool);
+
+}  // namespace tailrace::cpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -61,6 +62,10 @@ class Decoder {
     Rows hidden_states;
     Rows logits;
     Rows frequencies;
+
+    std::array<Rows*, 8> all() {
+      return {&residual, &qkv, &attended, &gated, &gathered, &hidden_states, &logits, &frequencies};
+    }
   };
 
   Activations unplaced_activations(const DecoderLimits& limits) const;
@@ -79,7 +84,6 @@ class Decoder {
 
   Buffer memory_;
   Activations activations_;
-  int batch_rows_ = 0;
 };
 
 }  // namespace tailrace

@@ -7,6 +7,9 @@
 
 namespace tailrace {
 
+inline constexpr int kMaxContext = 1 << 30;
+inline constexpr double kMaxRopeFactor = 1e6;
+
 enum class RopeScaling : std::uint8_t {
   none,
   /// Positions are divided by the factor.
@@ -24,11 +27,15 @@ struct RopeSettings {
   double base = 10000;
   RopeScaling scaling = RopeScaling::none;
   double factor = 1;
-  /// The context before any scaling.
+  /// The config's count of positions, which linear and dynamic scaling extend.
   int trained_length = 0;
-  /// llama3: the turns within the trained length below which a pair is slow, and above which it is fast.
+  /// llama3: a pair is slow below the first count of turns in `original_length` positions, and fast above the second.
+  int original_length = 0;
   double slow_turns = 0;
   double fast_turns = 0;
+
+  /// The longest sequence that these settings provide for.
+  int context_limit() const;
 
   /// Radians a position, for each pair.
   std::vector<float> frequencies() const;

@@ -14,7 +14,7 @@ struct ModelOptions {
   std::string model_format;
   /// Empty, or a JSON object merged into config.json.
   std::string config_overrides;
-  /// Above zero, dynamic NTK with this factor replaces the checkpoint's RoPE scaling.
+  /// From 1 up, the factor of dynamic NTK, in place of the checkpoint's own.
   double rope_scaling_factor = 0;
 };
 

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string_view>
+
+// Advice that many messages end with.
+namespace tailrace {
+
+inline constexpr std::string_view kFormatsRun =
+    "Tailrace runs safetensors in float16, bfloat16 or float32, and 4-bit AWQ in the GEMM layout with groups of 32, 64 "
+    "or 128";
+
+inline constexpr std::string_view kCheckConfig = "Check that the config and the weights come from the same model";
+
+}  // namespace tailrace

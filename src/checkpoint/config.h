@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tailrace {
+
+/// A JSON object with typed fields. A null field counts as absent, and an absent one without a fallback is an error.
+/// Errors are CheckpointErrors that name the file, the field, what was expected and what was found.
+class Config {
+ public:
+  static Config read(const std::filesystem::path& path);
+  /// `origin` names the text in messages.
+  static Config parse(std::string_view text, const std::string& origin);
+
+  /// Objects merge field by field, null removes a field, and any other value replaces it.
+  Config with_overrides(const Config& overrides) const;
+
+  const std::string& origin() const;
+  std::vector<std::string> keys() const;
+  bool has(const std::string& key) const;
+  /// Whether this field has been asked for, present or not.
+  bool was_consulted(const std::string& key) const;
+
+  int integer(const std::string& key, int least, int most, std::optional<int> fallback = {}) const;
+  double number(const std::string& key, double least, double most, std::optional<double> fallback = {}) const;
+  bool flag(const std::string& key, bool fallback) const;
+  std::string text(const std::string& key, const std::optional<std::string>& fallback = {}) const;
+  /// Empty if absent.
+  std::vector<std::string> texts(const std::string& key) const;
+  /// Whole numbers from zero up.
+  std::vector<std::int64_t> sizes(const std::string& key) const;
+  /// Empty if absent.
+  Config object(const std::string& key) const;
+
+  /// The field's dotted path from the top of the file.
+  std::string path_of(const std::string& key) const { return path_ + key; }
+  /// Throws "<file>: `<field>` is <its value>, but <objection>."
+  [[noreturn]] void reject(const std::string& key, const std::string& objection) const;
+
+ private:
+  struct Document;
+  struct Node;
+
+  Config(std::shared_ptr<const Node> node, std::string path);
+
+  std::shared_ptr<const Node> node_;
+  std::string path_;
+};
+
+}  // namespace tailrace

@@ -1,0 +1,71 @@
+#include "checkpoint/tensor_set.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "checkpoint/advice.h"
+
+namespace tailrace {
+
+std::string describe(const Shape& shape) { return concat("[", join(shape), "]"); }
+
+CheckpointError tensor_error(const StoredTensor& tensor, const std::string& complaint) {
+  return CheckpointError(concat(tensor.source->name(), ": tensor `", tensor.name, "` ", complaint, "."));
+}
+
+void TensorSet::add(StoredTensor tensor, std::string stored_type) {
+  const auto [place, is_new] = entries_.try_emplace(tensor.name);
+  if (!is_new) {
+    throw tensor_error(tensor, concat("is also in ", place->second.tensor.source->name(),
+                                      ". These files come from different checkpoints; download the model again"));
+  }
+  place->second = {std::move(tensor), std::move(stored_type)};
+}
+
+const StoredTensor& TensorSet::take(const std::string& name, DType type) {
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) {
+    throw CheckpointError(concat(origin_, ": config.json calls for the tensor `", name, "`, which is not among the ",
+                                 entries_.size(), " stored. ", kCheckConfig, "."));
+  }
+  Entry& entry = found->second;
+  if (is_float(type) ? !is_float(entry.tensor.type) : entry.tensor.type != type) {
+    const std::string_view expected = is_float(type) ? "F16, BF16 or F32" : "I32";
+    throw tensor_error(entry.tensor,
+                       concat("has type ", entry.stored_type, ", but should be ", expected, ". ", kFormatsRun));
+  }
+  entry.taken = true;
+  return entry.tensor;
+}
+
+const StoredTensor& TensorSet::take_floats(const std::string& name, const std::vector<Extent>& extents) {
+  const StoredTensor& tensor = take(name, DType::f32);
+  Shape expected;
+  std::vector<std::string> formulas;
+  for (const Extent& extent : extents) {
+    expected.push_back(extent.size);
+    formulas.push_back(extent.formula);
+  }
+  if (tensor.shape != expected) {
+    throw tensor_error(tensor, concat("has shape ", describe(tensor.shape), ", but the config gives [", join(formulas),
+                                      "] = ", describe(expected), ". ", kCheckConfig));
+  }
+  return tensor;
+}
+
+void TensorSet::ignore_ending_with(const std::string& suffix) {
+  for (auto& [name, entry] : entries_) entry.taken = entry.taken || name.ends_with(suffix);
+}
+
+void TensorSet::reject_leftovers(const std::string& model) const {
+  const auto is_left = [](const auto& item) { return !item.second.taken; };
+  const auto first = std::find_if(entries_.begin(), entries_.end(), is_left);
+  if (first == entries_.end()) return;
+  const auto others = std::count_if(first, entries_.end(), is_left) - 1;
+  throw tensor_error(first->second.tensor,
+                     concat(others > 0 ? concat("and ", others, " more have") : "has",
+                            " no place in the model that config.json describes (", model,
+                            "), and leaving weights out would change its answers. ", kCheckConfig));
+}
+
+}  // namespace tailrace

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/stored_tensor.h"
+
+namespace tailrace {
+
+/// A size, and the config's fields that give it: {4096, "hidden_size"}.
+struct Extent {
+  int size = 0;
+  std::string formula;
+};
+
+/// "[4096, 11008]".
+std::string describe(const Shape& shape);
+
+/// "<file>: tensor `<name>` <complaint>."
+CheckpointError tensor_error(const StoredTensor& tensor, const std::string& complaint);
+
+/// A checkpoint's tensors by name. It remembers which were taken, so that none is dropped unnoticed.
+class TensorSet {
+ public:
+  /// `origin` names the folder in messages.
+  explicit TensorSet(std::string origin) : origin_(std::move(origin)) {}
+
+  /// `stored_type` is the file's own name for the type.
+  void add(StoredTensor tensor, std::string stored_type);
+
+  bool contains(const std::string& name) const { return entries_.contains(name); }
+
+  /// `type` is DType::i32, or any float type to accept them all.
+  const StoredTensor& take(const std::string& name, DType type);
+  /// A float tensor of the shape that the config gives.
+  const StoredTensor& take_floats(const std::string& name, const std::vector<Extent>& extents);
+  /// For buffers that a checkpoint may hold but that are not weights.
+  void ignore_ending_with(const std::string& suffix);
+
+  /// Throws CheckpointError if a tensor was neither taken nor ignored. `model` says what was read: "llama with 2
+  /// layers".
+  void reject_leftovers(const std::string& model) const;
+
+ private:
+  struct Entry {
+    StoredTensor tensor;
+    std::string stored_type;
+    bool taken = false;
+  };
+
+  std::string origin_;
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace tailrace

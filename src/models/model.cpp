@@ -1,0 +1,117 @@
+#include "models/model.h"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include "checkpoint/advice.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/matrices.h"
+#include "models/families.h"
+
+namespace tailrace {
+namespace {
+
+std::optional<DType> half_type_named(const std::string& name) {
+  for (const DType type : {DType::f16, DType::bf16}) {
+    if (name == name_of(type)) return type;
+  }
+  return {};
+}
+
+void check_options(const ModelOptions& options) {
+  if (options.dtype != "auto" && !half_type_named(options.dtype)) {
+    throw InvalidArgumentError(
+        concat("dtype is '", options.dtype, "', but should be 'auto', 'float16' or 'bfloat16'."));
+  }
+  if (!options.model_format.empty() && options.model_format != "hf" && options.model_format != "awq") {
+    throw InvalidArgumentError(
+        concat("model_format is '", options.model_format, "', but should be 'hf', 'awq' or unset. ", kFormatsRun, "."));
+  }
+  const double factor = options.rope_scaling_factor;
+  if (factor != 0 && !(factor >= 1 && factor <= kMaxRopeFactor)) {
+    throw InvalidArgumentError(concat("rope_scaling_factor is ", factor, ", but should be from 1 to ", kMaxRopeFactor,
+                                      ", or 0 for the model's own scaling."));
+  }
+}
+
+Config parse_overrides(const std::string& text) {
+  try {
+    return Config::parse(text.empty() ? "{}" : text, "hf_overrides");
+  } catch (const CheckpointError& error) {
+    throw InvalidArgumentError(error.what());
+  }
+}
+
+/// An override that neither the file nor the family knows is likely misspelt.
+void reject_unknown_overrides(const Config& overrides, const Config& stored, const Config& merged,
+                              const Family& family) {
+  const std::vector<std::string> stored_keys = stored.keys();
+  for (const std::string& key : overrides.keys()) {
+    if (merged.was_consulted(key) || std::count(stored_keys.begin(), stored_keys.end(), key) > 0) continue;
+    throw InvalidArgumentError(concat("hf_overrides sets `", key, "`, which is not in ", stored.origin(),
+                                      " and means nothing to ", family.name, ". Check its spelling, or remove it."));
+  }
+}
+
+std::set<int> group_sizes(const DecoderSpec& decoder) {
+  std::set<int> sizes;
+  const auto note = [&](const MatrixSource& matrix) {
+    for (const MatrixSlice& slice : matrix.slices) {
+      if (slice.stored->format == WeightFormat::awq) sizes.insert(slice.stored->group_size);
+    }
+  };
+  note(decoder.head);
+  for (const auto& [attention, mlp] : decoder.layers) {
+    for (const MatrixSource* matrix : {&attention.qkv, &attention.output, &mlp.gate_up, &mlp.down}) note(*matrix);
+  }
+  return sizes;
+}
+
+/// The tensors' own type counts for more than the config's, which conversions leave stale.
+DType stored_compute_type(const DecoderSpec& decoder, const Config& config) {
+  const StoredMatrix& matrix = *decoder.layers.front().mlp.down.slices.front().stored;
+  const DType stored = matrix.format == WeightFormat::dense ? matrix.weight.type : matrix.scales.type;
+  if (stored != DType::f32) return stored;
+  return half_type_named(config.text("dtype", config.text("torch_dtype", ""))).value_or(DType::f16);
+}
+
+void apply_dynamic_ntk(double factor, RopeSettings& rope) {
+  if (rope.scaling == RopeScaling::linear || rope.scaling == RopeScaling::llama3) {
+    throw InvalidArgumentError(concat("rope_scaling_factor is ", factor, ", but dynamic NTK would replace the RoPE ",
+                                      "scaling that this model was trained with. Leave it at 0."));
+  }
+  rope.scaling = RopeScaling::dynamic;
+  rope.factor = factor;
+}
+
+}  // namespace
+
+Model open_model(const std::filesystem::path& folder, const ModelOptions& options) {
+  check_options(options);
+  const Config overrides = parse_overrides(options.config_overrides);
+  const Config stored = read_config(folder);
+  const Config config = overrides.keys().empty() ? stored : stored.with_overrides(overrides);
+  const Family& family = find_family(config);
+  check_quantization_is_supported(config);
+
+  TensorSet tensors = read_tensors(folder);
+  DecoderSpec decoder = family.read({config, tensors, ""});
+  tensors.reject_leftovers(concat(family.name, ", ", decoder.layers.size(), "-layer"));
+
+  const std::set<int> groups = group_sizes(decoder);
+  check_quantization_agrees(config, groups);
+  const std::string format = groups.empty() ? "hf" : "awq";
+  if (!options.model_format.empty() && options.model_format != format) {
+    throw InvalidArgumentError(concat("model_format is '", options.model_format, "', but the tensors in ",
+                                      folder.string(), " are '", format, "'. Leave model_format unset."));
+  }
+  decoder.compute_type = half_type_named(options.dtype).value_or(stored_compute_type(decoder, config));
+  if (options.rope_scaling_factor != 0) apply_dynamic_ntk(options.rope_scaling_factor, decoder.rope);
+  reject_unknown_overrides(overrides, stored, config, family);
+
+  const int context_limit = decoder.rope.context_limit();
+  return {std::string(family.name), format, context_limit, std::move(decoder)};
+}
+
+}  // namespace tailrace

@@ -1,0 +1,1 @@
+tailrace_test(base SOURCES file_test.cpp NEEDS tailrace_base GTest::gmock)

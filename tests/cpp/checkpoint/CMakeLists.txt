@@ -1,0 +1,1 @@
+tailrace_test(checkpoint SOURCES config_test.cpp safetensors_test.cpp NEEDS tailrace_checkpoint GTest::gmock)

@@ -1,0 +1,102 @@
+#include <map>
+
+#include "base/text.h"
+#include "checkpoint/config.h"
+#include "files.h"
+#include "models/model.h"
+
+// The published configs open at full size, over sparse files that hold headers and no weights.
+namespace tailrace {
+namespace {
+
+using ::testing::FieldsAre;
+
+class Published : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (!std::filesystem::is_directory(checkpoints_)) GTEST_SKIP() << "there is no " << checkpoints_;
+  }
+
+  void copy(const std::string& model, const std::string& file) const {
+    std::filesystem::copy_file(checkpoints_ / model / file, folder_.path() / file);
+  }
+
+  /// Returns the bytes of its bf16 tensors.
+  std::int64_t write_shard(const std::string& file, const std::map<std::string, Shape>& tensors) const {
+    std::vector<std::string> entries;
+    std::int64_t end = 0;
+    for (const auto& [name, shape] : tensors) {
+      const std::int64_t begin = end;
+      end += 2 * shape.front() * (shape.size() == 2 ? shape.back() : 1);
+      entries.push_back(concat('"', name, R"(": {"dtype": "BF16", "shape": [)", join(shape), R"(], "data_offsets": [)",
+                               begin, ",", end, "]}"));
+    }
+    const std::string start = test_files::with_length(concat("{", join(entries), "}"));
+    std::filesystem::resize_file(folder_.write(file, start), start.size() + end);
+    return end;
+  }
+
+  std::filesystem::path checkpoints_ = TAILRACE_SHARED_CHECKPOINTS;
+  test_files::TemporaryFolder folder_;
+};
+
+Shape internlm2_7b_shape(const std::string& name) {
+  const auto is = [&](const char* part) { return name.find(part) != std::string::npos; };
+  if (is("norm")) return {4096};
+  if (is(".wqkv")) return {6144, 4096};
+  if (is(".wo")) return {4096, 4096};
+  if (is(".w2")) return {4096, 14336};
+  return {is("feed_forward") ? 14336 : 92544, 4096};
+}
+
+TEST_F(Published, InternLm2Chat7b) {
+  copy("internlm2-chat-7b", "config.json");
+  copy("internlm2-chat-7b", "model.safetensors.index.json");
+  const Config index = Config::read(folder_.path() / "model.safetensors.index.json");
+  const Config weight_map = index.object("weight_map");
+  std::map<std::string, std::map<std::string, Shape>> shards;
+  for (const std::string& name : weight_map.keys()) shards[weight_map.text(name)][name] = internlm2_7b_shape(name);
+  std::int64_t bytes = 0;
+  for (const auto& [file, tensors] : shards) bytes += write_shard(file, tensors);
+  ASSERT_EQ(bytes, index.object("metadata").number("total_size", 0, 1e12));
+
+  const Model model = open_model(folder_.path(), {});
+  EXPECT_EQ(model.family, "internlm2");
+  EXPECT_EQ(model.context_limit, 32768);
+  EXPECT_EQ(model.decoder.compute_type, DType::bf16);
+  EXPECT_EQ(model.decoder.layers.size(), 32U);
+  EXPECT_THAT(model.decoder.shape, FieldsAre(92544, 4096, 14336, 32, 8, 128));
+  EXPECT_EQ(model.decoder.rope.base, 1e6);
+
+  ModelOptions stretched;
+  stretched.rope_scaling_factor = 2.5;
+  EXPECT_EQ(open_model(folder_.path(), stretched).context_limit, 81920);
+}
+
+TEST_F(Published, Glm4Chat9b) {
+  copy("glm-4-9b-chat", "config.json");
+  std::map<std::string, Shape> tensors{{"transformer.embedding.word_embeddings.weight", {151552, 4096}},
+                                       {"transformer.output_layer.weight", {151552, 4096}},
+                                       {"transformer.encoder.final_layernorm.weight", {4096}},
+                                       {"transformer.rotary_pos_emb.inv_freq", {32}}};
+  for (int layer = 0; layer < 40; ++layer) {
+    const std::string name = concat("transformer.encoder.layers.", layer, ".");
+    tensors[name + "input_layernorm.weight"] = tensors[name + "post_attention_layernorm.weight"] = {4096};
+    tensors[name + "self_attention.query_key_value.weight"] = {4608, 4096};
+    tensors[name + "self_attention.query_key_value.bias"] = {4608};
+    tensors[name + "self_attention.dense.weight"] = {4096, 4096};
+    tensors[name + "mlp.dense_h_to_4h.weight"] = {27392, 4096};
+    tensors[name + "mlp.dense_4h_to_h.weight"] = {4096, 13696};
+  }
+  write_shard("model.safetensors", tensors);
+
+  const Model model = open_model(folder_.path(), {});
+  EXPECT_EQ(model.family, "glm4");
+  EXPECT_THAT(model.decoder.shape, FieldsAre(151552, 4096, 13696, 32, 2, 128));
+  EXPECT_EQ(model.decoder.norm_epsilon, 1.5625e-07F);
+  EXPECT_EQ(model.decoder.rope.base, 5e6);
+  EXPECT_EQ(model.decoder.rope.dimensions, 64);
+}
+
+}  // namespace
+}  // namespace tailrace

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+// Later releases add fields at the end of these structs, with defaults that change nothing. Set fields by name.
+namespace tailrace {
+
+struct LoadOptions {
+  /// "cuda", "cpu" or "auto", which obeys TAILRACE_DEVICE and otherwise takes a card if one is usable.
+  std::string device = "auto";
+  /// The index of the card.
+  int card = 0;
+  /// Threads on the CPU. 0: the physical cores that the process may use.
+  int num_threads = 0;
+  /// "float16", "bfloat16" or "auto", the checkpoint's own.
+  std::string dtype = "auto";
+  /// The most tokens in a prompt and its answer. 0: the smaller of the model's limit and what the cache holds.
+  int session_len = 0;
+  /// The most requests that run at once; the rest wait. 0: chosen for the device.
+  int max_batch_size = 0;
+  /// The most prompt tokens in one step. Longer prompts take several steps.
+  int max_prefill_token_num = 8192;
+  /// The KV cache's size. Under 1, its share of the memory left after loading; from 1 up, a count of 64-token pages.
+  double cache_max_entry_count = 0.8;
+  bool enable_prefix_caching = true;
+};
+
+struct GenerationOptions {
+  /// -1: the rest of the context. A limit that does not fit is cut to what remains.
+  int max_new_tokens = 512;
+  /// Until this many are out, the stop tokens are banned.
+  int min_new_tokens = 0;
+  /// 0 is greedy.
+  double temperature = 0;
+  /// 0 is off.
+  int top_k = 0;
+  double top_p = 1;
+  double min_p = 0;
+  double repetition_penalty = 1;
+  double presence_penalty = 0;
+  double frequency_penalty = 0;
+  std::uint64_t seed = 0;
+  /// Nothing else stops a request early, so list the model's end-of-text token here.
+  std::vector<std::int32_t> stop_token_ids{};
+  std::vector<std::int32_t> bad_token_ids{};
+  /// Added to the logits of these token ids.
+  std::map<std::int32_t, double> logit_bias{};
+};
+
+}  // namespace tailrace

@@ -1,0 +1,15 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS module.cpp requests.cpp)
+tailrace_configure(_core)
+target_link_libraries(_core PRIVATE tailrace_engine)
+# Export the entry point alone, so that our static CUDA runtime never mixes with PyTorch's.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  target_link_options(_core PRIVATE "LINKER:--exclude-libs,ALL")
+endif()
+
+install(TARGETS _core LIBRARY DESTINATION tailrace)
+install(FILES ${PROJECT_SOURCE_DIR}/python/lmdeploy.py DESTINATION .)

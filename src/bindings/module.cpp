@@ -1,0 +1,182 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/conversions.h"
+#include "bindings/requests.h"
+#include "cpu/cpu_device.h"
+#include "cuda/cuda_device.h"
+#include "engine/engine.h"
+
+namespace tailrace::bindings {
+namespace {
+
+using Paths = std::vector<std::filesystem::path>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// The translator added last is tried first, so a base comes before its kinds.
+template <typename Kind>
+nb::handle bind_error(nb::module_& module, const char* name, nb::handle bases) {
+  nb::object type = checked(PyErr_NewException(concat("tailrace.", name).c_str(), bases.ptr(), nullptr));
+  module.attr(name) = type;
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* python_type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const Kind& error) {
+          PyErr_SetObject(static_cast<PyObject*>(python_type), to_text(error.what()).ptr());
+        }
+      },
+      type.ptr());
+  return type.release();
+}
+
+void bind_errors(nb::module_& module) {
+  const nb::handle base = bind_error<Error>(module, "TailraceError", PyExc_RuntimeError);
+  bind_error<CheckpointError>(module, "CheckpointError", base);
+  bind_error<InvalidArgumentError>(module, "InvalidArgumentError", nb::make_tuple(base, nb::handle(PyExc_ValueError)));
+  bind_error<OutOfMemoryError>(module, "OutOfMemoryError", base);
+  bind_error<DeviceError>(module, "DeviceError", base);
+}
+
+void bind_hardware(nb::module_& module) {
+  using cuda::Card;
+  using cuda::Survey;
+  nb::class_<Card> card(module, "Card");
+  card.def_ro("index", &Card::index)
+      .def_ro("compute_capability", &Card::compute_capability)
+      .def_ro("total_bytes", &Card::total_bytes)
+      .def_ro("kernel_paths", &Card::kernel_paths);
+  def_text(card, "name", &Card::name);
+  def_text(card, "problem", &Card::problem);
+
+  nb::class_<Survey> survey(module, "Survey");
+  survey.def_ro("cards", &Survey::cards);
+  def_text(survey, "build_version", &Survey::build_version);
+  def_text(survey, "driver_needed", &Survey::driver_needed);
+  def_text(survey, "driver_version", &Survey::driver_version);
+  def_text(survey, "cublas_path", &Survey::cublas_path);
+  def_text(survey, "problem", &Survey::problem);
+
+  module.def(
+      "survey_cuda",
+      [](const Paths& folders) {
+        return cuda::survey({folders.begin(), folders.end()});
+      },
+      nb::arg("library_folders"), WithoutGil());
+  module.def("cpu_kernel_paths", cpu::kernel_paths);
+  module.def("default_thread_count", cpu::default_thread_count);
+}
+
+void def_integer(nb::class_<EngineOptions>& type, const char* name, int EngineOptions::*field) {
+  type.def_prop_rw(
+      name, [field](const EngineOptions& self) { return self.*field; },
+      [name, field](EngineOptions& self, nb::handle integer) {
+        const Narrowed narrowed = narrow(integer);
+        if (!narrowed.exact) throw InvalidArgumentError(out_of_range(name, integer));
+        self.*field = narrowed.value;
+      });
+}
+
+void bind_options(nb::module_& module) {
+  nb::class_<EngineOptions> type(module, "EngineOptions");
+  type.def(nb::init<>())
+      .def_rw("rope_scaling_factor", &EngineOptions::rope_scaling_factor)
+      .def_rw("cache_max_entry_count", &EngineOptions::cache_max_entry_count)
+      .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
+      .def_prop_rw(
+          "library_folders", [](const EngineOptions& self) { return to_texts(self.library_folders); },
+          [](EngineOptions& self, const Paths& folders) {
+            self.library_folders = {folders.begin(), folders.end()};
+          });
+  def_writable_text(type, "device", &EngineOptions::device);
+  def_writable_text(type, "dtype", &EngineOptions::dtype);
+  def_writable_text(type, "model_format", &EngineOptions::model_format);
+  def_writable_text(type, "config_overrides", &EngineOptions::config_overrides);
+  def_integer(type, "card", &EngineOptions::card);
+  def_integer(type, "num_threads", &EngineOptions::num_threads);
+  def_integer(type, "session_len", &EngineOptions::session_len);
+  def_integer(type, "max_batch_size", &EngineOptions::max_batch_size);
+  def_integer(type, "max_prefill_token_num", &EngineOptions::max_prefill_token_num);
+}
+
+void bind_reports(nb::module_& module) {
+  nb::class_<EngineInfo> info(module, "EngineInfo");
+  info.def_ro("family", &EngineInfo::family)
+      .def_ro("model_format", &EngineInfo::model_format)
+      .def_ro("dtype", &EngineInfo::dtype)
+      .def_ro("vocab_size", &EngineInfo::vocab_size)
+      .def_ro("hidden_size", &EngineInfo::hidden_size)
+      .def_ro("session_len", &EngineInfo::session_len)
+      .def_ro("max_batch_size", &EngineInfo::max_batch_size)
+      .def_ro("weight_bytes", &EngineInfo::weight_bytes)
+      .def_ro("cache_bytes", &EngineInfo::cache_bytes)
+      .def_ro("cache_tokens", &EngineInfo::cache_tokens)
+      .def_prop_ro("notices", [](const EngineInfo& self) { return to_texts(self.notices); })
+      .def_prop_ro("warnings", [](const EngineInfo& self) { return to_texts(self.warnings); });
+  def_text(info, "device", &EngineInfo::device);
+
+  nb::class_<EngineStats> stats(module, "EngineStats");
+  stats.def_ro("running", &EngineStats::running)
+      .def_ro("waiting", &EngineStats::waiting)
+      .def_ro("pages_in_use", &EngineStats::pages_in_use)
+      .def_ro("pages_cached", &EngineStats::pages_cached)
+      .def_ro("pages", &EngineStats::pages)
+      .def_ro("steps", &EngineStats::steps)
+      .def_ro("preemptions", &EngineStats::preemptions);
+  def_text(stats, "fault", &EngineStats::fault);
+}
+
+// The options come by value, since another thread may change Python's while the GIL is released.
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+std::unique_ptr<Engine> open_engine(const std::filesystem::path& folder, EngineOptions options, nb::handle progress) {
+  const nb::gil_scoped_release released;
+  return Engine::open(folder, options, [progress](std::uint64_t bytes_read, std::uint64_t bytes_in_all) {
+    const nb::gil_scoped_acquire acquired;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    if (!progress.is_none()) progress(bytes_read, bytes_in_all);
+  });
+}
+
+std::vector<RequestId> submit(Engine& engine, std::vector<Request> requests) {
+  const nb::gil_scoped_release released;
+  return engine.submit(std::move(requests));
+}
+
+std::vector<ShapedUpdate> poll(Engine& engine, double timeout_seconds) {
+  const nb::gil_scoped_release released;
+  std::vector<ShapedUpdate> updates;
+  for (Update& update : engine.poll(std::chrono::duration<double>(timeout_seconds))) {
+    updates.push_back({std::move(update), engine.info().vocab_size, engine.info().hidden_size});
+  }
+  return updates;
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def(nb::new_(&open_engine), nb::arg("folder"), nb::arg("options"), nb::arg("progress").none())
+      .def_prop_ro("info", [](const Engine& self) { return self.info(); })
+      .def("stats", &Engine::stats)
+      .def("submit", submit, nb::arg("requests"))
+      .def("cancel", &Engine::cancel, nb::arg("request_id"))
+      .def("poll", poll, nb::arg("timeout_seconds"))
+      .def("close", &Engine::close, WithoutGil());
+}
+
+}  // namespace
+}  // namespace tailrace::bindings
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+NB_MODULE(_core, module) {
+  using namespace tailrace::bindings;
+  // A script that exits with its pipeline open has leaked nothing worth a report.
+  nb::set_leak_warnings(false);
+  bind_errors(module);
+  bind_hardware(module);
+  bind_options(module);
+  bind_reports(module);
+  bind_requests(module);
+  bind_engine(module);
+}

@@ -1,0 +1,157 @@
+#include "bindings/requests.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+
+#include "base/error.h"
+#include "bindings/conversions.h"
+
+namespace tailrace::bindings {
+namespace {
+
+// Each in its enumeration's order.
+constexpr std::array<const char*, 3> kOutputRows = {"none", "generation", "all"};
+constexpr std::array<const char*, 5> kFinishReasons = {nullptr, "stop", "length", "abort", "error"};
+constexpr std::array<const char*, 5> kErrorCodes = {"", "invalid_request", "context_length_exceeded", "internal_error",
+                                                    "engine_unavailable"};
+
+// A value that no field can hold fails its own request later, like any other bad value, rather than the whole call.
+int exact_integer(Request& request, const char* name, nb::handle integer) {
+  const Narrowed narrowed = narrow(integer);
+  if (!narrowed.exact) request.problem = out_of_range(name, integer);
+  return narrowed.value;
+}
+
+/// For a limit, to which all large values mean the same.
+void def_limit(nb::class_<Request>& type, const char* name, int Request::*field) {
+  type.def_prop_rw(
+      name, [field](const Request& self) { return self.*field; },
+      [name, field](Request& self, nb::handle integer) {
+        const int nearest = narrow(integer).value;
+        self.*field = nearest > 0 ? nearest : exact_integer(self, name, integer);
+      });
+}
+
+void def_tokens(nb::class_<Request>& type, const char* name, std::vector<std::int32_t> Request::*field) {
+  type.def_prop_rw(
+      name, [field](const Request& self) { return self.*field; },
+      [name, field](Request& self, nb::handle ids) {
+        std::vector<std::int32_t> tokens;
+        tokens.reserve(nb::len_hint(ids));
+        for (const nb::handle id : ids) tokens.push_back(exact_integer(self, name, id));
+        self.*field = std::move(tokens);
+      });
+}
+
+void def_output_rows(nb::class_<Request>& type, const char* name, OutputRows Request::*field) {
+  type.def_prop_rw(
+      name, [field](const Request& self) { return kOutputRows[static_cast<std::size_t>(self.*field)]; },
+      [name, field](Request& self, const nb::str& text) {
+        const std::string wanted = from_text(text);
+        const auto* found = std::find(kOutputRows.begin(), kOutputRows.end(), wanted);
+        if (found == kOutputRows.end()) {
+          self.problem = concat(name, " is '", wanted, "'. Set it to 'generation' or 'all', or leave it unset.");
+        } else {
+          self.*field = static_cast<OutputRows>(found - kOutputRows.begin());
+        }
+      });
+}
+
+void set_logit_bias(Request& request, const nb::dict& biases) {
+  request.logit_bias.clear();
+  for (const auto [token, bias] : biases) {
+    request.logit_bias[exact_integer(request, "logit_bias", token)] =
+        PyFloat_AsDouble(checked(PyNumber_Float(bias.ptr())).ptr());
+  }
+}
+
+void add_embeddings(Request& request, nb::handle first_token,
+                    const nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>& rows) {
+  request.embeddings.push_back(
+      {.first_token = exact_integer(request, "first_token", first_token),
+       .rows = exact_integer(request, "The embeddings' shape", nb::int_(rows.shape(0))),
+       .width = exact_integer(request, "The embeddings' shape", nb::int_(rows.shape(1))),
+       .values = std::make_shared<const std::vector<float>>(rows.data(), rows.data() + rows.size())});
+}
+
+void bind_request(nb::module_& module) {
+  nb::class_<Request> type(module, "Request");
+  type.def(nb::init<>())
+      .def_rw("temperature", &Request::temperature)
+      .def_rw("top_p", &Request::top_p)
+      .def_rw("min_p", &Request::min_p)
+      .def_rw("repetition_penalty", &Request::repetition_penalty)
+      .def_rw("presence_penalty", &Request::presence_penalty)
+      .def_rw("frequency_penalty", &Request::frequency_penalty)
+      .def_rw("prompt_logprobs", &Request::prompt_logprobs)
+      .def_rw("stream", &Request::stream)
+      .def_prop_rw(
+          "seed", [](const Request& self) { return self.seed; },
+          [](Request& self, nb::handle seed) {
+            self.seed = PyLong_AsUnsignedLongLongMask(checked(PyNumber_Index(seed.ptr())).ptr());
+          })
+      .def_prop_rw(
+          "logprobs", [](const Request& self) { return self.logprobs; },
+          [](Request& self, nb::handle count) { self.logprobs = exact_integer(self, "logprobs", count); })
+      .def_prop_rw(
+          "logit_bias", [](const Request& self) { return self.logit_bias; }, set_logit_bias)
+      .def("add_embeddings", add_embeddings, nb::arg("first_token"), nb::arg("rows"));
+  def_limit(type, "max_new_tokens", &Request::max_new_tokens);
+  def_limit(type, "min_new_tokens", &Request::min_new_tokens);
+  def_limit(type, "top_k", &Request::top_k);
+  def_tokens(type, "prompt", &Request::prompt);
+  def_tokens(type, "stop_token_ids", &Request::stop_token_ids);
+  def_tokens(type, "bad_token_ids", &Request::bad_token_ids);
+  def_output_rows(type, "output_logits", &Request::output_logits);
+  def_output_rows(type, "output_hidden_states", &Request::output_hidden_states);
+  def_writable_text(type, "cache_salt", &Request::cache_salt);
+}
+
+/// A view that keeps its update alive, or None.
+nb::object rows_of(ShapedUpdate& update, std::vector<float>& values, std::size_t width) {
+  if (values.empty()) return nb::none();
+  return nb::ndarray<nb::numpy, float>(values.data(), {values.size() / width, width}, nb::find(update)).cast();
+}
+
+nb::list top_logprobs(const ShapedUpdate& update) {
+  nb::list tokens;
+  for (const std::vector<TokenLogprob>& top : update.top_logprobs) {
+    nb::list pairs;
+    for (const TokenLogprob& entry : top) pairs.append(nb::make_tuple(entry.token, entry.logprob));
+    tokens.append(pairs);
+  }
+  return tokens;
+}
+
+void bind_update(nb::module_& module) {
+  nb::class_<ShapedUpdate> type(module, "Update");
+  type.def_ro("request_id", &Update::request_id)
+      .def_ro("token_ids", &Update::token_ids)
+      .def_ro("logprobs", &Update::logprobs)
+      .def_ro("prompt_logprobs", &Update::prompt_logprobs)
+      .def_ro("cached_tokens", &Update::cached_tokens)
+      .def_prop_ro("top_logprobs", top_logprobs)
+      .def_prop_ro("logits", [](ShapedUpdate& self) { return rows_of(self, self.logits, self.vocabulary); })
+      .def_prop_ro("hidden_states", [](ShapedUpdate& self) { return rows_of(self, self.hidden_states, self.width); })
+      .def_prop_ro("finish_reason",
+                   [](const ShapedUpdate& self) -> nb::object {
+                     if (self.finish_reason == FinishReason::none) return nb::none();
+                     return nb::str(kFinishReasons[static_cast<std::size_t>(self.finish_reason)]);
+                   })
+      .def_prop_ro("error_code",
+                   [](const ShapedUpdate& self) { return kErrorCodes[static_cast<std::size_t>(self.error)]; });
+  def_text<ShapedUpdate>(type, "error_message", &Update::error_message);
+}
+
+}  // namespace
+
+void bind_requests(nb::module_& module) {
+  bind_request(module);
+  bind_update(module);
+}
+
+}  // namespace tailrace::bindings

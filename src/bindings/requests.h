@@ -1,0 +1,18 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "engine/request.h"
+
+namespace tailrace::bindings {
+
+/// An update with the widths that give its arrays their shapes.
+struct ShapedUpdate : Update {
+  int vocabulary = 0;
+  int width = 0;
+};
+
+/// Adds the classes Request and Update.
+void bind_requests(nanobind::module_& module);
+
+}  // namespace tailrace::bindings

@@ -1,0 +1,11 @@
+tailrace_library(engine
+  SOURCES device_choice.cpp engine.cpp generator.cpp job.cpp memory_plan.cpp options.cpp outbox.cpp page_pool.cpp
+          prefix_index.cpp request.cpp scheduler.cpp step_loop.cpp step_runner.cpp validation.cpp
+  NEEDS tailrace_models tailrace_cpu tailrace_cuda Threads::Threads)
+
+# What other projects link: the public headers, and none of the private ones.
+add_library(tailrace INTERFACE)
+add_library(tailrace::tailrace ALIAS tailrace)
+target_include_directories(tailrace INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(tailrace INTERFACE cxx_std_20)
+target_link_libraries(tailrace INTERFACE tailrace_engine)

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "device/weights.h"
+#include "engine/device_choice.h"
+#include "engine/options.h"
+#include "engine/outbox.h"
+#include "engine/request.h"
+#include "engine/step_loop.h"
+#include "models/model.h"
+
+namespace tailrace {
+
+struct EngineInfo {
+  std::string family;
+  std::string model_format;
+  std::string dtype;
+  std::string device;
+  int vocab_size = 0;
+  int hidden_size = 0;
+  int session_len = 0;
+  int max_batch_size = 0;
+  std::size_t weight_bytes = 0;
+  std::size_t cache_bytes = 0;
+  int cache_tokens = 0;
+  /// Lines for the user.
+  std::vector<std::string> notices;
+  std::vector<std::string> warnings;
+};
+
+/// A model on a device, with the thread that runs it. Safe to use from many threads.
+class Engine {
+ public:
+  /// `progress` may be null. Nothing is allocated until the whole memory plan is known to fit.
+  static std::unique_ptr<Engine> open(const std::filesystem::path& folder, const EngineOptions& options,
+                                      const LoadProgress& progress);
+
+  /// The options have passed `validate`.
+  Engine(const Model& model, ChosenDevice chosen, const EngineOptions& options, const LoadProgress& progress);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  const EngineInfo& info() const { return info_; }
+  EngineStats stats() const { return loop_->stats(); }
+
+  /// Queues them together. Each ends with exactly one update that has a finish reason, a bad one included.
+  std::vector<RequestId> submit(std::vector<Request> requests);
+  /// Does nothing to a request that has ended.
+  void cancel(RequestId id) { loop_->cancel(id); }
+
+  // Read either all requests' updates together, or each request's by itself.
+
+  /// At most one update a request. Empty after the timeout, and at once if the engine is closed.
+  std::vector<Update> poll(std::chrono::duration<double> timeout) { return outbox_.take_all(timeout); }
+  /// For a request whose last update has not been read.
+  Update wait_for(RequestId id) { return outbox_.take(id); }
+  /// Cancels such a request and drops its updates.
+  void abandon(RequestId id);
+
+  /// Aborts what is running, whose last updates can still be read, and frees the device and all its memory.
+  void close();
+
+ private:
+  struct Resident;
+
+  EngineInfo info_;
+  RequestContext context_;
+  std::atomic<RequestId> next_id_ = 0;
+  Outbox outbox_;
+  std::mutex closing_;
+  std::unique_ptr<Resident> resident_;
+  std::unique_ptr<StepLoop> loop_;
+};
+
+}  // namespace tailrace

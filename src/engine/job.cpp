@@ -1,0 +1,152 @@
+#include "engine/job.h"
+
+#include <algorithm>
+#include <functional>
+#include <limits>
+#include <map>
+#include <string_view>
+#include <utility>
+
+#include "device/batch.h"
+
+namespace tailrace {
+namespace {
+
+// Below this a draw is greedy anyway, and dividing by the temperature could overflow.
+constexpr double kLeastTemperature = 1e-6;
+
+SampleRow drawing_row(const Request& request, int vocabulary) {
+  return {.prompt_length = static_cast<std::int32_t>(request.prompt.size()),
+          .seed = request.seed,
+          .top_k = request.top_k < std::max(vocabulary, 2) ? request.top_k : 0,
+          .temperature = request.temperature < kLeastTemperature ? 0 : static_cast<float>(request.temperature),
+          .top_p = static_cast<float>(request.top_p),
+          .min_p = static_cast<float>(request.min_p),
+          .repetition_penalty = static_cast<float>(request.repetition_penalty),
+          .presence_penalty = static_cast<float>(request.presence_penalty),
+          .frequency_penalty = static_cast<float>(request.frequency_penalty),
+          .top_count = std::clamp(request.logprobs, 0, vocabulary)};
+}
+
+std::vector<LogitBias> merged_biases(const Request& request, std::span<const std::int32_t> also_banned) {
+  constexpr float kBan = -std::numeric_limits<float>::infinity();
+  std::map<std::int32_t, double> by_token = request.logit_bias;
+  for (const std::int32_t token : request.bad_token_ids) by_token[token] = kBan;
+  for (const std::int32_t token : also_banned) by_token[token] = kBan;
+  std::vector<LogitBias> biases;
+  biases.reserve(by_token.size());
+  for (const auto& [token, bias] : by_token) {
+    biases.push_back({token, bias < std::numeric_limits<float>::lowest() ? kBan : static_cast<float>(bias)});
+  }
+  return biases;
+}
+
+void append_number(std::string& text, auto number) { text.append(reinterpret_cast<char*>(&number), sizeof number); }
+
+std::vector<std::string> page_contexts(const Request& request, float rope_log2_stretch) {
+  // Every later page follows from the first, so the request's own traits need go only there.
+  std::vector<std::string> contexts(1);
+  append_number(contexts.front(), rope_log2_stretch);
+  append_number(contexts.front(), request.cache_salt.size());
+  contexts.front() += request.cache_salt;
+  for (const EmbeddingSpan& span : request.embeddings) {
+    const std::size_t row_bytes = span.width * sizeof(float);
+    for (int row = 0; row < span.rows; ++row) {
+      const int position = span.first_token + row;
+      const std::size_t page = position / kPageTokens;
+      contexts.resize(std::max(contexts.size(), page + 1));
+      const std::string_view bytes(reinterpret_cast<const char*>(span.values->data()) + row * row_bytes, row_bytes);
+      append_number(contexts[page], position);
+      append_number(contexts[page], std::hash<std::string_view>()(bytes));
+    }
+  }
+  return contexts;
+}
+
+}  // namespace
+
+Job::Job(RequestId id, Request request, const RequestContext& context)
+    : request_(std::move(request)), compute_type_(context.compute_type) {
+  validate(request_, context);
+  update_.request_id = id;
+  const int room = context.session_len - prompt_length();
+  max_new_tokens_ = request_.max_new_tokens < 0 ? room : std::min(request_.max_new_tokens, room);
+  rope_log2_stretch_ = context.rope.log2_stretch(prompt_length());
+  sequence_ = {.tokens = request_.prompt,
+               .max_new_tokens = max_new_tokens_,
+               .prompt_outputs = request_.prompt_logprobs || request_.output_logits == OutputRows::all ||
+                                 request_.output_hidden_states == OutputRows::all,
+               .page_contexts = page_contexts(request_, rope_log2_stretch_)};
+  drawing_row_ = drawing_row(request_, context.vocabulary);
+  biases_ = merged_biases(request_, {});
+  if (request_.min_new_tokens > 0) early_biases_ = merged_biases(request_, request_.stop_token_ids);
+  std::ranges::sort(request_.stop_token_ids);
+}
+
+SampleRow Job::sample_row(int position) const {
+  if (draw_at(position) < 0) {
+    return {.forced_token = position + 1 < prompt_length() ? request_.prompt[position + 1] : 0};
+  }
+  SampleRow row = drawing_row_;
+  row.draw = draw_at(position);
+  row.bias_count = static_cast<std::int32_t>(biases(position).size());
+  return row;
+}
+
+std::span<const LogitBias> Job::biases(int position) const {
+  if (draw_at(position) < 0) return {};
+  return draw_at(position) < request_.min_new_tokens ? early_biases_ : biases_;
+}
+
+void Job::begin_chunk(int position) {
+  if (!std::exchange(begun_, true)) update_.cached_tokens = position;
+}
+
+void Job::record(int position, TokenLogprob chosen, std::span<const TokenLogprob> top) {
+  if (chosen.token < 0) {
+    fail(position, chosen.token);
+    return;
+  }
+  if (draw_at(position) < 0) {
+    if (position + 1 == prompt_length()) {
+      update_.finish_reason = FinishReason::length;
+    } else if (request_.prompt_logprobs) {
+      update_.prompt_logprobs.push_back(chosen.logprob);
+    }
+    return;
+  }
+  update_.token_ids.push_back(chosen.token);
+  if (request_.logprobs >= 0) {
+    update_.logprobs.push_back(chosen.logprob);
+    update_.top_logprobs.emplace_back(top.begin(), top.end());
+  }
+  if (std::ranges::binary_search(request_.stop_token_ids, chosen.token)) {
+    update_.finish_reason = FinishReason::stop;
+  } else if (draw_at(position) + 1 == max_new_tokens_) {
+    update_.finish_reason = FinishReason::length;
+  }
+}
+
+Update Job::take_update() {
+  Update taken = std::exchange(update_, {});
+  update_.request_id = taken.request_id;
+  update_.cached_tokens = taken.cached_tokens;
+  update_.finish_reason = taken.finish_reason;
+  return taken;
+}
+
+void Job::fail(int position, std::int32_t failure) {
+  if (failure == kAllTokensBanned) {
+    update_.fail(ErrorCode::invalid_request,
+                 "Every token is banned, so none can be drawn. Ban fewer through bad_token_ids, logit_bias and "
+                 "min_new_tokens.");
+    return;
+  }
+  update_.fail(ErrorCode::internal_error,
+               concat("The model's logits after token ", position, " hold a NaN or an infinity. ",
+                      compute_type_ == DType::f16
+                          ? "Its values may overflow float16: try dtype='bfloat16', or check the weights for damage."
+                          : "Check the weights for damage."));
+}
+
+}  // namespace tailrace

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "device/sampling.h"
+#include "engine/request.h"
+#include "engine/scheduler.h"
+#include "engine/validation.h"
+
+namespace tailrace {
+
+/// An accepted request: how to sample each of its positions, and what has come of them.
+/// The row at position p predicts the token at p + 1.
+class Job {
+ public:
+  /// Throws what `validate` does.
+  Job(RequestId id, Request request, const RequestContext& context);
+
+  RequestId id() const { return update_.request_id; }
+  const Request& request() const { return request_; }
+  float rope_log2_stretch() const { return rope_log2_stretch_; }
+  /// Call it once.
+  SequenceSpec take_sequence() { return std::move(sequence_); }
+
+  /// Lacks what depends on the step: the sequence, the slot and where the ranges start.
+  SampleRow sample_row(int position) const;
+  std::span<const LogitBias> biases(int position) const;
+
+  /// Notes where a chunk begins; the first to do so tells how much the cache supplied.
+  void begin_chunk(int position);
+  /// Takes in a position's result.
+  void record(int position, TokenLogprob chosen, std::span<const TokenLogprob> top);
+
+  /// What has come since the last `take_update`.
+  Update& update() { return update_; }
+  Update take_update();
+  /// Stays set after the last update is taken.
+  bool finished() const { return update_.finish_reason != FinishReason::none; }
+
+ private:
+  int prompt_length() const { return static_cast<int>(request_.prompt.size()); }
+  /// How many tokens are drawn before this position's; negative if it draws none.
+  int draw_at(int position) const { return max_new_tokens_ == 0 ? -1 : position - (prompt_length() - 1); }
+  void fail(int position, std::int32_t failure);
+
+  Request request_;
+  DType compute_type_;
+  int max_new_tokens_ = 0;
+  float rope_log2_stretch_ = 0;
+  SequenceSpec sequence_;
+  SampleRow drawing_row_;
+  std::vector<LogitBias> biases_;
+  /// In force until `min_new_tokens` are out.
+  std::vector<LogitBias> early_biases_;
+  bool begun_ = false;
+  Update update_;
+};
+
+}  // namespace tailrace

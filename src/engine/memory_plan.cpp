@@ -1,0 +1,121 @@
+#include "engine/memory_plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <iomanip>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "device/batch.h"
+
+namespace tailrace {
+namespace {
+
+// Longer steps gain a CPU nothing, and would hold up decoding streams and cancellation for many seconds.
+constexpr int kMaxCpuPromptRows = 512;
+constexpr int kMaxCardPromptRows = 1 << 16;
+// Idle pages on a CPU keep memory from other programs, so they take this share of the free memory at most.
+constexpr double kCpuIdleShare = 0.125;
+// Keeps the pool's tokens within 32 bits.
+constexpr double kMaxPages = 1 << 24;
+
+int default_batch_size(const MemoryFacts& facts) {
+  if (facts.is_cpu) return 64;
+  return static_cast<double>(facts.free_bytes) < 40e9 ? 256 : 1024;
+}
+
+/// The figures of a plan in the making. Doubles hold any byte count exactly, and cannot wrap.
+struct Budget {
+  const MemoryFacts& facts;
+  double step_bytes = 0;
+
+  double free_bytes() const { return static_cast<double>(facts.free_bytes); }
+  double weight_bytes() const { return static_cast<double>(facts.weight_bytes); }
+  double page_bytes() const { return static_cast<double>(facts.page_bytes); }
+  double left() const { return free_bytes() - weight_bytes() - step_bytes; }
+  double pages_left() const { return std::floor(left() / page_bytes()); }
+
+  std::string summary() const {
+    return concat(facts.device, " has ", describe_bytes(free_bytes()), " free; the weights take ",
+                  describe_bytes(weight_bytes()), " and a step's buffers ", describe_bytes(step_bytes));
+  }
+};
+
+void check_model_fits(const Budget& budget, const SchedulerLimits& limits) {
+  if (budget.pages_left() >= 1) return;
+  const Budget smallest{budget.facts, static_cast<double>(budget.facts.step_bytes(1, 1, kPageTokens))};
+  const std::string fix = smallest.pages_left() >= 1
+                              ? concat("Lower max_prefill_token_num (now ", limits.prompt_rows,
+                                       ") or max_batch_size (now ", limits.sequences, "), or free some memory.")
+                              : concat("Use a smaller or 4-bit (AWQ) checkpoint, or free some memory",
+                                       budget.facts.is_cpu ? "." : ", or set the device to cpu.");
+  throw OutOfMemoryError(
+      concat("The model does not fit: ", budget.summary(), ", which leaves nothing for the KV cache. ", fix));
+}
+
+double pool_pages(const Budget& budget, double setting) {
+  if (setting < 1) return std::floor(setting * budget.left() / budget.page_bytes());
+  if (setting <= budget.pages_left()) return setting;
+  throw OutOfMemoryError(concat("cache_max_entry_count asks for ", std::setprecision(12), setting, " pages (",
+                                describe_bytes(setting * budget.page_bytes()), "), but ", budget.summary(),
+                                ". Lower it to ", budget.pages_left(), " or less, or give a share such as 0.8."));
+}
+
+[[noreturn]] void refuse_session(const Budget& budget, const EngineOptions& options, int pages) {
+  const int tokens = options.session_len > 0 ? options.session_len : kPageTokens;
+  const int needed = ceil_div(tokens, kPageTokens);
+  const double share = std::ceil(100 * (needed + 0.5) * budget.page_bytes() / budget.left()) / 100;
+  std::string fix = "free some memory";
+  if (needed <= budget.pages_left()) {
+    const bool as_share = options.cache_max_entry_count < 1 && share < 1;
+    fix = concat("raise cache_max_entry_count to ", as_share ? concat(share) : concat(needed));
+  }
+  if (pages > 0) fix += concat(", or lower session_len to ", pages * kPageTokens, ", or leave it unset");
+  throw OutOfMemoryError(concat(options.session_len > 0 ? "A session_len of " : "One page of ", tokens,
+                                " tokens needs ", describe_bytes(needed * budget.page_bytes()),
+                                " of KV cache, but cache_max_entry_count=", options.cache_max_entry_count, " gives ",
+                                describe_bytes(pages * budget.page_bytes()), ": ", budget.summary(), ". To go on, ",
+                                fix, "."));
+}
+
+}  // namespace
+
+MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options) {
+  const int wanted = options.session_len > 0 ? options.session_len : std::min(facts.context_limit, kMaxSessionLength);
+  MemoryPlan plan;
+  SchedulerLimits& limits = plan.limits;
+  limits.prefix_caching = options.enable_prefix_caching;
+  limits.sequences = options.max_batch_size > 0 ? options.max_batch_size : default_batch_size(facts);
+  limits.prompt_rows = static_cast<int>(
+      std::min<std::int64_t>({options.max_prefill_token_num, facts.is_cpu ? kMaxCpuPromptRows : kMaxCardPromptRows,
+                              std::int64_t{limits.sequences} * wanted}));
+
+  // The step's page lists grow with the session, which cannot outgrow the memory.
+  const auto longest = std::clamp<std::size_t>(facts.free_bytes / facts.page_bytes * kPageTokens, 1, wanted);
+  const Budget budget{
+      facts, static_cast<double>(facts.step_bytes(limits.sequences, limits.prompt_rows, static_cast<int>(longest)))};
+  check_model_fits(budget, limits);
+
+  double pages = std::min(pool_pages(budget, options.cache_max_entry_count), kMaxPages);
+  if (facts.is_cpu && options.cache_max_entry_count < 1) {
+    pages = std::min(pages, static_cast<double>(limits.sequences) * ceil_div(wanted, kPageTokens));
+  }
+  limits.pages = static_cast<int>(pages);
+  limits.max_idle_pages = static_cast<int>(
+      facts.is_cpu ? std::min(pages, kCpuIdleShare * budget.free_bytes() / budget.page_bytes()) : pages);
+
+  plan.session_len = std::min(wanted, limits.pages * kPageTokens);
+  if (plan.session_len == wanted) return plan;
+  if (options.session_len > 0 || limits.pages == 0) refuse_session(budget, options, limits.pages);
+  plan.notice = concat("session_len is ", plan.session_len, ", all that the KV cache holds; the model allows ", wanted,
+                       ". A larger cache_max_entry_count (now ", options.cache_max_entry_count, ") gives more.");
+  return plan;
+}
+
+std::string describe_bytes(double bytes) {
+  if (bytes >= 1e9) return concat(std::fixed, std::setprecision(2), bytes / 1e9, " GB");
+  return concat(std::fixed, std::setprecision(bytes >= 1e7 ? 0 : 2), bytes / 1e6, " MB");
+}
+
+}  // namespace tailrace

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string>
+
+#include "engine/options.h"
+#include "engine/scheduler.h"
+
+namespace tailrace {
+
+/// The most rows of logits that exist at once.
+inline constexpr int kMaxLogitRows = 256;
+
+struct MemoryFacts {
+  /// For messages.
+  std::string device;
+  /// Its memory is committed on use and shared with other programs, and its steps are slow.
+  bool is_cpu = false;
+  std::size_t free_bytes = 0;
+  std::size_t weight_bytes = 0;
+  std::size_t page_bytes = 0;
+  int context_limit = 0;
+  /// All that the worst step takes: activations, logits, the device's workspace and the step's own buffers.
+  std::function<std::size_t(int sequences, int prompt_rows, int session_len)> step_bytes;
+};
+
+struct MemoryPlan {
+  SchedulerLimits limits;
+  int session_len = 0;
+  /// A line for the user if the pool shortened the session; otherwise empty.
+  std::string notice;
+};
+
+/// Throws OutOfMemoryError, with the figures and the setting to change, if the options cannot be met.
+MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options);
+
+/// For messages: "5.21 GB".
+std::string describe_bytes(double bytes);
+
+}  // namespace tailrace

@@ -1,0 +1,40 @@
+#include "engine/options.h"
+
+#include <cmath>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace tailrace {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxBatchSize = 4096;
+
+void check_count(std::string_view name, int value, int most) {
+  if (value >= 0 && value <= most) return;
+  throw InvalidArgumentError(concat(name, " is ", value, ". Set it between 1 and ", most, ", or leave it unset."));
+}
+
+}  // namespace
+
+void validate(const EngineOptions& options) {
+  check_count("num_threads", options.num_threads, kMaxThreads);
+  check_count("session_len", options.session_len, kMaxSessionLength);
+  check_count("max_batch_size", options.max_batch_size, kMaxBatchSize);
+  if (options.card < 0) {
+    throw InvalidArgumentError(concat("The card's index is ", options.card, ". Cards are numbered from 0."));
+  }
+  if (options.max_prefill_token_num < 1) {
+    throw InvalidArgumentError(
+        concat("max_prefill_token_num is ", options.max_prefill_token_num, ". Set it to 1 or more."));
+  }
+  const double cache = options.cache_max_entry_count;
+  if (!std::isfinite(cache) || cache <= 0 || (cache > 1 && cache != std::floor(cache))) {
+    throw InvalidArgumentError(concat("cache_max_entry_count is ", cache,
+                                      ". Set it to a share of free memory between 0 and 1, or to a whole number of "
+                                      "64-token pages."));
+  }
+}
+
+}  // namespace tailrace

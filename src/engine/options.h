@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tailrace/options.h"
+
+namespace tailrace {
+
+/// RoPE's f32 positions are exact up to here.
+inline constexpr int kMaxSessionLength = 1 << 24;
+
+struct EngineOptions : LoadOptions {
+  // These three are as in `ModelOptions`.
+  std::string model_format;
+  std::string config_overrides;
+  double rope_scaling_factor = 0;
+  /// Searched for cuBLASLt.
+  std::vector<std::string> library_folders;
+};
+
+/// Throws InvalidArgumentError for a number that suits no model or device.
+void validate(const EngineOptions& options);
+
+}  // namespace tailrace

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "device/sampling.h"
+#include "engine/step_plan.h"
+#include "tailrace/options.h"
+
+namespace tailrace {
+
+/// The positions whose logits or hidden states come back: those that tokens are drawn from, or the prompt's too.
+enum class OutputRows : std::uint8_t { none, generation, all };
+
+/// Rows that stand in for the embeddings of a run of the prompt's tokens.
+struct EmbeddingSpan {
+  int first_token = 0;
+  int rows = 0;
+  int width = 0;
+  std::shared_ptr<const std::vector<float>> values;
+};
+
+/// With `max_new_tokens` 0, only the prompt is run.
+struct Request : GenerationOptions {
+  std::vector<std::int32_t> prompt;
+  /// -1: none. N: the chosen token's and the best N.
+  int logprobs = -1;
+  bool prompt_logprobs = false;
+  OutputRows output_logits = OutputRows::none;
+  OutputRows output_hidden_states = OutputRows::none;
+  /// False: one update, at the end.
+  bool stream = false;
+  /// Requests share cached pages only under equal salts.
+  std::string cache_salt;
+  std::vector<EmbeddingSpan> embeddings;
+  /// If not empty, the request fails with this message: a front end met a value that these fields cannot hold.
+  std::string problem;
+};
+
+enum class FinishReason : std::uint8_t { none, stop, length, abort, error };
+
+enum class ErrorCode : std::uint8_t {
+  none,
+  invalid_request,
+  context_length_exceeded,
+  internal_error,
+  engine_unavailable,
+};
+
+/// What a request has gained since its last update.
+struct Update {
+  RequestId request_id = 0;
+  /// A stop token is included, as the last.
+  std::vector<std::int32_t> token_ids;
+  std::vector<float> logprobs;
+  std::vector<std::vector<TokenLogprob>> top_logprobs;
+  /// Of each prompt token after the first.
+  std::vector<float> prompt_logprobs;
+  /// Rows as wide as the vocabulary.
+  std::vector<float> logits;
+  /// Rows as wide as the model.
+  std::vector<float> hidden_states;
+  int cached_tokens = 0;
+  FinishReason finish_reason = FinishReason::none;
+  ErrorCode error = ErrorCode::none;
+  std::string error_message;
+
+  void fail(ErrorCode code, std::string message);
+  /// Takes in the same request's next update.
+  void extend(Update&& later);
+};
+
+/// Moves all of `more` to the end of `values`.
+template <typename Value>
+void move_to_end(std::vector<Value>& values, std::vector<Value>&& more) {
+  if (values.empty()) {
+    values = std::move(more);
+  } else {
+    values.insert(values.end(), std::make_move_iterator(more.begin()), std::make_move_iterator(more.end()));
+  }
+}
+
+}  // namespace tailrace

@@ -1,0 +1,200 @@
+#include "engine/scheduler.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "device/batch.h"
+
+namespace tailrace {
+namespace {
+
+int pages_for(int tokens) { return ceil_div(tokens, kPageTokens); }
+
+}  // namespace
+
+bool Scheduler::Sequence::outgrows(int page_count) const { return pages_for(final_length) > page_count; }
+
+std::string Scheduler::Sequence::key_of_page(int page, PrefixId before) const {
+  const std::string_view context = page < std::ssize(page_contexts) ? page_contexts[page] : std::string_view();
+  return page_key(before, std::span(tokens).subspan(static_cast<std::size_t>(page) * kPageTokens, kPageTokens),
+                  context);
+}
+
+Scheduler::Scheduler(const SchedulerLimits& limits)
+    : limits_(limits), pool_(limits.pages, limits.max_idle_pages), free_slots_(limits.sequences) {
+  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
+}
+
+void Scheduler::add(RequestId id, SequenceSpec spec) {
+  Sequence& sequence = sequences_[id];
+  static_cast<SequenceSpec&>(sequence) = std::move(spec);
+  sequence.id = id;
+  sequence.prompt_length = sequence.length();
+  sequence.next_output = sequence.prompt_outputs ? 0 : sequence.prompt_length - 1;
+  sequence.final_length = sequence.prompt_length + std::max(sequence.max_new_tokens - 1, 0);
+  waiting_.push_back(&sequence);
+}
+
+void Scheduler::plan(StepPlan& step) {
+  retire_completed();
+  const bool preempted = grow_running();
+
+  shares_.clear();
+  int budget = limits_.prompt_rows;
+  const auto take_rows = [&](Sequence* sequence) {
+    int rows = sequence->behind();
+    if (rows > 1) {
+      rows = std::min(rows, budget);
+      budget -= rows;
+    }
+    if (rows > 0) shares_.push_back({sequence, rows});
+  };
+  int spare_pages_owed = 0;
+  for (Sequence* sequence : running_) {
+    take_rows(sequence);
+    spare_pages_owed += sequence->outgrows(static_cast<int>(sequence->pages.size())) ? 1 : 0;
+  }
+  while (!preempted && budget > 0 && admit_next(spare_pages_owed)) take_rows(running_.back());
+
+  step.chunks.clear();
+  step.tokens.clear();
+  step.pages.clear();
+  for (const bool one_row : {true, false}) {
+    for (const Share& share : shares_) {
+      if ((share.rows == 1) == one_row) write_chunk(share, step);
+    }
+  }
+}
+
+void Scheduler::append(RequestId id, std::int32_t token) {
+  Sequence& sequence = sequences_.at(id);
+  sequence.tokens.push_back(token);
+  --sequence.pending;
+}
+
+void Scheduler::remove(RequestId id) {
+  Sequence& sequence = sequences_.at(id);
+  if (sequence.slot >= 0) {
+    publish(sequence);
+    release(sequence);
+    std::erase(running_, &sequence);
+  } else if (sequence.next_output < sequence.final_length) {
+    waiting_.erase(std::find(waiting_.begin(), waiting_.end(), &sequence));
+  }
+  sequences_.erase(id);
+}
+
+void Scheduler::discard(RequestId id) {
+  Sequence& sequence = sequences_.at(id);
+  publish(sequence);
+  // By key, since the sequence may have given its pages up already.
+  for (const auto& entry : cached_pages(sequence, static_cast<int>(sequence.tokens.size()))) pool_.withdraw(entry.page);
+  remove(id);
+}
+
+void Scheduler::retire_completed() {
+  std::erase_if(running_, [this](Sequence* sequence) {
+    publish(*sequence);
+    if (sequence->computed < sequence->final_length) return false;
+    release(*sequence);
+    return true;
+  });
+}
+
+// Gives each running sequence the pages for all its tokens. Returns whether that took a preemption.
+bool Scheduler::grow_running() {
+  const std::int64_t before = preemptions_;
+  for (std::size_t index = 0; index < running_.size(); ++index) {
+    Sequence& sequence = *running_[index];
+    while (index < running_.size() && std::ssize(sequence.pages) < pages_for(sequence.length())) {
+      if (pool_.available() > 0) {
+        sequence.pages.push_back(pool_.allocate());
+      } else {
+        release(*running_.back());
+        waiting_.push_front(running_.back());
+        running_.pop_back();
+        ++preemptions_;
+      }
+    }
+  }
+  return preemptions_ > before;
+}
+
+// A sequence starts only with the pages for all its tokens, and only if every sequence that may grow can still have
+// one more. So a page's worth of steps passes between an admission and the next preemption.
+bool Scheduler::admit_next(int& spare_pages_owed) {
+  if (waiting_.empty() || free_slots_.empty()) return false;
+  Sequence& sequence = *waiting_.front();
+  const auto hits = cached_pages(sequence, sequence.next_output);
+  const int page_count = pages_for(sequence.length());
+  const auto shared = std::ranges::count_if(hits, [this](const auto& hit) { return pool_.is_held(hit.page); });
+  const int owed = spare_pages_owed + (sequence.outgrows(page_count) ? 1 : 0);
+  if (page_count - shared + owed > pool_.available()) return false;
+
+  spare_pages_owed = owed;
+  for (const auto& hit : hits) {
+    pool_.share(hit.page);
+    sequence.pages.push_back(hit.page);
+    sequence.prefix = hit.prefix;
+  }
+  sequence.indexed_pages = static_cast<int>(hits.size());
+  sequence.computed = sequence.indexed_pages * kPageTokens;
+  while (std::ssize(sequence.pages) < page_count) sequence.pages.push_back(pool_.allocate());
+  sequence.slot = free_slots_.back();
+  free_slots_.pop_back();
+  running_.push_back(&sequence);
+  waiting_.pop_front();
+  return true;
+}
+
+void Scheduler::write_chunk(const Share& share, StepPlan& step) {
+  Sequence& sequence = *share.sequence;
+  const int end = sequence.computed + share.rows;
+  const bool draws = end == sequence.length() && sequence.max_new_tokens > 0;
+  step.chunks.push_back({.request = sequence.id,
+                         .start = sequence.computed,
+                         .rows = share.rows,
+                         .outputs = std::max(end - sequence.next_output, 0),
+                         .slot = draws ? sequence.slot : -1,
+                         .first_page = static_cast<std::int32_t>(step.pages.size())});
+  for (int position = sequence.computed; position < end; ++position) {
+    const bool known = position < std::ssize(sequence.tokens);
+    step.tokens.push_back(known ? sequence.tokens[position] : pending_token(sequence.slot));
+  }
+  step.pages.insert(step.pages.end(), sequence.pages.begin(), sequence.pages.begin() + pages_for(end));
+  sequence.computed = end;
+  sequence.next_output = std::max(sequence.next_output, end);
+  sequence.pending += draws ? 1 : 0;
+}
+
+// The longest run of indexed pages within the sequence's first `tokens` tokens.
+std::vector<PrefixIndex::Entry> Scheduler::cached_pages(const Sequence& sequence, int tokens) const {
+  std::vector<PrefixIndex::Entry> hits;
+  for (int page = 0; limits_.prefix_caching && page < tokens / kPageTokens; ++page) {
+    const auto hit = pool_.find(sequence.key_of_page(page, hits.empty() ? kEmptyPrefix : hits.back().prefix));
+    if (!hit) break;
+    hits.push_back(*hit);
+  }
+  return hits;
+}
+
+void Scheduler::publish(Sequence& sequence) {
+  if (!limits_.prefix_caching) return;
+  const int full_pages = std::min(sequence.computed, static_cast<int>(sequence.tokens.size())) / kPageTokens;
+  for (int& page = sequence.indexed_pages; page < full_pages; ++page) {
+    sequence.prefix = pool_.publish(sequence.pages[page], sequence.key_of_page(page, sequence.prefix));
+  }
+}
+
+void Scheduler::release(Sequence& sequence) {
+  // Last first: a page is of no use once the one before it is evicted.
+  for (; !sequence.pages.empty(); sequence.pages.pop_back()) pool_.release(sequence.pages.back());
+  free_slots_.push_back(std::exchange(sequence.slot, -1));
+  sequence.computed = 0;
+  sequence.indexed_pages = 0;
+  sequence.prefix = kEmptyPrefix;
+}
+
+}  // namespace tailrace

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/page_pool.h"
+#include "engine/step_plan.h"
+
+namespace tailrace {
+
+struct SchedulerLimits {
+  int sequences = 0;
+  /// A step's rows, besides one for each sequence that is a single token behind.
+  int prompt_rows = 0;
+  int pages = 0;
+  int max_idle_pages = 0;
+  bool prefix_caching = false;
+};
+
+/// A request as the scheduler sees it. Its prompt and new tokens together must fit in the pool.
+struct SequenceSpec {
+  /// The prompt, which is not empty.
+  std::vector<std::int32_t> tokens;
+  int max_new_tokens = 0;
+  /// Whether every row of the prompt goes through the head, rather than the last alone.
+  bool prompt_outputs = false;
+  /// By page, from the first: what decides its contents besides tokens. Later pages have none.
+  std::vector<std::string> page_contexts;
+};
+
+/// Decides which tokens each step computes, and in which pages. Requests start in order of arrival; when pages run
+/// out the youngest gives up its own and is computed again later, so the oldest always advances.
+///
+/// A plan counts as done once it is made: steps run in order, so a later one may read what it writes, and may reuse
+/// at once the pages and slots that it was the last to use. One plan at most may be awaiting `append` when the next
+/// is made.
+class Scheduler {
+ public:
+  explicit Scheduler(const SchedulerLimits& limits);
+
+  void add(RequestId id, SequenceSpec spec);
+  /// Overwrites `step`. It has no chunks only if nothing can be done until the last plan's tokens are appended.
+  void plan(StepPlan& step);
+  /// Reports a token that a plan drew.
+  void append(RequestId id, std::int32_t token);
+  /// Every request ends here, whatever its state. Its full pages stay in the prefix index.
+  void remove(RequestId id);
+  /// Like `remove`, for a request whose pages must not be reused.
+  void discard(RequestId id);
+
+  int running() const { return static_cast<int>(running_.size()); }
+  int waiting() const { return static_cast<int>(waiting_.size()); }
+  std::int64_t preemptions() const { return preemptions_; }
+  const PagePool& pool() const { return pool_; }
+
+ private:
+  struct Sequence : SequenceSpec {
+    RequestId id = 0;
+    int prompt_length = 0;
+    /// Tokens drawn by a plan and not yet appended.
+    int pending = 0;
+    /// Positions whose keys and values are in `pages`.
+    int computed = 0;
+    /// The first position that has yet to go through the head.
+    int next_output = 0;
+    /// Positions to compute in all; the last token drawn is never fed back.
+    int final_length = 0;
+    /// -1 unless running.
+    int slot = -1;
+    std::vector<std::int32_t> pages;
+    /// The leading pages that came from the index or were offered to it, and the prefix that they make.
+    int indexed_pages = 0;
+    PrefixId prefix = kEmptyPrefix;
+
+    int length() const { return static_cast<int>(tokens.size()) + pending; }
+    int behind() const { return length() - computed; }
+    /// Whether it may outgrow a list of that many pages.
+    bool outgrows(int page_count) const;
+    std::string key_of_page(int page, PrefixId before) const;
+  };
+
+  struct Share {
+    Sequence* sequence;
+    int rows;
+  };
+
+  void retire_completed();
+  bool grow_running();
+  bool admit_next(int& spare_pages_owed);
+  void write_chunk(const Share& share, StepPlan& step);
+  std::vector<PrefixIndex::Entry> cached_pages(const Sequence& sequence, int tokens) const;
+  void publish(Sequence& sequence);
+  void release(Sequence& sequence);
+
+  SchedulerLimits limits_;
+  PagePool pool_;
+  std::unordered_map<RequestId, Sequence> sequences_;
+  /// Both oldest first, and all that run are older than all that wait. A sequence whose last step is planned is in
+  /// neither.
+  std::vector<Sequence*> running_;
+  std::deque<Sequence*> waiting_;
+  std::vector<int> free_slots_;
+  std::vector<Share> shares_;
+  std::int64_t preemptions_ = 0;
+};
+
+}  // namespace tailrace

@@ -1,0 +1,157 @@
+#include "engine/step_loop.h"
+
+#include <exception>
+#include <utility>
+
+namespace tailrace {
+
+StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, bool runs_ahead, Outbox& outbox)
+    : runner_(runner), outbox_(outbox), most_in_flight_(runs_ahead ? 2 : 1), scheduler_(limits) {
+  stats_.pages = limits.pages;
+  thread_ = std::thread([this] { run(); });
+}
+
+StepLoop::~StepLoop() { stop(); }
+
+void StepLoop::add(std::vector<std::shared_ptr<Job>> jobs) {
+  std::unique_lock lock(mutex_);
+  if (!stopping_ && stats_.fault.empty()) {
+    move_to_end(arrivals_, std::move(jobs));
+    lock.unlock();
+    woken_.notify_one();
+    return;
+  }
+  const std::string reason = stopping_ ? "The engine is closed. Load the model again." : stats_.fault;
+  lock.unlock();
+  std::vector<Update> refusals;
+  for (const auto& job : jobs) {
+    job->update().fail(ErrorCode::engine_unavailable, reason);
+    refusals.push_back(job->take_update());
+  }
+  outbox_.post(refusals);
+}
+
+void StepLoop::cancel(RequestId id) {
+  const std::lock_guard lock(mutex_);
+  if (stopping_ || !stats_.fault.empty()) return;
+  cancellations_.push_back(id);
+  woken_.notify_one();
+}
+
+void StepLoop::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  woken_.notify_one();
+  if (thread_.joinable()) thread_.join();
+}
+
+EngineStats StepLoop::stats() const {
+  const std::lock_guard lock(mutex_);
+  EngineStats stats = stats_;
+  stats.waiting += static_cast<int>(arrivals_.size());
+  return stats;
+}
+
+void StepLoop::run() {
+  try {
+    while (read_inbox()) {
+      advance();
+      report();
+    }
+    while (!jobs_.empty()) abort(*jobs_.begin()->second);
+    report();
+  } catch (const std::exception& error) {
+    fail_all(concat("The engine has stopped and must be loaded again: ", error.what()));
+  }
+}
+
+// Sleeps while there is nothing to do. Returns false once the loop must stop.
+bool StepLoop::read_inbox() {
+  std::unique_lock lock(mutex_);
+  if (jobs_.empty() && runner_.in_flight() == 0) {
+    woken_.wait(lock, [this] { return stopping_ || !arrivals_.empty() || !cancellations_.empty(); });
+  }
+  const auto arrivals = std::exchange(arrivals_, {});
+  const auto cancellations = std::exchange(cancellations_, {});
+  const bool stopping = stopping_;
+  stats_.waiting += static_cast<int>(arrivals.size());
+  lock.unlock();
+
+  for (const auto& job : arrivals) jobs_.emplace(job->id(), job);
+  for (const auto& job : arrivals) scheduler_.add(job->id(), job->take_sequence());
+  for (const RequestId id : cancellations) {
+    if (const auto found = jobs_.find(id); found != jobs_.end()) abort(*found->second);
+  }
+  return !stopping;
+}
+
+void StepLoop::advance() {
+  Step& step = runner_.next();
+  scheduler_.plan(step.plan);
+  const bool has_work = !step.plan.chunks.empty();
+  if (has_work) {
+    for (const Chunk& chunk : step.plan.chunks) step.jobs.push_back(jobs_.at(chunk.request));
+    ++steps_;
+    report();
+    runner_.launch();
+  }
+  if (runner_.in_flight() >= (has_work ? most_in_flight_ : 1)) {
+    runner_.collect([this](Job& job, std::span<const std::int32_t> tokens) { receive(job, tokens); });
+  }
+}
+
+void StepLoop::receive(Job& job, std::span<const std::int32_t> tokens) {
+  for (const std::int32_t token : tokens) scheduler_.append(job.id(), token);
+  if (job.finished()) {
+    finish(job);
+  } else if (job.request().stream && !tokens.empty()) {
+    updates_.push_back(job.take_update());
+  }
+}
+
+void StepLoop::abort(Job& job) {
+  job.update().finish_reason = FinishReason::abort;
+  finish(job);
+}
+
+void StepLoop::finish(Job& job) {
+  const RequestId id = job.id();
+  if (job.update().error == ErrorCode::internal_error) {
+    scheduler_.discard(id);
+  } else {
+    scheduler_.remove(id);
+  }
+  updates_.push_back(job.take_update());
+  jobs_.erase(id);
+}
+
+// The figures go first, so that whoever sees a request end also sees its pages free.
+void StepLoop::report() {
+  {
+    const std::lock_guard lock(mutex_);
+    stats_.waiting = scheduler_.waiting();
+    stats_.running = static_cast<int>(jobs_.size()) - stats_.waiting;
+    stats_.pages_in_use = scheduler_.pool().in_use();
+    stats_.pages_cached = scheduler_.pool().idle();
+    stats_.steps = steps_;
+    stats_.preemptions = scheduler_.preemptions();
+  }
+  outbox_.post(updates_);
+}
+
+void StepLoop::fail_all(const std::string& fault) {
+  {
+    const std::lock_guard lock(mutex_);
+    stats_ = {.pages = stats_.pages, .steps = steps_, .preemptions = stats_.preemptions, .fault = fault};
+    for (const auto& job : std::exchange(arrivals_, {})) jobs_.emplace(job->id(), job);
+  }
+  for (const auto& [id, job] : std::exchange(jobs_, {})) {
+    job->update().fail(ErrorCode::engine_unavailable, fault);
+    updates_.push_back(job->take_update());
+  }
+  outbox_.post(updates_);
+}
+
+}  // namespace tailrace

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/job.h"
+#include "engine/outbox.h"
+#include "engine/scheduler.h"
+#include "engine/step_runner.h"
+
+namespace tailrace {
+
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  int pages_in_use = 0;
+  int pages_cached = 0;
+  int pages = 0;
+  std::int64_t steps = 0;
+  std::int64_t preemptions = 0;
+  /// Empty while the device is healthy.
+  std::string fault;
+};
+
+/// The thread that schedules, launches and collects steps. Every job given to it ends with exactly one update that has
+/// a finish reason. Its functions are safe to call from many threads.
+class StepLoop {
+ public:
+  /// With `runs_ahead`, a step is launched before the one ahead of it is collected. The runner must last until `stop`
+  /// returns, and the outbox as long as the loop.
+  StepLoop(StepRunner& runner, const SchedulerLimits& limits, bool runs_ahead, Outbox& outbox);
+  StepLoop(const StepLoop&) = delete;
+  StepLoop& operator=(const StepLoop&) = delete;
+  ~StepLoop();
+
+  void add(std::vector<std::shared_ptr<Job>> jobs);
+  void cancel(RequestId id);
+  /// Aborts every job and ends the thread. Later jobs fail. One thread at a time may call it.
+  void stop();
+  EngineStats stats() const;
+
+ private:
+  void run();
+  bool read_inbox();
+  void advance();
+  void receive(Job& job, std::span<const std::int32_t> tokens);
+  void abort(Job& job);
+  void finish(Job& job);
+  void report();
+  void fail_all(const std::string& fault);
+
+  StepRunner& runner_;
+  Outbox& outbox_;
+  const int most_in_flight_;
+
+  // The loop's thread alone uses these.
+  Scheduler scheduler_;
+  std::unordered_map<RequestId, std::shared_ptr<Job>> jobs_;
+  std::vector<Update> updates_;
+  std::int64_t steps_ = 0;
+
+  // The mutex guards these.
+  mutable std::mutex mutex_;
+  std::condition_variable woken_;
+  std::vector<std::shared_ptr<Job>> arrivals_;
+  std::vector<RequestId> cancellations_;
+  bool stopping_ = false;
+  EngineStats stats_;
+
+  std::thread thread_;
+};
+
+}  // namespace tailrace

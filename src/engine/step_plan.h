@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace tailrace {
+
+using RequestId = std::int64_t;
+
+/// One request's part in a step: the tokens at positions `start` to `start + rows`.
+struct Chunk {
+  RequestId request = 0;
+  std::int32_t start = 0;
+  std::int32_t rows = 0;
+  /// This many trailing rows go through the head. No position does so twice, even after a preemption.
+  std::int32_t outputs = 0;
+  /// The slot that receives the token drawn from the last row, or -1 if none is drawn.
+  std::int32_t slot = -1;
+  /// Where the pages that cover positions 0 to `end()` start in `StepPlan::pages`.
+  std::int32_t first_page = 0;
+
+  int end() const { return start + rows; }
+  bool draws() const { return slot >= 0; }
+};
+
+/// What one step computes.
+struct StepPlan {
+  /// Those of one row come first.
+  std::vector<Chunk> chunks;
+  /// One a row, in the order of the chunks: a token id or a `pending_token`.
+  std::vector<std::int32_t> tokens;
+  std::vector<std::int32_t> pages;
+};
+
+}  // namespace tailrace

@@ -1,0 +1,104 @@
+#include "engine/validation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iomanip>
+#include <string_view>
+
+#include "engine/memory_plan.h"
+
+namespace tailrace {
+namespace {
+
+// Far beyond any use, and small enough that no logit overflows.
+constexpr double kMaxAdjustment = 1e6;
+
+void check_range(std::string_view name, double value, double least, double most) {
+  if (value >= least && value <= most) return;
+  throw InvalidArgumentError(
+      concat(std::setprecision(10), name, " is ", value, ". Set it between ", least, " and ", most, "."));
+}
+
+void check_not_negative(std::string_view name, int value) {
+  if (value < 0) throw InvalidArgumentError(concat(name, " is ", value, ". Set it to 0 or more."));
+}
+
+void check_token(std::string_view name, std::int32_t token, int vocabulary) {
+  if (token >= 0 && token < vocabulary) return;
+  throw InvalidArgumentError(concat(name, " holds the token id ", token, ", but the model's ids run from 0 to ",
+                                    vocabulary - 1, ". Take ids from this model's own tokenizer."));
+}
+
+void check_lengths(const Request& request, int session_len) {
+  if (request.prompt.empty()) throw InvalidArgumentError("The prompt is empty. Give it at least one token.");
+  if (request.max_new_tokens != -1) check_not_negative("max_new_tokens", request.max_new_tokens);
+  check_not_negative("min_new_tokens", request.min_new_tokens);
+  const int longest = request.max_new_tokens == 0 ? session_len : session_len - 1;
+  if (std::ssize(request.prompt) > longest) {
+    throw ContextLengthError(concat("The prompt has ", request.prompt.size(), " tokens, but a session_len of ",
+                                    session_len, " leaves room for ", longest,
+                                    ". Shorten the prompt, or raise session_len."));
+  }
+}
+
+void check_sampling(const Request& request, int vocabulary) {
+  check_range("temperature", request.temperature, 0, kMaxAdjustment);
+  check_not_negative("top_k", request.top_k);
+  check_range("top_p", request.top_p, 0, 1);
+  check_range("min_p", request.min_p, 0, 1);
+  check_range("repetition_penalty", request.repetition_penalty, 1 / kMaxAdjustment, kMaxAdjustment);
+  check_range("presence_penalty", request.presence_penalty, -kMaxAdjustment, kMaxAdjustment);
+  check_range("frequency_penalty", request.frequency_penalty, -kMaxAdjustment, kMaxAdjustment);
+  if (request.logprobs != -1) check_range("logprobs", request.logprobs, 0, kMaxTopLogprobs);
+  for (const std::int32_t token : request.stop_token_ids) check_token("stop_token_ids", token, vocabulary);
+  for (const std::int32_t token : request.bad_token_ids) check_token("bad_token_ids", token, vocabulary);
+  for (const auto& [token, bias] : request.logit_bias) {
+    check_token("logit_bias", token, vocabulary);
+    if (!(bias <= kMaxAdjustment)) check_range(concat("logit_bias[", token, "]"), bias, -HUGE_VAL, kMaxAdjustment);
+  }
+}
+
+void check_embeddings(const Request& request, int width) {
+  std::vector<bool> covered(request.embeddings.empty() ? 0 : request.prompt.size());
+  for (const EmbeddingSpan& span : request.embeddings) {
+    const auto refuse = [&](const auto&... fault) {
+      throw InvalidArgumentError(concat("The ", span.rows, " embeddings from token ", span.first_token, fault...));
+    };
+    if (span.width != width) refuse(" have width ", span.width, ". Give rows of the model's width, ", width, ".");
+    if (span.first_token < 0 || std::int64_t{span.first_token} + span.rows > std::ssize(request.prompt)) {
+      refuse(" lie outside the prompt of ", request.prompt.size(), " tokens. Give each a token to stand in for.");
+    }
+    if (!std::ranges::all_of(*span.values, [](float value) { return std::isfinite(value); })) {
+      refuse(" hold a NaN or an infinity. Give finite values.");
+    }
+    for (int token = span.first_token; token < span.first_token + span.rows; ++token) {
+      if (covered[token]) refuse(" overlap others at token ", token, ". Give each token one at most.");
+      covered[token] = true;
+    }
+  }
+}
+
+void check_output_size(const Request& request, const RequestContext& context) {
+  const int values = (request.output_logits == OutputRows::all ? context.vocabulary : 0) +
+                     (request.output_hidden_states == OutputRows::all ? context.width : 0);
+  const double bytes = static_cast<double>(request.prompt.size()) * values * sizeof(float);
+  // The rows are copied once as their array grows.
+  const double most = static_cast<double>(context.host_bytes) / 2;
+  if (bytes <= most) return;
+  throw InvalidArgumentError(concat("The logits or hidden states of ", request.prompt.size(), " prompt tokens take ",
+                                    describe_bytes(bytes), ", and this machine has room for ", describe_bytes(most),
+                                    ". Shorten the prompt, or ask for 'generation' in place of 'all'."));
+}
+
+}  // namespace
+
+void validate(const Request& request, const RequestContext& context) {
+  if (!request.problem.empty()) throw InvalidArgumentError(request.problem);
+  check_lengths(request, context.session_len);
+  for (const std::int32_t token : request.prompt) check_token("The prompt", token, context.vocabulary);
+  check_sampling(request, context.vocabulary);
+  check_embeddings(request, context.width);
+  check_output_size(request, context);
+}
+
+}  // namespace tailrace

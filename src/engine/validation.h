@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "engine/request.h"
+#include "layers/rope.h"
+
+namespace tailrace {
+
+/// What a request must know of the engine that runs it.
+struct RequestContext {
+  int vocabulary = 0;
+  int width = 0;
+  int session_len = 0;
+  /// The machine's memory, which bounds the logits that a request may ask for.
+  std::size_t host_bytes = 0;
+  DType compute_type = DType::f16;
+  RopeSettings rope{};
+};
+
+class ContextLengthError : public InvalidArgumentError {
+ public:
+  using InvalidArgumentError::InvalidArgumentError;
+};
+
+/// Throws ContextLengthError for a prompt too long, and InvalidArgumentError for any other fault.
+void validate(const Request& request, const RequestContext& context);
+
+}  // namespace tailrace

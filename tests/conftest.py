@@ -50,7 +50,13 @@ def smollm2():
         return folder
     from huggingface_hub import snapshot_download
 
-    needed = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json", "special_tokens_map.json"]
+    needed = [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer*.json",
+        "special_tokens_map.json",
+    ]
     return Path(snapshot_download(SMOLLM2, allow_patterns=needed))
 
 

@@ -1,0 +1,101 @@
+"""LMDeploy's import names, answered by Tailrace.
+
+This is one module, not a package, so that a real `lmdeploy/` installed beside it wins the import and loses no file.
+"""
+
+import importlib.machinery
+import sys
+import types
+from typing import Any, NoReturn
+
+import tailrace
+from tailrace import (
+    ChatTemplateConfig,
+    GenerationConfig,
+    Pipeline,
+    PytorchEngineConfig,
+    Tokenizer,
+    TurbomindEngineConfig,
+    pipeline,
+)
+from tailrace._engine_config import QuantPolicy, SpeculativeConfig, VisionConfig
+from tailrace._generation_config import EngineGenerationConfig
+
+__all__ = [
+    "ChatTemplateConfig",
+    "EngineGenerationConfig",
+    "GenerationConfig",
+    "Pipeline",
+    "PytorchEngineConfig",
+    "Tokenizer",
+    "TurbomindEngineConfig",
+    "VisionConfig",
+    "__version__",
+    "client",
+    "pipeline",
+    "serve",
+    "version_info",
+]
+
+# The newest LMDeploy whose interface we answer to, since scripts choose their calls by it.
+version_info = (0, 16, 0)
+__version__ = f"{'.'.join(map(str, version_info))}+tailrace.{tailrace.__version__}"
+
+_LACKING = {"vl": "image input", "serve": "server or client", "lite": "quantiser"}
+
+
+def serve(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise NotImplementedError(f"this release of Tailrace has no {_LACKING['serve']}; use pipeline()")
+
+
+client = serve
+
+
+def _run() -> NoReturn:
+    from tailrace.cli import run
+
+    run("lmdeploy")
+
+
+def _named(*things: Any) -> dict[str, Any]:
+    return {thing.__name__: thing for thing in things}
+
+
+_SUBMODULES = {
+    "api": _named(pipeline, serve) | {"client": client},
+    "cli": {"run": _run},
+    "messages": _named(GenerationConfig, EngineGenerationConfig, TurbomindEngineConfig, PytorchEngineConfig)
+    | _named(VisionConfig, SpeculativeConfig, QuantPolicy, tailrace.Response),
+    "model": _named(tailrace.BaseChatTemplate, ChatTemplateConfig) | {"MODELS": tailrace.MODELS},
+    "pipeline": _named(Pipeline),
+    "tokenizer": _named(Tokenizer, tailrace.DetokenizeState),
+    "version": {"__version__": __version__, "version_info": version_info},
+}
+
+
+class _OtherSubmodules:
+    """Says why an import fails, where Python would only say that there is no such module."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if path is __path__ and name.startswith("lmdeploy."):
+            lacking = _LACKING.get(name.split(".")[1], "such module")
+            message = f"{name} cannot be imported: Tailrace answers to lmdeploy here, and this release has no {lacking}"
+            raise ModuleNotFoundError(message, name=name)
+
+
+def _install_submodules() -> None:
+    for name, members in _SUBMODULES.items():
+        module = types.ModuleType(f"lmdeploy.{name}")
+        vars(module).update(
+            members, __all__=list(members), __spec__=importlib.machinery.ModuleSpec(module.__name__, None)
+        )
+        sys.modules[module.__name__] = module
+        globals().setdefault(name, module)  # `pipeline` stays the function.
+    sys.meta_path.append(_OtherSubmodules)
+
+
+if __name__ == "__main__":
+    _run()
+__path__: list[str] = []
+_install_submodules()

@@ -1,0 +1,3 @@
+from tailrace.cli import run
+
+run()

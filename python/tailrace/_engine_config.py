@@ -1,0 +1,168 @@
+"""How a model is loaded. LMDeploy has a config for each of its two engines; both describe our one."""
+
+import dataclasses
+import enum
+import json
+import os
+from typing import Any, Literal
+
+from tailrace._options import (
+    BOOLEAN,
+    INT32_MAX,
+    TEXT,
+    Options,
+    Rule,
+    insides,
+    instance,
+    integer,
+    is_number,
+    list_of,
+    number,
+    one_of,
+    option,
+    unsupported,
+)
+
+DEVICES = ("auto", "cuda", "cpu")
+DTYPES = ("auto", "float16", "bfloat16")
+
+
+def _is_json_object(value: object) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return isinstance(value, dict)
+
+
+_CACHE_SIZE = Rule(
+    lambda value: is_number(value) and (0 < value < 1 or (1 < value <= INT32_MAX and value == int(value))),
+    "a share of the free memory, above 0 and below 1, or a whole number of 64-token pages from 2 up",
+)
+_ONE_DEVICE = Rule(
+    lambda value: list_of(integer(0)).holds(value) and len(value) == 1,
+    "a list of one card's index, as this release of Tailrace runs a model on one device",
+)
+_RANKS = "way to run a model on several devices"
+_DIFFUSION = "diffusion models"
+_SPLIT_SERVING = "split of prefill and decode among servers"
+
+
+class QuantPolicy(enum.IntEnum):
+    NONE = 0
+    INT4 = 4
+    INT8 = 8
+    FP8 = 16
+    FP8_E5M2 = 17
+    TURBO_QUANT = 42
+
+
+@dataclasses.dataclass(kw_only=True)
+class EngineConfig(Options):
+    device: Literal["auto", "cuda", "cpu"] = option("auto", one_of(*DEVICES))
+    devices: list[int] | None = option(None, _ONE_DEVICE)
+    tp: int = option(1, integer(1))
+    num_threads: int | None = option(None, integer(1, 1024))
+    dtype: Literal["auto", "float16", "bfloat16"] = option("auto", one_of(*DTYPES))
+    model_format: str | None = option(None, TEXT)
+    session_len: int | None = option(None, integer(1))
+    max_batch_size: int | None = option(None, integer(1))
+    max_prefill_token_num: int = option(8192, integer(1))
+    cache_max_entry_count: float = option(0.8, _CACHE_SIZE)
+    enable_prefix_caching: bool = option(True, BOOLEAN)
+    rope_scaling_factor: float = option(0.0, number(0))
+    hf_overrides: dict[str, Any] | None = option(None, Rule(_is_json_object, "a dict of JSON values"))
+    language_model_only: bool = option(False, BOOLEAN)
+    download_dir: str | os.PathLike[str] | None = option(None, instance((str, os.PathLike), "a folder's path"))
+    revision: str | None = option(None, TEXT)
+    model_name: str | None = option(None, TEXT)
+
+    quant_policy: int = unsupported(0, "quantised KV cache")
+    dp: int = unsupported(1, _RANKS)
+    ep: int = unsupported(1, _RANKS)
+    attn_tp_size: int | None = unsupported(None, _RANKS, 1)
+    mlp_tp_size: int | None = unsupported(None, _RANKS, 1)
+    empty_init: bool = unsupported(False, "way to load weights later")
+    enable_metrics: bool = insides(True)
+
+
+@dataclasses.dataclass(kw_only=True)
+class TurbomindEngineConfig(EngineConfig):
+    """The device, memory and limits of a pipeline. docs/python.md describes each field."""
+
+    cp: int = unsupported(1, _RANKS)
+    nnodes: int = unsupported(1, _RANKS)
+    node_rank: int = unsupported(0, _RANKS)
+    dist_init_addr: str | None = unsupported(None, _RANKS)
+    device_num: int | None = unsupported(None, _RANKS, 1)
+    attn_cp_size: int | None = unsupported(None, _RANKS, 1)
+    attn_dp_size: int | None = unsupported(None, _RANKS, 1)
+    mlp_dp_size: int | None = unsupported(None, _RANKS, 1)
+    outer_dp_size: int | None = unsupported(None, _RANKS, 1)
+
+    cache_block_seq_len: int = insides(64)
+    cache_chunk_size: int = insides(-1)
+    cache_checkpoint_interval: int = insides(4096)
+    cache_prompt: str = insides("auto")
+    cache_prompt_boundary_skip: int = insides(1)
+    cache_generation: str = insides("auto")
+    use_logn_attn: bool = insides(False)
+    num_tokens_per_iter: int = insides(0)
+    max_prefill_iters: int = insides(1)
+    async_: int = insides(1)
+    communicator: str = insides("nccl")
+
+
+@dataclasses.dataclass(kw_only=True)
+class PytorchEngineConfig(EngineConfig):
+    """The same engine as TurbomindEngineConfig, under the other config's field names."""
+
+    device_type: str = option("cuda", one_of("cuda", "cpu"))
+
+    adapters: dict[str, str] | None = unsupported(None, "LoRA adapters", {})
+    dp_rank: int = unsupported(0, _RANKS)
+    moe_tp_size: int | None = unsupported(None, _RANKS, 1)
+    custom_module_map: Any = unsupported(None, "way to run a model's own code")
+    logprobs_mode: str | None = unsupported(None, "logits in place of logprobs; use output_logits", "raw_logprobs")
+    enable_return_routed_experts: bool = unsupported(False, "models with experts")
+    role: Any = unsupported("Hybrid", _SPLIT_SERVING)
+    migration_backend: Any = unsupported("DLSlime", _SPLIT_SERVING)
+    dllm_block_length: int | None = unsupported(None, _DIFFUSION)
+    dllm_denoising_steps: int | None = unsupported(None, _DIFFUSION)
+    dllm_unmasking_strategy: str = unsupported("low_confidence_dynamic", _DIFFUSION)
+    dllm_confidence_threshold: float = unsupported(0.85, _DIFFUSION)
+
+    block_size: int = insides(64)
+    kernel_block_size: int = insides(-1)
+    num_cpu_blocks: int = insides(0)
+    num_gpu_blocks: int = insides(0)
+    eviction_type: str = insides("recompute")
+    prefill_interval: int = insides(16)
+    prefix_cache_state_budget: int = insides(0)
+    prefix_cache_decode_state_interval: int = insides(0)
+    eager_mode: bool = insides(False)
+    thread_safe: bool = insides(False)
+    cudagraph_capture_batch_sizes: list[int] | None = insides(None)
+    distributed_executor_backend: str | None = insides(None)
+    mp_engine_backend: str = insides("mp")
+    enable_mp_engine: bool = insides(False)
+    enable_microbatch: bool = insides(False)
+    enable_eplb: bool = insides(False)
+    enable_transfer_obj_ref: bool = insides(False)
+
+
+@dataclasses.dataclass
+class VisionConfig:
+    """Scripts import this. `pipeline` refuses it, as this release runs text models only."""
+
+    max_batch_size: int = 1
+    thread_safe: bool = False
+
+
+@dataclasses.dataclass
+class SpeculativeConfig:
+    """Scripts import this. `pipeline` refuses it, as this release has no speculative decoding."""
+
+    method: str
+    model: str = ""
+    num_speculative_tokens: int = 1

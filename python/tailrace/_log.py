@@ -1,0 +1,35 @@
+"""The `tailrace` logger, which writes to standard error until the program sets up logging of its own."""
+
+import logging
+import sys
+
+from tailrace._core import InvalidArgumentError
+
+LEVELS = ("CRITICAL", "FATAL", "ERROR", "WARN", "WARNING", "INFO", "DEBUG", "NOTSET")
+
+logger = logging.getLogger("tailrace")
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if logging.getLogger().handlers or len(logger.handlers) > 1 or sys.stderr is None:
+            return
+        label = "" if hasattr(record, "notice") else f"{record.levelname.lower()}: "
+        try:
+            print(f"tailrace: {label}{self.format(record)}", file=sys.stderr, flush=True)
+        except (OSError, ValueError):
+            self.handleError(record)
+
+
+logger.addHandler(_StandardError())
+
+
+def notice(message: str) -> None:
+    """Tells of a choice made for the user. It shows whenever warnings do."""
+    logger.warning("%s", message, extra={"notice": True})
+
+
+def set_level(level: str | int) -> None:
+    if not isinstance(level, int) and str(level).upper() not in LEVELS:
+        raise InvalidArgumentError(f"log_level is {level!r}; set it to one of {', '.join(LEVELS)}")
+    logger.setLevel(level if isinstance(level, int) else level.upper())

@@ -1,0 +1,282 @@
+"""LMDeploy's pipeline."""
+
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from tailrace import _scoring
+from tailrace._core import InvalidArgumentError
+from tailrace._engine_config import EngineConfig, TurbomindEngineConfig
+from tailrace._generation_config import GenerationConfig
+from tailrace._hub import model_folder
+from tailrace._log import logger, set_level
+from tailrace._options import TEXT, Rule, check, instance, integer, list_of, optional, suggestion
+from tailrace._response import Response
+from tailrace._runner import Batch, Runner
+from tailrace._session import Session
+from tailrace.text.prompts import Prompt, as_batch
+from tailrace.text.template_config import ChatTemplateConfig
+from tailrace.text.templates import MODELS, BaseChatTemplate
+from tailrace.text.tokenizer import Tokenizer
+
+Configs = GenerationConfig | list[GenerationConfig] | None
+
+_ENGINE_CONFIG = optional(instance(EngineConfig, "a TurbomindEngineConfig or PytorchEngineConfig"))
+_TEMPLATE_CONFIG = optional(instance(ChatTemplateConfig, "a ChatTemplateConfig"))
+_GENERATION_CONFIG = instance(GenerationConfig, "a GenerationConfig")
+_SESSION = instance(Session, "a Session from pipe.session()")
+_VARIABLES = Rule(
+    lambda value: (
+        isinstance(value, dict)
+        and all(isinstance(name, str) and name not in ("self", "messages", "sequence_start") for name in value)
+    ),
+    "a dict of the template's variables, other than the messages",
+)
+_TEMPLATE_VARIABLES = ("tools", "enable_thinking", "reasoning_effort")
+_SAMPLING_KEYWORDS = ("request_output_len", "top_k", "top_p", "temperature", "repetition_penalty", "ignore_eos")
+# Keywords that may only be left empty, and what they would need.
+_LACKING = {
+    "adapter_name": "LoRA adapters",
+    "speculative_config": "speculative decoding",
+    **dict.fromkeys(
+        ("vision_config", "allowed_media_domains", "media_io_kwargs", "mm_processor_kwargs"), "image input"
+    ),
+}
+
+
+def _refuse_keywords(keywords: dict[str, Any], known: Sequence[str]) -> None:
+    for name, value in keywords.items():
+        if name in _LACKING and value:
+            raise InvalidArgumentError(
+                f"{name} is set, but this release of Tailrace has no {_LACKING[name]}; remove it"
+            )
+        if name not in _LACKING and name not in known:
+            fields = {GenerationConfig: "gen_config", TurbomindEngineConfig: "backend_config"}
+            homes = (f"; set it in {home}={kind.__name__}(...)" for kind, home in fields.items() if hasattr(kind, name))
+            raise InvalidArgumentError(f"there is no keyword {name!r}{next(homes, suggestion(name, list(known)))}")
+
+
+class Pipeline:
+    """A loaded model. Any number of threads may call it at once; their requests share the engine's batches."""
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str],
+        backend_config: EngineConfig | None = None,
+        chat_template_config: ChatTemplateConfig | None = None,
+        log_level: str | int = "WARNING",
+        max_log_len: int | None = None,
+        trust_remote_code: bool = False,
+        speculative_config: Any = None,
+        allowed_media_domains: list[str] | None = None,
+        *,
+        model_name: str | None = None,
+        **keywords: Any,
+    ) -> None:
+        keywords |= {"speculative_config": speculative_config, "allowed_media_domains": allowed_media_domains}
+        _refuse_keywords(keywords, known=())
+        _ENGINE_CONFIG.check("backend_config", backend_config)
+        _TEMPLATE_CONFIG.check("chat_template_config", chat_template_config)
+        optional(integer(0)).check("max_log_len", max_log_len)
+        optional(TEXT).check("model_name", model_name)
+        set_level(log_level)
+        config = copy.copy(backend_config) or TurbomindEngineConfig()
+        check(config)
+        model_name = model_name or config.model_name
+        if chat_template_config is None and model_name and model_name in MODELS:
+            chat_template_config = ChatTemplateConfig(model_name)
+
+        folder = model_folder(model_path, weights=True, download_dir=config.download_dir, revision=config.revision)
+        self._runner = Runner(folder, config, chat_template_config, max_log_len)
+        info = self._runner.info
+        config.session_len, config.max_batch_size = info.session_len, info.max_batch_size
+        config.model_format = info.model_format
+        self.backend_config = config
+        self.model_name = model_name or os.fspath(model_path)
+        self.session_len = info.session_len
+        self.tokenizer = Tokenizer._over(self._runner.vocabulary)
+
+    @property
+    def chat_template(self) -> BaseChatTemplate:
+        return self._runner.encoder.template
+
+    @chat_template.setter
+    def chat_template(self, template: BaseChatTemplate) -> None:
+        instance(BaseChatTemplate, "an instance of BaseChatTemplate").check("chat_template", template)
+        self._runner.encoder.template = template
+
+    @property
+    def engine(self) -> "Pipeline":
+        """The pipeline itself, for scripts that reach `tokenizer` or `close` through LMDeploy's inner objects."""
+        return self
+
+    async_engine = engine
+
+    def __call__(self, prompts: Any, gen_config: Configs = None, **keywords: Any) -> Any:
+        """As `infer`. Without a `gen_config`, LMDeploy 0.5's sampling keywords make one."""
+        sampling = {name: keywords.pop(name) for name in _SAMPLING_KEYWORDS if name in keywords}
+        if sampling and gen_config is not None:
+            logger.warning("gen_config is given, so these keywords have no effect: %s", ", ".join(sampling))
+        elif sampling:
+            gen_config = GenerationConfig(max_new_tokens=sampling.pop("request_output_len", 512), **sampling)
+        return self.infer(prompts, gen_config, **keywords)
+
+    def infer(
+        self,
+        prompts: Any,
+        gen_config: Configs = None,
+        do_preprocess: bool = True,
+        adapter_name: str | None = None,
+        use_tqdm: bool = False,
+        **keywords: Any,
+    ) -> Any:
+        """A Response for a string or one conversation; a list of them, in order, for a list."""
+        listed, alone = as_batch(prompts)
+        batch = self._prepare(listed, gen_config, False, do_preprocess, adapter_name=adapter_name, **keywords)
+        with contextlib.closing(batch.results()) as results:
+            if use_tqdm:
+                from tqdm import tqdm
+
+                responses = list(tqdm(results, total=len(listed), unit="prompt"))
+            else:
+                responses = list(results)
+        return responses[0] if alone else sorted(responses, key=lambda response: response.index)
+
+    batch_infer = infer
+
+    def stream_infer(self, prompts: Any, *positional: Any, **keywords: Any) -> Generator[Response, None, None]:
+        """Yields what each reply gains, with `index` naming its prompt. Dropping the iterator cancels the rest.
+
+        The parameters are `sessions`, `gen_config`, `do_preprocess`, `adapter_name` and `stream_response`, in that
+        order; `sessions` may be left out. Other keywords are those of `infer`.
+        """
+        first = positional[0] if positional else keywords.get("sessions")
+        first = first[0] if isinstance(first, list) and first else first
+        older = isinstance(first, GenerationConfig) or (len(positional) > 1 and isinstance(positional[1], bool))
+        if positional and (older or "sessions" in keywords):
+            positional = (keywords.pop("sessions", None), *positional)
+        return self._stream_infer(prompts, *positional, **keywords)
+
+    def _stream_infer(
+        self,
+        prompts: Any,
+        sessions: Session | list[Session] | None = None,
+        gen_config: Configs = None,
+        do_preprocess: bool = True,
+        adapter_name: str | None = None,
+        stream_response: bool = True,
+        **keywords: Any,
+    ) -> Generator[Response, None, None]:
+        listed, _ = as_batch(prompts)
+        if sessions is not None:
+            sessions = sessions if isinstance(sessions, list) else [sessions]
+            _one_for_each("sessions", sessions, listed)
+            list_of(_SESSION).check("sessions", sessions)
+        batch = self._prepare(listed, gen_config, stream_response, do_preprocess, adapter_name=adapter_name, **keywords)
+        return _recorded(batch, sessions, listed, remember=False) if sessions else batch.results()
+
+    def chat(
+        self,
+        prompt: Any,
+        session: Session | None = None,
+        gen_config: GenerationConfig | None = None,
+        stream_response: bool = False,
+        adapter_name: str | None = None,
+        do_preprocess: bool = True,
+        **keywords: Any,
+    ) -> Any:
+        """One more turn. Returns the Session, or with `stream_response` an iterator that updates it on ending."""
+        optional(_SESSION).check("session", session)
+        session = session or Session()
+        listed, alone = as_batch(prompt)
+        if not alone:
+            raise InvalidArgumentError("chat takes one prompt, not a list of them; use infer for a batch")
+        whole = [session._conversation(listed[0])]
+        batch = self._prepare(whole, gen_config, stream_response, do_preprocess, adapter_name=adapter_name, **keywords)
+        responses = _recorded(batch, [session], listed, remember=True)
+        if stream_response:
+            return responses
+        list(responses)
+        return session
+
+    def session(self) -> Session:
+        return Session()
+
+    def get_ppl(self, input_ids: Any) -> list[float]:
+        """The mean cross-entropy (not its exponential) of a list of ids, or of each of a list of them."""
+        return _scoring.mean_losses(self._runner, input_ids)
+
+    def get_logits(self, input_ids: Any, input_embeddings: Any = None, input_embedding_ranges: Any = None) -> Any:
+        """Logits of shape [sequences, longest, vocabulary], with zeros past each sequence's end."""
+        return _scoring.padded_logits(self._runner, input_ids, input_embeddings, input_embedding_ranges)
+
+    def close(self) -> None:
+        """Aborts what is running and frees the model's memory."""
+        self._runner.close()
+
+    def __enter__(self) -> "Pipeline":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare(
+        self, prompts: list[Prompt], gen_config: Configs, stream: bool, templated: bool, /, **keywords: Any
+    ) -> Batch[Response]:
+        _refuse_keywords(keywords, known=(*_TEMPLATE_VARIABLES, "chat_template_kwargs"))
+        given = keywords.get("chat_template_kwargs") or {}
+        _VARIABLES.check("chat_template_kwargs", given)
+        variables = {name: keywords[name] for name in _TEMPLATE_VARIABLES if keywords.get(name) is not None} | given
+        if variables and not templated:
+            raise InvalidArgumentError(f"{', '.join(variables)} needs the chat template; remove do_preprocess=False")
+        if isinstance(gen_config, list):
+            _one_for_each("gen_config", gen_config, prompts)
+            list_of(_GENERATION_CONFIG).check("gen_config", gen_config)
+            configs = gen_config
+        else:
+            optional(_GENERATION_CONFIG).check("gen_config", gen_config)
+            configs = [gen_config or GenerationConfig()] * len(prompts)
+        return self._runner.prepare(
+            prompts, configs, stream=bool(stream), templated=bool(templated), variables=variables
+        )
+
+
+def _one_for_each(name: str, items: Sequence[object], prompts: Sequence[object]) -> None:
+    if len(items) != len(prompts):
+        raise InvalidArgumentError(f"{name} has {len(items)} items for {len(prompts)} prompts; give one for each")
+
+
+def _recorded(
+    batch: Batch[Response], sessions: list[Session], prompts: list[Prompt], remember: bool
+) -> Generator[Response, None, None]:
+    """The batch's results, each also added to its session. Only a turn that ran to its end joins the history."""
+    for index, session in enumerate(sessions):
+        session.prompt, session.response = prompts[index], None
+        session._cancel = functools.partial(batch.cancel, index)
+    try:
+        with contextlib.closing(batch.results()) as results:
+            for response in results:
+                session = sessions[response.index]
+                whole = session.response = (session.response or Response("", 0, 0)).extend(response)
+                if remember and whole.finish_reason in ("stop", "length"):
+                    session.history.append((prompts[response.index], whole.text))
+                yield response
+    finally:
+        for session in sessions:
+            session._cancel = None
+
+
+def pipeline(model_path: str | os.PathLike[str], *positional: Any, **keywords: Any) -> Pipeline:
+    """Loads a model from a folder or a Hub id. The parameters are Pipeline's.
+
+    LMDeploy 0.5 had `model_name` in second place; a string there, or None before an engine config, is taken as that.
+    """
+    named = positional and isinstance(positional[0], str)
+    if named or (len(positional) > 1 and positional[0] is None and isinstance(positional[1], EngineConfig)):
+        return Pipeline(model_path, *positional[1:], model_name=positional[0], **keywords)
+    if positional == (None,) and "backend_config" in keywords:
+        positional = ()
+    return Pipeline(model_path, *positional, **keywords)

@@ -1,0 +1,50 @@
+"""What a request returns."""
+
+import dataclasses
+from typing import Any, Literal
+
+from tailrace._tensors import join_rows, tensor_maker
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclasses.dataclass
+class Response:
+    """A whole reply, or in a stream what the reply has gained; the two counts are always totals."""
+
+    text: str
+    generate_token_len: int
+    input_token_len: int
+    finish_reason: FinishReason | None = None
+    token_ids: list[int] = dataclasses.field(default_factory=list)
+    logprobs: list[dict[int, float]] | None = None
+    logits: Any = None
+    last_hidden_state: Any = None
+    index: int = 0
+    cached_tokens: int = 0
+    error_code: str | None = None
+    error_message: str | None = None
+    routed_experts: None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def session_id(self) -> int:
+        """LMDeploy 0.5's name for `index`."""
+        return self.index
+
+    def extend(self, other: "Response") -> "Response":
+        """Appends the stream's next item, and returns self."""
+        self.text += other.text
+        self.token_ids = self.token_ids + other.token_ids
+        if other.logprobs is not None:
+            self.logprobs = (self.logprobs or []) + other.logprobs
+        for name in ("logits", "last_hidden_state"):
+            earlier, later = getattr(self, name), getattr(other, name)
+            if later is not None:
+                setattr(self, name, later if earlier is None else tensor_maker()(join_rows([earlier, later])))
+        self.generate_token_len, self.input_token_len = other.generate_token_len, other.input_token_len
+        self.finish_reason, self.index, self.cached_tokens = other.finish_reason, other.index, other.cached_tokens
+        self.error_code, self.error_message = other.error_code, other.error_message
+        return self
+
+    def __str__(self) -> str:
+        return "\n".join(f"{name}={value}" for name, value in vars(self).items() if value is not None)

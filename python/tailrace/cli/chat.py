@@ -1,0 +1,88 @@
+"""`tailrace chat`: a console. Only the replies go to standard output, so it also works in a pipe."""
+
+import argparse
+import contextlib
+import io
+import sys
+from collections.abc import Iterator
+
+from tailrace._generation_config import GenerationConfig
+from tailrace._log import logger, notice
+from tailrace._pipeline import Pipeline
+from tailrace._session import Session
+from tailrace.cli import model_flags
+
+_PROMPT = "\ndouble enter to end input >>> "
+_MOST_TOKENS = 4096
+_COMMANDS = ("exit", "end")
+
+add_arguments = model_flags.add_arguments
+
+
+def main(arguments: argparse.Namespace) -> int:
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    interactive = sys.stdin.isatty()
+    failed = False
+    with model_flags.open_pipeline(arguments) as pipe:
+        session = pipe.session()
+        if interactive:
+            notice("an empty line sends; `end` forgets the conversation; `exit` quits; Ctrl-C stops a reply")
+        for message in _messages(interactive):
+            if message == "exit":
+                break
+            if message == "end":
+                session.close()
+            elif any(line.split()[:1] == ["/image"] for line in message.splitlines()):
+                logger.error("this release of Tailrace runs text models only; send the message without /image")
+                failed = True
+            else:
+                try:
+                    failed |= not _answer(pipe, session, message)
+                except KeyboardInterrupt:
+                    if not interactive:
+                        raise
+                    print()
+    return int(failed and not interactive)
+
+
+def _messages(interactive: bool) -> Iterator[str]:
+    """An empty line or the end of the input ends a message. A command needs neither."""
+    on_terminal = interactive and sys.stdout.isatty()
+    if on_terminal:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 - Gives input() editing and history.
+    lines: list[str] = []
+    while True:
+        prompt = _PROMPT if interactive and not lines else ""
+        if not on_terminal:
+            print(prompt, end="", file=sys.stderr, flush=True)
+        try:
+            line = input(prompt if on_terminal else "").removesuffix("\r").removeprefix("\ufeff")
+        except EOFError:
+            break
+        if not lines and line.strip() in _COMMANDS:
+            yield line.strip()
+        elif line.strip():
+            lines.append(line)
+        elif lines:
+            yield "\n".join(lines)
+            lines = []
+    if lines:
+        yield "\n".join(lines)
+
+
+def _answer(pipe: Pipeline, session: Session, message: str) -> bool:
+    if pipe.chat_template.capability == "completion":
+        session.close()
+    config = GenerationConfig(do_sample=True, max_new_tokens=_MOST_TOKENS)
+    with contextlib.closing(pipe.chat(message, session, config, stream_response=True)) as responses:
+        for response in responses:
+            print(response.text, end="", flush=True)
+    print(flush=True)
+    if response.finish_reason == "length":
+        notice(f"the reply was cut after {response.generate_token_len} tokens")
+    if response.error_code == "context_length_exceeded" and session.history:
+        notice("type `end` to start a new conversation")
+    return bool(response.finish_reason != "error")

@@ -1,0 +1,112 @@
+"""The flags that say which model to load, and how."""
+
+import argparse
+import dataclasses
+import json
+import os
+from typing import Any
+
+from tailrace._core import InvalidArgumentError
+from tailrace._engine_config import DEVICES, DTYPES, PytorchEngineConfig, QuantPolicy, TurbomindEngineConfig
+from tailrace._log import LEVELS, notice
+from tailrace._pipeline import Pipeline
+from tailrace.text.template_config import ChatTemplateConfig
+from tailrace.text.templates import MODELS
+
+
+def indices(text: str) -> list[int]:
+    return [int(index) for index in text.split(",")]
+
+
+def policy(text: str) -> int:
+    return QuantPolicy.__members__.get(text.upper().removesuffix("_E4M3")) or (0 if text == "none" else int(text))
+
+
+# Each sets the engine config's field of the same name.
+_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
+    "--device": {"choices": DEVICES, "help": "default: auto, which is CUDA if a card is visible"},
+    "--devices": {"type": indices, "metavar": "INDEX", "help": "the card to use"},
+    "--tp": {"type": int, "help": "the most devices to use"},
+    "--threads": {"type": int, "dest": "num_threads", "help": "CPU threads; default: the physical cores allowed"},
+    "--dtype": {"choices": DTYPES, "help": "default: auto, which is the checkpoint's own"},
+    "--model-format": {"help": "hf or awq; only checked against the tensors"},
+    "--session-len": {"type": int, "help": "the most tokens in a prompt and its reply"},
+    "--max-batch-size": {"type": int, "help": "the most requests to run at once"},
+    "--max-prefill-token-num": {"type": int, "help": "the most prompt tokens in one step"},
+    "--cache-max-entry-count": {"type": float, "help": "the KV cache's share of the free memory; default: 0.8"},
+    "--enable-prefix-caching": {"action": argparse.BooleanOptionalAction, "help": "on unless switched off"},
+    "--rope-scaling-factor": {"type": float, "help": "dynamic NTK scaling, for prompts past the trained length"},
+    "--hf-overrides": {"type": json.loads, "metavar": "JSON", "help": "values that replace those of config.json"},
+    "--revision": {"help": "the Hub branch, tag or commit"},
+    "--download-dir": {"help": "where downloads are kept"},
+}
+# LMDeploy's other flags are parsed too, so that the config can accept or refuse each by name.
+_OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
+    "--quant-policy": {"type": policy},
+    "--adapters": {"nargs": "*"},
+    "--async": {"type": int, "dest": "async_"},
+    **{flag: {} for flag in ("--model-name", "--communicator")},
+    **{flag: {"action": "store_true"} for flag in ("--language-model-only", "--eager-mode")},
+    **{
+        flag: {"type": int}
+        for flag in (
+            "--cp",
+            "--dllm-block-length",
+            "--prefix-cache-state-budget",
+            "--prefix-cache-decode-state-interval",
+        )
+    },
+}
+_SPECULATIVE_FLAGS = ("--speculative-algorithm", "--speculative-draft-model", "--speculative-num-draft-tokens")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_path", metavar="MODEL", help="a checkpoint's folder, or a Hub id")
+    parser.add_argument("--chat-template", help="a template's name, a JSON file or JSON text")
+    parser.add_argument("--meta-instruction", help="the system message")
+    parser.add_argument("--cap", help="chat, or completion to leave the text bare")
+    parser.add_argument("--log-level", type=str.upper, choices=LEVELS, default="WARNING", metavar="LEVEL")
+    parser.add_argument("--backend", choices=("turbomind", "pytorch"), help="both name the same engine")
+    parser.add_argument("--trust-remote-code", action="store_true", help="accepted; no checkpoint's code is ever run")
+    for flag, settings in _ENGINE_FLAGS.items():
+        parser.add_argument(flag, default=None, **settings)
+    for flag, settings in _OTHER_ENGINE_FLAGS.items():
+        parser.add_argument(flag, default=None, help=argparse.SUPPRESS, **settings)
+    for flag in _SPECULATIVE_FLAGS:
+        parser.add_argument(flag, dest="speculative_config", help=argparse.SUPPRESS)
+
+
+def open_pipeline(arguments: argparse.Namespace) -> Pipeline:
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    turbomind, pytorch = (
+        {field.name: given[field.name] for field in dataclasses.fields(kind) if field.name in given}
+        for kind in (TurbomindEngineConfig, PytorchEngineConfig)
+    )
+    # One command line may mix the two configs' flags. Those that only the second has never reach our engine.
+    PytorchEngineConfig(**pytorch)
+    if ignored := [name for name in pytorch if name not in turbomind]:
+        notice(f"these options tune LMDeploy's PyTorch engine and have no effect here: {', '.join(ignored)}")
+    return Pipeline(
+        arguments.model_path,
+        TurbomindEngineConfig(**turbomind),
+        _template_config(arguments),
+        arguments.log_level,
+        speculative_config=arguments.speculative_config,
+    )
+
+
+def _template_config(arguments: argparse.Namespace) -> ChatTemplateConfig | None:
+    choice = arguments.chat_template
+    changes = {"meta_instruction": arguments.meta_instruction, "capability": arguments.cap}
+    changes = {name: value for name, value in changes.items() if value is not None}
+    if choice is None:
+        name = arguments.model_name if arguments.model_name in MODELS else ""
+        return ChatTemplateConfig(name, **changes) if changes else None
+    if choice in MODELS:
+        return ChatTemplateConfig(choice, **changes)
+    if not choice.lstrip().startswith("{") and not os.path.lexists(choice):
+        raise InvalidArgumentError(
+            f"--chat-template {choice} is neither a file nor one of {', '.join(sorted(MODELS.module_dict))}; leave it "
+            "out to use the model's own"
+        )
+    return dataclasses.replace(ChatTemplateConfig.from_json(choice), **changes)

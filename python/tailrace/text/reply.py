@@ -1,0 +1,92 @@
+"""Turns a request's tokens into text as they come, and finds its stop strings."""
+
+import bisect
+import codecs
+from collections.abc import Sequence
+
+from tailrace.text.vocabulary import Vocabulary
+
+
+class ReplyText:
+    """What `add` returns never depends on how the tokens were grouped.
+
+    Text is held back while it ends in part of a character or of a stop string. `token_count` says how many tokens the
+    text given so far accounts for: those that begin within it.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        *,
+        skip_special: bool = True,
+        stop_strings: Sequence[str] = (),
+        include_stop: bool = False,
+        min_tokens: int = 0,
+        opening: str = "",
+    ) -> None:
+        """`opening` is a character that belongs to the template if the reply begins with it."""
+        self.token_count = 0
+        self.stopped = False
+        self._vocabulary = vocabulary
+        self._skip_special = skip_special
+        self._stop_strings = stop_strings
+        self._include_stop = include_stop
+        self._min_tokens = min_tokens
+        self._opening = opening
+        self._unfinished = b""
+        self._held = ""
+        self._held_starts: list[int] = []  # Where in `_held` each token not yet counted begins.
+
+    def add(self, ids: Sequence[int], last: bool) -> str:
+        if not self._stop_strings:
+            self.token_count += len(ids)
+            return self._decode(ids, last)
+        for token in ids:
+            self._held_starts.append(len(self._held))
+            if (end := self._stop_in(self._decode([token], last=False))) is not None:
+                return self._release(end)
+        if not last:
+            return self._release(self._undecided_from())
+        if (end := self._stop_in(self._decode([], last=True))) is not None:
+            return self._release(end)
+        return self._release(len(self._held) + 1)
+
+    def _decode(self, ids: Sequence[int], last: bool) -> str:
+        data = self._unfinished + self._vocabulary.to_bytes(ids, self._skip_special)
+        text, used = codecs.utf_8_decode(data, "replace", last)
+        self._unfinished = data[used:]
+        if text and self._opening:
+            text, self._opening = text.removeprefix(self._opening), ""
+        return text
+
+    def _stop_in(self, gained: str) -> int | None:
+        """Holds `gained` too. If that completes a stop string, gives where the reply ends."""
+        known = len(self._held)
+        self._held += gained
+        if self.token_count + len(self._held_starts) <= self._min_tokens:
+            return None
+        starts = ((self._held.find(stop, max(known - len(stop) + 1, 0)), stop) for stop in self._stop_strings)
+        matches = [(start + len(stop), start) for start, stop in starts if start >= 0]
+        if not matches:
+            return None
+        self.stopped = True
+        end, start = min(matches)
+        return end if self._include_stop else start
+
+    def _undecided_from(self) -> int:
+        held = self._held
+        earliest = len(held)
+        for stop in self._stop_strings:
+            start = held.find(stop[0], max(len(held) - len(stop) + 1, 0), earliest)
+            while start >= 0 and not stop.startswith(held[start:]):
+                start = held.find(stop[0], start + 1, earliest)
+            if start >= 0:
+                earliest = start
+        return earliest
+
+    def _release(self, end: int) -> str:
+        counted = bisect.bisect_left(self._held_starts, end)
+        self.token_count += counted
+        self._held_starts = [start - end for start in self._held_starts[counted:]]
+        text, self._held = self._held[:end], self._held[end:]
+        return text

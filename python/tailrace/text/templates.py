@@ -1,0 +1,183 @@
+"""Chat templates made of markers, and the registry of their names."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from tailrace._core import InvalidArgumentError
+
+Message = dict[str, Any]
+MARKERS = ("system", "eosys", "user", "eoh", "assistant", "eoa", "tool", "eotool", "separator")
+
+
+class BaseChatTemplate:
+    """A turn is its role's opening marker, the content, and its closing marker. With no markers, text stays bare."""
+
+    system = ""
+    meta_instruction = ""
+    eosys = ""
+    user = ""
+    eoh = ""
+    assistant = ""
+    eoa = ""
+    tool = ""
+    eotool = ""
+    separator = ""
+    capability = "chat"
+    stop_words: list[str] | None = None
+
+    _writes_bos: ClassVar[bool] = False
+    _encodes_content_apart: ClassVar[bool] = False
+    _reply_opening: ClassVar[str] = ""  # A character with which the model opens a reply, and which is not part of it.
+
+    def __init__(self, **fields: Any) -> None:
+        """Takes the attributes above; None leaves one as the class has it."""
+        for name, value in fields.items():
+            if name not in (*MARKERS, "meta_instruction", "capability", "stop_words"):
+                raise InvalidArgumentError(f"a chat template has no field {name!r}; remove it")
+            if value is not None:
+                setattr(self, name, value)
+
+    def get_prompt(self, prompt: str, sequence_start: bool = True) -> str:
+        """The text for one user turn."""
+        if self.capability == "completion":
+            return prompt
+        return self._render([{"role": "user", "content": prompt}], sequence_start)
+
+    def messages2prompt(self, messages: str | list[Message], sequence_start: bool = True, **variables: Any) -> str:
+        """The text for a conversation. One that ends on the assistant's turn is left open for the model to continue."""
+        if isinstance(messages, str) and (self.capability == "completion" or not variables):
+            return self.get_prompt(messages, sequence_start)
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self._render(turns, sequence_start, **variables)
+
+    def _render(self, messages: list[Message], sequence_start: bool, /, **variables: Any) -> str:
+        if variables.get("tools") or any(message.get("tool_calls") for message in messages):
+            raise InvalidArgumentError(
+                "this chat template cannot describe tools; leave them out, or choose the checkpoint's own with "
+                "ChatTemplateConfig('hf') if that can"
+            )
+        messages = self._with_system(messages) if sequence_start else messages
+        continues = bool(messages) and messages[-1]["role"] == "assistant"
+        parts = [] if sequence_start else [self.separator]
+        for message in messages:
+            opener, closer = self._markers(message)
+            parts += [opener, message["content"], closer]
+        return "".join(parts[:-1]) if continues else "".join(parts) + self._reply_marker()
+
+    def _with_system(self, messages: list[Message]) -> list[Message]:
+        if self.meta_instruction and not (messages and messages[0]["role"] == "system"):
+            return [{"role": "system", "content": self.meta_instruction}, *messages]
+        return messages
+
+    def _markers(self, message: Message) -> tuple[str, str]:
+        markers = {
+            "system": (self.system, self.eosys),
+            "user": (self.user, self.eoh),
+            "assistant": (self.assistant, self.eoa + self.separator),
+            **dict.fromkeys(("tool", "environment", "observation"), (self.tool, self.eotool)),
+        }
+        if message["role"] not in markers:
+            raise InvalidArgumentError(f"a message's role is {message['role']!r}; use system, user, assistant or tool")
+        return markers[message["role"]]
+
+    def _reply_marker(self) -> str:
+        return self.assistant
+
+
+_Template = TypeVar("_Template", bound=type[BaseChatTemplate])
+
+
+class _Registry:
+    def __init__(self) -> None:
+        self.module_dict: dict[str, type[BaseChatTemplate]] = {}
+
+    def register_module(
+        self, name: str | list[str] | None = None, force: bool = False
+    ) -> Callable[[_Template], _Template]:
+        """A decorator that lets ChatTemplateConfig choose a subclass of BaseChatTemplate by name."""
+
+        def register(template: _Template) -> _Template:
+            if not (isinstance(template, type) and issubclass(template, BaseChatTemplate)):
+                raise InvalidArgumentError(f"{template!r} is no chat template; derive it from BaseChatTemplate")
+            for key in name if isinstance(name, list) else [name or template.__name__]:
+                if key in self.module_dict and not force:
+                    raise InvalidArgumentError(
+                        f"there is already a chat template {key!r}; rename it or pass force=True"
+                    )
+                self.module_dict[key] = template
+            return template
+
+        return register
+
+    def get(self, name: str) -> type[BaseChatTemplate] | None:
+        return self.module_dict.get(name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.module_dict
+
+
+MODELS = _Registry()
+MODELS.register_module("base")(BaseChatTemplate)
+
+
+class _ChatMl(BaseChatTemplate):
+    system, user, assistant = "<|im_start|>system\n", "<|im_start|>user\n", "<|im_start|>assistant\n"
+    eosys = eoh = eotool = "<|im_end|>\n"
+    eoa, separator = "<|im_end|>", "\n"
+
+
+@MODELS.register_module("qwen")
+class _Qwen(_ChatMl):
+    meta_instruction = "You are a helpful assistant."
+    tool, eotool = "<|im_start|>user\n<tool_response>\n", "\n</tool_response><|im_end|>\n"
+
+
+@MODELS.register_module("internlm2")
+class _InternLm2(_ChatMl):
+    """The authors' chat() has a default system message, which their Jinja lacks."""
+
+    meta_instruction = (
+        "You are an AI assistant whose name is InternLM (书生·浦语).\n"
+        "- InternLM (书生·浦语) is a conversational language model that is developed by Shanghai AI Laboratory "
+        "(上海人工智能实验室). It is designed to be helpful, honest, and harmless.\n"
+        "- InternLM (书生·浦语) can understand and communicate fluently in the language chosen by the user such as "
+        "English and 中文."
+    )
+    tool = "<|im_start|>environment\n"
+
+
+@MODELS.register_module("glm4")
+class _Glm4(BaseChatTemplate):
+    """A turn has no closing marker. The model itself writes the newline after the last one."""
+
+    system, user, assistant, tool = "<|system|>\n", "<|user|>\n", "<|assistant|>\n", "<|observation|>\n"
+    stop_words = ["<|endoftext|>", "<|user|>", "<|observation|>"]  # noqa: RUF012
+    _encodes_content_apart = True
+    _reply_opening = "\n"
+
+    def _render(self, messages: list[Message], sequence_start: bool, /, **variables: Any) -> str:
+        return "[gMASK]<sop>" * sequence_start + super()._render(messages, sequence_start, **variables)
+
+    def _reply_marker(self) -> str:
+        return self.assistant.removesuffix("\n")
+
+
+@MODELS.register_module("llama3")
+class _Llama3(BaseChatTemplate):
+    system, user, assistant, tool = (
+        f"<|start_header_id|>{role}<|end_header_id|>\n\n" for role in ("system", "user", "assistant", "ipython")
+    )
+    eosys = eoh = eoa = eotool = "<|eot_id|>"
+
+
+@MODELS.register_module("vicuna")
+class _Vicuna(BaseChatTemplate):
+    meta_instruction = (
+        "A chat between a curious user and an artificial intelligence assistant. "
+        "The assistant gives helpful, detailed, and polite answers to the user's questions."
+    )
+    user, assistant, eoa = "USER: ", "ASSISTANT: ", "</s>"
+    eosys = eoh = " "
+
+    def _reply_marker(self) -> str:
+        return self.assistant.removesuffix(" ")

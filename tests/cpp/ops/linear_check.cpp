@@ -1,0 +1,221 @@
+#include "ops/linear_check.h"
+
+#include <array>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <optional>
+
+#include "base/error.h"
+
+namespace tailrace::ops {
+namespace {
+
+constexpr std::array kRowCounts{1,  2,  3,  4,   5,   8,   9,   16,  17,  24,   32,  33,
+                                48, 64, 65, 127, 128, 129, 256, 257, 513, 1025, 2049};
+/// Inputs repeat after this many rows, which keeps the oracle cheap. No tile's size is a multiple of it.
+constexpr int kDistinctRows = 61;
+constexpr float kEpsilon = 1e-5F;
+
+std::string describe(const LinearCase& spec) {
+  std::string text = concat(spec.format.group_size == 0 ? "dense" : concat("AWQ group ", spec.format.group_size),
+                            " stored as ", name_of(spec.format.type), ", inputs ", spec.inputs, ", stored outputs");
+  for (const int outputs : spec.stored_outputs) text += concat(' ', outputs);
+  for (const SliceSpec& slice : spec.slices) {
+    text += concat(", slice ", slice.stored, '[', slice.first_output, ", +", slice.outputs, ']');
+  }
+  unsigned flag = 1;
+  for (const char* name : {"gated", "biased", "normed", "accumulated", "f32 output", "planted"}) {
+    if ((spec.flags & flag) != 0) text += concat(", ", name);
+    flag <<= 1U;
+  }
+  return text;
+}
+
+float silu(float value) { return static_cast<float>(value / (1 + std::exp(-static_cast<double>(value)))); }
+
+/// One case's data, and its answers.
+class Problem {
+ public:
+  explicit Problem(const LinearCase& spec) : spec_(spec), slices_(spec.slices) {
+    for (const int outputs : spec.stored_outputs) {
+      const auto index = static_cast<int>(matrices_.size());
+      matrices_.emplace_back(spec.format, outputs, spec.inputs, has(kBiased) && index != 1, index + 1);
+      if (spec.slices.empty()) slices_.push_back({index, 0, outputs});
+    }
+    Random random(spec.inputs);
+    input_ = random.table(kDistinctRows, spec.inputs, has(kPlanted) ? 1 : 4);
+    for (int row = 0; row < kDistinctRows; ++row) {
+      if (has(kPlanted)) {
+        for (const int channel : {1, spec.inputs / 2, spec.inputs - 1}) input_.at(row, channel) *= 1000;
+      }
+      // The small rows make epsilon matter, and the large ones, when planted, overflow fp16.
+      const float scale = has(kNormed) ? random.pick({0.002F, 1.0F, 100.0F}) : 1;
+      for (int column = 0; column < spec.inputs; ++column) input_.at(row, column) *= scale;
+    }
+    if (!has(kNormed)) input_ = exact_in_every_type(input_);
+    norm_weights_ = exact_in_every_type(random.table(1, spec.inputs, 2));
+    initial_ = random.table(kDistinctRows, source(false).stacked_outputs(), 3);
+  }
+
+  bool has(unsigned flags) const { return (spec_.flags & flags) != 0; }
+
+  MatrixSource source(bool gated) const {
+    MatrixSource source{.slices = {}, .gated = gated};
+    for (const SliceSpec& slice : slices_) {
+      source.slices.push_back({matrices_[slice.stored].stored(), slice.first_output, slice.outputs});
+    }
+    return source;
+  }
+
+  /// A device made ready to run the case.
+  struct Loaded {
+    Rig& rig;
+    DType activation_type;
+    std::shared_ptr<const Matrix> matrix;
+    RmsNorm norm;
+  };
+
+  Loaded load(Rig& rig, DType compute_type, int most_rows, bool gated) const {
+    Loaded loaded{rig, rig.device().activation_type(compute_type), rig.load(source(gated), compute_type), {}};
+    if (has(kNormed)) loaded.norm = rig.load_norm(norm_weights_, spec_.format.type, kEpsilon);
+    StepLimits limits = small_limits(most_rows, compute_type);
+    limits.matrices = {{loaded.matrix.get(), most_rows}};
+    rig.device().reserve(limits);
+    return loaded;
+  }
+
+  Table run(const Loaded& loaded, int rows, bool accumulate) const {
+    Rig& rig = loaded.rig;
+    const Tensor input = rig.input(input_, has(kNormed) ? DType::f32 : loaded.activation_type, rows);
+    const DType output_type = has(kWideOutput) ? DType::f32 : loaded.activation_type;
+    const Tensor output =
+        accumulate ? rig.output(initial_, DType::f32, rows) : rig.output(rows, loaded.matrix->outputs(), output_type);
+    rig.device().linear(input.rows, *loaded.matrix, output.rows, {has(kNormed) ? &loaded.norm : nullptr, accumulate});
+    return rig.read(output);
+  }
+
+  /// The biased products of the stacked outputs, before gating or accumulating.
+  const Table& plain_products() {
+    if (!plain_products_) plain_products_ = run(load(oracle(), DType::f16, kDistinctRows, false), kDistinctRows, false);
+    return *plain_products_;
+  }
+
+  Table defined_products() const {
+    const Table input = multiplied_input();
+    Table products(kDistinctRows, initial_.width);
+    int column = 0;
+    for (const SliceSpec& slice : slices_) {
+      test_threads().for_each(slice.outputs, [&](int index, int /*thread*/) {
+        const RandomMatrix& matrix = matrices_[slice.stored];
+        std::vector<double> weights(input.width);
+        for (int i = 0; i < input.width; ++i) weights[i] = matrix.weight(slice.first_output + index, i);
+        for (int row = 0; row < kDistinctRows; ++row) {
+          const double bias = matrix.bias(slice.first_output + index);
+          products.at(row, column + index) =
+              static_cast<float>(std::inner_product(weights.begin(), weights.end(), &input.at(row, 0), bias));
+        }
+      });
+      column += slice.outputs;
+    }
+    return products;
+  }
+
+  /// The output and its tolerances. A device may round each input, scale, weight and sum to the activation type. The
+  /// terms' errors add as squares, so the bound goes by the input's length; it is some nine standard deviations.
+  std::pair<Table, Table> expect(const Table& products, DType activation_type) const {
+    const float error = rounding_error(activation_type);
+    const Table input = multiplied_input();
+    Table wanted(kDistinctRows, products.width / (has(kGated) ? 2 : 1));
+    Table tolerances = wanted;
+    for (int row = 0; row < kDistinctRows; ++row) {
+      const float* values = &input.at(row, 0);
+      const float length = std::sqrt(std::inner_product(values, values + input.width, values, 0.0F));
+      const auto tolerance_of = [&](float product) {
+        const float bias_bound = has(kBiased) ? 1 : 0;
+        return error * (4 * length * RandomMatrix::weight_bound(input.width) + 2 * std::fabs(product) + bias_bound);
+      };
+      for (int column = 0; column < wanted.width; ++column) {
+        float value = products.at(row, column);
+        float tolerance = tolerance_of(value);
+        if (has(kGated)) {
+          constexpr float kSteepestSilu = 1.1F;
+          const float up = products.at(row, wanted.width + column);
+          tolerance = kSteepestSilu * tolerance * (std::fabs(up) + tolerance_of(up)) +
+                      std::fabs(silu(value)) * tolerance_of(up);
+          value = silu(value) * up;
+        }
+        if (has(kAccumulated)) value += initial_.at(row, column);
+        wanted.at(row, column) = value;
+        tolerances.at(row, column) = tolerance + rounding_error(DType::f32) * std::fabs(value);
+      }
+    }
+    return {wanted, tolerances};
+  }
+
+ private:
+  Table multiplied_input() const { return has(kNormed) ? defined_rms_norm(input_, norm_weights_, kEpsilon) : input_; }
+
+  LinearCase spec_;
+  std::vector<SliceSpec> slices_;
+  std::vector<RandomMatrix> matrices_;
+  Table input_;
+  Table norm_weights_;
+  Table initial_;
+  std::optional<Table> plain_products_;
+};
+
+/// As many row counts as the target runs and checks quickly; none if even the oracle would be slow here.
+std::vector<int> row_counts(const Target& target, const LinearCase& spec) {
+  const double outputs = std::accumulate(spec.stored_outputs.begin(), spec.stored_outputs.end(), 0);
+  const double weights = outputs * spec.inputs;
+  const double most_products = target.is_plain() ? 1e8 : 2e9;
+  constexpr double kMostResults = 4.3e6;
+  std::vector<int> counts;
+  if (!target.cuda && weights * kDistinctRows > most_products) return counts;
+  for (const int rows : kRowCounts) {
+    if (rows * outputs <= kMostResults && (target.cuda || rows * weights <= most_products)) counts.push_back(rows);
+  }
+  return counts;
+}
+
+}  // namespace
+
+void check_linear(const Target& target, Rig& rig, const LinearCase& spec) {
+  const std::vector<int> counts = row_counts(target, spec);
+  if (counts.empty()) return;
+  const std::string name = describe(spec);
+  static std::map<std::string, Problem> problems;
+  Problem& problem = problems.try_emplace(name, spec).first->second;
+  const bool gated = problem.has(kGated);
+  const bool accumulate = problem.has(kAccumulated);
+  const Table products = target.is_plain() ? problem.defined_products() : problem.plain_products();
+
+  for (const DType compute_type : rig.compute_types()) {
+    SCOPED_TRACE(concat(name, ", computed in ", name_of(compute_type)));
+    const Problem::Loaded loaded = problem.load(rig, compute_type, counts.back(), gated);
+    const auto [wanted, tolerances] = problem.expect(products, loaded.activation_type);
+    // On a CPU a row's bits depend on neither its batch nor the threads.
+    Table same_bits;
+    if (!target.cuda) {
+      Rig other = rig_with_other_threads(target);
+      same_bits = problem.run(problem.load(other, compute_type, kDistinctRows, gated), kDistinctRows, accumulate);
+    }
+    std::string failed_counts;
+    for (const int rows : counts) {
+      const Table got = problem.run(loaded, rows, accumulate);
+      testing::AssertionResult result = matches(got, wanted, tolerances);
+      if (result && !target.cuda) result = equals(got, same_bits) << "\n(differs in another batch)";
+      if (result && (rows == 1 || rows == 17 || rows == 129)) {
+        result = equals(problem.run(loaded, rows, accumulate), got) << "\n(differs when run again)";
+      }
+      if (result) continue;
+      if (failed_counts.empty()) ADD_FAILURE() << rows << " rows: " << result.message();
+      failed_counts += concat(' ', rows);
+    }
+    EXPECT_TRUE(failed_counts.empty()) << "failed with rows:" << failed_counts << " (tried up to " << counts.back()
+                                       << ")";
+  }
+}
+
+}  // namespace tailrace::ops

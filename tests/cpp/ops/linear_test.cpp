@@ -1,0 +1,119 @@
+#include "ops/linear_check.h"
+
+namespace tailrace::ops {
+namespace {
+
+constexpr Format kF16{DType::f16};
+constexpr Format kBf16{DType::bf16};
+constexpr Format kF32{DType::f32};
+constexpr Format kAwq32{DType::f16, 32};
+constexpr Format kAwq64{DType::f16, 64};
+constexpr Format kAwq128{DType::f16, 128};
+
+TAILRACE_OP_SUITE(Linear);
+
+void check_all(const Target& target, Rig& rig, const std::vector<LinearCase>& cases) {
+  for (const LinearCase& spec : cases) check_linear(target, rig, spec);
+}
+
+void check_options(const Target& target, Rig& rig, Format format) {
+  for (const unsigned flags : std::initializer_list<unsigned>{
+           kBiased, kNormed, kAccumulated, kWideOutput, kBiased | kNormed, kBiased | kAccumulated,
+           kNormed | kWideOutput, kNormed | kAccumulated, kGated, kGated | kNormed, kGated | kBiased | kWideOutput}) {
+    check_linear(target, rig, {format, {(flags & kGated) != 0 ? 400 : 200}, 896, flags});
+  }
+}
+
+void check_slices(const Target& target, Rig& rig, Format format) {
+  // Two KV heads, each stored as two query heads, a key and a value.
+  const std::vector<SliceSpec> regrouped{{0, 0, 128},  {0, 256, 128}, {0, 128, 64},
+                                         {0, 384, 64}, {0, 192, 64},  {0, 448, 64}};
+  check_all(target, rig,
+            {{format, {192, 64, 64}, 256, kBiased | kNormed},
+             {format, {24, 8, 40}, 256, kBiased},
+             {format, {512}, 256, kBiased, regrouped},
+             {format, {200}, 256, kBiased, {{0, 168, 24}, {0, 8, 72}, {0, 8, 8}}},
+             {format, {200, 200}, 256, kGated | kBiased},
+             {format, {400}, 256, kGated, {{0, 0, 200}, {0, 200, 200}}},
+             {format, {400}, 256, kGated | kBiased, {{0, 304, 88}, {0, 104, 88}}},
+             {format, {24, 72, 48}, 256, kGated | kBiased}});
+}
+
+TEST_P(Linear, DenseShapes) {
+  check_all(GetParam(), rig(),
+            {{kF16, {8}, 64},
+             {kBf16, {24}, 96},
+             {kF32, {200}, 576},
+             {kF16, {13}, 72},
+             {kBf16, {576}, 576},
+             {kF16, {1001}, 896},
+             {kBf16, {1001}, 576, kNormed | kWideOutput},
+             {kF16, {1001}, 64, kBiased | kAccumulated},
+             {kBf16, {101, 101}, 200, kGated | kNormed},
+             {kF16, {4096}, 64},
+             {kBf16, {200}, 4096, kNormed},
+             {kF16, {24}, 13696, kAccumulated}});
+  if (!GetParam().cuda) {
+    check_all(GetParam(), rig(), {{kF16, {1}, 1}, {kBf16, {19}, 101, kNormed}, {kF32, {7, 7}, 7, kGated}});
+  }
+}
+
+TEST_P(Linear, AwqShapes) {
+  check_all(GetParam(), rig(),
+            {{kAwq32, {8}, 32},
+             {kAwq64, {8}, 64},
+             {kAwq32, {24}, 96},
+             {kAwq32, {200}, 576},
+             {kAwq64, {576}, 576},
+             {kAwq128, {576}, 896},
+             {kAwq128, {4096}, 128},
+             {{DType::bf16, 128}, {200}, 896},
+             {{DType::f32, 64}, {24}, 192},
+             {kAwq32, {200}, 4096},
+             {kAwq128, {200}, 4096, kNormed},
+             {kAwq64, {24}, 13696},
+             {kAwq128, {576}, 13696, kAccumulated}});
+}
+
+TEST_P(Linear, DenseOptions) { check_options(GetParam(), rig(), kBf16); }
+TEST_P(Linear, AwqOptions) { check_options(GetParam(), rig(), kAwq128); }
+TEST_P(Linear, DenseSlices) { check_slices(GetParam(), rig(), kF16); }
+TEST_P(Linear, AwqSlices) { check_slices(GetParam(), rig(), kAwq64); }
+
+TEST_P(Linear, PlantedChannels) {
+  for (const Format format : {kF16, kAwq128}) {
+    check_all(GetParam(), rig(),
+              {{format, {200}, 896, kPlanted},
+               {format, {200}, 4096, kPlanted | kAccumulated},
+               {format, {200}, 4096, kPlanted | kNormed},
+               {format, {200, 200}, 896, kPlanted | kGated}});
+  }
+}
+
+// Tens of megabytes each, which a loader must take in several pieces.
+TEST_P(Linear, LargeMatrices) {
+  if (GetParam().is_plain()) GTEST_SKIP() << "The definition takes too long to compute at these sizes.";
+  check_all(GetParam(), rig(),
+            {{kF16, {4096}, 4096, kNormed | kWideOutput},
+             {kF32, {6000}, 1024, kGated | kBiased, {{0, 3000, 3000}, {0, 0, 3000}}},
+             {kAwq128, {4096}, 4096, kAccumulated},
+             {kAwq128, {4096}, 13696, kAccumulated},
+             {kAwq128, {13696}, 4096, kGated | kNormed}});
+}
+
+TEST_P(Linear, NoRowsDoNothing) {
+  const DType type = rig().device().activation_type(DType::f16);
+  const RandomMatrix stored(kF16, 8, 64, false, 1);
+  const auto matrix = rig().load({{{stored.stored(), 0, 8}}}, DType::f16);
+  StepLimits limits = small_limits(1, DType::f16);
+  limits.matrices = {{matrix.get(), 1}};
+  rig().device().reserve(limits);
+  const Table before(1, 8, 3);
+  const Tensor input = rig().input(Table(1, 64, 1), type);
+  const Tensor output = rig().output(before, type);
+  rig().device().linear(input.rows.slice(0, 0), *matrix, output.rows.slice(0, 0), {});
+  EXPECT_TRUE(equals(rig().read(output), before));
+}
+
+}  // namespace
+}  // namespace tailrace::ops

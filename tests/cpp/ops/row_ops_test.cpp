@@ -1,0 +1,149 @@
+#include "base/error.h"
+#include "ops/rig.h"
+#include "ops/stored.h"
+
+// These ops are simple enough to check against their definitions.
+namespace tailrace::ops {
+namespace {
+
+TAILRACE_OP_SUITE(RowOps);
+
+void check_embed(Rig& rig, DType stored_type, DType compute_type, int width) {
+  constexpr int kVocabulary = 1001;
+  constexpr int kPages = 7;
+  constexpr std::int32_t kUntouched = -7;
+  const RandomMatrix stored({stored_type}, kVocabulary, width, false, 1);
+  const auto table = rig.load({{{stored.stored(), 0, kVocabulary}}}, compute_type);
+  Random random(width);
+  const Table embeddings = random.table(3, width, 1e5F);
+  const std::vector<std::int32_t> slot_tokens{17, kVocabulary - 1, 0, 500};
+
+  HostBatch batch;
+  batch.add(1, 65, {5, 2}, 100);
+  batch.add_padding();
+  batch.add(1, 64, {6});
+  batch.add(70, 130, {3, 0, 4});
+  std::vector<std::int32_t> tokens;
+  for (BatchRow& row : batch.rows) row.token = tokens.emplace_back(random.below(kVocabulary));
+  for (const auto& [row, slot] : {std::pair{0, 1}, {2, 0}, {72, 3}}) {
+    batch.rows[row].token = pending_token(slot);
+    tokens[row] = slot_tokens[slot];
+  }
+  batch.rows[5].embedding_row = 2;
+  batch.rows[6].embedding_row = 0;
+
+  const auto rows = static_cast<int>(batch.rows.size());
+  Table wanted(rows, width);
+  std::vector<std::int32_t> wanted_page_tokens(std::size_t{kPages} * kPageTokens, kUntouched);
+  const Tensor page_tokens = rig.output(wanted_page_tokens);
+  for (int row = 0; row < rows; ++row) {
+    const int embedding = batch.rows[row].embedding_row;
+    for (int i = 0; i < width; ++i) {
+      wanted.at(row, i) = embedding >= 0 ? embeddings.at(embedding, i) : stored.weight(tokens[row], i);
+    }
+    const BatchSequence& sequence = batch.sequences[batch.rows[row].sequence];
+    if (sequence.length == 0) continue;
+    const int index = sequence.length - (sequence.first_row + sequence.rows - row);
+    const int page = batch.pages[sequence.first_page + index / kPageTokens];
+    wanted_page_tokens[page * kPageTokens + index % kPageTokens] = tokens[row];
+  }
+
+  StepLimits limits = small_limits(rows, compute_type);
+  limits.sequences = static_cast<int>(batch.sequences.size());
+  rig.device().reserve(limits);
+  const Tensor slots = rig.input(slot_tokens);
+  const Tensor given = rig.input(embeddings, DType::f32);
+  const Tensor residual = rig.output(rows, width, DType::f32);
+  DeviceBatch uploaded = rig.upload(batch);
+  uploaded.batch.slot_tokens = slots.as<std::int32_t>();
+  uploaded.batch.page_tokens = page_tokens.as<std::int32_t>();
+  uploaded.batch.embeddings = given.rows;
+  rig.device().embed(*table, uploaded.batch, residual.rows);
+
+  const Table got = rig.read(residual);
+  const DType type = rig.device().activation_type(compute_type);
+  EXPECT_TRUE(matches_rounded(got, wanted, type, type == stored_type || type == DType::f32 ? 0 : 1));
+  EXPECT_TRUE(equals(got.slice(5, 2), wanted.slice(5, 2))) << "given embeddings must not be rounded";
+  EXPECT_EQ(rig.read_as<std::int32_t>(page_tokens), wanted_page_tokens);
+}
+
+TEST_P(RowOps, Embed) {
+  for (const DType compute_type : rig().compute_types()) {
+    for (const auto& [stored_type, width] : {std::pair{DType::f16, 576}, {DType::bf16, 4096}, {DType::f32, 72}}) {
+      SCOPED_TRACE(concat("width ", width, ", stored as ", name_of(stored_type), ", in ", name_of(compute_type)));
+      check_embed(rig(), stored_type, compute_type, width);
+    }
+  }
+}
+
+TEST_P(RowOps, GatherRows) {
+  rig().device().reserve(small_limits(300, DType::f16));
+  Random random(1);
+  for (const auto& [rows, width] : {std::pair{1, 8}, {3, 576}, {300, 4096}}) {
+    const Table table = random.table(40, width, 1);
+    std::vector<std::int32_t> order(rows);
+    Table wanted;
+    for (std::int32_t& index : order) {
+      index = random.below(table.rows);
+      wanted.append(table.slice(index, 1));
+    }
+    const Tensor input = rig().input(table, DType::f32);
+    const Tensor indices = rig().input(order);
+    const Tensor output = rig().output(rows, width, DType::f32);
+    rig().device().gather_rows(input.rows, indices.as<std::int32_t>(), output.rows);
+    EXPECT_TRUE(equals(rig().read(output), wanted));
+  }
+}
+
+TEST_P(RowOps, RmsNorm) {
+  constexpr float kEpsilon = 1e-5F;
+  Random random(1);
+  for (const DType compute_type : rig().compute_types()) {
+    rig().device().reserve(small_limits(130, compute_type));
+    for (const int width : {8, 72, 576, 4096, 13696}) {
+      Table table = random.table(4, width, 1);
+      table.at(3, width - 1) = 1e5F;
+      for (int i = 0; i < width; ++i) {
+        table.at(1, i) *= 1e-3F;
+        table.at(2, i) = 0;
+      }
+      const Table weights = exact_in_every_type(random.table(1, width, 2));
+      const RmsNorm norm = rig().load_norm(weights, random.pick({DType::f16, DType::bf16, DType::f32}), kEpsilon);
+      for (const DType type : {DType::f32, rig().device().activation_type(compute_type)}) {
+        for (const int rows : {1, 130}) {
+          const Tensor input = rig().input(table, DType::f32, rows);
+          const Tensor output = rig().output(rows, width, type);
+          rig().device().rms_norm(input.rows, norm, output.rows);
+          EXPECT_TRUE(matches_rounded(rig().read(output), defined_rms_norm(table, weights, kEpsilon), type, 2))
+              << name_of(type);
+        }
+      }
+    }
+  }
+}
+
+TEST_P(RowOps, LoaderReportsItsCostAndProgress) {
+  const RandomMatrix stored({DType::f16, 128}, 256, 512, true, 1);
+  const auto loader_of_matrix = [&] {
+    std::unique_ptr<WeightLoader> loader = rig().device().create_loader();
+    return std::pair{loader->add_matrix({{{stored.stored(), 0, 256}}}, DType::f16), std::move(loader)};
+  };
+  const auto [matrix, loader] = loader_of_matrix();
+  const std::uint64_t weight_bytes = stored.stored()->weight.bytes();
+  EXPECT_GE(loader->device_bytes(), weight_bytes);
+  loader->load([&](std::uint64_t read, std::uint64_t in_all) {
+    EXPECT_LE(read, in_all);
+    EXPECT_GE(in_all, weight_bytes);
+  });
+  const auto interrupt = [](std::uint64_t, std::uint64_t) { throw std::range_error("interrupted"); };
+  EXPECT_THROW(loader_of_matrix().second->load(interrupt), std::range_error);
+}
+
+TEST_P(RowOps, ImpossibleAllocationThrows) {
+  EXPECT_THROW(rig().device().allocate(std::size_t{1} << 46U), OutOfMemoryError);
+  const Table table(1, 8, 2);
+  EXPECT_TRUE(equals(rig().read(rig().output(table, DType::f32)), table)) << "the device must still work";
+}
+
+}  // namespace
+}  // namespace tailrace::ops

@@ -1,19 +1,28 @@
 #include "cpu/cpu_device.h"
 
+#include <functional>
+
 #include "base/error.h"
 #include "cpu/machine.h"
 #include "cpu/plain/plain_device.h"
+#include "cpu/vector/vector_device.h"
 
 namespace tailrace::cpu {
 namespace {
 
 struct KernelPath {
   std::string name;
-  std::unique_ptr<Device> (*create)(int threads);
+  std::function<std::unique_ptr<Device>(int threads)> create;
 };
 
 std::vector<KernelPath> runnable_paths() {
   std::vector<KernelPath> paths;
+#ifdef TAILRACE_AVX2
+  // Every processor with these two has F16C as well.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    paths.push_back({kAvx2Kernels.name, [](int threads) { return create_vector_device(kAvx2Kernels, threads); }});
+  }
+#endif
   paths.push_back({"plain", create_plain_device});
   return paths;
 }

@@ -9,11 +9,13 @@
 
 namespace tailrace::cpu {
 
+/// A head takes a multiple of this many floats, so that vector code needs no remainder loop.
+inline constexpr int kHeadPadding = 16;
+
 /// f32 keys and values. All of a page lies together, so that only pages that were used take memory.
 class PagePool final : public KvCache {
  public:
-  /// The room that one token's head has, so that vector code needs no remainder loop.
-  static int padded_head_size(const AttentionShape& shape) { return round_up(shape.head_size, 16); }
+  static int padded_head_size(const AttentionShape& shape) { return round_up(shape.head_size, kHeadPadding); }
 
   static std::size_t page_bytes(const AttentionShape& shape) {
     return sizeof(float) * 2 * block_floats(shape) * shape.kv_heads * shape.layers;

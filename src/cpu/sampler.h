@@ -5,20 +5,11 @@
 #include <span>
 #include <vector>
 
+#include "cpu/logit_summary.h"
 #include "device/batch.h"
 #include "device/sampling.h"
 
 namespace tailrace::cpu {
-
-struct LogitSummary {
-  /// The lowest id among those with the largest logit, or kNonFiniteLogits.
-  std::int32_t best = 0;
-  /// The sum of exp(logit - largest logit).
-  float mass = 0;
-};
-
-/// The pass over the vocabulary that every row needs, and so the one that a kernel path supplies.
-using SummarizeLogits = LogitSummary (*)(const float* logits, int count);
 
 /// One thread's means of choosing tokens by the rules of device/sampling.h.
 class Sampler {

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "cpu/kv_cache.h"
+#include "cpu/vector/kernels.h"
+#include "cpu/vector/scratch.h"
+
+namespace tailrace::cpu {
+
+/// Shares attention among the threads. A task is some queries of one sequence and one KV head, and never part of
+/// their keys. In a page, keys lie dimension by dimension and values token by token.
+class Attention {
+ public:
+  Attention(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+
+  static ScratchSize scratch_size(const AttentionShape& shape, int rows);
+  void reserve(const StepLimits& limits) {
+    scratch_ = Scratch(scratch_size(limits.attention, limits.rows), pool_.threads());
+  }
+
+  void plan(const Batch& batch, const AttentionShape& shape, const Rope& rope);
+  void run(const Rows& qkv, const Batch& batch, const PagePool& cache, int layer, const Rope& rope, const Rows& output);
+
+ private:
+  /// A sequence's queries for one KV head count row by row, and within a row head by head.
+  struct QueryRun {
+    int sequence = 0;
+    int first = 0;
+    int count = 0;
+  };
+  struct Call;
+
+  float* turns_of(int row, const Rope& rope) const;
+  void store_row(const Call& call, int row) const;
+  void attend_run(const Call& call, const QueryRun& run, int kv_head, float* scratch) const;
+
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  Scratch scratch_;
+  std::vector<QueryRun> runs_;
+};
+
+}  // namespace tailrace::cpu

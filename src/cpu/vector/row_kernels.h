@@ -1,0 +1,65 @@
+#pragma once
+
+#include <limits>
+
+#include "cpu/vector/math.h"
+#include "device/sampling.h"
+
+namespace tailrace::cpu {
+
+template <typename Simd>
+void normalize(const float* input, const float* weights, float epsilon, int width, float* output) {
+  typename Simd::Floats squares = {};
+  for (int i = 0; i < width; i += Simd::kLanes) {
+    const auto values = load_first<Simd>(input + i, width - i);
+    squares = Simd::multiply_add(values, values, squares);
+  }
+  const float mean_square = sum_of_lanes<Simd>(squares) / static_cast<float>(width);
+  const auto scale = Simd::splat(1 / __builtin_sqrtf(mean_square + epsilon));
+  for (int i = 0; i < width; i += Simd::kLanes) {
+    const int count = width - i;
+    store_first<Simd>(output + i, count,
+                      load_first<Simd>(input + i, count) * scale * load_first<Simd>(weights + i, count));
+  }
+}
+
+template <typename Simd>
+LogitSummary summarize_logits(const float* logits, int count) {
+  using Floats = typename Simd::Floats;
+  constexpr float kLowest = std::numeric_limits<float>::lowest();
+  // Spans keep the search for the best token short, and the sums' rounding small.
+  constexpr int kSpan = 256;
+  const auto for_each_vector = [&](int first, const auto& visit) {
+    for (int token = first; token < first + kSpan && token < count; token += Simd::kLanes) {
+      visit(load_first<Simd>(logits + token, count - token, kLowest));
+    }
+  };
+
+  float largest = kLowest;
+  int best = 0;
+  // Zero times a number is zero; times anything else it is NaN.
+  Floats zeros = {};
+  for (int first = 0; first < count; first += kSpan) {
+    Floats lanes = Simd::splat(kLowest);
+    for_each_vector(first, [&](Floats values) {
+      lanes = Simd::max(lanes, values);
+      zeros += values * Floats{};
+    });
+    if (const float span_largest = Simd::largest_lane(lanes); span_largest > largest) {
+      largest = span_largest;
+      best = first;
+    }
+  }
+  if (sum_of_lanes<Simd>(zeros) != 0) return {kNonFiniteLogits, 0};
+  while (logits[best] != largest) ++best;
+
+  double mass = 0;
+  for (int first = 0; first < count; first += kSpan) {
+    Floats lanes = {};
+    for_each_vector(first, [&](Floats values) { lanes += exponential<Simd>(values - Simd::splat(largest)); });
+    mass += sum_of_lanes<Simd>(lanes);
+  }
+  return {best, static_cast<float>(mass)};
+}
+
+}  // namespace tailrace::cpu

@@ -82,6 +82,8 @@ def awq(**fields):
         ("llama", {"num_hidden_layers": 3}, ["`model.layers.2.input_layernorm.weight`", "not among the 21"]),
         ("llama", {"num_hidden_layers": 1}, ["`model.layers.1.input_layernorm.weight` and 8 more", "1-layer"]),
         ("llama", {"rms_norm_eps": math.nan}, ["`rms_norm_eps`", "NaN", "from 0 to 1"]),
+        ("llama", {"rms_norm_eps": None}, ["`rms_norm_eps` is null"]),
+        ("llama", {"rope_theta": None}, ["`rope_theta` is null"]),
         ("llama", {"hidden_act": "gelu"}, ['`hidden_act` is "gelu"', "silu"]),
         ("llama", {"attention_bias": True}, ["q_proj.bias"]),
         ("llama", {"mlp_bias": True}, ["gate_proj.bias"]),

@@ -110,7 +110,7 @@ int Config::integer(const std::string& key, int least, int most, std::optional<i
 
 double Config::number(const std::string& key, double least, double most, std::optional<double> fallback) const {
   const Json& value = Node::field(*this, key);
-  if (value.is_null() && fallback) return *fallback;
+  if (fallback && !node_->object->contains(key)) return *fallback;
   if (value.is_number() && value.get<double>() >= least && value.get<double>() <= most) return value.get<double>();
   reject(key, concat("should be a number from ", least, " to ", most));
 }

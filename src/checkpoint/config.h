@@ -28,6 +28,7 @@ class Config {
   bool was_consulted(const std::string& key) const;
 
   int integer(const std::string& key, int least, int most, std::optional<int> fallback = {}) const;
+  /// Null is an error here: no tensor would reveal a wrong guess at an epsilon or a base.
   double number(const std::string& key, double least, double most, std::optional<double> fallback = {}) const;
   bool flag(const std::string& key, bool fallback) const;
   std::string text(const std::string& key, const std::optional<std::string>& fallback = {}) const;

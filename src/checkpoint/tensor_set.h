@@ -40,8 +40,7 @@ class TensorSet {
   /// For buffers that a checkpoint may hold but that are not weights.
   void ignore_ending_with(const std::string& suffix);
 
-  /// Throws CheckpointError if a tensor was neither taken nor ignored. `model` says what was read: "llama with 2
-  /// layers".
+  /// Throws CheckpointError if a tensor was neither taken nor ignored. `model` is, say, "2-layer llama".
   void reject_leftovers(const std::string& model) const;
 
  private:

@@ -97,7 +97,7 @@ Model open_model(const std::filesystem::path& folder, const ModelOptions& option
 
   TensorSet tensors = read_tensors(folder);
   DecoderSpec decoder = family.read({config, tensors, ""});
-  tensors.reject_leftovers(concat(family.name, ", ", decoder.layers.size(), "-layer"));
+  tensors.reject_leftovers(concat(decoder.layers.size(), "-layer ", family.name));
 
   const std::set<int> groups = group_sizes(decoder);
   check_quantization_agrees(config, groups);

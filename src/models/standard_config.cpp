@@ -1,6 +1,7 @@
 #include "models/standard_config.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 
 namespace tailrace {
@@ -9,20 +10,24 @@ namespace {
 constexpr const char* kOldRope = "rope_scaling";
 constexpr const char* kNewRope = "rope_parameters";
 
-/// transformers 4 keeps these numbers at the top and 5 beside the scaling. Wherever one appears, it must be the same.
-double read_rope_number(const Config& config, const std::string& key, double least, double most, double fallback) {
-  std::optional<double> value;
-  std::string first_place;
-  for (const Config& place : {config, config.object(kOldRope), config.object(kNewRope)}) {
+/// transformers 4 keeps RoPE's numbers at the top, and 5 beside the scaling.
+std::array<Config, 3> rope_places(const Config& config) {
+  return {config, config.object(kOldRope), config.object(kNewRope)};
+}
+
+double read_rope_base(const Config& config) {
+  const std::string key = "rope_theta";
+  const auto read = [&](const Config& place) { return place.number(key, 1, 1e18, 10000); };
+  std::optional<Config> first;
+  for (const Config& place : rope_places(config)) {
     if (!place.has(key)) continue;
-    const double found = place.number(key, least, most);
-    if (value && found != *value) {
-      place.reject(key, concat("`", first_place, "` is ", *value, ". Make them equal, or set one to null"));
+    if (!first) first = place;
+    if (read(place) != read(*first)) {
+      place.reject(key,
+                   concat("`", first->path_of(key), "` is ", read(*first), ". Make them equal, or set one to null"));
     }
-    value = found;
-    first_place = place.path_of(key);
   }
-  return value.value_or(fallback);
+  return read(first.value_or(config));
 }
 
 RopeScaling read_scaling_type(const Config& scaling) {
@@ -40,13 +45,14 @@ RopeScaling read_scaling_type(const Config& scaling) {
 }
 
 RopeSettings read_rope(const Config& config, int head_size, const StandardDefaults& defaults) {
-  if (const double part = read_rope_number(config, "partial_rotary_factor", 0, 1, 1); part != 1) {
-    throw CheckpointError(concat(config.origin(), ": `partial_rotary_factor` is ", part,
-                                 ", but this family turns whole heads, so it should be 1."));
+  for (const Config& place : rope_places(config)) {
+    if (place.has("partial_rotary_factor") && place.number("partial_rotary_factor", 0, 1) != 1) {
+      place.reject("partial_rotary_factor", "this family turns whole heads, so it should be 1");
+    }
   }
   RopeSettings rope;
   rope.dimensions = head_size;
-  rope.base = read_rope_number(config, "rope_theta", 1, 1e18, rope.base);
+  rope.base = read_rope_base(config);
   rope.trained_length = config.integer("max_position_embeddings", 1, kMaxContext, defaults.max_positions);
 
   // As in transformers 5, the older field wins: it is the one that people add by hand.

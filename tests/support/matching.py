@@ -15,6 +15,9 @@ MEAN_KL_LIMITS = {"float16": 0.0002, "bfloat16": 0.002, "awq on the CPU": 0.01}
 # One wrong row among thousands would vanish in a mean.
 WORST_ROW_FACTOR = 50
 
+# PyTorch ignores a container's CPU quota, and these models are too small to gain from many threads.
+torch.set_num_threads(min(8, _core.default_thread_count()))
+
 
 @contextlib.contextmanager
 def open_engine(folder, device="cpu", **settings):

@@ -26,6 +26,7 @@ from tailrace import (
     pipeline,
 )
 from tailrace._generation_config import EngineGenerationConfig
+from tailrace.text.reply import ReplyText
 
 SHORT = GenerationConfig(max_new_tokens=6, ignore_eos=True)
 # Far longer than any test waits.
@@ -107,6 +108,18 @@ def test_penalties_and_biases_apply_to_greedy_decoding(pipe):
         scores[400:420] += 12
         assert reply[step] == scores.argmax()
     assert len(reply) == 80
+
+
+def test_a_repeated_prompt_is_served_from_the_cache(pipe):
+    first, again = (pipe("x" * 150, SHORT, do_preprocess=False) for _ in range(2))
+    assert (first.cached_tokens, again.cached_tokens, again.token_ids) == (0, 128, first.token_ids)
+
+
+def test_a_fault_in_detokenising_ends_and_cancels_only_its_request(pipe, monkeypatch):
+    monkeypatch.setattr(ReplyText, "_stop_in", lambda *_: 1 / 0)
+    bad, good = pipe(["a", "b"], [GenerationConfig(max_new_tokens=None, min_new_tokens=10**5, stop_words=["x"]), SHORT])
+    assert (bad.error_code, good.finish_reason) == ("internal_error", "length")
+    wait_until_running(pipe, 0)
 
 
 def test_words_as_ids(pipe):

@@ -1,7 +1,10 @@
 """tokenizer.model as a SentencePiece protobuf: InternLM2 and Llama 2."""
 
+from typing import Any
+
 import sentencepiece
 
+from tailrace._core import InvalidArgumentError
 from tailrace.text.codec import PlainCodec
 from tailrace.text.files import AddedToken, TextSettings
 
@@ -10,12 +13,25 @@ _SPACE = "\u2581"
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 
 
+def _processor(proto: bytes) -> Any:
+    """One of InternLM2's pieces is a NUL, which sentencepiece 0.2.2 refuses and later releases warn of."""
+    if hasattr(sentencepiece, "set_min_log_level"):
+        sentencepiece.set_min_log_level(2)
+    try:
+        return sentencepiece.SentencePieceProcessor(model_proto=proto)
+    except RuntimeError as error:
+        if "null character" not in str(error):
+            raise
+        cause = f"sentencepiece {sentencepiece.__version__} refuses a piece that holds a NUL"
+        raise InvalidArgumentError(f"{cause}; run `pip install --upgrade 'sentencepiece!=0.2.2'`") from error
+
+
 class SentencePieceCodec(PlainCodec):
     def __init__(self, proto: bytes, settings: TextSettings) -> None:
-        model = sentencepiece.SentencePieceProcessor(model_proto=proto)
+        model = _processor(proto)
         bare = model
         if model.encode("a", out_type=str)[0].startswith(_SPACE):
-            bare = sentencepiece.SentencePieceProcessor(model_proto=proto + _NO_DUMMY_PREFIX)
+            bare = _processor(proto + _NO_DUMMY_PREFIX)
         self._model = bare if settings.add_prefix_space is False else model
         self._after_token = self._model if settings.legacy else bare
         self.prefixes_space = self._model is not bare

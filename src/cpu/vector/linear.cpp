@@ -6,7 +6,8 @@ namespace tailrace::cpu {
 namespace {
 
 /// Up to here, converting weights again for every few rows costs less than rearranging them once.
-constexpr int kMostUnpackedRows = 9;
+int most_unpacked_rows(const BlockedMatrix& matrix) { return matrix.is_awq() ? 6 : 21; }
+
 /// Longer inputs are multiplied in parts, which bounds the scratch memory and keeps it in cache.
 constexpr int kMostRowsAtOnce = 96 * kTileRows;
 
@@ -35,7 +36,7 @@ void Linear::run(const Rows& input, const BlockedMatrix& matrix, const Rows& out
   const int part_rows = round_up(ceil_div(input.count, ceil_div(input.count, kMostRowsAtOnce)), kTileRows);
   for (int first = 0; first < input.count; first += part_rows) {
     const int rows = std::min(part_rows, input.count - first);
-    const bool packed = rows > kMostUnpackedRows;
+    const bool packed = rows > most_unpacked_rows(matrix);
     if (packed) {
       pack(input.slice(first, rows), options.norm);
     } else {

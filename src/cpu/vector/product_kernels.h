@@ -12,7 +12,7 @@ class ProductKernels {
   static void multiply_few(const WeightBlock& block, const float* rows, int count, float* sums) {
     const std::size_t stride = ProductLayout{kLanes, block.inputs}.padded_row();
     with_encoding(block, [&](auto encoding) {
-      for (int output = 0; output < block.outputs; output += kFewOutputs) {
+      for (int output = 0; output < std::min(block.outputs, kFewSpacing); ++output) {
         for (int row = 0; row < count; row += kFewRows) {
           with_constant<kFewRows>(count - row, [&](auto tile_rows) {
             dot_tile<encoding(), tile_rows()>(block, output, rows + row * stride, stride,
@@ -79,6 +79,8 @@ class ProductKernels {
   static constexpr std::size_t kBlockOutputs = ProductLayout{kLanes}.block_outputs();
   static constexpr int kFewRows = 3;
   static constexpr int kFewOutputs = 4;
+  /// A tile's outputs lie this far apart, because memory serves several long streams faster than one.
+  static constexpr int kFewSpacing = kBlockOutputs / kFewOutputs;
   static constexpr std::size_t kLineBytes = 64;
 
   template <typename Body>
@@ -101,11 +103,13 @@ class ProductKernels {
     return Simd::load_nibbles(source);
   }
 
-  /// Calls `visit(step, weights)` for each vector of inputs; `weights(i)` gives those of output `first` + i.
-  /// Outputs beyond the block's repeat its last.
+  /// Calls `visit(step, weights)` for each vector of inputs; `weights(i)` gives those of output
+  /// `first` + i * `spacing`. Outputs beyond the block's repeat its last.
   template <Encoding E, int Outputs, typename Visit>
-  static void for_each_step(const WeightBlock& block, int first, const Visit& visit) {
-    const auto output_of = [&](int i) { return static_cast<std::size_t>(std::min(first + i, block.outputs - 1)); };
+  static void for_each_step(const WeightBlock& block, int first, int spacing, const Visit& visit) {
+    const auto output_of = [&](int i) {
+      return static_cast<std::size_t>(std::min(first + i * spacing, block.outputs - 1));
+    };
     const std::byte* rows[Outputs];
     for (int i = 0; i < Outputs; ++i) rows[i] = block.weights + output_of(i) * block.row_bytes;
     const std::size_t whole_steps = block.inputs / kLanes;
@@ -142,13 +146,13 @@ class ProductKernels {
   template <Encoding E, int Rows>
   [[gnu::flatten, gnu::noinline]] static void dot_tile(const WeightBlock& block, int first, const float* rows,
                                                        std::size_t stride, float* sums) {
-    // Rows are too short for the hardware's prefetcher, so the next few are fetched as one stream.
-    const std::byte* upcoming = block.weights + (first + kFewOutputs) * block.row_bytes;
-    constexpr std::size_t kBytesAStep = kFewOutputs * step_bytes(E);
+    // Streams are too short for the hardware's prefetcher, so they take turns to fetch their part of the next block.
+    const std::byte* upcoming = block.weights + (first + kBlockOutputs) * block.row_bytes;
+    const std::size_t stream_bytes = kFewSpacing * block.row_bytes;
     Floats chains[Rows][kFewOutputs] = {};
-    for_each_step<E, kFewOutputs>(block, first, [&](std::size_t step, const auto& weights) {
-      for (std::size_t byte = 0; byte < kBytesAStep; byte += kLineBytes) {
-        __builtin_prefetch(upcoming + step * kBytesAStep + byte, 0, 2);
+    for_each_step<E, kFewOutputs>(block, first, kFewSpacing, [&](std::size_t step, const auto& weights) {
+      for (std::size_t byte = 0; byte < kFewOutputs * step_bytes(E); byte += kLineBytes) {
+        __builtin_prefetch(upcoming + step % kFewOutputs * stream_bytes + step * step_bytes(E) + byte, 0, 2);
       }
 #pragma GCC unroll 8
       for (int i = 0; i < kFewOutputs; ++i) {
@@ -162,7 +166,9 @@ class ProductKernels {
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
 #pragma GCC unroll 8
-      for (int i = 0; i < kFewOutputs; ++i) sums[row * kBlockOutputs + i] = sum_of_lanes<Simd>(chains[row][i]);
+      for (std::size_t i = 0; i < kFewOutputs; ++i) {
+        sums[row * kBlockOutputs + i * kFewSpacing] = sum_of_lanes<Simd>(chains[row][i]);
+      }
     }
   }
 
@@ -181,7 +187,7 @@ class ProductKernels {
   [[gnu::flatten, gnu::noinline]] static void fill_panel(const WeightBlock& block, float* panel) {
     const std::size_t chain_stride = ProductLayout{kLanes, block.inputs}.panel_chain();
     for (int first = 0; first <= kLanes; first += kLanes) {
-      for_each_step<E, kLanes>(block, first, [&](std::size_t step, const auto& weights) {
+      for_each_step<E, kLanes>(block, first, 1, [&](std::size_t step, const auto& weights) {
         store_chains(weights, panel + step * kBlockOutputs + first, chain_stride);
       });
     }

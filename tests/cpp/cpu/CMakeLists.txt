@@ -1,0 +1,1 @@
+tailrace_test(cpu SOURCES machine_test.cpp NEEDS tailrace_cpu)

@@ -51,6 +51,8 @@ class EngineOptions:
     library_folders: list[str]
 
 class Request:
+    """Integers may have any size: a seed wraps, a limit saturates, and any other misfit fails the request."""
+
     def __init__(self) -> None: ...
     prompt: list[int]
     max_new_tokens: int  # -1: the rest of the context. 0: the prompt alone, for its logits or loss.

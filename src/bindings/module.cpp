@@ -1,10 +1,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "bindings/conversions.h"
+#include "bindings/gil.h"
 #include "bindings/requests.h"
 #include "cpu/cpu_device.h"
 #include "cuda/cuda_device.h"
@@ -14,7 +15,7 @@ namespace tailrace::bindings {
 namespace {
 
 using Paths = std::vector<std::filesystem::path>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<GilRelease>;
 
 /// The translator added last is tried first, so a base comes before its kinds.
 template <typename Kind>
@@ -129,40 +130,61 @@ void bind_reports(nb::module_& module) {
   def_text(stats, "fault", &EngineStats::fault);
 }
 
-// The options come by value, since another thread may change Python's while the GIL is released.
-// NOLINTNEXTLINE(performance-unnecessary-value-param)
-std::unique_ptr<Engine> open_engine(const std::filesystem::path& folder, EngineOptions options, nb::handle progress) {
-  const nb::gil_scoped_release released;
-  return Engine::open(folder, options, [progress](std::uint64_t bytes_read, std::uint64_t bytes_in_all) {
-    const nb::gil_scoped_acquire acquired;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    if (!progress.is_none()) progress(bytes_read, bytes_in_all);
-  });
+/// A forked child has the engine's memory but none of its threads, so destroying the engine there would hang.
+class ProcessEngine {
+ public:
+  explicit ProcessEngine(std::unique_ptr<Engine> engine) : engine_(engine.release()) {}
+  ProcessEngine(const ProcessEngine&) = delete;
+  ProcessEngine& operator=(const ProcessEngine&) = delete;
+  ~ProcessEngine() {
+    if (getpid() == process_) delete engine_;
+  }
+
+  Engine* operator->() const { return engine_; }
+
+ private:
+  Engine* engine_;
+  pid_t process_ = getpid();
+};
+
+void open_engine(ProcessEngine* self, const std::filesystem::path& folder, const EngineOptions& options,
+                 nb::handle progress) {
+  // Another thread may change Python's object while the GIL is released.
+  const auto settled = std::make_unique<const EngineOptions>(options);
+  GilRelease released;
+  new (self) ProcessEngine(Engine::open(folder, *settled, [&](std::uint64_t bytes_read, std::uint64_t bytes_in_all) {
+    released.call_with_gil([&] {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      if (!progress.is_none()) progress(bytes_read, bytes_in_all);
+    });
+  }));
 }
 
-std::vector<RequestId> submit(Engine& engine, std::vector<Request> requests) {
-  const nb::gil_scoped_release released;
-  return engine.submit(std::move(requests));
+std::vector<RequestId> submit(const ProcessEngine& engine, std::vector<Request> requests) {
+  const GilRelease released;
+  return engine->submit(std::move(requests));
 }
 
-std::vector<ShapedUpdate> poll(Engine& engine, double timeout_seconds) {
-  const nb::gil_scoped_release released;
+std::vector<ShapedUpdate> poll(const ProcessEngine& engine, double timeout_seconds) {
+  const GilRelease released;
   std::vector<ShapedUpdate> updates;
-  for (Update& update : engine.poll(std::chrono::duration<double>(timeout_seconds))) {
-    updates.push_back({std::move(update), engine.info().vocab_size, engine.info().hidden_size});
+  for (Update& update : engine->poll(std::chrono::duration<double>(timeout_seconds))) {
+    updates.push_back({std::move(update), engine->info().vocab_size, engine->info().hidden_size});
   }
   return updates;
 }
 
 void bind_engine(nb::module_& module) {
-  nb::class_<Engine>(module, "Engine")
-      .def(nb::new_(&open_engine), nb::arg("folder"), nb::arg("options"), nb::arg("progress").none())
-      .def_prop_ro("info", [](const Engine& self) { return self.info(); })
-      .def("stats", &Engine::stats)
+  nb::class_<ProcessEngine>(module, "Engine")
+      .def("__init__", open_engine, nb::arg("folder"), nb::arg("options"), nb::arg("progress").none())
+      .def_prop_ro("info", [](const ProcessEngine& self) { return self->info(); })
+      .def("stats", [](const ProcessEngine& self) { return self->stats(); })
       .def("submit", submit, nb::arg("requests"))
-      .def("cancel", &Engine::cancel, nb::arg("request_id"))
+      .def(
+          "cancel", [](const ProcessEngine& self, RequestId id) { self->cancel(id); }, nb::arg("request_id"))
       .def("poll", poll, nb::arg("timeout_seconds"))
-      .def("close", &Engine::close, WithoutGil());
+      .def(
+          "close", [](const ProcessEngine& self) { self->close(); }, WithoutGil());
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "cpu/cpu_device.h"
 
 namespace tailrace {
@@ -23,12 +24,6 @@ struct KernelPaths {
 
 bool holds(const auto& names, const std::string& name) { return std::ranges::find(names, name) != names.end(); }
 
-std::string joined(const auto& names) {
-  std::string text;
-  for (const auto& name : names) text += concat(text.empty() ? "" : ", ", name);
-  return text;
-}
-
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
@@ -42,7 +37,7 @@ KernelPaths forced_paths() {
     std::string& path = holds(kCpuPaths, name) ? paths.cpu : paths.card;
     if (!path.empty() || !(holds(kCpuPaths, name) || holds(kCardPaths, name))) {
       throw InvalidArgumentError(concat("TAILRACE_KERNELS is '", setting, "'. Unset it, or name one path for a CPU (",
-                                        joined(kCpuPaths), "), one for a card (", joined(kCardPaths),
+                                        join(kCpuPaths), "), one for a card (", join(kCardPaths),
                                         "), or both with a comma between."));
     }
     path = name;
@@ -76,7 +71,7 @@ std::unique_ptr<Device> open_card(const EngineOptions& options, const std::strin
   }
   if (!path.empty() && !holds(card.kernel_paths, path)) {
     throw InvalidArgumentError(concat("TAILRACE_KERNELS asks for ", path, ", but the ", card.name, " runs only ",
-                                      joined(card.kernel_paths), ". Name one of those, or unset it."));
+                                      join(card.kernel_paths), ". Name one of those, or unset it."));
   }
   return cards.create_device(card.index, path, options.library_folders);
 }

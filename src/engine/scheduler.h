@@ -51,7 +51,6 @@ class Scheduler {
   /// Like `remove`, for a request whose pages must not be reused.
   void discard(RequestId id);
 
-  int running() const { return static_cast<int>(running_.size()); }
   int waiting() const { return static_cast<int>(waiting_.size()); }
   std::int64_t preemptions() const { return preemptions_; }
   const PagePool& pool() const { return pool_; }

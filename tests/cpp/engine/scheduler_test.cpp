@@ -1,0 +1,288 @@
+#include "engine/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <map>
+#include <numeric>
+#include <random>
+#include <set>
+
+#include "device/batch.h"
+#include "device/sampling.h"
+
+namespace tailrace {
+namespace {
+
+std::vector<std::int32_t> counting(int length, int first = 0) {
+  std::vector<std::int32_t> tokens(length);
+  std::iota(tokens.begin(), tokens.end(), first);
+  return tokens;
+}
+
+SequenceSpec spec(std::vector<std::int32_t> prompt, int max_new_tokens) {
+  return {std::move(prompt), max_new_tokens, false, {}};
+}
+
+/// Runs plans on a model of integers: a cache entry is a digest of all up to it, and a token is drawn from that digest.
+/// So a page or slot that is stale, shared wrongly or used twice shows as a wrong entry.
+class Simulation {
+ public:
+  struct Request {
+    SequenceSpec spec;
+    /// The prompt and all that it should draw, and the digest after each.
+    std::vector<std::int32_t> text;
+    std::vector<std::uint64_t> digests;
+    int cached = -1;
+    int outputs = 0;
+    int drawn = 0;
+    bool ended = false;
+  };
+
+  Simulation(const SchedulerLimits& limits, bool runs_ahead)
+      : scheduler(limits),
+        limits_(limits),
+        runs_ahead_(runs_ahead),
+        cache_(static_cast<std::size_t>(limits.pages) * kPageTokens),
+        slots_(limits.sequences) {}
+
+  RequestId add(const SequenceSpec& added) {
+    Request request{added, added.tokens, {}};
+    for (int position = 0; position < std::ssize(added.tokens) + added.max_new_tokens; ++position) {
+      if (position == std::ssize(request.text)) request.text.push_back(draw(request.digests.back()));
+      request.digests.push_back(digest(added, position, position > 0 ? request.digests.back() : 0, request.text));
+    }
+    requests.push_back(std::move(request));
+    scheduler.add(std::ssize(requests) - 1, added);
+    return std::ssize(requests) - 1;
+  }
+
+  void end(RequestId id, bool discard = false) {
+    if (std::exchange(requests[id].ended, true)) return;
+    discard ? scheduler.discard(id) : scheduler.remove(id);
+  }
+
+  /// Returns whether there was anything to do.
+  bool step() {
+    scheduler.plan(plan);
+    const std::vector<Chunk> earlier = std::exchange(in_flight_, plan.chunks);
+    execute();
+    collect(earlier);
+    if (!runs_ahead_) collect(std::exchange(in_flight_, {}));
+    return !plan.chunks.empty() || !earlier.empty();
+  }
+
+  void finish() {
+    for (int steps = 0; step() && !testing::Test::HasFailure(); ++steps) ASSERT_LT(steps, 1000000);
+    for (const Request& request : requests) EXPECT_TRUE(request.ended);
+    EXPECT_EQ(scheduler.pool().in_use(), 0);
+    EXPECT_LE(scheduler.pool().idle(), limits_.max_idle_pages);
+  }
+
+  Scheduler scheduler;
+  std::vector<Request> requests;
+  StepPlan plan;
+  std::int64_t rows_computed = 0;
+
+ private:
+  static std::int32_t draw(std::uint64_t digest) { return static_cast<std::int32_t>(digest % 1000); }
+
+  static std::uint64_t digest(const SequenceSpec& of, int position, std::uint64_t before,
+                              const std::vector<std::int32_t>& text) {
+    const std::size_t page = position / kPageTokens;
+    const std::size_t context = page < of.page_contexts.size() ? of.page_contexts[page].size() : 0;
+    return mix_bits(before + text[position] + 1000003 * (context + 1));
+  }
+
+  void execute() {
+    std::map<std::int32_t, int> users;
+    std::set<std::int32_t> written;
+    std::set<std::int32_t> slots;
+    std::size_t row = 0;
+    int prompt_rows = 0;
+    for (const Chunk& chunk : plan.chunks) {
+      ASSERT_TRUE(chunk.rows > 1 || (chunk.rows == 1 && prompt_rows == 0)) << "one-row chunks must lead";
+      prompt_rows += chunk.rows > 1 ? chunk.rows : 0;
+      const Request& request = requests[chunk.request];
+      for (int position = 0; position < chunk.end(); ++position) {
+        const std::int32_t page = plan.pages.at(chunk.first_page + position / kPageTokens);
+        std::uint64_t& entry = cache_.at(page * kPageTokens + position % kPageTokens);
+        if (position % kPageTokens == 0) ++users[page];
+        if (position >= chunk.start) {
+          const std::int32_t token = plan.tokens.at(row++);
+          if ((token < 0 ? slots_.at(pending_token(token)) : token) != request.text[position]) FAIL() << "wrong token";
+          entry = request.digests[position];
+          written.insert(page);
+        }
+        if (entry != request.digests[position]) FAIL() << "request " << chunk.request << ", position " << position;
+      }
+    }
+    for (const Chunk& chunk : plan.chunks) {
+      if (!chunk.draws()) continue;
+      ASSERT_TRUE(slots.insert(chunk.slot).second);
+      slots_.at(chunk.slot) = requests[chunk.request].text.at(chunk.end());
+    }
+    for (const std::int32_t page : written) ASSERT_EQ(users[page], 1);
+    ASSERT_EQ(row, plan.tokens.size());
+    ASSERT_LE(prompt_rows, limits_.prompt_rows);
+    ASSERT_LE(std::ssize(plan.chunks), limits_.sequences);
+    rows_computed += std::ssize(plan.tokens);
+  }
+
+  void collect(const std::vector<Chunk>& chunks) {
+    for (const Chunk& chunk : chunks) {
+      Request& request = requests[chunk.request];
+      if (request.ended) continue;
+      const int prompt = static_cast<int>(request.spec.tokens.size());
+      if (request.cached < 0) request.cached = chunk.start;
+      if (chunk.outputs > 0) {
+        const int first = request.spec.prompt_outputs ? 0 : prompt - 1;
+        ASSERT_EQ(chunk.end() - chunk.outputs, first + request.outputs) << "an output was skipped or repeated";
+        request.outputs += chunk.outputs;
+      }
+      if (chunk.draws()) {
+        ASSERT_EQ(chunk.end(), prompt + request.drawn++);
+        scheduler.append(chunk.request, request.text[chunk.end()]);
+      }
+      if (chunk.end() >= prompt && request.drawn == request.spec.max_new_tokens) end(chunk.request);
+    }
+  }
+
+  SchedulerLimits limits_;
+  bool runs_ahead_;
+  std::vector<std::uint64_t> cache_;
+  std::vector<std::int32_t> slots_;
+  std::vector<Chunk> in_flight_;
+};
+
+class SchedulerTest : public testing::TestWithParam<bool> {
+ protected:
+  static Simulation simulation(int sequences, int prompt_rows, int pages, bool prefix_caching = true) {
+    return {{sequences, prompt_rows, pages, pages, prefix_caching}, GetParam()};
+  }
+
+  /// Runs one request to its end and returns the tokens that the cache gave it.
+  static int cached_tokens(Simulation& run, const SequenceSpec& added) {
+    const RequestId id = run.add(added);
+    run.finish();
+    return run.requests[id].cached;
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(RunsAhead, SchedulerTest, testing::Bool());
+
+TEST_P(SchedulerTest, ComputesNoRowPastALengthLimit) {
+  Simulation run = simulation(4, 100, 10);
+  run.add(spec(counting(10), 0));
+  run.add(spec(counting(10), 1));
+  run.add(spec(counting(10), 5));
+  run.finish();
+  EXPECT_EQ(run.rows_computed, 10 + 10 + 14);
+}
+
+TEST_P(SchedulerTest, DecodesInEveryStepOfALongPrompt) {
+  Simulation run = simulation(4, 50, 100);
+  const RequestId decoding = run.add(spec(counting(5), 100));
+  run.step();
+  run.add(spec(counting(1000, 7), 1));
+  for (int step = 0; step < 20; ++step) {
+    run.step();
+    ASSERT_EQ(run.plan.chunks.size(), 2U);
+    EXPECT_EQ(run.plan.chunks[0].request, decoding);
+    EXPECT_EQ(run.plan.chunks[1].rows, 50);
+  }
+  run.finish();
+}
+
+TEST_P(SchedulerTest, ReusesFullPagesButAlwaysComputesTheLastToken) {
+  Simulation run = simulation(4, 1000, 20);
+  EXPECT_EQ(cached_tokens(run, spec(counting(192), 1)), 0);
+  EXPECT_EQ(cached_tokens(run, spec(counting(192), 1)), 128);
+  EXPECT_EQ(cached_tokens(run, spec(counting(193), 1)), 192);
+  std::vector<std::int32_t> changed = counting(193);
+  changed[70] = 0;
+  EXPECT_EQ(cached_tokens(run, spec(changed, 1)), 64);
+  EXPECT_EQ(cached_tokens(run, {counting(193), 1, true, {}}), 0);
+  EXPECT_EQ(cached_tokens(run, {counting(193), 1, false, {"salt"}}), 0);
+  EXPECT_EQ(cached_tokens(run, {counting(193), 1, false, {"", "", "image"}}), 128);
+}
+
+TEST_P(SchedulerTest, ReusesNothingWhenCachingIsOff) {
+  Simulation run = simulation(4, 1000, 20, false);
+  for (int round = 0; round < 2; ++round) EXPECT_EQ(cached_tokens(run, spec(counting(200), 1)), 0);
+  EXPECT_EQ(run.scheduler.pool().idle(), 0);
+}
+
+TEST_P(SchedulerTest, ReusesGeneratedPagesInTheNextTurn) {
+  Simulation run = simulation(4, 1000, 20);
+  cached_tokens(run, spec(counting(10), 119));
+  EXPECT_EQ(cached_tokens(run, spec(run.requests[0].text, 1)), 128);
+}
+
+TEST_P(SchedulerTest, EvictsAPrefixFromItsEnd) {
+  Simulation run = simulation(4, 1000, 5);
+  cached_tokens(run, spec(counting(257), 1));
+  cached_tokens(run, spec(counting(150, 1), 1));
+  EXPECT_EQ(cached_tokens(run, spec(counting(257), 1)), 128);
+}
+
+TEST_P(SchedulerTest, ForgetsADiscardedRequestsPagesWhereverTheyAre) {
+  for (const int max_new_tokens : {1, 5}) {
+    Scheduler scheduler({4, 1000, 20, 20, true});
+    StepPlan plan;
+    scheduler.add(0, spec(counting(200), max_new_tokens));
+    for (int plans = 0; plans < (GetParam() ? 2 : 1); ++plans) scheduler.plan(plan);
+    scheduler.discard(0);
+    EXPECT_EQ(scheduler.pool().idle(), 0);
+    EXPECT_EQ(scheduler.pool().in_use(), 0);
+  }
+}
+
+TEST_P(SchedulerTest, DoesNotThrashInATightPool) {
+  Simulation run = simulation(64, 512, 24, false);
+  for (int request = 0; request < 60; ++request) run.add(spec(counting(60, request), 400));
+  run.finish();
+  EXPECT_GT(run.scheduler.preemptions(), 0);
+  EXPECT_LT(run.scheduler.preemptions(), 2 * 60);
+  EXPECT_LT(run.rows_computed, 2 * 60 * 460);
+}
+
+TEST_P(SchedulerTest, StartsARequestThatNeedsTheWholePoolInItsTurn) {
+  Simulation run = simulation(8, 100, 8);
+  for (int request = 0; request < 4; ++request) run.add(spec(counting(30, request), 60));
+  const RequestId large = run.add(spec(counting(500), 12));
+  const RequestId later = run.add(spec(counting(5), 1));
+  while (run.requests[large].cached < 0) ASSERT_TRUE(run.step());
+  EXPECT_FALSE(run.requests[later].ended);
+  run.finish();
+}
+
+TEST_P(SchedulerTest, EndsEveryRequestOfARandomWorkloadWithTheRightTokens) {
+  std::int64_t preemptions = 0;
+  std::int64_t cached = 0;
+  for (unsigned seed = 0; seed < 150 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto below = [&](std::int64_t bound) { return static_cast<int>(random() % bound); };
+    const int pages = 1 + below(12);
+    Simulation run({1 + below(8), 1 + below(seed % 2 == 0 ? 8 : 300), pages, std::min(pages, below(24)), seed % 4 != 0},
+                   GetParam());
+    for (int round = 0; round < 30; ++round) {
+      const int total = 1 + below(std::int64_t{pages} * kPageTokens);
+      const int length = 1 + below(below(2) == 0 ? total : std::min(total, 70));
+      std::vector<std::int32_t> prompt;
+      if (round > 0 && below(4) != 0) prompt = run.requests[round - 1 - below(std::min(round, 2))].text;
+      prompt.resize(length, below(3));
+      run.add({prompt, total - length, below(6) == 0, {std::string(below(5) / 4, 's')}});
+      for (int steps = below(60); steps > 0; --steps) run.step();
+      if (below(3) == 0) run.end(round - below(std::min(round + 1, 8)), below(4) == 0);
+    }
+    run.finish();
+    preemptions += run.scheduler.preemptions();
+    for (const Simulation::Request& request : run.requests) cached += std::max(request.cached, 0);
+  }
+  EXPECT_GT(preemptions, 100);
+  EXPECT_GT(cached, 10000);
+}
+
+}  // namespace
+}  // namespace tailrace

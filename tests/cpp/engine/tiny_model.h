@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+
+#include "files.h"
+
+namespace tailrace {
+
+inline constexpr int kTinyVocabulary = 200;
+inline constexpr int kTinyWidth = 64;
+/// Its embedding is NaN, and it is never the likeliest token.
+inline constexpr std::int32_t kPoisonedToken = kTinyVocabulary - 1;
+
+/// Writes a two-layer Llama with random weights.
+void write_tiny_model(const test_files::TemporaryFolder& folder);
+
+}  // namespace tailrace

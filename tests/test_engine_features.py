@@ -1,0 +1,149 @@
+"""Batching, chunking, the prefix cache and preemption change no bit on the CPU, and no answer on a card."""
+
+import numpy as np
+import pytest
+import torch
+
+from support.checkpoints import Recipe, reference_model, write_checkpoint
+from support.matching import WORST_ROW_FACTOR, kl_limit, open_engine, random_prompts
+from support.requests import make_request, run
+
+RECIPES = {"fp16": Recipe(), "awq": Recipe("internlm2", group_size=128)}
+NEW_TOKENS = 90
+ROOMY = {"session_len": 320, "cache_max_entry_count": 64, "max_batch_size": 8}
+SETTINGS = {
+    "alone": {"max_batch_size": 1},
+    "crowd": {},
+    "chunked": {"max_prefill_token_num": 7},
+    "cached": {"enable_prefix_caching": True, "max_batch_size": 2},
+    "preempted": {"cache_max_entry_count": 9},
+    "all": {"cache_max_entry_count": 8, "enable_prefix_caching": True, "max_prefill_token_num": 50},
+}
+
+
+def crowd():
+    shared, *endings = random_prompts([130, 1, 20, 61, 62, 63, 64], 515)
+    prompts = endings[:4] + [shared + ending for ending in endings]
+    fields = {"max_new_tokens": NEW_TOKENS, "output_logits": "generation", "logprobs": 3, "repetition_penalty": 1.2}
+    return [make_request(prompt, temperature=1.0, seed=seed, **fields) for seed, prompt in enumerate(prompts)]
+
+
+def run_crowd(folder, device, **settings):
+    with open_engine(folder, device, **ROOMY | settings) as engine:
+        updates = run(engine, *crowd())
+        stats = engine.stats()
+        assert [len(update.token_ids) for update in updates] == [NEW_TOKENS] * len(updates), updates[0].error_message
+        assert (stats.preemptions > 0) == ("cache_max_entry_count" in settings)
+        assert any(update.cached_tokens for update in updates) == ("enable_prefix_caching" in settings)
+        assert stats.pages_in_use == stats.running == stats.waiting == 0
+        return updates, kl_limit(engine, device)
+
+
+def bits(updates):
+    return [(update.token_ids, update.top_logprobs, update.logits.tobytes()) for update in updates]
+
+
+@pytest.fixture(scope="module", params=RECIPES)
+def recipe(request):
+    return RECIPES[request.param]
+
+
+@pytest.fixture(scope="module")
+def folder(recipe, tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), recipe)
+
+
+@pytest.fixture(scope="module")
+def reference(recipe):
+    return reference_model(recipe)
+
+
+@pytest.fixture(scope="module")
+def bits_alone(folder):
+    return bits(run_crowd(folder, "cpu", max_batch_size=1, num_threads=1)[0])
+
+
+def assert_close(expected, found, limit):
+    expected, found = (torch.as_tensor(logits).double().log_softmax(-1) for logits in (expected, found))
+    divergence = (expected.exp() * (expected - found)).sum(-1)
+    assert divergence.mean() < limit
+    assert divergence.max() < WORST_ROW_FACTOR * limit
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_answers_are_right(folder, reference, bits_alone, device, name):
+    updates, limit = run_crowd(folder, device, **SETTINGS[name])
+    if device == "cpu":
+        assert bits(updates) == bits_alone
+        if name != "alone":
+            return
+    for request, update in zip(crowd(), updates, strict=True):
+        text = torch.tensor([request.prompt + update.token_ids[:-1]])
+        assert_close(reference(text).logits[0, -NEW_TOKENS:], update.logits, limit)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 5])
+def test_the_thread_count_changes_no_bit(folder, bits_alone, threads):
+    assert bits(run_crowd(folder, "cpu", num_threads=threads)[0]) == bits_alone
+
+
+def test_the_same_batch_gives_the_same_bits(folder, device):
+    first, second = (bits(run_crowd(folder, device, **SETTINGS["all"])[0]) for _ in range(2))
+    assert first == second
+
+
+def test_running_ahead_gives_the_tokens_of_running_in_step(folder, device):
+    """Fetching logits makes the host wait for each step, so only a run without them is truly ahead."""
+    with open_engine(folder, device, **ROOMY | SETTINGS["preempted"]) as engine:
+        requests = crowd()
+        in_step = run(engine, *requests)
+        for request in requests:
+            request.output_logits = "none"
+        for found, expected in zip(run(engine, *requests), in_step, strict=True):
+            assert (found.token_ids, found.logprobs) == (expected.token_ids, expected.logprobs)
+
+
+def test_prompt_outputs_span_chunks_and_passes_of_the_head(folder, reference, device):
+    (prompt,) = random_prompts([600], 515)
+    everything = {"output_logits": "all", "output_hidden_states": "all", "prompt_logprobs": True}
+    with open_engine(folder, device, session_len=640, max_prefill_token_num=400, enable_prefix_caching=True) as engine:
+        run(engine, make_request(prompt, max_new_tokens=1))
+        (update,) = run(engine, make_request(prompt, max_new_tokens=0, **everything))
+        limit = kl_limit(engine, device)
+    assert (update.finish_reason, update.token_ids, update.cached_tokens) == ("length", [], 0)
+    assert_close(reference(torch.tensor([prompt])).logits[0], update.logits, limit)
+    assert_close(reference.lm_head(torch.from_numpy(update.hidden_states)), update.logits, limit)
+    expected = torch.from_numpy(update.logits).log_softmax(-1)[range(599), prompt[1:]]
+    np.testing.assert_allclose(update.prompt_logprobs, expected, atol=1e-3)
+
+
+def test_embeddings_stand_in_for_tokens_and_key_the_cache(folder, reference, device):
+    prompt, hidden, other = random_prompts([200, 60, 60], 515)
+    table = reference.get_input_embeddings().weight.numpy()
+
+    def with_embeddings(tokens):
+        request = make_request(prompt, max_new_tokens=1, output_logits="generation")
+        request.add_embeddings(100, table[tokens])
+        return request
+
+    with open_engine(folder, device, max_prefill_token_num=37, enable_prefix_caching=True) as engine:
+        for tokens, cached in [(hidden, 0), (other, 64), (hidden, 192)]:
+            (update,) = run(engine, with_embeddings(tokens))
+            assert update.cached_tokens == cached
+            expected = reference(torch.tensor([prompt[:100] + tokens + prompt[160:]])).logits[0, -1:]
+            assert_close(expected, update.logits, WORST_ROW_FACTOR * kl_limit(engine, device))
+
+
+def test_the_cache_keys_on_salt_and_rope_stretch_and_holds_answers(tmp_path, device):
+    folder = write_checkpoint(tmp_path, Recipe(positions=192, rope_scaling={"type": "dynamic", "factor": 4.0}))
+    (prompt,) = random_prompts([70], 515)
+    with open_engine(folder, device, enable_prefix_caching=True) as engine:
+        (first,) = run(engine, make_request(prompt, max_new_tokens=70))
+        turn = prompt + first.token_ids
+
+        def cached(tokens, salt=""):
+            return run(engine, make_request(tokens, max_new_tokens=1, cache_salt=salt))[0].cached_tokens
+
+        assert cached(turn) == 128
+        assert [cached(turn, "key\udcff"), cached(turn, "key\udcff")] == [0, 128]
+        assert cached(turn + prompt) == 0

@@ -1,1 +1,26 @@
-tailrace_library(cuda SOURCES absent.cpp NEEDS ${CMAKE_DL_LIBS})
+if(NOT TAILRACE_HAS_CUDA)
+  tailrace_library(cuda SOURCES absent.cpp)
+  return()
+endif()
+
+set(host_sources
+  attention/attention.cpp cuda_device.cpp libraries.cpp linear/blas.cpp linear/linear.cpp linear/tiling.cpp runtime.cpp
+  survey.cpp weights/loader.cpp weights/transfer.cpp)
+set(sm80_kernels
+  attention/decode.cu attention/plan.cu attention/prefill_sm80.cu attention/write_cache.cu linear/few_rows.cu
+  linear/finish.cu linear/tiles_sm80.cu linear/unpack.cu rows/embed.cu rows/norm.cu sampling/sampler.cu
+  weights/repack.cu)
+set(sm90_kernels attention/prefill_sm90.cu linear/tiles_sm90.cu)
+
+tailrace_library(cuda SOURCES ${host_sources} ${sm80_kernels} ${sm90_kernels}
+  NEEDS ${TAILRACE_CUDA_RUNTIME} Threads::Threads ${CMAKE_DL_LIBS} rt)
+target_include_directories(tailrace_cuda SYSTEM PRIVATE ${TAILRACE_CUDA_INCLUDE})
+target_compile_options(tailrace_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda;--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+
+# The PTX serves cards newer than Hopper. Hopper gets its own copy of the sm80 kernels, which can overlap their launches.
+set(hopper -gencode=arch=compute_90a,code=sm_90a)
+set_source_files_properties(${sm80_kernels} PROPERTIES COMPILE_OPTIONS
+  "-gencode=arch=compute_80,code=sm_80;-gencode=arch=compute_80,code=compute_80;${hopper}")
+set_source_files_properties(${sm90_kernels} PROPERTIES COMPILE_OPTIONS ${hopper})
+set_target_properties(tailrace_cuda PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None)

@@ -27,14 +27,14 @@ class Fence {
   virtual void wait() = 0;
 };
 
-struct RmsNorm {
+struct Norm {
   std::shared_ptr<const Vector> weight;
   float epsilon = 0;
 };
 
 struct LinearOptions {
   /// Applied to the input first. The input is then f32; without a norm it has the activation type.
-  const RmsNorm* norm = nullptr;
+  const Norm* norm = nullptr;
   /// Adds to the output, which is then f32, instead of overwriting it. Not for a gated matrix.
   bool accumulate = false;
 };
@@ -111,7 +111,7 @@ class Device {
   virtual void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) = 0;
 
   /// `input` is f32; `output` is f32 or has the activation type.
-  virtual void rms_norm(const Rows& input, const RmsNorm& norm, const Rows& output) = 0;
+  virtual void normalize(const Rows& input, const Norm& norm, const Rows& output) = 0;
 
   /// output = matrix * input + bias, gated if the matrix is. `output` is f32 or has the activation type.
   virtual void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) = 0;

@@ -29,7 +29,7 @@ class Attention {
  private:
   Placement placement_;
   int layer_;
-  RmsNorm norm_;
+  Norm norm_;
   std::shared_ptr<const Matrix> qkv_;
   std::shared_ptr<const Matrix> output_;
 };

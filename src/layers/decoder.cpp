@@ -106,7 +106,7 @@ Rows Decoder::logits(const std::int32_t* row_indices, int count) {
 
 Rows Decoder::hidden_states(const std::int32_t* row_indices, int count) {
   const Rows result = first_rows(activations_.hidden_states, count);
-  placement_.device().rms_norm(gather(row_indices, count), final_norm_, result);
+  placement_.device().normalize(gather(row_indices, count), final_norm_, result);
   return result;
 }
 

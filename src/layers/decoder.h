@@ -79,7 +79,7 @@ class Decoder {
 
   std::shared_ptr<const Matrix> embeddings_;
   std::vector<Layer> layers_;
-  RmsNorm final_norm_;
+  Norm final_norm_;
   std::shared_ptr<const Matrix> head_;
 
   Buffer memory_;

@@ -19,7 +19,7 @@ class Mlp {
 
  private:
   Placement placement_;
-  RmsNorm norm_;
+  Norm norm_;
   std::shared_ptr<const Matrix> gate_up_;
   std::shared_ptr<const Matrix> down_;
 };

@@ -79,7 +79,7 @@ class PlainDevice final : public HostDevice {
                               pool());
   }
 
-  void rms_norm(const Rows& input, const RmsNorm& norm, const Rows& output) override {
+  void normalize(const Rows& input, const Norm& norm, const Rows& output) override {
     const float* weights = values_of(*norm.weight);
     for (int row = 0; row < input.count; ++row) {
       const float* values = row_of(input, row);
@@ -97,7 +97,7 @@ class PlainDevice final : public HostDevice {
     if (options.norm != nullptr) {
       normed.resize(input.bytes() / sizeof(float));
       source.data = normed.data();
-      rms_norm(input, *options.norm, source);
+      normalize(input, *options.norm, source);
     }
     const auto& mapped = static_cast<const MappedMatrix&>(matrix);
     const auto products = [&](int stacked_output) {

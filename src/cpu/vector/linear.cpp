@@ -46,7 +46,7 @@ void Linear::run(const Rows& input, const BlockedMatrix& matrix, const Rows& out
   }
 }
 
-void Linear::stage(const Rows& input, const RmsNorm* norm, float* padded) const {
+void Linear::stage(const Rows& input, const Norm* norm, float* padded) const {
   const std::size_t stride = ProductLayout{kernels_.lanes, input.width}.padded_row();
   for (int row = 0; row < input.count; ++row, padded += stride) {
     if (norm != nullptr) {
@@ -58,7 +58,7 @@ void Linear::stage(const Rows& input, const RmsNorm* norm, float* padded) const 
   }
 }
 
-void Linear::pack(const Rows& input, const RmsNorm* norm) {
+void Linear::pack(const Rows& input, const Norm* norm) {
   const ProductLayout layout{kernels_.lanes, input.width};
   pool_.for_each(ceil_div(input.count, kTileRows), [&](int tile, int thread) {
     const int rows = std::min(kTileRows, input.count - tile * kTileRows);

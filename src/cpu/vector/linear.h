@@ -21,8 +21,8 @@ class Linear {
  private:
   ScratchSize scratch_size(int inputs, int rows) const;
   /// Writes the rows padded, and normed if there is a norm.
-  void stage(const Rows& input, const RmsNorm* norm, float* padded) const;
-  void pack(const Rows& input, const RmsNorm* norm);
+  void stage(const Rows& input, const Norm* norm, float* padded) const;
+  void pack(const Rows& input, const Norm* norm);
   void multiply(const BlockedMatrix& matrix, const Rows& output, bool packed, bool accumulate);
 
   const Kernels& kernels_;

@@ -32,7 +32,7 @@ class VectorDevice final : public HostDevice {
     attention_.reserve(limits);
   }
 
-  void rms_norm(const Rows& input, const RmsNorm& norm, const Rows& output) override {
+  void normalize(const Rows& input, const Norm& norm, const Rows& output) override {
     pool().for_each(input.count, [&](int row, int /*thread*/) {
       kernels_.normalize(row_of(input, row), values_of(*norm.weight), norm.epsilon, input.width, row_of(output, row));
     });

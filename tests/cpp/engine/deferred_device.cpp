@@ -89,8 +89,8 @@ class DeferredDevice final : public Device {
       cpu_->gather_rows(input, indices, output);
     });
   }
-  void rms_norm(const Rows& input, const RmsNorm& norm, const Rows& output) override {
-    enqueue([=, this] { cpu_->rms_norm(input, norm, output); });
+  void normalize(const Rows& input, const Norm& norm, const Rows& output) override {
+    enqueue([=, this] { cpu_->normalize(input, norm, output); });
   }
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
     enqueue([=, this, &matrix] { cpu_->linear(input, matrix, output, options); });

@@ -73,7 +73,7 @@ class Problem {
     Rig& rig;
     DType activation_type;
     std::shared_ptr<const Matrix> matrix;
-    RmsNorm norm;
+    Norm norm;
   };
 
   Loaded load(Rig& rig, DType compute_type, int most_rows, bool gated) const {

@@ -145,9 +145,9 @@ std::shared_ptr<const Matrix> Rig::load(const MatrixSource& source, DType comput
   return matrix;
 }
 
-RmsNorm Rig::load_norm(const Table& weights, DType stored_type, float epsilon) {
+Norm Rig::load_norm(const Table& weights, DType stored_type, float epsilon) {
   const std::unique_ptr<WeightLoader> loader = device_->create_loader();
-  RmsNorm norm{loader->add_vector(store(weights, stored_type)), epsilon};
+  Norm norm{loader->add_vector(store(weights, stored_type)), epsilon};
   loader->load([](std::uint64_t, std::uint64_t) {});
   return norm;
 }

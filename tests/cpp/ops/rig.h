@@ -105,7 +105,7 @@ class Rig {
   DeviceBatch upload(const HostBatch& batch);
   DeviceRope upload_rope(RopePairing pairing, int dimensions);
   std::shared_ptr<const Matrix> load(const MatrixSource& source, DType compute_type);
-  RmsNorm load_norm(const Table& weights, DType stored_type, float epsilon);
+  Norm load_norm(const Table& weights, DType stored_type, float epsilon);
 
  private:
   Tensor create(const void* contents, std::size_t bytes, bool guarded);

@@ -95,7 +95,7 @@ TEST_P(RowOps, GatherRows) {
   }
 }
 
-TEST_P(RowOps, RmsNorm) {
+TEST_P(RowOps, Norm) {
   constexpr float kEpsilon = 1e-5F;
   Random random(1);
   for (const DType compute_type : rig().compute_types()) {
@@ -108,12 +108,12 @@ TEST_P(RowOps, RmsNorm) {
         table.at(2, i) = 0;
       }
       const Table weights = exact_in_every_type(random.table(1, width, 2));
-      const RmsNorm norm = rig().load_norm(weights, random.pick({DType::f16, DType::bf16, DType::f32}), kEpsilon);
+      const Norm norm = rig().load_norm(weights, random.pick({DType::f16, DType::bf16, DType::f32}), kEpsilon);
       for (const DType type : {DType::f32, rig().device().activation_type(compute_type)}) {
         for (const int rows : {1, 130}) {
           const Tensor input = rig().input(table, DType::f32, rows);
           const Tensor output = rig().output(rows, width, type);
-          rig().device().rms_norm(input.rows, norm, output.rows);
+          rig().device().normalize(input.rows, norm, output.rows);
           EXPECT_TRUE(matches_rounded(rig().read(output), defined_rms_norm(table, weights, kEpsilon), type, 2))
               << name_of(type);
         }

@@ -1,0 +1,258 @@
+// Times the CUDA ops at InternLM2-7B's shapes, to show where a step's time goes.
+//
+//     time_ops [sm80|sm90] [dense] < cases
+//
+// A case is a line: qkv, output, gate_up, down or head and a number of rows; attention or layer and
+// SEQUENCES ROWS_EACH LENGTH; or greedy, top_k, top_p or unfiltered and a number of rows. Each runs as a replayed chain
+// over the weights of many layers, so that they come from memory and not from L2.
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <iostream>
+#include <map>
+#include <numeric>
+#include <random>
+#include <sstream>
+
+#include "base/error.h"
+#include "base/half.h"
+#include "base/memory_source.h"
+#include "cuda/cuda_device.h"
+
+namespace tailrace {
+namespace {
+
+constexpr int kLayers = 16;
+constexpr int kWidth = 4096;
+constexpr int kMlpWidth = 14336;
+constexpr int kVocabulary = 92544;
+constexpr int kGroupSize = 128;
+constexpr int kMaxRows = 8192;
+constexpr int kMaxSequences = 256;
+constexpr int kPages = 2048;
+constexpr AttentionShape kShape{kLayers, 32, 8, 128, DType::f16};
+
+/// A short random pattern, repeated: real bits make the card draw its real power.
+template <typename Draw>
+std::vector<std::byte> random_bytes(std::size_t count, Draw draw) {
+  std::mt19937 random(1);
+  std::vector<decltype(draw(random))> pattern(100003);
+  for (auto& value : pattern) value = draw(random);
+  const std::span<const std::byte> repeated = std::as_bytes(std::span(pattern));
+  std::vector<std::byte> bytes(count * sizeof(pattern[0]));
+  for (std::size_t done = 0; done < bytes.size(); done += repeated.size()) {
+    std::memcpy(bytes.data() + done, repeated.data(), std::min(repeated.size(), bytes.size() - done));
+  }
+  return bytes;
+}
+
+auto normal_floats(float mean, float spread) {
+  return [=](std::mt19937& random) { return std::normal_distribution<float>(mean, spread)(random); };
+}
+
+auto normal_halves(float mean, float spread) {
+  return [=](std::mt19937& random) { return float_to_f16(normal_floats(mean, spread)(random)); };
+}
+
+template <typename Draw>
+StoredTensor random_tensor(DType type, const Shape& shape, Draw draw) {
+  StoredTensor tensor{"random", nullptr, 0, type, shape};
+  tensor.source = std::make_shared<MemorySource>(random_bytes(tensor.elements(), draw));
+  return tensor;
+}
+
+MatrixSource random_matrix(int outputs, int inputs, bool dense, bool gated = false) {
+  auto stored = std::make_shared<StoredMatrix>();
+  stored->outputs = outputs;
+  stored->inputs = inputs;
+  if (dense) {
+    stored->weight = random_tensor(DType::f16, {outputs, inputs}, normal_halves(0, 0.01F));
+  } else {
+    const int groups = inputs / kGroupSize;
+    const auto any_nibbles = [](std::mt19937& random) { return static_cast<std::uint32_t>(random()); };
+    const auto central_nibbles = [&](std::mt19937& random) { return 0x77777777U + (any_nibbles(random) & 0x11111111U); };
+    stored->format = WeightFormat::awq;
+    stored->group_size = kGroupSize;
+    stored->weight = random_tensor(DType::i32, {inputs, outputs / 8}, any_nibbles);
+    stored->zeros = random_tensor(DType::i32, {groups, outputs / 8}, central_nibbles);
+    stored->scales = random_tensor(DType::f16, {groups, outputs}, normal_halves(0.003F, 0.0005F));
+  }
+  return {{{stored, 0, outputs}}, gated};
+}
+
+class Bench {
+ public:
+  Bench(const std::string& kernel_path, bool dense) : device_(cuda::create_device(0, kernel_path, {})) {
+    const std::map<std::string, MatrixSource> sources{{"qkv", random_matrix(kShape.qkv_width(), kWidth, dense)},
+                                                      {"output", random_matrix(kWidth, kWidth, dense)},
+                                                      {"gate_up", random_matrix(2 * kMlpWidth, kWidth, dense, true)},
+                                                      {"down", random_matrix(kWidth, kMlpWidth, dense)},
+                                                      {"head", random_matrix(kVocabulary, kWidth, true)}};
+    const auto loader = device_->create_loader();
+    StepLimits limits{kMaxRows, kMaxSequences, kMaxSequences, kVocabulary, kShape, {}};
+    for (const auto& [name, source] : sources) {
+      for (int layer = 0; layer < (name == "head" ? 1 : kLayers); ++layer) {
+        matrices_[name].push_back(loader->add_matrix(source, DType::f16));
+        limits.matrices.push_back({matrices_[name].back().get(), name == "head" ? kMaxSequences : kMaxRows});
+      }
+    }
+    norm_ = {loader->add_vector(random_tensor(DType::f32, {kWidth}, normal_floats(1, 0.1F))), 1e-5F};
+    loader->load({});
+    device_->reserve(limits);
+    cache_ = device_->create_cache(kShape, kPages);
+    residual_ = random_rows(DType::f32, kMaxRows, kWidth);
+    qkv_ = random_rows(DType::f16, kMaxRows, kShape.qkv_width());
+    attended_ = random_rows(DType::f16, kMaxRows, kWidth);
+    gated_ = random_rows(DType::f16, kMaxRows, kMlpWidth);
+    logits_ = random_rows(DType::f32, kMaxSequences, kVocabulary);
+    rope_ = {RopePairing::half_split, kShape.head_size, on_card(std::vector<float>(kShape.head_size / 2, 0.01F))};
+    for (int page = 0; page < kPages; page += kMaxRows / kPageTokens) {
+      const Batch batch = make_batch(1, kMaxRows, kMaxRows, page);
+      device_->plan_attention(batch, *cache_, rope_);
+      for (int layer = 0; layer < kLayers; ++layer) attend(batch, layer);
+    }
+  }
+
+  /// Microseconds for one case.
+  double run(const std::string& name, int count, int rows_each, int length) {
+    if (matrices_.contains(name)) return time([&](int layer) { multiply(name, layer, count); });
+    if (name != "attention" && name != "layer") return time_sampling(name, count);
+    const Batch batch = make_batch(count, rows_each, length);
+    device_->plan_attention(batch, *cache_, rope_);
+    if (name == "attention") return time([&](int layer) { attend(batch, layer); });
+    return time([&](int layer) {
+      multiply("qkv", layer, batch.row_count);
+      attend(batch, layer);
+      for (const char* product : {"output", "gate_up", "down"}) multiply(product, layer, batch.row_count);
+    });
+  }
+
+ private:
+  template <typename Element>
+  Element* on_card(const std::vector<Element>& values) {
+    std::byte* memory = buffers_.emplace_back(device_->allocate(values.size() * sizeof(Element))).get();
+    device_->upload(memory, values.data(), values.size() * sizeof(Element));
+    finish();
+    return reinterpret_cast<Element*>(memory);
+  }
+
+  Rows random_rows(DType type, int count, int width) {
+    const std::size_t values = static_cast<std::size_t>(count) * width;
+    return {on_card(type == DType::f32 ? random_bytes(values, normal_floats(0, 3)) : random_bytes(values, normal_halves(0, 1))),
+            type, count, width};
+  }
+
+  Batch make_batch(int count, int rows_each, int length, int first_page = 0) {
+    const int pages_each = ceil_div(length, kPageTokens);
+    if (count < 1 || count > kMaxSequences || rows_each < 1 || rows_each > std::min(length, kMaxRows / count) ||
+        pages_each > kPages / count) {
+      throw InvalidArgumentError(concat("A case has at most ", kMaxSequences, " sequences, ", kMaxRows, " rows and ",
+                                        kPages * kPageTokens, " keys."));
+    }
+    std::vector<BatchRow> rows;
+    std::vector<BatchSequence> sequences;
+    std::vector<std::int32_t> pages(static_cast<std::size_t>(count) * pages_each);
+    std::iota(pages.begin(), pages.end(), first_page);
+    for (int sequence = 0; sequence < count; ++sequence) {
+      sequences.push_back({sequence * rows_each, rows_each, length, sequence * pages_each});
+      for (int position = length - rows_each; position < length; ++position) rows.push_back({0, position, sequence});
+    }
+    Batch batch;
+    batch.row_count = count * rows_each;
+    batch.sequence_count = count;
+    batch.decode_count = rows_each == 1 ? count : 0;
+    batch.rows = on_card(rows);
+    batch.sequences = on_card(sequences);
+    batch.pages = on_card(pages);
+    return batch;
+  }
+
+  void attend(const Batch& batch, int layer) {
+    device_->attend(qkv_.slice(0, batch.row_count), batch, *cache_, layer, rope_, attended_.slice(0, batch.row_count));
+  }
+
+  void multiply(const std::string& name, int layer, int rows) {
+    const bool accumulates = name == "output" || name == "down";
+    const Rows& input = name == "output" ? attended_ : name == "down" ? gated_ : residual_;
+    const Rows& output = accumulates ? residual_ : name == "qkv" ? qkv_ : name == "head" ? logits_ : gated_;
+    if (rows > output.count) throw InvalidArgumentError(concat(name, " takes at most ", output.count, " rows."));
+    const auto& layers = matrices_.at(name);
+    device_->linear(input.slice(0, rows), *layers[layer % layers.size()], output.slice(0, rows),
+                    {accumulates ? nullptr : &norm_, accumulates});
+  }
+
+  double time_sampling(const std::string& name, int rows) {
+    const std::map<std::string, SampleRow> kinds{{"greedy", {}},
+                                                 {"top_k", {.top_k = 40, .temperature = 0.8F, .top_p = 0.8F}},
+                                                 {"top_p", {.temperature = 0.8F, .top_p = 0.8F}},
+                                                 {"unfiltered", {.temperature = 0.8F}}};
+    if (!kinds.contains(name) || rows > kMaxSequences) throw InvalidArgumentError(concat("There is no case ", name, " ", rows, "."));
+    const Sampling sampling{on_card(std::vector(rows, kinds.at(name))), nullptr, on_card(std::vector<TokenLogprob>(rows))};
+    return time([&](int) { device_->sample(logits_.slice(0, rows), {}, sampling); });
+  }
+
+  void finish() {
+    fence_->record();
+    fence_->wait();
+  }
+
+  template <typename Layer>
+  double time(Layer layer) {
+    const std::uint64_t key = ++cases_;
+    const auto replay = [&](int times) {
+      const auto start = std::chrono::steady_clock::now();
+      for (int turn = 0; turn < times; ++turn) {
+        device_->replay(key, [&] {
+          for (int index = 0; index < 2 * kLayers; ++index) layer(index % kLayers);
+        });
+      }
+      finish();
+      const std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - start;
+      return elapsed.count() / times;
+    };
+    constexpr double kMicroseconds = 15e3;
+    replay(1);
+    return replay(1 + static_cast<int>(kMicroseconds / replay(1))) / (2 * kLayers);
+  }
+
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Fence> fence_ = device_->create_fence();
+  std::vector<Buffer> buffers_;
+  std::map<std::string, std::vector<std::shared_ptr<const Matrix>>> matrices_;
+  std::unique_ptr<KvCache> cache_;
+  Norm norm_;
+  Rope rope_;
+  Rows residual_;
+  Rows qkv_;
+  Rows attended_;
+  Rows gated_;
+  Rows logits_;
+  std::uint64_t cases_ = 0;
+};
+
+}  // namespace
+}  // namespace tailrace
+
+int main(int count, char** arguments) try {
+  tailrace::Bench bench(count > 1 ? arguments[1] : "", count > 2 && std::string_view(arguments[2]) == "dense");
+  for (std::string line; std::getline(std::cin, line);) {
+    std::istringstream words(line);
+    std::string name;
+    int size = 1;
+    int rows_each = 1;
+    int length = 1;
+    if (!(words >> name >> size)) continue;
+    words >> rows_each >> length;
+    words.clear();  // TUNE
+    std::vector<std::string> keys;  // TUNE
+    for (std::string word; words >> word;) { keys.push_back(word.substr(0, word.find('='))); setenv(keys.back().c_str(), word.substr(word.find('=') + 1).c_str(), 1); }  // TUNE
+    std::printf("%-28s %9.2f us\n", line.c_str(), bench.run(name, size, rows_each, length));
+    std::fflush(stdout);  // TUNE
+    for (auto& key : keys) unsetenv(key.c_str());  // TUNE
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

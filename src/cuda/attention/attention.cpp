@@ -1,0 +1,80 @@
+#include "cuda/attention/attention.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "cuda/tune.h"
+
+namespace tailrace::cuda {
+namespace {
+
+/// `plan` with its counts filled in: bounds that hold whatever the sequences' lengths are.
+AttentionPlan with_counts(AttentionPlan plan, const CardLimits& card, const AttentionShape& shape, int decode_sequences,
+                          int prefill_sequences, int prefill_rows) {
+  // Few sequences are cut so as to fill the card. Of many, only those well past the average length are cut.
+  const int group = shape.query_heads / shape.kv_heads;
+  const int blocks_each = shape.kv_heads * ceil_div(group, kDecodeHeads);
+  plan.even_spans = std::max({1, tune("SPAN_FILL", 2) * card.multiprocessors / blocks_each, decode_sequences / 2});
+  plan.span_count = plan.even_spans + decode_sequences;
+  plan.tile_count = ceil_div(prefill_rows * group, kTileQueries) + prefill_sequences;
+  plan.min_span = tune("MIN_SPAN", 4);
+  return plan;
+}
+
+}  // namespace
+
+std::size_t cache_page_bytes(const AttentionShape& shape) {
+  if (shape.head_size != 64 && shape.head_size != 128) {
+    throw CheckpointError(concat("This model's attention heads have ", shape.head_size,
+                                 " dimensions, and the CUDA kernels take 64 or 128. Use device='cpu'."));
+  }
+  return size_of(shape.compute_type) * 2 * kPageTokens * shape.head_size * shape.kv_heads * shape.layers;
+}
+
+CardCache::CardCache(const AttentionShape& shape, int pages)
+    : KvCache(shape, pages),
+      layer_bytes_(cache_page_bytes(shape) / shape.layers * pages),
+      memory_(allocate_on_card(layer_bytes_ * shape.layers)) {}
+
+AttentionPlan Attention::carve_scratch(Carver& carver, const CardLimits& card, const StepLimits& limits) {
+  const AttentionShape& shape = limits.attention;
+  if (shape.kv_heads == 0) return {};
+  AttentionPlan plan = with_counts({}, card, shape, limits.sequences, limits.sequences, limits.rows);
+  const std::size_t heads = shape.query_heads;
+  plan.angles = carver.take<float2>(static_cast<std::size_t>(limits.rows) * shape.head_size / 2);
+  plan.spans = carver.take<KeySpan>(plan.span_count);
+  plan.tiles = carver.take<QueryTile>(plan.tile_count);
+  plan.partials = carver.take<float>(plan.span_count * heads * (shape.head_size + 4));
+  plan.arrivals = carver.take<std::int32_t>(limits.sequences * heads);
+  return plan;
+}
+
+AttentionCall Attention::describe_call(const Batch& batch, const AttentionShape& shape, const Rope& rope) const {
+  return {shape, batch, rope,
+          with_counts(scratch_, launcher_.limits(), shape, batch.decode_count, batch.sequence_count - batch.decode_count,
+                      batch.row_count - batch.decode_count)};
+}
+
+void Attention::plan(const Batch& batch, const KvCache& cache, const Rope& rope) {
+  make_attention_plan(launcher_, describe_call(batch, cache.shape(), rope));
+  // The attention kernels read the plan, and earlier steps' keys, before they wait for their inputs.
+  launcher_.separate();
+}
+
+void Attention::attend(const Rows& qkv, const Batch& batch, const CardCache& cache, int layer, const Rope& rope,
+                       const Rows& output) {
+  AttentionCall call = describe_call(batch, cache.shape(), rope);
+  call.qkv = qkv.data;
+  call.cache = cache.layer(layer);
+  call.output = output.data;
+  if (batch.decode_count > 0) attend_decode(launcher_, call);
+  if (batch.row_count == batch.decode_count) return;
+  write_prefill_cache(launcher_, call);
+  if (launcher_.limits().hopper) {
+    attend_prefill_sm90(launcher_, describer_, call, cache.pages());
+  } else {
+    attend_prefill_sm80(launcher_, call);
+  }
+}
+
+}  // namespace tailrace::cuda

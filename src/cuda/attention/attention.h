@@ -1,0 +1,41 @@
+#pragma once
+
+#include "cuda/attention/kernels.h"
+
+namespace tailrace::cuda {
+
+/// Throws CheckpointError for a shape that the kernels do not cover.
+std::size_t cache_page_bytes(const AttentionShape& shape);
+
+class CardCache final : public KvCache {
+ public:
+  CardCache(const AttentionShape& shape, int pages);
+
+  std::byte* layer(int index) const { return memory_.get() + index * layer_bytes_; }
+
+ private:
+  std::size_t layer_bytes_;
+  Buffer memory_;
+};
+
+/// The `plan_attention` and `attend` ops.
+class Attention {
+ public:
+  static AttentionPlan carve_scratch(Carver& carver, const CardLimits& card, const StepLimits& limits);
+
+  explicit Attention(Launcher& launcher) : launcher_(launcher) {}
+
+  void use_scratch(const AttentionPlan& scratch) { scratch_ = scratch; }
+  void plan(const Batch& batch, const KvCache& cache, const Rope& rope);
+  void attend(const Rows& qkv, const Batch& batch, const CardCache& cache, int layer, const Rope& rope,
+              const Rows& output);
+
+ private:
+  AttentionCall describe_call(const Batch& batch, const AttentionShape& shape, const Rope& rope) const;
+
+  Launcher& launcher_;
+  BoxDescriber describer_;
+  AttentionPlan scratch_;
+};
+
+}  // namespace tailrace::cuda

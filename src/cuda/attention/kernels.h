@@ -1,0 +1,78 @@
+// The kernels behind `plan_attention` and `attend`, and the layouts that they share.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/libraries.h"
+#include "cuda/runtime.h"
+
+namespace tailrace::cuda {
+
+/// Some pages of a one-row sequence, which one block attends over for each KV head.
+struct KeySpan {
+  /// The sequence, which is also its row; -1 for an unused entry.
+  std::int32_t sequence;
+  std::int32_t length;
+  /// Where the sequence's pages start in `Batch::pages`.
+  std::int32_t page_list;
+  std::int32_t first_page;
+  std::int32_t end_page;
+  /// The sequence's spans are consecutive entries.
+  std::int32_t first_span;
+  std::int32_t spans;
+};
+
+/// The query heads that one block of the decode kernel takes: the rows of one tensor-core product.
+inline constexpr int kDecodeHeads = 16;
+
+/// The queries of a prefill block. Those of one KV head are numbered token by token, so that they share its keys.
+inline constexpr int kTileQueries = 128;
+
+struct QueryTile {
+  /// Has no rows in an unused entry.
+  BatchSequence sequence;
+  std::int32_t first_query;
+};
+
+/// A step's work lists, which the card makes from the batch so that a recorded step can be replayed.
+struct AttentionPlan {
+  /// [rows, head_size / 2]: the cosine and sine for each pair that turns.
+  float2* angles = nullptr;
+  KeySpan* spans = nullptr;
+  QueryTile* tiles = nullptr;
+  /// [spans, query heads, head_size + 4]: a span's unnormalised output, then its largest score and sum of weights.
+  float* partials = nullptr;
+  /// [sequences, query heads]: how many spans have finished. Zero between launches.
+  std::int32_t* arrivals = nullptr;
+  /// Keys are cut into about this many spans, and each sequence may add one.
+  int even_spans = 0;
+  int span_count = 0;
+  int tile_count = 0;
+  int min_span = 0;
+};
+
+struct AttentionCall {
+  AttentionShape shape;
+  Batch batch;
+  Rope rope;
+  AttentionPlan plan;
+  const void* qkv = nullptr;
+  /// One layer: [page, KV head, keys then values, kPageTokens, head_size].
+  void* cache = nullptr;
+  void* output = nullptr;
+
+  TAILRACE_HOST_DEVICE int group() const { return shape.query_heads / shape.kv_heads; }
+};
+
+/// Needs only the call's shape, batch, rope and plan.
+void make_attention_plan(Launcher& launcher, const AttentionCall& call);
+
+/// All of `attend` for the one-row sequences.
+void attend_decode(Launcher& launcher, const AttentionCall& call);
+
+/// For the other sequences: turns their keys and caches them with their values, which are zero to the page's end.
+void write_prefill_cache(Launcher& launcher, const AttentionCall& call);
+void attend_prefill_sm80(Launcher& launcher, const AttentionCall& call);
+void attend_prefill_sm90(Launcher& launcher, BoxDescriber& describer, const AttentionCall& call, int cache_pages);
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,133 @@
+// From the packed layout of weights/packed.h to tensor-core operands.
+#pragma once
+
+#include "cuda/primitives.cuh"
+#include "cuda/weights/packed.h"
+
+namespace tailrace::cuda {
+
+/// (bits & kMask) | exponent, in one instruction.
+template <uint32_t kMask>
+__device__ __forceinline__ uint32_t under_exponent(uint32_t bits, uint32_t exponent) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "n"(kMask), "r"(exponent));
+  return result;
+}
+
+/// One output's scale and zero point in one group.
+template <typename T>
+class Group {
+ public:
+  Group() = default;
+
+  __device__ explicit Group(uint32_t word) {
+    const half2 stored = bits_as<half2>(word);
+    if constexpr (kIsHalf<T>) {
+      scale_ = __low2half2(stored);
+      zero_ = __high2half2(stored);
+      upper_zero_ = __hsub2(zero_, __float2half2_rn(1024 - 64));
+    } else {
+      scale_ = __float2bfloat162_rn(__low2float(stored));
+      zero_ = bits_as<Pair>(__byte_perm(word, 0x43, 0x4242));
+    }
+  }
+
+  /// A word's inputs 8i + 2t and 8i + 2t + 1 as pair i. A nibble set under a fixed exponent reads as a power of two plus
+  /// the nibble, so one exact subtraction centres it.
+  template <bool kScaled>
+  __device__ __forceinline__ void unpack(uint32_t word, uint32_t (&pairs)[4]) const {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      Pair value;
+      if constexpr (kIsHalf<T>) {
+        // fp16 has room for two nibbles in its fraction, which saves two shifts.
+        const uint32_t bits = word >> (index / 2 * 8);
+        value = index % 2 == 0 ? __hsub2(bits_as<Pair>(under_exponent<0x000f000f>(bits, 0x64006400)), zero_)
+                               : __hsub2(bits_as<Pair>(under_exponent<0x00f000f0>(bits, 0x54005400)), upper_zero_);
+      } else {
+        value = __hsub2(bits_as<Pair>(under_exponent<0x000f000f>(word >> (index * 4), 0x43004300)), zero_);
+      }
+      pairs[index] = bits_as<uint32_t>(kScaled ? __hmul2(value, scale_) : value);
+    }
+  }
+
+ private:
+  using Pair = std::conditional_t<kIsHalf<T>, half2, __nv_bfloat162>;
+
+  Pair scale_;
+  Pair zero_;
+  Pair upper_zero_;
+};
+
+/// The A operands of one step: [half of the lane's quad][16 inputs].
+using StepOperands = uint4[2][2];
+
+/// Reads a lane's part of a chunk in shared memory, a step at a time.
+/// With kOneGroup the chunk has one group; otherwise the matrix says how many.
+template <typename T, bool kOneGroup>
+class ChunkReader {
+ public:
+  __device__ ChunkReader(uint32_t chunk, int group_shift) : chunk_(chunk), group_shift_(group_shift) {}
+
+  /// Steps must be read in order.
+  template <bool kScaled>
+  __device__ __forceinline__ void read(int step, StepOperands& operands) {
+    const uint4 words = load_shared(chunk_ + step * kStepBytes + lane_index() * 16);
+    if (step == 0 || !kOneGroup) {
+      const int group = kOneGroup ? 0 : step >> group_shift_;
+      group_words_ = load_shared(chunk_ + kChunkNibbleBytes + group * kGroupBytes + lane_index() / 4 * 16);
+      groups_[0] = Group<T>(group_words_.x);
+      groups_[1] = Group<T>(group_words_.y);
+      groups_[2] = Group<T>(group_words_.z);
+      groups_[3] = Group<T>(group_words_.w);
+    }
+    const uint32_t of_output[4] = {words.x, words.y, words.z, words.w};
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      uint32_t upper[4];
+      uint32_t lower[4];
+      groups_[2 * part].template unpack<kScaled>(of_output[2 * part], upper);
+      groups_[2 * part + 1].template unpack<kScaled>(of_output[2 * part + 1], lower);
+      operands[part][0] = {upper[0], lower[0], upper[1], lower[1]};
+      operands[part][1] = {upper[2], lower[2], upper[3], lower[3]};
+    }
+  }
+
+  /// The scale of the lane's output number `index` in the step last read.
+  __device__ __forceinline__ float scale(int index) const {
+    const uint32_t words[4] = {group_words_.x, group_words_.y, group_words_.z, group_words_.w};
+    return __low2float(bits_as<half2>(words[index]));
+  }
+
+ private:
+  uint32_t chunk_;
+  int group_shift_;
+  uint4 group_words_;
+  Group<T> groups_[4];
+};
+
+/// A warp starts copying a chunk to shared memory.
+__device__ __forceinline__ void copy_chunk_async(uint32_t destination, const std::byte* chunk, int chunk_bytes) {
+  const int offset = lane_index() * 16;
+#pragma unroll
+  for (int step = 0; step < kChunkSteps; ++step) {
+    copy_async(destination + step * kStepBytes + offset, chunk + step * kStepBytes + offset);
+  }
+  if (kChunkNibbleBytes + offset < chunk_bytes) {
+    copy_async(destination + kChunkNibbleBytes + offset, chunk + kChunkNibbleBytes + offset);
+  }
+}
+
+/// Calls `function` with a value of the matrix's compute type, and with whether a chunk is one group.
+template <typename Function>
+void with_quantization(const PackedMatrix& matrix, Function function) {
+  with_type(matrix.compute_type, [&](auto type) {
+    if (matrix.group_size == kChunkInputs) {
+      function(type, std::true_type{});
+    } else {
+      function(type, std::false_type{});
+    }
+  });
+}
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,46 @@
+// What the two tiled 4-bit kernels share: the list of tiles.
+#pragma once
+
+#include "cuda/linear/kernels.h"
+#include "cuda/primitives.cuh"
+
+namespace tailrace::cuda {
+
+struct Tile {
+  int first_row;
+  int first_panel;
+  int split;
+  int first_chunk;
+  int end_chunk;
+};
+
+class TileList {
+ public:
+  TileList(const Tiling& tiling, const PackedMatrix& matrix, int rows)
+      : tiling_(tiling),
+        row_tiles_(ceil_div(rows, tiling.rows)),
+        column_tiles_(ceil_div(matrix.panels(), tiling.panels)),
+        chunks_(matrix.chunks()) {}
+
+  __host__ __device__ int size() const { return row_tiles_ * column_tiles_ * tiling_.splits; }
+
+  /// Rows go in bands, so that the tiles that run together share both weights and inputs in L2.
+  __device__ Tile operator[](int index) const {
+    constexpr int kBandTiles = 16;
+    const int split = index / (row_tiles_ * column_tiles_);
+    index %= row_tiles_ * column_tiles_;
+    const int band_start = index / (kBandTiles * column_tiles_) * kBandTiles;
+    const int band_tiles = min(kBandTiles, row_tiles_ - band_start);
+    index -= band_start * column_tiles_;
+    return {(band_start + index % band_tiles) * tiling_.rows, index / band_tiles * tiling_.panels, split,
+            split * chunks_ / tiling_.splits, (split + 1) * chunks_ / tiling_.splits};
+  }
+
+ private:
+  Tiling tiling_;
+  int row_tiles_;
+  int column_tiles_;
+  int chunks_;
+};
+
+}  // namespace tailrace::cuda

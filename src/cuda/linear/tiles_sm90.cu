@@ -1,0 +1,173 @@
+// 4-bit products by wgmma. One producer warp keeps the copy engine busy. Each consumer warp unpacks one panel into
+// registers, as the A operand, while the tensor cores work on its last step. Blocks stay resident and walk the tiles, so
+// the next tile loads while this one is stored.
+#include <algorithm>
+
+#include "cuda/hopper.cuh"
+#include "cuda/linear/dequantize.cuh"
+#include "cuda/linear/epilogue.cuh"
+#include "cuda/linear/tiles.cuh"
+#include "cuda/tune.h"
+
+namespace tailrace::cuda {
+namespace {
+
+constexpr int kMaxPanels = 8;
+constexpr int kChunkBoxes = kChunkInputs / kBoxColumns;
+
+/// Tall tiles need more registers than an even share, which only whole warpgroups can hand over.
+constexpr bool trades_registers(int rows) { return rows > 64; }
+constexpr int producer_threads(int rows) { return trades_registers(rows) ? kWarpgroupThreads : kWarpLanes; }
+
+struct Arguments {
+  CUtensorMap input;
+  PackedMatrix matrix;
+  Destination destination;
+  TileList tiles;
+  int rows;
+  int tile_panels;
+  int stages;
+};
+
+/// Shared memory holds every stage's input, then every stage's weights, then the barriers.
+template <int kRows>
+struct Stages {
+  static constexpr int kBoxBytes = kRows * kBoxColumns * 2;
+  static constexpr int kInputBytes = kChunkBoxes * kBoxBytes;
+
+  uint32_t base;
+  int count;
+  int weight_bytes;
+
+  __device__ uint32_t input(int stage) const { return base + stage * kInputBytes; }
+  __device__ uint32_t weights(int stage) const { return input(count) + stage * weight_bytes; }
+  __device__ uint32_t barriers() const { return weights(count); }
+};
+
+template <int kRows>
+__device__ void produce(const Arguments& arguments, const Stages<kRows>& stages, StageRing ring) {
+  const PackedMatrix& matrix = arguments.matrix;
+  const int lane = lane_index();
+  const auto fetch_weights = [&](const StageRing& at, const Tile& tile, int chunk) {
+    if (lane == 0) at.expect(stages.kInputBytes + stages.weight_bytes);
+    __syncwarp();
+    if (lane >= arguments.tile_panels) return;
+    // A warp past the last panel repeats it, and stores nothing.
+    const int panel = min(tile.first_panel + lane, matrix.panels() - 1);
+    copy_bulk(stages.weights(at.stage()) + lane * matrix.chunk_bytes(), matrix.chunk(panel, chunk), matrix.chunk_bytes(),
+              at.full_barrier());
+  };
+
+  const Tile first = arguments.tiles[blockIdx.x];
+  int fetched_early = min(stages.count, first.end_chunk - first.first_chunk);
+  StageRing early = ring;
+  for (int index = 0; index < fetched_early; ++index, early.advance()) {
+    fetch_weights(early, first, first.first_chunk + index);
+  }
+  if (lane == 0) prefetch_map(arguments.input);
+  wait_for_inputs();
+
+  for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
+    const Tile tile = arguments.tiles[index];
+    for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
+      if (fetched_early > 0) {
+        --fetched_early;
+      } else {
+        ring.wait_until_empty();
+        fetch_weights(ring, tile, chunk);
+      }
+      if (lane < kChunkBoxes) {
+        copy_box(stages.input(ring.stage()) + lane * stages.kBoxBytes, arguments.input,
+                 chunk * kChunkInputs + lane * kBoxColumns, tile.first_row, ring.full_barrier());
+      }
+    }
+  }
+}
+
+template <typename T, int kRows, bool kOneGroup>
+__device__ void consume(const Arguments& arguments, const Stages<kRows>& stages, StageRing ring, int warp) {
+  const PackedMatrix& matrix = arguments.matrix;
+  wait_for_inputs();
+  for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
+    const Tile tile = arguments.tiles[index];
+    PanelSums<kRows> sums = {};
+    pin(sums);
+    int previous_stage = -1;
+    for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
+      ring.wait_until_full();
+      ChunkReader<T, kOneGroup> reader(stages.weights(ring.stage()) + warp * matrix.chunk_bytes(), matrix.group_shift());
+      const uint64_t input = describe_operand(stages.input(ring.stage()));
+#pragma unroll
+      for (int step = 0; step < kChunkSteps; ++step) {
+        StepOperands weights;
+        reader.template read<true>(step, weights);
+        pin(weights);
+        begin_products();
+#pragma unroll
+        for (int half_step = 0; half_step < 2; ++half_step) {
+          const int column = step * kStepInputs + half_step * 16;
+          const int offset = column / kBoxColumns * stages.kBoxBytes + column % kBoxColumns * 2;
+          multiply_add_async<T>(sums[0], weights[0][half_step], input + offset / 16);
+          multiply_add_async<T>(sums[1], weights[1][half_step], input + offset / 16);
+        }
+        commit_products();
+        wait_for_products<1>();
+        if (step == 0 && previous_stage >= 0) ring.release(previous_stage);
+      }
+      previous_stage = ring.stage();
+    }
+    wait_for_products<0>();
+    pin(sums);
+    ring.release(previous_stage);
+    store_panel<T, kRows>(arguments.destination, tile.split * arguments.rows + tile.first_row,
+                          min(kRows, arguments.rows - tile.first_row), tile.first_panel + warp, sums);
+  }
+}
+
+template <typename T, int kRows, bool kOneGroup>
+__global__ void __launch_bounds__(kMaxPanels* kWarpLanes + producer_threads(kRows), kRows <= 32 ? 2 : 1)
+    tiles_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) std::byte shared[];
+  const Stages<kRows> stages{shared_address(shared), arguments.stages,
+                             arguments.tile_panels * arguments.matrix.chunk_bytes()};
+  const StageRing ring(stages.barriers(), stages.count);
+  const int warp = warp_index();
+  let_next_kernel_start();
+  if (threadIdx.x == 0) ring.initialize(arguments.tile_panels);
+  __syncthreads();
+
+  if (warp >= arguments.tile_panels) {
+    if constexpr (trades_registers(kRows)) give_up_registers<40>();
+    if (warp == arguments.tile_panels) produce(arguments, stages, ring);
+  } else {
+    if constexpr (trades_registers(kRows)) take_registers<232>();
+    consume<T, kRows, kOneGroup>(arguments, stages, ring, warp);
+  }
+}
+
+}  // namespace
+
+void multiply_tiles_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const PackedMatrix& matrix,
+                         const Tiling& tiling, const Destination& destination) {
+  const CardLimits& limits = launcher.limits();
+  // Short tiles leave half of a multiprocessor for another block, or for the next kernel to start in.
+  const int sharers = tune("SHARE", tiling.rows <= 32 || (tiling.rows == 64 && tiling.panels < kMaxPanels) ? 2 : 1);
+  const int stage_bytes = tiling.stage_bytes(matrix);
+  const int stages =
+      std::min((limits.shared_bytes_each(sharers) - StageRing::kBarrierBytes) / stage_bytes, StageRing::kMaxStages);
+  const TileList tiles(tiling, matrix, input.count);
+  const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors * sharers)),
+                          tiling.panels * kWarpLanes + producer_threads(tiling.rows),
+                          stages * stage_bytes + StageRing::kBarrierBytes};
+  const CUtensorMap boxes = describer.describe_boxes(input.data, input.count, input.width, tiling.rows);
+  with_quantization(matrix, [&]<typename T, typename OneGroup>(T, OneGroup) {
+    const auto kernel = tiling.rows == 16   ? tiles_kernel<T, 16, OneGroup::value>
+                        : tiling.rows == 32 ? tiles_kernel<T, 32, OneGroup::value>
+                        : tiling.rows == 64 ? tiles_kernel<T, 64, OneGroup::value>
+                        : tiling.rows == 96 ? tiles_kernel<T, 96, OneGroup::value>
+                                            : tiles_kernel<T, 128, OneGroup::value>;
+    launcher.launch(kernel, shape, {boxes, matrix, destination, tiles, input.count, tiling.panels, stages});
+  });
+}
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "cuda/linear/kernels.h"
+
+namespace tailrace::cuda {
+
+/// Room for the f32 sums of a product whose inputs are split among blocks.
+inline constexpr std::size_t kSplitSumsBytes = std::size_t{64} << 20U;
+
+/// The tiling that a simple model of the card expects to be fastest. Nothing is timed, so the choice repeats.
+Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int rows);
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,88 @@
+#include "cuda/runtime.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace tailrace::cuda {
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // So that a later call is not blamed for an error that can be recovered from.
+  if (status == cudaErrorMemoryAllocation) {
+    throw OutOfMemoryError(concat("The card ran out of memory while ", action,
+                                  ". Stop other programs that use it, or lower cache_max_entry_count."));
+  }
+  throw DeviceError(
+      concat("CUDA failed while ", action, ": ", cudaGetErrorString(status), " (", cudaGetErrorName(status), ")."));
+}
+
+Buffer allocate_on_card(std::size_t bytes) {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, std::max<std::size_t>(bytes, 1)), concat("allocating ", bytes, " bytes").c_str());
+  return {static_cast<std::byte*>(memory), cudaFree};
+}
+
+Buffer allocate_pinned(std::size_t bytes) {
+  void* memory = nullptr;
+  const cudaError_t status = cudaHostAlloc(&memory, std::max<std::size_t>(bytes, 1), cudaHostAllocDefault);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    throw OutOfMemoryError(concat("The host could not pin ", bytes,
+                                  " bytes for copies to the card. Free some memory, or lower max_batch_size."));
+  }
+  check(status, "pinning host memory");
+  return {static_cast<std::byte*>(memory), cudaFreeHost};
+}
+
+OwnedStream create_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return {stream, cudaStreamDestroy};
+}
+
+OwnedEvent create_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+  return {event, cudaEventDestroy};
+}
+
+int CardLimits::shared_bytes_each(int blocks) const {
+  constexpr int kReservedByDriver = 1024;
+  return std::min(block_shared_bytes, multiprocessor_shared_bytes / blocks - kReservedByDriver);
+}
+
+void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, const void* arguments) {
+  if (!configured_kernels_.contains(kernel)) {
+    // The attribute is shared by every user of the card, so it gets the card's limit and not this path's.
+    int card = 0;
+    int most_shared_bytes = 0;
+    cudaFuncAttributes attributes{};
+    check(cudaGetDevice(&card), "finding the current card");
+    check(cudaDeviceGetAttribute(&most_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, card), "reading limits");
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               most_shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+          "raising a kernel's shared memory");
+    // Kernels can only share a multiprocessor if they agree on how it divides its memory.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+          "setting a kernel's share of L1");
+    configured_kernels_.insert(kernel);
+  }
+
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = shape.blocks;
+  config.blockDim = dim3(shape.threads);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = stream_;
+  config.attrs = &overlap;
+  config.numAttrs = limits_.hopper && overlap_next_ ? 1 : 0;
+  void* argument_list = const_cast<void*>(arguments);
+  check(cudaLaunchKernelExC(&config, kernel, &argument_list), "launching a kernel");
+  overlap_next_ = true;
+}
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <memory>
+#include <type_traits>
+#include <unordered_set>
+
+#include "device/device.h"
+
+namespace tailrace::cuda {
+
+/// Throws OutOfMemoryError or DeviceError, naming what was being done, unless `status` is success.
+void check(cudaError_t status, const char* action);
+
+/// Memory on the current card.
+Buffer allocate_on_card(std::size_t bytes);
+Buffer allocate_pinned(std::size_t bytes);
+
+using OwnedStream = std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)>;
+using OwnedEvent = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
+OwnedStream create_stream();
+OwnedEvent create_event();
+
+/// What kernels may count on, under the chosen kernel path.
+struct CardLimits {
+  int multiprocessors = 0;
+  int block_shared_bytes = 0;
+  int multiprocessor_shared_bytes = 0;
+  /// The sm90 path: wgmma, bulk copies and dependent launch.
+  bool hopper = false;
+
+  /// The shared memory that each of `blocks` blocks can have if they are to share a multiprocessor.
+  int shared_bytes_each(int blocks) const;
+};
+
+struct LaunchShape {
+  dim3 blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+/// Launches kernels on a stream. On Hopper each may start while the one before it still runs, so every kernel must call
+/// `wait_for_inputs` before it writes anything, or reads what an earlier kernel wrote.
+class Launcher {
+ public:
+  Launcher(cudaStream_t stream, const CardLimits& limits) : stream_(stream), limits_(limits) {}
+
+  cudaStream_t stream() const { return stream_; }
+  const CardLimits& limits() const { return limits_; }
+
+  template <typename Arguments>
+  void launch(void (*kernel)(Arguments), const LaunchShape& shape, const std::type_identity_t<Arguments>& arguments) {
+    launch_untyped(reinterpret_cast<const void*>(kernel), shape, &arguments);
+  }
+
+  /// The next kernel starts only when all earlier work is complete, so it and those after it may read that work's
+  /// results without waiting.
+  void separate() { overlap_next_ = false; }
+
+ private:
+  void launch_untyped(const void* kernel, const LaunchShape& shape, const void* arguments);
+
+  cudaStream_t stream_;
+  CardLimits limits_;
+  bool overlap_next_ = false;
+  std::unordered_set<const void*> configured_kernels_;
+};
+
+/// Deals out the parts of one allocation. Run once with no memory, it only adds up their size.
+class Carver {
+ public:
+  explicit Carver(std::byte* memory = nullptr) : memory_(memory) {}
+
+  template <typename Element>
+  Element* take(std::size_t count) {
+    std::byte* part = memory_ == nullptr ? nullptr : memory_ + bytes_;
+    bytes_ += round_up(count * sizeof(Element), kAlignment);
+    return reinterpret_cast<Element*>(part);
+  }
+
+  std::size_t bytes() const { return bytes_; }
+
+ private:
+  static constexpr std::size_t kAlignment = 256;
+
+  std::byte* memory_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,79 @@
+#include <cuda_runtime_api.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "cuda/cuda_device.h"
+#include "cuda/libraries.h"
+
+namespace tailrace::cuda {
+namespace {
+
+constexpr int kBuildMajor = CUDART_VERSION / 1000;
+constexpr int kOldestCapability = 80;
+constexpr int kHopper = 90;
+
+std::string version_text(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
+
+Card describe_card(int index, const Survey& machine) {
+  Card card;
+  card.index = index;
+  cudaDeviceProp properties{};
+  if (const cudaError_t status = cudaGetDeviceProperties(&properties, index); status != cudaSuccess) {
+    card.problem = concat("Its properties cannot be read: ", cudaGetErrorString(status), ". Check it with nvidia-smi.");
+    return card;
+  }
+  card.name = properties.name;
+  card.compute_capability = properties.major * 10 + properties.minor;
+  card.total_bytes = properties.totalGlobalMem;
+  if (card.compute_capability < kOldestCapability) {
+    card.problem = concat("Its compute capability is ", properties.major, ".", properties.minor,
+                          ", and the kernels need 8.0 (Ampere) or later. Use another card, or device='cpu'.");
+    return card;
+  }
+  if (card.compute_capability == kHopper) card.kernel_paths.emplace_back("sm90");
+  card.kernel_paths.emplace_back("sm80");
+  if (machine.cublas_path.empty()) {
+    card.problem = concat("cuBLASLt was not found. Install Tailrace with the extra cuda", kBuildMajor,
+                          ", or put the folder of libcublasLt.so.", kBuildMajor, " in LD_LIBRARY_PATH.");
+  }
+  return card;
+}
+
+}  // namespace
+
+Survey survey(const std::vector<std::string>& library_folders) {
+  Survey found;
+  found.build_version = version_text(CUDART_VERSION);
+  found.driver_needed = kBuildMajor >= 13 ? "580" : "525";
+  int driver_version = 0;
+  if (cudaDriverGetVersion(&driver_version) != cudaSuccess || driver_version == 0) {
+    if (access("/dev/nvidiactl", F_OK) == 0) {
+      found.problem =
+          "The machine has an NVIDIA card, but the driver's libcuda.so.1 cannot be opened. Install the driver's "
+          "libraries; in a container, start it with --gpus all.";
+    }
+    return found;
+  }
+  found.driver_version = version_text(driver_version);
+  if (driver_version / 1000 < kBuildMajor) {
+    found.problem = concat("The driver supports CUDA ", found.driver_version, ", but this build uses CUDA ",
+                           found.build_version, ", which needs driver ", found.driver_needed,
+                           " or later. Update the driver, or set TAILRACE_CUDA to an older toolkit (12.1 or later) and "
+                           "install again.");
+    return found;
+  }
+
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    if (status == cudaErrorNoDevice) return found;
+    found.problem = concat("CUDA could not start: ", cudaGetErrorString(status), " (", cudaGetErrorName(status),
+                           "). Check the driver with nvidia-smi. A process that forked after using CUDA cannot use it.");
+    return found;
+  }
+  found.cublas_path = find_cublas(library_folders);
+  for (int index = 0; index < count; ++index) found.cards.push_back(describe_card(index, found));
+  return found;
+}
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/weights/packed.h"
+
+namespace tailrace::cuda {
+
+/// Consecutive rows of a stored tensor, copied to the card as they are.
+struct StagedRows {
+  const std::byte* data = nullptr;
+  DType type = DType::f32;
+  int first = 0;
+  int count = 0;
+  /// Elements in a row.
+  int width = 0;
+};
+
+/// Outputs [first_stored, first_stored + count) of a stored matrix, which stand from `first_stacked` on in `matrix`.
+struct Placement {
+  PackedMatrix matrix;
+  int first_stored = 0;
+  int first_stacked = 0;
+  int count = 0;
+};
+
+/// Moves what `staged` holds of `placement` into the packed layout.
+using Repack = void (*)(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+
+void repack_dense(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+void repack_bias(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+/// `staged` holds whole steps.
+void repack_awq_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+void repack_awq_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+void repack_awq_scales(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+
+/// `staged` has rows of one element, and `vector` is the whole destination.
+void widen_vector(const StagedRows& staged, float* vector, cudaStream_t stream);
+
+}  // namespace tailrace::cuda

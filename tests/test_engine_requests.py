@@ -179,6 +179,13 @@ def test_bad_settings_are_refused(folder, settings, error, pattern):
         pass
 
 
+def test_a_session_beyond_the_models_limit_is_a_warning(folder):
+    with open_engine(folder, session_len=4096, cache_max_entry_count=65) as engine:
+        assert engine.info.warnings == []
+    with open_engine(folder, session_len=4097, cache_max_entry_count=65) as engine:
+        assert re.search("4097.*4096", engine.info.warnings[0])
+
+
 def test_what_the_progress_callback_raises_ends_the_load(folder, device):
     def interrupt(bytes_read, bytes_in_all):
         assert 0 <= bytes_read <= bytes_in_all

@@ -8,7 +8,7 @@ tailrace_configure(_core)
 target_link_libraries(_core PRIVATE tailrace_engine)
 # Export the entry point alone, so that our static CUDA runtime never mixes with PyTorch's.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  target_link_options(_core PRIVATE "LINKER:--exclude-libs,ALL")
+  target_link_options(_core PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION tailrace)

@@ -20,6 +20,7 @@ class StageRing {
 
   /// One thread calls this, and the block then synchronises.
   __device__ void initialize(int consumer_warps) const {
+#pragma unroll 1
     for (int stage = 0; stage < stages_; ++stage) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(full_barrier(stage)));
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(empty_barrier(stage)), "r"(consumer_warps));

@@ -74,6 +74,10 @@ Engine::Engine(const Model& model, ChosenDevice chosen, const EngineOptions& opt
   resident_->runner = std::make_unique<StepRunner>(device, decoder, capacity, limits.pages);
 
   if (!plan.notice.empty()) chosen.notices.push_back(plan.notice);
+  if (plan.session_len > model.context_limit) {
+    chosen.warnings.push_back(concat("session_len is ", plan.session_len, ", but the model was made for ",
+                                     model.context_limit, " tokens at most. Answers beyond that may be poor."));
+  }
   info_ = {.family = model.family,
            .model_format = model.format,
            .dtype = std::string(name_of(model.decoder.compute_type)),

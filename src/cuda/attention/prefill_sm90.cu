@@ -143,9 +143,9 @@ __device__ void consume(const PrefillTile<T, kHeadSize>& tile, std::byte* shared
     ring.release(key_stage);
     weigh(0);
     pack_weights();
+    int value_stage = take_stage();
 
     for (int first_key = kRunKeys; first_key < pages * kPageTokens; first_key += kRunKeys) {
-      const int value_stage = take_stage();
       key_stage = take_stage();
       turns.take();
       start_scores(key_stage);
@@ -155,15 +155,18 @@ __device__ void consume(const PrefillTile<T, kHeadSize>& tile, std::byte* shared
       ring.release(key_stage);
       weigh(first_key);
       pin(scores);
+      // Waiting here also keeps the assembler from moving the wait for the values ahead of the softmax.
+      const int next_value_stage = take_stage();
       wait_for_products<0>();
       pin(running.output);
       pin(weights);
       ring.release(value_stage);
+      value_stage = next_value_stage;
       running.rescale_output();
       pack_weights();
     }
 
-    start_values(take_stage());
+    start_values(value_stage);
     wait_for_products<0>();
     pin(running.output);
     turns.finish();

@@ -61,6 +61,7 @@ __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages,
   const Tile first = arguments.tiles[blockIdx.x];
   int fetched_early = min(stages.count, first.end_chunk - first.first_chunk);
   StageRing early = ring;
+#pragma unroll 1
   for (int index = 0; index < fetched_early; ++index, early.advance()) {
     fetch_weights(early, first, first.first_chunk + index);
   }
@@ -69,6 +70,7 @@ __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages,
 
   for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
     const Tile tile = arguments.tiles[index];
+#pragma unroll 1
     for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
       if (fetched_early > 0) {
         --fetched_early;
@@ -93,6 +95,7 @@ __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages,
     PanelSums<kRows> sums = {};
     pin(sums);
     int previous_stage = -1;
+#pragma unroll 1
     for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
       ring.wait_until_full();
       ChunkReader<T, kOneGroup> reader(stages.weights(ring.stage()) + warp * matrix.chunk_bytes(), matrix.group_shift());

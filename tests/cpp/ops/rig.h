@@ -136,9 +136,11 @@ class OpTest : public testing::TestWithParam<Target> {
 
 std::vector<Target> all_targets();
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a class name.
 #define TAILRACE_OP_SUITE(Name)                                      \
   class Name : public OpTest {};                                     \
   INSTANTIATE_TEST_SUITE_P(, Name, testing::ValuesIn(all_targets()), \
                            [](const auto& instance) { return instance.param.name(); })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace tailrace::ops

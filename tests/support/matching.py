@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from support.requests import last_updates, make_request
 from tailrace import _core
 from tailrace._libraries import library_folders
 
@@ -51,24 +52,10 @@ class Run:
 
 def generate(engine, prompts):
     """Runs the prompts together. Tokens are sampled, since greedy text from random weights soon repeats."""
-    requests = []
-    for seed, prompt in enumerate(prompts):
-        request = _core.Request()
-        request.prompt = prompt
-        request.max_new_tokens = DECODE_STEPS + 1
-        request.temperature = 1.0
-        request.seed = seed
-        request.output_logits = "all"
-        request.stream = False
-        requests.append(request)
-    ids = engine.submit(requests)
-    ended = {}
-    while len(ended) < len(ids):
-        updates = engine.poll(120)
-        assert updates, "the engine has stalled"
-        ended |= {update.request_id: update for update in updates}
+    fields = {"max_new_tokens": DECODE_STEPS + 1, "temperature": 1.0, "output_logits": "all"}
+    requests = [make_request(prompt, seed=seed, **fields) for seed, prompt in enumerate(prompts)]
     runs = []
-    for prompt, update in zip(prompts, map(ended.get, ids), strict=True):
+    for prompt, update in zip(prompts, last_updates(engine, engine.submit(requests)), strict=True):
         assert update.finish_reason == "length", update.error_message
         assert update.logits.shape == (len(prompt) + DECODE_STEPS, engine.info.vocab_size)
         runs.append(Run(len(prompt), prompt + update.token_ids[:-1], np.array(update.logits)))

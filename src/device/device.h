@@ -10,6 +10,7 @@
 #include "device/attention.h"
 #include "device/batch.h"
 #include "device/sampling.h"
+#include "device/vision.h"
 #include "device/weights.h"
 
 namespace tailrace {
@@ -27,9 +28,20 @@ class Fence {
   virtual void wait() = 0;
 };
 
+/// RMSNorm, or LayerNorm if it has a bias.
 struct Norm {
   std::shared_ptr<const Vector> weight;
   float epsilon = 0;
+  std::shared_ptr<const Vector> bias = nullptr;
+};
+
+enum class Activation : std::uint8_t {
+  none,
+  /// With the error function.
+  gelu,
+  gelu_tanh,
+  /// x * sigmoid(1.702 x).
+  quick_gelu,
 };
 
 struct LinearOptions {
@@ -37,6 +49,14 @@ struct LinearOptions {
   const Norm* norm = nullptr;
   /// Adds to the output, which is then f32, instead of overwriting it. Not for a gated matrix.
   bool accumulate = false;
+  /// Applied after the bias. Only for a dense matrix that is not gated, without `accumulate`.
+  Activation activation = Activation::none;
+  /// One factor an output, applied after the bias. Only for a dense matrix, with `accumulate`.
+  const Vector* output_scale = nullptr;
+  /// Empty, or rows of the activation type and the output's size, added beside the bias: an adapter's term. For a gated
+  /// matrix this goes to the gate and `up_addend` to the up projection. Not with `accumulate` or an activation.
+  Rows addend = {};
+  Rows up_addend = {};
 };
 
 /// A matrix that `linear` will be given, and the most rows that it will multiply at once.
@@ -110,8 +130,27 @@ class Device {
   /// Row i of the f32 `output` becomes row `indices[i]` of the f32 `input`. `indices` is device memory.
   virtual void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) = 0;
 
-  /// `input` is f32; `output` is f32 or has the activation type.
+  /// `input` is f32; `output` is f32, and may then be `input`, or has the activation type.
   virtual void normalize(const Rows& input, const Norm& norm, const Rows& output) = 0;
+
+  /// Applies an RMSNorm in place to `columns` columns, from `first_column` on, of rows of the activation type.
+  /// Both figures are multiples of 8.
+  virtual void normalize_columns(const Rows& rows, int first_column, int columns, const Norm& norm) = 0;
+
+  /// Fills each of the f32 `rows` with `vector`, which is as wide.
+  virtual void fill_rows(const Vector& vector, const Rows& rows) = 0;
+
+  /// Multiplies by `scale` those of `rows` whose entry in `batch_rows` names `adapter`, and sets the others to zero.
+  /// `rows` have the activation type, and `batch_rows` is device memory.
+  virtual void select_adapter_rows(const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) = 0;
+
+  /// Writes the first residual of a vision transformer: `embedding.tokens()` f32 rows for each tile.
+  /// `tiles` is device memory, and `embedding.projection` is among the StepLimits' matrices with as many rows.
+  virtual void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) = 0;
+
+  /// Unmasked attention within each run of `tokens` rows, with scores scaled by 1 / sqrt(head size). A row of `qkv`
+  /// holds `heads` query heads, then as many key heads, then value heads. On a card a head has 64 or 128 dimensions.
+  virtual void attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output) = 0;
 
   /// output = matrix * input + bias, gated if the matrix is. `output` is f32 or has the activation type.
   virtual void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) = 0;

@@ -2,17 +2,22 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tailrace import _core
+from tailrace._constraint import Constraint
 from tailrace._dispatcher import Job
-from tailrace._generation_config import EngineGenerationConfig, GenerationConfig, samples
+from tailrace._generation_config import EngineGenerationConfig, GenerationConfig, ParsedGenerationConfig, samples
 from tailrace._log import logger
 from tailrace._options import check
 from tailrace._response import FinishReason, Response
 from tailrace._tensors import join_rows, tensor_maker
+from tailrace.text.grammar import Grammar, constrains
 from tailrace.text.reply import ReplyText
 from tailrace.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from tailrace.text.token_masks import TokenMasks
 
 
 class Recipe:
@@ -35,6 +40,8 @@ class Recipe:
         self.stop_strings = [] if config.ignore_eos else [word for word in stop_words if word not in controls]
         self.include_stop = bool(config.include_stop_str_in_output)
         self.skip_special = bool(config.skip_special_tokens)
+        self.kept_ids = config.kept_ids if isinstance(config, ParsedGenerationConfig) else frozenset()
+        self.masks: TokenMasks | None = None
         self.min_tokens = int(config.min_new_tokens or 0)
         self.gives_logprobs = config.logprobs is not None
         self.logits, self.hidden_states = config.output_logits, config.output_last_hidden_state
@@ -59,12 +66,26 @@ class Recipe:
             "output_hidden_states": self.hidden_states or "none",
         }
 
+    def constrain(self, config: GenerationConfig, vocabulary: Vocabulary, engine: _core.Engine, opening: str) -> None:
+        """Compiles the config's grammar, if it has one. `opening` is as ReplyText has it."""
+        grammar = config.grammar if isinstance(config, ParsedGenerationConfig) else None
+        if grammar is None and constrains(config.response_format):
+            grammar = Grammar("response_format", vocabulary.control_ids)
+            grammar.finish(f"{grammar.plain(opening)} {grammar.answer(config.response_format)}")
+        if grammar is not None:
+            from tailrace.text.token_masks import TokenMasks
+
+            self.engine = engine
+            self.masks = TokenMasks(grammar, vocabulary, engine.info.vocab_size, self._fields["stop_token_ids"])
+
     def request(self, prompt: list[int], stream: bool) -> _core.Request:
         request = _core.Request()
         for name, value in self._fields.items():
             setattr(request, name, value)
         request.prompt = prompt
         request.stream = stream or bool(self.stop_strings)
+        if self.masks:
+            request.first_mask = self.masks.mask
         if self._draws_seed:
             request.seed = int.from_bytes(os.urandom(8), "little")
         return request
@@ -94,7 +115,9 @@ class Generation(Job[Response]):
             include_stop=recipe.include_stop,
             min_tokens=recipe.min_tokens,
             opening=opening,
+            kept_ids=recipe.kept_ids,
         )
+        self._constraint = Constraint(recipe.masks.fork(), recipe.engine) if recipe.masks else None
         self._cached_tokens = 0
         self._given = 0
         # What the caller has not yet been given.
@@ -119,13 +142,21 @@ class Generation(Job[Response]):
             for parts, rows in ((self._logits, update.logits), (self._hidden_states, update.hidden_states)):
                 if rows is not None:
                     parts.append(rows)
+        failure = update.error_code, update.error_message
         if self._reply.stopped:
             reason = "stop"
+        elif constraint := self._constraint:
+            if reason is None and ids:
+                constraint.follow(update.request_id, ids)
+            elif reason == "abort" and constraint.complete:
+                reason = "stop"
+            elif reason == "abort" and constraint.failure:
+                reason, failure = "error", constraint.failure
 
         gained = self._stream and (self._text[-1] or self._reply.token_count > self._given)
         responses = [self._take()] if gained else []
         if reason == "error":
-            responses.append(self.fail(update.error_code, update.error_message))
+            responses.append(self.fail(*failure))
         elif reason is not None:
             responses.append(self._finish(reason))
         return responses

@@ -9,6 +9,7 @@ from tailrace._options import (
     WORDS,
     Options,
     Rule,
+    instance,
     integer,
     is_number,
     list_of,
@@ -18,6 +19,7 @@ from tailrace._options import (
     optional,
     unsupported,
 )
+from tailrace.text.grammar import Grammar
 
 MAX_LOGPROBS = 1024
 
@@ -67,9 +69,9 @@ class GenerationConfig(Options):
     logprobs: int | None = option(None, integer(0, MAX_LOGPROBS))
     output_logits: Literal["generation", "all"] | None = option(None, _ROWS)
     output_last_hidden_state: Literal["generation", "all"] | None = option(None, _ROWS)
+    response_format: dict[str, Any] | None = option(None, instance(dict, "a dict with a 'type'"))
 
     n: int = unsupported(1, "way to return several replies in one Response; repeat the prompt instead")
-    response_format: dict[str, Any] | None = unsupported(None, "structured output", {"type": "text"})
     logits_processors: list[Any] | None = unsupported(None, "logits processors; logit_bias may serve", [])
     return_ppl: bool = unsupported(False, "loss in a Response; call get_ppl")
     repetition_ngram_size: int = unsupported(0, "n-gram stopping")
@@ -86,6 +88,14 @@ class EngineGenerationConfig(GenerationConfig):
 
     stop_words: list[Any] | None = option(None, list_of(TOKEN_ID))
     bad_words: list[Any] | None = option(None, list_of(TOKEN_ID))
+
+
+@dataclasses.dataclass(kw_only=True)
+class ParsedGenerationConfig(GenerationConfig):
+    """For a reply that a ReplyParser will read."""
+
+    kept_ids: frozenset[int] = frozenset()  # Special tokens that the parser must see.
+    grammar: Grammar | None = None  # Takes the place of `response_format`.
 
 
 def samples(config: GenerationConfig) -> bool:

@@ -61,6 +61,8 @@ class Runner:
         distinct = {id(config): config for config in configs}
         recipes = {key: Recipe(config, self.vocabulary, self._eos_ids, stop_words) for key, config in distinct.items()}
         opening = template._reply_opening if templated else ""
+        for key, config in distinct.items():
+            recipes[key].constrain(config, self.vocabulary, self.engine, opening)
 
         jobs, refused = [], []
         for index, encoded in enumerate(self.encoder.encode(prompts, templated, variables)):

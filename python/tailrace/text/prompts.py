@@ -6,6 +6,7 @@ from typing import Any
 from tailrace._core import InvalidArgumentError, TailraceError
 from tailrace.text.shield import BREAK
 from tailrace.text.templates import BaseChatTemplate, Message
+from tailrace.text.tools import with_decoded_calls
 from tailrace.text.vocabulary import Vocabulary
 
 Prompt = str | list[Message] | tuple[Any, ...]
@@ -68,7 +69,7 @@ def _plain(prompt: Prompt) -> str | list[Message]:
     for message in prompt:
         if not isinstance(message.get("role"), str) or not ("content" in message or "tool_calls" in message):
             raise InvalidArgumentError(f"the message {reprlib.repr(message)} needs a role and content")
-    return [message | {"content": _text_of(message.get("content"))} for message in prompt]
+    return [with_decoded_calls(message) | {"content": _text_of(message.get("content"))} for message in prompt]
 
 
 class PromptEncoder:

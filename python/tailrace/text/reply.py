@@ -23,8 +23,12 @@ class ReplyText:
         include_stop: bool = False,
         min_tokens: int = 0,
         opening: str = "",
+        kept_ids: frozenset[int] = frozenset(),
     ) -> None:
-        """`opening` is a character that belongs to the template if the reply begins with it."""
+        """`opening` is a character that belongs to the template if the reply begins with it.
+
+        `kept_ids` are never skipped.
+        """
         self.token_count = 0
         self.stopped = False
         self._vocabulary = vocabulary
@@ -33,6 +37,7 @@ class ReplyText:
         self._include_stop = include_stop
         self._min_tokens = min_tokens
         self._opening = opening
+        self._kept_ids = kept_ids
         self._unfinished = b""
         self._held = ""
         self._held_starts: list[int] = []  # Where in `_held` each token not yet counted begins.
@@ -52,7 +57,11 @@ class ReplyText:
         return self._release(len(self._held) + 1)
 
     def _decode(self, ids: Sequence[int], last: bool) -> str:
-        data = self._unfinished + self._vocabulary.to_bytes(ids, self._skip_special)
+        if self._kept_ids.isdisjoint(ids):
+            data = self._unfinished + self._vocabulary.to_bytes(ids, self._skip_special)
+        else:
+            skips = (self._skip_special and token not in self._kept_ids for token in ids)
+            data = self._unfinished + b"".join(map(self._vocabulary.to_bytes, zip(ids), skips))
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._unfinished = data[used:]
         if text and self._opening:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from tailrace._core import InvalidArgumentError
+from tailrace.text.tool_turns import TOOL_TURNS, NamedTurn
 
 Message = dict[str, Any]
 MARKERS = ("system", "eosys", "user", "eoh", "assistant", "eoa", "tool", "eotool", "separator")
@@ -28,6 +29,7 @@ class BaseChatTemplate:
     _writes_bos: ClassVar[bool] = False
     _encodes_content_apart: ClassVar[bool] = False
     _reply_opening: ClassVar[str] = ""  # A character with which the model opens a reply, and which is not part of it.
+    _tool_call_parser: ClassVar[str | None] = None
 
     def __init__(self, **fields: Any) -> None:
         """Takes the attributes above; None leaves one as the class has it."""
@@ -51,16 +53,21 @@ class BaseChatTemplate:
         return self._render(turns, sequence_start, **variables)
 
     def _render(self, messages: list[Message], sequence_start: bool, /, **variables: Any) -> str:
-        if variables.get("tools") or any(message.get("tool_calls") for message in messages):
+        messages = self._with_system(messages) if sequence_start else messages
+        last = messages[-1] if messages else {}
+        continues = last.get("role") == "assistant" and not last.get("tool_calls")
+        if self._tool_call_parser:
+            messages = TOOL_TURNS[self._tool_call_parser](messages, variables.get("tools"))
+        elif variables.get("tools") or any(message.get("tool_calls") for message in messages):
             raise InvalidArgumentError(
                 "this chat template cannot describe tools; leave them out, or choose the checkpoint's own with "
                 "ChatTemplateConfig('hf') if that can"
             )
-        messages = self._with_system(messages) if sequence_start else messages
-        continues = bool(messages) and messages[-1]["role"] == "assistant"
         parts = [] if sequence_start else [self.separator]
         for message in messages:
             opener, closer = self._markers(message)
+            if isinstance(message, NamedTurn):
+                opener = opener.replace("\n", f"{message.label}\n", 1)
             parts += [opener, message["content"], closer]
         return "".join(parts[:-1]) if continues else "".join(parts) + self._reply_marker()
 
@@ -144,6 +151,7 @@ class _InternLm2(_ChatMl):
         "English and 中文."
     )
     tool = "<|im_start|>environment\n"
+    _tool_call_parser = "internlm"
 
 
 @MODELS.register_module("glm4")
@@ -154,6 +162,7 @@ class _Glm4(BaseChatTemplate):
     stop_words = ["<|endoftext|>", "<|user|>", "<|observation|>"]  # noqa: RUF012
     _encodes_content_apart = True
     _reply_opening = "\n"
+    _tool_call_parser = "glm4"
 
     def _render(self, messages: list[Message], sequence_start: bool, /, **variables: Any) -> str:
         return "[gMASK]<sop>" * sequence_start + super()._render(messages, sequence_start, **variables)

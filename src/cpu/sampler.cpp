@@ -16,6 +16,14 @@ bool has_penalties(const SampleRow& row) {
   return row.repetition_penalty != 1 || row.presence_penalty != 0 || row.frequency_penalty != 0;
 }
 
+void ban_unmasked(std::span<float> logits, const std::uint32_t* masks, std::size_t mask) {
+  constexpr std::size_t kWordBits = 32;
+  const std::uint32_t* words = masks + mask * ceil_div(logits.size(), kWordBits);
+  for (std::size_t token = 0; token < logits.size(); ++token) {
+    if ((words[token / kWordBits] >> (token % kWordBits) & 1U) == 0) logits[token] = kBanned;
+  }
+}
+
 }  // namespace
 
 std::size_t Sampler::bytes(int vocabulary) {
@@ -52,7 +60,7 @@ void Sampler::sample(std::span<const float> logits, const Batch& batch, const Sa
 
 std::int32_t Sampler::choose(std::span<const float> logits, std::int32_t best, const Batch& batch,
                              const Sampling& sampling, const SampleRow& row) {
-  if (has_penalties(row) || row.bias_count > 0) {
+  if (has_penalties(row) || row.bias_count > 0 || row.mask >= 0) {
     adjusted_.assign(logits.begin(), logits.end());
     if (has_penalties(row)) penalize(logits, batch, row);
     for (int entry = row.first_bias; entry < row.first_bias + row.bias_count; ++entry) {
@@ -60,6 +68,7 @@ std::int32_t Sampler::choose(std::span<const float> logits, std::int32_t best, c
       // A ban holds even where a penalty overflowed to infinity.
       adjusted_[token] = bias == kBanned ? kBanned : adjusted_[token] + bias;
     }
+    if (row.mask >= 0) ban_unmasked(adjusted_, sampling.masks, row.mask);
     logits = adjusted_;
     best = static_cast<std::int32_t>(std::max_element(logits.begin(), logits.end()) - logits.begin());
     if (logits[best] == kBanned) return kAllTokensBanned;

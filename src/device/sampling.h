@@ -18,7 +18,7 @@ struct LogitBias {
 /// How to choose from one row of logits. The steps, in order:
 ///  1. The repetition penalty, once for each id in the sequence: it divides a positive logit and multiplies any other.
 ///  2. Minus the presence penalty, and the frequency penalty times the count, for each id after the prompt.
-///  3. The biases.
+///  3. The biases, and then the mask, in which a clear bit bans the token.
 ///  4. At temperature 0 or top_k 1, the largest logit wins, and of equals the lowest id. Otherwise, with
 ///     score = (logit - largest logit) / temperature:
 ///  5. Top-k keeps the k best. Top-p keeps the fewest of those whose share of their mass exceeds p. Both keep all
@@ -50,6 +50,8 @@ struct SampleRow {
   /// The count is at most kMaxTopLogprobs and at most the vocabulary.
   std::int32_t first_top = 0;
   std::int32_t top_count = 0;
+  /// A row of `Sampling::masks`, or -1.
+  std::int32_t mask = -1;
 };
 
 /// A log-probability is the model's own, before any penalty or filter.
@@ -69,6 +71,8 @@ struct Sampling {
   const LogitBias* biases = nullptr;
   TokenLogprob* chosen = nullptr;
   TokenLogprob* top_logprobs = nullptr;
+  /// [masks, ceil(vocabulary / 32)]: token t is bit t % 32 of word t / 32.
+  const std::uint32_t* masks = nullptr;
 };
 
 /// SplitMix64's finaliser.

@@ -17,12 +17,24 @@ struct Sampled {
   std::vector<TokenLogprob> top;
 };
 
+/// Returns its row. The bits past the vocabulary are set, and must not count.
+std::int32_t add_mask(std::vector<std::uint32_t>& masks, const std::vector<bool>& allowed) {
+  const std::size_t first = masks.size();
+  const std::size_t words = ceil_div(allowed.size(), std::size_t{32});
+  masks.resize(first + words, ~0U);
+  for (std::size_t token = 0; token < allowed.size(); ++token) {
+    if (!allowed[token]) masks[first + token / 32] &= ~(1U << (token % 32));
+  }
+  return static_cast<std::int32_t>(first / words);
+}
+
 /// Samples all cases in one call, and checks the slots and that the logits stay as they were.
 std::vector<Sampled> sample(Rig& rig, const std::vector<SampleCase>& cases) {
   const auto count = static_cast<int>(cases.size());
   Table table(0, static_cast<int>(cases[0].logits.size()));
   std::vector<SampleRow> rows;
   std::vector<LogitBias> biases;
+  std::vector<std::uint32_t> masks;
   int tops = 0;
   int pages = 0;
   for (const SampleCase& sample : cases) {
@@ -33,6 +45,7 @@ std::vector<Sampled> sample(Rig& rig, const std::vector<SampleCase>& cases) {
     row.first_bias = static_cast<std::int32_t>(biases.size());
     row.bias_count = static_cast<std::int32_t>(sample.biases.size());
     biases.insert(biases.end(), sample.biases.begin(), sample.biases.end());
+    if (!sample.allowed.empty()) row.mask = add_mask(masks, sample.allowed);
     row.first_top = tops;
     tops += row.top_count;
     pages += ceil_div(static_cast<int>(sample.history.size()), kPageTokens);
@@ -62,14 +75,15 @@ std::vector<Sampled> sample(Rig& rig, const std::vector<SampleCase>& cases) {
   const Tensor logits = rig.input(table, DType::f32);
   const Tensor device_rows = rig.input(rows);
   const Tensor device_biases = rig.input(biases);
+  const Tensor device_masks = rig.input(masks);
   const Tensor chosen = rig.output(std::vector<TokenLogprob>(count, {kUntouched, NAN}));
   const Tensor top = rig.output(std::vector<TokenLogprob>(tops, {kUntouched, NAN}));
   DeviceBatch uploaded = rig.upload(host);
   uploaded.batch.slot_tokens = slots.as<std::int32_t>();
   uploaded.batch.page_tokens = page_tokens.as<std::int32_t>();
-  rig.device().sample(
-      logits.rows, uploaded.batch,
-      {device_rows.as<SampleRow>(), device_biases.as<LogitBias>(), chosen.as<TokenLogprob>(), top.as<TokenLogprob>()});
+  rig.device().sample(logits.rows, uploaded.batch,
+                      {device_rows.as<SampleRow>(), device_biases.as<LogitBias>(), chosen.as<TokenLogprob>(),
+                       top.as<TokenLogprob>(), device_masks.as<std::uint32_t>()});
 
   const std::vector<TokenLogprob> all_top = rig.read_as<TokenLogprob>(top);
   std::vector<Sampled> results;
@@ -112,7 +126,7 @@ std::string describe(const SampleCase& sample) {
   return concat("temperature ", row.temperature, ", top_k ", row.top_k, ", top_p ", row.top_p, ", min_p ", row.min_p,
                 ", penalties ", row.repetition_penalty, '/', row.presence_penalty, '/', row.frequency_penalty,
                 ", length ", sample.history.size(), ", prompt ", row.prompt_length, ", biases ", sample.biases.size(),
-                ", forced ", row.forced_token, ", top_count ", row.top_count);
+                ", mask ", !sample.allowed.empty(), ", forced ", row.forced_token, ", top_count ", row.top_count);
 }
 
 void check_sample(Rig& rig, const std::vector<SampleCase>& cases) {
@@ -189,6 +203,22 @@ TEST_P(Sample, FollowsEveryRule) {
     Random random(vocabulary);
     std::vector<SampleCase> cases(rows);
     for (SampleCase& sample : cases) sample = random_case(random, vocabulary);
+    check_sample(rig(), cases);
+  }
+}
+
+TEST_P(Sample, KeepsToTheMask) {
+  for (const auto& [vocabulary, rows] : {std::pair{7, 300}, {64, 300}, {1001, 300}, {92553, 24}}) {
+    Random random(vocabulary);
+    std::vector<SampleCase> cases(rows);
+    for (SampleCase& sample : cases) {
+      sample = random_case(random, vocabulary);
+      // No mask, or one that allows this many tokens in a thousand. The sparsest leave fewer than top-k, or none.
+      const int share = random.pick({-1, 0, 2, 100, 500, 990, 1000});
+      if (share < 0) continue;
+      for (int token = 0; token < vocabulary; ++token) sample.allowed.push_back(random.below(1000) < share);
+      if (random.below(3) == 0) sample.allowed[random.pick({0, vocabulary / 2, vocabulary - 1})] = true;
+    }
     check_sample(rig(), cases);
   }
 }

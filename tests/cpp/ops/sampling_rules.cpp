@@ -24,6 +24,9 @@ std::vector<double> adjusted_logits(const SampleCase& sample) {
     if (count > 0) logit -= row.presence_penalty + static_cast<double>(row.frequency_penalty) * count;
   }
   for (const LogitBias& bias : sample.biases) logits[bias.token] += bias.bias;
+  for (std::size_t token = 0; token < sample.allowed.size(); ++token) {
+    if (!sample.allowed[token]) logits[token] = kDropped;
+  }
   return logits;
 }
 

@@ -14,6 +14,8 @@ struct SampleCase {
   std::vector<float> logits;
   std::vector<std::int32_t> history;
   std::vector<LogitBias> biases;
+  /// Empty, or whether the mask allows each token.
+  std::vector<bool> allowed = {};
 };
 
 /// Each token's probability of being chosen.

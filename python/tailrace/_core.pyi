@@ -49,6 +49,18 @@ class EngineOptions:
     cache_max_entry_count: float  # Under 1, a share of free memory; from 1 up, a count of pages.
     enable_prefix_caching: bool
     library_folders: list[str]
+    language_model_only: bool  # Loads neither the tower nor what serves image rows alone.
+    max_tile_batch: int  # The most tiles that the tower encodes in one step. 0: chosen for the device.
+    tile_cache_size: int  # The encoded tiles kept on the device. 0: chosen for the device.
+
+class Picture:
+    """8-bit RGB pixels, already resized and padded to a whole number of tiles each way."""
+
+    def __init__(self, pixels: NDArray[np.uint8]) -> None:
+        """Copies and hashes [height, width, 3] without the GIL. Any number of requests may then share it."""
+
+    width: int
+    height: int
 
 class Request:
     """Integers may have any size: a seed wraps, a limit saturates, and any other misfit fails the request."""
@@ -77,6 +89,13 @@ class Request:
     def add_embeddings(self, first_token: int, rows: NDArray[np.float32]) -> None:
         """`rows` stand in for the embeddings of the prompt's tokens from `first_token` on."""
 
+    def add_image(self, first_token: int, picture: Picture) -> None:
+        """Its `VisionInfo.image_rows` rows stand in for the prompt's tokens from `first_token` on, of any valid ids.
+
+        XComposer's 4KHD and 2.5 take the padded picture whole; the engine adds the global view and the separators.
+        Elsewhere the rows are the tiles', row by row, so a thumbnail or a tile between text is a picture of its own.
+        """
+
 class Update:
     """What a request has gained since its last update."""
 
@@ -92,8 +111,24 @@ class Update:
     error_code: str  # invalid_request, context_length_exceeded, internal_error or engine_unavailable.
     error_message: str
 
+class VisionInfo:
+    dtype: str  # The tower's.
+    tile_size: int  # Pixels a side.
+    tile_rows: int  # The prompt's tokens that one tile fills.
+    # InternVL2's config, with 1, 1 and False where it does not tile. Other families leave them at 0, 0 and False.
+    min_dynamic_patch: int
+    max_dynamic_patch: int
+    use_thumbnail: bool
+    max_picture_tiles: int  # A larger picture fails its request. 0: only the session limits it.
+    max_tile_batch: int
+    tile_cache_size: int
+    def image_rows(self, columns: int, rows: int) -> int:
+        """The prompt's tokens that a picture of so many tiles across and down fills."""
+
 class EngineInfo:
-    family: str  # llama, qwen2, internlm2 or glm4.
+    family: str  # llama, qwen2, internlm2, glm4, xcomposer2, internvl2 or smolvlm.
+    variant: str  # Of xcomposer2: vl, 4khd or 2.5. Of internvl2: its decoder's family. Otherwise empty.
+    vision: VisionInfo | None  # None for a text model, and under `language_model_only`.
     model_format: str  # hf or awq.
     dtype: str
     device: str
@@ -115,6 +150,8 @@ class EngineStats:
     pages: int
     steps: int
     preemptions: int
+    tiles_encoded: int  # Passes through the tower, global views included.
+    tiles_reused: int  # Tiles that a request found encoded. Those within its cached pages count as neither.
     fault: str  # Empty while the device is healthy.
 
 class Engine:

@@ -127,7 +127,8 @@ class Device {
   /// `table` is dense, with one output a token, and may serve as the head too.
   virtual void embed(const Matrix& table, const Batch& batch, const Rows& residual) = 0;
 
-  /// Row i of the f32 `output` becomes row `indices[i]` of the f32 `input`. `indices` is device memory.
+  /// Row i of `output`, which is f32 or has the activation type, becomes row `indices[i]` of the f32 `input`.
+  /// `indices` is device memory.
   virtual void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) = 0;
 
   /// `input` is f32; `output` is f32, and may then be `input`, or has the activation type.

@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
@@ -87,6 +88,7 @@ void bind_options(nb::module_& module) {
       .def_rw("rope_scaling_factor", &EngineOptions::rope_scaling_factor)
       .def_rw("cache_max_entry_count", &EngineOptions::cache_max_entry_count)
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
+      .def_rw("language_model_only", &EngineOptions::language_model_only)
       .def_prop_rw(
           "library_folders", [](const EngineOptions& self) { return to_texts(self.library_folders); },
           [](EngineOptions& self, const Paths& folders) {
@@ -101,11 +103,38 @@ void bind_options(nb::module_& module) {
   def_integer(type, "session_len", &EngineOptions::session_len);
   def_integer(type, "max_batch_size", &EngineOptions::max_batch_size);
   def_integer(type, "max_prefill_token_num", &EngineOptions::max_prefill_token_num);
+  def_integer(type, "max_tile_batch", &EngineOptions::max_tile_batch);
+  def_integer(type, "tile_cache_size", &EngineOptions::tile_cache_size);
+}
+
+std::int64_t image_rows(const VisionInfo& vision, int columns, int rows) {
+  const TileGrid grid{columns, rows};
+  if (columns < 1 || rows < 1 || grid.tiles() > kMaxSessionLength) {
+    throw InvalidArgumentError(
+        concat("An image has ", columns, " x ", rows, " tiles. Give it from 1 to ", kMaxSessionLength, "."));
+  }
+  return vision.layout.rows(grid);
+}
+
+void bind_vision_info(nb::module_& module) {
+  nb::class_<VisionInfo>(module, "VisionInfo")
+      .def_ro("dtype", &VisionInfo::dtype)
+      .def_prop_ro("tile_size", [](const VisionInfo& self) { return self.layout.tile_size; })
+      .def_prop_ro("tile_rows", [](const VisionInfo& self) { return self.layout.tile_rows(); })
+      .def_prop_ro("min_dynamic_patch", [](const VisionInfo& self) { return self.tiling.min_tiles; })
+      .def_prop_ro("max_dynamic_patch", [](const VisionInfo& self) { return self.tiling.max_tiles; })
+      .def_prop_ro("use_thumbnail", [](const VisionInfo& self) { return self.tiling.thumbnail; })
+      .def_prop_ro("max_picture_tiles", [](const VisionInfo& self) { return self.limits.picture_area; })
+      .def_prop_ro("max_tile_batch", [](const VisionInfo& self) { return self.limits.batch; })
+      .def_prop_ro("tile_cache_size", [](const VisionInfo& self) { return self.limits.slots; })
+      .def("image_rows", image_rows, nb::arg("columns"), nb::arg("rows"));
 }
 
 void bind_reports(nb::module_& module) {
   nb::class_<EngineInfo> info(module, "EngineInfo");
   info.def_ro("family", &EngineInfo::family)
+      .def_ro("variant", &EngineInfo::variant)
+      .def_ro("vision", &EngineInfo::vision)
       .def_ro("model_format", &EngineInfo::model_format)
       .def_ro("dtype", &EngineInfo::dtype)
       .def_ro("vocab_size", &EngineInfo::vocab_size)
@@ -126,7 +155,9 @@ void bind_reports(nb::module_& module) {
       .def_ro("pages_cached", &EngineStats::pages_cached)
       .def_ro("pages", &EngineStats::pages)
       .def_ro("steps", &EngineStats::steps)
-      .def_ro("preemptions", &EngineStats::preemptions);
+      .def_ro("preemptions", &EngineStats::preemptions)
+      .def_ro("tiles_encoded", &EngineStats::tiles_encoded)
+      .def_ro("tiles_reused", &EngineStats::tiles_reused);
   def_text(stats, "fault", &EngineStats::fault);
 }
 
@@ -198,6 +229,7 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_hardware(module);
   bind_options(module);
+  bind_vision_info(module);
   bind_reports(module);
   bind_requests(module);
   bind_engine(module);

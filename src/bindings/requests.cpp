@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "bindings/conversions.h"
+#include "bindings/gil.h"
 
 namespace tailrace::bindings {
 namespace {
@@ -78,6 +79,30 @@ void add_embeddings(Request& request, nb::handle first_token,
        .values = std::make_shared<const std::vector<float>>(rows.data(), rows.data() + rows.size())});
 }
 
+/// Python's handle. A request's share of the pixels can be dropped on the engine's thread, without the GIL.
+struct SharedPicture {
+  std::shared_ptr<const Picture> picture;
+};
+
+void copy_picture(SharedPicture* self,
+                  const nb::ndarray<const std::uint8_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>& pixels) {
+  const int width = narrow(nb::int_(pixels.shape(1))).value;
+  const int height = narrow(nb::int_(pixels.shape(0))).value;
+  const GilRelease released;
+  new (self) SharedPicture{std::make_shared<const Picture>(std::span(pixels.data(), pixels.size()), width, height)};
+}
+
+void bind_picture(nb::module_& module) {
+  nb::class_<SharedPicture>(module, "Picture")
+      .def("__init__", copy_picture, nb::arg("pixels"))
+      .def_prop_ro("width", [](const SharedPicture& self) { return self.picture->width(); })
+      .def_prop_ro("height", [](const SharedPicture& self) { return self.picture->height(); });
+}
+
+void add_image(Request& request, nb::handle first_token, const SharedPicture& shared) {
+  request.images.push_back({exact_integer(request, "first_token", first_token), shared.picture});
+}
+
 void bind_request(nb::module_& module) {
   nb::class_<Request> type(module, "Request");
   type.def(nb::init<>())
@@ -99,7 +124,8 @@ void bind_request(nb::module_& module) {
           [](Request& self, nb::handle count) { self.logprobs = exact_integer(self, "logprobs", count); })
       .def_prop_rw(
           "logit_bias", [](const Request& self) { return self.logit_bias; }, set_logit_bias)
-      .def("add_embeddings", add_embeddings, nb::arg("first_token"), nb::arg("rows"));
+      .def("add_embeddings", add_embeddings, nb::arg("first_token"), nb::arg("rows"))
+      .def("add_image", add_image, nb::arg("first_token"), nb::arg("picture"));
   def_limit(type, "max_new_tokens", &Request::max_new_tokens);
   def_limit(type, "min_new_tokens", &Request::min_new_tokens);
   def_limit(type, "top_k", &Request::top_k);
@@ -150,6 +176,7 @@ void bind_update(nb::module_& module) {
 }  // namespace
 
 void bind_requests(nb::module_& module) {
+  bind_picture(module);
   bind_request(module);
   bind_update(module);
 }

@@ -12,7 +12,7 @@ struct ShapedUpdate : Update {
   int width = 0;
 };
 
-/// Adds the classes Request and Update.
+/// Adds the classes Picture, Request and Update.
 void bind_requests(nanobind::module_& module);
 
 }  // namespace tailrace::bindings

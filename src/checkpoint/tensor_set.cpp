@@ -57,6 +57,10 @@ void TensorSet::ignore_ending_with(const std::string& suffix) {
   for (auto& [name, entry] : entries_) entry.taken = entry.taken || name.ends_with(suffix);
 }
 
+void TensorSet::ignore_containing(const std::string& part) {
+  for (auto& [name, entry] : entries_) entry.taken = entry.taken || name.find(part) != std::string::npos;
+}
+
 void TensorSet::reject_leftovers(const std::string& model) const {
   const auto is_left = [](const auto& item) { return !item.second.taken; };
   const auto first = std::find_if(entries_.begin(), entries_.end(), is_left);

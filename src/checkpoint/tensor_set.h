@@ -39,6 +39,8 @@ class TensorSet {
   const StoredTensor& take_floats(const std::string& name, const std::vector<Extent>& extents);
   /// For buffers that a checkpoint may hold but that are not weights.
   void ignore_ending_with(const std::string& suffix);
+  /// For weights that go unused.
+  void ignore_containing(const std::string& part);
 
   /// Throws CheckpointError if a tensor was neither taken nor ignored. `model` is, say, "2-layer llama".
   void reject_leftovers(const std::string& model) const;

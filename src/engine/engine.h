@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,8 +20,17 @@
 
 namespace tailrace {
 
+struct VisionInfo {
+  std::string dtype;
+  ImageLayout layout;
+  TilingSettings tiling;
+  TileLimits limits;
+};
+
 struct EngineInfo {
   std::string family;
+  std::string variant;
+  std::optional<VisionInfo> vision;
   std::string model_format;
   std::string dtype;
   std::string device;

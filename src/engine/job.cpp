@@ -41,23 +41,29 @@ std::vector<LogitBias> merged_biases(const Request& request, std::span<const std
   return biases;
 }
 
-void append_number(std::string& text, auto number) { text.append(reinterpret_cast<char*>(&number), sizeof number); }
-
 std::vector<std::string> page_contexts(const Request& request, float rope_log2_stretch) {
   // Every later page follows from the first, so the request's own traits need go only there.
   std::vector<std::string> contexts(1);
-  append_number(contexts.front(), rope_log2_stretch);
-  append_number(contexts.front(), request.cache_salt.size());
+  append_bytes(contexts.front(), rope_log2_stretch);
+  append_bytes(contexts.front(), request.cache_salt.size());
   contexts.front() += request.cache_salt;
+  const auto context_at = [&](int position) -> std::string& {
+    const std::size_t page = position / kPageTokens;
+    contexts.resize(std::max(contexts.size(), page + 1));
+    return contexts[page];
+  };
+  for (const ImageSpan& image : request.images) {
+    // Negative, unlike an embedding's position. The image's later pages follow from this one.
+    append_bytes(context_at(image.first_token), -1 - image.first_token);
+    context_at(image.first_token) += image.picture->fingerprint();
+  }
   for (const EmbeddingSpan& span : request.embeddings) {
     const std::size_t row_bytes = span.width * sizeof(float);
     for (int row = 0; row < span.rows; ++row) {
       const int position = span.first_token + row;
-      const std::size_t page = position / kPageTokens;
-      contexts.resize(std::max(contexts.size(), page + 1));
       const std::string_view bytes(reinterpret_cast<const char*>(span.values->data()) + row * row_bytes, row_bytes);
-      append_number(contexts[page], position);
-      append_number(contexts[page], std::hash<std::string_view>()(bytes));
+      append_bytes(context_at(position), position);
+      append_bytes(context_at(position), std::hash<std::string_view>()(bytes));
     }
   }
   return contexts;
@@ -77,10 +83,30 @@ Job::Job(RequestId id, Request request, const RequestContext& context)
                .prompt_outputs = request_.prompt_logprobs || request_.output_logits == OutputRows::all ||
                                  request_.output_hidden_states == OutputRows::all,
                .page_contexts = page_contexts(request_, rope_log2_stretch_)};
+  for (const ImageSpan& image : request_.images) add_image(image, context.images.value());
   drawing_row_ = drawing_row(request_, context.vocabulary);
   biases_ = merged_biases(request_, {});
   if (request_.min_new_tokens > 0) early_biases_ = merged_biases(request_, request_.stop_token_ids);
   std::ranges::sort(request_.stop_token_ids);
+}
+
+void Job::add_image(const ImageSpan& image, const ImageLayout& layout) {
+  const Picture& picture = *image.picture;
+  const TileGrid grid = layout.grid_of(picture.width(), picture.height());
+  const auto first_tile = static_cast<int>(tiles_.size());
+  sequence_.image_rows.resize(prompt_length(), -1);
+  layout.arrange(grid, first_tile, std::span(sequence_.image_rows).subspan(image.first_token, layout.rows(grid)));
+
+  const auto add_tile = [&](const PictureTile& tile, int area) {
+    std::string key = picture.fingerprint();
+    append_bytes(key, tiles_.size() - first_tile);
+    sequence_.tiles.push_back({key + request_.cache_salt, area});
+    tiles_.push_back(tile);
+  };
+  for (int top = 0; top < picture.height(); top += layout.tile_size) {
+    for (int left = 0; left < picture.width(); left += layout.tile_size) add_tile({&picture, left, top}, 1);
+  }
+  if (layout.adds_global_tile(grid)) add_tile({.picture = &picture, .global = true}, grid.columns * grid.rows);
 }
 
 SampleRow Job::sample_row(int position) const {

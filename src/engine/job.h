@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "device/sampling.h"
+#include "engine/image_encoder.h"
 #include "engine/request.h"
 #include "engine/scheduler.h"
 #include "engine/validation.h"
@@ -20,6 +21,8 @@ class Job {
   RequestId id() const { return update_.request_id; }
   const Request& request() const { return request_; }
   float rope_log2_stretch() const { return rope_log2_stretch_; }
+  /// Indexed as the sequence's are.
+  const PictureTile& tile(int index) const { return tiles_[index]; }
   /// Call it once.
   SequenceSpec take_sequence() { return std::move(sequence_); }
 
@@ -42,6 +45,7 @@ class Job {
   int prompt_length() const { return static_cast<int>(request_.prompt.size()); }
   /// How many tokens are drawn before this position's; negative if it draws none.
   int draw_at(int position) const { return max_new_tokens_ == 0 ? -1 : position - (prompt_length() - 1); }
+  void add_image(const ImageSpan& image, const ImageLayout& layout);
   void fail(int position, std::int32_t failure);
 
   Request request_;
@@ -49,6 +53,7 @@ class Job {
   int max_new_tokens_ = 0;
   float rope_log2_stretch_ = 0;
   SequenceSpec sequence_;
+  std::vector<PictureTile> tiles_;
   SampleRow drawing_row_;
   std::vector<LogitBias> biases_;
   /// In force until `min_new_tokens` are out.

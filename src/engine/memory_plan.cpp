@@ -19,6 +19,15 @@ constexpr int kMaxCardPromptRows = 1 << 16;
 constexpr double kCpuIdleShare = 0.125;
 // Keeps the pool's tokens within 32 bits.
 constexpr double kMaxPages = 1 << 24;
+// The tower's rows in one step. A card takes an image of any usual tile budget at once; a CPU soon returns to decoding.
+constexpr int kCpuTowerRows = 2048;
+constexpr int kCardTowerRows = 18432;
+// The rows of encoded tiles that are kept.
+constexpr int kTileCacheRows = 1 << 15;
+// Above 4KHD's largest budget, 55.
+constexpr int kPictureArea = 64;
+// Images take this share, at most, of the memory that a model of text alone would leave.
+constexpr double kImageShare = 0.25;
 
 int default_batch_size(const MemoryFacts& facts) {
   if (facts.is_cpu) return 64;
@@ -42,9 +51,30 @@ struct Budget {
   }
 };
 
+TileLimits tile_limits(const MemoryFacts& facts, int batch, int slots) {
+  if (facts.tower_tokens == 0) return {};
+  return {slots, facts.images.tile_rows(), std::min(batch, slots), facts.images.stitched ? kPictureArea : 0};
+}
+
+/// Halves the counts of tiles that the options leave open until they fit their share.
+TileLimits plan_tiles(const MemoryFacts& facts, const EngineOptions& options, SchedulerLimits limits, int session_len) {
+  if (facts.tower_tokens == 0) return {};
+  const Budget text{facts, static_cast<double>(facts.step_bytes(limits, session_len))};
+  int batch = std::max((facts.is_cpu ? kCpuTowerRows : kCardTowerRows) / facts.tower_tokens, 1);
+  int slots = std::max(kTileCacheRows / facts.images.tile_rows(), batch);
+  for (;; batch = ceil_div(batch, 2), slots = ceil_div(slots, 2)) {
+    limits.tiles =
+        tile_limits(facts, options.max_tile_batch > 0 ? options.max_tile_batch : batch,
+                    options.tile_cache_size > 0 ? options.tile_cache_size : std::max(slots, options.max_tile_batch));
+    const double bytes = static_cast<double>(facts.step_bytes(limits, session_len)) - text.step_bytes;
+    if (bytes <= kImageShare * text.left() || slots == 1) return limits.tiles;
+  }
+}
+
 void check_model_fits(const Budget& budget, const SchedulerLimits& limits) {
   if (budget.pages_left() >= 1) return;
-  const Budget smallest{budget.facts, static_cast<double>(budget.facts.step_bytes(1, 1, kPageTokens))};
+  const SchedulerLimits least{.sequences = 1, .prompt_rows = 1, .tiles = tile_limits(budget.facts, 1, 1)};
+  const Budget smallest{budget.facts, static_cast<double>(budget.facts.step_bytes(least, kPageTokens))};
   const std::string fix = smallest.pages_left() >= 1
                               ? concat("Lower max_prefill_token_num (now ", limits.prompt_rows,
                                        ") or max_batch_size (now ", limits.sequences, "), or free some memory.")
@@ -92,9 +122,10 @@ MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options) {
                               std::int64_t{limits.sequences} * wanted}));
 
   // The step's page lists grow with the session, which cannot outgrow the memory.
-  const auto longest = std::clamp<std::size_t>(facts.free_bytes / facts.page_bytes * kPageTokens, 1, wanted);
-  const Budget budget{
-      facts, static_cast<double>(facts.step_bytes(limits.sequences, limits.prompt_rows, static_cast<int>(longest)))};
+  const auto longest =
+      static_cast<int>(std::clamp<std::size_t>(facts.free_bytes / facts.page_bytes * kPageTokens, 1, wanted));
+  limits.tiles = plan_tiles(facts, options, limits, longest);
+  const Budget budget{facts, static_cast<double>(facts.step_bytes(limits, longest))};
   check_model_fits(budget, limits);
 
   double pages = std::min(pool_pages(budget, options.cache_max_entry_count), kMaxPages);

@@ -6,6 +6,7 @@
 
 #include "engine/options.h"
 #include "engine/scheduler.h"
+#include "layers/image_layout.h"
 
 namespace tailrace {
 
@@ -21,8 +22,11 @@ struct MemoryFacts {
   std::size_t weight_bytes = 0;
   std::size_t page_bytes = 0;
   int context_limit = 0;
-  /// All that the worst step takes: activations, logits, the device's workspace and the step's own buffers.
-  std::function<std::size_t(int sequences, int prompt_rows, int session_len)> step_bytes;
+  /// All that the worst step takes: activations, logits, the device's workspace, the step's own buffers and the tiles.
+  std::function<std::size_t(const SchedulerLimits& limits, int session_len)> step_bytes;
+  /// The rows of one tile in the tower, or 0 without one.
+  int tower_tokens = 0;
+  ImageLayout images{};
 };
 
 struct MemoryPlan {

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxBatchSize = 4096;
+constexpr int kMaxTiles = 4096;
 
 void check_count(std::string_view name, int value, int most) {
   if (value >= 0 && value <= most) return;
@@ -22,6 +23,8 @@ void validate(const EngineOptions& options) {
   check_count("num_threads", options.num_threads, kMaxThreads);
   check_count("session_len", options.session_len, kMaxSessionLength);
   check_count("max_batch_size", options.max_batch_size, kMaxBatchSize);
+  check_count("max_tile_batch", options.max_tile_batch, kMaxTiles);
+  check_count("tile_cache_size", options.tile_cache_size, kMaxTiles);
   if (options.card < 0) {
     throw InvalidArgumentError(concat("The card's index is ", options.card, ". Cards are numbered from 0."));
   }

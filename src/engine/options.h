@@ -11,10 +11,14 @@ namespace tailrace {
 inline constexpr int kMaxSessionLength = 1 << 24;
 
 struct EngineOptions : LoadOptions {
-  // These three are as in `ModelOptions`.
+  // These four are as in `ModelOptions`.
   std::string model_format;
   std::string config_overrides;
   double rope_scaling_factor = 0;
+  bool language_model_only = false;
+  /// The most tiles that the tower encodes in one step, and the encoded tiles kept. 0: chosen for the device.
+  int max_tile_batch = 0;
+  int tile_cache_size = 0;
   /// Searched for cuBLASLt.
   std::vector<std::string> library_folders;
 };

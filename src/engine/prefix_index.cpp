@@ -7,7 +7,7 @@ namespace tailrace {
 std::string page_key(PrefixId before, std::span<const std::int32_t> tokens, std::string_view context) {
   std::string key;
   key.reserve(sizeof before + tokens.size_bytes() + context.size());
-  key.append(reinterpret_cast<const char*>(&before), sizeof before);
+  append_bytes(key, before);
   key.append(reinterpret_cast<const char*>(tokens.data()), tokens.size_bytes());
   key.append(context);
   return key;

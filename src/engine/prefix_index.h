@@ -14,6 +14,12 @@ namespace tailrace {
 using PrefixId = std::uint64_t;
 inline constexpr PrefixId kEmptyPrefix = 0;
 
+/// For building keys.
+template <typename Value>
+void append_bytes(std::string& key, const Value& value) {
+  key.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
 /// All that decides a page's contents: the prefix before it, its tokens, and `context` for whatever else does.
 std::string page_key(PrefixId before, std::span<const std::int32_t> tokens, std::string_view context);
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "device/sampling.h"
+#include "engine/picture.h"
 #include "engine/step_plan.h"
 #include "tailrace/options.h"
 
@@ -22,6 +23,12 @@ struct EmbeddingSpan {
   std::shared_ptr<const std::vector<float>> values;
 };
 
+/// A picture whose rows, as the model's `ImageLayout` gives them, stand in for a run of the prompt's tokens.
+struct ImageSpan {
+  int first_token = 0;
+  std::shared_ptr<const Picture> picture;
+};
+
 /// With `max_new_tokens` 0, only the prompt is run.
 struct Request : GenerationOptions {
   std::vector<std::int32_t> prompt;
@@ -35,6 +42,7 @@ struct Request : GenerationOptions {
   /// Requests share cached pages only under equal salts.
   std::string cache_salt;
   std::vector<EmbeddingSpan> embeddings;
+  std::vector<ImageSpan> images;
   /// If not empty, the request fails with this message: a front end met a value that these fields cannot hold.
   std::string problem;
 };

@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "device/batch.h"
+#include "layers/image_layout.h"
 
 namespace tailrace {
 namespace {
@@ -23,7 +24,10 @@ std::string Scheduler::Sequence::key_of_page(int page, PrefixId before) const {
 }
 
 Scheduler::Scheduler(const SchedulerLimits& limits)
-    : limits_(limits), pool_(limits.pages, limits.max_idle_pages), free_slots_(limits.sequences) {
+    : limits_(limits),
+      pool_(limits.pages, limits.max_idle_pages),
+      tile_pool_(limits.tiles),
+      free_slots_(limits.sequences) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
@@ -34,6 +38,7 @@ void Scheduler::add(RequestId id, SequenceSpec spec) {
   sequence.prompt_length = sequence.length();
   sequence.next_output = sequence.prompt_outputs ? 0 : sequence.prompt_length - 1;
   sequence.final_length = sequence.prompt_length + std::max(sequence.max_new_tokens - 1, 0);
+  sequence.tile_slots.assign(sequence.tiles.size(), -1);
   waiting_.push_back(&sequence);
 }
 
@@ -42,13 +47,13 @@ void Scheduler::plan(StepPlan& step) {
   const bool preempted = grow_running();
 
   shares_.clear();
+  step.tiles.clear();
+  tile_pool_.begin_step();
   int budget = limits_.prompt_rows;
   const auto take_rows = [&](Sequence* sequence) {
-    int rows = sequence->behind();
-    if (rows > 1) {
-      rows = std::min(rows, budget);
-      budget -= rows;
-    }
+    const int behind = sequence->behind();
+    const int rows = claim_tiles(*sequence, behind > 1 ? std::min(behind, budget) : behind, step);
+    if (behind > 1) budget -= rows;
     if (rows > 0) shares_.push_back({sequence, rows});
   };
   int spare_pages_owed = 0;
@@ -60,6 +65,7 @@ void Scheduler::plan(StepPlan& step) {
 
   step.chunks.clear();
   step.tokens.clear();
+  step.image_rows.clear();
   step.pages.clear();
   for (const bool one_row : {true, false}) {
     for (const Share& share : shares_) {
@@ -149,6 +155,34 @@ bool Scheduler::admit_next(int& spare_pages_owed) {
   return true;
 }
 
+// Returns how many of the sequence's next `rows` have their tiles in this step.
+int Scheduler::claim_tiles(Sequence& sequence, int rows, StepPlan& step) {
+  int last_tile = -1;
+  for (int offset = 0; offset < rows; ++offset) {
+    const int row = sequence.image_row(sequence.computed + offset);
+    if (row < kSeparatorRows) continue;
+    const int tile = (row - kSeparatorRows) / limits_.tiles.rows;
+    if (std::exchange(last_tile, tile) == tile) continue;
+    const auto claim = tile_pool_.claim(sequence.tiles[tile]);
+    if (!claim) return offset;
+    if (claim->is_new) {
+      step.tiles.push_back({sequence.id, tile, claim->slot});
+      ++tiles_encoded_;
+    } else if (sequence.tile_slots[tile] < 0) {
+      ++tiles_reused_;
+    }
+    sequence.tile_slots[tile] = claim->slot;
+  }
+  return rows;
+}
+
+std::int32_t Scheduler::device_image_row(const Sequence& sequence, int position) const {
+  const int row = sequence.image_row(position);
+  if (row < kSeparatorRows) return row;
+  const int tile = (row - kSeparatorRows) / limits_.tiles.rows;
+  return row + (sequence.tile_slots[tile] - tile) * limits_.tiles.rows;
+}
+
 void Scheduler::write_chunk(const Share& share, StepPlan& step) {
   Sequence& sequence = *share.sequence;
   const int end = sequence.computed + share.rows;
@@ -162,6 +196,7 @@ void Scheduler::write_chunk(const Share& share, StepPlan& step) {
   for (int position = sequence.computed; position < end; ++position) {
     const bool known = position < std::ssize(sequence.tokens);
     step.tokens.push_back(known ? sequence.tokens[position] : pending_token(sequence.slot));
+    step.image_rows.push_back(device_image_row(sequence, position));
   }
   step.pages.insert(step.pages.end(), sequence.pages.begin(), sequence.pages.begin() + pages_for(end));
   sequence.computed = end;

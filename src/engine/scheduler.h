@@ -8,6 +8,7 @@
 
 #include "engine/page_pool.h"
 #include "engine/step_plan.h"
+#include "engine/tile_pool.h"
 
 namespace tailrace {
 
@@ -18,6 +19,7 @@ struct SchedulerLimits {
   int pages = 0;
   int max_idle_pages = 0;
   bool prefix_caching = false;
+  TileLimits tiles{};
 };
 
 /// A request as the scheduler sees it. Its prompt and new tokens together must fit in the pool.
@@ -29,10 +31,14 @@ struct SequenceSpec {
   bool prompt_outputs = false;
   /// By page, from the first: what decides its contents besides tokens. Later pages have none.
   std::vector<std::string> page_contexts;
+  std::vector<TileNeed> tiles{};
+  /// By position, from the first: a row of the table that `tiles` would make, or -1. Later positions have none.
+  std::vector<std::int32_t> image_rows{};
 };
 
 /// Decides which tokens each step computes, and in which pages. Requests start in order of arrival; when pages run
-/// out the youngest gives up its own and is computed again later, so the oldest always advances.
+/// out the youngest gives up its own and is computed again later, so the oldest always advances. A chunk ends early at
+/// a tile that its step has no room to encode.
 ///
 /// A plan counts as done once it is made: steps run in order, so a later one may read what it writes, and may reuse
 /// at once the pages and slots that it was the last to use. One plan at most may be awaiting `append` when the next
@@ -53,6 +59,8 @@ class Scheduler {
 
   int waiting() const { return static_cast<int>(waiting_.size()); }
   std::int64_t preemptions() const { return preemptions_; }
+  std::int64_t tiles_encoded() const { return tiles_encoded_; }
+  std::int64_t tiles_reused() const { return tiles_reused_; }
   const PagePool& pool() const { return pool_; }
 
  private:
@@ -73,7 +81,10 @@ class Scheduler {
     /// The leading pages that came from the index or were offered to it, and the prefix that they make.
     int indexed_pages = 0;
     PrefixId prefix = kEmptyPrefix;
+    /// By tile: where it was when last claimed, or -1.
+    std::vector<std::int32_t> tile_slots;
 
+    int image_row(int position) const { return position < std::ssize(image_rows) ? image_rows[position] : -1; }
     int length() const { return static_cast<int>(tokens.size()) + pending; }
     int behind() const { return length() - computed; }
     /// Whether it may outgrow a list of that many pages.
@@ -89,6 +100,8 @@ class Scheduler {
   void retire_completed();
   bool grow_running();
   bool admit_next(int& spare_pages_owed);
+  int claim_tiles(Sequence& sequence, int rows, StepPlan& step);
+  std::int32_t device_image_row(const Sequence& sequence, int position) const;
   void write_chunk(const Share& share, StepPlan& step);
   std::vector<PrefixIndex::Entry> cached_pages(const Sequence& sequence, int tokens) const;
   void publish(Sequence& sequence);
@@ -96,6 +109,7 @@ class Scheduler {
 
   SchedulerLimits limits_;
   PagePool pool_;
+  TilePool tile_pool_;
   std::unordered_map<RequestId, Sequence> sequences_;
   /// Both oldest first, and all that run are older than all that wait. A sequence whose last step is planned is in
   /// neither.
@@ -104,6 +118,8 @@ class Scheduler {
   std::vector<int> free_slots_;
   std::vector<Share> shares_;
   std::int64_t preemptions_ = 0;
+  std::int64_t tiles_encoded_ = 0;
+  std::int64_t tiles_reused_ = 0;
 };
 
 }  // namespace tailrace

@@ -137,6 +137,8 @@ void StepLoop::report() {
     stats_.pages_cached = scheduler_.pool().idle();
     stats_.steps = steps_;
     stats_.preemptions = scheduler_.preemptions();
+    stats_.tiles_encoded = scheduler_.tiles_encoded();
+    stats_.tiles_reused = scheduler_.tiles_reused();
   }
   outbox_.post(updates_);
 }
@@ -144,7 +146,8 @@ void StepLoop::report() {
 void StepLoop::fail_all(const std::string& fault) {
   {
     const std::lock_guard lock(mutex_);
-    stats_ = {.pages = stats_.pages, .steps = steps_, .preemptions = stats_.preemptions, .fault = fault};
+    stats_.running = stats_.waiting = stats_.pages_in_use = stats_.pages_cached = 0;
+    stats_.fault = fault;
     for (const auto& job : std::exchange(arrivals_, {})) jobs_.emplace(job->id(), job);
   }
   for (const auto& [id, job] : std::exchange(jobs_, {})) {

@@ -24,6 +24,8 @@ struct EngineStats {
   int pages = 0;
   std::int64_t steps = 0;
   std::int64_t preemptions = 0;
+  std::int64_t tiles_encoded = 0;
+  std::int64_t tiles_reused = 0;
   /// Empty while the device is healthy.
   std::string fault;
 };

@@ -23,13 +23,24 @@ struct Chunk {
   bool draws() const { return slot >= 0; }
 };
 
+/// A tile to encode ahead of a step's chunks, one of which is its request's.
+struct PlannedTile {
+  RequestId request = 0;
+  /// Among the request's tiles.
+  std::int32_t tile = 0;
+  std::int32_t slot = 0;
+};
+
 /// What one step computes.
 struct StepPlan {
   /// Those of one row come first.
   std::vector<Chunk> chunks;
   /// One a row, in the order of the chunks: a token id or a `pending_token`.
   std::vector<std::int32_t> tokens;
+  /// One a row: the row of the device's image features that stands in for the token, or -1.
+  std::vector<std::int32_t> image_rows;
   std::vector<std::int32_t> pages;
+  std::vector<PlannedTile> tiles;
 };
 
 }  // namespace tailrace

@@ -54,31 +54,37 @@ std::size_t result_bytes(const StepCapacity& most) {
   return after<TokenLogprob>(0, most.rows + top);
 }
 
+int image_table_rows(const TileLimits& tiles) {
+  return tiles.slots > 0 ? kSeparatorRows + tiles.slots * tiles.rows : 0;
+}
+
 std::size_t embedding_bytes(const StepCapacity& most) {
-  return after<float>(0, static_cast<std::size_t>(most.rows) * most.width);
+  return after<float>(0, (static_cast<std::size_t>(most.rows) + image_table_rows(most.tiles)) * most.width);
 }
 
 std::size_t slot_bytes(const StepCapacity& most) { return after<std::int32_t>(0, most.sequences); }
 
 }  // namespace
 
-StepCapacity::StepCapacity(const Device& device, const DecoderShape& shape, int max_sequences, int prompt_rows,
+StepCapacity::StepCapacity(const Device& device, const DecoderShape& shape, const SchedulerLimits& limits,
                            int session_len)
-    : sequences(device.padded_decode_count(max_sequences)),
-      rows(std::max(max_sequences + prompt_rows, sequences)),
+    : sequences(device.padded_decode_count(limits.sequences)),
+      rows(std::max(limits.sequences + limits.prompt_rows, sequences)),
       logit_rows(std::min(rows, kMaxLogitRows)),
       vocabulary(shape.vocabulary),
       width(shape.width),
-      page_entries(static_cast<std::size_t>(max_sequences) * ceil_div(session_len, kPageTokens)),
-      biases(vocabulary + kBiasesPerSequence * max_sequences) {}
+      page_entries(static_cast<std::size_t>(limits.sequences) * ceil_div(session_len, kPageTokens)),
+      biases(vocabulary + kBiasesPerSequence * limits.sequences),
+      tiles(limits.tiles) {}
 
 std::size_t StepCapacity::device_bytes() const {
   return input_bytes(*this) + result_bytes(*this) + embedding_bytes(*this) + slot_bytes(*this);
 }
 
-StepRunner::StepRunner(Device& device, Decoder& decoder, const StepCapacity& capacity, int pages)
+StepRunner::StepRunner(Device& device, Decoder& decoder, ImageEncoder* encoder, const StepCapacity& capacity, int pages)
     : device_(device),
       decoder_(decoder),
+      encoder_(encoder),
       capacity_(capacity),
       cache_(device.create_cache(decoder.attention_shape(), pages)),
       inputs_(device.allocate(input_bytes(capacity))),
@@ -90,6 +96,10 @@ StepRunner::StepRunner(Device& device, Decoder& decoder, const StepCapacity& cap
     step.inputs_ = device.allocate_staging(input_bytes(capacity));
     step.results_ = device.allocate_staging(result_bytes(capacity));
     step.fence_ = device.create_fence();
+    if (encoder != nullptr) step.pixels_ = device.allocate_staging(encoder->input_bytes(capacity.tiles));
+  }
+  if (encoder != nullptr) {
+    encoder->allocate(capacity.tiles, embeddings().slice(capacity.rows, image_table_rows(capacity.tiles)));
   }
 }
 
@@ -112,7 +122,10 @@ void StepRunner::launch() {
   for (const Chunk& chunk : plan.chunks) outputs += chunk.outputs;
   const InputLayout layout(plan.tokens.size() + (sequences - chunks), sequences, plan.pages.size(), outputs);
 
-  const Batch batch = stage_batch(step, layout, sequences);
+  encode_tiles(step);
+  Batch batch = stage_batch(step, layout, sequences);
+  const RowSpan image_rows = stage_image_rows(step);
+  if (image_rows.count > 0) batch.embeddings = embeddings();
   step.sample_rows_ = {at<SampleRow>(step.inputs_, layout.sample_rows), static_cast<std::size_t>(outputs)};
   const int top_count = stage_sampling(step, layout);
   request_rows(step);
@@ -123,12 +136,41 @@ void StepRunner::launch() {
   if (decode_only && batch.embeddings.count == 0) {
     device_.replay(sequences, [&] { decoder_.forward(batch, *cache_); });
   } else {
-    decoder_.forward(batch, *cache_);
+    decoder_.forward(batch, *cache_, image_rows);
   }
   run_head(step, layout, batch);
   if (outputs > 0) device_.download(step.results_.get(), results_.get(), (outputs + top_count) * sizeof(TokenLogprob));
   step.fence_->record();
   ++launched_;
+}
+
+Rows StepRunner::embeddings() const {
+  return {embeddings_.get(), DType::f32, capacity_.rows + image_table_rows(capacity_.tiles), capacity_.width};
+}
+
+void StepRunner::encode_tiles(const Step& step) {
+  if (step.plan.tiles.empty()) return;
+  std::vector<TileOrder> orders;
+  for (const PlannedTile& planned : step.plan.tiles) {
+    const auto owner =
+        std::find_if(step.jobs.begin(), step.jobs.end(), [&](const auto& job) { return job->id() == planned.request; });
+    orders.push_back({(*owner)->tile(planned.tile), planned.slot});
+  }
+  encoder_->encode(orders, step.pixels_.get());
+}
+
+// Points the staged rows at their image features. Returns the span from the first such row to the last.
+RowSpan StepRunner::stage_image_rows(Step& step) const {
+  auto* rows = at<BatchRow>(step.inputs_);
+  RowSpan span;
+  for (int row = 0; row < std::ssize(step.plan.image_rows); ++row) {
+    if (step.plan.image_rows[row] < 0) continue;
+    rows[row].embedding_row = capacity_.rows + step.plan.image_rows[row];
+    rows[row].adapter = kImageAdapter;
+    if (span.count == 0) span.first = row;
+    span.count = row + 1 - span.first;
+  }
+  return span;
 }
 
 Batch StepRunner::stage_batch(Step& step, const InputLayout& layout, int sequences) {
@@ -164,7 +206,7 @@ Batch StepRunner::stage_batch(Step& step, const InputLayout& layout, int sequenc
           .pages = at<std::int32_t>(inputs_, layout.pages),
           .slot_tokens = at<std::int32_t>(slot_tokens_),
           .page_tokens = at<std::int32_t>(page_tokens_),
-          .embeddings = {embeddings_.get(), DType::f32, embedding_rows, capacity_.width}};
+          .embeddings = embeddings().slice(0, embedding_rows)};
 }
 
 // Points the chunk's `rows` at the embeddings that it has. Returns the next free embedding row.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "device/device.h"
+#include "engine/image_encoder.h"
 #include "engine/job.h"
 #include "engine/step_plan.h"
 #include "layers/decoder.h"
@@ -16,7 +17,7 @@ namespace tailrace {
 
 /// The worst step, padding included.
 struct StepCapacity {
-  StepCapacity(const Device& device, const DecoderShape& shape, int max_sequences, int prompt_rows, int session_len);
+  StepCapacity(const Device& device, const DecoderShape& shape, const SchedulerLimits& limits, int session_len);
 
   int sequences;
   int rows;
@@ -25,6 +26,7 @@ struct StepCapacity {
   int width;
   std::size_t page_entries;
   std::size_t biases;
+  TileLimits tiles;
 
   /// What a runner allocates, besides `kPageTokenBytes` for each page.
   std::size_t device_bytes() const;
@@ -59,6 +61,7 @@ class Step {
   };
 
   Buffer inputs_;
+  Buffer pixels_;
   Buffer results_;
   std::unique_ptr<Fence> fence_;
   std::span<SampleRow> sample_rows_;
@@ -73,8 +76,9 @@ struct InputLayout;
 /// Turns plans into the device's work, and its results into jobs' updates. Two steps may be under way at once.
 class StepRunner {
  public:
-  /// The device and the decoder, both ready to run, must outlive it.
-  StepRunner(Device& device, Decoder& decoder, const StepCapacity& capacity, int pages);
+  /// The device and the decoder are ready to run; the encoder, which may be null, has yet to allocate. All must
+  /// outlive the runner.
+  StepRunner(Device& device, Decoder& decoder, ImageEncoder* encoder, const StepCapacity& capacity, int pages);
   StepRunner(const StepRunner&) = delete;
   StepRunner& operator=(const StepRunner&) = delete;
   ~StepRunner();
@@ -83,8 +87,8 @@ class StepRunner {
 
   /// The step to fill in and launch.
   Step& next() { return steps_[launched_ % steps_.size()]; }
-  /// Enqueues `next()` with one upload and one download, unless it has embeddings, rows to return or a great many
-  /// biases.
+  /// Enqueues `next()` with one upload and one download, unless it has tiles, embeddings, rows to return or a great
+  /// many biases.
   void launch();
 
   /// Called for each job of a step that was unfinished when the step ended, with the tokens that it gained.
@@ -93,7 +97,10 @@ class StepRunner {
   void collect(const Receiver& receiver);
 
  private:
+  void encode_tiles(const Step& step);
   Batch stage_batch(Step& step, const InputLayout& layout, int sequences);
+  RowSpan stage_image_rows(Step& step) const;
+  Rows embeddings() const;
   int upload_embeddings(const Job& job, const Chunk& chunk, BatchRow* rows, int first_free);
   int stage_sampling(Step& step, const InputLayout& layout) const;
   void request_rows(Step& step) const;
@@ -102,11 +109,13 @@ class StepRunner {
 
   Device& device_;
   Decoder& decoder_;
+  ImageEncoder* encoder_;
   StepCapacity capacity_;
   std::unique_ptr<KvCache> cache_;
   // One of each is enough on the device, where steps run in order.
   Buffer inputs_;
   Buffer results_;
+  /// A step's own embeddings, then the table of image features.
   Buffer embeddings_;
   Buffer slot_tokens_;
   Buffer page_tokens_;

@@ -58,22 +58,55 @@ void check_sampling(const Request& request, int vocabulary) {
   }
 }
 
-void check_embeddings(const Request& request, int width) {
-  std::vector<bool> covered(request.embeddings.empty() ? 0 : request.prompt.size());
+/// Marks the tokens that some rows stand in for. `refuse` throws, with the end of a sentence about those rows.
+void cover(std::vector<bool>& covered, int first_token, std::int64_t rows, const auto& refuse) {
+  if (first_token < 0 || first_token + rows > std::ssize(covered)) {
+    refuse(" lie outside the prompt of ", covered.size(), " tokens. Give each a token to stand in for.");
+  }
+  for (int token = first_token; token < first_token + rows; ++token) {
+    if (covered[token]) refuse(" overlap others at token ", token, ". Give each token one at most.");
+    covered[token] = true;
+  }
+}
+
+void check_images(const Request& request, const RequestContext& context, std::vector<bool>& covered) {
+  if (request.images.empty()) return;
+  if (!context.images) {
+    throw InvalidArgumentError(
+        "The request has an image, but the model was loaded without a vision tower. Send text alone, or load a vision "
+        "model without language_model_only.");
+  }
+  const ImageLayout& layout = *context.images;
+  for (const ImageSpan& image : request.images) {
+    const int width = image.picture->width();
+    const int height = image.picture->height();
+    if (width % layout.tile_size != 0 || height % layout.tile_size != 0) {
+      throw InvalidArgumentError(concat("A picture is ", width, " x ", height,
+                                        " pixels. Resize or pad it to whole tiles of ", layout.tile_size, " x ",
+                                        layout.tile_size, "."));
+    }
+    const TileGrid grid = layout.grid_of(width, height);
+    if (layout.adds_global_tile(grid) && grid.tiles() > context.picture_area) {
+      throw InvalidArgumentError(concat("An image has ", grid.columns, " x ", grid.rows, " = ", grid.tiles(),
+                                        " tiles, but the memory set aside for one image holds ", context.picture_area,
+                                        ". Lower max_dynamic_patch to that or less."));
+    }
+    cover(covered, image.first_token, layout.rows(grid), [&](const auto&... fault) {
+      throw InvalidArgumentError(
+          concat("The ", layout.rows(grid), " image rows from token ", image.first_token, fault...));
+    });
+  }
+}
+
+void check_embeddings(const Request& request, int width, std::vector<bool>& covered) {
   for (const EmbeddingSpan& span : request.embeddings) {
     const auto refuse = [&](const auto&... fault) {
       throw InvalidArgumentError(concat("The ", span.rows, " embeddings from token ", span.first_token, fault...));
     };
     if (span.width != width) refuse(" have width ", span.width, ". Give rows of the model's width, ", width, ".");
-    if (span.first_token < 0 || std::int64_t{span.first_token} + span.rows > std::ssize(request.prompt)) {
-      refuse(" lie outside the prompt of ", request.prompt.size(), " tokens. Give each a token to stand in for.");
-    }
+    cover(covered, span.first_token, span.rows, refuse);
     if (!std::ranges::all_of(*span.values, [](float value) { return std::isfinite(value); })) {
       refuse(" hold a NaN or an infinity. Give finite values.");
-    }
-    for (int token = span.first_token; token < span.first_token + span.rows; ++token) {
-      if (covered[token]) refuse(" overlap others at token ", token, ". Give each token one at most.");
-      covered[token] = true;
     }
   }
 }
@@ -97,7 +130,9 @@ void validate(const Request& request, const RequestContext& context) {
   check_lengths(request, context.session_len);
   for (const std::int32_t token : request.prompt) check_token("The prompt", token, context.vocabulary);
   check_sampling(request, context.vocabulary);
-  check_embeddings(request, context.width);
+  std::vector<bool> covered(request.prompt.size());
+  check_embeddings(request, context.width, covered);
+  check_images(request, context, covered);
   check_output_size(request, context);
 }
 

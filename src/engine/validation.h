@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "base/dtype.h"
 #include "base/error.h"
 #include "engine/request.h"
+#include "layers/image_layout.h"
 #include "layers/rope.h"
 
 namespace tailrace {
@@ -18,6 +20,10 @@ struct RequestContext {
   std::size_t host_bytes = 0;
   DType compute_type = DType::f16;
   RopeSettings rope{};
+  /// Empty if the model takes no images.
+  std::optional<ImageLayout> images{};
+  /// As in `TileLimits`.
+  int picture_area = 0;
 };
 
 class ContextLengthError : public InvalidArgumentError {

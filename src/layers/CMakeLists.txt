@@ -1,1 +1,4 @@
-tailrace_library(layers SOURCES attention.cpp decoder.cpp mlp.cpp placement.cpp rope.cpp NEEDS tailrace_base)
+tailrace_library(layers
+  SOURCES activations.cpp adapter.cpp attention.cpp decoder.cpp image_layout.cpp mlp.cpp placement.cpp projector.cpp
+          rope.cpp vision_tower.cpp
+  NEEDS tailrace_base)

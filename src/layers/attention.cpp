@@ -7,18 +7,23 @@ Attention::Attention(const DecoderSpec& spec, int layer, const Placement& placem
       layer_(layer),
       norm_{loader.add_vector(spec.layers[layer].attention.norm), spec.norm_epsilon},
       qkv_(loader.add_matrix(spec.layers[layer].attention.qkv, spec.compute_type)),
-      output_(loader.add_matrix(spec.layers[layer].attention.output, spec.compute_type)) {}
+      output_(loader.add_matrix(spec.layers[layer].attention.output, spec.compute_type)),
+      qkv_adapter_(spec.layers[layer].attention.qkv_adapter, spec.compute_type, placement, loader),
+      output_adapter_(spec.layers[layer].attention.output_adapter, spec.compute_type, placement, loader) {}
 
-void Attention::add_to(const Rows& residual, const AttentionStep& step) const {
+void Attention::add_to(const Rows& residual, const AttentionStep& step, const AdapterStep& adapted) const {
   Device& device = placement_.device();
-  device.linear(residual, *qkv_, step.qkv, {.norm = &norm_});
+  linear_with_addends(device, residual, *qkv_, step.qkv, adapted.span,
+                      {.norm = &norm_, .addend = qkv_adapter_.term(residual, norm_, adapted, adapted.addend)});
   device.attend(step.qkv, step.batch, step.cache, layer_, step.rope, step.attended);
   placement_.add_product(step.attended, *output_, residual);
+  output_adapter_.add_to(step.attended, adapted, residual);
 }
 
 void Attention::list_matrices(int rows, std::vector<MatrixUse>& uses) const {
   uses.push_back({qkv_.get(), rows});
   uses.push_back({output_.get(), rows});
+  for (const Adapter* adapter : {&qkv_adapter_, &output_adapter_}) adapter->list_matrices(rows, uses);
 }
 
 }  // namespace tailrace

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "device/device.h"
+#include "layers/adapter.h"
 #include "layers/decoder_spec.h"
 #include "layers/placement.h"
 
@@ -23,7 +24,7 @@ class Attention {
  public:
   Attention(const DecoderSpec& spec, int layer, const Placement& placement, WeightLoader& loader);
 
-  void add_to(const Rows& residual, const AttentionStep& step) const;
+  void add_to(const Rows& residual, const AttentionStep& step, const AdapterStep& adapted) const;
   void list_matrices(int rows, std::vector<MatrixUse>& uses) const;
 
  private:
@@ -32,6 +33,8 @@ class Attention {
   Norm norm_;
   std::shared_ptr<const Matrix> qkv_;
   std::shared_ptr<const Matrix> output_;
+  Adapter qkv_adapter_;
+  Adapter output_adapter_;
 };
 
 }  // namespace tailrace

@@ -1,19 +1,22 @@
 #include "layers/decoder.h"
 
-#include "base/arithmetic.h"
-#include "base/error.h"
+#include <algorithm>
+
+#include "layers/activations.h"
 
 namespace tailrace {
 namespace {
 
-/// Each activation starts where an allocation of its own would on a card.
-std::size_t padded_bytes(const Rows& rows) { return round_up(rows.bytes(), 256); }
+/// Fewer rows than this cost less to take through the adapters than to multiply apart, which reads the weights again.
+constexpr int kRowsWorthSplitting = 256;
 
-Rows first_rows(const Rows& buffer, int count) {
-  if (count > buffer.count) {
-    throw InvalidArgumentError(concat("The decoder was given ", count, " rows but has room for ", buffer.count, "."));
+int largest_adapter_rank(const DecoderSpec& spec) {
+  int rank = 0;
+  for (const auto& [attention, mlp] : spec.layers) {
+    rank = std::max({rank, attention.qkv_adapter.rank(), attention.output_adapter.rank(), mlp.gate_adapter.rank(),
+                     mlp.up_adapter.rank(), mlp.down_adapter.rank()});
   }
-  return buffer.slice(0, count);
+  return rank;
 }
 
 }  // namespace
@@ -25,6 +28,7 @@ Decoder::Decoder(const DecoderSpec& spec, Device& device, WeightLoader& loader, 
                        spec.compute_type},
       frequencies_(spec.rope.frequencies()),
       rope_{spec.rope.pairing, spec.rope.dimensions},
+      adapter_rank_(largest_adapter_rank(spec)),
       embeddings_(loader.add_matrix(spec.embeddings, spec.compute_type)) {
   layers_.reserve(spec.layers.size());
   for (int layer = 0; layer < attention_shape_.layers; ++layer) {
@@ -46,6 +50,7 @@ std::vector<MatrixUse> Decoder::matrix_uses(const DecoderLimits& limits) const {
 
 Decoder::Activations Decoder::unplaced_activations(const DecoderLimits& limits) const {
   const DType type = placement_.device().activation_type(attention_shape_.compute_type);
+  const int adapted_rows = adapter_rank_ > 0 ? limits.rows : 0;
   return {
       .residual = {nullptr, DType::f32, limits.rows, shape_.width},
       .qkv = {nullptr, type, limits.rows, attention_shape_.qkv_width()},
@@ -55,30 +60,33 @@ Decoder::Activations Decoder::unplaced_activations(const DecoderLimits& limits) 
       .hidden_states = {nullptr, DType::f32, limits.logit_rows, shape_.width},
       .logits = {nullptr, DType::f32, limits.logit_rows, shape_.vocabulary},
       .frequencies = {nullptr, DType::f32, 1, static_cast<int>(frequencies_.size())},
+      .reduced = {nullptr, type, adapted_rows, adapter_rank_},
+      .addend = {nullptr, type, adapted_rows, std::max(attention_shape_.qkv_width(), shape_.mlp_width)},
+      .up_addend = {nullptr, type, adapted_rows, shape_.mlp_width},
   };
 }
 
 std::size_t Decoder::activation_bytes(const DecoderLimits& limits) const {
-  Activations activations = unplaced_activations(limits);
-  std::size_t bytes = 0;
-  for (const Rows* rows : activations.all()) bytes += padded_bytes(*rows);
-  return bytes;
+  return bytes_together(unplaced_activations(limits).all());
 }
 
 void Decoder::allocate(const DecoderLimits& limits) {
   Device& device = placement_.device();
-  memory_ = device.allocate(activation_bytes(limits));
   activations_ = unplaced_activations(limits);
-  std::byte* next = memory_.get();
-  for (Rows* rows : activations_.all()) {
-    rows->data = next;
-    next += padded_bytes(*rows);
-  }
+  memory_ = allocate_together(device, activations_.all());
   device.upload(activations_.frequencies.data, frequencies_.data(), activations_.frequencies.bytes());
   rope_.frequencies = static_cast<const float*>(activations_.frequencies.data);
 }
 
-void Decoder::forward(const Batch& batch, KvCache& cache) {
+AdapterStep Decoder::adapter_step(const Batch& batch, RowSpan image_rows) const {
+  if (adapter_rank_ == 0 || image_rows.count == 0) return {};
+  const int first = image_rows.first < kRowsWorthSplitting ? 0 : image_rows.first;
+  const int end = batch.row_count - image_rows.end() < kRowsWorthSplitting ? batch.row_count : image_rows.end();
+  return {{first, end - first}, batch.rows + first, activations_.reduced, activations_.addend, activations_.up_addend};
+}
+
+void Decoder::forward(const Batch& batch, KvCache& cache, RowSpan image_rows) {
+  const AdapterStep adapted = adapter_step(batch, image_rows);
   const Rows residual = first_rows(activations_.residual, batch.row_count);
   const Rows gated = first_rows(activations_.gated, batch.row_count);
   const AttentionStep step{batch, cache, rope_, first_rows(activations_.qkv, batch.row_count),
@@ -87,8 +95,8 @@ void Decoder::forward(const Batch& batch, KvCache& cache) {
   placement_.device().embed(*embeddings_, batch, residual);
   placement_.device().plan_attention(batch, cache, rope_);
   for (const Layer& layer : layers_) {
-    layer.attention.add_to(residual, step);
-    layer.mlp.add_to(residual, gated);
+    layer.attention.add_to(residual, step, adapted);
+    layer.mlp.add_to(residual, gated, adapted);
   }
 }
 

@@ -36,8 +36,8 @@ class Decoder {
 
   void allocate(const DecoderLimits& limits);
 
-  /// Runs every layer on the batch, which extends `cache`.
-  void forward(const Batch& batch, KvCache& cache);
+  /// Runs every layer on the batch, which extends `cache`. `image_rows` holds all the rows that name an adapter.
+  void forward(const Batch& batch, KvCache& cache, RowSpan image_rows = {});
 
   // These two read `count` rows of the last `forward`, at most `logit_rows`; `row_indices` is device memory. Call them
   // again for further chunks. A result is f32 device memory, which only the next call of the same function overwrites.
@@ -62,13 +62,18 @@ class Decoder {
     Rows hidden_states;
     Rows logits;
     Rows frequencies;
+    Rows reduced;
+    Rows addend;
+    Rows up_addend;
 
-    std::array<Rows*, 8> all() {
-      return {&residual, &qkv, &attended, &gated, &gathered, &hidden_states, &logits, &frequencies};
+    std::array<Rows*, 11> all() {
+      return {&residual, &qkv,         &attended, &gated,  &gathered, &hidden_states,
+              &logits,   &frequencies, &reduced,  &addend, &up_addend};
     }
   };
 
   Activations unplaced_activations(const DecoderLimits& limits) const;
+  AdapterStep adapter_step(const Batch& batch, RowSpan image_rows) const;
   Rows gather(const std::int32_t* row_indices, int count);
 
   Placement placement_;
@@ -76,6 +81,8 @@ class Decoder {
   AttentionShape attention_shape_;
   std::vector<float> frequencies_;
   Rope rope_;
+  /// The largest; 0 without adapters.
+  int adapter_rank_;
 
   std::shared_ptr<const Matrix> embeddings_;
   std::vector<Layer> layers_;

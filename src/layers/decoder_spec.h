@@ -17,11 +17,22 @@ struct DecoderShape {
   int head_size = 0;
 };
 
+/// LoRA for image rows: a linear layer's result gains scale * expand * reduce * input. Without slices there is none.
+struct AdapterSpec {
+  MatrixSource reduce;
+  MatrixSource expand;
+  float scale = 1;
+
+  int rank() const { return reduce.stacked_outputs(); }
+};
+
 struct AttentionSpec {
   StoredTensor norm;
   /// All the query heads, then the key heads, then the value heads.
   MatrixSource qkv;
   MatrixSource output;
+  AdapterSpec qkv_adapter;
+  AdapterSpec output_adapter;
 };
 
 struct MlpSpec {
@@ -29,8 +40,12 @@ struct MlpSpec {
   /// Gated.
   MatrixSource gate_up;
   MatrixSource down;
+  AdapterSpec gate_adapter;
+  AdapterSpec up_adapter;
+  AdapterSpec down_adapter;
 };
 
+/// Every linear of every layer has an adapter, or none has.
 struct LayerSpec {
   AttentionSpec attention;
   MlpSpec mlp;

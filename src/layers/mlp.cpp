@@ -6,16 +6,24 @@ Mlp::Mlp(const DecoderSpec& spec, int layer, const Placement& placement, WeightL
     : placement_(placement),
       norm_{loader.add_vector(spec.layers[layer].mlp.norm), spec.norm_epsilon},
       gate_up_(loader.add_matrix(spec.layers[layer].mlp.gate_up, spec.compute_type)),
-      down_(loader.add_matrix(spec.layers[layer].mlp.down, spec.compute_type)) {}
+      down_(loader.add_matrix(spec.layers[layer].mlp.down, spec.compute_type)),
+      gate_adapter_(spec.layers[layer].mlp.gate_adapter, spec.compute_type, placement, loader),
+      up_adapter_(spec.layers[layer].mlp.up_adapter, spec.compute_type, placement, loader),
+      down_adapter_(spec.layers[layer].mlp.down_adapter, spec.compute_type, placement, loader) {}
 
-void Mlp::add_to(const Rows& residual, const Rows& gated) const {
-  placement_.device().linear(residual, *gate_up_, gated, {.norm = &norm_});
+void Mlp::add_to(const Rows& residual, const Rows& gated, const AdapterStep& adapted) const {
+  linear_with_addends(placement_.device(), residual, *gate_up_, gated, adapted.span,
+                      {.norm = &norm_,
+                       .addend = gate_adapter_.term(residual, norm_, adapted, adapted.addend),
+                       .up_addend = up_adapter_.term(residual, norm_, adapted, adapted.up_addend)});
   placement_.add_product(gated, *down_, residual);
+  down_adapter_.add_to(gated, adapted, residual);
 }
 
 void Mlp::list_matrices(int rows, std::vector<MatrixUse>& uses) const {
   uses.push_back({gate_up_.get(), rows});
   uses.push_back({down_.get(), rows});
+  for (const Adapter* adapter : {&gate_adapter_, &up_adapter_, &down_adapter_}) adapter->list_matrices(rows, uses);
 }
 
 }  // namespace tailrace

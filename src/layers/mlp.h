@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "device/device.h"
+#include "layers/adapter.h"
 #include "layers/decoder_spec.h"
 #include "layers/placement.h"
 
@@ -14,7 +15,7 @@ class Mlp {
   Mlp(const DecoderSpec& spec, int layer, const Placement& placement, WeightLoader& loader);
 
   /// `gated` is scratch.
-  void add_to(const Rows& residual, const Rows& gated) const;
+  void add_to(const Rows& residual, const Rows& gated, const AdapterStep& adapted) const;
   void list_matrices(int rows, std::vector<MatrixUse>& uses) const;
 
  private:
@@ -22,6 +23,9 @@ class Mlp {
   Norm norm_;
   std::shared_ptr<const Matrix> gate_up_;
   std::shared_ptr<const Matrix> down_;
+  Adapter gate_adapter_;
+  Adapter up_adapter_;
+  Adapter down_adapter_;
 };
 
 }  // namespace tailrace

@@ -11,8 +11,8 @@ Placement::Placement(Device& device, Communicator& communicator) : device_(&devi
   }
 }
 
-void Placement::add_product(const Rows& input, const Matrix& matrix, const Rows& residual) const {
-  device_->linear(input, matrix, residual, {.accumulate = true});
+void Placement::add_product(const Rows& input, const Matrix& matrix, const Rows& residual, const Vector* scale) const {
+  device_->linear(input, matrix, residual, {.accumulate = true, .output_scale = scale});
 }
 
 }  // namespace tailrace

@@ -13,8 +13,8 @@ class Placement {
 
   Device& device() const { return *device_; }
 
-  /// Ends a layer: adds matrix * input, summed over the ranks, to the f32 `residual`.
-  void add_product(const Rows& input, const Matrix& matrix, const Rows& residual) const;
+  /// Ends a layer: adds matrix * input, summed over the ranks and times any `scale`, to the f32 `residual`.
+  void add_product(const Rows& input, const Matrix& matrix, const Rows& residual, const Vector* scale = nullptr) const;
 
  private:
   Device* device_;

@@ -1,10 +1,20 @@
 #pragma once
 
+#include <optional>
+#include <string>
 #include <string_view>
 
+#include "layers/vision_spec.h"
 #include "models/decoder_reader.h"
 
 namespace tailrace {
+
+/// What a family finds in a checkpoint, but for the compute types.
+struct ModelParts {
+  DecoderSpec decoder;
+  std::optional<VisionSpec> vision{};
+  std::string variant{};
+};
 
 struct Family {
   /// Ours, as `Model::family` gives it.
@@ -12,16 +22,31 @@ struct Family {
   /// How config.json names it.
   std::string_view model_type;
   std::string_view architecture;
-  DecoderSpec (*read)(const DecoderSource& source);
+  ModelParts (*read)(const DecoderSource& source, bool language_model_only);
+  /// The object that holds the decoder's fields, if they are not at the top.
+  std::string_view decoder_config{};
 };
 
 /// Throws CheckpointError, listing the families, if the config names none of them.
 const Family& find_family(const Config& config);
+/// The same, among those that take no images.
+const Family& find_text_family(const Config& config);
+/// The family that the tensors show: some XComposer configs claim to be InternLM2's.
+const Family& confirm_family(const Family& claimed, const TensorSet& tensors);
+
+/// Throws CheckpointError if the object is absent.
+Config nested_config(const Config& config, const std::string& key);
 
 // Each is defined in the file of its name.
 DecoderSpec read_llama(const DecoderSource& source);
 DecoderSpec read_qwen2(const DecoderSource& source);
 DecoderSpec read_internlm2(const DecoderSource& source);
 DecoderSpec read_glm4(const DecoderSource& source);
+ModelParts read_xcomposer2(const DecoderSource& source, bool language_model_only);
+ModelParts read_internvl2(const DecoderSource& source, bool language_model_only);
+ModelParts read_smolvlm(const DecoderSource& source, bool language_model_only);
+
+/// XComposer's mark.
+bool has_partial_lora(const TensorSet& tensors);
 
 }  // namespace tailrace

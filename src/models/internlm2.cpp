@@ -1,10 +1,10 @@
+#include "models/internlm2.h"
+
 #include "models/families.h"
 #include "models/standard_config.h"
 
 namespace tailrace {
-namespace {
 
-/// `wqkv` is stored a KV head at a time: its query heads, its key, its value.
 MatrixSource ungrouped(const MatrixSource& wqkv, const DecoderSettings& settings) {
   const int head = settings.head_size.size;
   const int queries = settings.query_heads.size / settings.kv_heads.size * head;
@@ -16,8 +16,6 @@ MatrixSource ungrouped(const MatrixSource& wqkv, const DecoderSettings& settings
   }
   return qkv;
 }
-
-}  // namespace
 
 DecoderSpec read_internlm2(const DecoderSource& source) {
   const DecoderReader reader(source, read_standard_settings(source.config, {}));

@@ -5,10 +5,15 @@
 
 namespace tailrace {
 
-DecoderSpec read_llama_layout(const DecoderReader& reader, const LlamaBiases& biases) {
+LlamaBiases read_llama_biases(const Config& config) {
+  const bool attention_bias = config.flag("attention_bias", false);
+  return {.qkv = attention_bias, .attention_output = attention_bias, .mlp = config.flag("mlp_bias", false)};
+}
+
+DecoderSpec read_llama_layout(const DecoderReader& reader, const LlamaBiases& biases, const std::string& body) {
   const DecoderSettings& settings = reader.settings();
-  return reader.read({"model.embed_tokens", "model.norm", "lm_head"}, [&](int index) {
-    const std::string name = concat("model.layers.", index, ".");
+  return reader.read({body + "embed_tokens", body + "norm", "lm_head"}, [&](int index) {
+    const std::string name = concat(body, "layers.", index, ".");
     LayerSpec layer;
     layer.attention.norm = reader.norm(name + "input_layernorm");
     layer.attention.qkv = stacked({reader.from_residual(name + "self_attn.q_proj", settings.query_width(), biases.qkv),
@@ -25,10 +30,7 @@ DecoderSpec read_llama_layout(const DecoderReader& reader, const LlamaBiases& bi
 }
 
 DecoderSpec read_llama(const DecoderSource& source) {
-  const bool attention_bias = source.config.flag("attention_bias", false);
-  const bool mlp_bias = source.config.flag("mlp_bias", false);
-  return read_llama_layout({source, read_standard_settings(source.config, {})},
-                           {.qkv = attention_bias, .attention_output = attention_bias, .mlp = mlp_bias});
+  return read_llama_layout({source, read_standard_settings(source.config, {})}, read_llama_biases(source.config));
 }
 
 }  // namespace tailrace

@@ -10,7 +10,10 @@ struct LlamaBiases {
   bool mlp = false;
 };
 
-/// Reads a decoder whose tensors have Llama's names.
-DecoderSpec read_llama_layout(const DecoderReader& reader, const LlamaBiases& biases);
+LlamaBiases read_llama_biases(const Config& config);
+
+/// Reads a decoder whose tensors have Llama's names, all but the head's under `body`.
+DecoderSpec read_llama_layout(const DecoderReader& reader, const LlamaBiases& biases,
+                              const std::string& body = "model.");
 
 }  // namespace tailrace

@@ -92,26 +92,33 @@ Model open_model(const std::filesystem::path& folder, const ModelOptions& option
   const Config overrides = parse_overrides(options.config_overrides);
   const Config stored = read_config(folder);
   const Config config = overrides.keys().empty() ? stored : stored.with_overrides(overrides);
-  const Family& family = find_family(config);
-  check_quantization_is_supported(config);
+  const Family& claimed = find_family(config);
+  const Config decoder_config =
+      claimed.decoder_config.empty() ? config : config.object(std::string(claimed.decoder_config));
+  for (const Config& place : {config, decoder_config}) check_quantization_is_supported(place);
 
   TensorSet tensors = read_tensors(folder);
-  DecoderSpec decoder = family.read({config, tensors, ""});
+  const Family& family = confirm_family(claimed, tensors);
+  auto [decoder, vision, variant] = family.read({config, tensors, ""}, options.language_model_only);
   tensors.reject_leftovers(concat(decoder.layers.size(), "-layer ", family.name));
 
   const std::set<int> groups = group_sizes(decoder);
-  check_quantization_agrees(config, groups);
+  for (const Config& place : {config, decoder_config}) check_quantization_agrees(place, groups);
   const std::string format = groups.empty() ? "hf" : "awq";
   if (!options.model_format.empty() && options.model_format != format) {
     throw InvalidArgumentError(concat("model_format is '", options.model_format, "', but the tensors in ",
                                       folder.string(), " are '", format, "'. Leave model_format unset."));
   }
-  decoder.compute_type = half_type_named(options.dtype).value_or(stored_compute_type(decoder, config));
+  decoder.compute_type = half_type_named(options.dtype).value_or(stored_compute_type(decoder, decoder_config));
+  if (vision) {
+    const DType own = vision->tower.patch_projection.slices.front().stored->weight.type;
+    vision->compute_type = half_type_named(options.dtype).value_or(own == DType::f32 ? decoder.compute_type : own);
+  }
   if (options.rope_scaling_factor != 0) apply_dynamic_ntk(options.rope_scaling_factor, decoder.rope);
   reject_unknown_overrides(overrides, stored, config, family);
 
   const int context_limit = decoder.rope.context_limit();
-  return {std::string(family.name), format, context_limit, std::move(decoder)};
+  return {std::string(family.name), std::move(variant), format, context_limit, std::move(decoder), std::move(vision)};
 }
 
 }  // namespace tailrace

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 
 #include "layers/decoder_spec.h"
+#include "layers/vision_spec.h"
 
 namespace tailrace {
 
@@ -16,17 +18,22 @@ struct ModelOptions {
   std::string config_overrides;
   /// From 1 up, the factor of dynamic NTK, in place of the checkpoint's own.
   double rope_scaling_factor = 0;
+  /// Leaves out all that serves images alone.
+  bool language_model_only = false;
 };
 
 /// A checkpoint whose config agrees with its tensors. It keeps their files open.
 struct Model {
-  /// "llama", "qwen2", "internlm2" or "glm4".
+  /// "llama", "qwen2", "internlm2", "glm4", "xcomposer2", "internvl2" or "smolvlm".
   std::string family;
+  /// Of xcomposer2: "vl", "4khd" or "2.5". Of internvl2: its decoder's family. Otherwise empty.
+  std::string variant;
   /// "awq" if any linear is quantised, else "hf".
   std::string format;
   /// The longest sequence that the config provides for, RoPE scaling included.
   int context_limit = 0;
   DecoderSpec decoder;
+  std::optional<VisionSpec> vision;
 };
 
 /// Reads the config and the tensors' headers, and no weight. Throws CheckpointError for the folder's faults and

@@ -1,0 +1,84 @@
+#include "engine/image_encoder.h"
+
+#include <cstring>
+
+#include "base/arithmetic.h"
+
+namespace tailrace {
+namespace {
+
+constexpr std::size_t kChannels = 3;
+
+/// The inputs are the tiles' descriptions, then their pixels.
+std::size_t pixels_offset(std::size_t tiles) { return round_up(tiles * sizeof(ImageTile), 16); }
+
+}  // namespace
+
+ImageEncoder::ImageEncoder(const VisionSpec& spec, Device& device, WeightLoader& loader, Communicator& communicator)
+    : placement_(device, communicator),
+      layout_(spec.layout()),
+      tower_(spec, placement_, loader),
+      projector_(spec, tower_.tokens(), placement_, loader) {}
+
+void ImageEncoder::list_matrices(const TileLimits& limits, std::vector<MatrixUse>& uses) const {
+  tower_.list_matrices(limits.batch, uses);
+  projector_.list_matrices(limits.batch, uses);
+}
+
+std::size_t ImageEncoder::input_bytes(const TileLimits& limits) const {
+  return pixels_offset(limits.batch) + kChannels * layout_.tile_size * layout_.tile_size * limits.step_area();
+}
+
+std::size_t ImageEncoder::activation_bytes(const TileLimits& limits) const {
+  return input_bytes(limits) + tower_.activation_bytes(limits.batch) + projector_.activation_bytes(limits.batch);
+}
+
+void ImageEncoder::allocate(const TileLimits& limits, const Rows& table) {
+  inputs_ = placement_.device().allocate(input_bytes(limits));
+  table_ = table;
+  tower_.allocate(limits.batch);
+  projector_.allocate(limits.batch);
+  if (layout_.stitched) projector_.project_separators(table_.slice(0, kSeparatorRows));
+}
+
+// Returns the bytes to upload.
+std::size_t ImageEncoder::stage(std::span<const TileOrder> orders, std::byte* staging) const {
+  const int size = layout_.tile_size;
+  auto* staged = reinterpret_cast<ImageTile*>(staging);
+  std::size_t end = pixels_offset(orders.size());
+  // A global view brings its whole picture, which then serves the tiles that follow it.
+  const Picture* whole = nullptr;
+  const std::uint8_t* whole_pixels = nullptr;
+  for (const auto& [tile, slot] : orders) {
+    const Picture& picture = *tile.picture;
+    const auto* next_pixels = reinterpret_cast<const std::uint8_t*>(inputs_.get() + end);
+    if (tile.global) {
+      whole = &picture;
+      whole_pixels = next_pixels;
+      std::memcpy(staging + end, picture.pixels().data(), picture.pixels().size());
+      end += picture.pixels().size();
+    }
+    if (whole == &picture) {
+      *staged++ = {whole_pixels, picture.width(), picture.height(), tile.left, tile.top, tile.global};
+      continue;
+    }
+    *staged++ = {.pixels = next_pixels, .width = size, .height = size};
+    for (std::size_t line = tile.top; line < static_cast<std::size_t>(tile.top) + size; ++line) {
+      std::memcpy(staging + end, &picture.pixels()[(line * picture.width() + tile.left) * kChannels], size * kChannels);
+      end += size * kChannels;
+    }
+  }
+  return end;
+}
+
+void ImageEncoder::encode(std::span<const TileOrder> orders, std::byte* staging) {
+  placement_.device().upload(inputs_.get(), staging, stage(orders, staging));
+  std::vector<Rows> outputs;
+  for (const TileOrder& order : orders) {
+    outputs.push_back(table_.slice(kSeparatorRows + order.slot * layout_.tile_rows(), layout_.tile_rows()));
+  }
+  const auto* tiles = reinterpret_cast<const ImageTile*>(inputs_.get());
+  projector_.project(tower_.forward(tiles, static_cast<int>(orders.size())), outputs);
+}
+
+}  // namespace tailrace

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+namespace tailrace {
+
+using Bits128 = std::array<std::uint64_t, 2>;
+
+/// SipHash-2-4 with 128 bits of output.
+Bits128 sip_hash(const Bits128& key, std::span<const std::uint8_t> bytes);
+
+}  // namespace tailrace

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace tailrace {
+
+// A table of image features holds the two separators, then each tile's rows.
+inline constexpr int kLineSeparatorRow = 0;
+inline constexpr int kViewSeparatorRow = 1;
+inline constexpr int kSeparatorRows = 2;
+
+struct TileGrid {
+  int columns = 0;
+  int rows = 0;
+
+  std::int64_t tiles() const { return std::int64_t{columns} * rows; }
+};
+
+/// How the features of a picture's tiles are laid out in a prompt.
+struct ImageLayout {
+  /// Pixels a side.
+  int tile_size = 0;
+  /// Features a side.
+  int side = 0;
+  /// False: tile after tile. True: the lines of a global view, the view separator, then lines that run across the whole
+  /// picture, with the line separator after every line.
+  bool stitched = false;
+
+  int tile_rows() const { return side * side; }
+  TileGrid grid_of(int width, int height) const { return {width / tile_size, height / tile_size}; }
+  std::int64_t rows(TileGrid grid) const;
+  /// Whether the picture, resized, is one more tile after the grid's. A lone tile is its own global view.
+  bool adds_global_tile(TileGrid grid) const { return stitched && grid.tiles() > 1; }
+
+  /// Writes each of the picture's `rows(grid)` places in a table where its tiles, row by row, start at `first_tile`.
+  void arrange(TileGrid grid, int first_tile, std::span<std::int32_t> table_rows) const;
+};
+
+}  // namespace tailrace

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "base/stored_tensor.h"
+#include "device/device.h"
+#include "layers/image_layout.h"
+
+namespace tailrace {
+
+/// RMSNorm, or LayerNorm if it has a bias.
+struct NormSpec {
+  StoredTensor weight;
+  std::optional<StoredTensor> bias;
+  float epsilon = 0;
+};
+
+struct VisionShape {
+  int tile_size = 0;
+  int patch_size = 0;
+  int width = 0;
+  int mlp_width = 0;
+  int heads = 0;
+
+  int grid_side() const { return tile_size / patch_size; }
+};
+
+struct VisionBlockSpec {
+  NormSpec attention_norm;
+  /// All the queries, then the keys, then the values.
+  MatrixSource qkv;
+  /// Both or neither. Each spans all the heads.
+  std::optional<NormSpec> query_norm;
+  std::optional<NormSpec> key_norm;
+  MatrixSource attention_output;
+  std::optional<StoredTensor> attention_scale;
+  NormSpec mlp_norm;
+  MatrixSource up;
+  MatrixSource down;
+  std::optional<StoredTensor> mlp_scale;
+};
+
+struct TowerSpec {
+  VisionShape shape;
+  std::array<float, 3> mean{};
+  std::array<float, 3> deviation{};
+  MatrixSource patch_projection;
+  StoredTensor positions;
+  std::optional<StoredTensor> class_token;
+  std::optional<NormSpec> first_norm;
+  Activation activation = Activation::gelu;
+  std::vector<VisionBlockSpec> blocks;
+};
+
+struct ProjectorSpec {
+  /// A feature joins a square of this many patches a side, row by row.
+  int merge = 1;
+  /// Whether a tile's features go column by column.
+  bool transposed = false;
+  /// Over each patch or each feature, as its size shows.
+  std::optional<NormSpec> norm;
+  /// Followed by GELU. Has no slices when the projector is one linear layer.
+  MatrixSource hidden;
+  MatrixSource output;
+  /// Empty, or `kSeparatorRows` features, which make the layout stitched.
+  std::vector<StoredTensor> separators;
+};
+
+/// What a config says about cutting an image into tiles; zeros where it says nothing.
+struct TilingSettings {
+  int min_tiles = 0;
+  int max_tiles = 0;
+  bool thumbnail = false;
+};
+
+/// All that turns tiles into the decoder's rows, in terms common to all families. No weight has been read.
+struct VisionSpec {
+  /// f16 or bf16.
+  DType compute_type = DType::f16;
+  TowerSpec tower;
+  ProjectorSpec projector;
+  TilingSettings tiling;
+
+  ImageLayout layout() const {
+    return {tower.shape.tile_size, tower.shape.grid_side() / projector.merge, !projector.separators.empty()};
+  }
+};
+
+}  // namespace tailrace

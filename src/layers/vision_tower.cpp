@@ -1,0 +1,110 @@
+#include "layers/vision_tower.h"
+
+#include "base/error.h"
+#include "layers/activations.h"
+
+namespace tailrace {
+namespace {
+
+std::shared_ptr<const Vector> add_if_stored(const std::optional<StoredTensor>& tensor, WeightLoader& loader) {
+  return tensor ? loader.add_vector(*tensor) : nullptr;
+}
+
+/// A device runs the same head sizes in towers as in decoders, whose shapes it checks while pricing a page.
+void check_head_size(const VisionSpec& spec, const Device& device) {
+  const VisionShape& shape = spec.tower.shape;
+  try {
+    device.page_bytes({1, shape.heads, shape.heads, shape.width / shape.heads, spec.compute_type});
+  } catch (const CheckpointError& error) {
+    throw CheckpointError(concat("The vision tower cannot run here: ", error.what()));
+  }
+}
+
+}  // namespace
+
+Norm add_norm(const NormSpec& spec, WeightLoader& loader) {
+  return {loader.add_vector(spec.weight), spec.epsilon, add_if_stored(spec.bias, loader)};
+}
+
+VisionBlock::VisionBlock(const VisionSpec& vision, const VisionBlockSpec& spec, const Placement& placement,
+                         WeightLoader& loader)
+    : placement_(placement),
+      heads_(vision.tower.shape.heads),
+      activation_(vision.tower.activation),
+      attention_norm_(add_norm(spec.attention_norm, loader)),
+      qkv_(loader.add_matrix(spec.qkv, vision.compute_type)),
+      query_norm_(spec.query_norm ? add_norm(*spec.query_norm, loader) : Norm{}),
+      key_norm_(spec.key_norm ? add_norm(*spec.key_norm, loader) : Norm{}),
+      attention_output_(loader.add_matrix(spec.attention_output, vision.compute_type)),
+      attention_scale_(add_if_stored(spec.attention_scale, loader)),
+      mlp_norm_(add_norm(spec.mlp_norm, loader)),
+      up_(loader.add_matrix(spec.up, vision.compute_type)),
+      down_(loader.add_matrix(spec.down, vision.compute_type)),
+      mlp_scale_(add_if_stored(spec.mlp_scale, loader)) {}
+
+void VisionBlock::add_to(const Rows& residual, int tokens, const Scratch& scratch) const {
+  Device& device = placement_.device();
+  device.linear(residual, *qkv_, scratch.qkv, {.norm = &attention_norm_});
+  if (query_norm_.weight) {
+    const int width = scratch.attended.width;
+    device.normalize_columns(scratch.qkv, 0, width, query_norm_);
+    device.normalize_columns(scratch.qkv, width, width, key_norm_);
+  }
+  device.attend_tiles(scratch.qkv, tokens, heads_, scratch.attended);
+  placement_.add_product(scratch.attended, *attention_output_, residual, attention_scale_.get());
+
+  device.linear(residual, *up_, scratch.hidden, {.norm = &mlp_norm_, .activation = activation_});
+  placement_.add_product(scratch.hidden, *down_, residual, mlp_scale_.get());
+}
+
+void VisionBlock::list_matrices(int rows, std::vector<MatrixUse>& uses) const {
+  for (const auto* matrix : {&qkv_, &attention_output_, &up_, &down_}) uses.push_back({matrix->get(), rows});
+}
+
+VisionTower::VisionTower(const VisionSpec& spec, const Placement& placement, WeightLoader& loader)
+    : placement_(placement),
+      shape_(spec.tower.shape),
+      activation_type_(placement.device().activation_type(spec.compute_type)),
+      embedding_{.tile_size = shape_.tile_size,
+                 .patch_size = shape_.patch_size,
+                 .mean = spec.tower.mean,
+                 .deviation = spec.tower.deviation,
+                 .projection = loader.add_matrix(spec.tower.patch_projection, spec.compute_type),
+                 .positions = loader.add_vector(spec.tower.positions),
+                 .class_token = add_if_stored(spec.tower.class_token, loader)},
+      first_norm_(spec.tower.first_norm ? add_norm(*spec.tower.first_norm, loader) : Norm{}) {
+  check_head_size(spec, placement.device());
+  blocks_.reserve(spec.tower.blocks.size());
+  for (const VisionBlockSpec& block : spec.tower.blocks) blocks_.emplace_back(spec, block, placement, loader);
+}
+
+void VisionTower::list_matrices(int tiles, std::vector<MatrixUse>& uses) const {
+  uses.push_back({embedding_.projection.get(), tiles * tokens()});
+  for (const VisionBlock& block : blocks_) block.list_matrices(tiles * tokens(), uses);
+}
+
+VisionTower::Activations VisionTower::unplaced_activations(int tiles) const {
+  const int rows = tiles * tokens();
+  return {.residual = {nullptr, DType::f32, rows, shape_.width},
+          .scratch = {.qkv = {nullptr, activation_type_, rows, 3 * shape_.width},
+                      .attended = {nullptr, activation_type_, rows, shape_.width},
+                      .hidden = {nullptr, activation_type_, rows, shape_.mlp_width}}};
+}
+
+std::size_t VisionTower::activation_bytes(int tiles) const { return bytes_together(unplaced_activations(tiles).all()); }
+
+void VisionTower::allocate(int tiles) {
+  activations_ = unplaced_activations(tiles);
+  memory_ = allocate_together(placement_.device(), activations_.all());
+}
+
+Rows VisionTower::forward(const ImageTile* tiles, int count) {
+  Activations batch = activations_;
+  for (Rows* rows : batch.all()) *rows = first_rows(*rows, count * tokens());
+  placement_.device().embed_patches(embedding_, tiles, batch.residual);
+  if (first_norm_.weight) placement_.device().normalize(batch.residual, first_norm_, batch.residual);
+  for (const VisionBlock& block : blocks_) block.add_to(batch.residual, tokens(), batch.scratch);
+  return batch.residual;
+}
+
+}  // namespace tailrace

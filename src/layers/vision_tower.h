@@ -1,0 +1,83 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "device/device.h"
+#include "layers/placement.h"
+#include "layers/vision_spec.h"
+
+namespace tailrace {
+
+Norm add_norm(const NormSpec& spec, WeightLoader& loader);
+
+/// One pre-norm block of a vision transformer: unmasked attention, then an MLP.
+class VisionBlock {
+ public:
+  struct Scratch {
+    Rows qkv;
+    Rows attended;
+    Rows hidden;
+  };
+
+  VisionBlock(const VisionSpec& vision, const VisionBlockSpec& spec, const Placement& placement, WeightLoader& loader);
+
+  /// `residual` holds `tokens` rows for each tile.
+  void add_to(const Rows& residual, int tokens, const Scratch& scratch) const;
+  void list_matrices(int rows, std::vector<MatrixUse>& uses) const;
+
+ private:
+  Placement placement_;
+  int heads_;
+  Activation activation_;
+  Norm attention_norm_;
+  std::shared_ptr<const Matrix> qkv_;
+  Norm query_norm_;
+  Norm key_norm_;
+  std::shared_ptr<const Matrix> attention_output_;
+  std::shared_ptr<const Vector> attention_scale_;
+  Norm mlp_norm_;
+  std::shared_ptr<const Matrix> up_;
+  std::shared_ptr<const Matrix> down_;
+  std::shared_ptr<const Vector> mlp_scale_;
+};
+
+/// One rank's part of a vision transformer. It is set up as a `Decoder` is, for batches of up to `tiles` tiles.
+class VisionTower {
+ public:
+  VisionTower(const VisionSpec& spec, const Placement& placement, WeightLoader& loader);
+
+  /// A tile's rows: the class token, if any, then its patches.
+  int tokens() const { return embedding_.tokens(); }
+
+  void list_matrices(int tiles, std::vector<MatrixUse>& uses) const;
+  std::size_t activation_bytes(int tiles) const;
+  void allocate(int tiles);
+
+  /// The last block's f32 rows, which the next call overwrites. `tiles` is device memory.
+  Rows forward(const ImageTile* tiles, int count);
+
+ private:
+  struct Activations {
+    Rows residual;
+    VisionBlock::Scratch scratch;
+
+    std::array<Rows*, 4> all() { return {&residual, &scratch.qkv, &scratch.attended, &scratch.hidden}; }
+  };
+
+  Activations unplaced_activations(int tiles) const;
+
+  Placement placement_;
+  VisionShape shape_;
+  DType activation_type_;
+  PatchEmbedding embedding_;
+  Norm first_norm_;
+  std::vector<VisionBlock> blocks_;
+
+  Buffer memory_;
+  Activations activations_;
+};
+
+}  // namespace tailrace

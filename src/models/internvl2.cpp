@@ -1,0 +1,103 @@
+#include <cmath>
+
+#include "models/families.h"
+#include "models/vision_reader.h"
+
+namespace tailrace {
+namespace {
+
+constexpr TowerDefaults kDefaults{.width = 3200,
+                                  .mlp_width = 12800,
+                                  .layers = 48,
+                                  .heads = 25,
+                                  .tile_size = 224,
+                                  .patch_size = 14,
+                                  .activation = "gelu"};
+
+VisionBlockSpec read_block(const VisionReader& reader, const Config& config, int layer) {
+  const std::string norm_type = config.text("norm_type", "rms_norm");
+  const bool layer_norm = norm_type == "layer_norm";
+  if (!layer_norm && norm_type != "rms_norm") config.reject("norm_type", "should be \"layer_norm\" or \"rms_norm\"");
+  const std::string name = concat("vision_model.encoder.layers.", layer, ".");
+  const Extent& width = reader.settings().width;
+  VisionBlockSpec block = reader.start_block(name, reader.norm(name + "norm2", layer_norm));
+  block.attention_norm = reader.norm(name + "norm1", layer_norm);
+  block.qkv =
+      reader.linear(name + "attn.qkv", {3 * width.size, "3 * " + width.formula}, width, config.flag("qkv_bias", false));
+  if (config.flag("qk_normalization", true)) {
+    block.query_norm = reader.norm(name + "attn.q_norm", false);
+    block.key_norm = reader.norm(name + "attn.k_norm", false);
+  }
+  block.attention_output = reader.linear(name + "attn.proj", width, width);
+  block.attention_scale = reader.tensor(name + "ls1", {width});
+  block.mlp_scale = reader.tensor(name + "ls2", {width});
+  return block;
+}
+
+TowerSpec read_tower(const VisionReader& reader, const Config& config) {
+  const TowerSettings& settings = reader.settings();
+  const Extent one{1, "1"};
+  TowerSpec tower = reader.start_tower("vision_model.embeddings.patch_embedding", true);
+  tower.mean = {0.485F, 0.456F, 0.406F};
+  tower.deviation = {0.229F, 0.224F, 0.225F};
+  tower.class_token = reader.tensor("vision_model.embeddings.class_embedding", {one, one, settings.width});
+  tower.positions =
+      reader.tensor("vision_model.embeddings.position_embedding", {one, settings.tokens(true), settings.width});
+  if (config.integer("force_image_size", 1, kMaxTileSize, tower.shape.tile_size) != tower.shape.tile_size) {
+    config.reject("force_image_size", concat("the tower's positions are for ", tower.shape.tile_size,
+                                             " pixels, and Tailrace does not resize them"));
+  }
+  for (int layer = 0; layer < settings.layers; ++layer) {
+    tower.blocks.push_back(read_block(reader, config.object("vision_config"), layer));
+  }
+  // An index into the first block's input and every block's output. Later blocks are never loaded.
+  const int selected = config.integer("select_layer", -settings.layers - 1, settings.layers, -1);
+  tower.blocks.resize(selected < 0 ? settings.layers + 1 + selected : selected);
+  return tower;
+}
+
+ProjectorSpec read_projector(const VisionReader& reader, const Config& config, const Extent& decoder_width) {
+  ProjectorSpec projector;
+  const double ratio = config.number("downsample_ratio", 1.0 / kMaxMerge, 1, 0.5);
+  const int grid_side = reader.settings().grid_side.size;
+  projector.merge = static_cast<int>(std::lround(1 / ratio));
+  if (projector.merge * ratio != 1 || grid_side % projector.merge != 0) {
+    config.reject("downsample_ratio", concat("should be 1 over a divisor of a tile's ", grid_side, " patches a side"));
+  }
+  const std::string version = config.text("ps_version", "v1");
+  if (version != "v1" && version != "v2") config.reject("ps_version", "should be \"v1\" or \"v2\"");
+  projector.transposed = version == "v1";
+  const Extent features = reader.settings().merged_width(projector.merge);
+  projector.norm = {reader.tensor("mlp1.0.weight", {features}), reader.tensor("mlp1.0.bias", {features}), 1e-5F};
+  projector.hidden = reader.linear("mlp1.1", decoder_width, features);
+  projector.output = reader.linear("mlp1.3", decoder_width, decoder_width);
+  return projector;
+}
+
+TilingSettings read_tiling(const Config& config) {
+  if (!config.flag("dynamic_image_size", false)) return {1, 1, false};
+  const int least = config.integer("min_dynamic_patch", 1, kMaxCount, 1);
+  return {least, config.integer("max_dynamic_patch", least, kMaxCount, std::max(least, 6)),
+          config.flag("use_thumbnail", false)};
+}
+
+}  // namespace
+
+ModelParts read_internvl2(const DecoderSource& source, bool language_model_only) {
+  const Config& config = source.config;
+  const Config decoder_config = nested_config(config, "llm_config");
+  const Family& family = find_text_family(decoder_config);
+  ModelParts parts{.decoder = family.read({decoder_config, source.tensors, "language_model."}, true).decoder,
+                   .variant = std::string(family.name)};
+  if (language_model_only) {
+    for (const char* part : {"vision_model.", "mlp1."}) source.tensors.ignore_containing(part);
+    return parts;
+  }
+  const VisionReader reader(source.tensors, read_tower_settings(nested_config(config, "vision_config"), kDefaults));
+  parts.vision = {.tower = read_tower(reader, config),
+                  .projector = read_projector(reader, config, {parts.decoder.shape.width, "llm_config.hidden_size"}),
+                  .tiling = read_tiling(config)};
+  return parts;
+}
+
+}  // namespace tailrace

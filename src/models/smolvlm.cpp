@@ -1,0 +1,64 @@
+// The layout of Idefics3: SigLIP, one linear layer, and Llama.
+#include "models/families.h"
+#include "models/llama.h"
+#include "models/standard_config.h"
+#include "models/vision_reader.h"
+
+namespace tailrace {
+namespace {
+
+constexpr const char* kTower = "model.vision_model.";
+constexpr const char* kConnector = "model.connector.";
+constexpr TowerDefaults kDefaults{.width = 1152,
+                                  .mlp_width = 3072,
+                                  .layers = 12,
+                                  .heads = 16,
+                                  .tile_size = 224,
+                                  .patch_size = 32,
+                                  .activation = "gelu_pytorch_tanh"};
+
+DecoderSpec read_decoder(const DecoderSource& whole) {
+  const DecoderSource source{nested_config(whole.config, "text_config"), whole.tensors, ""};
+  if (source.config.text("model_type", "llama") != "llama") {
+    source.config.reject("model_type", "Tailrace runs this family with \"llama\" only");
+  }
+  DecoderSettings settings = read_standard_settings(source.config, {});
+  settings.tied_embeddings = whole.config.flag("tie_word_embeddings", false) || settings.tied_embeddings;
+  return read_llama_layout({source, settings}, read_llama_biases(source.config), "model.text_model.");
+}
+
+VisionSpec read_vision(const DecoderSource& source, const Extent& decoder_width) {
+  const Config& config = source.config;
+  const VisionReader reader(source.tensors, read_tower_settings(nested_config(config, "vision_config"), kDefaults));
+  const TowerSettings& settings = reader.settings();
+  VisionSpec vision;
+  TowerSpec& tower = vision.tower = reader.start_tower(concat(kTower, "embeddings.patch_embedding"), true);
+  tower.mean = tower.deviation = {0.5F, 0.5F, 0.5F};
+  tower.positions =
+      reader.tensor(concat(kTower, "embeddings.position_embedding.weight"), {settings.tokens(false), settings.width});
+  tower.blocks = reader.clip_blocks(kTower);
+
+  ProjectorSpec& projector = vision.projector;
+  projector.merge = config.integer("scale_factor", 1, kMaxMerge, 2);
+  if (settings.grid_side.size % projector.merge != 0) {
+    config.reject("scale_factor", concat("should divide a tile's ", settings.grid_side.size, " patches a side"));
+  }
+  projector.norm = reader.norm(concat(kTower, "post_layernorm"));
+  projector.output = reader.linear(concat(kConnector, "modality_projection.proj"), decoder_width,
+                                   settings.merged_width(projector.merge), false);
+  return vision;
+}
+
+}  // namespace
+
+ModelParts read_smolvlm(const DecoderSource& source, bool language_model_only) {
+  ModelParts parts{.decoder = read_decoder(source)};
+  if (language_model_only) {
+    for (const char* part : {kTower, kConnector}) source.tensors.ignore_containing(part);
+  } else {
+    parts.vision = read_vision(source, {parts.decoder.shape.width, "text_config.hidden_size"});
+  }
+  return parts;
+}
+
+}  // namespace tailrace

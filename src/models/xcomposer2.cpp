@@ -1,0 +1,135 @@
+// The config says nothing of the tower or of Partial LoRA, so their sizes come from the tensors.
+#include <cmath>
+
+#include "checkpoint/advice.h"
+#include "models/families.h"
+#include "models/internlm2.h"
+#include "models/standard_config.h"
+#include "models/vision_reader.h"
+
+namespace tailrace {
+namespace {
+
+constexpr const char* kTower = "vit.vision_tower.vision_model.";
+constexpr const char* kPositions = "vit.vision_tower.vision_model.embeddings.position_embedding.weight";
+constexpr const char* kViewSeparator = "plora_glb_GN";
+constexpr const char* kLineSeparator = "plora_sub_GN";
+constexpr int kPatchSize = 14;
+constexpr int kHeadSize = 64;
+
+/// The rows (axis 0) or columns (axis 1) of a stored matrix.
+Extent stored_extent(TensorSet& tensors, const std::string& name, int axis, int most) {
+  const StoredTensor& tensor = tensors.take(name, DType::f32);
+  const char* const kind = axis == 0 ? "rows" : "columns";
+  if (tensor.shape.size() != 2 || tensor.shape[axis] < 1 || tensor.shape[axis] > most) {
+    throw tensor_error(tensor, concat("has shape ", describe(tensor.shape), ", but should be a matrix of 1 to ", most,
+                                      " ", kind, ". ", kCheckConfig));
+  }
+  return {static_cast<int>(tensor.shape[axis]), concat("the ", kind, " of `", name, "`")};
+}
+
+Extent read_grid_side(TensorSet& tensors) {
+  const int patches = stored_extent(tensors, kPositions, 0, kMaxGridSide * kMaxGridSide).size - 1;
+  const int side = std::max(1, static_cast<int>(std::lround(std::sqrt(patches))));
+  return {side, concat(side)};
+}
+
+std::string read_variant(TensorSet& tensors) {
+  if (!tensors.contains(kViewSeparator) && !tensors.contains(kLineSeparator)) return "vl";
+  const int side = read_grid_side(tensors).size;
+  if (side == 24) return "4khd";
+  if (side == 40) return "2.5";
+  const StoredTensor& positions = tensors.take(kPositions, DType::f32);
+  throw tensor_error(positions, concat("has ", positions.shape.front(), " rows, but beside `", kViewSeparator,
+                                       "` it should have 577 (XComposer2-4KHD) or 1601 (XComposer 2.5)"));
+}
+
+TowerSettings read_tower_settings(TensorSet& tensors) {
+  const auto first_linear = [](int layer) { return concat(kTower, "encoder.layers.", layer, ".mlp.fc1.weight"); };
+  TowerSettings settings{.width = stored_extent(tensors, kPositions, 1, kMaxTowerWidth),
+                         .mlp_width = stored_extent(tensors, first_linear(0), 0, kMaxWidth),
+                         .patch_size = {kPatchSize, concat(kPatchSize)},
+                         .grid_side = read_grid_side(tensors),
+                         .norm_epsilon = 1e-5F,
+                         .activation = Activation::quick_gelu};
+  while (tensors.contains(first_linear(settings.layers))) ++settings.layers;
+  settings.heads = settings.width.size / kHeadSize;
+  if (settings.width.size % kHeadSize != 0) {
+    throw tensor_error(tensors.take(kPositions, DType::f32),
+                       concat("has ", settings.width.size, " columns, which do not make heads of ", kHeadSize));
+  }
+  return settings;
+}
+
+VisionSpec read_vision(TensorSet& tensors, bool tiled, const Extent& decoder_width) {
+  const VisionReader reader(tensors, read_tower_settings(tensors));
+  const TowerSettings& settings = reader.settings();
+  VisionSpec vision;
+  TowerSpec& tower = vision.tower = reader.start_tower(concat(kTower, "embeddings.patch_embedding"), false);
+  tower.mean = {0.48145466F, 0.4578275F, 0.40821073F};
+  tower.deviation = {0.26862954F, 0.26130258F, 0.27577711F};
+  tower.positions = reader.tensor(kPositions, {settings.tokens(true), settings.width});
+  tower.class_token = reader.tensor(concat(kTower, "embeddings.class_embedding"), {settings.width});
+  tower.first_norm = reader.norm(concat(kTower, "pre_layrnorm"));
+  tower.blocks = reader.clip_blocks(kTower);
+
+  ProjectorSpec& projector = vision.projector;
+  projector.merge = tiled ? 2 : 1;
+  const Extent features = settings.merged_width(projector.merge);
+  projector.hidden = reader.linear("vision_proj.0", decoder_width, features);
+  projector.output = reader.linear("vision_proj.2", decoder_width, decoder_width);
+  if (tiled) {
+    const Extent one{1, "1"};
+    projector.separators.resize(kSeparatorRows);
+    projector.separators[kLineSeparatorRow] = reader.tensor(kLineSeparator, {one, one, one, features});
+    projector.separators[kViewSeparatorRow] = reader.tensor(kViewSeparator, {one, one, features});
+  }
+  return vision;
+}
+
+void read_adapters(const DecoderSource& source, const DecoderSettings& settings, float qkv_scale,
+                   DecoderSpec& decoder) {
+  const VisionReader reader(source.tensors, {});
+  for (int index = 0; index < settings.layers.size; ++index) {
+    const auto adapter = [&](const char* linear, const Extent& outputs, const Extent& inputs) {
+      const std::string name = concat("model.layers.", index, ".", linear, ".Plora_");
+      const Extent rank = stored_extent(source.tensors, name + "A.weight", 0, kMaxCount);
+      return AdapterSpec{reader.linear(name + "A", rank, inputs, false),
+                         reader.linear(name + "B", outputs, rank, false)};
+    };
+    auto& [attention, mlp] = decoder.layers[index];
+    attention.qkv_adapter = adapter("attention.wqkv", settings.qkv_width(), settings.width);
+    attention.qkv_adapter.expand = ungrouped(attention.qkv_adapter.expand, settings);
+    attention.qkv_adapter.scale = qkv_scale;
+    attention.output_adapter = adapter("attention.wo", settings.width, settings.query_width());
+    mlp.gate_adapter = adapter("feed_forward.w1", settings.mlp_width, settings.width);
+    mlp.up_adapter = adapter("feed_forward.w3", settings.mlp_width, settings.width);
+    mlp.down_adapter = adapter("feed_forward.w2", settings.width, settings.mlp_width);
+  }
+}
+
+}  // namespace
+
+bool has_partial_lora(const TensorSet& tensors) {
+  return tensors.contains("model.layers.0.attention.wqkv.Plora_A.weight");
+}
+
+ModelParts read_xcomposer2(const DecoderSource& source, bool language_model_only) {
+  TensorSet& tensors = source.tensors;
+  ModelParts parts{.decoder = read_internlm2(source), .variant = read_variant(tensors)};
+  // The first three serve 2.5's modes for writing articles and web pages.
+  for (const char* unused : {".lora_sft_", ".lora_dpo_", ".lora_web_", ".post_layernorm.", ".position_ids"}) {
+    tensors.ignore_containing(unused);
+  }
+  if (language_model_only) {
+    for (const char* part : {".Plora_", kTower, "vision_proj.", "plora_"}) tensors.ignore_containing(part);
+    return parts;
+  }
+  const DecoderSettings settings = read_standard_settings(source.config, {});
+  // The scale is stored nowhere: it is the authors' alpha over their rank.
+  read_adapters(source, settings, parts.variant == "4khd" ? 2 : 1, parts.decoder);
+  parts.vision = read_vision(tensors, parts.variant != "vl", settings.width);
+  return parts;
+}
+
+}  // namespace tailrace

@@ -1,8 +1,9 @@
 tailrace_library(cpu
   SOURCES
-    cpu_device.cpp host_device.cpp machine.cpp memory.cpp sampler.cpp weights.cpp
+    cpu_device.cpp host_device.cpp machine.cpp memory.cpp patches.cpp sampler.cpp weights.cpp
     plain/plain_device.cpp
-    vector/attention.cpp vector/blocked_matrix.cpp vector/linear.cpp vector/vector_device.cpp
+    vector/attention.cpp vector/blocked_matrix.cpp vector/linear.cpp vector/tile_attention.cpp
+    vector/vector_device.cpp
   NEEDS tailrace_base)
 # A row's bits must not depend on which copy of a loop the compiler fused.
 target_compile_options(tailrace_cpu PRIVATE -ffp-contract=off)

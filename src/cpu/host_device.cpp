@@ -1,12 +1,14 @@
 #include "cpu/host_device.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "base/error.h"
 #include "cpu/kv_cache.h"
 #include "cpu/machine.h"
 #include "cpu/memory.h"
+#include "cpu/patches.h"
 #include "cpu/weights.h"
 
 namespace tailrace::cpu {
@@ -20,6 +22,17 @@ class PassedFence final : public Fence {
 
 void copy_bytes(void* destination, const void* source, std::size_t bytes) {
   std::copy_n(static_cast<const std::byte*>(source), bytes, static_cast<std::byte*>(destination));
+}
+
+constexpr int kMostPatchesAtOnce = 96;
+
+/// Limits do not say which matrix, if any, projects patches. Memory that is never written costs nothing.
+ScratchSize patch_scratch_size(const StepLimits& limits) {
+  std::size_t floats = 0;
+  for (const MatrixUse& use : limits.matrices) {
+    floats = std::max(floats, static_cast<std::size_t>(use.matrix->inputs()) * std::min(use.rows, kMostPatchesAtOnce));
+  }
+  return {floats, 0};
 }
 
 }  // namespace
@@ -44,10 +57,11 @@ std::unique_ptr<KvCache> HostDevice::create_cache(const AttentionShape& shape, i
 }
 
 std::size_t HostDevice::workspace_bytes(const StepLimits& limits) const {
-  return Sampler::bytes(limits.vocabulary) * threads();
+  return Sampler::bytes(limits.vocabulary) * threads() + patch_scratch_size(limits).bytes(threads());
 }
 
 void HostDevice::reserve(const StepLimits& limits) {
+  patches_ = Scratch(patch_scratch_size(limits), threads());
   samplers_.clear();
   for (int thread = 0; thread < threads(); ++thread) samplers_.emplace_back(limits.vocabulary, summarize_logits_);
 }
@@ -77,6 +91,54 @@ void HostDevice::embed(const Matrix& table, const Batch& batch, const Rows& resi
 void HostDevice::gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) {
   for (int row = 0; row < output.count; ++row) {
     std::copy_n(row_of(input, indices[row]), output.width, row_of(output, row));
+  }
+}
+
+void HostDevice::normalize(const Rows& input, const Norm& norm, const Rows& output) {
+  pool_.for_each(input.count, [&](int row, int /*thread*/) {
+    normalize_row(row_of(input, row), RowNorm(norm), input.width, row_of(output, row));
+  });
+}
+
+void HostDevice::normalize_columns(const Rows& rows, int first_column, int columns, const Norm& norm) {
+  pool_.for_each(rows.count, [&](int row, int /*thread*/) {
+    float* values = row_of(rows, row) + first_column;
+    normalize_row(values, RowNorm(norm), columns, values);
+  });
+}
+
+void HostDevice::fill_rows(const Vector& vector, const Rows& rows) {
+  for (int row = 0; row < rows.count; ++row) std::copy_n(values_of(vector), rows.width, row_of(rows, row));
+}
+
+void HostDevice::select_adapter_rows(const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) {
+  for (int row = 0; row < rows.count; ++row) {
+    const bool selected = batch_rows[row].adapter == adapter;
+    float* values = row_of(rows, row);
+    std::transform(values, values + rows.width, values, [=](float value) { return selected ? value * scale : 0; });
+  }
+}
+
+void HostDevice::embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) {
+  const int tokens = embedding.tokens();
+  const int patch_count = embedding.grid_side() * embedding.grid_side();
+  for (int tile = 0; tile < residual.count / tokens; ++tile) {
+    const Rows rows = residual.slice(tile * tokens, tokens);
+    float* start = row_of(rows, 0);
+    copy_bytes(start, values_of(*embedding.positions), rows.bytes());
+    if (embedding.class_token) {
+      std::transform(start, start + rows.width, values_of(*embedding.class_token), start, std::plus());
+    }
+    for (int first = 0; first < patch_count; first += kMostPatchesAtOnce) {
+      const Rows patches{patches_.shared(), DType::f32, std::min(kMostPatchesAtOnce, patch_count - first),
+                         embedding.projection->inputs()};
+      patches_.check_holds({patches.bytes() / sizeof(float), 0}, "patch embedding", residual.count);
+      pool_.for_each(patches.count, [&](int row, int /*thread*/) {
+        read_patch(embedding, tiles[tile], first + row, row_of(patches, row));
+      });
+      linear(patches, *embedding.projection, rows.slice(tokens - patch_count + first, patches.count),
+             {.accumulate = true});
+    }
   }
 }
 

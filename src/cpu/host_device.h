@@ -5,7 +5,9 @@
 #include <vector>
 
 #include "base/thread_pool.h"
+#include "cpu/row_norm.h"
 #include "cpu/sampler.h"
+#include "cpu/scratch.h"
 #include "device/device.h"
 
 namespace tailrace::cpu {
@@ -36,6 +38,11 @@ class HostDevice : public Device {
 
   void embed(const Matrix& table, const Batch& batch, const Rows& residual) override;
   void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override;
+  void normalize(const Rows& input, const Norm& norm, const Rows& output) override;
+  void normalize_columns(const Rows& rows, int first_column, int columns, const Norm& norm) override;
+  void fill_rows(const Vector& vector, const Rows& rows) override;
+  void select_adapter_rows(const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) override;
+  void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) override;
   void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) override;
 
  protected:
@@ -43,11 +50,15 @@ class HostDevice : public Device {
   int threads() const { return pool_.threads(); }
 
  private:
+  /// `output` may be `input`.
+  virtual void normalize_row(const float* input, const RowNorm& norm, int width, float* output) const = 0;
+
   std::string kernel_path_;
   SummarizeLogits summarize_logits_;
   ThreadPool pool_;
   /// One for each thread.
   std::vector<Sampler> samplers_;
+  Scratch patches_;
 };
 
 }  // namespace tailrace::cpu

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 #include <vector>
 
@@ -37,6 +38,20 @@ LogitSummary summarize_logits(const float* logits, int count) {
   return {static_cast<std::int32_t>(best - logits), static_cast<float>(mass)};
 }
 
+float activate(Activation activation, double x) {
+  switch (activation) {
+    case Activation::gelu:
+      return static_cast<float>(x / 2 * std::erfc(-x / std::numbers::sqrt2));
+    case Activation::gelu_tanh:
+      return static_cast<float>(x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))));
+    case Activation::quick_gelu:
+      return static_cast<float>(x / (1 + std::exp(-1.702 * x)));
+    case Activation::none:
+      break;
+  }
+  return static_cast<float>(x);
+}
+
 /// One KV head's entries for one sequence in one layer. Each token's key or value lies in one piece.
 struct CachedHead {
   const PagePool& cache;
@@ -52,8 +67,18 @@ struct CachedHead {
   int offset(int token) const { return token % kPageTokens * cache.shape().head_size; }
 };
 
-void attend_head(const float* query, const CachedHead& head, int tokens, float* output) {
-  const int size = head.cache.shape().head_size;
+/// One head of one tile's rows.
+struct TileHead {
+  Rows qkv;
+  std::ptrdiff_t first_column;
+
+  const float* query(int token) const { return row_of(qkv, token) + first_column; }
+  const float* key(int token) const { return query(token) + qkv.width / 3; }
+  const float* value(int token) const { return key(token) + qkv.width / 3; }
+};
+
+template <typename Head>
+void attend_head(const float* query, const Head& head, int size, int tokens, float* output) {
   std::vector<float> scores(tokens);
   for (int token = 0; token < tokens; ++token) {
     scores[token] = dot(query, head.key(token), size) / std::sqrt(static_cast<float>(size));
@@ -79,17 +104,6 @@ class PlainDevice final : public HostDevice {
                               pool());
   }
 
-  void normalize(const Rows& input, const Norm& norm, const Rows& output) override {
-    const float* weights = values_of(*norm.weight);
-    for (int row = 0; row < input.count; ++row) {
-      const float* values = row_of(input, row);
-      const float mean_square = dot(values, values, input.width) / static_cast<float>(input.width);
-      const float scale = 1 / std::sqrt(mean_square + norm.epsilon);
-      float* normed = row_of(output, row);
-      for (int i = 0; i < input.width; ++i) normed[i] = values[i] * scale * weights[i];
-    }
-  }
-
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
     if (input.count == 0) return;
     Rows source = input;
@@ -100,21 +114,25 @@ class PlainDevice final : public HostDevice {
       normalize(input, *options.norm, source);
     }
     const auto& mapped = static_cast<const MappedMatrix&>(matrix);
-    const auto products = [&](int stacked_output) {
+    const auto products = [&](int stacked_output, const Rows& addend) {
       std::vector<float> weights(source.width);
       mapped.read_weights(stacked_output, weights.data());
       std::vector<float> sums(source.count, mapped.biases()[stacked_output]);
       for (int row = 0; row < source.count; ++row) sums[row] += dot(weights.data(), row_of(source, row), source.width);
+      for (int row = 0; row < addend.count; ++row) sums[row] += row_of(addend, row)[stacked_output % matrix.outputs()];
       return sums;
     };
     // A task takes a cache line of outputs, so that threads do not fight over it.
     constexpr int kTaskOutputs = 16;
     pool().for_each(ceil_div(matrix.outputs(), kTaskOutputs), [&](int task, int /*thread*/) {
       for (int column = task * kTaskOutputs; column < std::min(matrix.outputs(), (task + 1) * kTaskOutputs); ++column) {
-        const std::vector<float> sums = products(column);
-        const std::vector<float> ups = matrix.gated() ? products(matrix.outputs() + column) : std::vector<float>();
+        const std::vector<float> sums = products(column, options.addend);
+        const std::vector<float> ups =
+            matrix.gated() ? products(matrix.outputs() + column, options.up_addend) : std::vector<float>();
         for (int row = 0; row < source.count; ++row) {
-          const float value = matrix.gated() ? sums[row] / (1 + std::exp(-sums[row])) * ups[row] : sums[row];
+          float value = matrix.gated() ? sums[row] / (1 + std::exp(-sums[row])) * ups[row]
+                                       : activate(options.activation, sums[row]);
+          if (options.output_scale != nullptr) value *= values_of(*options.output_scale)[column];
           float& destination = row_of(output, row)[column];
           destination = options.accumulate ? destination + value : value;
         }
@@ -158,9 +176,31 @@ class PlainDevice final : public HostDevice {
       if (head.sequence.length == 0) {
         std::fill_n(attended, shape.head_size, 0.0F);
       } else {
-        attend_head(head_of(qkv, row, query_head), head, token_index(head.sequence, row) + 1, attended);
+        attend_head(head_of(qkv, row, query_head), head, shape.head_size, token_index(head.sequence, row) + 1,
+                    attended);
       }
     });
+  }
+
+  void attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output) override {
+    const int size = output.width / heads;
+    pool().for_each(qkv.count * heads, [&](int task, int /*thread*/) {
+      const int row = task % qkv.count;
+      const TileHead head{qkv.slice(row - row % tokens, tokens), std::ptrdiff_t{task / qkv.count} * size};
+      attend_head(head.query(row % tokens), head, size, tokens, row_of(output, row) + head.first_column);
+    });
+  }
+
+ private:
+  void normalize_row(const float* input, const RowNorm& norm, int width, float* output) const override {
+    const double mean = norm.biases == nullptr ? 0 : std::accumulate(input, input + width, 0.0) / width;
+    double squares = 0;
+    for (int i = 0; i < width; ++i) squares += (input[i] - mean) * (input[i] - mean);
+    const double scale = 1 / std::sqrt(squares / width + norm.epsilon);
+    for (int i = 0; i < width; ++i) {
+      output[i] = static_cast<float>((input[i] - mean) * scale * norm.weights[i] +
+                                     (norm.biases == nullptr ? 0 : norm.biases[i]));
+    }
   }
 };
 

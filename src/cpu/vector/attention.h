@@ -4,8 +4,8 @@
 
 #include "base/thread_pool.h"
 #include "cpu/kv_cache.h"
+#include "cpu/scratch.h"
 #include "cpu/vector/kernels.h"
-#include "cpu/vector/scratch.h"
 
 namespace tailrace::cpu {
 

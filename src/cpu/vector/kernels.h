@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "cpu/logit_summary.h"
+#include "cpu/row_norm.h"
 
 // The line between code that is compiled once and the kernels, which are compiled for each instruction set.
 // A kernel runs on one thread and calls no library function that another file might share.
@@ -55,13 +56,23 @@ struct ProductLayout {
   constexpr std::size_t panel_chain() const { return (steps() + 1) * block_outputs(); }
 };
 
-/// A block's sums, [rows, block_outputs], on their way to the output.
-struct BlockResult {
+/// What adds up to a block's products.
+struct BlockTerms {
+  /// [rows, block_outputs].
   const float* sums = nullptr;
   const float* biases = nullptr;
-  /// Set for a gated matrix, whose `sums` are the gate's.
-  const float* up_sums = nullptr;
-  const float* up_biases = nullptr;
+  /// Null, or rows that lie as the destination's do.
+  const float* addends = nullptr;
+};
+
+/// A block's products on their way to the output.
+struct BlockResult {
+  BlockTerms terms;
+  /// Set for a gated matrix, whose `terms` are the gate's.
+  BlockTerms up;
+  Activation activation = Activation::none;
+  /// Null, or one for each output.
+  const float* scales = nullptr;
   int rows = 0;
   int outputs = 0;
   bool accumulate = false;
@@ -98,7 +109,7 @@ struct Kernels {
   const char* name;
   int lanes;
 
-  void (*normalize)(const float* input, const float* weights, float epsilon, int width, float* output);
+  void (*normalize)(const float* input, const RowNorm& norm, int width, float* output);
   /// Reads the weights once for every few of the padded `rows`, converting them in registers.
   void (*multiply_few)(const WeightBlock& block, const float* rows, int count, float* sums);
   /// Rearranges one tile of padded rows into chains that lie `chain_stride` apart.

@@ -42,7 +42,11 @@ void Linear::run(const Rows& input, const BlockedMatrix& matrix, const Rows& out
     } else {
       stage(input.slice(first, rows), options.norm, scratch_.shared());
     }
-    multiply(matrix, output.slice(first, rows), packed, options.accumulate);
+    LinearOptions part = options;
+    for (Rows* addend : {&part.addend, &part.up_addend}) {
+      if (addend->count > 0) *addend = addend->slice(first, rows);
+    }
+    multiply(matrix, output.slice(first, rows), packed, part);
   }
 }
 
@@ -50,7 +54,7 @@ void Linear::stage(const Rows& input, const Norm* norm, float* padded) const {
   const std::size_t stride = ProductLayout{kernels_.lanes, input.width}.padded_row();
   for (int row = 0; row < input.count; ++row, padded += stride) {
     if (norm != nullptr) {
-      kernels_.normalize(row_of(input, row), values_of(*norm->weight), norm->epsilon, input.width, padded);
+      kernels_.normalize(row_of(input, row), RowNorm(*norm), input.width, padded);
     } else {
       std::copy_n(row_of(input, row), input.width, padded);
     }
@@ -68,7 +72,7 @@ void Linear::pack(const Rows& input, const Norm* norm) {
   });
 }
 
-void Linear::multiply(const BlockedMatrix& matrix, const Rows& output, bool packed, bool accumulate) {
+void Linear::multiply(const BlockedMatrix& matrix, const Rows& output, bool packed, const LinearOptions& options) {
   const ProductLayout layout{kernels_.lanes, matrix.inputs()};
   const std::vector<BlockedMatrix::Columns>& all_columns = matrix.columns();
   // Long tasks first, since memory streams best in long runs; then ever shorter ones, so that threads end together.
@@ -80,24 +84,25 @@ void Linear::multiply(const BlockedMatrix& matrix, const Rows& output, bool pack
 
   pool_.for_each(static_cast<int>(task_starts_.size()) - 1, [&](int task, int thread) {
     float* panel = scratch_.of_thread(thread);
-    const auto sums_of = [&](const WeightBlock& block, int place) {
+    const auto terms_of = [&](const WeightBlock& block, int place, const Rows& addend, int first) -> BlockTerms {
       float* sums = panel + layout.panel_chain() * layout.lanes + layout.block_outputs() * output.count * place;
       if (packed) {
         kernels_.multiply_many(block, scratch_.shared(), output.count, panel, sums);
       } else {
         kernels_.multiply_few(block, scratch_.shared(), output.count, sums);
       }
-      return sums;
+      return {sums, block.biases, addend.count > 0 ? row_of(addend, 0) + first : nullptr};
     };
     for (int index = task_starts_[task]; index < task_starts_[task + 1]; ++index) {
       const BlockedMatrix::Columns& columns = all_columns[index];
-      kernels_.finish({.sums = sums_of(columns.block, 0),
-                       .biases = columns.block.biases,
-                       .up_sums = matrix.gated() ? sums_of(columns.up, 1) : nullptr,
-                       .up_biases = columns.up.biases,
+      const Vector* scales = options.output_scale;
+      kernels_.finish({.terms = terms_of(columns.block, 0, options.addend, columns.first),
+                       .up = matrix.gated() ? terms_of(columns.up, 1, options.up_addend, columns.first) : BlockTerms(),
+                       .activation = options.activation,
+                       .scales = scales != nullptr ? values_of(*scales) + columns.first : nullptr,
                        .rows = output.count,
                        .outputs = columns.block.outputs,
-                       .accumulate = accumulate,
+                       .accumulate = options.accumulate,
                        .destination = row_of(output, 0) + columns.first,
                        .destination_stride = static_cast<std::size_t>(output.width)});
     }

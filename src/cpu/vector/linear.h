@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "base/thread_pool.h"
+#include "cpu/scratch.h"
 #include "cpu/vector/blocked_matrix.h"
-#include "cpu/vector/scratch.h"
 
 namespace tailrace::cpu {
 
@@ -23,7 +23,7 @@ class Linear {
   /// Writes the rows padded, and normed if there is a norm.
   void stage(const Rows& input, const Norm* norm, float* padded) const;
   void pack(const Rows& input, const Norm* norm);
-  void multiply(const BlockedMatrix& matrix, const Rows& output, bool packed, bool accumulate);
+  void multiply(const BlockedMatrix& matrix, const Rows& output, bool packed, const LinearOptions& options);
 
   const Kernels& kernels_;
   ThreadPool& pool_;

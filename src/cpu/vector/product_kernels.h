@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/vector/activations.h"
 #include "cpu/vector/math.h"
 
 namespace tailrace::cpu {
@@ -54,19 +55,20 @@ class ProductKernels {
     }
   }
 
-  static void finish(const BlockResult& result) {
+  [[gnu::flatten]] static void finish(const BlockResult& result) {
     for (int row = 0; row < result.rows; ++row) {
       for (int output = 0; output < result.outputs; output += kLanes) {
         const int count = result.outputs - output;
-        const auto biased = [&](const float* sums, const float* biases) {
-          return load_first<Simd>(sums + row * kBlockOutputs + output, count) +
-                 load_first<Simd>(biases + output, count);
+        const std::size_t place = row * result.destination_stride + output;
+        const auto total = [&](const BlockTerms& terms) {
+          const Floats biased = load_first<Simd>(terms.sums + row * kBlockOutputs + output, count) +
+                                load_first<Simd>(terms.biases + output, count);
+          return terms.addends == nullptr ? biased : biased + load_first<Simd>(terms.addends + place, count);
         };
-        Floats values = biased(result.sums, result.biases);
-        if (result.up_sums != nullptr) {
-          values = values / (Simd::splat(1) + exponential<Simd>(-values)) * biased(result.up_sums, result.up_biases);
-        }
-        float* destination = result.destination + row * result.destination_stride + output;
+        Floats values = activate<Simd>(result.activation, total(result.terms));
+        if (result.up.sums != nullptr) values = times_sigmoid<Simd>(values, values) * total(result.up);
+        if (result.scales != nullptr) values *= load_first<Simd>(result.scales + output, count);
+        float* destination = result.destination + place;
         if (result.accumulate) values += load_first<Simd>(destination, count);
         store_first<Simd>(destination, count, values);
       }

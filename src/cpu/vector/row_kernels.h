@@ -8,18 +8,33 @@
 namespace tailrace::cpu {
 
 template <typename Simd>
-void normalize(const float* input, const float* weights, float epsilon, int width, float* output) {
-  typename Simd::Floats squares = {};
-  for (int i = 0; i < width; i += Simd::kLanes) {
-    const auto values = load_first<Simd>(input + i, width - i);
-    squares = Simd::multiply_add(values, values, squares);
+void normalize(const float* input, const RowNorm& norm, int width, float* output) {
+  using Floats = typename Simd::Floats;
+  // LayerNorm's mean is held in two parts, so that a large one does not swamp the differences from it.
+  Floats mean = {};
+  Floats mean_error = {};
+  const auto centred = [&](int i) { return load_first<Simd>(input + i, width - i) - mean - mean_error; };
+  const auto average = [&](const auto& add_to) {
+    Floats sums = {};
+    int i = 0;
+    for (; i + Simd::kLanes <= width; i += Simd::kLanes) sums = add_to(sums, centred(i));
+    Floats tail = {};
+    for (int lane = 0; i + lane < width; ++lane) tail[lane] = centred(i)[lane];
+    return sum_of_lanes<Simd>(add_to(sums, tail)) / static_cast<float>(width);
+  };
+  if (norm.biases != nullptr) {
+    const auto add = [](Floats sums, Floats values) { return sums + values; };
+    mean = Simd::splat(average(add));
+    mean_error = Simd::splat(average(add));
   }
-  const float mean_square = sum_of_lanes<Simd>(squares) / static_cast<float>(width);
-  const auto scale = Simd::splat(1 / __builtin_sqrtf(mean_square + epsilon));
+  const float mean_square =
+      average([](Floats sums, Floats values) { return Simd::multiply_add(values, values, sums); });
+  const auto scale = Simd::splat(1 / __builtin_sqrtf(mean_square + norm.epsilon));
   for (int i = 0; i < width; i += Simd::kLanes) {
     const int count = width - i;
-    store_first<Simd>(output + i, count,
-                      load_first<Simd>(input + i, count) * scale * load_first<Simd>(weights + i, count));
+    Floats values = centred(i) * scale * load_first<Simd>(norm.weights + i, count);
+    if (norm.biases != nullptr) values += load_first<Simd>(norm.biases + i, count);
+    store_first<Simd>(output + i, count, values);
   }
 }
 

@@ -3,6 +3,7 @@
 #include "cpu/host_device.h"
 #include "cpu/vector/attention.h"
 #include "cpu/vector/linear.h"
+#include "cpu/vector/tile_attention.h"
 
 namespace tailrace::cpu {
 namespace {
@@ -13,7 +14,8 @@ class VectorDevice final : public HostDevice {
       : HostDevice(kernels.name, thread_count, kernels.summarize_logits),
         kernels_(kernels),
         linear_(kernels, pool()),
-        attention_(kernels, pool()) {}
+        attention_(kernels, pool()),
+        tile_attention_(kernels, pool()) {}
 
   std::unique_ptr<WeightLoader> create_loader() override {
     const auto block_outputs = static_cast<int>(ProductLayout{kernels_.lanes}.block_outputs());
@@ -23,19 +25,15 @@ class VectorDevice final : public HostDevice {
 
   std::size_t workspace_bytes(const StepLimits& limits) const override {
     return HostDevice::workspace_bytes(limits) + linear_.scratch_size(limits).bytes(threads()) +
-           Attention::scratch_size(limits.attention, limits.rows).bytes(threads());
+           Attention::scratch_size(limits.attention, limits.rows).bytes(threads()) +
+           TileAttention::scratch_size().bytes(threads());
   }
 
   void reserve(const StepLimits& limits) override {
     HostDevice::reserve(limits);
     linear_.reserve(limits);
     attention_.reserve(limits);
-  }
-
-  void normalize(const Rows& input, const Norm& norm, const Rows& output) override {
-    pool().for_each(input.count, [&](int row, int /*thread*/) {
-      kernels_.normalize(row_of(input, row), values_of(*norm.weight), norm.epsilon, input.width, row_of(output, row));
-    });
+    tile_attention_.reserve();
   }
 
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
@@ -51,10 +49,19 @@ class VectorDevice final : public HostDevice {
     attention_.run(qkv, batch, static_cast<const PagePool&>(cache), layer, rope, output);
   }
 
+  void attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output) override {
+    tile_attention_.run(qkv, tokens, heads, output);
+  }
+
  private:
+  void normalize_row(const float* input, const RowNorm& norm, int width, float* output) const override {
+    kernels_.normalize(input, norm, width, output);
+  }
+
   const Kernels& kernels_;
   Linear linear_;
   Attention attention_;
+  TileAttention tile_attention_;
 };
 
 }  // namespace

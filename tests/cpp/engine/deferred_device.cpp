@@ -92,6 +92,29 @@ class DeferredDevice final : public Device {
   void normalize(const Rows& input, const Norm& norm, const Rows& output) override {
     enqueue([=, this] { cpu_->normalize(input, norm, output); });
   }
+  void normalize_columns(const Rows& rows, int first_column, int columns, const Norm& norm) override {
+    enqueue([=, this] { cpu_->normalize_columns(rows, first_column, columns, norm); });
+  }
+  void fill_rows(const Vector& vector, const Rows& rows) override {
+    enqueue([=, this, &vector] { cpu_->fill_rows(vector, rows); });
+  }
+  void select_adapter_rows(const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) override {
+    check_on_device(batch_rows, rows.count);
+    enqueue([=, this] { cpu_->select_adapter_rows(rows, batch_rows, adapter, scale); });
+  }
+  void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) override {
+    const int tile_count = residual.count / embedding.tokens();
+    check_on_device(tiles, tile_count);
+    enqueue([=, this] {
+      for (const ImageTile& tile : std::span(tiles, tile_count)) {
+        check_on_device(tile.pixels, std::size_t{3} * tile.width * tile.height);
+      }
+      cpu_->embed_patches(embedding, tiles, residual);
+    });
+  }
+  void attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output) override {
+    enqueue([=, this] { cpu_->attend_tiles(qkv, tokens, heads, output); });
+  }
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
     enqueue([=, this, &matrix] { cpu_->linear(input, matrix, output, options); });
   }

@@ -16,9 +16,11 @@ from tailrace import (
     PytorchEngineConfig,
     Tokenizer,
     TurbomindEngineConfig,
+    VisionConfig,
     pipeline,
+    vision,
 )
-from tailrace._engine_config import QuantPolicy, SpeculativeConfig, VisionConfig
+from tailrace._engine_config import QuantPolicy, SpeculativeConfig
 from tailrace._generation_config import EngineGenerationConfig
 
 __all__ = [
@@ -41,7 +43,7 @@ __all__ = [
 version_info = (0, 16, 0)
 __version__ = f"{'.'.join(map(str, version_info))}+tailrace.{tailrace.__version__}"
 
-_LACKING = {"vl": "image input", "serve": "server or client", "lite": "quantiser"}
+_LACKING = {"serve": "server or client", "lite": "quantiser"}
 
 
 def serve(*arguments: Any, **keywords: Any) -> NoReturn:
@@ -61,6 +63,7 @@ def _named(*things: Any) -> dict[str, Any]:
     return {thing.__name__: thing for thing in things}
 
 
+_IMAGE_FUNCTIONS = _named(vision.load_image, vision.load_image_from_base64, vision.encode_image_base64)
 _SUBMODULES = {
     "api": _named(pipeline, serve) | {"client": client},
     "cli": {"run": _run},
@@ -70,6 +73,9 @@ _SUBMODULES = {
     "pipeline": _named(Pipeline),
     "tokenizer": _named(Tokenizer, tailrace.DetokenizeState),
     "version": {"__version__": __version__, "version_info": version_info},
+    "vl": _IMAGE_FUNCTIONS,
+    "vl.constants": {"IMAGE_TOKEN": vision.IMAGE_TOKEN},
+    "vl.utils": _IMAGE_FUNCTIONS,
 }
 
 
@@ -91,7 +97,10 @@ def _install_submodules() -> None:
             members, __all__=list(members), __spec__=importlib.machinery.ModuleSpec(module.__name__, None)
         )
         sys.modules[module.__name__] = module
-        globals().setdefault(name, module)  # `pipeline` stays the function.
+        package, _, last = name.rpartition(".")
+        parent = vars(sys.modules[f"lmdeploy.{package}"]) if package else globals()
+        parent.setdefault("__path__", __path__)
+        parent.setdefault(last, module)  # `pipeline` stays the function.
     sys.meta_path.append(_OtherSubmodules)
 
 

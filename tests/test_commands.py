@@ -59,7 +59,7 @@ def test_chat_keeps_the_conversation_until_told_to_end(folder):
     ("words", "given", "cause"),
     [
         (["--session-len", "32"], "word " * 50, "prompt 0 failed"),
-        ([], "/image a.png\nwhat is it?", "text models only"),
+        ([], "/image a.png\nwhat is it?", "reads only text"),
         (["--quant-policy", "int8"], "", "no quantised KV cache"),
         (["--backend", "pytorch", "--adapters", "a=b"], "", "no LoRA adapters"),
         (["--speculative-algorithm", "eagle"], "", "no speculative decoding"),
@@ -112,11 +112,14 @@ def test_lmdeploy_s_imports_are_ours_and_light():
         from lmdeploy import *
         import lmdeploy.version, tailrace
         assert lmdeploy.pipeline is tailrace.pipeline and lmdeploy.messages.Response is tailrace.Response
-        assert not {"numpy", "jinja2", "huggingface_hub", "tqdm", "torch", "tokenizers"} & set(sys.modules)
+        from lmdeploy.vl import load_image
+        from lmdeploy.vl.constants import IMAGE_TOKEN
+        from lmdeploy.vl.utils import encode_image_base64, load_image_from_base64
+        assert not {"PIL", "httpx", "numpy", "jinja2", "huggingface_hub", "tqdm", "torch", "tokenizers"} & set(sys.modules)
         try:
-            from lmdeploy.vl import load_image
+            from lmdeploy.lite import auto_awq
         except ImportError as error:
-            assert "no image input" in str(error)
+            assert "no quantiser" in str(error)
         else:
             raise SystemExit("imported")
     """)

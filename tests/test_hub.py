@@ -18,6 +18,7 @@ UNUSED = ["modeling_x.py", "pytorch_model.bin", "consolidated.safetensors", "onn
 )
 def test_only_what_is_read_is_fetched(monkeypatch, tmp_path, switch, client):
     calls = []
+    (tmp_path / PUBLISHED[2]).touch()
 
     def snapshot_download(name, allow_patterns, ignore_patterns, **choices):
         files = filter_repo_objects(PUBLISHED + UNUSED, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns)

@@ -249,13 +249,11 @@ def test_each_release_s_way_to_load(folder, caplog):
     assert "tp=2 allows 2 devices; using the one" in caplog.text
 
 
-def test_several_ranks_and_images_are_refused(folder, monkeypatch):
+def test_several_ranks_are_refused(folder, monkeypatch):
     card = types.SimpleNamespace(problem="")
     monkeypatch.setattr(_core, "survey_cuda", lambda folders: types.SimpleNamespace(cards=[card, card]))
     with pytest.raises(InvalidArgumentError, match=r"2 cards are present.*set tp=1"):
         load(folder, device="cuda", tp=2)
-    with pytest.raises(InvalidArgumentError, match="no image input"):
-        pipeline(folder, vision_config=object())
 
 
 def test_logged_prompts_are_cut(folder, caplog):

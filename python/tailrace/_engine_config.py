@@ -152,11 +152,11 @@ class PytorchEngineConfig(EngineConfig):
 
 
 @dataclasses.dataclass
-class VisionConfig:
-    """Scripts import this. `pipeline` refuses it, as this release runs text models only."""
+class VisionConfig(Options):
+    """Accepted for LMDeploy's sake. The memory plan decides how many tiles run at once, and any thread may call."""
 
-    max_batch_size: int = 1
-    thread_safe: bool = False
+    max_batch_size: int = insides(1)
+    thread_safe: bool = insides(False)
 
 
 @dataclasses.dataclass

@@ -12,9 +12,12 @@ from tailrace._log import logger
 from tailrace._options import check
 from tailrace._response import FinishReason, Response
 from tailrace._tensors import join_rows, tensor_maker
+from tailrace.text.content import UnsupportedPromptError
 from tailrace.text.grammar import Grammar, constrains
+from tailrace.text.prompts import EncodedPrompt
 from tailrace.text.reply import ReplyText
 from tailrace.text.vocabulary import Vocabulary
+from tailrace.vision.reader import TooManyRowsError
 
 if TYPE_CHECKING:
     from tailrace.text.token_masks import TokenMasks
@@ -78,11 +81,10 @@ class Recipe:
             self.engine = engine
             self.masks = TokenMasks(grammar, vocabulary, engine.info.vocab_size, self._fields["stop_token_ids"])
 
-    def request(self, prompt: list[int], stream: bool) -> _core.Request:
+    def request(self, stream: bool) -> _core.Request:
         request = _core.Request()
         for name, value in self._fields.items():
             setattr(request, name, value)
-        request.prompt = prompt
         request.stream = stream or bool(self.stop_strings)
         if self.masks:
             request.first_mask = self.masks.mask
@@ -98,14 +100,22 @@ def _tokens_to_ban(word: str, vocabulary: Vocabulary) -> list[int]:
     return tokens
 
 
+def error_code(error: _core.TailraceError) -> str:
+    """For what encoding a prompt gave."""
+    if isinstance(error, UnsupportedPromptError):
+        return "unsupported_feature"
+    if isinstance(error, TooManyRowsError):
+        return "context_length_exceeded"
+    return "invalid_request" if isinstance(error, _core.InvalidArgumentError) else "preprocess_failed"
+
+
 class Generation(Job[Response]):
     """With `stream`, gives a Response for each gain and then an empty one that says why it ended; else one in all."""
 
-    def __init__(
-        self, index: int, prompt: list[int], recipe: Recipe, vocabulary: Vocabulary, *, stream: bool, opening: str
-    ) -> None:
-        super().__init__(index, recipe.request(prompt, stream))
-        self._prompt_length = len(prompt)
+    def __init__(self, index: int, recipe: Recipe, vocabulary: Vocabulary, *, stream: bool) -> None:
+        """`set_prompt` or `refuse` comes next."""
+        super().__init__(index, recipe.request(stream))
+        self._prompt_length = 0
         self._recipe = recipe
         self._stream = stream
         self._reply = ReplyText(
@@ -114,7 +124,6 @@ class Generation(Job[Response]):
             stop_strings=recipe.stop_strings,
             include_stop=recipe.include_stop,
             min_tokens=recipe.min_tokens,
-            opening=opening,
             kept_ids=recipe.kept_ids,
         )
         self._constraint = Constraint(recipe.masks.fork(), recipe.engine) if recipe.masks else None
@@ -126,6 +135,23 @@ class Generation(Job[Response]):
         self._logprobs: list[dict[int, float]] = []
         self._logits: list[Any] = []
         self._hidden_states: list[Any] = []
+
+    def set_prompt(self, prompt: list[int]) -> None:
+        self.request.prompt, self._prompt_length = prompt, len(prompt)
+        if isinstance(prompt, EncodedPrompt):
+            self._reply.opening = prompt.reply_opening
+            for first_token, picture in prompt.pictures:
+                self.request.add_image(first_token, picture)
+
+    def refuse(self, error: _core.TailraceError) -> Response:
+        """The only item of a prompt that could not be encoded."""
+        if isinstance(error, TooManyRowsError):
+            self._prompt_length = error.rows
+        return self.fail(error_code(error), str(error))
+
+    def abort(self) -> Response:
+        """The only item of a prompt that never reached the engine."""
+        return self._finish("abort")
 
     def advance(self, update: _core.Update) -> list[Response]:
         ids, reason = update.token_ids, update.finish_reason

@@ -19,8 +19,11 @@ _TEXT_FILES = [
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
 ]
 _WEIGHT_FILES = ["*.safetensors", "*.safetensors.index.json"]
+_PICKLED_FILES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
 # Subfolders and "consolidated" files hold the same weights again, for other engines.
 _COPIES = ["*/*", "consolidated*"]
 _OTHER_HUBS = {"LMDEPLOY_USE_MODELSCOPE": "modelscope", "LMDEPLOY_USE_OPENMIND_HUB": "openmind_hub"}
@@ -44,7 +47,11 @@ def model_folder(
         raise CheckpointError(f"{name} is not a folder; name the folder that holds config.json")
     if not _HUB_ID.fullmatch(name):
         raise CheckpointError(f"there is no folder {name}, and it is not a Hub id of the form owner/name")
-    return _download(name, _TEXT_FILES + _WEIGHT_FILES * weights, download_dir and os.fspath(download_dir), revision)
+    cache = download_dir and os.fspath(download_dir)
+    folder = _download(name, _TEXT_FILES + _WEIGHT_FILES * weights, cache, revision)
+    if weights and not any(folder.glob("*.safetensors")):
+        folder = _download(name, _TEXT_FILES + _PICKLED_FILES, cache, revision)
+    return folder
 
 
 def _download(name: str, files: list[str], download_dir: str | os.PathLike[str] | None, revision: str | None) -> Path:

@@ -60,6 +60,7 @@ def _engine_options(config: EngineConfig) -> _core.EngineOptions:
     options.max_prefill_token_num = int(config.max_prefill_token_num)
     options.cache_max_entry_count = float(config.cache_max_entry_count)
     options.enable_prefix_caching = bool(config.enable_prefix_caching)
+    options.language_model_only = bool(config.language_model_only)
     options.library_folders = library_folders()
     return options
 

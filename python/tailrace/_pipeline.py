@@ -9,11 +9,22 @@ from typing import Any
 
 from tailrace import _scoring
 from tailrace._core import InvalidArgumentError
-from tailrace._engine_config import EngineConfig, TurbomindEngineConfig
+from tailrace._engine_config import EngineConfig, TurbomindEngineConfig, VisionConfig
 from tailrace._generation_config import GenerationConfig
 from tailrace._hub import model_folder
-from tailrace._log import logger, set_level
-from tailrace._options import TEXT, Rule, check, instance, integer, list_of, optional, suggestion
+from tailrace._log import logger, notice, set_level
+from tailrace._options import (
+    TEXT,
+    WORDS,
+    Rule,
+    check,
+    insides_changed,
+    instance,
+    integer,
+    list_of,
+    optional,
+    suggestion,
+)
 from tailrace._response import Response
 from tailrace._runner import Batch, Runner
 from tailrace._session import Session
@@ -21,6 +32,8 @@ from tailrace.text.prompts import Prompt, as_batch
 from tailrace.text.template_config import ChatTemplateConfig
 from tailrace.text.templates import MODELS, BaseChatTemplate
 from tailrace.text.tokenizer import Tokenizer
+from tailrace.vision.reader import ImageMemory
+from tailrace.vision.sources import ImagePolicy
 
 Configs = GenerationConfig | list[GenerationConfig] | None
 
@@ -41,9 +54,7 @@ _SAMPLING_KEYWORDS = ("request_output_len", "top_k", "top_p", "temperature", "re
 _LACKING = {
     "adapter_name": "LoRA adapters",
     "speculative_config": "speculative decoding",
-    **dict.fromkeys(
-        ("vision_config", "allowed_media_domains", "media_io_kwargs", "mm_processor_kwargs"), "image input"
-    ),
+    **dict.fromkeys(("media_io_kwargs", "mm_processor_kwargs"), "image options but max_dynamic_patch and detail"),
 }
 
 
@@ -74,15 +85,23 @@ class Pipeline:
         allowed_media_domains: list[str] | None = None,
         *,
         model_name: str | None = None,
+        vision_config: VisionConfig | None = None,
         **keywords: Any,
     ) -> None:
-        keywords |= {"speculative_config": speculative_config, "allowed_media_domains": allowed_media_domains}
+        keywords |= {"speculative_config": speculative_config}
         _refuse_keywords(keywords, known=())
         _ENGINE_CONFIG.check("backend_config", backend_config)
         _TEMPLATE_CONFIG.check("chat_template_config", chat_template_config)
         optional(integer(0)).check("max_log_len", max_log_len)
         optional(TEXT).check("model_name", model_name)
+        optional(instance(VisionConfig, "a VisionConfig")).check("vision_config", vision_config)
+        optional(WORDS).check("allowed_media_domains", allowed_media_domains)
         set_level(log_level)
+        if vision_config and (changed := insides_changed(vision_config)):
+            notice(
+                f"these options of VisionConfig tune LMDeploy's insides and have no effect here: {', '.join(changed)}"
+            )
+        self._image_policy = ImagePolicy(trusted=True, domains=tuple(allowed_media_domains or ()))
         config = copy.copy(backend_config) or TurbomindEngineConfig()
         check(config)
         model_name = model_name or config.model_name
@@ -176,7 +195,7 @@ class Pipeline:
             _one_for_each("sessions", sessions, listed)
             list_of(_SESSION).check("sessions", sessions)
         batch = self._prepare(listed, gen_config, stream_response, do_preprocess, adapter_name=adapter_name, **keywords)
-        return _recorded(batch, sessions, listed, remember=False) if sessions else batch.results()
+        return _recorded(batch, sessions, listed) if sessions else batch.results()
 
     def chat(
         self,
@@ -195,8 +214,11 @@ class Pipeline:
         if not alone:
             raise InvalidArgumentError("chat takes one prompt, not a list of them; use infer for a batch")
         whole = [session._conversation(listed[0])]
-        batch = self._prepare(whole, gen_config, stream_response, do_preprocess, adapter_name=adapter_name, **keywords)
-        responses = _recorded(batch, [session], listed, remember=True)
+        images = dict(session._images) if session.history else {}
+        batch = self._prepare(
+            whole, gen_config, stream_response, do_preprocess, images, adapter_name=adapter_name, **keywords
+        )
+        responses = _recorded(batch, [session], listed, images)
         if stream_response:
             return responses
         list(responses)
@@ -224,7 +246,14 @@ class Pipeline:
         self.close()
 
     def _prepare(
-        self, prompts: list[Prompt], gen_config: Configs, stream: bool, templated: bool, /, **keywords: Any
+        self,
+        prompts: list[Prompt],
+        gen_config: Configs,
+        stream: bool,
+        templated: bool,
+        memory: ImageMemory | None = None,
+        /,
+        **keywords: Any,
     ) -> Batch[Response]:
         _refuse_keywords(keywords, known=(*_TEMPLATE_VARIABLES, "chat_template_kwargs"))
         given = keywords.get("chat_template_kwargs") or {}
@@ -240,7 +269,13 @@ class Pipeline:
             optional(_GENERATION_CONFIG).check("gen_config", gen_config)
             configs = [gen_config or GenerationConfig()] * len(prompts)
         return self._runner.prepare(
-            prompts, configs, stream=bool(stream), templated=bool(templated), variables=variables
+            prompts,
+            configs,
+            stream=bool(stream),
+            templated=bool(templated),
+            variables=variables,
+            policy=self._image_policy,
+            memory=memory,
         )
 
 
@@ -250,9 +285,12 @@ def _one_for_each(name: str, items: Sequence[object], prompts: Sequence[object])
 
 
 def _recorded(
-    batch: Batch[Response], sessions: list[Session], prompts: list[Prompt], remember: bool
+    batch: Batch[Response], sessions: list[Session], prompts: list[Prompt], images: ImageMemory | None = None
 ) -> Generator[Response, None, None]:
-    """The batch's results, each also added to its session. Only a turn that ran to its end joins the history."""
+    """The batch's results, each also added to its session.
+
+    A turn of `chat` has `images`, and joins the history with them if it runs to its end.
+    """
     for index, session in enumerate(sessions):
         session.prompt, session.response = prompts[index], None
         session._cancel = functools.partial(batch.cancel, index)
@@ -261,8 +299,9 @@ def _recorded(
             for response in results:
                 session = sessions[response.index]
                 whole = session.response = (session.response or Response("", 0, 0)).extend(response)
-                if remember and whole.finish_reason in ("stop", "length"):
+                if images is not None and whole.finish_reason in ("stop", "length"):
                     session.history.append((prompts[response.index], whole.text))
+                    session._images = images
                 yield response
     finally:
         for session in sessions:

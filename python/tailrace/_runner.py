@@ -1,23 +1,28 @@
 """The path that every request takes: prompt building, the engine, the detokeniser."""
 
 import contextlib
+import functools
 import logging
 import queue
 import weakref
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 from tailrace import _core
 from tailrace._dispatcher import Dispatcher, Item, Job, Sink
 from tailrace._engine_config import EngineConfig
 from tailrace._generation import Generation, Recipe
 from tailrace._generation_config import GenerationConfig
+from tailrace._late_prompts import LatePrompts
 from tailrace._loading import load
 from tailrace._log import logger
 from tailrace._response import Response
-from tailrace.text.prompts import Prompt, PromptEncoder, UnsupportedPromptError
+from tailrace.text.prompts import TEXT_ONLY, EncodedPrompt, Prompt, PromptEncoder, has_images, snapshot
 from tailrace.text.template_config import ChatTemplateConfig, choose_template
+from tailrace.vision.reader import ImageMemory, ImageReader
+from tailrace.vision.sources import ImagePolicy
+from tailrace.vision.tiling import tiling_for
 
 # A signal that lands on another thread, or a notebook's interrupt, does not wake a wait.
 _INTERRUPT_SECONDS = 0.1
@@ -37,11 +42,18 @@ class Runner:
         eos_ids = (self.vocabulary.eos_id, *self.vocabulary.settings.eos_ids)
         self._eos_ids = [token for token in eos_ids if token is not None and token < self.info.vocab_size]
         try:
-            template = choose_template(template_config, self.info.family, self.vocabulary)
+            template = choose_template(template_config, self.info.family, self.vocabulary, self.info.variant)
+            self.encoder = PromptEncoder(self.vocabulary, template, self._image_reader(folder, config))
         except BaseException:
             self.close()
             raise
-        self.encoder = PromptEncoder(self.vocabulary, template)
+
+    def _image_reader(self, folder: Path, config: EngineConfig) -> ImageReader | str:
+        vision = self.info.vision
+        if vision is None:
+            return "language_model_only is set" if config.language_model_only else TEXT_ONLY
+        tiling = tiling_for(self.info.family, self.info.variant, vision, folder)
+        return ImageReader(tiling, self.info.session_len)
 
     def prepare(
         self,
@@ -51,8 +63,45 @@ class Runner:
         stream: bool,
         templated: bool,
         variables: dict[str, Any],
+        policy: ImagePolicy,
+        memory: ImageMemory | None = None,
     ) -> "Batch[Response]":
-        """A bad config raises. A bad prompt gets an error Response, and the rest go on."""
+        """A bad config raises. A bad prompt gets an error Response, and the rest go on. Images are read later."""
+        jobs = self._jobs(configs, stream, templated)
+        encode = functools.partial(self.encode, templated=templated, variables=variables, policy=policy, memory=memory)
+        texts, late = [], []
+        for job, prompt in zip(jobs, prompts, strict=True):
+            if has_images(prompt):
+                late.append((job, functools.partial(lambda kept: encode([kept])[0], snapshot(prompt))))
+            else:
+                texts.append(job)
+        encoded = encode([prompts[job.index] for job in texts])
+        return Batch(self, *_with_prompts(texts, encoded), LatePrompts(self.dispatcher, late))
+
+    def encode(
+        self,
+        prompts: list[Prompt],
+        *,
+        templated: bool,
+        variables: dict[str, Any],
+        policy: ImagePolicy,
+        memory: ImageMemory | None = None,
+    ) -> list[EncodedPrompt | _core.TailraceError]:
+        """The first half of `prepare`. It blocks while images are fetched, decoded and resized."""
+        results = self.encoder.encode(prompts, templated, variables, policy, memory)
+        if logger.isEnabledFor(logging.INFO):
+            for prompt, ids in zip(prompts, results, strict=True):
+                count = len(ids) if isinstance(ids, list) else 0
+                logger.info("a prompt of %d tokens: %r", count, str(prompt)[: self._max_log_len])
+        return results
+
+    def batch(
+        self, prompts: Sequence[list[int]], configs: Sequence[GenerationConfig], *, stream: bool, templated: bool
+    ) -> "Batch[Response]":
+        """The second half, for plain ids or what `encode` gave. A prompt may be there several times."""
+        return Batch(self, *_with_prompts(self._jobs(configs, stream, templated), prompts))
+
+    def _jobs(self, configs: Sequence[GenerationConfig], stream: bool, templated: bool) -> list[Generation]:
         self.dispatcher.check_open()
         template = self.encoder.template
         stop_words = list(template.stop_words or ())
@@ -63,48 +112,55 @@ class Runner:
         opening = template._reply_opening if templated else ""
         for key, config in distinct.items():
             recipes[key].constrain(config, self.vocabulary, self.engine, opening)
-
-        jobs, refused = [], []
-        for index, encoded in enumerate(self.encoder.encode(prompts, templated, variables)):
-            ids = encoded if isinstance(encoded, list) else []
-            job = Generation(index, ids, recipes[id(configs[index])], self.vocabulary, stream=stream, opening=opening)
-            if isinstance(encoded, list):
-                jobs.append(job)
-            else:
-                refused.append(job.fail(_error_code(encoded), str(encoded)))
-            if logger.isEnabledFor(logging.INFO):
-                logger.info("prompt %d, %d tokens: %r", index, len(ids), str(prompts[index])[: self._max_log_len])
-        return Batch(self, jobs, refused)
+        return [
+            Generation(index, recipes[id(config)], self.vocabulary, stream=stream)
+            for index, config in enumerate(configs)
+        ]
 
 
-def _error_code(error: _core.TailraceError) -> str:
-    if isinstance(error, UnsupportedPromptError):
-        return "unsupported_feature"
-    return "invalid_request" if isinstance(error, _core.InvalidArgumentError) else "preprocess_failed"
+def _with_prompts(
+    jobs: list[Generation], prompts: Sequence[list[int] | _core.TailraceError]
+) -> tuple[list[Generation], list[Response]]:
+    """The jobs that can run, and the Responses of the others."""
+    ready, refused = [], []
+    for job, prompt in zip(jobs, prompts, strict=True):
+        if isinstance(prompt, list):
+            job.set_prompt(prompt)
+            ready.append(job)
+        else:
+            refused.append(job.refuse(prompt))
+    return ready, refused
 
 
 class Batch(Generic[Item]):
-    """Jobs that reach the engine together. Each gives exactly one item that has a `finish_reason`, as its last."""
+    """Jobs that start together. Each gives exactly one item that has a `finish_reason`, as its last."""
 
-    def __init__(self, runner: Runner, jobs: Sequence[Job[Item]], refused: Sequence[Item] = ()) -> None:
+    def __init__(
+        self, runner: Runner, jobs: Sequence[Job[Item]], refused: Sequence[Item] = (), late: LatePrompts | None = None
+    ) -> None:
         self._runner = runner
         self._jobs = jobs
         self._refused = refused
+        self._late = late
 
     def start(self, sink: Sink[Item]) -> None:
         if self._refused:
             sink(list(self._refused))
         if self._jobs:
             self._runner.dispatcher.submit(self._jobs, sink)
+        if self._late:
+            self._late.start(cast("Sink[Response]", sink))
 
     def cancel(self, index: int | None = None) -> None:
         """All the jobs, or the one for a prompt. Those still running end with `abort`."""
         self._runner.dispatcher.cancel([job for job in self._jobs if index in (None, job.index)])
+        if self._late:
+            self._late.cancel(index)
 
     def results(self) -> Generator[Item, None, None]:
         """Starts the jobs and blocks for their items. Closing it, or Ctrl-C, cancels them."""
         inbox: queue.SimpleQueue[list[Item]] = queue.SimpleQueue()
-        running = len(self._jobs) + len(self._refused)
+        running = len(self._jobs) + len(self._refused) + len(self._late or ())
         try:
             self.start(inbox.put)
             while running:

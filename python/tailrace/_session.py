@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tailrace._response import Response
-from tailrace.text.prompts import Prompt
+from tailrace.text.prompts import Prompt, as_messages
 from tailrace.text.templates import Message
+from tailrace.vision.reader import ImageMemory
 
 _ids = itertools.count()
 
@@ -20,6 +21,7 @@ class Session:
         self.prompt: Any = None
         self.response: Response | None = None
         self._cancel: Callable[[], None] | None = None
+        self._images: ImageMemory = {}
 
     def abort(self) -> None:
         """Ends the reply under way, if any, with `finish_reason='abort'`."""
@@ -29,7 +31,7 @@ class Session:
     def close(self) -> None:
         """Aborts, and forgets the conversation."""
         self.abort()
-        self.history, self.prompt, self.response = [], None, None
+        self.history, self.prompt, self.response, self._images = [], None, None, {}
 
     def __enter__(self) -> "Session":
         return self
@@ -42,13 +44,9 @@ class Session:
         return "\n".join(turns) or f"Session(session_id={self.session_id})"
 
     def _conversation(self, prompt: Prompt) -> Prompt:
-        if not self.history or isinstance(prompt, tuple):
+        if not self.history:
             return prompt
         messages: list[Message] = []
         for earlier, reply in self.history:
-            messages += [*_messages(earlier), {"role": "assistant", "content": reply}]
-        return messages + _messages(prompt)
-
-
-def _messages(prompt: str | list[Message]) -> list[Message]:
-    return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+            messages += [*as_messages(earlier), {"role": "assistant", "content": reply}]
+        return messages + as_messages(prompt)

@@ -3,14 +3,17 @@
 import argparse
 import contextlib
 import io
+import os
+import shlex
 import sys
 from collections.abc import Iterator
 
 from tailrace._generation_config import GenerationConfig
-from tailrace._log import logger, notice
+from tailrace._log import notice
 from tailrace._pipeline import Pipeline
 from tailrace._session import Session
 from tailrace.cli import model_flags
+from tailrace.text.prompts import Prompt
 
 _PROMPT = "\ndouble enter to end input >>> "
 _MOST_TOKENS = 4096
@@ -28,15 +31,14 @@ def main(arguments: argparse.Namespace) -> int:
     with model_flags.open_pipeline(arguments) as pipe:
         session = pipe.session()
         if interactive:
-            notice("an empty line sends; `end` forgets the conversation; `exit` quits; Ctrl-C stops a reply")
+            notice(
+                "an empty line sends; `end` forgets the conversation; `/image PATH` adds an image; `exit` quits; Ctrl-C stops a reply"
+            )
         for message in _messages(interactive):
             if message == "exit":
                 break
             if message == "end":
                 session.close()
-            elif any(line.split()[:1] == ["/image"] for line in message.splitlines()):
-                logger.error("this release of Tailrace runs text models only; send the message without /image")
-                failed = True
             else:
                 try:
                     failed |= not _answer(pipe, session, message)
@@ -73,11 +75,30 @@ def _messages(interactive: bool) -> Iterator[str]:
         yield "\n".join(lines)
 
 
+def _with_images(message: str) -> Prompt:
+    """Each line `/image PATH` attaches an image."""
+    parts = [
+        {"type": "image", "image": _image_source(line.strip().removeprefix("/image").strip())}
+        if line.split()[:1] == ["/image"]
+        else {"type": "text", "text": line}
+        for line in message.split("\n")
+    ]
+    return [{"role": "user", "content": parts}] if any("image" in part for part in parts) else message
+
+
+def _image_source(typed: str) -> str:
+    """A file dragged onto a terminal arrives quoted, or with its spaces escaped."""
+    if not os.path.lexists(typed):
+        with contextlib.suppress(ValueError):
+            [typed] = shlex.split(typed)
+    return typed
+
+
 def _answer(pipe: Pipeline, session: Session, message: str) -> bool:
     if pipe.chat_template.capability == "completion":
         session.close()
     config = GenerationConfig(do_sample=True, max_new_tokens=_MOST_TOKENS)
-    with contextlib.closing(pipe.chat(message, session, config, stream_response=True)) as responses:
+    with contextlib.closing(pipe.chat(_with_images(message), session, config, stream_response=True)) as responses:
         for response in responses:
             print(response.text, end="", flush=True)
     print(flush=True)

@@ -37,6 +37,7 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--enable-prefix-caching": {"action": argparse.BooleanOptionalAction, "help": "on unless switched off"},
     "--rope-scaling-factor": {"type": float, "help": "dynamic NTK scaling, for prompts past the trained length"},
     "--hf-overrides": {"type": json.loads, "metavar": "JSON", "help": "values that replace those of config.json"},
+    "--language-model-only": {"action": "store_true", "help": "leave a vision model's tower unloaded"},
     "--revision": {"help": "the Hub branch, tag or commit"},
     "--download-dir": {"help": "where downloads are kept"},
 }
@@ -46,7 +47,7 @@ _OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--adapters": {"nargs": "*"},
     "--async": {"type": int, "dest": "async_"},
     **{flag: {} for flag in ("--model-name", "--communicator")},
-    **{flag: {"action": "store_true"} for flag in ("--language-model-only", "--eager-mode")},
+    "--eager-mode": {"action": "store_true"},
     **{
         flag: {"type": int}
         for flag in (

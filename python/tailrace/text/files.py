@@ -81,7 +81,7 @@ def read_text(path: Path) -> str:
     return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
 
 
-def _read_object(path: Path, rules: dict[str, Rule]) -> dict[str, Any]:
+def read_object(path: Path, rules: dict[str, Rule]) -> dict[str, Any]:
     """Empty if there is no such file."""
     if not path.is_file():
         return {}
@@ -98,8 +98,8 @@ def _content(token: str | dict[str, str]) -> str:
 
 
 def read_settings(folder: Path) -> TextSettings:
-    values = _read_object(folder / "special_tokens_map.json", _TOKENIZER_RULES)
-    values |= _read_object(folder / "tokenizer_config.json", _TOKENIZER_RULES)
+    values = read_object(folder / "special_tokens_map.json", _TOKENIZER_RULES)
+    values |= read_object(folder / "tokenizer_config.json", _TOKENIZER_RULES)
     named = {role: _content(values[role]) for role in _ROLES if values.get(role)}
     special = [*named.values(), *map(_content, values.get("additional_special_tokens") or [])]
     return TextSettings(
@@ -119,7 +119,7 @@ def read_settings(folder: Path) -> TextSettings:
 def _added_tokens(folder: Path, entries: dict[str, Any], special: list[str]) -> list[AddedToken]:
     tokens = {}
     with reading(folder / "added_tokens.json"):
-        for text, token_id in _read_object(folder / "added_tokens.json", {}).items():
+        for text, token_id in read_object(folder / "added_tokens.json", {}).items():
             TOKEN_ID.check(text, token_id)
             tokens[token_id] = AddedToken(text, token_id, text in special)
     with reading(folder / "tokenizer_config.json"):
@@ -139,10 +139,10 @@ def _templates(folder: Path, inline: Any) -> dict[str, str]:
     if (path := folder / "chat_template.jinja").is_file():
         with reading(path):
             return {"default": read_text(path)}
-    found = inline or _read_object(folder / "chat_template.json", _TOKENIZER_RULES).get("chat_template") or []
+    found = inline or read_object(folder / "chat_template.json", _TOKENIZER_RULES).get("chat_template") or []
     return {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
 
 
 def _eos_ids(path: Path) -> list[int]:
-    found = _read_object(path, {"eos_token_id": _IDS}).get("eos_token_id")
+    found = read_object(path, {"eos_token_id": _IDS}).get("eos_token_id")
     return [] if found is None else found if isinstance(found, list) else [found]

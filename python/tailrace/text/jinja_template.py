@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from tailrace._core import CheckpointError, InvalidArgumentError
 from tailrace.text.files import TextSettings
+from tailrace.text.shield import IMAGE
 from tailrace.text.templates import MODELS, BaseChatTemplate, Message
 
 # These tags only mark what to train on.
@@ -32,6 +33,7 @@ class JinjaTemplate(BaseChatTemplate):
         continues = bool(messages) and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
         if continues:
             messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}{_CONTINUE_HERE} "}]
+        messages = list(map(self._shaped, messages))
         names = {"tools": None, "documents": None, "add_generation_prompt": not continues}
         template = _compile(source)
         try:
@@ -45,6 +47,23 @@ class JinjaTemplate(BaseChatTemplate):
             raise InvalidArgumentError("the model's chat template drops the last message; end on the user's turn")
         # The space after the mark is gone if the template trims content.
         return opened if rest.startswith(" ") else opened.rstrip()
+
+    def _shaped(self, message: Message) -> Message:
+        return message
+
+
+class ProcessorTemplate(JinjaTemplate):
+    """SmolVLM's Jinja takes content as a list of parts, and writes `<image>` for each image."""
+
+    _reply_opening = " "
+
+    def _render(self, messages: list[Message], sequence_start: bool, /, **variables: Any) -> str:
+        return super()._render(messages, sequence_start, **variables).replace("<image>", IMAGE)
+
+    def _shaped(self, message: Message) -> Message:
+        pieces = [piece for piece in re.split(f"({IMAGE})", message["content"]) if piece] or [""]
+        parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+        return message | {"content": parts}
 
 
 def _refuse(message: str) -> NoReturn:

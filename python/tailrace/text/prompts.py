@@ -1,21 +1,35 @@
 """From the shapes in which callers give prompts to token ids."""
 
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
-from tailrace._core import InvalidArgumentError, TailraceError
-from tailrace.text.shield import BREAK
+from tailrace._core import InvalidArgumentError, Picture, TailraceError
+from tailrace.text import content
+from tailrace.text.content import ImagePart, Part, UnsupportedPromptError
+from tailrace.text.shield import BREAK, IMAGE
 from tailrace.text.templates import BaseChatTemplate, Message
 from tailrace.text.tools import with_decoded_calls
 from tailrace.text.vocabulary import Vocabulary
+from tailrace.vision.reader import ImageMemory, ImageReader, ImageRows, TiledImage
+from tailrace.vision.sources import ImagePolicy
 
 Prompt = str | list[Message] | tuple[Any, ...]
 
-_MEDIA = ("image", "video", "audio", "time_series")
+TEXT_ONLY = "this model reads only text; use one of the vision families"
 
 
-class UnsupportedPromptError(InvalidArgumentError):
-    pass
+class EncodedPrompt(list[int]):
+    """Token ids, some of which may only hold the places of images' rows."""
+
+    def __init__(self, ids: list[int]) -> None:
+        super().__init__(ids)
+        self.pictures: list[tuple[int, Picture]] = []  # Each with its first token.
+        self.reply_opening = ""  # As ReplyText has it.
+
+    def add_rows(self, rows: ImageRows) -> None:
+        self.pictures.append((len(self), rows.picture))
+        self.extend([0] * rows.length)
 
 
 def as_batch(prompts: Any) -> tuple[list[Prompt], bool]:
@@ -36,76 +50,158 @@ def as_batch(prompts: Any) -> tuple[list[Prompt], bool]:
     return batch, alone
 
 
-def _no_media(what: str) -> UnsupportedPromptError:
-    return UnsupportedPromptError(f"the prompt has {what}, but this release of Tailrace runs text models only")
-
-
-def _text_of(content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if isinstance(kind, str) and kind.startswith(_MEDIA):
-            raise _no_media(f"a part of type {kind}")
-        text = part.get("text") if kind == "text" else part
-        if not isinstance(text, str):
-            raise InvalidArgumentError(
-                f"a message's content holds {reprlib.repr(part)}; give a string, or parts like "
-                "{'type': 'text', 'text': ...}"
-            )
-        texts.append(text)
-    return "\n".join(texts)
-
-
-def _plain(prompt: Prompt) -> str | list[Message]:
-    """Every message's content becomes one string."""
-    if isinstance(prompt, str):
-        return prompt
+def as_messages(prompt: Prompt) -> list[Message]:
     if isinstance(prompt, tuple):
-        raise _no_media("the form (text, image); a batch of texts is a list")
-    if not prompt:
+        return [content.pair_as_message(prompt)]
+    return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+
+
+def has_images(prompt: Prompt) -> bool:
+    """Whether encoding it may take a while."""
+    if not isinstance(prompt, list):
+        return isinstance(prompt, tuple)
+    given = [message.get("content") for message in prompt]
+    return any(
+        content.is_image_kind(part) for parts in given for part in (parts if isinstance(parts, list) else [parts])
+    )
+
+
+def snapshot(prompt: Any) -> Any:
+    """A copy of its lists and dicts, which the caller may change while a stream has yet to read them."""
+    if isinstance(prompt, dict):
+        return {key: snapshot(value) for key, value in prompt.items()}
+    if isinstance(prompt, (list, tuple)):
+        return (list if isinstance(prompt, list) else tuple)(map(snapshot, prompt))
+    return prompt
+
+
+def _turns(prompt: Prompt) -> list[tuple[Message, list[Part]]]:
+    messages = as_messages(prompt)
+    if not messages:
         raise InvalidArgumentError("the conversation is empty; give at least one message")
-    for message in prompt:
+    for message in messages:
         if not isinstance(message.get("role"), str) or not ("content" in message or "tool_calls" in message):
             raise InvalidArgumentError(f"the message {reprlib.repr(message)} needs a role and content")
-    return [with_decoded_calls(message) | {"content": _text_of(message.get("content"))} for message in prompt]
+    return [(with_decoded_calls(message), content.parts_of(message.get("content"))) for message in messages]
 
 
 class PromptEncoder:
-    def __init__(self, vocabulary: Vocabulary, template: BaseChatTemplate) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, template: BaseChatTemplate, images: ImageReader | str = TEXT_ONLY
+    ) -> None:
+        """`images` reads them, or says why there can be none."""
         self._vocabulary = vocabulary
+        self._images = images
         self.template = template
 
     def encode(
-        self, prompts: list[Prompt], templated: bool, variables: dict[str, Any]
-    ) -> list[list[int] | TailraceError]:
-        """A prompt that cannot be encoded gets its error in place of ids."""
+        self,
+        prompts: list[Prompt],
+        templated: bool,
+        variables: dict[str, Any],
+        policy: ImagePolicy = ImagePolicy(),  # noqa: B008 - It is frozen.
+        memory: ImageMemory | None = None,
+    ) -> list[EncodedPrompt | TailraceError]:
+        """A prompt that cannot be encoded gets its error in place of ids. Blocks while images are fetched."""
         try:
-            return [*self._encode(prompts, templated, variables)]
+            return [*self._encode(prompts, templated, variables, policy, memory)]
         except TailraceError as error:
             if len(prompts) == 1:
                 return [error]
-        return [self.encode([prompt], templated, variables)[0] for prompt in prompts]
+        return [self.encode([prompt], templated, variables, policy, memory)[0] for prompt in prompts]
 
-    def _encode(self, prompts: list[Prompt], templated: bool, variables: dict[str, Any]) -> list[list[int]]:
-        plain = [_plain(prompt) for prompt in prompts]
+    def _encode(
+        self,
+        prompts: list[Prompt],
+        templated: bool,
+        variables: dict[str, Any],
+        policy: ImagePolicy,
+        memory: ImageMemory | None,
+    ) -> list[EncodedPrompt]:
+        rendered = [self._render(prompt, templated, variables) for prompt in prompts]
+        # All the texts in one call, which a tokenizer spreads over its threads.
+        encoded = iter(self._tokenise([text for text, images in rendered if not images], templated))
+        results = [
+            self._with_images(text, self._reader().read(images, policy, memory), templated)
+            if images
+            else EncodedPrompt(self._opened(next(encoded), templated))
+            for text, images in rendered
+        ]
+        for prompt, result in zip(prompts, results, strict=True):
+            if templated and not (isinstance(prompt, list) and prompt[-1]["role"] == "assistant"):
+                result.reply_opening = self.template._reply_opening
+        return results
+
+    def _reader(self) -> ImageReader:
+        if isinstance(self._images, str):
+            raise UnsupportedPromptError(f"the prompt has an image, but {self._images}")
+        return self._images
+
+    def _render(self, prompt: Prompt, templated: bool, variables: dict[str, Any]) -> tuple[str, list[ImagePart]]:
+        """The text, with a mark for each image, and the images."""
+        turns = _turns(prompt)
+        images = [part for _, parts in turns for part in parts if isinstance(part, ImagePart)]
+        lead = ""
+        if images or not isinstance(self._images, str):
+            lead, turns = self._placed(turns, templated and self.template._lone_image_leads and len(images) == 1)
         if not templated:
-            texts = [text if isinstance(text, str) else "".join(turn["content"] for turn in text) for text in plain]
-            return [self._vocabulary.opened(ids) for ids in self._vocabulary.encode(texts)]
+            return "".join(
+                IMAGE if isinstance(part, ImagePart) else part for _, parts in turns for part in parts
+            ), images
+        shield = self._vocabulary.shield
+        messages = [
+            shield.value(message | {"content": ""}) | {"content": self._shielded(parts)} for message, parts in turns
+        ]
         # A template's variables are the program's own, but tools often come from elsewhere.
-        outside = {
-            key: self._vocabulary.shield.value(variables[key]) for key in ("tools", "documents") if key in variables
-        }
-        texts = [self.template.messages2prompt(self._shielded(prompt), **variables | outside) for prompt in plain]
-        encoded = self._vocabulary.encode_shielded(texts)
-        if self.template._writes_bos and self.template.capability != "completion":
-            return encoded
-        return [self._vocabulary.opened(ids) for ids in encoded]
+        outside = {key: shield.value(variables[key]) for key in ("tools", "documents") if key in variables}
+        given = messages if isinstance(prompt, list) else messages[0]["content"]
+        return lead + self.template.messages2prompt(given, **variables | outside), images
 
-    def _shielded(self, prompt: str | list[Message]) -> str | list[Message]:
-        shielded = self._vocabulary.shield.value(prompt)
-        mark = BREAK if self.template._encodes_content_apart else ""
-        if isinstance(shielded, str):
-            return mark + shielded
-        return [message | {"content": mark + message["content"]} for message in shielded]
+    def _placed(
+        self, turns: list[tuple[Message, list[Part]]], may_lead: bool
+    ) -> tuple[str, list[tuple[Message, list[Part]]]]:
+        """What goes ahead of the first turn, and the turns with their images in place."""
+        tiling = self._reader().tiling
+        lead, placed = "", []
+        for message, parts in turns:
+            ordered = content.at_placeholders(parts, message["role"], tiling.placeholder)
+            if ordered is None:
+                ordered = content.in_order(parts, tiling.after_image)
+                if may_lead and ordered and isinstance(ordered[0], ImagePart):
+                    lead, ordered = IMAGE, ordered[1:]
+            placed.append((message, ordered))
+        return lead, placed
+
+    def _shielded(self, parts: list[Part]) -> str:
+        shielded = (self._vocabulary.shield.text(part) if isinstance(part, str) else IMAGE for part in parts)
+        return BREAK * self.template._encodes_content_apart + "".join(shielded)
+
+    def _tokenise(self, texts: list[str], templated: bool) -> list[list[int]]:
+        return self._vocabulary.encode_shielded(texts) if templated else self._vocabulary.encode(texts)
+
+    def _opened(self, ids: list[int], templated: bool) -> list[int]:
+        if templated and self.template._writes_bos and self.template.capability != "completion":
+            return ids
+        return self._vocabulary.opened(ids)
+
+    def _with_images(self, text: str, images: Sequence[TiledImage], templated: bool) -> EncodedPrompt:
+        first, *rest = text.split(IMAGE)
+        if len(rest) != len(images):
+            raise InvalidArgumentError(
+                f"the chat template gave {len(rest)} places for {len(images)} images; put images in the user's turns"
+            )
+        texts, spans = [first], []
+        for image, after in zip(images, rest, strict=True):
+            for piece in (*image, after):
+                if isinstance(piece, str):
+                    texts[-1] += piece
+                else:
+                    spans.append(piece)
+                    texts.append("")
+        opening, *others = self._tokenise(texts, templated)
+        prompt = EncodedPrompt(self._opened(opening, templated))
+        reopens = templated and self.template._bos_after_image
+        for rows, ids in zip(spans, others, strict=True):
+            prompt.add_rows(rows)
+            prompt += self._vocabulary.opened(ids) if reopens and ids else ids
+        return prompt

@@ -36,7 +36,7 @@ class ReplyText:
         self._stop_strings = stop_strings
         self._include_stop = include_stop
         self._min_tokens = min_tokens
-        self._opening = opening
+        self.opening = opening
         self._kept_ids = kept_ids
         self._unfinished = b""
         self._held = ""
@@ -64,8 +64,8 @@ class ReplyText:
             data = self._unfinished + b"".join(map(self._vocabulary.to_bytes, zip(ids), skips))
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._unfinished = data[used:]
-        if text and self._opening:
-            text, self._opening = text.removeprefix(self._opening), ""
+        if text and self.opening:
+            text, self.opening = text.removeprefix(self.opening), ""
         return text
 
     def _stop_in(self, gained: str) -> int | None:

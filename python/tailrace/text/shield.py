@@ -16,6 +16,8 @@ _HIDDEN = re.compile(rf"{_OPEN}(\d{{1,7}}){_CLOSE}")
 
 # No token spans this mark.
 BREAK = _OPEN + _CLOSE
+# Where an image goes.
+IMAGE = f"{_OPEN}image{_CLOSE}"
 
 
 def _hide(character: str) -> str:

@@ -10,12 +10,18 @@ from tailrace._core import InvalidArgumentError
 from tailrace._log import logger, notice
 from tailrace._options import TEXT, WORDS, Options, Rule, check, one_of, option, suggestion
 from tailrace.text.files import read_text
-from tailrace.text.jinja_template import JinjaTemplate
+from tailrace.text.jinja_template import JinjaTemplate, ProcessorTemplate
 from tailrace.text.templates import MARKERS, MODELS, BaseChatTemplate
 from tailrace.text.vocabulary import Vocabulary
 
-# Families whose authors' code differs from their Jinja, and a token that their base models lack or never saw.
-_OUR_TEMPLATES = {"internlm2": "<|im_start|>", "glm4": "<|assistant|>"}
+# Families whose authors' code differs from their Jinja: our template, and a token that a tokenizer for it must have.
+_OUR_TEMPLATES = {
+    "internlm2": ("internlm2", "<|im_start|>"),
+    "glm4": ("glm4", "<|assistant|>"),
+    "xcomposer2": ("internlm-xcomposer2", "[UNUSED_TOKEN_146]"),
+    "xcomposer2 2.5": ("internlm-xcomposer2d5", "[UNUSED_TOKEN_146]"),
+    "internvl2": ("internvl2-internlm2", "<|im_start|>"),
+}
 _CAPABILITY = Rule(one_of("chat", "completion").holds, "'chat' or 'completion', the two that this release has")
 
 
@@ -63,10 +69,12 @@ class ChatTemplateConfig(Options):
         return text
 
 
-def choose_template(config: ChatTemplateConfig | None, family: str, vocabulary: Vocabulary) -> BaseChatTemplate:
+def choose_template(
+    config: ChatTemplateConfig | None, family: str, vocabulary: Vocabulary, variant: str = ""
+) -> BaseChatTemplate:
     has_jinja = "default" in vocabulary.settings.templates
-    is_ours = _OUR_TEMPLATES.get(family) in vocabulary.control_ids
-    name = family if is_ours else "hf" if has_jinja else "base"
+    ours, needed = _OUR_TEMPLATES.get(f"{family} {variant}") or _OUR_TEMPLATES.get(family, ("", None))
+    name = ours if needed in vocabulary.control_ids else "hf" if has_jinja else "base"
     fields: dict[str, Any] = {}
     if config is None:
         if name == "base":
@@ -89,4 +97,4 @@ def choose_template(config: ChatTemplateConfig | None, family: str, vocabulary: 
         )
     if markers := [marker for marker in MARKERS if marker in fields]:
         raise InvalidArgumentError(f"the 'hf' template has no {markers[0]} marker to replace; use another model_name")
-    return JinjaTemplate(vocabulary.settings, **fields)
+    return (ProcessorTemplate if family == "smolvlm" else JinjaTemplate)(vocabulary.settings, **fields)

@@ -30,6 +30,8 @@ class BaseChatTemplate:
     _encodes_content_apart: ClassVar[bool] = False
     _reply_opening: ClassVar[str] = ""  # A character with which the model opens a reply, and which is not part of it.
     _tool_call_parser: ClassVar[str | None] = None
+    _lone_image_leads: ClassVar[bool] = False  # A conversation's only image goes ahead of the first turn.
+    _bos_after_image: ClassVar[bool] = False
 
     def __init__(self, **fields: Any) -> None:
         """Takes the attributes above; None leaves one as the class has it."""
@@ -152,6 +154,46 @@ class _InternLm2(_ChatMl):
     )
     tool = "<|im_start|>environment\n"
     _tool_call_parser = "internlm"
+
+
+class _XComposer(BaseChatTemplate):
+    system, user, assistant = (f"[UNUSED_TOKEN_146]{role}\n" for role in ("system", "user", "assistant"))
+    tool = "[UNUSED_TOKEN_146]environment\n"
+    eosys = eoh = eotool = "[UNUSED_TOKEN_145]\n"
+    eoa, separator = "[UNUSED_TOKEN_145]", "\n"
+
+
+@MODELS.register_module(["internlm-xcomposer2", "internlm-xcomposer2-4khd"])
+class _XComposer2(_XComposer):
+    """The authors' chat() tokenises the text on each side of an image as a text of its own."""
+
+    meta_instruction = (
+        "You are an AI assistant whose name is InternLM-XComposer (浦语·灵笔).\n"
+        "- InternLM-XComposer (浦语·灵笔) is a multi-modality conversational language model that is developed by "
+        "Shanghai AI Laboratory (上海人工智能实验室). It is designed to be helpful, honest, and harmless.\n"
+        "- InternLM-XComposer (浦语·灵笔) can understand and communicate fluently in the language chosen by the user "
+        "such as English and 中文.\n"
+        "- InternLM-XComposer (浦语·灵笔) is capable of comprehending and articulating responses effectively based on "
+        "the provided image."
+    )
+    _bos_after_image = True
+
+
+@MODELS.register_module("internlm-xcomposer2d5")
+class _XComposer2d5(_XComposer):
+    _lone_image_leads = True
+
+
+@MODELS.register_module("internvl2-internlm2")
+class _InternVl2(_ChatMl):
+    """The authors' `internlm2-chat` and `Hermes-2`, which are alike. Unlike their Jinja, no newline ends a turn."""
+
+    meta_instruction = (
+        "你是由上海人工智能实验室联合商汤科技开发的书生多模态大模型，英文名叫InternVL, 是一个有用无害的人工智能助手。"
+    )
+    tool = "<|im_start|>environment\n"
+    eosys = eoh = eotool = "<|im_end|>"
+    separator = ""
 
 
 @MODELS.register_module("glm4")

@@ -1,0 +1,121 @@
+"""A message's content, in any of the shapes that callers give it, as texts and images in order."""
+
+import os
+import reprlib
+from typing import Any, NamedTuple
+
+from tailrace._core import InvalidArgumentError
+from tailrace._options import integer, one_of, optional, suggestion
+from tailrace.vision import IMAGE_TOKEN
+
+_MOST_TILES = 128
+_DETAIL_TILES = {"auto": None, "low": 6, "medium": 12, "high": 24}
+_IMAGE_KINDS = ("image_url", "image_data", "image")
+_SOURCE_KEYS = ("url", "data")
+_IMAGE_OPTIONS = ("max_dynamic_patch", "detail")
+
+
+class UnsupportedPromptError(InvalidArgumentError):
+    pass
+
+
+class ImagePart(NamedTuple):
+    source: Any
+    most_tiles: int | None = None
+
+
+Part = str | ImagePart
+
+
+def pair_as_message(pair: tuple[Any, ...]) -> dict[str, Any]:
+    """(text, image) or (text, [images]). The images may also come first."""
+    if len(pair) == 2:
+        text, images = pair
+        is_url = [isinstance(item, str) and item.startswith(("http://", "https://", "data:image")) for item in pair]
+        if not isinstance(text, str) or (is_url == [True, False] and isinstance(images, str) and not _is_file(images)):
+            images, text = pair
+        if isinstance(text, str):
+            listed = images if isinstance(images, (list, tuple)) else [] if images is None else [images]
+            return {"role": "user", "content": [text, *({"type": "image", "image": image} for image in listed)]}
+    raise InvalidArgumentError(f"{reprlib.repr(pair)} is not of the form (text, image); a batch of texts is a list")
+
+
+def _is_file(name: str) -> bool:
+    return os.path.isfile(name)  # noqa: PTH113 - Path.is_file raises for an overlong name.
+
+
+def is_image_kind(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _IMAGE_KINDS
+
+
+def parts_of(content: Any) -> list[Part]:
+    """Texts that follow one another are joined by a newline."""
+    parts: list[Part] = []
+    for given in content if isinstance(content, list) else [] if content is None else [content]:
+        part = _part(given)
+        if isinstance(part, str) and parts and isinstance(parts[-1], str):
+            parts[-1] += "\n" + part
+        else:
+            parts.append(part)
+    return parts
+
+
+def _part(part: Any) -> Part:
+    if is_image_kind(part):
+        return _image(part)
+    kind = part.get("type") if isinstance(part, dict) else None
+    if isinstance(kind, str) and kind.startswith(("video", "audio", "input_audio", "time_series")):
+        raise UnsupportedPromptError(f"the prompt has a part of type {kind}, but Tailrace reads only text and images")
+    text = part.get("text") if kind == "text" else part
+    if not isinstance(text, str):
+        raise InvalidArgumentError(
+            f"a message's content holds {reprlib.repr(part)}; give a string, or parts like "
+            "{'type': 'text', 'text': ...} and {'type': 'image_url', 'image_url': {'url': ...}}"
+        )
+    return text
+
+
+def _image(part: dict[str, Any]) -> ImagePart:
+    """The source and its options stand in a dict under the part's type, or in the part itself."""
+    inner = part.get(part["type"])
+    fields = part | (inner if isinstance(inner, dict) else {} if inner is None else {"url": inner})
+    known = [*_SOURCE_KEYS, *_IMAGE_OPTIONS]
+    for name in inner if isinstance(inner, dict) else ():
+        if name not in known and inner[name] is not None:
+            raise InvalidArgumentError(f"an image has no option {name!r}{suggestion(str(name), known)}")
+    source = next((fields[key] for key in _SOURCE_KEYS if fields.get(key) is not None), None)
+    if source is None:
+        raise InvalidArgumentError(f"a part of type {part['type']} names no image; give it a url")
+    most_tiles, detail = map(fields.get, _IMAGE_OPTIONS)
+    optional(integer(1, _MOST_TILES)).check("max_dynamic_patch", most_tiles)
+    optional(one_of(*_DETAIL_TILES)).check("detail", detail)
+    return ImagePart(source, most_tiles or _DETAIL_TILES.get(detail or "auto"))
+
+
+def at_placeholders(parts: list[Part], role: str, own_placeholder: str) -> list[Part] | None:
+    """The parts with each image in a placeholder's place, or None if there are no placeholders.
+
+    The model's own spelling counts only beside an image, as a text may well speak of `<image>`.
+    """
+    texts = [part for part in parts if isinstance(part, str)]
+    images = [part for part in parts if isinstance(part, ImagePart)]
+    for spelling in (IMAGE_TOKEN, own_placeholder) if images else (IMAGE_TOKEN,) * (role == "user"):
+        first, *rest = "\n".join(texts).split(spelling)
+        if rest and len(rest) != len(images):
+            raise InvalidArgumentError(
+                f"a message has {len(rest)} of the placeholder {spelling} and {len(images)} "
+                f"image{'s' * (len(images) != 1)}; give one for each image, or none"
+            )
+        if rest:
+            return [first, *(part for pair in zip(images, rest, strict=True) for part in pair)]
+    return None
+
+
+def in_order(parts: list[Part], after_image: str) -> list[Part]:
+    """For content without placeholders. A lone text follows the images."""
+    if sum(isinstance(part, str) for part in parts) == 1:
+        parts = sorted(parts, key=lambda part: isinstance(part, str))
+    ordered: list[Part] = []
+    for part in parts:
+        ordered += [part] if isinstance(part, str) else [part, after_image]
+    return ordered

@@ -1,0 +1,166 @@
+"""Each family's way of resizing an image to whole tiles, and of laying those out in the prompt.
+
+The engine does the rest: cutting, normalising, and XComposer's global view, which is resized in floats.
+"""
+
+import abc
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from tailrace._core import VisionInfo
+from tailrace._options import BOOLEAN, Rule, integer
+from tailrace.text.files import read_object
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Size = tuple[int, int]  # Across, then down.
+Layout: TypeAlias = "list[str | Image]"
+
+# Pillow's numbers for its filters.
+_LANCZOS, _BILINEAR, _BICUBIC = 1, 2, 3
+_PROCESSOR_RULES = {
+    "size": Rule(
+        lambda value: isinstance(value, dict) and integer(1).holds(value.get("longest_edge")),
+        'an object with a "longest_edge" in pixels',
+    ),
+    "do_image_splitting": BOOLEAN,
+    "resample": integer(0, 5),
+}
+
+
+class Tiling(abc.ABC):
+    placeholder = "<image>"  # The authors' own.
+    after_image = ""  # Follows an image that no placeholder has placed.
+
+    def __init__(self, vision: VisionInfo) -> None:
+        self.vision = vision
+        self._tile = vision.tile_size
+
+    @abc.abstractmethod
+    def lay_out(self, image: "Image", most_tiles: int | None, several: bool) -> Layout:
+        """What takes the image's place: texts, and pictures of whole tiles. `several`: the prompt has other images."""
+
+    def _resized(self, image: "Image", grid: Size, resample: int = _BICUBIC) -> "Image":
+        return image.resize((grid[0] * self._tile, grid[1] * self._tile), resample)
+
+
+class _XComposerVl(Tiling):
+    placeholder = "<ImageHere>"
+
+    def lay_out(self, image: "Image", most_tiles: int | None, several: bool) -> Layout:
+        return [self._resized(image, (1, 1))]
+
+
+class _XComposer4khd(Tiling):
+    """The long side fills its tiles, and the short one is padded with white."""
+
+    placeholder = "<ImageHere>"
+
+    def lay_out(self, image: "Image", most_tiles: int | None, several: bool) -> Layout:
+        from PIL import Image
+
+        # Pillow rounds between its two passes, so resizing an upright image as it stands gives other pixels.
+        upright = image.width < image.height
+        lying = image.transpose(Image.Transpose.TRANSPOSE) if upright else image
+        width = self._tiles_across(lying.size, most_tiles, several) * self._tile
+        height = max(_short_side(lying.size, width), 1)
+        padding = -height % self._tile
+        page = Image.new("RGB", (width, height + padding), "white")
+        page.paste(lying.resize((width, height), _BILINEAR), (0, self._padding_above(padding)))
+        return [page.transpose(Image.Transpose.TRANSPOSE) if upright else page]
+
+    def _tiles_across(self, size: Size, most_tiles: int | None, several: bool) -> int:
+        ratio, budget = size[0] / size[1], most_tiles or 25
+        return max(count for count in range(1, budget + 1) if count * math.ceil(count / ratio) <= budget)
+
+    def _padding_above(self, padding: int) -> int:
+        return padding // 2
+
+
+class _XComposer2d5(_XComposer4khd):
+    """It does not enlarge a small image to fill the budget."""
+
+    def _tiles_across(self, size: Size, most_tiles: int | None, several: bool) -> int:
+        allowed = super()._tiles_across(size, most_tiles or (6 if several else 24), several)
+        return min(allowed, math.ceil(size[0] / self._tile))
+
+    def _padding_above(self, padding: int) -> int:
+        return 0
+
+
+class _InternVl(Tiling):
+    """The image is stretched over the grid that is nearest its shape, and a thumbnail follows."""
+
+    after_image = "\n"
+
+    def lay_out(self, image: "Image", most_tiles: int | None, several: bool) -> Layout:
+        grid = self._nearest_grid(image.size, most_tiles or self.vision.max_dynamic_patch)
+        thumbnails = [self._resized(image, (1, 1))] if self.vision.use_thumbnail and grid != (1, 1) else []
+        return ["<img>", self._resized(image, grid), *thumbnails, "</img>"]
+
+    def _nearest_grid(self, size: Size, most: int) -> Size:
+        best, least = (1, 1), math.inf
+        for count in range(min(self.vision.min_dynamic_patch, most), most + 1):
+            half_filled = 2 * size[0] * size[1] > count * self._tile**2
+            for grid in ((across, count // across) for across in range(1, count + 1) if count % across == 0):
+                miss = abs(size[0] / size[1] - grid[0] / grid[1])
+                if miss < least or (miss == least and half_filled):
+                    best, least = grid, miss
+        return best
+
+
+class _SmolVlm(Tiling):
+    """The processor resizes twice: to a fixed long side, and then up to whole tiles. Each tile is labelled."""
+
+    _MOST_ON_A_SIDE = 6  # The tokenizer has no label for a further row or column.
+    _BORDER = "<fake_token_around_image>"
+
+    def __init__(self, vision: VisionInfo, folder: Path) -> None:
+        super().__init__(vision)
+        config = read_object(folder / "preprocessor_config.json", _PROCESSOR_RULES)
+        edge = (config.get("size") or {}).get("longest_edge", 4 * self._tile)
+        self._edge: int = min(edge, self._MOST_ON_A_SIDE * self._tile)
+        self._splits = config.get("do_image_splitting") is not False
+        self._resample: int = _LANCZOS if config.get("resample") is None else config["resample"]
+
+    def lay_out(self, image: "Image", most_tiles: int | None, several: bool) -> Layout:
+        size, grid = self._sizes(image.size, self._edge)
+        while most_tiles and math.prod(grid) > most_tiles:
+            size, grid = self._sizes(image.size, (max(grid) - 1) * self._tile)
+        whole = self._resized(image.resize(size, self._resample), grid, self._resample)
+        layout: Layout = []
+        if grid != (1, 1):
+            for row, top in enumerate(range(0, whole.height, self._tile), 1):
+                for column, left in enumerate(range(0, whole.width, self._tile), 1):
+                    tile = whole.crop((left, top, left + self._tile, top + self._tile))
+                    layout += [f"{self._BORDER}<row_{row}_col_{column}>", tile]
+                layout.append("\n")
+            layout.append("\n")
+        return [*layout, f"{self._BORDER}<global-img>", self._resized(whole, (1, 1), self._resample), self._BORDER]
+
+    def _sizes(self, size: Size, edge: int) -> tuple[Size, Size]:
+        """Of the first resizing in pixels, and of the second in tiles."""
+        short = _short_side(size, edge)
+        short = max(short + short % 2, 1)
+        first = (edge, short) if size[0] >= size[1] else (short, edge)
+        if not self._splits:
+            return first, (1, 1)
+        long_tiles = math.ceil(max(first) / self._tile)
+        short_tiles = max(math.ceil(_short_side(first, long_tiles * self._tile) / self._tile), 1)
+        return first, (long_tiles, short_tiles) if first[0] >= first[1] else (short_tiles, long_tiles)
+
+
+def _short_side(size: Size, long_side: int) -> int:
+    """With the authors' own divisions, as their rounding decides a pixel."""
+    aspect = size[0] / size[1]
+    return int(long_side / aspect if size[0] >= size[1] else long_side * aspect)
+
+
+def tiling_for(family: str, variant: str, vision: VisionInfo, folder: Path) -> Tiling:
+    if family == "smolvlm":
+        return _SmolVlm(vision, folder)
+    if family == "internvl2":
+        return _InternVl(vision)
+    return {"vl": _XComposerVl, "4khd": _XComposer4khd, "2.5": _XComposer2d5}[variant](vision)

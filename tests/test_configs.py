@@ -27,7 +27,7 @@ from tailrace._generation_config import samples
         (GenerationConfig, "logprobs", 1025, "to 1024"),
         (GenerationConfig, "output_logits", True, "'generation', 'all'"),
         (GenerationConfig, "ignore_eos", "false", "True or False"),
-        (GenerationConfig, "response_format", {"type": "json_object"}, "no structured output"),
+        (GenerationConfig, "response_format", "json_object", "a dict"),
         (GenerationConfig, "n", 2, "repeat the prompt"),
         (TurbomindEngineConfig, "cache_max_entry_count", 1.0, "below 1"),
         (TurbomindEngineConfig, "cache_max_entry_count", 2.5, "whole number"),

@@ -45,9 +45,10 @@ class CallFormat(abc.ABC):
 
 
 def _parameters(function: Function) -> dict[str, Any]:
-    """A function that lists no parameters takes none."""
+    """A function takes only the parameters that it lists, unless its schema says otherwise."""
     schema: dict[str, Any] = function.get("parameters") or {"properties": {}}
-    closed = {"additionalProperties": False} if "properties" in schema else {}
+    lists_all = "properties" in schema and schema.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf"))
+    closed = {"additionalProperties": False} if lists_all else {}
     return closed | schema | {"type": "object"}
 
 

@@ -31,7 +31,7 @@ class Grammar:
 
     def finish(self, start: str) -> "Grammar":
         rules = [f"{name}{attributes}: {body}" for (attributes, body), name in self._rules.items()]
-        self.text = "\n".join([f"start: {start}", *rules])
+        self.text = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *rules])
         return self
 
     def plain(self, text: str) -> str:
@@ -66,8 +66,10 @@ class Grammar:
         from llguidance import regex_to_lark
 
         self._limit("characters of pattern", len(pattern), MAX_PATTERN_CHARACTERS)
+        if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+            raise InvalidArgumentError(f"{self.field} holds a pattern that ends in a lone backslash; double it")
         try:
-            return f"/{regex_to_lark(pattern or '()')}/"
+            return f"/{regex_to_lark(pattern or '()', 'dw')}/"
         except UnicodeError as error:
             raise InvalidArgumentError(f"{self.field} holds a pattern that is not Unicode text: {error}") from error
 

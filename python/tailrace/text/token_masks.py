@@ -1,9 +1,10 @@
 """Which tokens a grammar allows next, from llguidance. Only a constrained request imports this."""
 
-import functools
+import re
 import threading
 import weakref
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 
@@ -13,6 +14,7 @@ from tailrace.text.vocabulary import Vocabulary
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _MOST_ERROR_CHARACTERS = 300
+_STACK_BYTES = 512 << 20  # Address space; only what the recursion reaches becomes memory.
 
 
 class _Tokens:
@@ -21,33 +23,19 @@ class _Tokens:
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary, width: int) -> None:
-        self._codec = vocabulary.codec
-        self._special = {*vocabulary.control_ids.values(), self._codec.unknown_id, width}
-        spelled = [self._codec.token_bytes(token) for token in range(width)] + [b""]
-        self._special |= {token for token, spelling in enumerate(spelled) if not spelling}
-        self.tokens = [b"<[%d]>" % token if token in self._special else text for token, text in enumerate(spelled)]
-        self.special_token_ids = [token for token in self._special if token is not None and token <= width]
         self.eos_token_id = width
+        self.tokens = [*map(vocabulary.codec.token_bytes, range(width)), b""]
+        special = {*vocabulary.control_ids.values(), vocabulary.codec.unknown_id}
+        self.special_token_ids = [token for token, text in enumerate(self.tokens) if token in special or not text]
+        for token in self.special_token_ids:
+            self.tokens[token] = b"<[%d]>" % token
 
     def __call__(self, text: str) -> list[int]:
-        """Spells text that the grammar forces. It must add no space and no special token, as a tokenizer may."""
-        ids = self._codec.encode([text])[0]
-        rest = text.encode()
-        ordinary = self._special.isdisjoint(ids) and max(ids, default=0) < self.eos_token_id
-        if ordinary and b"".join(map(self.tokens.__getitem__, ids)) == rest:
-            return ids
-        ids = []
-        while piece := next((rest[:end] for end in range(min(len(rest), 32), 0, -1) if rest[:end] in self._ids), b""):
-            ids.append(self._ids[piece])
-            rest = rest[len(piece) :]
-        return ids
-
-    @functools.cached_property
-    def _ids(self) -> dict[bytes, int]:
-        return {text: token for token, text in enumerate(self.tokens) if token not in self._special}
+        """llguidance encodes only text that it forces, and our grammars leave every spelling to the model."""
+        return []
 
 
-_building = threading.Lock()
+_building, _starting = threading.Lock(), threading.Lock()
 _tokenizers: weakref.WeakKeyDictionary[Vocabulary, llguidance.LLTokenizer] = weakref.WeakKeyDictionary()
 
 
@@ -56,6 +44,31 @@ def _tokenizer(vocabulary: Vocabulary, width: int) -> llguidance.LLTokenizer:
         if vocabulary not in _tokenizers:
             _tokenizers[vocabulary] = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(vocabulary, width)))
         return _tokenizers[vocabulary]
+
+
+def _compile(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+    """On a thread of its own, as llguidance follows a chain of `$ref` by recursion and overflows a usual stack."""
+    with ThreadPoolExecutor(1, "tailrace-grammar") as thread:
+        with _starting:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                matcher = thread.submit(llguidance.LLMatcher, tokenizer, grammar, log_level=0, limits=_LIMITS)
+            finally:
+                threading.stack_size(usual)
+        return matcher.result()
+
+
+def _cause(error: str) -> str:
+    """Less the place in our grammar, which the caller never saw."""
+    if error.startswith("NoExtension"):
+        return "nothing that this model can write matches it"
+    in_pattern = re.search(r"^error: (.*)", error, re.MULTILINE)
+    cause = f"bad pattern: {in_pattern[1]}" if in_pattern else re.sub(r"^at \d+\(\d+\): ", "", error).partition("\n")[0]
+    if "coerce_one_of" in cause:
+        return "the alternatives of a oneOf may overlap; use anyOf"
+    if "fuel" in cause or "TooComplex" in cause:
+        return "it is too complex; simplify it"
+    return cause[:_MOST_ERROR_CHARACTERS]
 
 
 class TokenMasks:
@@ -70,7 +83,7 @@ class TokenMasks:
             grammar.text.encode()
         except UnicodeError as error:
             raise InvalidArgumentError(f"{self._field} holds half a surrogate pair, which is not text") from error
-        self._matcher = llguidance.LLMatcher(_tokenizer(vocabulary, width), grammar.text, log_level=0, limits=_LIMITS)
+        self._matcher = _compile(_tokenizer(vocabulary, width), grammar.text)
         self.mask = self._next_mask()
 
     def fork(self) -> "TokenMasks":
@@ -88,8 +101,7 @@ class TokenMasks:
     def _next_mask(self) -> bytes:
         mask = bytearray(self._matcher.compute_bitmask())
         if self._matcher.is_error():
-            cause = self._matcher.get_error().strip().partition("\n")[0][:_MOST_ERROR_CHARACTERS]
-            raise InvalidArgumentError(f"{self._field} cannot be enforced: {cause}")
+            raise InvalidArgumentError(f"{self._field} cannot be enforced: {_cause(self._matcher.get_error())}")
         if self._matcher.is_accepting():
             for token in self._end_ids:
                 mask[token // 8] |= 1 << token % 8

@@ -192,7 +192,8 @@ def test_glm4_lays_tools_out_as_its_authors_do(chat, text):
     assert found.startswith("[gMASK]<sop><|system|>\n你是一个名为 ChatGLM 的人工智能助手。")
     said = f"<|assistant|>\n{text}" if text else ""
     assert found.partition("\n\n")[2] == (
-        f"# 可用工具\n\n## get_weather\n\n{json.dumps(WEATHER, indent=4)}\n在调用上述函数时，请使用 Json 格式表示调用的参数。"
+        f"# 可用工具\n\n## get_weather\n\n{json.dumps(WEATHER, indent=4)}\n"
+        "在调用上述函数时，请使用 Json 格式表示调用的参数。"
         f"<|system|>\nBe brief.<|user|>\nRain?{said}{CALLS['glm4']}<|observation|>\n{text or 22}<|assistant|>"
     )
 

@@ -22,6 +22,8 @@ from tailrace.vision.reader import TooManyRowsError
 if TYPE_CHECKING:
     from tailrace.text.token_masks import TokenMasks
 
+Compiled = dict[tuple[str, tuple[int, ...]], "TokenMasks"]  # By grammar and stop tokens.
+
 
 class Recipe:
     """A GenerationConfig, checked and resolved against one model. Later changes to the config do not reach it."""
@@ -45,6 +47,7 @@ class Recipe:
         self.skip_special = bool(config.skip_special_tokens)
         self.kept_ids = config.kept_ids if isinstance(config, ParsedGenerationConfig) else frozenset()
         self.masks: TokenMasks | None = None
+        self.forced_opening = ""
         self.min_tokens = int(config.min_new_tokens or 0)
         self.gives_logprobs = config.logprobs is not None
         self.logits, self.hidden_states = config.output_logits, config.output_last_hidden_state
@@ -69,8 +72,10 @@ class Recipe:
             "output_hidden_states": self.hidden_states or "none",
         }
 
-    def constrain(self, config: GenerationConfig, vocabulary: Vocabulary, engine: _core.Engine, opening: str) -> None:
-        """Compiles the config's grammar, if it has one. `opening` is as ReplyText has it."""
+    def constrain(
+        self, config: GenerationConfig, vocabulary: Vocabulary, engine: _core.Engine, opening: str, compiled: Compiled
+    ) -> None:
+        """Compiles the config's grammar, if it has one that is not in `compiled`. `opening` is as ReplyText has it."""
         grammar = config.grammar if isinstance(config, ParsedGenerationConfig) else None
         if grammar is None and constrains(config.response_format):
             grammar = Grammar("response_format", vocabulary.control_ids)
@@ -78,8 +83,10 @@ class Recipe:
         if grammar is not None:
             from tailrace.text.token_masks import TokenMasks
 
-            self.engine = engine
-            self.masks = TokenMasks(grammar, vocabulary, engine.info.vocab_size, self._fields["stop_token_ids"])
+            end_ids = tuple(self._fields["stop_token_ids"])
+            if (grammar.text, end_ids) not in compiled:
+                compiled[grammar.text, end_ids] = TokenMasks(grammar, vocabulary, engine.info.vocab_size, end_ids)
+            self.masks, self.engine, self.forced_opening = compiled[grammar.text, end_ids], engine, opening
 
     def request(self, stream: bool) -> _core.Request:
         request = _core.Request()
@@ -139,7 +146,7 @@ class Generation(Job[Response]):
     def set_prompt(self, prompt: list[int]) -> None:
         self.request.prompt, self._prompt_length = prompt, len(prompt)
         if isinstance(prompt, EncodedPrompt):
-            self._reply.opening = prompt.reply_opening
+            self._reply.opening = self._recipe.forced_opening or prompt.reply_opening
             for first_token, picture in prompt.pictures:
                 self.request.add_image(first_token, picture)
 

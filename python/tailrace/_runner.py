@@ -12,7 +12,7 @@ from typing import Any, Generic, cast
 from tailrace import _core
 from tailrace._dispatcher import Dispatcher, Item, Job, Sink
 from tailrace._engine_config import EngineConfig
-from tailrace._generation import Generation, Recipe
+from tailrace._generation import Compiled, Generation, Recipe
 from tailrace._generation_config import GenerationConfig
 from tailrace._late_prompts import LatePrompts
 from tailrace._loading import load
@@ -110,8 +110,9 @@ class Runner:
         distinct = {id(config): config for config in configs}
         recipes = {key: Recipe(config, self.vocabulary, self._eos_ids, stop_words) for key, config in distinct.items()}
         opening = template._reply_opening if templated else ""
+        compiled: Compiled = {}
         for key, config in distinct.items():
-            recipes[key].constrain(config, self.vocabulary, self.engine, opening)
+            recipes[key].constrain(config, self.vocabulary, self.engine, opening, compiled)
         return [
             Generation(index, recipes[id(config)], self.vocabulary, stream=stream)
             for index, config in enumerate(configs)

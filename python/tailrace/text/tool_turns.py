@@ -39,7 +39,7 @@ def _calls(message: Message) -> list[Function]:
 
 def internlm2_turns(messages: list[Message], tools: Any) -> list[Message]:
     plugin, markers = " name=<|plugin|>", CALL_FORMATS["internlm"]
-    turns = []
+    turns: list[Message] = []
     for message in messages:
         if calls := _calls(message):
             bodies = (_json({"name": call["name"], "parameters": call["arguments"]}) for call in calls)

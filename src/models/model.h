@@ -13,9 +13,9 @@ struct ModelOptions {
   /// "auto", "float16" or "bfloat16".
   std::string dtype = "auto";
   /// Empty, or a claim to check against the tensors: "hf" or "awq".
-  std::string model_format;
+  std::string model_format{};
   /// Empty, or a JSON object merged into config.json.
-  std::string config_overrides;
+  std::string config_overrides{};
   /// From 1 up, the factor of dynamic NTK, in place of the checkpoint's own.
   double rope_scaling_factor = 0;
   /// Leaves out all that serves images alone.

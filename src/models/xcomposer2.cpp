@@ -1,4 +1,5 @@
 // The config says nothing of the tower or of Partial LoRA, so their sizes come from the tensors.
+#include <algorithm>
 #include <cmath>
 
 #include "checkpoint/advice.h"

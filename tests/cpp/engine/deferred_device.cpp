@@ -50,6 +50,7 @@ class DeferredDevice final : public Device {
 
   void upload(void* device_memory, const void* host_memory, std::size_t bytes) override {
     ++probe_.uploads;
+    probe_.unstaged_uploads += holds(staging_memory_, host_memory, 1) ? 0 : 1;
     probe_.bytes_uploaded += bytes;
     check_copy(device_memory, host_memory, bytes);
     enqueue([=, this] { cpu_->upload(device_memory, host_memory, bytes); });
@@ -78,13 +79,15 @@ class DeferredDevice final : public Device {
     enqueue([=, this, &table] {
       if (++probe_.steps == probe_.failing_step) throw DeviceError("The card fell off the bus.");
       check_batch(batch);
+      step_residual_ = residual.data;
       cpu_->embed(table, batch, residual);
     });
   }
   void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override {
     check_on_device(indices, output.count);
     enqueue([=, this] {
-      const auto in_step = [this](int index) { return index >= 0 && index < step_rows_; };
+      const int rows = input.data == step_residual_ ? step_rows_ : input.count;
+      const auto in_step = [rows](int index) { return index >= 0 && index < rows; };
       require(std::all_of(indices, indices + output.count, in_step), "a gathered row is outside the step");
       cpu_->gather_rows(input, indices, output);
     });
@@ -100,6 +103,7 @@ class DeferredDevice final : public Device {
   }
   void select_adapter_rows(const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) override {
     check_on_device(batch_rows, rows.count);
+    probe_.adapted_rows += rows.count;
     enqueue([=, this] { cpu_->select_adapter_rows(rows, batch_rows, adapter, scale); });
   }
   void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) override {
@@ -116,6 +120,7 @@ class DeferredDevice final : public Device {
     enqueue([=, this] { cpu_->attend_tiles(qkv, tokens, heads, output); });
   }
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
+    check_product(input, matrix, output, options);
     enqueue([=, this, &matrix] { cpu_->linear(input, matrix, output, options); });
   }
   void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope) override {
@@ -133,6 +138,8 @@ class DeferredDevice final : public Device {
       for (const SampleRow& row : std::span(sampling.rows, logits.count)) {
         check_on_device(sampling.biases + row.first_bias, row.bias_count);
         check_on_device(sampling.top_logprobs + row.first_top, row.top_count);
+        const std::ptrdiff_t words = ceil_div(logits.width, 32);
+        if (row.mask >= 0) check_on_device(sampling.masks + row.mask * words, words);
         if (row.slot >= 0) check_on_device(batch.slot_tokens + row.slot, 1);
       }
       cpu_->sample(logits, batch, sampling);
@@ -198,6 +205,17 @@ class DeferredDevice final : public Device {
             "a copy overruns staging memory");
   }
 
+  void check_product(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) const {
+    const auto covers = [&](const MatrixUse& use) { return use.matrix == &matrix && use.rows >= input.count; };
+    require(std::any_of(limits_.matrices.begin(), limits_.matrices.end(), covers), "a product was not reserved");
+    for (const Rows* rows : {&input, &output, &options.addend, &options.up_addend}) {
+      if (rows->data == nullptr) continue;
+      require(rows->count == input.count && rows->width == (rows == &input ? matrix.inputs() : matrix.outputs()),
+              "a product's rows have the wrong shape");
+      check_on_device(static_cast<const std::byte*>(rows->data), rows->bytes());
+    }
+  }
+
   void check_batch(const Batch& batch) {
     require(batch.row_count <= limits_.rows && batch.sequence_count <= limits_.sequences, "a step beyond the limits");
     check_on_device(batch.rows, batch.row_count);
@@ -260,6 +278,7 @@ class DeferredDevice final : public Device {
   std::size_t last_waited_ = 0;
   std::map<std::uint64_t, std::vector<Work>> recordings_;
   std::vector<Work>* recording_ = nullptr;
+  const void* step_residual_ = nullptr;
   int step_rows_ = 0;
   std::string fault_;
 };

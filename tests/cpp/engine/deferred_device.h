@@ -23,6 +23,10 @@ struct DeviceProbe {
   /// Steps enqueued while an earlier one had not been waited for.
   std::atomic<int> steps_ahead = 0;
   std::atomic<int> uploads = 0;
+  /// Uploads that would make the host wait for a card.
+  std::atomic<int> unstaged_uploads = 0;
+  /// Summed over the linear layers.
+  std::atomic<int> adapted_rows = 0;
   std::atomic<int> downloads = 0;
   std::atomic<std::size_t> bytes_uploaded = 0;
   std::atomic<int> buffers = 0;

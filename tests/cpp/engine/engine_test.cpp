@@ -1,28 +1,16 @@
 // The loop that runs ahead, on a device that behaves as a card does, must give the bits that the CPU gives in step.
 #include "engine/engine.h"
 
-#include <map>
 #include <random>
 #include <thread>
 
-#include "cpu/cpu_device.h"
-#include "engine/deferred_device.h"
-#include "engine/tiny_model.h"
+#include "engine/engine_rig.h"
 
 namespace tailrace {
 namespace {
 
 using testing::HasSubstr;
 using namespace std::chrono_literals;
-
-Request request_of(int length, int max_new_tokens, unsigned seed = 0) {
-  std::mt19937 random(seed);
-  Request request;
-  for (int token = 0; token < length; ++token) request.prompt.push_back(static_cast<int>(random() % kPoisonedToken));
-  request.max_new_tokens = max_new_tokens;
-  request.bad_token_ids = {kPoisonedToken};
-  return request;
-}
 
 /// Draws on every feature. Prompts share prefixes.
 Request random_request(std::mt19937& random) {
@@ -53,78 +41,9 @@ Request random_request(std::mt19937& random) {
   return request;
 }
 
-/// Each request's updates, merged. `on_update` sees each as it comes.
-std::vector<Update> await(Engine& engine, const std::vector<RequestId>& ids,
-                          const std::function<void(const Update&)>& on_update = nullptr) {
-  std::map<RequestId, Update> merged;
-  for (std::size_t ended = 0; ended < ids.size();) {
-    std::vector<Update> updates = engine.poll(120s);
-    if (updates.empty()) throw Error("The engine has stalled.");
-    for (Update& update : updates) {
-      if (on_update) on_update(update);
-      Update& whole = merged[update.request_id];
-      EXPECT_EQ(whole.finish_reason, FinishReason::none) << "an update came after the last";
-      ended += update.finish_reason == FinishReason::none ? 0 : 1;
-      whole.extend(std::move(update));
-    }
-  }
-  std::vector<Update> results;
-  results.reserve(ids.size());
-  for (const RequestId id : ids) results.push_back(std::move(merged.at(id)));
-  return results;
-}
-
-std::vector<Update> run(Engine& engine, const std::vector<Request>& requests) {
-  return await(engine, engine.submit(requests));
-}
-
-std::vector<std::pair<int, float>> flat_top_logprobs(const Update& update) {
-  std::vector<std::pair<int, float>> flat;
-  for (const auto& top : update.top_logprobs) {
-    for (const TokenLogprob& entry : top) flat.emplace_back(entry.token, entry.logprob);
-  }
-  return flat;
-}
-
-void expect_same(const Update& found, const Update& expected) {
-  ASSERT_EQ(found.error_message, "");
-  EXPECT_EQ(found.finish_reason, expected.finish_reason);
-  ASSERT_EQ(found.token_ids, expected.token_ids);
-  EXPECT_EQ(found.logprobs, expected.logprobs);
-  EXPECT_EQ(flat_top_logprobs(found), flat_top_logprobs(expected));
-  EXPECT_EQ(found.prompt_logprobs, expected.prompt_logprobs);
-  EXPECT_EQ(found.logits, expected.logits);
-  EXPECT_EQ(found.hidden_states, expected.hidden_states);
-}
-
-class RunAhead : public testing::TestWithParam<Pace> {
+class RunAhead : public EngineRig {
  protected:
-  RunAhead() {
-    write_tiny_model(folder_);
-    model_ = open_model(folder_.path(), {});
-  }
-
-  std::unique_ptr<Engine> open(int sequences, int prompt_rows, double cache_max_entry_count) {
-    EngineOptions options;
-    options.max_batch_size = sequences;
-    options.max_prefill_token_num = prompt_rows;
-    options.cache_max_entry_count = cache_max_entry_count;
-    return std::make_unique<Engine>(model_, ChosenDevice{create_deferred_device(GetParam(), probe)}, options, nullptr);
-  }
-
-  std::vector<Update> run_alone_in_step(const std::vector<Request>& requests) {
-    EngineOptions options;
-    options.max_batch_size = 1;
-    options.enable_prefix_caching = false;
-    Engine engine(model_, {cpu::create_device("", 1), true}, options, nullptr);
-    return run(engine, requests);
-  }
-
-  DeviceProbe probe;
-
- private:
-  test_files::TemporaryFolder folder_;
-  Model model_;
+  RunAhead() : EngineRig(write_tiny_model) {}
 };
 
 INSTANTIATE_TEST_SUITE_P(Paces, RunAhead, testing::Values(Pace::latest, Pace::earliest));

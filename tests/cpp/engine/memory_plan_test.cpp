@@ -21,8 +21,8 @@ MemoryFacts seven_billion(double free_bytes) {
           .weight_bytes = 5'200'000'000,
           .page_bytes = 8 << 20,
           .context_limit = 262144,
-          .step_bytes = [](int sequences, int prompt_rows, int /*session_len*/) {
-            return 300'000'000 + std::size_t{100'000} * (sequences + prompt_rows);
+          .step_bytes = [](const SchedulerLimits& limits, int /*session_len*/) {
+            return 300'000'000 + std::size_t{100'000} * (limits.sequences + limits.prompt_rows);
           }};
 }
 
@@ -96,8 +96,7 @@ TEST(MemoryPlan, NeverPromisesMoreThanIsFree) {
         options(trial % 3 == 0 ? 0 : static_cast<int>(random() % 50000), trial % 5 == 0 ? size : size / 1000);
     try {
       const auto [limits, session_len, notice] = plan_memory(facts, asked);
-      EXPECT_LE(facts.weight_bytes + facts.step_bytes(limits.sequences, limits.prompt_rows, session_len) +
-                    limits.pages * facts.page_bytes,
+      EXPECT_LE(facts.weight_bytes + facts.step_bytes(limits, session_len) + limits.pages * facts.page_bytes,
                 facts.free_bytes);
       EXPECT_GT(session_len, 0);
       EXPECT_LE(session_len, limits.pages * kPageTokens);

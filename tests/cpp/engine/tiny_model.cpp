@@ -1,44 +1,109 @@
 #include "engine/tiny_model.h"
 
 #include <cmath>
+#include <functional>
+#include <numeric>
 #include <random>
+#include <span>
 #include <vector>
 
 #include "base/text.h"
 
 namespace tailrace {
+namespace {
+
+class RandomCheckpoint {
+ public:
+  void add(const std::string& name, const std::vector<int>& shape, float mean, float spread) {
+    const std::size_t start = values_.size();
+    std::uniform_real_distribution<float> draw(mean - spread, mean + spread);
+    values_.resize(start + std::reduce(shape.begin(), shape.end(), 1, std::multiplies()));
+    for (float& value : std::span(values_).subspan(start)) value = draw(random_);
+    entries_.push_back(concat('"', name, R"(":{"dtype":"F32","shape":[)", join(shape), R"(],"data_offsets":[)",
+                              start * sizeof(float), ",", values_.size() * sizeof(float), "]}"));
+  }
+  void add_matrix(const std::string& name, int outputs, int inputs, float spread = 0.3F) {
+    add(name + ".weight", {outputs, inputs}, 0, spread);
+  }
+  void add_norm(const std::string& name) { add(name + ".weight", {kTinyWidth}, 1, 0.3F); }
+  void add_bias(const std::string& name) { add(name + ".bias", {kTinyWidth}, 0, 0.3F); }
+
+  void add_outer(const std::string& embeddings, const std::string& head) {
+    add_matrix(embeddings, kTinyVocabulary, kTinyWidth, 1);
+    std::fill(values_.end() - kTinyWidth, values_.end(), NAN);
+    add_matrix(head, kTinyVocabulary, kTinyWidth, 0.5F);
+    std::fill(values_.end() - kTinyWidth, values_.end(), 0.0F);
+    add_norm("model.norm");
+  }
+
+  /// `fields` name the family.
+  void write(const test_files::TemporaryFolder& folder, const char* fields) const {
+    folder.write("model.safetensors",
+                 test_files::with_length(concat("{", join(entries_), "}")) +
+                     std::string(reinterpret_cast<const char*>(values_.data()), values_.size() * sizeof(float)));
+    folder.write("config.json", concat("{", fields, R"(,"torch_dtype":"float16",)",
+                                       R"("num_hidden_layers":2,"num_attention_heads":1,"rms_norm_eps":1e-5,)",
+                                       R"("max_position_embeddings":4096,"vocab_size":)", kTinyVocabulary,
+                                       R"(,"hidden_size":)", kTinyWidth, R"(,"intermediate_size":)", kTinyWidth, "}"));
+  }
+
+ private:
+  std::mt19937 random_{0};
+  std::vector<float> values_;
+  std::vector<std::string> entries_;
+};
+
+void add_clip(RandomCheckpoint& checkpoint) {
+  const std::string tower = "vit.vision_tower.vision_model.";
+  checkpoint.add(tower + "embeddings.class_embedding", {kTinyWidth}, 0, 1);
+  checkpoint.add(tower + "embeddings.patch_embedding.weight", {kTinyWidth, 3, 14, 14}, 0, 0.1F);
+  checkpoint.add_matrix(tower + "embeddings.position_embedding", 577, kTinyWidth);
+  for (const char* name : {"pre_layrnorm", "encoder.layers.0.layer_norm1", "encoder.layers.0.layer_norm2"}) {
+    checkpoint.add_norm(tower + name);
+    checkpoint.add_bias(tower + name);
+  }
+  for (const char* name :
+       {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.out_proj", "mlp.fc1", "mlp.fc2"}) {
+    checkpoint.add_matrix(concat(tower, "encoder.layers.0.", name), kTinyWidth, kTinyWidth);
+    checkpoint.add_bias(concat(tower, "encoder.layers.0.", name));
+  }
+  checkpoint.add_matrix("vision_proj.0", kTinyWidth, 4 * kTinyWidth, 0.1F);
+  checkpoint.add_matrix("vision_proj.2", kTinyWidth, kTinyWidth);
+  for (const char* name : {"vision_proj.0", "vision_proj.2"}) checkpoint.add_bias(name);
+  checkpoint.add("plora_glb_GN", {1, 1, 4 * kTinyWidth}, 0, 1);
+  checkpoint.add("plora_sub_GN", {1, 1, 1, 4 * kTinyWidth}, 0, 1);
+}
+
+}  // namespace
 
 void write_tiny_model(const test_files::TemporaryFolder& folder) {
-  std::mt19937 random(0);
-  std::vector<float> values;
-  std::vector<std::string> entries;
-  const auto add = [&](const std::string& name, const std::vector<int>& shape, float mean, float spread) {
-    const std::size_t start = values.size();
-    std::uniform_real_distribution<float> draw(mean - spread, mean + spread);
-    for (int left = shape[0] * (shape.size() == 2 ? shape[1] : 1); left > 0; --left) values.push_back(draw(random));
-    entries.push_back(concat('"', name, R"(.weight":{"dtype":"F32","shape":[)", join(shape), R"(],"data_offsets":[)",
-                             start * sizeof(float), ",", values.size() * sizeof(float), "]}"));
-  };
-  add("model.embed_tokens", {kTinyVocabulary, kTinyWidth}, 0, 1);
-  std::fill(values.end() - kTinyWidth, values.end(), NAN);
-  add("lm_head", {kTinyVocabulary, kTinyWidth}, 0, 0.5F);
-  std::fill(values.end() - kTinyWidth, values.end(), 0.0F);
-  add("model.norm", {kTinyWidth}, 1, 0.3F);
+  RandomCheckpoint checkpoint;
+  checkpoint.add_outer("model.embed_tokens", "lm_head");
   for (const char* layer : {"model.layers.0.", "model.layers.1."}) {
-    for (const char* name : {"input", "post_attention"}) add(concat(layer, name, "_layernorm"), {kTinyWidth}, 1, 0.3F);
+    for (const char* name : {"input", "post_attention"}) checkpoint.add_norm(concat(layer, name, "_layernorm"));
     for (const char* name :
          {"self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"}) {
-      add(concat(layer, name, "_proj"), {kTinyWidth, kTinyWidth}, 0, 0.3F);
+      checkpoint.add_matrix(concat(layer, name, "_proj"), kTinyWidth, kTinyWidth);
     }
   }
-  folder.write("model.safetensors",
-               test_files::with_length(concat("{", join(entries), "}")) +
-                   std::string(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)));
-  folder.write("config.json",
-               concat(R"({"architectures":["LlamaForCausalLM"],"model_type":"llama","torch_dtype":"float16",)",
-                      R"("num_hidden_layers":2,"num_attention_heads":1,"rms_norm_eps":1e-5,)",
-                      R"("max_position_embeddings":4096,"vocab_size":)", kTinyVocabulary, R"(,"hidden_size":)",
-                      kTinyWidth, R"(,"intermediate_size":)", kTinyWidth, "}"));
+  checkpoint.write(folder, R"("architectures":["LlamaForCausalLM"],"model_type":"llama")");
+}
+
+void write_tiny_vision_model(const test_files::TemporaryFolder& folder) {
+  RandomCheckpoint checkpoint;
+  checkpoint.add_outer("model.tok_embeddings", "output");
+  for (const char* layer : {"model.layers.0.", "model.layers.1."}) {
+    for (const char* name : {"attention_norm", "ffn_norm"}) checkpoint.add_norm(concat(layer, name));
+    for (const std::string name :
+         {"attention.wqkv", "attention.wo", "feed_forward.w1", "feed_forward.w2", "feed_forward.w3"}) {
+      const auto [outputs, rank] = name.ends_with("qkv") ? std::pair{3 * kTinyWidth, 8} : std::pair{kTinyWidth, 16};
+      checkpoint.add_matrix(layer + name, outputs, kTinyWidth);
+      checkpoint.add_matrix(layer + name + ".Plora_A", rank, kTinyWidth);
+      checkpoint.add_matrix(layer + name + ".Plora_B", outputs, rank, 0.1F);
+    }
+  }
+  add_clip(checkpoint);
+  checkpoint.write(folder, R"("architectures":["InternLM2ForCausalLM"],"model_type":"internlm2","bias":false)");
 }
 
 }  // namespace tailrace

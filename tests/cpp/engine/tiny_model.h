@@ -13,5 +13,7 @@ inline constexpr std::int32_t kPoisonedToken = kTinyVocabulary - 1;
 
 /// Writes a two-layer Llama with random weights.
 void write_tiny_model(const test_files::TemporaryFolder& folder);
+/// Writes an XComposer2-4KHD of the same sizes, whose tower has one block.
+void write_tiny_vision_model(const test_files::TemporaryFolder& folder);
 
 }  // namespace tailrace

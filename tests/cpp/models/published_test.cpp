@@ -1,4 +1,6 @@
+#include <functional>
 #include <map>
+#include <numeric>
 
 #include "base/text.h"
 #include "checkpoint/config.h"
@@ -10,6 +12,7 @@ namespace tailrace {
 namespace {
 
 using ::testing::FieldsAre;
+using ::testing::HasSubstr;
 
 class Published : public ::testing::Test {
  protected:
@@ -27,7 +30,7 @@ class Published : public ::testing::Test {
     std::int64_t end = 0;
     for (const auto& [name, shape] : tensors) {
       const std::int64_t begin = end;
-      end += 2 * shape.front() * (shape.size() == 2 ? shape.back() : 1);
+      end += std::reduce(shape.begin(), shape.end(), std::int64_t{2}, std::multiplies());
       entries.push_back(concat('"', name, R"(": {"dtype": "BF16", "shape": [)", join(shape), R"(], "data_offsets": [)",
                                begin, ",", end, "]}"));
     }
@@ -96,6 +99,70 @@ TEST_F(Published, Glm4Chat9b) {
   EXPECT_EQ(model.decoder.norm_epsilon, 1.5625e-07F);
   EXPECT_EQ(model.decoder.rope.base, 5e6);
   EXPECT_EQ(model.decoder.rope.dimensions, 64);
+}
+
+std::map<std::string, Shape> internvl2_2b_tensors() {
+  std::map<std::string, Shape> tensors{{"language_model.model.tok_embeddings.weight", {92553, 2048}},
+                                       {"language_model.output.weight", {92553, 2048}},
+                                       {"language_model.model.norm.weight", {2048}},
+                                       {"vision_model.embeddings.class_embedding", {1, 1, 1024}},
+                                       {"vision_model.embeddings.position_embedding", {1, 1025, 1024}}};
+  const auto add_biased = [&](const std::string& name, const Shape& shape) {
+    tensors[name + ".weight"] = shape;
+    tensors[name + ".bias"] = {shape.front()};
+  };
+  add_biased("vision_model.embeddings.patch_embedding", {1024, 3, 14, 14});
+  add_biased("mlp1.0", {4096});
+  add_biased("mlp1.1", {2048, 4096});
+  add_biased("mlp1.3", {2048, 2048});
+  for (int layer = 0; layer < 24; ++layer) {
+    const std::string text = concat("language_model.model.layers.", layer, ".");
+    tensors[text + "attention_norm.weight"] = tensors[text + "ffn_norm.weight"] = {2048};
+    tensors[text + "attention.wqkv.weight"] = {4096, 2048};
+    tensors[text + "attention.wo.weight"] = {2048, 2048};
+    tensors[text + "feed_forward.w1.weight"] = tensors[text + "feed_forward.w3.weight"] = {8192, 2048};
+    tensors[text + "feed_forward.w2.weight"] = {2048, 8192};
+    const std::string block = concat("vision_model.encoder.layers.", layer, ".");
+    tensors[block + "ls1"] = tensors[block + "ls2"] = {1024};
+    for (const char* norm : {"norm1", "norm2"}) add_biased(block + norm, {1024});
+    add_biased(block + "attn.qkv", {3072, 1024});
+    add_biased(block + "attn.proj", {1024, 1024});
+    add_biased(block + "mlp.fc1", {4096, 1024});
+    add_biased(block + "mlp.fc2", {1024, 4096});
+  }
+  return tensors;
+}
+
+TEST_F(Published, InternVl2With2b) {
+  copy("InternVL2-2B", "config.json");
+  write_shard("model.safetensors", internvl2_2b_tensors());
+  const Model model = open_model(folder_.path(), {});
+  EXPECT_EQ(model.variant, "internlm2");
+  const VisionSpec vision = model.vision.value_or(VisionSpec{});
+  EXPECT_EQ(vision.compute_type, DType::bf16);
+  EXPECT_THAT(vision.tower.shape, FieldsAre(448, 14, 1024, 4096, 16));
+  EXPECT_EQ(vision.tower.blocks.size(), 24U);
+  EXPECT_THAT(vision.layout(), FieldsAre(448, 16, false));
+  EXPECT_THAT(vision.tiling, FieldsAre(1, 12, true));
+  EXPECT_FALSE(open_model(folder_.path(), {.language_model_only = true}).vision);
+
+  const auto open_with = [&](const char* overrides) {
+    return open_model(folder_.path(), {.config_overrides = overrides});
+  };
+  EXPECT_EQ(open_with(R"({"select_layer": -4})").vision.value_or(vision).tower.blocks.size(), 21U);
+  for (const auto& [overrides, complaint] : std::vector<std::pair<const char*, const char*>>{
+           {R"({"select_layer": 25})", "`select_layer` is 25"},
+           {R"({"force_image_size": 224})", "positions are for 448 pixels"},
+           {R"({"downsample_ratio": 0.3})", "`downsample_ratio` is 0.3"},
+           {R"({"downsample_ratio": 0.25})", "[16 * vision_config.hidden_size] = [16384]"},
+           {R"({"vision_config": null})", "`vision_config` is missing"},
+           {R"({"vision_config": {"num_hidden_layers": 23}})", "no place in the model"},
+           {R"({"vision_config": {"num_attention_heads": 7}})", "`vision_config.num_attention_heads` is 7"},
+           {R"({"vision_config": {"qk_normalization": true}})", "attn.q_norm.weight"},
+           {R"({"llm_config": {"model_type": "internvl_chat"}})", "`llm_config.model_type` is"},
+           {R"({"llm_config": {"quantization_config": {"quant_method": "awq"}}})", "no tensor is quantised"}}) {
+    EXPECT_THAT(test_files::refusal([&, text = overrides] { open_with(text); }), HasSubstr(complaint));
+  }
 }
 
 }  // namespace

@@ -85,6 +85,7 @@ class Request:
     output_logits: Literal["none", "generation", "all"]
     output_hidden_states: Literal["none", "generation", "all"]
     stream: bool  # False: one update, at the end.
+    first_mask: bytes  # A bit a token, in whole 32-bit words. If given, each later draw waits for `supply_mask`.
     cache_salt: str  # Requests share cached pages only under equal salts.
     def add_embeddings(self, first_token: int, rows: NDArray[np.float32]) -> None:
         """`rows` stand in for the embeddings of the prompt's tokens from `first_token` on."""
@@ -104,9 +105,11 @@ class Update:
     logprobs: list[float]
     top_logprobs: list[list[tuple[int, float]]]
     prompt_logprobs: list[float]  # Of each prompt token after the first.
+    prompt_likeliest: list[tuple[int, float]]  # The best token in each of those places, if `logprobs` is above 0.
     logits: NDArray[np.float32] | None  # [rows, vocabulary]; a token's row is the one it was drawn from.
     hidden_states: NDArray[np.float32] | None  # After the final norm, for the same rows.
     cached_tokens: int
+    running_seconds: float  # Since the request left the queue for its first step.
     finish_reason: Literal["stop", "length", "abort", "error"] | None
     error_code: str  # invalid_request, context_length_exceeded, internal_error or engine_unavailable.
     error_message: str
@@ -165,6 +168,9 @@ class Engine:
         """Queues them together. Each ends with exactly one update that has a finish reason, a bad one included."""
 
     def cancel(self, request_id: int) -> None: ...
+    def supply_mask(self, request_id: int, mask: bytes) -> None:
+        """Lets a request that has a `first_mask` draw once more. Other requests go on while it waits."""
+
     def poll(self, timeout_seconds: float) -> list[Update]:
         """Waits without the GIL for updates, at most one a request. Empty after the timeout, or once closed."""
 

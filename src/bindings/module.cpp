@@ -213,6 +213,10 @@ void bind_engine(nb::module_& module) {
       .def("submit", submit, nb::arg("requests"))
       .def(
           "cancel", [](const ProcessEngine& self, RequestId id) { self->cancel(id); }, nb::arg("request_id"))
+      .def(
+          "supply_mask",
+          [](const ProcessEngine& self, RequestId id, const nb::bytes& bits) { self->supply_mask(id, to_mask(bits)); },
+          nb::arg("request_id"), nb::arg("mask"))
       .def("poll", poll, nb::arg("timeout_seconds"))
       .def(
           "close", [](const ProcessEngine& self) { self->close(); }, WithoutGil());

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 
 #include "base/error.h"
@@ -124,6 +125,12 @@ void bind_request(nb::module_& module) {
           [](Request& self, nb::handle count) { self.logprobs = exact_integer(self, "logprobs", count); })
       .def_prop_rw(
           "logit_bias", [](const Request& self) { return self.logit_bias; }, set_logit_bias)
+      .def_prop_rw(
+          "first_mask",
+          [](const Request& self) {
+            return nb::bytes(self.first_mask.data(), self.first_mask.size() * sizeof(std::uint32_t));
+          },
+          [](Request& self, const nb::bytes& bits) { self.first_mask = to_mask(bits); })
       .def("add_embeddings", add_embeddings, nb::arg("first_token"), nb::arg("rows"))
       .def("add_image", add_image, nb::arg("first_token"), nb::arg("picture"));
   def_limit(type, "max_new_tokens", &Request::max_new_tokens);
@@ -143,13 +150,15 @@ nb::object rows_of(ShapedUpdate& update, std::vector<float>& values, std::size_t
   return nb::ndarray<nb::numpy, float>(values.data(), {values.size() / width, width}, nb::find(update)).cast();
 }
 
+nb::list pairs_of(const std::vector<TokenLogprob>& entries) {
+  nb::list pairs;
+  for (const TokenLogprob& entry : entries) pairs.append(nb::make_tuple(entry.token, entry.logprob));
+  return pairs;
+}
+
 nb::list top_logprobs(const ShapedUpdate& update) {
   nb::list tokens;
-  for (const std::vector<TokenLogprob>& top : update.top_logprobs) {
-    nb::list pairs;
-    for (const TokenLogprob& entry : top) pairs.append(nb::make_tuple(entry.token, entry.logprob));
-    tokens.append(pairs);
-  }
+  for (const std::vector<TokenLogprob>& top : update.top_logprobs) tokens.append(pairs_of(top));
   return tokens;
 }
 
@@ -160,7 +169,9 @@ void bind_update(nb::module_& module) {
       .def_ro("logprobs", &Update::logprobs)
       .def_ro("prompt_logprobs", &Update::prompt_logprobs)
       .def_ro("cached_tokens", &Update::cached_tokens)
+      .def_ro("running_seconds", &Update::running_seconds)
       .def_prop_ro("top_logprobs", top_logprobs)
+      .def_prop_ro("prompt_likeliest", [](const ShapedUpdate& self) { return pairs_of(self.prompt_likeliest); })
       .def_prop_ro("logits", [](ShapedUpdate& self) { return rows_of(self, self.logits, self.vocabulary); })
       .def_prop_ro("hidden_states", [](ShapedUpdate& self) { return rows_of(self, self.hidden_states, self.width); })
       .def_prop_ro("finish_reason",
@@ -174,6 +185,12 @@ void bind_update(nb::module_& module) {
 }
 
 }  // namespace
+
+TokenMask to_mask(const nb::bytes& bits) {
+  TokenMask mask(ceil_div(bits.size(), sizeof(std::uint32_t)));
+  std::copy_n(bits.c_str(), bits.size(), reinterpret_cast<char*>(mask.data()));
+  return mask;
+}
 
 void bind_requests(nb::module_& module) {
   bind_picture(module);

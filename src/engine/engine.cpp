@@ -147,6 +147,11 @@ std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   return ids;
 }
 
+void Engine::supply_mask(RequestId id, TokenMask mask) {
+  validate(mask, context_);
+  loop_->supply_mask(id, std::move(mask));
+}
+
 void Engine::abandon(RequestId id) {
   outbox_.ignore(id);
   cancel(id);

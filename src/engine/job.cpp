@@ -84,6 +84,9 @@ Job::Job(RequestId id, Request request, const RequestContext& context)
                                  request_.output_hidden_states == OutputRows::all,
                .page_contexts = page_contexts(request_, rope_log2_stretch_)};
   for (const ImageSpan& image : request_.images) add_image(image, context.images.value());
+  mask_ = request_.first_mask;
+  sequence_.masked = !mask_.empty();
+  request_.stream |= sequence_.masked;
   drawing_row_ = drawing_row(request_, context.vocabulary);
   biases_ = merged_biases(request_, {});
   if (request_.min_new_tokens > 0) early_biases_ = merged_biases(request_, request_.stop_token_ids);
@@ -111,7 +114,8 @@ void Job::add_image(const ImageSpan& image, const ImageLayout& layout) {
 
 SampleRow Job::sample_row(int position) const {
   if (draw_at(position) < 0) {
-    return {.forced_token = position + 1 < prompt_length() ? request_.prompt[position + 1] : 0};
+    return {.forced_token = position + 1 < prompt_length() ? request_.prompt[position + 1] : 0,
+            .top_count = request_.prompt_logprobs && request_.logprobs > 0 ? 1 : 0};
   }
   SampleRow row = drawing_row_;
   row.draw = draw_at(position);
@@ -124,8 +128,15 @@ std::span<const LogitBias> Job::biases(int position) const {
   return draw_at(position) < request_.min_new_tokens ? early_biases_ : biases_;
 }
 
+std::span<const std::uint32_t> Job::mask(int position) const {
+  if (draw_at(position) < 0) return {};
+  return mask_;
+}
+
 void Job::begin_chunk(int position) {
-  if (!std::exchange(begun_, true)) update_.cached_tokens = position;
+  if (begun_) return;
+  begun_ = std::chrono::steady_clock::now();
+  update_.cached_tokens = position;
 }
 
 void Job::record(int position, TokenLogprob chosen, std::span<const TokenLogprob> top) {
@@ -138,6 +149,7 @@ void Job::record(int position, TokenLogprob chosen, std::span<const TokenLogprob
       update_.finish_reason = FinishReason::length;
     } else if (request_.prompt_logprobs) {
       update_.prompt_logprobs.push_back(chosen.logprob);
+      update_.prompt_likeliest.insert(update_.prompt_likeliest.end(), top.begin(), top.end());
     }
     return;
   }
@@ -158,14 +170,16 @@ Update Job::take_update() {
   update_.request_id = taken.request_id;
   update_.cached_tokens = taken.cached_tokens;
   update_.finish_reason = taken.finish_reason;
+  if (begun_) taken.running_seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - *begun_).count();
   return taken;
 }
 
 void Job::fail(int position, std::int32_t failure) {
   if (failure == kAllTokensBanned) {
     update_.fail(ErrorCode::invalid_request,
-                 "Every token is banned, so none can be drawn. Ban fewer through bad_token_ids, logit_bias and "
-                 "min_new_tokens.");
+                 concat("Every token", mask_.empty() ? "" : " that the grammar allows",
+                        " is banned, so none can be drawn. Ban fewer through bad_token_ids, logit_bias and "
+                        "min_new_tokens."));
     return;
   }
   update_.fail(ErrorCode::internal_error,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -29,6 +31,10 @@ class Job {
   /// Lacks what depends on the step: the sequence, the slot and where the ranges start.
   SampleRow sample_row(int position) const;
   std::span<const LogitBias> biases(int position) const;
+  /// Empty unless the position draws under a mask.
+  std::span<const std::uint32_t> mask(int position) const;
+  /// For the next draw.
+  void set_mask(TokenMask mask) { mask_ = std::move(mask); }
 
   /// Notes where a chunk begins; the first to do so tells how much the cache supplied.
   void begin_chunk(int position);
@@ -58,7 +64,8 @@ class Job {
   std::vector<LogitBias> biases_;
   /// In force until `min_new_tokens` are out.
   std::vector<LogitBias> early_biases_;
-  bool begun_ = false;
+  TokenMask mask_;
+  std::optional<std::chrono::steady_clock::time_point> begun_;
   Update update_;
 };
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/arithmetic.h"
 #include "device/sampling.h"
 #include "engine/picture.h"
 #include "engine/step_plan.h"
@@ -29,6 +30,10 @@ struct ImageSpan {
   std::shared_ptr<const Picture> picture;
 };
 
+/// The tokens that a draw may choose, as a row of `Sampling::masks`.
+using TokenMask = std::vector<std::uint32_t>;
+constexpr int mask_words(int vocabulary) { return ceil_div(vocabulary, 32); }
+
 /// With `max_new_tokens` 0, only the prompt is run.
 struct Request : GenerationOptions {
   std::vector<std::int32_t> prompt;
@@ -39,6 +44,8 @@ struct Request : GenerationOptions {
   OutputRows output_hidden_states = OutputRows::none;
   /// False: one update, at the end.
   bool stream = false;
+  /// If not empty, it rules the first draw, and each later draw waits for `Engine::supply_mask`. That implies `stream`.
+  TokenMask first_mask;
   /// Requests share cached pages only under equal salts.
   std::string cache_salt;
   std::vector<EmbeddingSpan> embeddings;
@@ -66,11 +73,15 @@ struct Update {
   std::vector<std::vector<TokenLogprob>> top_logprobs;
   /// Of each prompt token after the first.
   std::vector<float> prompt_logprobs;
+  /// The likeliest token in each of those places, if `logprobs` is above 0.
+  std::vector<TokenLogprob> prompt_likeliest;
   /// Rows as wide as the vocabulary.
   std::vector<float> logits;
   /// Rows as wide as the model.
   std::vector<float> hidden_states;
   int cached_tokens = 0;
+  /// Since the request left the queue for its first step.
+  double running_seconds = 0;
   FinishReason finish_reason = FinishReason::none;
   ErrorCode error = ErrorCode::none;
   std::string error_message;

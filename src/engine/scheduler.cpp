@@ -51,6 +51,7 @@ void Scheduler::plan(StepPlan& step) {
   tile_pool_.begin_step();
   int budget = limits_.prompt_rows;
   const auto take_rows = [&](Sequence* sequence) {
+    if (sequence->awaits_mask) return;
     const int behind = sequence->behind();
     const int rows = claim_tiles(*sequence, behind > 1 ? std::min(behind, budget) : behind, step);
     if (behind > 1) budget -= rows;
@@ -78,6 +79,12 @@ void Scheduler::append(RequestId id, std::int32_t token) {
   Sequence& sequence = sequences_.at(id);
   sequence.tokens.push_back(token);
   --sequence.pending;
+}
+
+int Scheduler::stragglers() const {
+  const auto is_masked = [](const Sequence* sequence) { return sequence->masked; };
+  if (!std::ranges::all_of(running_, is_masked) || !std::ranges::all_of(waiting_, is_masked)) return 0;
+  return static_cast<int>(std::ranges::count_if(running_, &Sequence::awaits_mask));
 }
 
 void Scheduler::remove(RequestId id) {
@@ -202,6 +209,7 @@ void Scheduler::write_chunk(const Share& share, StepPlan& step) {
   sequence.computed = end;
   sequence.next_output = std::max(sequence.next_output, end);
   sequence.pending += draws ? 1 : 0;
+  sequence.awaits_mask = draws && sequence.masked;
 }
 
 // The longest run of indexed pages within the sequence's first `tokens` tokens.

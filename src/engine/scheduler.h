@@ -34,6 +34,8 @@ struct SequenceSpec {
   std::vector<TileNeed> tiles{};
   /// By position, from the first: a row of the table that `tiles` would make, or -1. Later positions have none.
   std::vector<std::int32_t> image_rows{};
+  /// Whether each draw but the first waits for `mask_arrived`.
+  bool masked = false;
 };
 
 /// Decides which tokens each step computes, and in which pages. Requests start in order of arrival; when pages run
@@ -48,10 +50,14 @@ class Scheduler {
   explicit Scheduler(const SchedulerLimits& limits);
 
   void add(RequestId id, SequenceSpec spec);
-  /// Overwrites `step`. It has no chunks only if nothing can be done until the last plan's tokens are appended.
+  /// Overwrites `step`. It has no chunks only if nothing can be done until the last plan's tokens are appended or a
+  /// mask arrives.
   void plan(StepPlan& step);
   /// Reports a token that a plan drew.
   void append(RequestId id, std::int32_t token);
+  void mask_arrived(RequestId id) { sequences_.at(id).awaits_mask = false; }
+  /// How many running sequences lack their next mask; 0 if any request is not masked.
+  int stragglers() const;
   /// Every request ends here, whatever its state. Its full pages stay in the prefix index.
   void remove(RequestId id);
   /// Like `remove`, for a request whose pages must not be reused.
@@ -69,6 +75,7 @@ class Scheduler {
     int prompt_length = 0;
     /// Tokens drawn by a plan and not yet appended.
     int pending = 0;
+    bool awaits_mask = false;
     /// Positions whose keys and values are in `pages`.
     int computed = 0;
     /// The first position that has yet to go through the head.

@@ -1,9 +1,16 @@
 #include "engine/step_loop.h"
 
+#include <chrono>
 #include <exception>
 #include <utility>
 
 namespace tailrace {
+namespace {
+
+// When all streams are masked, they wait this long for each other's masks, or they would split into small batches.
+constexpr std::chrono::milliseconds kStragglerPatience(5);
+
+}  // namespace
 
 StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, bool runs_ahead, Outbox& outbox)
     : runner_(runner), outbox_(outbox), most_in_flight_(runs_ahead ? 2 : 1), scheduler_(limits) {
@@ -35,6 +42,13 @@ void StepLoop::cancel(RequestId id) {
   const std::lock_guard lock(mutex_);
   if (stopping_ || !stats_.fault.empty()) return;
   cancellations_.push_back(id);
+  woken_.notify_one();
+}
+
+void StepLoop::supply_mask(RequestId id, TokenMask mask) {
+  const std::lock_guard lock(mutex_);
+  if (stopping_ || !stats_.fault.empty()) return;
+  masks_.emplace_back(id, std::move(mask));
   woken_.notify_one();
 }
 
@@ -70,11 +84,16 @@ void StepLoop::run() {
 // Sleeps while there is nothing to do. Returns false once the loop must stop.
 bool StepLoop::read_inbox() {
   std::unique_lock lock(mutex_);
-  if (jobs_.empty() && runner_.in_flight() == 0) {
-    woken_.wait(lock, [this] { return stopping_ || !arrivals_.empty() || !cancellations_.empty(); });
+  const auto has_news = [this](int masks) {
+    return stopping_ || !arrivals_.empty() || !cancellations_.empty() || std::ssize(masks_) >= masks;
+  };
+  if (idle_) woken_.wait(lock, [&] { return has_news(1); });
+  if (const int stragglers = runner_.in_flight() == 0 ? scheduler_.stragglers() : 0) {
+    woken_.wait_for(lock, kStragglerPatience, [&] { return has_news(stragglers); });
   }
   const auto arrivals = std::exchange(arrivals_, {});
   const auto cancellations = std::exchange(cancellations_, {});
+  auto masks = std::exchange(masks_, {});
   const bool stopping = stopping_;
   stats_.waiting += static_cast<int>(arrivals.size());
   lock.unlock();
@@ -84,13 +103,21 @@ bool StepLoop::read_inbox() {
   for (const RequestId id : cancellations) {
     if (const auto found = jobs_.find(id); found != jobs_.end()) abort(*found->second);
   }
+  for (auto& [id, mask] : masks) {
+    const auto found = jobs_.find(id);
+    if (found == jobs_.end()) continue;
+    found->second->set_mask(std::move(mask));
+    scheduler_.mask_arrived(id);
+  }
   return !stopping;
 }
 
 void StepLoop::advance() {
   Step& step = runner_.next();
-  scheduler_.plan(step.plan);
-  const bool has_work = !step.plan.chunks.empty();
+  const bool plans = runner_.in_flight() == 0 || scheduler_.stragglers() == 0;
+  if (plans) scheduler_.plan(step.plan);
+  const bool has_work = plans && !step.plan.chunks.empty();
+  idle_ = !has_work && runner_.in_flight() == 0;
   if (has_work) {
     for (const Chunk& chunk : step.plan.chunks) step.jobs.push_back(jobs_.at(chunk.request));
     ++steps_;

@@ -7,6 +7,7 @@
 #include <string>
 #include <thread>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "engine/job.h"
@@ -43,6 +44,7 @@ class StepLoop {
 
   void add(std::vector<std::shared_ptr<Job>> jobs);
   void cancel(RequestId id);
+  void supply_mask(RequestId id, TokenMask mask);
   /// Aborts every job and ends the thread. Later jobs fail. One thread at a time may call it.
   void stop();
   EngineStats stats() const;
@@ -66,12 +68,15 @@ class StepLoop {
   std::unordered_map<RequestId, std::shared_ptr<Job>> jobs_;
   std::vector<Update> updates_;
   std::int64_t steps_ = 0;
+  /// Whether the last turn found nothing to launch or collect.
+  bool idle_ = true;
 
   // The mutex guards these.
   mutable std::mutex mutex_;
   std::condition_variable woken_;
   std::vector<std::shared_ptr<Job>> arrivals_;
   std::vector<RequestId> cancellations_;
+  std::vector<std::pair<RequestId, TokenMask>> masks_;
   bool stopping_ = false;
   EngineStats stats_;
 

@@ -28,30 +28,36 @@ std::size_t after(std::size_t offset, std::size_t count) {
 /// Where a step's inputs lie in their one buffer, the rows being first. The batch's own parts lead, so that their
 /// addresses follow from the counts of rows and sequences alone, as a replay needs.
 struct InputLayout {
-  InputLayout(std::size_t row_count, std::size_t sequence_count, std::size_t page_count, std::size_t output_count)
+  InputLayout(std::size_t row_count, std::size_t sequence_count, std::size_t page_count, std::size_t output_count,
+              std::size_t mask_word_count)
       : sequences(after<BatchRow>(0, row_count)),
         pages(after<BatchSequence>(sequences, sequence_count)),
         output_rows(after<std::int32_t>(pages, page_count)),
         sample_rows(after<std::int32_t>(output_rows, output_count)),
-        biases(after<SampleRow>(sample_rows, output_count)) {}
+        masks(after<SampleRow>(sample_rows, output_count)),
+        biases(after<std::uint32_t>(masks, mask_word_count)) {}
 
   std::size_t sequences;
   std::size_t pages;
   std::size_t output_rows;
   std::size_t sample_rows;
+  std::size_t masks;
   std::size_t biases;
 };
 
 namespace {
 
 std::size_t input_bytes(const StepCapacity& most) {
-  return after<LogitBias>(InputLayout(most.rows, most.sequences, most.page_entries, most.rows).biases, most.biases);
+  const std::size_t masks = static_cast<std::size_t>(most.sequences) * mask_words(most.vocabulary);
+  return after<LogitBias>(InputLayout(most.rows, most.sequences, most.page_entries, most.rows, masks).biases,
+                          most.biases);
 }
 
 // Each output row's chosen token, then all the lists of likeliest tokens.
 std::size_t result_bytes(const StepCapacity& most) {
   const std::size_t top = static_cast<std::size_t>(most.sequences) * std::min(kMaxTopLogprobs, most.vocabulary);
-  return after<TokenLogprob>(0, most.rows + top);
+  // A prompt's row may list its likeliest token too.
+  return after<TokenLogprob>(0, 2 * static_cast<std::size_t>(most.rows) + top);
 }
 
 int image_table_rows(const TileLimits& tiles) {
@@ -119,8 +125,14 @@ void StepRunner::launch() {
   const bool decode_only = plan.tokens.size() == plan.chunks.size();
   const int sequences = decode_only ? device_.padded_decode_count(chunks) : chunks;
   int outputs = 0;
-  for (const Chunk& chunk : plan.chunks) outputs += chunk.outputs;
-  const InputLayout layout(plan.tokens.size() + (sequences - chunks), sequences, plan.pages.size(), outputs);
+  std::size_t mask_word_count = 0;
+  for (int index = 0; index < chunks; ++index) {
+    const Chunk& chunk = plan.chunks[index];
+    outputs += chunk.outputs;
+    if (chunk.draws()) mask_word_count += step.jobs[index]->mask(chunk.end() - 1).size();
+  }
+  const InputLayout layout(plan.tokens.size() + (sequences - chunks), sequences, plan.pages.size(), outputs,
+                           mask_word_count);
 
   encode_tiles(step);
   Batch batch = stage_batch(step, layout, sequences);
@@ -230,6 +242,7 @@ int StepRunner::stage_sampling(Step& step, const InputLayout& layout) const {
   step.passes_.clear();
   int output = 0;
   int top_count = 0;
+  int masks = 0;
   int first_row = 0;
   for (int sequence = 0; sequence < std::ssize(step.jobs); ++sequence) {
     const Chunk& chunk = step.plan.chunks[sequence];
@@ -246,6 +259,10 @@ int StepRunner::stage_sampling(Step& step, const InputLayout& layout) const {
       row.slot = position + 1 == chunk.end() ? chunk.slot : -1;
       row.first_bias = static_cast<std::int32_t>(pass.biases);
       row.first_top = top_count;
+      if (const std::span<const std::uint32_t> mask = job.mask(position); !mask.empty()) {
+        row.mask = masks++;
+        std::ranges::copy(mask, at<std::uint32_t>(step.inputs_, layout.masks) + row.mask * mask.size());
+      }
       output_rows[output] = first_row + position - chunk.start;
       top_count += row.top_count;
       step.biases_.insert(step.biases_.end(), biases.begin(), biases.end());
@@ -287,7 +304,8 @@ void StepRunner::run_head(Step& step, const InputLayout& layout, const Batch& ba
                    {.rows = at<SampleRow>(inputs_, layout.sample_rows) + pass.first_output,
                     .biases = biases,
                     .chosen = at<TokenLogprob>(results_) + pass.first_output,
-                    .top_logprobs = at<TokenLogprob>(results_) + step.sample_rows_.size()});
+                    .top_logprobs = at<TokenLogprob>(results_) + step.sample_rows_.size(),
+                    .masks = at<std::uint32_t>(inputs_, layout.masks)});
     download_rows(logits, pass.first_output, step.logits_);
     if (!step.hidden_states_.empty()) {
       download_rows(decoder_.hidden_states(rows, pass.outputs), pass.first_output, step.hidden_states_);

@@ -134,6 +134,14 @@ void validate(const Request& request, const RequestContext& context) {
   check_embeddings(request, context.width, covered);
   check_images(request, context, covered);
   check_output_size(request, context);
+  if (!request.first_mask.empty()) validate(request.first_mask, context);
+}
+
+void validate(const TokenMask& mask, const RequestContext& context) {
+  const int words = mask_words(context.vocabulary);
+  if (std::ssize(mask) == words) return;
+  throw InvalidArgumentError(concat("A mask has ", mask.size(), " words of 32 bits. Give ", words,
+                                    ", for a vocabulary of ", context.vocabulary, "."));
 }
 
 }  // namespace tailrace

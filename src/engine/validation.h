@@ -33,5 +33,6 @@ class ContextLengthError : public InvalidArgumentError {
 
 /// Throws ContextLengthError for a prompt too long, and InvalidArgumentError for any other fault.
 void validate(const Request& request, const RequestContext& context);
+void validate(const TokenMask& mask, const RequestContext& context);
 
 }  // namespace tailrace

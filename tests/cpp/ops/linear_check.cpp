@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <map>
+#include <numbers>
 #include <numeric>
 #include <optional>
 
@@ -15,7 +16,7 @@ constexpr std::array kRowCounts{1,  2,  3,  4,   5,   8,   9,   16,  17,  24,   
                                 48, 64, 65, 127, 128, 129, 256, 257, 513, 1025, 2049};
 /// Inputs repeat after this many rows, which keeps the oracle cheap. No tile's size is a multiple of it.
 constexpr int kDistinctRows = 61;
-constexpr float kEpsilon = 1e-5F;
+constexpr float kAddendBound = 2;
 
 std::string describe(const LinearCase& spec) {
   std::string text = concat(spec.format.group_size == 0 ? "dense" : concat("AWQ group ", spec.format.group_size),
@@ -25,14 +26,24 @@ std::string describe(const LinearCase& spec) {
     text += concat(", slice ", slice.stored, '[', slice.first_output, ", +", slice.outputs, ']');
   }
   unsigned flag = 1;
-  for (const char* name : {"gated", "biased", "normed", "accumulated", "f32 output", "planted"}) {
+  for (const char* name :
+       {"gated", "biased", "normed", "accumulated", "f32 output", "planted", "centred", "scaled", "addend"}) {
     if ((spec.flags & flag) != 0) text += concat(", ", name);
     flag <<= 1U;
   }
+  if (spec.activation != Activation::none) text += concat(", activation ", static_cast<int>(spec.activation));
   return text;
 }
 
 float silu(float value) { return static_cast<float>(value / (1 + std::exp(-static_cast<double>(value)))); }
+
+float activated(Activation activation, double x) {
+  double share = 1;
+  if (activation == Activation::gelu) share = (1 + std::erf(x / std::numbers::sqrt2)) / 2;
+  if (activation == Activation::gelu_tanh) share = (1 + std::tanh(0.7978845608028654 * x * (1 + 0.044715 * x * x))) / 2;
+  if (activation == Activation::quick_gelu) share = (1 + std::tanh(0.851 * x)) / 2;
+  return static_cast<float>(x * share);
+}
 
 /// One case's data, and its answers.
 class Problem {
@@ -51,11 +62,17 @@ class Problem {
       }
       // The small rows make epsilon matter, and the large ones, when planted, overflow fp16.
       const float scale = has(kNormed) ? random.pick({0.002F, 1.0F, 100.0F}) : 1;
-      for (int column = 0; column < spec.inputs; ++column) input_.at(row, column) *= scale;
+      for (int column = 0; column < spec.inputs; ++column)
+        input_.at(row, column) = (input_.at(row, column) + (has(kCentred) ? 5 : 0)) * scale;
     }
     if (!has(kNormed)) input_ = exact_in_every_type(input_);
-    norm_weights_ = exact_in_every_type(random.table(1, spec.inputs, 2));
+    norm_ = TableNorm(random, spec.inputs, has(kCentred));
     initial_ = random.table(kDistinctRows, source(false).stacked_outputs(), 3);
+    const int outputs = initial_.width / (has(kGated) ? 2 : 1);
+    if (has(kScaled)) scales_ = exact_in_every_type(random.table(1, outputs, 2));
+    for (int i = 0; has(kAddend) && i < initial_.width / outputs; ++i) {
+      addends_.push_back(exact_in_every_type(random.table(kDistinctRows, outputs, kAddendBound)));
+    }
   }
 
   bool has(unsigned flags) const { return (spec_.flags & flags) != 0; }
@@ -73,31 +90,48 @@ class Problem {
     Rig& rig;
     DType activation_type;
     std::shared_ptr<const Matrix> matrix;
-    Norm norm;
+    Norm norm = {};
+    std::shared_ptr<const Vector> scales = nullptr;
+    /// Whether to leave out all that follows the bias.
+    bool bare = false;
   };
 
-  Loaded load(Rig& rig, DType compute_type, int most_rows, bool gated) const {
-    Loaded loaded{rig, rig.device().activation_type(compute_type), rig.load(source(gated), compute_type), {}};
-    if (has(kNormed)) loaded.norm = rig.load_norm(norm_weights_, spec_.format.type, kEpsilon);
+  Loaded load(Rig& rig, DType compute_type, int most_rows, bool bare = false) const {
+    Loaded loaded{.rig = rig,
+                  .activation_type = rig.device().activation_type(compute_type),
+                  .matrix = rig.load(source(has(kGated) && !bare), compute_type),
+                  .bare = bare};
+    if (has(kNormed)) loaded.norm = rig.load_norm(norm_, spec_.format.type);
+    if (has(kScaled)) loaded.scales = rig.load_vector(scales_, spec_.format.type);
     StepLimits limits = small_limits(most_rows, compute_type);
     limits.matrices = {{loaded.matrix.get(), most_rows}};
     rig.device().reserve(limits);
     return loaded;
   }
 
-  Table run(const Loaded& loaded, int rows, bool accumulate) const {
+  Table run(const Loaded& loaded, int rows) const {
     Rig& rig = loaded.rig;
+    LinearOptions options{.norm = has(kNormed) ? &loaded.norm : nullptr};
+    std::vector<Tensor> addends;
+    if (!loaded.bare) {
+      options.accumulate = has(kAccumulated);
+      options.activation = spec_.activation;
+      options.output_scale = loaded.scales.get();
+      for (const Table& addend : addends_) addends.push_back(rig.input(addend, loaded.activation_type, rows));
+      if (has(kAddend)) options.addend = addends.front().rows;
+      if (has(kAddend) && has(kGated)) options.up_addend = addends.back().rows;
+    }
     const Tensor input = rig.input(input_, has(kNormed) ? DType::f32 : loaded.activation_type, rows);
     const DType output_type = has(kWideOutput) ? DType::f32 : loaded.activation_type;
-    const Tensor output =
-        accumulate ? rig.output(initial_, DType::f32, rows) : rig.output(rows, loaded.matrix->outputs(), output_type);
-    rig.device().linear(input.rows, *loaded.matrix, output.rows, {has(kNormed) ? &loaded.norm : nullptr, accumulate});
+    const Tensor output = options.accumulate ? rig.output(initial_, DType::f32, rows)
+                                             : rig.output(rows, loaded.matrix->outputs(), output_type);
+    rig.device().linear(input.rows, *loaded.matrix, output.rows, options);
     return rig.read(output);
   }
 
-  /// The biased products of the stacked outputs, before gating or accumulating.
+  /// The biased products of the stacked outputs, and nothing more.
   const Table& plain_products() {
-    if (!plain_products_) plain_products_ = run(load(oracle(), DType::f16, kDistinctRows, false), kDistinctRows, false);
+    if (!plain_products_) plain_products_ = run(load(oracle(), DType::f16, kDistinctRows, true), kDistinctRows);
     return *plain_products_;
   }
 
@@ -132,18 +166,28 @@ class Problem {
       const float* values = &input.at(row, 0);
       const float length = std::sqrt(std::inner_product(values, values + input.width, values, 0.0F));
       const auto tolerance_of = [&](float product) {
-        const float bias_bound = has(kBiased) ? 1 : 0;
+        const float bias_bound = (has(kBiased) ? 1 : 0) + (has(kAddend) ? kAddendBound : 0);
         return error * (4 * length * RandomMatrix::weight_bound(input.width) + 2 * std::fabs(product) + bias_bound);
       };
       for (int column = 0; column < wanted.width; ++column) {
-        float value = products.at(row, column);
+        const auto product = [&](int half) {
+          return products.at(row, half * wanted.width + column) + (has(kAddend) ? addends_[half].at(row, column) : 0);
+        };
+        float value = product(0);
         float tolerance = tolerance_of(value);
         if (has(kGated)) {
           constexpr float kSteepestSilu = 1.1F;
-          const float up = products.at(row, wanted.width + column);
+          const float up = product(1);
           tolerance = kSteepestSilu * tolerance * (std::fabs(up) + tolerance_of(up)) +
                       std::fabs(silu(value)) * tolerance_of(up);
           value = silu(value) * up;
+        }
+        constexpr float kSteepestGelu = 1.2F;
+        if (spec_.activation != Activation::none) tolerance *= kSteepestGelu;
+        value = activated(spec_.activation, value);
+        if (has(kScaled)) {
+          value *= scales_.at(0, column);
+          tolerance *= std::fabs(scales_.at(0, column));
         }
         if (has(kAccumulated)) value += initial_.at(row, column);
         wanted.at(row, column) = value;
@@ -154,13 +198,16 @@ class Problem {
   }
 
  private:
-  Table multiplied_input() const { return has(kNormed) ? defined_rms_norm(input_, norm_weights_, kEpsilon) : input_; }
+  Table multiplied_input() const { return has(kNormed) ? norm_.apply(input_) : input_; }
 
   LinearCase spec_;
   std::vector<SliceSpec> slices_;
   std::vector<RandomMatrix> matrices_;
   Table input_;
-  Table norm_weights_;
+  TableNorm norm_;
+  Table scales_;
+  /// The gate's, then the up projection's.
+  std::vector<Table> addends_;
   Table initial_;
   std::optional<Table> plain_products_;
 };
@@ -187,27 +234,25 @@ void check_linear(const Target& target, Rig& rig, const LinearCase& spec) {
   const std::string name = describe(spec);
   static std::map<std::string, Problem> problems;
   Problem& problem = problems.try_emplace(name, spec).first->second;
-  const bool gated = problem.has(kGated);
-  const bool accumulate = problem.has(kAccumulated);
   const Table products = target.is_plain() ? problem.defined_products() : problem.plain_products();
 
   for (const DType compute_type : rig.compute_types()) {
     SCOPED_TRACE(concat(name, ", computed in ", name_of(compute_type)));
-    const Problem::Loaded loaded = problem.load(rig, compute_type, counts.back(), gated);
+    const Problem::Loaded loaded = problem.load(rig, compute_type, counts.back());
     const auto [wanted, tolerances] = problem.expect(products, loaded.activation_type);
     // On a CPU a row's bits depend on neither its batch nor the threads.
     Table same_bits;
     if (!target.cuda) {
       Rig other = rig_with_other_threads(target);
-      same_bits = problem.run(problem.load(other, compute_type, kDistinctRows, gated), kDistinctRows, accumulate);
+      same_bits = problem.run(problem.load(other, compute_type, kDistinctRows), kDistinctRows);
     }
     std::string failed_counts;
     for (const int rows : counts) {
-      const Table got = problem.run(loaded, rows, accumulate);
+      const Table got = problem.run(loaded, rows);
       testing::AssertionResult result = matches(got, wanted, tolerances);
       if (result && !target.cuda) result = equals(got, same_bits) << "\n(differs in another batch)";
       if (result && (rows == 1 || rows == 17 || rows == 129)) {
-        result = equals(problem.run(loaded, rows, accumulate), got) << "\n(differs when run again)";
+        result = equals(problem.run(loaded, rows), got) << "\n(differs when run again)";
       }
       if (result) continue;
       if (failed_counts.empty()) ADD_FAILURE() << rows << " rows: " << result.message();

@@ -16,6 +16,10 @@ enum LinearFlags : unsigned {
   kWideOutput = 1U << 4U,
   /// A few input channels are a thousand times the rest.
   kPlanted = 1U << 5U,
+  /// With kNormed: the norm is a LayerNorm.
+  kCentred = 1U << 6U,
+  kScaled = 1U << 7U,
+  kAddend = 1U << 8U,
 };
 
 struct SliceSpec {
@@ -32,6 +36,7 @@ struct LinearCase {
   unsigned flags = 0;
   /// Empty for each stored matrix whole.
   std::vector<SliceSpec> slices = {};
+  Activation activation = Activation::none;
 };
 
 /// Checks one matrix at row counts on both sides of every tile's edge. The plain path is held to the definition in

@@ -80,6 +80,43 @@ TEST_P(Linear, AwqOptions) { check_options(GetParam(), rig(), kAwq128); }
 TEST_P(Linear, DenseSlices) { check_slices(GetParam(), rig(), kF16); }
 TEST_P(Linear, AwqSlices) { check_slices(GetParam(), rig(), kAwq64); }
 
+TEST_P(Linear, TowerOptions) {
+  constexpr unsigned kLayerNormed = kNormed | kCentred | kBiased;
+  for (const Activation activation : {Activation::gelu, Activation::gelu_tanh, Activation::quick_gelu}) {
+    check_all(GetParam(), rig(),
+              {{kBf16, {200}, 128, kLayerNormed, {}, activation},
+               {kF16, {136}, 64, kWideOutput, {}, activation},
+               {kF16, {24}, 256, kPlanted | kBiased, {}, activation}});
+  }
+  check_all(GetParam(), rig(),
+            {{kF16, {64, 64, 64}, 768, kLayerNormed},
+             {kBf16, {24}, 3200, kLayerNormed | kWideOutput},
+             {kF16, {24}, 12800, kLayerNormed, {}, Activation::gelu},
+             {kBf16, {200}, 256, kAccumulated | kScaled | kBiased},
+             {kF16, {24}, 4096, kAccumulated | kScaled}});
+}
+
+TEST_P(Linear, Addends) {
+  for (const Format format : {kBf16, kAwq128}) {
+    check_all(GetParam(), rig(),
+              {{format, {200}, 256, kAddend},
+               {format, {24}, 4096, kAddend | kWideOutput},
+               {format, {128, 32, 40}, 256, kAddend | kBiased | kNormed},
+               {format, {200, 200}, 256, kAddend | kGated | kNormed},
+               {format, {48}, 4096, kAddend | kGated | kBiased}});
+  }
+}
+
+TEST_P(Linear, AdapterShapes) {
+  check_all(GetParam(), rig(),
+            {{kF16, {8}, 4096, kNormed},
+             {kBf16, {8}, 14336},
+             {kF16, {1024}, 8},
+             {kBf16, {200}, 8, kAccumulated},
+             {kF16, {200}, 256, kAccumulated},
+             {kBf16, {96}, 256, 0, {{0, 0, 32}, {0, 48, 32}, {0, 32, 16}, {0, 80, 16}}}});
+}
+
 TEST_P(Linear, PlantedChannels) {
   for (const Format format : {kF16, kAwq128}) {
     check_all(GetParam(), rig(),

@@ -23,7 +23,7 @@ Table decode(Rig& rig, DType compute_type, bool replayed) {
   const auto table = random_matrix({DType::f16}, kVocabulary);
   const auto to_qkv = random_matrix({DType::f16, 64}, shape.qkv_width());
   const auto to_residual = random_matrix({DType::f16, 128}, kWidth);
-  const Norm norm = rig.load_norm(Table(1, kWidth, 2), DType::f16, 1e-5F);
+  const Norm norm{rig.load_vector(Table(1, kWidth, 2), DType::f16), 1e-5F};
   const DeviceRope rope = rig.upload_rope(RopePairing::half_split, shape.head_size);
   const int most = device.padded_decode_count(kSequences);
   EXPECT_GE(most, kSequences);

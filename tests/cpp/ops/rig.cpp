@@ -145,11 +145,16 @@ std::shared_ptr<const Matrix> Rig::load(const MatrixSource& source, DType comput
   return matrix;
 }
 
-Norm Rig::load_norm(const Table& weights, DType stored_type, float epsilon) {
+std::shared_ptr<const Vector> Rig::load_vector(const Table& values, DType stored_type) {
   const std::unique_ptr<WeightLoader> loader = device_->create_loader();
-  Norm norm{loader->add_vector(store(weights, stored_type)), epsilon};
+  std::shared_ptr<const Vector> vector = loader->add_vector(store(values, stored_type));
   loader->load([](std::uint64_t, std::uint64_t) {});
-  return norm;
+  return vector;
+}
+
+Norm Rig::load_norm(const TableNorm& norm, DType stored_type) {
+  return {load_vector(norm.weights, stored_type), TableNorm::kEpsilon,
+          norm.is_layer_norm() ? load_vector(norm.biases, stored_type) : nullptr};
 }
 
 Rig& oracle() { return shared_rig({false, "plain"}); }

@@ -105,7 +105,8 @@ class Rig {
   DeviceBatch upload(const HostBatch& batch);
   DeviceRope upload_rope(RopePairing pairing, int dimensions);
   std::shared_ptr<const Matrix> load(const MatrixSource& source, DType compute_type);
-  Norm load_norm(const Table& weights, DType stored_type, float epsilon);
+  std::shared_ptr<const Vector> load_vector(const Table& values, DType stored_type);
+  Norm load_norm(const TableNorm& norm, DType stored_type);
 
  private:
   Tensor create(const void* contents, std::size_t bytes, bool guarded);

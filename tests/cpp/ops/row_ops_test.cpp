@@ -1,3 +1,6 @@
+#include <array>
+#include <cmath>
+
 #include "base/error.h"
 #include "ops/rig.h"
 #include "ops/stored.h"
@@ -95,8 +98,22 @@ TEST_P(RowOps, GatherRows) {
   }
 }
 
+/// Calls `check(result, its type)` for each kind of output that `normalize` has.
+template <typename Check>
+void for_each_normalization(Rig& rig, DType compute_type, const Table& table, const Norm& norm, const Check& check) {
+  for (const int rows : {1, 130}) {
+    const Tensor input = rig.output(table, DType::f32, rows);
+    const DType type = rig.device().activation_type(compute_type);
+    for (const Tensor& output :
+         {rig.output(rows, table.width, DType::f32), rig.output(rows, table.width, type), input}) {
+      SCOPED_TRACE(concat("into ", output.memory == input.memory ? "the input" : name_of(output.rows.type)));
+      rig.device().normalize(input.rows, norm, output.rows);
+      check(rig.read(output), output.rows.type);
+    }
+  }
+}
+
 TEST_P(RowOps, Norm) {
-  constexpr float kEpsilon = 1e-5F;
   Random random(1);
   for (const DType compute_type : rig().compute_types()) {
     rig().device().reserve(small_limits(130, compute_type));
@@ -107,17 +124,95 @@ TEST_P(RowOps, Norm) {
         table.at(1, i) *= 1e-3F;
         table.at(2, i) = 0;
       }
-      const Table weights = exact_in_every_type(random.table(1, width, 2));
-      const Norm norm = rig().load_norm(weights, random.pick({DType::f16, DType::bf16, DType::f32}), kEpsilon);
-      for (const DType type : {DType::f32, rig().device().activation_type(compute_type)}) {
-        for (const int rows : {1, 130}) {
-          const Tensor input = rig().input(table, DType::f32, rows);
-          const Tensor output = rig().output(rows, width, type);
-          rig().device().normalize(input.rows, norm, output.rows);
-          EXPECT_TRUE(matches_rounded(rig().read(output), defined_rms_norm(table, weights, kEpsilon), type, 2))
-              << name_of(type);
-        }
+      const TableNorm defined(random, width, false);
+      const Table wanted = defined.apply(table);
+      for_each_normalization(rig(), compute_type, table,
+                             rig().load_norm(defined, random.pick({DType::f16, DType::bf16, DType::f32})),
+                             [&](const Table& got, DType type) { EXPECT_TRUE(matches_rounded(got, wanted, type, 2)); });
+    }
+  }
+}
+
+TEST_P(RowOps, LayerNorm) {
+  Random random(1);
+  for (const DType compute_type : rig().compute_types()) {
+    rig().device().reserve(small_limits(130, compute_type));
+    for (const int width : {64, 72, 768, 3200, 4096, 12800}) {
+      // The third row's mean would swamp a variance taken as the mean square less the squared mean.
+      constexpr int kLargeMeanRow = 2;
+      Table table = random.table(4, width, 1);
+      table.at(3, 0) = 1e5F;
+      for (int i = 0; i < width; ++i) {
+        table.at(1, i) *= 1e-3F;
+        table.at(kLargeMeanRow, i) += 300;
       }
+      const TableNorm defined(random, width, true);
+      const Table wanted = defined.apply(table);
+      const Norm norm = rig().load_norm(defined, random.pick({DType::f16, DType::bf16, DType::f32}));
+      for_each_normalization(rig(), compute_type, table, norm, [&](const Table& got, DType type) {
+        Table tolerances = wanted;
+        // Equal terms, as beside the spike, make a float sum's roundings all lean one way.
+        for (float& value : tolerances.values) value = (2 * rounding_error(type) + 2e-5F) * (std::fabs(value) + 0.5F);
+        for (int i = 0; i < width; ++i) tolerances.at(kLargeMeanRow, i) += 5e-4F;
+        EXPECT_TRUE(matches(got, wanted, tolerances));
+      });
+    }
+  }
+}
+
+TEST_P(RowOps, NormalizeColumns) {
+  Random random(1);
+  for (const DType compute_type : rig().compute_types()) {
+    rig().device().reserve(small_limits(130, compute_type));
+    const DType type = rig().device().activation_type(compute_type);
+    for (const auto& [width, first, columns] :
+         {std::array{8, 0, 8}, {200, 8, 72}, {384, 256, 128}, {9600, 3200, 3200}}) {
+      // The squares overflow fp16.
+      const Table table = exact_in_every_type(random.table(7, width, 1000));
+      const TableNorm defined(random, columns, false);
+      const Norm norm = rig().load_norm(defined, DType::bf16);
+      for (const int count : {1, 130}) {
+        const Tensor rows = rig().output(table, type, count);
+        rig().device().normalize_columns(rows.rows, first, columns, norm);
+        EXPECT_TRUE(matches_rounded(rig().read(rows), defined.apply(table, first), type, 3)) << name_of(type);
+      }
+    }
+  }
+}
+
+TEST_P(RowOps, FillRows) {
+  rig().device().reserve(small_limits(130, DType::f16));
+  Random random(1);
+  for (const auto& [count, width] : {std::pair{1, 8}, {3, 200}, {130, 4096}}) {
+    const Table values = exact_in_every_type(random.table(1, width, 2));
+    const auto vector = rig().load_vector(values, DType::bf16);
+    const Tensor rows = rig().output(count, width, DType::f32);
+    rig().device().fill_rows(*vector, rows.rows);
+    EXPECT_TRUE(equals(rig().read(rows), values));
+  }
+}
+
+TEST_P(RowOps, SelectAdapterRows) {
+  constexpr float kScale = 0.3F;
+  Random random(1);
+  for (const DType compute_type : rig().compute_types()) {
+    rig().device().reserve(small_limits(2049, compute_type));
+    const DType type = rig().device().activation_type(compute_type);
+    for (const auto& [count, width] : {std::pair{1, 8}, {9, 256}, {257, 512}, {2049, 8}}) {
+      Table table = exact_in_every_type(random.table(count, width, 4));
+      Table wanted(count, width);
+      std::vector<BatchRow> batch_rows(count);
+      for (int row = 0; row < count; ++row) {
+        batch_rows[row].adapter = row == 0 ? 1 : random.pick({-1, 0, 1});
+        const bool selected = batch_rows[row].adapter == 1;
+        for (int i = 0; selected && i < width; ++i) wanted.at(row, i) = table.at(row, i) * kScale;
+        // An adapter may overflow on rows that it was not trained for.
+        if (!selected) table.at(row, row % width) = INFINITY;
+      }
+      const Tensor rows = rig().output(table, type);
+      const Tensor given = rig().input(batch_rows);
+      rig().device().select_adapter_rows(rows.rows, given.as<BatchRow>(), 1, kScale);
+      EXPECT_TRUE(matches_rounded(rig().read(rows), wanted, type, 2)) << name_of(type);
     }
   }
 }

@@ -52,12 +52,16 @@ Table exact_in_every_type(Table table) {
   return table;
 }
 
-Table defined_rms_norm(Table input, const Table& weights, float epsilon) {
+Table TableNorm::apply(Table input, int first_column) const {
+  const int width = weights.width;
   for (int row = 0; row < input.rows; ++row) {
-    float* values = &input.at(row, 0);
-    const double mean_square = std::inner_product(values, values + input.width, values, 0.0) / input.width;
-    for (int i = 0; i < input.width; ++i) {
-      values[i] = static_cast<float>(values[i] / std::sqrt(mean_square + epsilon) * weights.at(0, i));
+    float* values = &input.at(row, first_column);
+    const double mean = is_layer_norm() ? std::accumulate(values, values + width, 0.0) / width : 0;
+    const auto add_square = [=](double sum, float value) { return sum + (value - mean) * (value - mean); };
+    const double deviation = std::sqrt(std::accumulate(values, values + width, 0.0, add_square) / width + kEpsilon);
+    for (int i = 0; i < width; ++i) {
+      values[i] = static_cast<float>((values[i] - mean) / deviation * weights.at(0, i) +
+                                     (is_layer_norm() ? biases.at(0, i) : 0));
     }
   }
   return input;

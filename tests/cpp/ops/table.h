@@ -55,8 +55,22 @@ float rounded(float value, DType type);
 /// Rounded so that every activation type holds it exactly, which lets one oracle's answer serve all devices.
 Table exact_in_every_type(Table table);
 
-/// In double precision. `weights` is one row.
-Table defined_rms_norm(Table input, const Table& weights, float epsilon);
+/// An RMSNorm or a LayerNorm with random weights.
+struct TableNorm {
+  static constexpr float kEpsilon = 1e-5F;
+
+  TableNorm() = default;
+  TableNorm(Random& random, int width, bool layer_norm)
+      : weights(exact_in_every_type(random.table(1, width, 2))),
+        biases(exact_in_every_type(random.table(layer_norm ? 1 : 0, width, 1))) {}
+
+  bool is_layer_norm() const { return biases.rows > 0; }
+  /// In double precision, to as many columns as it has weights.
+  Table apply(Table input, int first_column = 0) const;
+
+  Table weights;
+  Table biases;
+};
 
 /// Each element may be off by its tolerance. Where `got` has more rows than `wanted`, those of `wanted` repeat.
 testing::AssertionResult matches(const Table& got, const Table& wanted, const Table& tolerances);

@@ -49,6 +49,18 @@ class EngineOptions:
     cache_max_entry_count: float  # Under 1, a share of free memory; from 1 up, a count of pages.
     enable_prefix_caching: bool
     library_folders: list[str]
+    language_model_only: bool  # Loads neither the tower nor what serves image rows alone.
+    max_tile_batch: int  # The most tiles that the tower encodes in one step. 0: chosen for the device.
+    tile_cache_size: int  # The encoded tiles kept on the device. 0: chosen for the device.
+
+class Picture:
+    """8-bit RGB pixels, already resized and padded to a whole number of tiles each way."""
+
+    def __init__(self, pixels: NDArray[np.uint8]) -> None:
+        """Copies and hashes [height, width, 3] without the GIL. Any number of requests may then share it."""
+
+    width: int
+    height: int
 
 class Request:
     """Integers may have any size: a seed wraps, a limit saturates, and any other misfit fails the request."""
@@ -73,9 +85,17 @@ class Request:
     output_logits: Literal["none", "generation", "all"]
     output_hidden_states: Literal["none", "generation", "all"]
     stream: bool  # False: one update, at the end.
+    first_mask: bytes  # A bit a token, in whole 32-bit words. If given, each later draw waits for `supply_mask`.
     cache_salt: str  # Requests share cached pages only under equal salts.
     def add_embeddings(self, first_token: int, rows: NDArray[np.float32]) -> None:
         """`rows` stand in for the embeddings of the prompt's tokens from `first_token` on."""
+
+    def add_image(self, first_token: int, picture: Picture) -> None:
+        """Its `VisionInfo.image_rows` rows stand in for the prompt's tokens from `first_token` on, of any valid ids.
+
+        XComposer's 4KHD and 2.5 take the padded picture whole; the engine adds the global view and the separators.
+        Elsewhere the rows are the tiles', row by row, so a thumbnail or a tile between text is a picture of its own.
+        """
 
 class Update:
     """What a request has gained since its last update."""
@@ -85,15 +105,33 @@ class Update:
     logprobs: list[float]
     top_logprobs: list[list[tuple[int, float]]]
     prompt_logprobs: list[float]  # Of each prompt token after the first.
+    prompt_likeliest: list[tuple[int, float]]  # The best token in each of those places, if `logprobs` is above 0.
     logits: NDArray[np.float32] | None  # [rows, vocabulary]; a token's row is the one it was drawn from.
     hidden_states: NDArray[np.float32] | None  # After the final norm, for the same rows.
     cached_tokens: int
+    running_seconds: float  # Since the request left the queue for its first step.
     finish_reason: Literal["stop", "length", "abort", "error"] | None
     error_code: str  # invalid_request, context_length_exceeded, internal_error or engine_unavailable.
     error_message: str
 
+class VisionInfo:
+    dtype: str  # The tower's.
+    tile_size: int  # Pixels a side.
+    tile_rows: int  # The prompt's tokens that one tile fills.
+    # InternVL2's config, with 1, 1 and False where it does not tile. Other families leave them at 0, 0 and False.
+    min_dynamic_patch: int
+    max_dynamic_patch: int
+    use_thumbnail: bool
+    max_picture_tiles: int  # A larger picture fails its request. 0: only the session limits it.
+    max_tile_batch: int
+    tile_cache_size: int
+    def image_rows(self, columns: int, rows: int) -> int:
+        """The prompt's tokens that a picture of so many tiles across and down fills."""
+
 class EngineInfo:
-    family: str  # llama, qwen2, internlm2 or glm4.
+    family: str  # llama, qwen2, internlm2, glm4, xcomposer2, internvl2 or smolvlm.
+    variant: str  # Of xcomposer2: vl, 4khd or 2.5. Of internvl2: its decoder's family. Otherwise empty.
+    vision: VisionInfo | None  # None for a text model, and under `language_model_only`.
     model_format: str  # hf or awq.
     dtype: str
     device: str
@@ -115,6 +153,8 @@ class EngineStats:
     pages: int
     steps: int
     preemptions: int
+    tiles_encoded: int  # Passes through the tower, global views included.
+    tiles_reused: int  # Tiles that a request found encoded. Those within its cached pages count as neither.
     fault: str  # Empty while the device is healthy.
 
 class Engine:
@@ -128,6 +168,9 @@ class Engine:
         """Queues them together. Each ends with exactly one update that has a finish reason, a bad one included."""
 
     def cancel(self, request_id: int) -> None: ...
+    def supply_mask(self, request_id: int, mask: bytes) -> None:
+        """Lets a request that has a `first_mask` draw once more. Other requests go on while it waits."""
+
     def poll(self, timeout_seconds: float) -> list[Update]:
         """Waits without the GIL for updates, at most one a request. Empty after the timeout, or once closed."""
 

@@ -2,17 +2,27 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tailrace import _core
+from tailrace._constraint import Constraint
 from tailrace._dispatcher import Job
-from tailrace._generation_config import EngineGenerationConfig, GenerationConfig, samples
+from tailrace._generation_config import EngineGenerationConfig, GenerationConfig, ParsedGenerationConfig, samples
 from tailrace._log import logger
 from tailrace._options import check
 from tailrace._response import FinishReason, Response
 from tailrace._tensors import join_rows, tensor_maker
+from tailrace.text.content import UnsupportedPromptError
+from tailrace.text.grammar import Grammar, constrains
+from tailrace.text.prompts import EncodedPrompt
 from tailrace.text.reply import ReplyText
 from tailrace.text.vocabulary import Vocabulary
+from tailrace.vision.reader import TooManyRowsError
+
+if TYPE_CHECKING:
+    from tailrace.text.token_masks import TokenMasks
+
+Compiled = dict[tuple[str, tuple[int, ...]], "TokenMasks"]  # By grammar and stop tokens.
 
 
 class Recipe:
@@ -35,6 +45,9 @@ class Recipe:
         self.stop_strings = [] if config.ignore_eos else [word for word in stop_words if word not in controls]
         self.include_stop = bool(config.include_stop_str_in_output)
         self.skip_special = bool(config.skip_special_tokens)
+        self.kept_ids = config.kept_ids if isinstance(config, ParsedGenerationConfig) else frozenset()
+        self.masks: TokenMasks | None = None
+        self.forced_opening = ""
         self.min_tokens = int(config.min_new_tokens or 0)
         self.gives_logprobs = config.logprobs is not None
         self.logits, self.hidden_states = config.output_logits, config.output_last_hidden_state
@@ -59,12 +72,29 @@ class Recipe:
             "output_hidden_states": self.hidden_states or "none",
         }
 
-    def request(self, prompt: list[int], stream: bool) -> _core.Request:
+    def constrain(
+        self, config: GenerationConfig, vocabulary: Vocabulary, engine: _core.Engine, opening: str, compiled: Compiled
+    ) -> None:
+        """Compiles the config's grammar, if it has one that is not in `compiled`. `opening` is as ReplyText has it."""
+        grammar = config.grammar if isinstance(config, ParsedGenerationConfig) else None
+        if grammar is None and constrains(config.response_format):
+            grammar = Grammar("response_format", vocabulary.control_ids)
+            grammar.finish(f"{grammar.plain(opening)} {grammar.answer(config.response_format)}")
+        if grammar is not None:
+            from tailrace.text.token_masks import TokenMasks
+
+            end_ids = tuple(self._fields["stop_token_ids"])
+            if (grammar.text, end_ids) not in compiled:
+                compiled[grammar.text, end_ids] = TokenMasks(grammar, vocabulary, engine.info.vocab_size, end_ids)
+            self.masks, self.engine, self.forced_opening = compiled[grammar.text, end_ids], engine, opening
+
+    def request(self, stream: bool) -> _core.Request:
         request = _core.Request()
         for name, value in self._fields.items():
             setattr(request, name, value)
-        request.prompt = prompt
         request.stream = stream or bool(self.stop_strings)
+        if self.masks:
+            request.first_mask = self.masks.mask
         if self._draws_seed:
             request.seed = int.from_bytes(os.urandom(8), "little")
         return request
@@ -77,14 +107,22 @@ def _tokens_to_ban(word: str, vocabulary: Vocabulary) -> list[int]:
     return tokens
 
 
+def error_code(error: _core.TailraceError) -> str:
+    """For what encoding a prompt gave."""
+    if isinstance(error, UnsupportedPromptError):
+        return "unsupported_feature"
+    if isinstance(error, TooManyRowsError):
+        return "context_length_exceeded"
+    return "invalid_request" if isinstance(error, _core.InvalidArgumentError) else "preprocess_failed"
+
+
 class Generation(Job[Response]):
     """With `stream`, gives a Response for each gain and then an empty one that says why it ended; else one in all."""
 
-    def __init__(
-        self, index: int, prompt: list[int], recipe: Recipe, vocabulary: Vocabulary, *, stream: bool, opening: str
-    ) -> None:
-        super().__init__(index, recipe.request(prompt, stream))
-        self._prompt_length = len(prompt)
+    def __init__(self, index: int, recipe: Recipe, vocabulary: Vocabulary, *, stream: bool) -> None:
+        """`set_prompt` or `refuse` comes next."""
+        super().__init__(index, recipe.request(stream))
+        self._prompt_length = 0
         self._recipe = recipe
         self._stream = stream
         self._reply = ReplyText(
@@ -93,8 +131,9 @@ class Generation(Job[Response]):
             stop_strings=recipe.stop_strings,
             include_stop=recipe.include_stop,
             min_tokens=recipe.min_tokens,
-            opening=opening,
+            kept_ids=recipe.kept_ids,
         )
+        self._constraint = Constraint(recipe.masks.fork(), recipe.engine) if recipe.masks else None
         self._cached_tokens = 0
         self._given = 0
         # What the caller has not yet been given.
@@ -103,6 +142,23 @@ class Generation(Job[Response]):
         self._logprobs: list[dict[int, float]] = []
         self._logits: list[Any] = []
         self._hidden_states: list[Any] = []
+
+    def set_prompt(self, prompt: list[int]) -> None:
+        self.request.prompt, self._prompt_length = prompt, len(prompt)
+        if isinstance(prompt, EncodedPrompt):
+            self._reply.opening = self._recipe.forced_opening or prompt.reply_opening
+            for first_token, picture in prompt.pictures:
+                self.request.add_image(first_token, picture)
+
+    def refuse(self, error: _core.TailraceError) -> Response:
+        """The only item of a prompt that could not be encoded."""
+        if isinstance(error, TooManyRowsError):
+            self._prompt_length = error.rows
+        return self.fail(error_code(error), str(error))
+
+    def abort(self) -> Response:
+        """The only item of a prompt that never reached the engine."""
+        return self._finish("abort")
 
     def advance(self, update: _core.Update) -> list[Response]:
         ids, reason = update.token_ids, update.finish_reason
@@ -119,13 +175,21 @@ class Generation(Job[Response]):
             for parts, rows in ((self._logits, update.logits), (self._hidden_states, update.hidden_states)):
                 if rows is not None:
                     parts.append(rows)
+        failure = update.error_code, update.error_message
         if self._reply.stopped:
             reason = "stop"
+        elif constraint := self._constraint:
+            if reason is None and ids:
+                constraint.follow(update.request_id, ids)
+            elif reason == "abort" and constraint.complete:
+                reason = "stop"
+            elif reason == "abort" and constraint.failure:
+                reason, failure = "error", constraint.failure
 
         gained = self._stream and (self._text[-1] or self._reply.token_count > self._given)
         responses = [self._take()] if gained else []
         if reason == "error":
-            responses.append(self.fail(update.error_code, update.error_message))
+            responses.append(self.fail(*failure))
         elif reason is not None:
             responses.append(self._finish(reason))
         return responses

@@ -12,7 +12,9 @@ struct ShapedUpdate : Update {
   int width = 0;
 };
 
-/// Adds the classes Request and Update.
+TokenMask to_mask(const nanobind::bytes& bits);
+
+/// Adds the classes Picture, Request and Update.
 void bind_requests(nanobind::module_& module);
 
 }  // namespace tailrace::bindings

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,8 +20,17 @@
 
 namespace tailrace {
 
+struct VisionInfo {
+  std::string dtype;
+  ImageLayout layout;
+  TilingSettings tiling;
+  TileLimits limits;
+};
+
 struct EngineInfo {
   std::string family;
+  std::string variant;
+  std::optional<VisionInfo> vision;
   std::string model_format;
   std::string dtype;
   std::string device;
@@ -56,6 +66,8 @@ class Engine {
   std::vector<RequestId> submit(std::vector<Request> requests);
   /// Does nothing to a request that has ended.
   void cancel(RequestId id) { loop_->cancel(id); }
+  /// Lets a masked request draw once more; others go on while it waits. Throws if the mask's size is wrong.
+  void supply_mask(RequestId id, TokenMask mask);
 
   // Read either all requests' updates together, or each request's by itself.
 

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <chrono>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "device/sampling.h"
+#include "engine/image_encoder.h"
 #include "engine/request.h"
 #include "engine/scheduler.h"
 #include "engine/validation.h"
@@ -20,12 +23,18 @@ class Job {
   RequestId id() const { return update_.request_id; }
   const Request& request() const { return request_; }
   float rope_log2_stretch() const { return rope_log2_stretch_; }
+  /// Indexed as the sequence's are.
+  const PictureTile& tile(int index) const { return tiles_[index]; }
   /// Call it once.
   SequenceSpec take_sequence() { return std::move(sequence_); }
 
   /// Lacks what depends on the step: the sequence, the slot and where the ranges start.
   SampleRow sample_row(int position) const;
   std::span<const LogitBias> biases(int position) const;
+  /// Empty unless the position draws under a mask.
+  std::span<const std::uint32_t> mask(int position) const;
+  /// For the next draw.
+  void set_mask(TokenMask mask) { mask_ = std::move(mask); }
 
   /// Notes where a chunk begins; the first to do so tells how much the cache supplied.
   void begin_chunk(int position);
@@ -42,6 +51,7 @@ class Job {
   int prompt_length() const { return static_cast<int>(request_.prompt.size()); }
   /// How many tokens are drawn before this position's; negative if it draws none.
   int draw_at(int position) const { return max_new_tokens_ == 0 ? -1 : position - (prompt_length() - 1); }
+  void add_image(const ImageSpan& image, const ImageLayout& layout);
   void fail(int position, std::int32_t failure);
 
   Request request_;
@@ -49,11 +59,13 @@ class Job {
   int max_new_tokens_ = 0;
   float rope_log2_stretch_ = 0;
   SequenceSpec sequence_;
+  std::vector<PictureTile> tiles_;
   SampleRow drawing_row_;
   std::vector<LogitBias> biases_;
   /// In force until `min_new_tokens` are out.
   std::vector<LogitBias> early_biases_;
-  bool begun_ = false;
+  TokenMask mask_;
+  std::optional<std::chrono::steady_clock::time_point> begun_;
   Update update_;
 };
 

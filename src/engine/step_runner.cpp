@@ -28,57 +28,69 @@ std::size_t after(std::size_t offset, std::size_t count) {
 /// Where a step's inputs lie in their one buffer, the rows being first. The batch's own parts lead, so that their
 /// addresses follow from the counts of rows and sequences alone, as a replay needs.
 struct InputLayout {
-  InputLayout(std::size_t row_count, std::size_t sequence_count, std::size_t page_count, std::size_t output_count)
+  InputLayout(std::size_t row_count, std::size_t sequence_count, std::size_t page_count, std::size_t output_count,
+              std::size_t mask_word_count)
       : sequences(after<BatchRow>(0, row_count)),
         pages(after<BatchSequence>(sequences, sequence_count)),
         output_rows(after<std::int32_t>(pages, page_count)),
         sample_rows(after<std::int32_t>(output_rows, output_count)),
-        biases(after<SampleRow>(sample_rows, output_count)) {}
+        masks(after<SampleRow>(sample_rows, output_count)),
+        biases(after<std::uint32_t>(masks, mask_word_count)) {}
 
   std::size_t sequences;
   std::size_t pages;
   std::size_t output_rows;
   std::size_t sample_rows;
+  std::size_t masks;
   std::size_t biases;
 };
 
 namespace {
 
 std::size_t input_bytes(const StepCapacity& most) {
-  return after<LogitBias>(InputLayout(most.rows, most.sequences, most.page_entries, most.rows).biases, most.biases);
+  const std::size_t masks = static_cast<std::size_t>(most.sequences) * mask_words(most.vocabulary);
+  return after<LogitBias>(InputLayout(most.rows, most.sequences, most.page_entries, most.rows, masks).biases,
+                          most.biases);
 }
 
 // Each output row's chosen token, then all the lists of likeliest tokens.
 std::size_t result_bytes(const StepCapacity& most) {
   const std::size_t top = static_cast<std::size_t>(most.sequences) * std::min(kMaxTopLogprobs, most.vocabulary);
-  return after<TokenLogprob>(0, most.rows + top);
+  // A prompt's row may list its likeliest token too.
+  return after<TokenLogprob>(0, 2 * static_cast<std::size_t>(most.rows) + top);
+}
+
+int image_table_rows(const TileLimits& tiles) {
+  return tiles.slots > 0 ? kSeparatorRows + tiles.slots * tiles.rows : 0;
 }
 
 std::size_t embedding_bytes(const StepCapacity& most) {
-  return after<float>(0, static_cast<std::size_t>(most.rows) * most.width);
+  return after<float>(0, (static_cast<std::size_t>(most.rows) + image_table_rows(most.tiles)) * most.width);
 }
 
 std::size_t slot_bytes(const StepCapacity& most) { return after<std::int32_t>(0, most.sequences); }
 
 }  // namespace
 
-StepCapacity::StepCapacity(const Device& device, const DecoderShape& shape, int max_sequences, int prompt_rows,
+StepCapacity::StepCapacity(const Device& device, const DecoderShape& shape, const SchedulerLimits& limits,
                            int session_len)
-    : sequences(device.padded_decode_count(max_sequences)),
-      rows(std::max(max_sequences + prompt_rows, sequences)),
+    : sequences(device.padded_decode_count(limits.sequences)),
+      rows(std::max(limits.sequences + limits.prompt_rows, sequences)),
       logit_rows(std::min(rows, kMaxLogitRows)),
       vocabulary(shape.vocabulary),
       width(shape.width),
-      page_entries(static_cast<std::size_t>(max_sequences) * ceil_div(session_len, kPageTokens)),
-      biases(vocabulary + kBiasesPerSequence * max_sequences) {}
+      page_entries(static_cast<std::size_t>(limits.sequences) * ceil_div(session_len, kPageTokens)),
+      biases(vocabulary + kBiasesPerSequence * limits.sequences),
+      tiles(limits.tiles) {}
 
 std::size_t StepCapacity::device_bytes() const {
   return input_bytes(*this) + result_bytes(*this) + embedding_bytes(*this) + slot_bytes(*this);
 }
 
-StepRunner::StepRunner(Device& device, Decoder& decoder, const StepCapacity& capacity, int pages)
+StepRunner::StepRunner(Device& device, Decoder& decoder, ImageEncoder* encoder, const StepCapacity& capacity, int pages)
     : device_(device),
       decoder_(decoder),
+      encoder_(encoder),
       capacity_(capacity),
       cache_(device.create_cache(decoder.attention_shape(), pages)),
       inputs_(device.allocate(input_bytes(capacity))),
@@ -90,6 +102,10 @@ StepRunner::StepRunner(Device& device, Decoder& decoder, const StepCapacity& cap
     step.inputs_ = device.allocate_staging(input_bytes(capacity));
     step.results_ = device.allocate_staging(result_bytes(capacity));
     step.fence_ = device.create_fence();
+    if (encoder != nullptr) step.pixels_ = device.allocate_staging(encoder->input_bytes(capacity.tiles));
+  }
+  if (encoder != nullptr) {
+    encoder->allocate(capacity.tiles, embeddings().slice(capacity.rows, image_table_rows(capacity.tiles)));
   }
 }
 
@@ -109,10 +125,19 @@ void StepRunner::launch() {
   const bool decode_only = plan.tokens.size() == plan.chunks.size();
   const int sequences = decode_only ? device_.padded_decode_count(chunks) : chunks;
   int outputs = 0;
-  for (const Chunk& chunk : plan.chunks) outputs += chunk.outputs;
-  const InputLayout layout(plan.tokens.size() + (sequences - chunks), sequences, plan.pages.size(), outputs);
+  std::size_t mask_word_count = 0;
+  for (int index = 0; index < chunks; ++index) {
+    const Chunk& chunk = plan.chunks[index];
+    outputs += chunk.outputs;
+    if (chunk.draws()) mask_word_count += step.jobs[index]->mask(chunk.end() - 1).size();
+  }
+  const InputLayout layout(plan.tokens.size() + (sequences - chunks), sequences, plan.pages.size(), outputs,
+                           mask_word_count);
 
-  const Batch batch = stage_batch(step, layout, sequences);
+  encode_tiles(step);
+  Batch batch = stage_batch(step, layout, sequences);
+  const RowSpan image_rows = stage_image_rows(step);
+  if (image_rows.count > 0) batch.embeddings = embeddings();
   step.sample_rows_ = {at<SampleRow>(step.inputs_, layout.sample_rows), static_cast<std::size_t>(outputs)};
   const int top_count = stage_sampling(step, layout);
   request_rows(step);
@@ -123,12 +148,41 @@ void StepRunner::launch() {
   if (decode_only && batch.embeddings.count == 0) {
     device_.replay(sequences, [&] { decoder_.forward(batch, *cache_); });
   } else {
-    decoder_.forward(batch, *cache_);
+    decoder_.forward(batch, *cache_, image_rows);
   }
   run_head(step, layout, batch);
   if (outputs > 0) device_.download(step.results_.get(), results_.get(), (outputs + top_count) * sizeof(TokenLogprob));
   step.fence_->record();
   ++launched_;
+}
+
+Rows StepRunner::embeddings() const {
+  return {embeddings_.get(), DType::f32, capacity_.rows + image_table_rows(capacity_.tiles), capacity_.width};
+}
+
+void StepRunner::encode_tiles(const Step& step) {
+  if (step.plan.tiles.empty()) return;
+  std::vector<TileOrder> orders;
+  for (const PlannedTile& planned : step.plan.tiles) {
+    const auto owner =
+        std::find_if(step.jobs.begin(), step.jobs.end(), [&](const auto& job) { return job->id() == planned.request; });
+    orders.push_back({(*owner)->tile(planned.tile), planned.slot});
+  }
+  encoder_->encode(orders, step.pixels_.get());
+}
+
+// Points the staged rows at their image features. Returns the span from the first such row to the last.
+RowSpan StepRunner::stage_image_rows(Step& step) const {
+  auto* rows = at<BatchRow>(step.inputs_);
+  RowSpan span;
+  for (int row = 0; row < std::ssize(step.plan.image_rows); ++row) {
+    if (step.plan.image_rows[row] < 0) continue;
+    rows[row].embedding_row = capacity_.rows + step.plan.image_rows[row];
+    rows[row].adapter = kImageAdapter;
+    if (span.count == 0) span.first = row;
+    span.count = row + 1 - span.first;
+  }
+  return span;
 }
 
 Batch StepRunner::stage_batch(Step& step, const InputLayout& layout, int sequences) {
@@ -164,7 +218,7 @@ Batch StepRunner::stage_batch(Step& step, const InputLayout& layout, int sequenc
           .pages = at<std::int32_t>(inputs_, layout.pages),
           .slot_tokens = at<std::int32_t>(slot_tokens_),
           .page_tokens = at<std::int32_t>(page_tokens_),
-          .embeddings = {embeddings_.get(), DType::f32, embedding_rows, capacity_.width}};
+          .embeddings = embeddings().slice(0, embedding_rows)};
 }
 
 // Points the chunk's `rows` at the embeddings that it has. Returns the next free embedding row.
@@ -188,6 +242,7 @@ int StepRunner::stage_sampling(Step& step, const InputLayout& layout) const {
   step.passes_.clear();
   int output = 0;
   int top_count = 0;
+  int masks = 0;
   int first_row = 0;
   for (int sequence = 0; sequence < std::ssize(step.jobs); ++sequence) {
     const Chunk& chunk = step.plan.chunks[sequence];
@@ -204,6 +259,10 @@ int StepRunner::stage_sampling(Step& step, const InputLayout& layout) const {
       row.slot = position + 1 == chunk.end() ? chunk.slot : -1;
       row.first_bias = static_cast<std::int32_t>(pass.biases);
       row.first_top = top_count;
+      if (const std::span<const std::uint32_t> mask = job.mask(position); !mask.empty()) {
+        row.mask = masks++;
+        std::ranges::copy(mask, at<std::uint32_t>(step.inputs_, layout.masks) + row.mask * mask.size());
+      }
       output_rows[output] = first_row + position - chunk.start;
       top_count += row.top_count;
       step.biases_.insert(step.biases_.end(), biases.begin(), biases.end());
@@ -245,7 +304,8 @@ void StepRunner::run_head(Step& step, const InputLayout& layout, const Batch& ba
                    {.rows = at<SampleRow>(inputs_, layout.sample_rows) + pass.first_output,
                     .biases = biases,
                     .chosen = at<TokenLogprob>(results_) + pass.first_output,
-                    .top_logprobs = at<TokenLogprob>(results_) + step.sample_rows_.size()});
+                    .top_logprobs = at<TokenLogprob>(results_) + step.sample_rows_.size(),
+                    .masks = at<std::uint32_t>(inputs_, layout.masks)});
     download_rows(logits, pass.first_output, step.logits_);
     if (!step.hidden_states_.empty()) {
       download_rows(decoder_.hidden_states(rows, pass.outputs), pass.first_output, step.hidden_states_);

@@ -23,8 +23,12 @@ class ReplyText:
         include_stop: bool = False,
         min_tokens: int = 0,
         opening: str = "",
+        kept_ids: frozenset[int] = frozenset(),
     ) -> None:
-        """`opening` is a character that belongs to the template if the reply begins with it."""
+        """`opening` is a character that belongs to the template if the reply begins with it.
+
+        `kept_ids` are never skipped.
+        """
         self.token_count = 0
         self.stopped = False
         self._vocabulary = vocabulary
@@ -32,7 +36,8 @@ class ReplyText:
         self._stop_strings = stop_strings
         self._include_stop = include_stop
         self._min_tokens = min_tokens
-        self._opening = opening
+        self.opening = opening
+        self._kept_ids = kept_ids
         self._unfinished = b""
         self._held = ""
         self._held_starts: list[int] = []  # Where in `_held` each token not yet counted begins.
@@ -52,11 +57,15 @@ class ReplyText:
         return self._release(len(self._held) + 1)
 
     def _decode(self, ids: Sequence[int], last: bool) -> str:
-        data = self._unfinished + self._vocabulary.to_bytes(ids, self._skip_special)
+        if self._kept_ids.isdisjoint(ids):
+            data = self._unfinished + self._vocabulary.to_bytes(ids, self._skip_special)
+        else:
+            skips = (self._skip_special and token not in self._kept_ids for token in ids)
+            data = self._unfinished + b"".join(map(self._vocabulary.to_bytes, zip(ids), skips))
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._unfinished = data[used:]
-        if text and self._opening:
-            text, self._opening = text.removeprefix(self._opening), ""
+        if text and self.opening:
+            text, self.opening = text.removeprefix(self.opening), ""
         return text
 
     def _stop_in(self, gained: str) -> int | None:

@@ -71,7 +71,9 @@ MatrixSource random_matrix(int outputs, int inputs, bool dense, bool gated = fal
   } else {
     const int groups = inputs / kGroupSize;
     const auto any_nibbles = [](std::mt19937& random) { return static_cast<std::uint32_t>(random()); };
-    const auto central_nibbles = [&](std::mt19937& random) { return 0x77777777U + (any_nibbles(random) & 0x11111111U); };
+    const auto central_nibbles = [&](std::mt19937& random) {
+      return 0x77777777U + (any_nibbles(random) & 0x11111111U);
+    };
     stored->format = WeightFormat::awq;
     stored->group_size = kGroupSize;
     stored->weight = random_tensor(DType::i32, {inputs, outputs / 8}, any_nibbles);
@@ -139,7 +141,8 @@ class Bench {
 
   Rows random_rows(DType type, int count, int width) {
     const std::size_t values = static_cast<std::size_t>(count) * width;
-    return {on_card(type == DType::f32 ? random_bytes(values, normal_floats(0, 3)) : random_bytes(values, normal_halves(0, 1))),
+    return {on_card(type == DType::f32 ? random_bytes(values, normal_floats(0, 3))
+                                       : random_bytes(values, normal_halves(0, 1))),
             type, count, width};
   }
 
@@ -187,8 +190,10 @@ class Bench {
                                                  {"top_k", {.top_k = 40, .temperature = 0.8F, .top_p = 0.8F}},
                                                  {"top_p", {.temperature = 0.8F, .top_p = 0.8F}},
                                                  {"unfiltered", {.temperature = 0.8F}}};
-    if (!kinds.contains(name) || rows > kMaxSequences) throw InvalidArgumentError(concat("There is no case ", name, " ", rows, "."));
-    const Sampling sampling{on_card(std::vector(rows, kinds.at(name))), nullptr, on_card(std::vector<TokenLogprob>(rows))};
+    if (!kinds.contains(name) || rows > kMaxSequences)
+      throw InvalidArgumentError(concat("There is no case ", name, " ", rows, "."));
+    const Sampling sampling{on_card(std::vector(rows, kinds.at(name))), nullptr,
+                            on_card(std::vector<TokenLogprob>(rows))};
     return time([&](int) { device_->sample(logits_.slice(0, rows), {}, sampling); });
   }
 
@@ -244,11 +249,14 @@ int main(int count, char** arguments) try {
     int length = 1;
     if (!(words >> name >> size)) continue;
     words >> rows_each >> length;
-    words.clear();  // TUNE
+    words.clear();                  // TUNE
     std::vector<std::string> keys;  // TUNE
-    for (std::string word; words >> word;) { keys.push_back(word.substr(0, word.find('='))); setenv(keys.back().c_str(), word.substr(word.find('=') + 1).c_str(), 1); }  // TUNE
+    for (std::string word; words >> word;) {
+      keys.push_back(word.substr(0, word.find('=')));
+      setenv(keys.back().c_str(), word.substr(word.find('=') + 1).c_str(), 1);
+    }  // TUNE
     std::printf("%-28s %9.2f us\n", line.c_str(), bench.run(name, size, rows_each, length));
-    std::fflush(stdout);  // TUNE
+    std::fflush(stdout);                           // TUNE
     for (auto& key : keys) unsetenv(key.c_str());  // TUNE
   }
   return 0;

@@ -8,9 +8,9 @@ set(host_sources
   survey.cpp weights/loader.cpp weights/transfer.cpp)
 set(sm80_kernels
   attention/decode.cu attention/plan.cu attention/prefill_sm80.cu attention/write_cache.cu linear/few_rows.cu
-  linear/finish.cu linear/tiles_sm80.cu linear/unpack.cu rows/embed.cu rows/norm.cu sampling/sampler.cu
-  weights/repack.cu)
-set(sm90_kernels attention/prefill_sm90.cu linear/tiles_sm90.cu)
+  linear/finish.cu linear/tiles_sm80.cu linear/unpack.cu rows/copy.cu rows/norm.cu sampling/sampler.cu
+  vision/patches.cu weights/repack.cu)
+set(sm90_kernels attention/prefill_sm90.cu linear/dense_sm90.cu linear/tiles_sm90.cu)
 
 tailrace_library(cuda SOURCES ${host_sources} ${sm80_kernels} ${sm90_kernels}
   NEEDS ${TAILRACE_CUDA_RUNTIME} Threads::Threads ${CMAKE_DL_LIBS} rt)

@@ -9,6 +9,7 @@
 #include "cuda/rows/rows.h"
 #include "cuda/runtime.h"
 #include "cuda/sampling/sampler.h"
+#include "cuda/vision/patches.h"
 #include "cuda/weights/loader.h"
 
 namespace tailrace::cuda {
@@ -170,6 +171,31 @@ class CudaDevice final : public Device {
     if (select_for(input.count)) cuda::normalize(launcher_, input, norm, output);
   }
 
+  void normalize_columns(const Rows& rows, int first_column, int columns, const Norm& norm) override {
+    if (select_for(rows.count)) cuda::normalize_columns(launcher_, rows, first_column, columns, norm);
+  }
+
+  void fill_rows(const Vector& vector, const Rows& rows) override {
+    if (select_for(rows.count)) cuda::fill_rows(launcher_, vector, rows);
+  }
+
+  void select_adapter_rows(const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) override {
+    if (select_for(rows.count)) cuda::select_adapter_rows(launcher_, rows, batch_rows, adapter, scale);
+  }
+
+  void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) override {
+    if (!select_for(residual.count)) return;
+    const PackedMatrix& projection = packed_of(*embedding.projection);
+    const Rows patches = linear_.spare_input(projection, residual.count);
+    cut_patches(launcher_, embedding, tiles, patches);
+    linear_.run(patches, projection, residual, {});
+    add_positions(launcher_, embedding, residual);
+  }
+
+  void attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output) override {
+    if (select_for(qkv.count)) attention_.attend_tiles(qkv, tokens, heads, output);
+  }
+
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
     if (select_for(input.count)) linear_.run(input, packed_of(matrix), output, options);
   }
@@ -233,7 +259,9 @@ class CudaDevice final : public Device {
 std::unique_ptr<Device> create_device(int index, const std::string& kernel_path,
                                       const std::vector<std::string>& library_folders) {
   const Survey machine = survey(library_folders);
-  const auto refusal = [index](const auto&... cause) { return DeviceError(concat("Cannot use card ", index, ". ", cause...)); };
+  const auto refusal = [index](const auto&... cause) {
+    return DeviceError(concat("Cannot use card ", index, ". ", cause...));
+  };
   if (!machine.problem.empty()) throw refusal(machine.problem);
   if (index < 0 || index >= std::ssize(machine.cards)) {
     throw refusal("This process sees ", machine.cards.size(), " cards. Check nvidia-smi and CUDA_VISIBLE_DEVICES.");

@@ -1,8 +1,7 @@
 // The instructions of sm_90a: barriers in shared memory, the copy engine and wgmma.
 #pragma once
 
-#include <cuda.h>
-
+#include "cuda/libraries.h"
 #include "cuda/primitives.cuh"
 
 namespace tailrace::cuda {
@@ -39,6 +38,12 @@ class StageRing {
     }
   }
 
+  /// Passes over stages that others consume. The next wait must not begin before their last has ended.
+  __device__ void skip(int count) {
+    phase_ ^= (stage_ + count) / stages_ % 2;
+    stage_ = (stage_ + count) % stages_;
+  }
+
   __device__ void wait_until_empty() const { wait(empty_barrier(stage_), phase_ ^ 1); }
   __device__ void wait_until_full() const { wait(full_barrier(stage_), phase_); }
 
@@ -73,20 +78,37 @@ class StageRing {
   uint32_t phase_ = 0;
 };
 
-__device__ __forceinline__ void copy_bulk(uint32_t destination, const void* source, int bytes, uint32_t barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   destination),
-               "l"(source), "r"(bytes), "r"(barrier)
-               : "memory");
+/// Lets a block's first two warpgroups through in turn, the first one first. Barrier 0 is the whole block's.
+class Turns {
+ public:
+  __device__ explicit Turns(int warpgroup) : own_(1 + warpgroup), other_(2 - warpgroup) {
+    if (warpgroup == 1) pass();
+  }
+
+  __device__ void take() const { asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(2 * kWarpgroupThreads) : "memory"); }
+  __device__ void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(other_), "n"(2 * kWarpgroupThreads) : "memory");
+  }
+
+ private:
+  int own_;
+  int other_;
+};
+
+/// True in one lane. Unlike a test of the lane's number, it lets the compiler issue that lane's copies without a loop.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.u32 %0, 1, 0, chosen; }" : "=r"(elected));
+  return elected != 0;
 }
 
-/// Copies one box of `map`; see describe_boxes.
-__device__ __forceinline__ void copy_box(uint32_t destination, const CUtensorMap& map, int column, int row,
+/// Copies one box of `map`; see BoxDescriber.
+__device__ __forceinline__ void copy_box(uint32_t destination, const CUtensorMap& map, const BoxPlace& place,
                                          uint32_t barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
-          destination),
-      "l"(&map), "r"(column), "r"(row), "r"(barrier)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+          "r"(destination),
+      "l"(&map), "r"(place.column), "r"(place.row), "r"(place.matrix), "r"(barrier)
       : "memory");
 }
 
@@ -166,6 +188,16 @@ __device__ __forceinline__ void multiply_add_async(float (&sums)[kTiles][4], con
   TAILRACE_WGMMA(8, 64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;");
   TAILRACE_WGMMA(12, 96, "{%48, %49, %50, %51}, %52, %53, 1, 1, %54;");
   TAILRACE_WGMMA(16, 128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;");
+}
+
+/// The same, with `a` in shared memory too.
+template <typename T>
+__device__ __forceinline__ void multiply_add_async(float (&sums)[16][4], uint64_t a, uint64_t b) {
+#define TAILRACE_WGMMA_SHARED(type)                                                                       \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" TAILRACE_LIST_16 "}, "   \
+               "%64, %65, 1, 1, 1, 0, 0;" : TAILRACE_SUMS_16(0) : "l"(a), "l"(b))
+  if constexpr (kIsHalf<T>) TAILRACE_WGMMA_SHARED("f16");
+  if constexpr (!kIsHalf<T>) TAILRACE_WGMMA_SHARED("bf16");
 }
 // clang-format on
 

@@ -78,22 +78,36 @@ void* find_symbol(void* library, const char* name) {
   return symbol;
 }
 
-CUtensorMap BoxDescriber::describe_boxes(const void* matrix, std::size_t rows, int columns, int box_rows) {
+CUtensorMap BoxDescriber::describe_matrices(const void* data, int matrices, int rows, int columns, int box_rows) {
+  return describe(data, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, {columns, rows, matrices}, {kBoxColumns, box_rows, 1},
+                  CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+CUtensorMap BoxDescriber::describe_chunks(const PackedMatrix& matrix, int box_panels) {
+  // A box's row has at most 256 elements, so a chunk is two rows of the widest type.
+  const int columns = matrix.chunk_bytes() / 2 / 8;
+  return describe(matrix.weights, CU_TENSOR_MAP_DATA_TYPE_UINT64, 8, {columns, 2 * matrix.chunks(), matrix.panels()},
+                  {columns, 2, box_panels}, CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+CUtensorMap BoxDescriber::describe(const void* data, CUtensorMapDataType type, int element_bytes,
+                                   const BoxPlace& extents, const BoxPlace& box, CUtensorMapSwizzle swizzle) {
   if (encode_ == nullptr) {
     encode_ = reinterpret_cast<decltype(encode_)>(find_symbol(open_library("libcuda.so.1"), "cuTensorMapEncodeTiled"));
   }
-  const std::array<cuuint64_t, 2> extents{static_cast<cuuint64_t>(columns), rows};
-  const cuuint64_t row_bytes = extents[0] * 2;
-  const std::array<cuuint32_t, 2> box{kBoxColumns, static_cast<cuuint32_t>(box_rows)};
-  const std::array<cuuint32_t, 2> steps{1, 1};
+  const std::array<cuuint64_t, 3> sizes{static_cast<cuuint64_t>(extents.column), static_cast<cuuint64_t>(extents.row),
+                                        static_cast<cuuint64_t>(extents.matrix)};
+  const std::array<cuuint64_t, 2> strides{sizes[0] * element_bytes, sizes[0] * sizes[1] * element_bytes};
+  const std::array<cuuint32_t, 3> box_sizes{static_cast<cuuint32_t>(box.column), static_cast<cuuint32_t>(box.row),
+                                            static_cast<cuuint32_t>(box.matrix)};
+  const std::array<cuuint32_t, 3> steps{1, 1, 1};
   CUtensorMap map;
-  const CUresult status =
-      encode_(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(matrix), extents.data(), &row_bytes,
-              box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode_(&map, type, 3, const_cast<void*>(data), sizes.data(), strides.data(),
+                                  box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    throw DeviceError(concat("The driver refused to describe a matrix of ", rows, " x ", columns, " (error ", status,
-                             "). TAILRACE_KERNELS=sm80 avoids this call."));
+    throw DeviceError(concat("The driver refused to describe ", extents.matrix, " matrices of ", extents.row, " x ",
+                             extents.column, " (error ", status, "). TAILRACE_KERNELS=sm80 avoids this call."));
   }
   return map;
 }

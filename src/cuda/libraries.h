@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "cuda/weights/packed.h"
+
 namespace tailrace::cuda {
 
 /// The first cuBLASLt among those that the process has loaded, those in `folders` and the system's, or empty.
@@ -21,14 +23,27 @@ void* find_symbol(void* library, const char* name);
 /// The 16-bit values in a box's row: 128 bytes, the span of the copy engine's swizzle.
 inline constexpr int kBoxColumns = 64;
 
-/// Describes row-major 16-bit matrices to Hopper's copy engine.
+/// The first element of a box.
+struct BoxPlace {
+  int column;
+  int row;
+  int matrix;
+};
+
+/// Describes lists of row-major matrices to Hopper's copy engine. A box is zero where it passes an edge.
 class BoxDescriber {
  public:
-  /// A box is `box_rows` by kBoxColumns, lands in shared memory as `swizzled_offset<128>` has it, and is zero where it
-  /// passes the matrix's edge.
-  CUtensorMap describe_boxes(const void* matrix, std::size_t rows, int columns, int box_rows);
+  /// For 16-bit values. A box is `box_rows` by kBoxColumns, and lands in shared memory as `swizzled_offset<128>` has
+  /// it.
+  CUtensorMap describe_matrices(const void* data, int matrices, int rows, int columns, int box_rows);
+
+  /// For a 4-bit matrix. A box is one chunk of each of `box_panels` panels, and starts at {0, 2 * chunk, panel}.
+  CUtensorMap describe_chunks(const PackedMatrix& matrix, int box_panels);
 
  private:
+  CUtensorMap describe(const void* data, CUtensorMapDataType type, int element_bytes, const BoxPlace& extents,
+                       const BoxPlace& box, CUtensorMapSwizzle swizzle);
+
   decltype(&cuTensorMapEncodeTiled) encode_ = nullptr;
 };
 

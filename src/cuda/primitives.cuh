@@ -18,6 +18,7 @@ inline constexpr int kWarpLanes = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 /// The 16-bit values in one 16-byte access.
 inline constexpr int kVectorValues = 8;
+inline constexpr float kLog2E = 1.4426950408889634F;
 
 template <typename T>
 inline constexpr bool kIsHalf = std::is_same_v<T, half>;
@@ -166,24 +167,15 @@ __device__ __forceinline__ void wait_for_copies() {
 }
 
 /// The deepest ring of copies that `wait_for_copies(pending)` serves.
-inline constexpr int kMaxCopyStages = 6;
+inline constexpr int kMaxCopyStages = 4;
 
 __device__ __forceinline__ void wait_for_copies(int pending) {
-  if (pending >= 3) {
-    if (pending == 3) {
-      wait_for_copies<3>();
-    } else if (pending == 4) {
-      wait_for_copies<4>();
-    } else {
-      wait_for_copies<5>();
-    }
-  } else if (pending == 2) {
-    wait_for_copies<2>();
-  } else if (pending == 1) {
-    wait_for_copies<1>();
-  } else {
-    wait_for_copies<0>();
-  }
+  wait_for_copies<3>();
+  if (pending == 3) return;
+  wait_for_copies<2>();
+  if (pending == 2) return;
+  wait_for_copies<1>();
+  if (pending == 0) wait_for_copies<0>();
 }
 
 // Tensor cores.
@@ -208,10 +200,10 @@ __device__ __forceinline__ uint4 load_matrices_transposed(uint32_t address) {
 /// sums (16 x 8) += a (16 x 16) * b (16 x 8). Lane 4g + t holds columns 2t and 2t + 1 of rows g and g + 8 of the sums.
 template <typename T>
 __device__ __forceinline__ void multiply_add(float (&sums)[4], uint4 a, uint32_t b_low, uint32_t b_high) {
-#define TAILRACE_MMA(type)                                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                  \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                  \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                            \
+#define TAILRACE_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high))
   if constexpr (kIsHalf<T>) {
     TAILRACE_MMA("f16");

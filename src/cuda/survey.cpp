@@ -67,8 +67,9 @@ Survey survey(const std::vector<std::string>& library_folders) {
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
     if (status == cudaErrorNoDevice) return found;
-    found.problem = concat("CUDA could not start: ", cudaGetErrorString(status), " (", cudaGetErrorName(status),
-                           "). Check the driver with nvidia-smi. A process that forked after using CUDA cannot use it.");
+    found.problem =
+        concat("CUDA could not start: ", cudaGetErrorString(status), " (", cudaGetErrorName(status),
+               "). Check the driver with nvidia-smi. A process that forked after using CUDA cannot use it.");
     return found;
   }
   found.cublas_path = find_cublas(library_folders);

@@ -17,7 +17,6 @@ AttentionPlan with_counts(AttentionPlan plan, const CardLimits& card, const Atte
   plan.even_spans = std::max({1, tune("SPAN_FILL", 2) * card.multiprocessors / blocks_each, decode_sequences / 2});
   plan.span_count = plan.even_spans + decode_sequences;
   plan.tile_count = ceil_div(prefill_rows * group, kTileQueries) + prefill_sequences;
-  plan.min_span = tune("MIN_SPAN", 4);
   return plan;
 }
 
@@ -51,8 +50,8 @@ AttentionPlan Attention::carve_scratch(Carver& carver, const CardLimits& card, c
 
 AttentionCall Attention::describe_call(const Batch& batch, const AttentionShape& shape, const Rope& rope) const {
   return {shape, batch, rope,
-          with_counts(scratch_, launcher_.limits(), shape, batch.decode_count, batch.sequence_count - batch.decode_count,
-                      batch.row_count - batch.decode_count)};
+          with_counts(scratch_, launcher_.limits(), shape, batch.decode_count,
+                      batch.sequence_count - batch.decode_count, batch.row_count - batch.decode_count)};
 }
 
 void Attention::plan(const Batch& batch, const KvCache& cache, const Rope& rope) {
@@ -74,6 +73,15 @@ void Attention::attend(const Rows& qkv, const Batch& batch, const CardCache& cac
     attend_prefill_sm90(launcher_, describer_, call, cache.pages());
   } else {
     attend_prefill_sm80(launcher_, call);
+  }
+}
+
+void Attention::attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output) {
+  const PictureAttentionCall call{qkv, output, tokens, heads};
+  if (launcher_.limits().hopper) {
+    attend_pictures_sm90(launcher_, describer_, call);
+  } else {
+    attend_pictures_sm80(launcher_, call);
   }
 }
 

@@ -18,7 +18,7 @@ class CardCache final : public KvCache {
   Buffer memory_;
 };
 
-/// The `plan_attention` and `attend` ops.
+/// The `plan_attention`, `attend` and `attend_tiles` ops.
 class Attention {
  public:
   static AttentionPlan carve_scratch(Carver& carver, const CardLimits& card, const StepLimits& limits);
@@ -29,6 +29,7 @@ class Attention {
   void plan(const Batch& batch, const KvCache& cache, const Rope& rope);
   void attend(const Rows& qkv, const Batch& batch, const CardCache& cache, int layer, const Rope& rope,
               const Rows& output);
+  void attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output);
 
  private:
   AttentionCall describe_call(const Batch& batch, const AttentionShape& shape, const Rope& rope) const;

@@ -1,8 +1,8 @@
 // Attention for one-row sequences, with RoPE and the cache write, in one launch.
 //
 // A block takes one span of keys and the query heads of one KV head. Each warp takes a quarter of every page through a
-// ring of its own, which it fills before the new row exists. The last block of a sequence to finish merges the spans, in
-// order.
+// ring of its own, which it fills before the new row exists. The last block of a sequence to finish merges the spans,
+// in order.
 #include <algorithm>
 
 #include "cuda/attention/heads.cuh"
@@ -72,7 +72,8 @@ __device__ void finish(const AttentionCall& call, const KeySpan& span, const flo
   const Heads<T, kHeadSize> heads{call};
   const int quad = threadIdx.x % kQuads;
   const auto partial_of = [&](int span_index, int head) {
-    return call.plan.partials + (static_cast<size_t>(span_index) * call.shape.query_heads + first_head + head) * kFloats;
+    return call.plan.partials +
+           (static_cast<size_t>(span_index) * call.shape.query_heads + first_head + head) * kFloats;
   };
 
   for (int head = threadIdx.x / kQuads; head < head_count; head += kThreads / kQuads) {
@@ -94,7 +95,8 @@ __device__ void finish(const AttentionCall& call, const KeySpan& span, const flo
   __syncthreads();
   bool last = false;
   if (threadIdx.x == 0) {
-    auto* arrivals = reinterpret_cast<unsigned*>(call.plan.arrivals) + span.sequence * call.shape.query_heads + first_head;
+    auto* arrivals =
+        reinterpret_cast<unsigned*>(call.plan.arrivals) + span.sequence * call.shape.query_heads + first_head;
     __threadfence();
     last = atomicInc(arrivals, span.spans - 1) == span.spans - 1;
     __threadfence();
@@ -154,7 +156,8 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
         const int row = first_row + lane / Head::kVectors;
         const uint32_t to = slot + swizzled_offset<Shared::kRowBytes>(row, lane % Head::kVectors);
         copy_async_or_zero(to, keys + first_row * kHeadSize, row < cached);
-        copy_async_or_zero(to + Shared::kSlotBytes / 2, keys + Head::kValuesOffset + first_row * kHeadSize, row < cached);
+        copy_async_or_zero(to + Shared::kSlotBytes / 2, keys + Head::kValuesOffset + first_row * kHeadSize,
+                           row < cached);
       }
     }
     commit_copies();
@@ -170,10 +173,12 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
 
   wait_for_inputs();
   // The rows after the query heads stand for the new key and value.
-  for (int row = threadIdx.x / Head::kVectors; row < head_count + (has_newest ? 2 : 0); row += kThreads / Head::kVectors) {
+  for (int row = threadIdx.x / Head::kVectors; row < head_count + (has_newest ? 2 : 0);
+       row += kThreads / Head::kVectors) {
     const int extra = row - head_count;
-    const uint4 values = extra == 1 ? heads.load(span.sequence, heads.value_head(kv_head), vector)
-                                    : heads.load_turned(span.sequence, extra == 0 ? heads.key_head(kv_head) : first_head + row, vector);
+    const uint4 values =
+        extra == 1 ? heads.load(span.sequence, heads.value_head(kv_head), vector)
+                   : heads.load_turned(span.sequence, extra == 0 ? heads.key_head(kv_head) : first_head + row, vector);
     if (extra < 0) {
       store_shared(queries + swizzled_offset<Shared::kRowBytes>(row, vector), values);
       continue;
@@ -231,7 +236,7 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
 }  // namespace
 
 void attend_decode(Launcher& launcher, const AttentionCall& call) {
-  with_heads(call.shape, [&]<typename T, typename HeadSize>(T, HeadSize) {
+  with_heads(call.shape.compute_type, call.shape.head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
     const int stages = tune("KV_STAGES", HeadSize::value == 64 ? 4 : 2);
     const dim3 blocks(call.shape.kv_heads * ceil_div(call.group(), kDecodeHeads), call.plan.span_count);
     launcher.launch(decode_kernel<T, HeadSize::value>, {blocks, kThreads, Layout<HeadSize::value>::bytes(stages)},

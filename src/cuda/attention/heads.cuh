@@ -19,7 +19,8 @@ struct Heads {
   __device__ int value_head(int kv_head) const { return key_head(kv_head) + call.shape.kv_heads; }
 
   __device__ const T* input(int row, int head) const {
-    return static_cast<const T*>(call.qkv) + (static_cast<size_t>(row) * value_head(call.shape.kv_heads) + head) * kHeadSize;
+    return static_cast<const T*>(call.qkv) +
+           (static_cast<size_t>(row) * value_head(call.shape.kv_heads) + head) * kHeadSize;
   }
 
   __device__ T* output(int row, int head) const {
@@ -27,7 +28,8 @@ struct Heads {
   }
 
   __device__ T* keys(int page, int kv_head) const {
-    return static_cast<T*>(call.cache) + (static_cast<size_t>(page) * call.shape.kv_heads + kv_head) * 2 * kValuesOffset;
+    return static_cast<T*>(call.cache) +
+           (static_cast<size_t>(page) * call.shape.kv_heads + kv_head) * 2 * kValuesOffset;
   }
 
   __device__ uint4 load(int row, int head, int vector) const {
@@ -62,7 +64,8 @@ struct Heads {
         const float4 two = reinterpret_cast<const float4*>(angles + (upper ? first - pairs : first))[word];
         const float2 value = unpack_pair<T>(words[word]);
         const float2 partner = unpack_pair<T>(partners[word]);
-        words[word] = pack_pair<T>(value.x * two.x + sign * partner.x * two.y, value.y * two.z + sign * partner.y * two.w);
+        words[word] =
+            pack_pair<T>(value.x * two.x + sign * partner.x * two.y, value.y * two.z + sign * partner.y * two.w);
       }
     }
     return {words[0], words[1], words[2], words[3]};
@@ -90,9 +93,9 @@ struct Heads {
 
 /// Calls `function` with a value of the compute type, and with the head size as a type.
 template <typename Function>
-void with_heads(const AttentionShape& shape, Function function) {
-  with_type(shape.compute_type, [&](auto type) {
-    if (shape.head_size == 64) {
+void with_heads(DType compute_type, int head_size, Function function) {
+  with_type(compute_type, [&](auto type) {
+    if (head_size == 64) {
       function(type, std::integral_constant<int, 64>{});
     } else {
       function(type, std::integral_constant<int, 128>{});

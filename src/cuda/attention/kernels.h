@@ -48,7 +48,6 @@ struct AttentionPlan {
   int even_spans = 0;
   int span_count = 0;
   int tile_count = 0;
-  int min_span = 0;
 };
 
 struct AttentionCall {
@@ -62,6 +61,20 @@ struct AttentionCall {
   void* output = nullptr;
 
   TAILRACE_HOST_DEVICE int group() const { return shape.query_heads / shape.kv_heads; }
+  int query_tiles() const { return plan.tile_count * shape.kv_heads; }
+};
+
+/// The arguments of `attend_tiles`. Here an image's tile is called a picture, as a tile is of queries.
+struct PictureAttentionCall {
+  Rows qkv;
+  Rows output;
+  int tokens = 0;
+  int heads = 0;
+
+  int head_size() const { return output.width / heads; }
+  int pictures() const { return qkv.count / tokens; }
+  TAILRACE_HOST_DEVICE int tiles_each() const { return ceil_div(tokens, kTileQueries); }
+  int query_tiles() const { return pictures() * heads * tiles_each(); }
 };
 
 /// Needs only the call's shape, batch, rope and plan.
@@ -74,5 +87,8 @@ void attend_decode(Launcher& launcher, const AttentionCall& call);
 void write_prefill_cache(Launcher& launcher, const AttentionCall& call);
 void attend_prefill_sm80(Launcher& launcher, const AttentionCall& call);
 void attend_prefill_sm90(Launcher& launcher, BoxDescriber& describer, const AttentionCall& call, int cache_pages);
+
+void attend_pictures_sm80(Launcher& launcher, const PictureAttentionCall& call);
+void attend_pictures_sm90(Launcher& launcher, BoxDescriber& describer, const PictureAttentionCall& call);
 
 }  // namespace tailrace::cuda

@@ -15,7 +15,7 @@ __device__ void list_spans(const AttentionCall& call) {
   for (int index = threadIdx.x; index < batch.decode_count; index += kThreads) {
     own_pages += ceil_div(batch.sequences[index].length, kPageTokens);
   }
-  const int span_pages = max(plan.min_span, ceil_div(block_sum(own_pages), plan.even_spans));
+  const int span_pages = max(kMinSpanPages, ceil_div(block_sum(own_pages), plan.even_spans));
 
   int listed = 0;
   for (int first = 0; first < batch.decode_count; first += kThreads) {
@@ -27,7 +27,8 @@ __device__ void list_spans(const AttentionCall& call) {
     const int first_span = listed + scan.before;
     for (int span = 0; span < spans; ++span) {
       plan.spans[first_span + span] = {
-          index, sequence.length, sequence.first_page, span * pages / spans, (span + 1) * pages / spans, first_span, spans};
+          index, sequence.length, sequence.first_page, span * pages / spans, (span + 1) * pages / spans, first_span,
+          spans};
     }
     listed += scan.total;
   }
@@ -58,7 +59,8 @@ __device__ void compute_angle(const AttentionCall& call, int index) {
   const float stretch = call.batch.sequences[entry.sequence].rope_log2_stretch;
   float frequency = call.rope.frequencies[pair];
   // Rounded once, as a far position magnifies the last bit.
-  if (stretch != 0) frequency *= static_cast<float>(exp2(static_cast<double>(-stretch * (2 * pair) / call.rope.dimensions)));
+  if (stretch != 0)
+    frequency *= static_cast<float>(exp2(static_cast<double>(-stretch * (2 * pair) / call.rope.dimensions)));
   float2 angle;
   sincosf(entry.position * frequency, &angle.y, &angle.x);
   call.plan.angles[index] = angle;

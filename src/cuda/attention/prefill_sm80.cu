@@ -1,6 +1,7 @@
-// Causal attention by mma.sync, a page at a time. A warp takes 32 queries. Values load while the scores are made, and the
-// next keys while the values are added.
-#include "cuda/attention/prefill_tile.cuh"
+// Attention for many queries by mma.sync, a page at a time. A warp takes 32 queries. Values load while the scores are
+// made, and the next keys while the values are added.
+#include "cuda/attention/query_tiles.cuh"
+#include "cuda/attention/staging.cuh"
 
 namespace tailrace::cuda {
 namespace {
@@ -8,56 +9,55 @@ namespace {
 constexpr int kSets = 2;
 constexpr int kThreads = kTileQueries / (16 * kSets) * kWarpLanes;
 
-template <int kHeadSize>
-constexpr int kSharedBytes = (kTileQueries + 2 * kPageTokens) * kHeadSize * 2;
-
-template <typename T, int kHeadSize>
-__device__ __forceinline__ void fetch_page(uint32_t destination, const T* source) {
+/// `source` is the page's keys or its values.
+template <int kHeadSize, typename T>
+__device__ __forceinline__ void fetch_page(uint32_t destination, const KeyPage<T>& page, const T* source) {
   constexpr int kVectors = kHeadSize / kVectorValues;
+  const int vector = threadIdx.x % kVectors;
+  const int own_row = threadIdx.x % kThreads / kVectors;
+  destination += swizzled_offset<kHeadSize * 2>(own_row, vector);
 #pragma unroll
-  for (int first = 0; first < kPageTokens * kVectors; first += kThreads) {
-    const int row = first / kVectors + threadIdx.x / kVectors;
-    copy_async(destination + swizzled_offset<kHeadSize * 2>(row, threadIdx.x % kVectors),
-               source + (first + threadIdx.x) * kVectorValues);
+  for (int first = 0; first < kPageTokens; first += kThreads / kVectors) {
+    copy_async(destination + first * kHeadSize * 2,
+               source + min(first + own_row, page.rows - 1) * page.pitch + vector * kVectorValues);
   }
   commit_copies();
 }
 
-template <typename T, int kHeadSize>
-__global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_constant__ AttentionCall call) {
-  using Tile = PrefillTile<T, kHeadSize>;
+template <typename Tile>
+__global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_constant__ typename Tile::Call call) {
+  using T = typename Tile::T;
+  using Staging = QueryStaging<Tile>;
+  constexpr int kHeadSize = Tile::kHeadSize;
   extern __shared__ __align__(128) std::byte shared[];
   const Tile tile(call);
   wait_for_inputs();
   if (tile.unused()) return;
 
   const int first_query = warp_index() * kSets * 16;
-  std::byte* staging = shared + first_query * Tile::Head::kRowBytes;
-  const uint32_t keys = shared_address(shared) + kTileQueries * Tile::Head::kRowBytes;
-  const uint32_t values = keys + kPageTokens * Tile::Head::kRowBytes;
+  const uint32_t keys = shared_address(shared) + kTileQueries * Staging::kRowBytes;
+  const uint32_t values = keys + kPageTokens * Staging::kRowBytes;
   const int pages = ceil_div(tile.visible_keys(kTileQueries - 1), kPageTokens);
   const int seen_by_all = tile.visible_keys(0);
 
-  const T* page_keys = pages > 0 ? tile.keys(0) : nullptr;
-  if (pages > 0) fetch_page<T, kHeadSize>(keys, page_keys);
+  KeyPage<T> page = tile.page(0);
+  fetch_page<kHeadSize>(keys, page, page.keys);
 #pragma unroll 1
-  for (int set = 0; set < kSets; ++set) {
-    tile.stage_queries(first_query + 16 * set, shared_address(staging) + set * Tile::kBytesOf16);
-  }
+  for (int set = 0; set < kSets; ++set) Staging(tile, shared, first_query + 16 * set).load();
 
   RunningAttention<kHeadSize> running[kSets];
-  for (int page = 0; page < pages; ++page) {
+  for (int index = 0; index < pages; ++index) {
     wait_for_copies<0>();
     __syncthreads();
-    fetch_page<T, kHeadSize>(values, page_keys + Tile::Head::kValuesOffset);
-    if (page + 1 < pages) page_keys = tile.keys(page + 1);
+    fetch_page<kHeadSize>(values, page, page.values);
+    page = tile.page(min(index + 1, pages - 1));
     Scores<kPageTokens> scores[kSets] = {};
-    add_scores<T, kHeadSize, kPageTokens>(scores, shared_address(staging), keys);
+    add_scores<T, kHeadSize, kPageTokens>(scores, Staging(tile, shared, first_query).address(), keys);
 
     wait_for_copies<0>();
     __syncthreads();
-    if (page + 1 < pages) fetch_page<T, kHeadSize>(keys, page_keys);
-    const int first_key = page * kPageTokens;
+    if (index + 1 < pages) fetch_page<kHeadSize>(keys, page, page.keys);
+    const int first_key = index * kPageTokens;
     if (first_key + kPageTokens > seen_by_all) {
 #pragma unroll
       for (int set = 0; set < kSets; ++set) {
@@ -75,18 +75,25 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
   }
 
 #pragma unroll
-  for (int set = 0; set < kSets; ++set) {
-    tile.store_results(first_query + 16 * set, running[set], staging + set * Tile::kBytesOf16);
-  }
+  for (int set = 0; set < kSets; ++set) Staging(tile, shared, first_query + 16 * set).store(running[set]);
+}
+
+template <template <typename, int> class Tile, typename Call>
+void launch(Launcher& launcher, DType type, int head_size, const Call& call) {
+  with_heads(type, head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
+    launcher.launch(prefill_kernel<Tile<T, HeadSize::value>>,
+                    {dim3(call.query_tiles()), kThreads, (kTileQueries + 2 * kPageTokens) * head_size * 2}, call);
+  });
 }
 
 }  // namespace
 
 void attend_prefill_sm80(Launcher& launcher, const AttentionCall& call) {
-  with_heads(call.shape, [&]<typename T, typename HeadSize>(T, HeadSize) {
-    launcher.launch(prefill_kernel<T, HeadSize::value>,
-                    {dim3(call.plan.tile_count * call.shape.kv_heads), kThreads, kSharedBytes<HeadSize::value>}, call);
-  });
+  launch<PromptTile>(launcher, call.shape.compute_type, call.shape.head_size, call);
+}
+
+void attend_pictures_sm80(Launcher& launcher, const PictureAttentionCall& call) {
+  launch<PictureTile>(launcher, call.qkv.type, call.head_size(), call);
 }
 
 }  // namespace tailrace::cuda

@@ -1,9 +1,9 @@
-// Causal attention by wgmma, two pages at a time. One producer thread drives the copy engine, and each of two warpgroups
-// takes 64 queries. A warpgroup weighs one run of keys while the tensor cores add the last run's values, and the two
-// take turns to start their products, so that one's softmax falls under the other's products.
-#include "cuda/attention/prefill_tile.cuh"
+// Attention for many queries by wgmma, two pages at a time. One producer thread drives the copy engine, and each of two
+// warpgroups takes 64 queries. A warpgroup weighs one run of keys while the tensor cores add the last run's values, and
+// the two take turns to start their products, so that one's softmax falls under the other's products.
+#include "cuda/attention/query_tiles.cuh"
+#include "cuda/attention/staging.cuh"
 #include "cuda/hopper.cuh"
-#include "cuda/tune.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -18,10 +18,10 @@ constexpr int kBoxRowBytes = kBoxColumns * 2;
 /// The boxes of all a run's keys, for kBoxColumns of their dimensions.
 constexpr int kColumnBytes = kRunKeys * kBoxRowBytes;
 
+template <typename Call>
 struct Arguments {
-  CUtensorMap cache;
-  AttentionCall call;
-  int turns;
+  CUtensorMap keys_and_values;
+  Call call;
 };
 
 template <int kHeadSize>
@@ -32,62 +32,41 @@ struct Layout {
   static constexpr int kBytes = kBarriersOffset + StageRing::kBarrierBytes;
 };
 
-template <typename T, int kHeadSize>
-__device__ void produce(const Arguments& arguments, const PrefillTile<T, kHeadSize>& tile, uint32_t stages,
-                        StageRing ring, int pages) {
+template <typename Tile>
+__device__ void produce(const CUtensorMap& map, const Tile& tile, uint32_t stages, StageRing ring, int pages) {
+  constexpr int kStageBytes = Layout<Tile::kHeadSize>::kStageBytes;
   for (int first_page = 0; first_page < pages; first_page += kRunPages) {
-    int first_rows[kRunPages];
+    BoxPlace keys[kRunPages];
+    // A run past the last page repeats it, under the mask.
 #pragma unroll
-    for (int page = 0; page < kRunPages; ++page) {
-      // A run past the last page repeats it, under the mask.
-      const int in_pool = tile.page(min(first_page + page, pages - 1));
-      first_rows[page] = (in_pool * arguments.call.shape.kv_heads + tile.kv_head()) * 2 * kPageTokens;
-    }
+    for (int page = 0; page < kRunPages; ++page) keys[page] = tile.key_box(min(first_page + page, pages - 1));
+#pragma unroll
     for (int values = 0; values < 2; ++values, ring.advance()) {
       ring.wait_until_empty();
-      ring.expect(Layout<kHeadSize>::kStageBytes);
-      const uint32_t stage = stages + ring.stage() * Layout<kHeadSize>::kStageBytes;
+      ring.expect(kStageBytes);
 #pragma unroll
       for (int page = 0; page < kRunPages; ++page) {
+        BoxPlace box = values == 0 ? keys[page] : tile.value_box(keys[page]);
 #pragma unroll
-        for (int column = 0; column < kHeadSize / kBoxColumns; ++column) {
-          copy_box(stage + column * kColumnBytes + page * kPageTokens * kBoxRowBytes, arguments.cache,
-                   column * kBoxColumns, first_rows[page] + values * kPageTokens, ring.full_barrier());
+        for (int column = 0; column < Tile::kHeadSize / kBoxColumns; ++column, box.column += kBoxColumns) {
+          copy_box(stages + ring.stage() * kStageBytes + column * kColumnBytes + page * kPageTokens * kBoxRowBytes, map,
+                   box, ring.full_barrier());
         }
       }
     }
   }
 }
 
-/// Lets the two warpgroups through in turn, the first one first. Barrier 0 is the whole block's.
-class Turns {
- public:
-  __device__ Turns(int warpgroup, bool on) : own_(1 + warpgroup), other_(2 - warpgroup), on_(on) {
-    if (warpgroup == 1) pass();
-  }
-
-  __device__ void take() const { if (on_) asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(kConsumerThreads) : "memory"); }
-  __device__ void pass() const { if (on_) asm volatile("bar.arrive %0, %1;" ::"r"(other_), "n"(kConsumerThreads) : "memory"); }
-
-  /// Takes the turn that would otherwise be left over.
-  __device__ void finish() const {
-    if (own_ == 1) take();
-  }
-
- private:
-  int own_;
-  int other_;
-  bool on_;
-};
-
-template <typename T, int kHeadSize>
-__device__ void consume(const PrefillTile<T, kHeadSize>& tile, std::byte* shared, StageRing ring, int pages, int warp, bool take_turns) {
+template <typename Tile>
+__device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int pages, int warp) {
+  using T = typename Tile::T;
+  constexpr int kHeadSize = Tile::kHeadSize;
   using Shared = Layout<kHeadSize>;
-  std::byte* staging = shared + Shared::kQueriesOffset + warp * tile.kBytesOf16;
-  tile.stage_queries(16 * warp, shared_address(staging));
+  const QueryStaging<Tile> staging(tile, shared + Shared::kQueriesOffset, 16 * warp);
+  staging.load();
   uint4 queries[kHeadSize / 16];
 #pragma unroll
-  for (int step = 0; step < kHeadSize / 16; ++step) queries[step] = load_queries<kHeadSize>(shared_address(staging), step);
+  for (int step = 0; step < kHeadSize / 16; ++step) queries[step] = load_queries<kHeadSize>(staging.address(), step);
   const int seen_by_all = tile.visible_keys(16 * warp);
   const int visible[2] = {tile.visible_keys(16 * warp + lane_index() / 4),
                           tile.visible_keys(16 * warp + lane_index() / 4 + 8)};
@@ -127,7 +106,8 @@ __device__ void consume(const PrefillTile<T, kHeadSize>& tile, std::byte* shared
   };
   const auto weigh = [&](int first_key) {
     pin(scores);
-    if (first_key + kRunKeys > seen_by_all) mask_scores<kRunKeys>(scores, {visible[0] - first_key, visible[1] - first_key});
+    if (first_key + kRunKeys > seen_by_all)
+      mask_scores<kRunKeys>(scores, {visible[0] - first_key, visible[1] - first_key});
     running.template weigh<kRunKeys>(scores);
   };
   const auto pack_weights = [&] {
@@ -135,51 +115,49 @@ __device__ void consume(const PrefillTile<T, kHeadSize>& tile, std::byte* shared
     for (int step = 0; step < kRunKeys / 16; ++step) weights[step] = weights_operand<T, kRunKeys>(scores, step);
   };
 
-  if (pages > 0) {
-    const Turns turns(warp / kWarpgroupWarps, take_turns);
-    int key_stage = take_stage();
+  const Turns turns(warp / kWarpgroupWarps);
+  int key_stage = take_stage();
+  start_scores(key_stage);
+  wait_for_products<0>();
+  ring.release(key_stage);
+  weigh(0);
+  pack_weights();
+  int value_stage = take_stage();
+
+  for (int first_key = kRunKeys; first_key < pages * kPageTokens; first_key += kRunKeys) {
+    key_stage = take_stage();
+    turns.take();
     start_scores(key_stage);
-    wait_for_products<0>();
-    ring.release(key_stage);
-    weigh(0);
-    pack_weights();
-    int value_stage = take_stage();
-
-    for (int first_key = kRunKeys; first_key < pages * kPageTokens; first_key += kRunKeys) {
-      key_stage = take_stage();
-      turns.take();
-      start_scores(key_stage);
-      start_values(value_stage);
-      turns.pass();
-      wait_for_products<1>();
-      ring.release(key_stage);
-      weigh(first_key);
-      pin(scores);
-      // Waiting here also keeps the assembler from moving the wait for the values ahead of the softmax.
-      const int next_value_stage = take_stage();
-      wait_for_products<0>();
-      pin(running.output);
-      pin(weights);
-      ring.release(value_stage);
-      value_stage = next_value_stage;
-      running.rescale_output();
-      pack_weights();
-    }
-
     start_values(value_stage);
+    turns.pass();
+    wait_for_products<1>();
+    ring.release(key_stage);
+    weigh(first_key);
+    pin(scores);
+    // Waiting here also keeps the assembler from moving the wait for the values ahead of the softmax.
+    const int next_value_stage = take_stage();
     wait_for_products<0>();
     pin(running.output);
-    turns.finish();
+    pin(weights);
+    ring.release(value_stage);
+    value_stage = next_value_stage;
+    running.rescale_output();
+    pack_weights();
   }
-  tile.store_results(16 * warp, running, staging);
+
+  start_values(value_stage);
+  wait_for_products<0>();
+  pin(running.output);
+  if (warp < kWarpgroupWarps) turns.take();  // The turn that would be left over.
+  staging.store(running);
 }
 
-template <typename T, int kHeadSize>
+template <typename Tile>
 __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
-    prefill_kernel(const __grid_constant__ Arguments arguments) {
+    prefill_kernel(const __grid_constant__ Arguments<typename Tile::Call> arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
-  const PrefillTile<T, kHeadSize> tile(arguments.call);
-  const StageRing ring(shared_address(shared) + Layout<kHeadSize>::kBarriersOffset, kStages);
+  const Tile tile(arguments.call);
+  const StageRing ring(shared_address(shared) + Layout<Tile::kHeadSize>::kBarriersOffset, kStages);
   let_next_kernel_start();
   if (threadIdx.x == 0) ring.initialize(kConsumerWarps);
   __syncthreads();
@@ -190,24 +168,36 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
   const int pages = ceil_div(tile.visible_keys(kTileQueries - 1), kPageTokens);
   if (warp >= kConsumerWarps) {
     give_up_registers<24>();
-    if (threadIdx.x == kConsumerThreads) produce(arguments, tile, shared_address(shared), ring, pages);
+    if (warp == kConsumerWarps && elect_one())
+      produce(arguments.keys_and_values, tile, shared_address(shared), ring, pages);
   } else {
     take_registers<240>();
-    consume(tile, shared, ring, pages, warp, arguments.turns);
+    consume(tile, shared, ring, pages, warp);
   }
+}
+
+template <template <typename, int> class Tile, typename Call>
+void launch(Launcher& launcher, DType type, int head_size, const CUtensorMap& keys_and_values, const Call& call) {
+  with_heads(type, head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
+    launcher.launch(prefill_kernel<Tile<T, HeadSize::value>>,
+                    {dim3(call.query_tiles()), kConsumerThreads + kWarpgroupThreads, Layout<HeadSize::value>::kBytes},
+                    {keys_and_values, call});
+  });
 }
 
 }  // namespace
 
 void attend_prefill_sm90(Launcher& launcher, BoxDescriber& describer, const AttentionCall& call, int cache_pages) {
-  const std::size_t cache_rows = static_cast<std::size_t>(cache_pages) * call.shape.kv_heads * 2 * kPageTokens;
-  const CUtensorMap cache = describer.describe_boxes(call.cache, cache_rows, call.shape.head_size, kPageTokens);
-  with_heads(call.shape, [&]<typename T, typename HeadSize>(T, HeadSize) {
-    launcher.launch(prefill_kernel<T, HeadSize::value>,
-                    {dim3(call.plan.tile_count * call.shape.kv_heads), kConsumerThreads + kWarpgroupThreads,
-                     Layout<HeadSize::value>::kBytes},
-                    {cache, call, tune("TURNS", 1)});
-  });
+  const AttentionShape& shape = call.shape;
+  const CUtensorMap cache = describer.describe_matrices(call.cache, cache_pages * shape.kv_heads * 2, kPageTokens,
+                                                        shape.head_size, kPageTokens);
+  launch<PromptTile>(launcher, shape.compute_type, shape.head_size, cache, call);
+}
+
+void attend_pictures_sm90(Launcher& launcher, BoxDescriber& describer, const PictureAttentionCall& call) {
+  const CUtensorMap rows =
+      describer.describe_matrices(call.qkv.data, call.pictures(), call.tokens, call.qkv.width, kPageTokens);
+  launch<PictureTile>(launcher, call.qkv.type, call.head_size(), rows, call);
 }
 
 }  // namespace tailrace::cuda

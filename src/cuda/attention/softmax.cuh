@@ -37,7 +37,7 @@ __device__ __forceinline__ uint4 weights_operand(const Scores<kKeys>& weights, i
 template <int kHeadSize>
 struct RunningAttention {
   /// log2(e) / sqrt(head size): scores are kept as powers of two.
-  static constexpr float kScoreScale = 1.4426950408889634F * (kHeadSize == 64 ? 0.125F : 0.08838834764831845F);
+  static constexpr float kScoreScale = kLog2E * (kHeadSize == 64 ? 0.125F : 0.08838834764831845F);
   static_assert(kHeadSize == 64 || kHeadSize == 128);
 
   float output[kHeadSize / 8][4] = {};
@@ -78,10 +78,7 @@ struct RunningAttention {
   /// Comes after `weigh`, and before its weights' values are added.
   __device__ __forceinline__ void rescale_output() {
 #pragma unroll
-    for (auto& tile : output) {
-#pragma unroll
-      for (int index = 0; index < 4; ++index) tile[index] *= shrink[index / 2];
-    }
+    for (int index = 0; index < kHeadSize / 2; ++index) output[index / 4][index % 4] *= shrink[index / 2 % 2];
   }
 
   __device__ __forceinline__ float total_weight(int query) const {

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kThreads) write_cache_kernel(const __grid_cons
   if (sequence.length == 0) return;
 
   const int vector = threadIdx.x % Head::kVectors;
-  for (int kv_head = threadIdx.x / Head::kVectors; kv_head < call.shape.kv_heads; kv_head += kThreads / Head::kVectors) {
+  for (int kv_head = threadIdx.x / Head::kVectors; kv_head < call.shape.kv_heads;
+       kv_head += kThreads / Head::kVectors) {
     const uint4 value = heads.load(row, heads.value_head(kv_head), vector);
     const uint4 key = heads.load_turned(row, heads.key_head(kv_head), vector);
     uint4* keys = reinterpret_cast<uint4*>(heads.keys(page, kv_head)) + vector;
@@ -35,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) write_cache_kernel(const __grid_cons
 }  // namespace
 
 void write_prefill_cache(Launcher& launcher, const AttentionCall& call) {
-  with_heads(call.shape, [&]<typename T, typename HeadSize>(T, HeadSize) {
+  with_heads(call.shape.compute_type, call.shape.head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
     launcher.launch(write_cache_kernel<T, HeadSize::value>,
                     {dim3(call.batch.row_count - call.batch.decode_count), kThreads}, call);
   });

@@ -110,7 +110,8 @@ class Blas::Library {
     return reinterpret_cast<Function*>(find_symbol(library_, name));
   }
 
-#define TAILRACE_BIND(member, function) std::add_pointer_t<decltype(function)> member = bind<decltype(function)>(#function)
+#define TAILRACE_BIND(member, function) \
+  std::add_pointer_t<decltype(function)> member = bind<decltype(function)>(#function)
 
   void* library_;
   TAILRACE_BIND(create_, cublasLtCreate);

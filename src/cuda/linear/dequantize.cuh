@@ -32,8 +32,8 @@ class Group {
     }
   }
 
-  /// A word's inputs 8i + 2t and 8i + 2t + 1 as pair i. A nibble set under a fixed exponent reads as a power of two plus
-  /// the nibble, so one exact subtraction centres it.
+  /// A word's inputs 8i + 2t and 8i + 2t + 1 as pair i. A nibble set under a fixed exponent reads as a power of two
+  /// plus the nibble, so one exact subtraction centres it.
   template <bool kScaled>
   __device__ __forceinline__ void unpack(uint32_t word, uint32_t (&pairs)[4]) const {
 #pragma unroll
@@ -106,16 +106,14 @@ class ChunkReader {
   Group<T> groups_[4];
 };
 
-/// A warp starts copying a chunk to shared memory.
-__device__ __forceinline__ void copy_chunk_async(uint32_t destination, const std::byte* chunk, int chunk_bytes) {
-  const int offset = lane_index() * 16;
+/// A warp starts copying a chunk to shared memory. `source` is the lane's first 16 bytes.
+__device__ __forceinline__ void copy_chunk_async(uint32_t destination, const std::byte* source, int chunk_bytes) {
+  destination += lane_index() * 16;
 #pragma unroll
-  for (int step = 0; step < kChunkSteps; ++step) {
-    copy_async(destination + step * kStepBytes + offset, chunk + step * kStepBytes + offset);
-  }
-  if (kChunkNibbleBytes + offset < chunk_bytes) {
-    copy_async(destination + kChunkNibbleBytes + offset, chunk + kChunkNibbleBytes + offset);
-  }
+  for (int step = 0; step < kChunkSteps; ++step)
+    copy_async(destination + step * kStepBytes, source + step * kStepBytes);
+  if (kChunkNibbleBytes + lane_index() * 16 < chunk_bytes)
+    copy_async(destination + kChunkNibbleBytes, source + kChunkNibbleBytes);
 }
 
 /// Calls `function` with a value of the matrix's compute type, and with whether a chunk is one group.

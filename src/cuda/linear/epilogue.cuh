@@ -1,4 +1,5 @@
-// Every product ends here, four adjacent outputs of one row at a time.
+// Every product ends here, as quads: four adjacent outputs of one row. Each option is tested once, outside the unrolled
+// loops over a thread's quads.
 #pragma once
 
 #include "cuda/linear/kernels.h"
@@ -6,122 +7,185 @@
 
 namespace tailrace::cuda {
 
-__device__ __forceinline__ float gate(float gate_value, float up_value) {
-  return __fdividef(gate_value, 1 + __expf(-gate_value)) * up_value;
+struct QuadPlace {
+  int row;
+  /// The first of the four, before gating.
+  int output;
+  bool exists;
+};
+
+/// x * sigmoid(argument).
+__device__ __forceinline__ float times_sigmoid(float x, float argument) {
+  return __fdividef(x, 1 + fast_exp2(argument * -kLog2E));
+}
+
+/// By Abramowitz and Stegun's formula 7.1.26, whose error in erf is under 1.5e-7.
+__device__ __forceinline__ float gelu(float x) {
+  const float t = __fdividef(1, 1 + 0.3275911F * 0.70710678F * fabsf(x));
+  const float series =
+      t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));
+  return fmaxf(x, 0) - 0.5F * fabsf(x) * series * fast_exp2(x * x * (-0.5F * kLog2E));
+}
+
+__device__ __forceinline__ float2 gate(float4 values) {
+  return {times_sigmoid(values.x, values.x) * values.y, times_sigmoid(values.z, values.z) * values.w};
 }
 
 __device__ __forceinline__ bool has_output(const Destination& to, int output) {
   return output < to.rows.width * (to.gated ? 2 : 1);
 }
 
-/// Whether rows are whole quads, which allows vector accesses.
-__device__ __forceinline__ bool has_whole_quads(const Destination& to) { return to.rows.width % (to.gated ? 2 : 4) == 0; }
-
 template <typename Element>
-__device__ __forceinline__ Element* element_at(const Destination& to, int row, int column) {
-  return static_cast<Element*>(to.rows.data) + static_cast<size_t>(row) * to.rows.width + column;
+__device__ __forceinline__ Element* element_at(const Rows& rows, int row, int column) {
+  return static_cast<Element*>(rows.data) + static_cast<size_t>(row) * rows.width + column;
 }
 
-__device__ __forceinline__ float4 load_bias(const Destination& to, int output) {
-  return to.bias == nullptr ? float4{} : *reinterpret_cast<const float4*>(to.bias + output);
+/// Zero past the row's end.
+template <typename Element>
+__device__ __forceinline__ float value_at(const Rows& rows, int row, int column) {
+  return column < rows.width ? static_cast<float>(*element_at<Element>(rows, row, column)) : 0;
 }
 
-/// What the sums are added to. Loading it early hides its latency.
-__device__ __forceinline__ float4 load_addend(const Destination& to, int row, int output) {
-  const float4 bias = load_bias(to, output);
-  if (!to.accumulate) return bias;
-  const float* old = element_at<float>(to, row, output);
-  if (has_whole_quads(to)) return bias + *reinterpret_cast<const float4*>(old);
-  const int count = to.rows.width - output;
-  return bias + float4{old[0], count > 1 ? old[1] : 0, count > 2 ? old[2] : 0, count > 3 ? old[3] : 0};
+template <typename T, bool kWholeQuads>
+__device__ __forceinline__ float4 load_addends(const Destination& to, const QuadPlace& at) {
+  if constexpr (kWholeQuads) {
+    if (!to.gated) return unpack_quad<T>(*reinterpret_cast<const uint2*>(element_at<T>(to.addend, at.row, at.output)));
+    const auto pair = [&](const Rows& rows) {
+      return unpack_pair<T>(*reinterpret_cast<const uint32_t*>(element_at<T>(rows, at.row, at.output / 2)));
+    };
+    const float2 gates = pair(to.addend);
+    const float2 ups = pair(to.up_addend);
+    return {gates.x, ups.x, gates.y, ups.y};
+  } else {
+    const auto value = [&](int output) {
+      return value_at<T>(to.gated && output % 2 == 1 ? to.up_addend : to.addend, at.row,
+                         to.gated ? output / 2 : output);
+    };
+    return {value(at.output), value(at.output + 1), value(at.output + 2), value(at.output + 3)};
+  }
 }
 
-/// `values` include the addend.
-template <typename T>
-__device__ __forceinline__ void store_quad(const Destination& to, int row, int output, float4 values) {
-  const int column = to.gated ? output / 2 : output;
-  if (to.gated) values = {gate(values.x, values.y), gate(values.z, values.w), 0, 0};
-  const bool wide = to.rows.type == DType::f32;
-  if (has_whole_quads(to) && !(to.gated && wide)) {
-    if (wide) {
-      *reinterpret_cast<float4*>(element_at<float>(to, row, column)) = values;
-    } else if (to.gated) {
-      *reinterpret_cast<uint32_t*>(element_at<T>(to, row, column)) = pack_pair<T>(values.x, values.y);
-    } else {
-      *reinterpret_cast<uint2*>(element_at<T>(to, row, column)) = pack_quad<T>(values);
+/// Applies all that comes before gating and storing. Only a dense matrix has an activation or a scale.
+template <typename T, bool kDense, bool kWholeQuads, int kCount, typename PlaceOf>
+__device__ __forceinline__ void complete_quads(const Destination& to, float4 (&quads)[kCount], PlaceOf place_of) {
+  const auto update = [&](auto function) {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) quads[index] = function(quads[index], place_of(index));
+  };
+  const auto of_output = [&](const float* values, const QuadPlace& at) {
+    if (!has_output(to, at.output)) return float4{};
+    if (kWholeQuads) return __ldg(reinterpret_cast<const float4*>(values + at.output));
+    const auto value = [&](int output) { return has_output(to, output) ? values[output] : 0; };
+    return float4{value(at.output), value(at.output + 1), value(at.output + 2), value(at.output + 3)};
+  };
+  if (to.bias != nullptr) update([&](float4 quad, const QuadPlace& at) { return quad + of_output(to.bias, at); });
+  if (to.addend.data != nullptr) {
+    update([&](float4 quad, const QuadPlace& at) {
+      return at.exists ? quad + load_addends<T, kWholeQuads>(to, at) : quad;
+    });
+  }
+  if constexpr (kDense) {
+    const auto activate = [&](auto f) {
+      update([&](float4 quad, const QuadPlace&) { return float4{f(quad.x), f(quad.y), f(quad.z), f(quad.w)}; });
+    };
+    if (to.activation == Activation::gelu) {
+      activate([](float x) { return gelu(x); });
+    } else if (to.activation != Activation::none) {
+      // tanh(y) is 2 sigmoid(2y) - 1.
+      const float linear = to.activation == Activation::quick_gelu ? 1.702F : 1.5957691216F;
+      const float cubic = to.activation == Activation::quick_gelu ? 0 : 1.5957691216F * 0.044715F;
+      activate([&](float x) { return times_sigmoid(x, x * (linear + cubic * x * x)); });
     }
-    return;
-  }
-  const float each[4] = {values.x, values.y, values.z, values.w};
-  const int count = min(to.gated ? 2 : 4, to.rows.width - column);
-#pragma unroll
-  for (int index = 0; index < 4; ++index) {
-    if (index < count && wide) *element_at<float>(to, row, column + index) = each[index];
-    if (index < count && !wide) *element_at<T>(to, row, column + index) = static_cast<T>(each[index]);
+    if (to.scale != nullptr) update([&](float4 quad, const QuadPlace& at) { return quad * of_output(to.scale, at); });
   }
 }
 
-/// A warp's sums for one panel: [half of the lane's quad][tile of 8 rows], each as `multiply_add` lays it out.
-template <int kRows>
-using PanelSums = float[2][kRows / 8][4];
-
-/// The lane's four outputs for its row number `index`, which is row `lane_row(index)` of the tile.
-template <int kRows>
-__device__ __forceinline__ float4 lane_quad(const PanelSums<kRows>& sums, int index) {
-  const int tile = index / 2;
-  const int odd = index % 2;
-  return {sums[0][tile][odd], sums[0][tile][2 + odd], sums[1][tile][odd], sums[1][tile][2 + odd]};
-}
-
-__device__ __forceinline__ int lane_row(int index) { return index / 2 * 8 + lane_index() % 4 * 2 + index % 2; }
-
-/// Stores the first `rows` rows of a panel of a 4-bit matrix, whose outputs are always whole quads.
-/// The kind of destination is told once, outside the unrolled loops.
-template <typename T, int kRows>
-__device__ __forceinline__ void store_panel(const Destination& to, int first_row, int rows, int panel,
-                                            const PanelSums<kRows>& sums) {
-  const int output = panel * kPanelOutputs + lane_index() / 4 * 4;
-  if (!has_output(to, output)) return;
-  const float4 bias = load_bias(to, output);
-  const auto for_each_row = [&](auto store) {
+/// For a destination of whole quads. `place_of(index)` tells where each quad goes.
+template <typename T, bool kDense, int kCount, typename PlaceOf>
+__device__ __forceinline__ void store_quads(const Destination& to, float4 (&quads)[kCount], PlaceOf place_of) {
+  complete_quads<T, kDense, true>(to, quads, place_of);
+  const auto wide_at = [&](const QuadPlace& at) {
+    return reinterpret_cast<float4*>(element_at<float>(to.rows, at.row, at.output));
+  };
+  const auto for_each = [&](auto action) {
 #pragma unroll
-    for (int index = 0; index < kRows / 4; ++index) {
-      if (lane_row(index) < rows) store(first_row + lane_row(index), lane_quad<kRows>(sums, index) + bias);
+    for (int index = 0; index < kCount; ++index) {
+      if (const QuadPlace at = place_of(index); at.exists) action(quads[index], at);
     }
   };
-
   if (to.accumulate) {
-    // Loads go in batches, since the compiler may not move one past a store.
-    constexpr int kBatch = kRows >= 32 ? 8 : 4;
+    // A pass of its own, since the compiler may not move a load past a store.
 #pragma unroll
-    for (int first = 0; first < kRows / 4; first += kBatch) {
-      const auto quad_at = [&](int index) {
-        return reinterpret_cast<float4*>(element_at<float>(to, first_row + lane_row(first + index), output));
-      };
-      float4 old[kBatch];
-#pragma unroll
-      for (int index = 0; index < kBatch; ++index) old[index] = lane_row(first + index) < rows ? *quad_at(index) : bias;
-#pragma unroll
-      for (int index = 0; index < kBatch; ++index) {
-        if (lane_row(first + index) < rows) *quad_at(index) = lane_quad<kRows>(sums, first + index) + bias + old[index];
-      }
+    for (int index = 0; index < kCount; ++index) {
+      const QuadPlace at = place_of(index);
+      quads[index] = quads[index] + (at.exists ? *wide_at(at) : float4{});
     }
-  } else if (to.gated) {
-    for_each_row([&](int row, float4 values) {
-      const float2 gated{gate(values.x, values.y), gate(values.z, values.w)};
+  }
+  if (to.gated) {
+    for_each([&](float4 quad, const QuadPlace& at) {
+      const float2 gated = gate(quad);
       if (to.rows.type == DType::f32) {
-        *reinterpret_cast<float2*>(element_at<float>(to, row, output / 2)) = gated;
+        *reinterpret_cast<float2*>(element_at<float>(to.rows, at.row, at.output / 2)) = gated;
       } else {
-        *reinterpret_cast<uint32_t*>(element_at<T>(to, row, output / 2)) = pack_pair<T>(gated.x, gated.y);
+        *reinterpret_cast<uint32_t*>(element_at<T>(to.rows, at.row, at.output / 2)) = pack_pair<T>(gated.x, gated.y);
       }
     });
   } else if (to.rows.type == DType::f32) {
-    for_each_row([&](int row, float4 values) { *reinterpret_cast<float4*>(element_at<float>(to, row, output)) = values; });
+    for_each([&](float4 quad, const QuadPlace& at) { *wide_at(at) = quad; });
   } else {
-    for_each_row([&](int row, float4 values) {
-      *reinterpret_cast<uint2*>(element_at<T>(to, row, output)) = pack_quad<T>(values);
+    for_each([&](float4 quad, const QuadPlace& at) {
+      *reinterpret_cast<uint2*>(element_at<T>(to.rows, at.row, at.output)) = pack_quad<T>(quad);
     });
   }
 }
+
+/// One quad of any destination. Constructing it early hides the latency of loading what it adds to.
+template <typename T>
+class QuadStore {
+ public:
+  __device__ QuadStore(const Destination& to, int row, int output)
+      : to_(to), at_{row, output, row < to.rows.count && has_output(to, output)} {
+    if (!at_.exists || !to.accumulate) return;
+    if (to.has_whole_quads()) {
+      old_ = *reinterpret_cast<const float4*>(element_at<float>(to.rows, row, output));
+    } else {
+      const auto value = [&](int offset) { return value_at<float>(to.rows, row, output + offset); };
+      old_ = {value(0), value(1), value(2), value(3)};
+    }
+  }
+
+  __device__ bool exists() const { return at_.exists; }
+
+  __device__ __forceinline__ void store(float4 sums) const {
+    float4 quads[1] = {sums};
+    complete_quads<T, true, false>(to_, quads, [&](int) { return at_; });
+    float4 values = quads[0] + old_;
+    if (to_.gated) values = {gate(values).x, gate(values).y, 0, 0};
+    const int column = to_.gated ? at_.output / 2 : at_.output;
+    float* wide = element_at<float>(to_.rows, at_.row, column);
+    T* narrow = element_at<T>(to_.rows, at_.row, column);
+    const bool is_wide = to_.rows.type == DType::f32;
+    if (!to_.has_whole_quads() || (to_.gated && is_wide)) {
+      const float each[4] = {values.x, values.y, values.z, values.w};
+      const int count = min(to_.gated ? 2 : 4, to_.rows.width - column);
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        if (index < count && is_wide) wide[index] = each[index];
+        if (index < count && !is_wide) narrow[index] = static_cast<T>(each[index]);
+      }
+    } else if (is_wide) {
+      *reinterpret_cast<float4*>(wide) = values;
+    } else if (to_.gated) {
+      *reinterpret_cast<uint32_t*>(narrow) = pack_pair<T>(values.x, values.y);
+    } else {
+      *reinterpret_cast<uint2*>(narrow) = pack_quad<T>(values);
+    }
+  }
+
+ private:
+  const Destination& to_;
+  QuadPlace at_;
+  float4 old_{};
+};
 
 }  // namespace tailrace::cuda

@@ -5,8 +5,7 @@
 // ahead of it has finished.
 #include <algorithm>
 
-#include "cuda/linear/dequantize.cuh"
-#include "cuda/linear/epilogue.cuh"
+#include "cuda/linear/few_rows_weights.cuh"
 #include "cuda/tune.h"
 
 namespace tailrace::cuda {
@@ -14,7 +13,6 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpLanes;
-constexpr int kPanelQuads = kPanelOutputs / 4;
 /// The quads of f32 input that a thread holds while it normalises.
 constexpr int kHeldQuads = 16;
 /// Sets rows of input 4 banks apart.
@@ -31,82 +29,6 @@ struct Arguments {
   int slot_bytes;
   /// From one row of input to the next in shared memory.
   int input_pitch;
-  int trigger_late;
-};
-
-template <typename T, bool kOneGroup>
-struct QuantizedWeights {
-  static constexpr int kInputs = kChunkInputs;
-
-  static __host__ __device__ int bytes(const PackedMatrix& matrix) {
-    return kOneGroup ? kChunkNibbleBytes + kGroupBytes : matrix.chunk_bytes();
-  }
-
-  static __device__ void fetch(uint32_t slot, const PackedMatrix& matrix, int panel, int piece) {
-    const size_t chunk = static_cast<size_t>(panel) * matrix.chunks() + piece;
-    copy_chunk_async(slot, matrix.weights + chunk * bytes(matrix), bytes(matrix));
-  }
-
-  /// Scales apply to a group's sums in f32, which is exact and cheaper than scaling each weight.
-  static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix& matrix, uint32_t input) {
-    ChunkReader<T, kOneGroup> reader(slot, matrix.group_shift());
-    float group_sums[2][4] = {};
-#pragma unroll
-    for (int step = 0; step < kChunkSteps; ++step) {
-      StepOperands weights;
-      reader.template read<false>(step, weights);
-      const uint4 values = load_matrices(input + step * kStepInputs * 2);
-#pragma unroll
-      for (int part = 0; part < 2; ++part) {
-        multiply_add<T>(group_sums[part], weights[part][0], values.x, values.y);
-        multiply_add<T>(group_sums[part], weights[part][1], values.z, values.w);
-        if (kOneGroup && step < kChunkSteps - 1) continue;
-#pragma unroll
-        for (int index = 0; index < 4; ++index) {
-          sums[part][0][index] += group_sums[part][index] * reader.scale(2 * part + index / 2);
-          group_sums[part][index] = 0;
-        }
-      }
-    }
-  }
-};
-
-template <typename T>
-struct DenseWeights {
-  static constexpr int kInputs = 64;
-  static constexpr int kRowBytes = kInputs * 2;
-
-  static __host__ __device__ int bytes(const PackedMatrix&) { return kPanelOutputs * kRowBytes; }
-
-  /// Output 4g + j goes to row 8j + g, so that lanes end with the same quads as from a 4-bit matrix.
-  static __device__ void fetch(uint32_t slot, const PackedMatrix& matrix, int panel, int piece) {
-    const int within_quad = lane_index() / 8;
-    const int vector = lane_index() % 8;
-    const int input = piece * kInputs + vector * kVectorValues;
-    const bool present = input < matrix.inputs;
-    const T* source = reinterpret_cast<const T*>(matrix.weights) +
-                      static_cast<size_t>(panel * kPanelOutputs + within_quad) * matrix.inputs + (present ? input : 0);
-#pragma unroll
-    for (int quad = 0; quad < kPanelQuads; ++quad) {
-      copy_async_or_zero(slot + swizzled_offset<kRowBytes>(8 * within_quad + quad, vector),
-                         source + 4 * quad * matrix.inputs, present);
-    }
-  }
-
-  static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix&, uint32_t input) {
-#pragma unroll
-    for (int step = 0; step < kInputs / kStepInputs; ++step) {
-      const uint4 values = load_matrices(input + step * kStepInputs * 2);
-#pragma unroll
-      for (int part = 0; part < 2; ++part) {
-        const int row = 16 * part + lane_index() % 16;
-        const int vector = 4 * step + lane_index() / 16;
-        multiply_add<T>(sums[part][0], load_matrices(slot + swizzled_offset<kRowBytes>(row, vector)), values.x, values.y);
-        multiply_add<T>(sums[part][0], load_matrices(slot + swizzled_offset<kRowBytes>(row, vector + 2)), values.z,
-                        values.w);
-      }
-    }
-  }
 };
 
 /// Waits for the input, and leaves it normalised in `resident`, zero up to its pitch. `scratch` holds kRows x kWarps.
@@ -159,32 +81,60 @@ __device__ void normalize_input(const Arguments& arguments, std::byte* resident,
   __syncthreads();
 }
 
-/// A warp starts copying kInputs of every row, from `first_input` on, to shared memory.
-template <typename T, int kInputs>
-__device__ void fetch_input(uint32_t destination, const Arguments& arguments, int first_input) {
-  constexpr int kVectors = kInputs / kVectorValues;
-  const int vector = lane_index() % kVectors;
-  const int input = first_input + vector * kVectorValues;
-  const bool present = input < arguments.matrix.inputs;
-  const T* source = static_cast<const T*>(arguments.input) + (present ? input : 0);
-#pragma unroll 1
-  for (int row = lane_index() / kVectors; row < arguments.rows; row += kWarpLanes / kVectors) {
-    copy_async_or_zero(destination + row * arguments.input_pitch + vector * 16, source + row * arguments.matrix.inputs,
-                       present);
+/// Walks a warp's share of the matrix, and starts the copies of each piece.
+template <typename T, typename Weights>
+class Fetcher {
+ public:
+  __device__ Fetcher(const Arguments& arguments, int warp, int pieces)
+      : arguments_(arguments),
+        warp_(warp),
+        pieces_(pieces),
+        panel_(warp < pieces ? blockIdx.x : arguments.matrix.panels()) {
+    start_panel();
   }
-}
 
-/// A warp's place in its share of the matrix.
-struct Cursor {
-  int panel;
-  int piece;
+  __device__ bool done() const { return panel_ >= arguments_.matrix.panels(); }
 
-  __device__ void advance(int pieces) {
-    piece += kWarps;
-    if (piece < pieces) return;
-    piece %= kWarps;
-    panel += gridDim.x;
+  __device__ __forceinline__ void fetch_weights(uint32_t slot) const {
+    Weights::fetch(slot, arguments_.matrix, weights_, piece_);
   }
+
+  /// This piece of every row of input.
+  __device__ __forceinline__ void fetch_input(uint32_t destination) const {
+    constexpr int kVectors = Weights::kInputs / kVectorValues;
+    constexpr int kPitch = Weights::kInputs * 2 + kRowPadding;
+    const int inputs = arguments_.matrix.inputs;
+    const int own_row = lane_index() / kVectors;
+    const int input = piece_ * Weights::kInputs + lane_index() % kVectors * kVectorValues;
+    const T* source = static_cast<const T*>(arguments_.input) + (own_row * inputs + min(input, inputs - kVectorValues));
+    destination += own_row * kPitch + lane_index() % kVectors * 16;
+#pragma unroll
+    for (int first = 0; first < kFewRows; first += kWarpLanes / kVectors) {
+      if (first + own_row < arguments_.rows)
+        copy_async_or_zero(destination + first * kPitch, source + first * inputs, input < inputs);
+    }
+  }
+
+  __device__ __forceinline__ void advance() {
+    piece_ += kWarps;
+    weights_ += kWarps * Weights::stride(arguments_.matrix);
+    if (piece_ < pieces_) return;
+    panel_ += gridDim.x;
+    start_panel();
+  }
+
+ private:
+  __device__ void start_panel() {
+    piece_ = warp_;
+    weights_ = Weights::locate(arguments_.matrix, panel_) + piece_ * Weights::stride(arguments_.matrix);
+  }
+
+  const Arguments& arguments_;
+  int warp_;
+  int pieces_;
+  int panel_;
+  int piece_;
+  const std::byte* weights_;
 };
 
 __host__ __device__ int warp_sums_bytes(int rows) { return 2 * kWarps * rows * kPanelQuads * sizeof(float4); }
@@ -206,11 +156,12 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows_kernel(const __grid_cons
   float4* warp_sums = reinterpret_cast<float4*>(shared + kWarps * ring_bytes);
   std::byte* resident = shared + kWarps * ring_bytes + warp_sums_bytes(rows);
 
-  const Cursor start{warp < pieces ? static_cast<int>(blockIdx.x) : panels, warp};
-  Cursor ahead = start;
-  if (!arguments.trigger_late) let_next_kernel_start();
-  for (int stage = 0; stage < arguments.stages && ahead.panel < panels; ++stage, ahead.advance(pieces)) {
-    Weights::fetch(ring + stage * arguments.slot_bytes, matrix, ahead.panel, ahead.piece);
+  const Fetcher<T, Weights> start(arguments, warp, pieces);
+  Fetcher<T, Weights> ahead = start;
+  let_next_kernel_start();
+#pragma unroll 1
+  for (int stage = 0; stage < arguments.stages && !ahead.done(); ++stage, ahead.advance()) {
+    ahead.fetch_weights(ring + stage * arguments.slot_bytes);
     if (kNormed) commit_copies();
   }
   if constexpr (kNormed) {
@@ -220,41 +171,37 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows_kernel(const __grid_cons
       normalize_input<T, 2>(arguments, resident, reinterpret_cast<float*>(warp_sums));
     }
     // A ring that was not filled has fewer groups than the loop below counts on.
-    if (ahead.panel >= panels) wait_for_copies<0>();
+    if (ahead.done()) wait_for_copies<0>();
   } else {
     wait_for_inputs();
-    Cursor behind = start;
-    for (int stage = 0; stage < arguments.stages; ++stage, behind.advance(pieces)) {
-      if (behind.panel < panels) {
-        fetch_input<T, Weights::kInputs>(ring + stage * arguments.slot_bytes + weight_bytes, arguments,
-                                         behind.piece * Weights::kInputs);
-      }
+    Fetcher<T, Weights> behind = start;
+#pragma unroll 1
+    for (int stage = 0; stage < arguments.stages; ++stage, behind.advance()) {
+      if (!behind.done()) behind.fetch_input(ring + stage * arguments.slot_bytes + weight_bytes);
       commit_copies();
     }
   }
-  if (arguments.trigger_late) let_next_kernel_start();
 
   // Columns of the product past the last row repeat that row.
-  const int lane_input = min(lane % 8, rows - 1) * arguments.input_pitch + lane / 8 * 16;
-  const int own_row = threadIdx.x / kPanelQuads;
+  const int lane_input = min(lane % 8, rows - 1) * arguments.input_pitch + Weights::input_vector(lane / 8) * 16;
   uint32_t slot = ring;
   int turn = 0;
   for (int panel = blockIdx.x; panel < panels; panel += gridDim.x, turn ^= 1) {
-    const int own_output = panel * kPanelOutputs + threadIdx.x % kPanelQuads * 4;
-    const bool stores = own_row < rows && has_output(arguments.destination, own_output);
-    const float4 addend = stores ? load_addend(arguments.destination, own_row, own_output) : float4{};
+    const QuadStore<T> result(arguments.destination, threadIdx.x / kPanelQuads,
+                              panel * kPanelOutputs + threadIdx.x % kPanelQuads * 4);
 
     PanelSums<8> sums = {};
+#pragma unroll 1
     for (int piece = warp; piece < pieces; piece += kWarps) {
       wait_for_copies(arguments.stages - 1);
       __syncwarp();
       const uint32_t input = kNormed ? shared_address(resident) + piece * Weights::kInputs * 2 : slot + weight_bytes;
       Weights::multiply(sums, slot, matrix, input + lane_input);
       __syncwarp();
-      if (ahead.panel < panels) {
-        Weights::fetch(slot, matrix, ahead.panel, ahead.piece);
-        if (!kNormed) fetch_input<T, Weights::kInputs>(slot + weight_bytes, arguments, ahead.piece * Weights::kInputs);
-        ahead.advance(pieces);
+      if (!ahead.done()) {
+        ahead.fetch_weights(slot);
+        if (!kNormed) ahead.fetch_input(slot + weight_bytes);
+        ahead.advance();
       }
       commit_copies();
       slot += arguments.slot_bytes;
@@ -268,11 +215,11 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows_kernel(const __grid_cons
       if (row < rows) of_warps[(warp * rows + row) * kPanelQuads + lane / 4] = lane_quad<8>(sums, index);
     }
     __syncthreads();
-    if (stores) {
+    if (result.exists()) {
       float4 total = of_warps[threadIdx.x];
 #pragma unroll
       for (int other = 1; other < kWarps; ++other) total = total + of_warps[other * rows * kPanelQuads + threadIdx.x];
-      store_quad<T>(arguments.destination, own_row, own_output, total + addend);
+      result.store(total);
     }
   }
 }
@@ -290,31 +237,38 @@ void launch(Launcher& launcher, Arguments arguments) {
 
   // Half of a multiprocessor is left for the next kernel to start in.
   const int budget = limits.hopper ? limits.shared_bytes_each(2) : limits.block_shared_bytes;
-  arguments.stages = std::min((budget - fixed_bytes) / stage_bytes, tune("FEW_STAGES", kMaxCopyStages));
-  arguments.trigger_late = tune("LATE", 0);
+  arguments.stages =
+      std::min((budget - fixed_bytes) / stage_bytes, tune(normed ? "NORM_STAGES" : "FEW_STAGES", kMaxCopyStages));
   const int panels = arguments.matrix.panels();
-  const int blocks = ceil_div(panels, ceil_div(panels, limits.multiprocessors * tune("FEW_BLOCKS", 1)));
+  const int slots = limits.multiprocessors * tune(panels > 400 ? "BIG_BLOCKS" : "FEW_BLOCKS", 2);
+  int blocks = ceil_div(panels, ceil_div(panels, slots));
+  if (tune("FULL", 0)) blocks = std::min(panels, slots);
+  if (tune("FULL", 0) == 2) blocks = round_up(blocks, limits.multiprocessors);
   launcher.launch(normed ? few_rows_kernel<T, Weights, true> : few_rows_kernel<T, Weights, false>,
                   {dim3(blocks), kThreads, fixed_bytes + arguments.stages * stage_bytes}, arguments);
 }
 
 }  // namespace
 
-bool few_rows_can_normalize(int rows, int inputs) {
-  if (rows > tune("FUSE_ROWS", 4)) return false;
-  return inputs <= kThreads * kHeldQuads * (rows <= 2 ? 2 : 1);
+bool few_rows_can_normalize(const Rows& input, const Norm& norm) {
+  if (input.count > tune("FUSE_ROWS", 4) || norm.bias != nullptr) return false;
+  return input.width <= kThreads * kHeldQuads * (input.count <= 2 ? 2 : 1);
 }
 
 void multiply_few_rows(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix,
                        const Destination& destination) {
   Arguments arguments{.matrix = matrix, .destination = destination, .input = input.data, .rows = input.count};
   if (norm != nullptr) {
-    arguments.norm_weight = values_of(*norm->weight);
+    arguments.norm_weight = values_of(norm->weight.get());
     arguments.norm_epsilon = norm->epsilon;
   }
   if (matrix.quantized()) {
     with_quantization(matrix, [&]<typename T, typename OneGroup>(T, OneGroup) {
-      launch<T, QuantizedWeights<T, OneGroup::value>>(launcher, arguments);
+      if (OneGroup::value && tune("FOLD", 1)) {
+        launch<T, WholeGroupWeights<T>>(launcher, arguments);
+      } else {
+        launch<T, QuantizedWeights<T, OneGroup::value>>(launcher, arguments);
+      }
     });
   } else {
     with_type(matrix.compute_type, [&]<typename T>(T) { launch<T, DenseWeights<T>>(launcher, arguments); });

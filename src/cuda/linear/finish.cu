@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
   if (!has_output(to, 4 * quad)) return;
   const size_t row_quads = arguments.sums.width / 4;
   for (int row = blockIdx.y; row < to.rows.count; row += gridDim.y) {
-    const float4 addend = load_addend(to, row, 4 * quad);
+    const QuadStore<T> result(to, row, 4 * quad);
     const size_t first = row * row_quads + quad;
     float4 total{};
     if (arguments.sums.type == DType::f32) {
@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
 #pragma unroll
         for (int index = 0; index < kBatch; ++index) {
           const size_t at = first + (split + index) * row_quads * to.rows.count;
-          parts[index] = split + index < arguments.splits ? static_cast<const float4*>(arguments.sums.data)[at] : float4{};
+          parts[index] =
+              split + index < arguments.splits ? static_cast<const float4*>(arguments.sums.data)[at] : float4{};
         }
 #pragma unroll
         for (const float4 part : parts) total = total + part;
@@ -41,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
     } else {
       total = unpack_quad<T>(static_cast<const uint2*>(arguments.sums.data)[first]);
     }
-    store_quad<T>(to, row, 4 * quad, total + addend);
+    result.store(total);
   }
 }
 
@@ -50,8 +51,9 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
 void finish_sums(Launcher& launcher, const Rows& sums, int splits, DType compute_type, const Destination& destination) {
   constexpr int kMaxGridRows = 65535;
   const dim3 blocks(ceil_div(sums.width / 4, kThreads), std::min(destination.rows.count, kMaxGridRows));
-  with_type(compute_type,
-            [&]<typename T>(T) { launcher.launch(finish_kernel<T>, {blocks, kThreads}, {sums, splits, destination}); });
+  with_type(compute_type, [&]<typename T>(T) {
+    launcher.launch(finish_kernel<T>, {blocks, kThreads}, {sums, splits, destination});
+  });
 }
 
 }  // namespace tailrace::cuda

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "cuda/linear/tiling.h"
 #include "cuda/rows/rows.h"
 #include "cuda/tune.h"
@@ -30,8 +31,8 @@ Linear::Scratch Linear::carve_scratch(Carver& carver, const CardLimits& card, co
     const bool unpacked = is_unpacked(card, matrix, use.rows);
     normed_bytes = std::max(normed_bytes, rows * matrix.inputs * 2);
     if (matrix.quantized()) sums_bytes = std::max(sums_bytes, kSplitSumsBytes);
-    if (unpacked) unpacked_bytes = std::max(unpacked_bytes, matrix.dense_bytes());
-    if (unpacked || !matrix.quantized()) {
+    if (unpacked || tune("ALWAYS", 0)) unpacked_bytes = std::max(unpacked_bytes, matrix.dense_bytes());
+    if (unpacked || tune("ALWAYS", 0) || !matrix.quantized()) {
       sums_bytes = std::max(sums_bytes, std::min(kMaxSumsBytes, rows * matrix.padded_outputs() * sizeof(float)));
     }
   }
@@ -43,15 +44,26 @@ Linear::Scratch Linear::carve_scratch(Carver& carver, const CardLimits& card, co
 }
 
 void Linear::run(Rows input, const PackedMatrix& matrix, const Rows& output, const LinearOptions& options) {
+  if (input.width != matrix.inputs) {
+    throw CheckpointError(concat("A matrix of this model has ", input.width,
+                                 " inputs, and the CUDA kernels need a multiple of 8. Use device='cpu'."));
+  }
   const Norm* norm = options.norm;
-  if (norm != nullptr && !few_rows_can_normalize(input.count, input.width)) {
-    const Rows normed{scratch_.normed, matrix.compute_type, input.count, input.width};
+  if (norm != nullptr && !few_rows_can_normalize(input, *norm)) {
+    const Rows normed = spare_input(matrix, input.count);
     normalize(launcher_, input, *norm, normed);
     input = normed;
     norm = nullptr;
   }
 
-  const Destination destination{output, matrix.bias, matrix.gated, options.accumulate};
+  const Destination destination{output,
+                                matrix.bias,
+                                matrix.gated,
+                                options.accumulate,
+                                options.activation,
+                                values_of(options.output_scale),
+                                options.addend,
+                                options.up_addend};
   if (input.count <= tune("FEW", kFewRows)) {
     multiply_few_rows(launcher_, input, norm, matrix, destination);
   } else if (!matrix.quantized()) {
@@ -82,8 +94,14 @@ void Linear::multiply_dense(const Rows& input, const PackedMatrix& matrix, const
     blas_.multiply(rows, weights, output, accumulate, scratch_.blas, launcher_.stream());
     launcher_.separate();
   };
-  if (!matrix.gated && matrix.bias == nullptr && matrix.outputs % 8 == 0) {
+  if (destination.takes_bare_sums() && matrix.outputs % 8 == 0 && tune("DENSE", 1) < 2) {
     multiply(input, destination.rows, destination.accumulate);
+    return;
+  }
+  const CardLimits& limits = launcher_.limits();
+  if (limits.hopper && !matrix.quantized() && destination.has_whole_quads() &&
+      dense_fills_card(limits, matrix, input.count) && tune("DENSE", 1)) {
+    multiply_dense_sm90(launcher_, describer_, input, matrix, destination);
     return;
   }
   Rows sums{scratch_.sums, destination.rows.type, 0, matrix.padded_outputs()};
@@ -92,9 +110,7 @@ void Linear::multiply_dense(const Rows& input, const PackedMatrix& matrix, const
   for (int first = 0; first < input.count; first += run_rows) {
     sums.count = std::min(run_rows, input.count - first);
     multiply(input.slice(first, sums.count), sums, false);
-    Destination part = destination;
-    part.rows = destination.rows.slice(first, sums.count);
-    finish_sums(launcher_, sums, 1, matrix.compute_type, part);
+    finish_sums(launcher_, sums, 1, matrix.compute_type, destination.slice(first, sums.count));
   }
 }
 

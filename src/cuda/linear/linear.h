@@ -21,9 +21,15 @@ class Linear {
 
   static Scratch carve_scratch(Carver& carver, const CardLimits& card, const StepLimits& limits);
 
-  Linear(Launcher& launcher, int card, const std::string& cublas_path) : launcher_(launcher), blas_(card, cublas_path) {}
+  Linear(Launcher& launcher, int card, const std::string& cublas_path)
+      : launcher_(launcher), blas_(card, cublas_path) {}
 
   void use_scratch(const Scratch& scratch) { scratch_ = scratch; }
+  /// Scratch rows that may be the input of the next `run`, if that has no norm.
+  Rows spare_input(const PackedMatrix& matrix, int rows) const {
+    return {scratch_.normed, matrix.compute_type, rows, matrix.inputs};
+  }
+
   void run(Rows input, const PackedMatrix& matrix, const Rows& output, const LinearOptions& options);
 
  private:

@@ -1,4 +1,4 @@
-// What the two tiled 4-bit kernels share: the list of tiles.
+// What the tiled kernels share: the list of tiles.
 #pragma once
 
 #include "cuda/linear/kernels.h"

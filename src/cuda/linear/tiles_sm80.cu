@@ -1,8 +1,9 @@
-// 4-bit products by mma.sync. A block takes one tile; each warp unpacks one panel and multiplies it by all the tile's rows.
+// 4-bit products by mma.sync. A block takes one tile; each warp unpacks one panel and multiplies it by all the tile's
+// rows.
 #include <algorithm>
 
 #include "cuda/linear/dequantize.cuh"
-#include "cuda/linear/epilogue.cuh"
+#include "cuda/linear/panel_sums.cuh"
 #include "cuda/linear/tiles.cuh"
 #include "cuda/tune.h"
 
@@ -24,7 +25,7 @@ struct Arguments {
 
 /// A stage holds a chunk of every row, then a chunk of each warp's panel.
 template <typename T, int kRows, bool kOneGroup>
-__global__ void __launch_bounds__(kMaxThreads, kRows <= 64 ? 2 : 1)
+__global__ void __launch_bounds__(kMaxThreads, kRows <= 32 ? 2 : 1)
     tiles_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
   const PackedMatrix& matrix = arguments.matrix;
@@ -36,19 +37,28 @@ __global__ void __launch_bounds__(kMaxThreads, kRows <= 64 ? 2 : 1)
   const int own_weights = kRows * kInputRowBytes + warp_index() * chunk_bytes;
   // A warp past the last panel repeats it, and stores nothing.
   const std::byte* panel_chunks = matrix.chunk(min(panel, matrix.panels() - 1), 0);
-  const T* tile_input = static_cast<const T*>(arguments.input.data) + static_cast<size_t>(tile.first_row) * matrix.inputs;
+  const T* tile_input =
+      static_cast<const T*>(arguments.input.data) + static_cast<size_t>(tile.first_row) * matrix.inputs;
 
   const auto stage_at = [&](int stage) { return shared_address(shared) + stage * arguments.stage_bytes; };
   const auto fetch_weights = [&](int stage, int chunk) {
-    copy_chunk_async(stage_at(stage) + own_weights, panel_chunks + chunk * chunk_bytes, chunk_bytes);
+    copy_chunk_async(stage_at(stage) + own_weights, panel_chunks + chunk * chunk_bytes + lane * 16, chunk_bytes);
   };
   const auto fetch_input = [&](int stage, int chunk) {
     const int vector = threadIdx.x % kInputRowVectors;
     const int input = chunk * kChunkInputs + vector * kVectorValues;
-    for (int row = threadIdx.x / kInputRowVectors; row < kRows; row += blockDim.x / kInputRowVectors) {
-      const bool present = row < rows && input < matrix.inputs;
-      copy_async_or_zero(stage_at(stage) + swizzled_offset<kInputRowBytes>(row, vector),
-                         tile_input + (present ? row * matrix.inputs + input : 0), present);
+    const bool present = input < matrix.inputs;
+    // Rows past the last keep what they held, which reaches no stored sum.
+    constexpr int kTurnRows = kMaxThreads / kInputRowVectors;
+#pragma unroll 1
+    for (int own = threadIdx.x / kInputRowVectors; own < kTurnRows; own += blockDim.x / kInputRowVectors) {
+      const uint32_t destination = stage_at(stage) + swizzled_offset<kInputRowBytes>(own, vector);
+      const T* source = tile_input + own * matrix.inputs + (present ? input : 0);
+#pragma unroll
+      for (int first = 0; first < kRows; first += kTurnRows) {
+        if (first + own < rows)
+          copy_async_or_zero(destination + first * kInputRowBytes, source + first * matrix.inputs, present);
+      }
     }
   };
 
@@ -80,14 +90,19 @@ __global__ void __launch_bounds__(kMaxThreads, kRows <= 64 ? 2 : 1)
     for (int step = 0; step < kChunkSteps; ++step) {
       StepOperands weights;
       reader.template read<true>(step, weights);
-      const uint32_t input = stage_at(stage) + swizzled_offset<kInputRowBytes>(lane % 8, 4 * step + lane / 8);
 #pragma unroll
-      for (int row_tile = 0; row_tile < kRows / 8; ++row_tile) {
-        const uint4 values = load_matrices(input + row_tile * 8 * kInputRowBytes);
-        multiply_add<T>(sums[0][row_tile], weights[0][0], values.x, values.y);
-        multiply_add<T>(sums[1][row_tile], weights[1][0], values.x, values.y);
-        multiply_add<T>(sums[0][row_tile], weights[0][1], values.z, values.w);
-        multiply_add<T>(sums[1][row_tile], weights[1][1], values.z, values.w);
+      for (int half_step = 0; half_step < 2; ++half_step) {
+        const uint32_t input = stage_at(stage) + swizzled_offset<kInputRowBytes>(
+                                                     lane / 16 * 8 + lane % 8, 4 * step + 2 * half_step + lane / 8 % 2);
+#pragma unroll
+        for (int row_tile = 0; row_tile < kRows / 8; row_tile += 2) {
+          const uint4 values = load_matrices(input + row_tile * 8 * kInputRowBytes);
+#pragma unroll
+          for (int part = 0; part < 2; ++part) {
+            multiply_add<T>(sums[part][row_tile], weights[part][half_step], values.x, values.y);
+            multiply_add<T>(sums[part][row_tile + 1], weights[part][half_step], values.z, values.w);
+          }
+        }
       }
     }
     stage = stage == lead ? 0 : stage + 1;

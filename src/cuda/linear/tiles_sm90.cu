@@ -1,11 +1,11 @@
-// 4-bit products by wgmma. One producer warp keeps the copy engine busy. Each consumer warp unpacks one panel into
-// registers, as the A operand, while the tensor cores work on its last step. Blocks stay resident and walk the tiles, so
-// the next tile loads while this one is stored.
+// 4-bit products by wgmma. One producer thread keeps the copy engine busy. Each consumer warp unpacks one panel into
+// registers, as the A operand, while the tensor cores work on its last step. Blocks stay resident and walk the tiles,
+// so the next tile loads while this one is stored.
 #include <algorithm>
 
 #include "cuda/hopper.cuh"
 #include "cuda/linear/dequantize.cuh"
-#include "cuda/linear/epilogue.cuh"
+#include "cuda/linear/panel_sums.cuh"
 #include "cuda/linear/tiles.cuh"
 #include "cuda/tune.h"
 
@@ -21,6 +21,7 @@ constexpr int producer_threads(int rows) { return trades_registers(rows) ? kWarp
 
 struct Arguments {
   CUtensorMap input;
+  CUtensorMap weights;
   PackedMatrix matrix;
   Destination destination;
   TileList tiles;
@@ -46,16 +47,9 @@ struct Stages {
 
 template <int kRows>
 __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages, StageRing ring) {
-  const PackedMatrix& matrix = arguments.matrix;
-  const int lane = lane_index();
   const auto fetch_weights = [&](const StageRing& at, const Tile& tile, int chunk) {
-    if (lane == 0) at.expect(stages.kInputBytes + stages.weight_bytes);
-    __syncwarp();
-    if (lane >= arguments.tile_panels) return;
-    // A warp past the last panel repeats it, and stores nothing.
-    const int panel = min(tile.first_panel + lane, matrix.panels() - 1);
-    copy_bulk(stages.weights(at.stage()) + lane * matrix.chunk_bytes(), matrix.chunk(panel, chunk), matrix.chunk_bytes(),
-              at.full_barrier());
+    at.expect(stages.kInputBytes + stages.weight_bytes);
+    copy_box(stages.weights(at.stage()), arguments.weights, {0, 2 * chunk, tile.first_panel}, at.full_barrier());
   };
 
   const Tile first = arguments.tiles[blockIdx.x];
@@ -65,7 +59,7 @@ __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages,
   for (int index = 0; index < fetched_early; ++index, early.advance()) {
     fetch_weights(early, first, first.first_chunk + index);
   }
-  if (lane == 0) prefetch_map(arguments.input);
+  prefetch_map(arguments.input);
   wait_for_inputs();
 
   for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
@@ -78,9 +72,10 @@ __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages,
         ring.wait_until_empty();
         fetch_weights(ring, tile, chunk);
       }
-      if (lane < kChunkBoxes) {
-        copy_box(stages.input(ring.stage()) + lane * stages.kBoxBytes, arguments.input,
-                 chunk * kChunkInputs + lane * kBoxColumns, tile.first_row, ring.full_barrier());
+#pragma unroll
+      for (int box = 0; box < kChunkBoxes; ++box) {
+        copy_box(stages.input(ring.stage()) + box * stages.kBoxBytes, arguments.input,
+                 {chunk * kChunkInputs + box * kBoxColumns, tile.first_row, 0}, ring.full_barrier());
       }
     }
   }
@@ -98,7 +93,8 @@ __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages,
 #pragma unroll 1
     for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
       ring.wait_until_full();
-      ChunkReader<T, kOneGroup> reader(stages.weights(ring.stage()) + warp * matrix.chunk_bytes(), matrix.group_shift());
+      ChunkReader<T, kOneGroup> reader(stages.weights(ring.stage()) + warp * matrix.chunk_bytes(),
+                                       matrix.group_shift());
       const uint64_t input = describe_operand(stages.input(ring.stage()));
 #pragma unroll
       for (int step = 0; step < kChunkSteps; ++step) {
@@ -141,7 +137,7 @@ __global__ void __launch_bounds__(kMaxPanels* kWarpLanes + producer_threads(kRow
 
   if (warp >= arguments.tile_panels) {
     if constexpr (trades_registers(kRows)) give_up_registers<40>();
-    if (warp == arguments.tile_panels) produce(arguments, stages, ring);
+    if (warp == arguments.tile_panels && elect_one()) produce(arguments, stages, ring);
   } else {
     if constexpr (trades_registers(kRows)) take_registers<232>();
     consume<T, kRows, kOneGroup>(arguments, stages, ring, warp);
@@ -162,14 +158,15 @@ void multiply_tiles_sm90(Launcher& launcher, BoxDescriber& describer, const Rows
   const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors * sharers)),
                           tiling.panels * kWarpLanes + producer_threads(tiling.rows),
                           stages * stage_bytes + StageRing::kBarrierBytes};
-  const CUtensorMap boxes = describer.describe_boxes(input.data, input.count, input.width, tiling.rows);
+  const CUtensorMap boxes = describer.describe_matrices(input.data, 1, input.count, input.width, tiling.rows);
+  const CUtensorMap chunks = describer.describe_chunks(matrix, tiling.panels);
   with_quantization(matrix, [&]<typename T, typename OneGroup>(T, OneGroup) {
     const auto kernel = tiling.rows == 16   ? tiles_kernel<T, 16, OneGroup::value>
                         : tiling.rows == 32 ? tiles_kernel<T, 32, OneGroup::value>
                         : tiling.rows == 64 ? tiles_kernel<T, 64, OneGroup::value>
                         : tiling.rows == 96 ? tiles_kernel<T, 96, OneGroup::value>
                                             : tiles_kernel<T, 128, OneGroup::value>;
-    launcher.launch(kernel, shape, {boxes, matrix, destination, tiles, input.count, tiling.panels, stages});
+    launcher.launch(kernel, shape, {boxes, chunks, matrix, destination, tiles, input.count, tiling.panels, stages});
   });
 }
 

@@ -27,7 +27,8 @@ double estimate_time(const CardLimits& limits, const PackedMatrix& matrix, int r
 
 Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int rows) {
   const std::size_t sums_bytes = sizeof(float) * rows * matrix.padded_outputs();
-  const int most_splits = std::clamp(static_cast<int>(kSplitSumsBytes / sums_bytes), 1, std::min(kMaxSplits, matrix.chunks()));
+  const int most_splits =
+      std::clamp(static_cast<int>(kSplitSumsBytes / sums_bytes), 1, std::min(kMaxSplits, matrix.chunks()));
   if (tune("TR", 0)) return {tune("TR", 0), tune("TP", 8), std::min(most_splits, tune("TS", 1))};
   Tiling best;
   double best_time = std::numeric_limits<double>::infinity();

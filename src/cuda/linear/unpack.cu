@@ -42,7 +42,8 @@ __global__ void __launch_bounds__(kChunkSteps* kWarpLanes) unpack_kernel(const _
   const int input = chunk_index * kChunkInputs + vector * kVectorValues;
   if (input >= matrix.inputs) return;
   for (int row = threadIdx.x / kRowVectors; row < kPanelOutputs; row += blockDim.x / kRowVectors) {
-    T* values = reinterpret_cast<T*>(arguments.dense) + static_cast<size_t>(panel * kPanelOutputs + row) * matrix.inputs;
+    T* values =
+        reinterpret_cast<T*>(arguments.dense) + static_cast<size_t>(panel * kPanelOutputs + row) * matrix.inputs;
     *reinterpret_cast<uint4*>(values + input) = tile[row][vector ^ (row / 4)];
   }
 }
@@ -51,7 +52,8 @@ __global__ void __launch_bounds__(kChunkSteps* kWarpLanes) unpack_kernel(const _
 
 void unpack_matrix(Launcher& launcher, const PackedMatrix& matrix, std::byte* dense) {
   with_type(matrix.compute_type, [&]<typename T>(T) {
-    launcher.launch(unpack_kernel<T>, {dim3(matrix.panels() * matrix.chunks()), kChunkSteps * kWarpLanes}, {matrix, dense});
+    launcher.launch(unpack_kernel<T>, {dim3(matrix.panels() * matrix.chunks()), kChunkSteps * kWarpLanes},
+                    {matrix, dense});
   });
 }
 

@@ -1,78 +1,87 @@
+#include <algorithm>
+
 #include "cuda/block.cuh"
+#include "cuda/rows/quads.cuh"
 #include "cuda/rows/rows.h"
 
 namespace tailrace::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-/// A row of up to 4096 values stays in registers between the two passes; a wider one is partly read again.
+constexpr int kMaxThreads = 256;
+/// A row of up to 4096 values stays in registers between the passes; a wider one is partly read again.
 constexpr int kHeldQuads = 4;
 
-struct NormArguments {
-  const float4* input;
+struct Arguments {
+  Rows input;
+  Rows output;
   const float4* weight;
-  void* output;
+  const float4* bias;
+  int first_column;
   int quads;
   float epsilon;
 };
 
-template <typename Output>
-__global__ void __launch_bounds__(kThreads) normalize_kernel(const NormArguments arguments) {
-  const size_t row_start = static_cast<size_t>(blockIdx.x) * arguments.quads;
-  const float4* input = arguments.input + row_start;
+/// A block takes one row.
+template <typename Input, typename Output>
+__global__ void __launch_bounds__(kMaxThreads) normalize_kernel(const Arguments arguments) {
+  const RowQuads<Input> input(arguments.input, blockIdx.x, arguments.first_column);
+  const RowQuads<Output> output(arguments.output, blockIdx.x, arguments.first_column);
+  const auto quad_of = [](int held) { return static_cast<int>(held * blockDim.x + threadIdx.x); };
   float4 weights[kHeldQuads];
   float4 values[kHeldQuads];
   let_next_kernel_start();
 #pragma unroll
-  for (int held = 0; held < kHeldQuads; ++held) {
-    const int quad = held * kThreads + threadIdx.x;
-    weights[held] = quad < arguments.quads ? arguments.weight[quad] : float4{};
-  }
+  for (int held = 0; held < kHeldQuads; ++held)
+    weights[held] = arguments.weight[min(quad_of(held), arguments.quads - 1)];
   wait_for_inputs();
 #pragma unroll
   for (int held = 0; held < kHeldQuads; ++held) {
-    const int quad = held * kThreads + threadIdx.x;
-    values[held] = quad < arguments.quads ? input[quad] : float4{};
+    values[held] = quad_of(held) < arguments.quads ? input.load(quad_of(held)) : float4{};
   }
 
-  float squares = 0;
+  const auto for_each_quad = [&](auto visit) {
 #pragma unroll
-  for (const float4 value : values) squares += sum_of_squares(value);
-  for (int quad = kHeldQuads * kThreads + threadIdx.x; quad < arguments.quads; quad += kThreads) {
-    squares += sum_of_squares(input[quad]);
-  }
-  const float scale = rsqrtf(block_sum(squares) / (4 * arguments.quads) + arguments.epsilon);
-
-  const auto store = [&](int quad, float4 value, float4 weight) {
-    if constexpr (std::is_same_v<Output, float>) {
-      static_cast<float4*>(arguments.output)[row_start + quad] = value * scale * weight;
-    } else {
-      static_cast<uint2*>(arguments.output)[row_start + quad] = pack_quad<Output>(value * scale * weight);
+    for (int held = 0; held < kHeldQuads; ++held) {
+      if (quad_of(held) < arguments.quads) visit(quad_of(held), values[held], weights[held]);
+    }
+#pragma unroll 2
+    for (int quad = quad_of(kHeldQuads); quad < arguments.quads; quad += blockDim.x) {
+      visit(quad, input.load(quad), arguments.weight[quad]);
     }
   };
-#pragma unroll
-  for (int held = 0; held < kHeldQuads; ++held) {
-    const int quad = held * kThreads + threadIdx.x;
-    if (quad < arguments.quads) store(quad, values[held], weights[held]);
-  }
-  for (int quad = kHeldQuads * kThreads + threadIdx.x; quad < arguments.quads; quad += kThreads) {
-    store(quad, input[quad], arguments.weight[quad]);
-  }
+  const auto mean_of = [&](auto sum_of_quad) {
+    float sum = 0;
+    for_each_quad([&](int, float4 value, float4) { sum += sum_of_quad(value); });
+    return block_sum(sum) / (4 * arguments.quads);
+  };
+
+  const bool centered = arguments.bias != nullptr;
+  const float mean = centered ? mean_of([](float4 value) { return value.x + value.y + value.z + value.w; }) : 0;
+  const float4 shift{-mean, -mean, -mean, -mean};
+  const float scale = rsqrtf(mean_of([&](float4 value) { return sum_of_squares(value + shift); }) + arguments.epsilon);
+  for_each_quad([&](int quad, float4 value, float4 weight) {
+    output.store(quad, (value + shift) * scale * weight + (centered ? __ldg(arguments.bias + quad) : float4{}));
+  });
+}
+
+template <typename Input, typename Output>
+void launch(Launcher& launcher, const Rows& input, int first_column, int columns, const Norm& norm,
+            const Rows& output) {
+  const int threads = std::min(kMaxThreads, round_up(ceil_div(columns / 4, kHeldQuads), kWarpLanes));
+  launcher.launch(
+      normalize_kernel<Input, Output>, {dim3(input.count), threads},
+      {input, output, quads_of(norm.weight.get()), quads_of(norm.bias.get()), first_column, columns / 4, norm.epsilon});
 }
 
 }  // namespace
 
 void normalize(Launcher& launcher, const Rows& input, const Norm& norm, const Rows& output) {
-  const auto launch = [&]<typename Output>(Output) {
-    launcher.launch(normalize_kernel<Output>, {dim3(input.count), kThreads},
-                    {static_cast<const float4*>(input.data), reinterpret_cast<const float4*>(values_of(*norm.weight)),
-                     output.data, input.width / 4, norm.epsilon});
-  };
-  if (output.type == DType::f32) {
-    launch(float{});
-  } else {
-    with_type(output.type, launch);
-  }
+  with_any_type(output.type,
+                [&]<typename Output>(Output) { launch<float, Output>(launcher, input, 0, input.width, norm, output); });
+}
+
+void normalize_columns(Launcher& launcher, const Rows& rows, int first_column, int columns, const Norm& norm) {
+  with_type(rows.type, [&]<typename T>(T) { launch<T, T>(launcher, rows, first_column, columns, norm, rows); });
 }
 
 }  // namespace tailrace::cuda

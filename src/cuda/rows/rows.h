@@ -8,6 +8,9 @@ namespace tailrace::cuda {
 
 void embed(Launcher& launcher, const PackedMatrix& table, const Batch& batch, const Rows& residual);
 void gather_rows(Launcher& launcher, const Rows& input, const std::int32_t* indices, const Rows& output);
+void fill_rows(Launcher& launcher, const Vector& vector, const Rows& rows);
+void select_adapter_rows(Launcher& launcher, const Rows& rows, const BatchRow* batch_rows, int adapter, float scale);
+void normalize_columns(Launcher& launcher, const Rows& rows, int first_column, int columns, const Norm& norm);
 void normalize(Launcher& launcher, const Rows& input, const Norm& norm, const Rows& output);
 
 }  // namespace tailrace::cuda

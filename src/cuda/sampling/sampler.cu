@@ -1,5 +1,5 @@
-// Two launches. The first spreads each row over many blocks, applies penalties and biases, and settles all that a greedy
-// row needs. The second has one block a row, which finds the filters' thresholds and draws.
+// Two launches. The first spreads each row over many blocks, applies penalties and biases, and settles all that a
+// greedy row needs. The second has one block a row, which finds the filters' thresholds and draws.
 #include "cuda/sampling/sampler.h"
 #include "cuda/sampling/select.cuh"
 
@@ -22,11 +22,20 @@ __device__ bool has_penalty(const SampleRow& row) {
   return row.repetition_penalty != 1 || row.presence_penalty != 0 || row.frequency_penalty != 0;
 }
 
-__device__ bool is_adjusted(const SampleRow& row) { return row.forced_token < 0 && (has_penalty(row) || row.bias_count > 0); }
+__device__ bool is_adjusted(const SampleRow& row) {
+  return row.forced_token < 0 && (has_penalty(row) || row.bias_count > 0 || row.mask >= 0);
+}
 __device__ bool is_greedy(const SampleRow& row) { return row.temperature == 0 || row.top_k == 1; }
 
-/// Applies the row's penalties and biases to this block's slice, which starts at `first_token`.
-__device__ void adjust(const Arguments& arguments, const SampleRow& row, int first_token, float (&logits)[kThreadTokens]) {
+__device__ bool is_masked(const Arguments& arguments, const SampleRow& row, int token) {
+  if (row.mask < 0 || token >= arguments.vocabulary) return false;
+  const size_t word = static_cast<size_t>(row.mask) * ceil_div(arguments.vocabulary, 32) + token / 32;
+  return (arguments.sampling.masks[word] >> token % 32 & 1) == 0;
+}
+
+/// Applies the row's penalties, biases and mask to this block's slice, which starts at `first_token`.
+__device__ void adjust(const Arguments& arguments, const SampleRow& row, int first_token,
+                       float (&logits)[kThreadTokens]) {
   constexpr uint32_t kInPrompt = 0x80000000U;
   // The count after the prompt, with kInPrompt added.
   __shared__ uint32_t seen[kSliceTokens];
@@ -65,7 +74,8 @@ __device__ void adjust(const Arguments& arguments, const SampleRow& row, int fir
     if (count != 0) logit -= row.presence_penalty + row.frequency_penalty * count;
     // An extreme penalty must not overflow into something that looks like a ban, or poisons the draw.
     constexpr float kLargest = 1e38F;
-    logits[held] = biases[index] == -INFINITY ? -INFINITY : fmaxf(-kLargest, fminf(logit + biases[index], kLargest));
+    const bool banned = biases[index] == -INFINITY || is_masked(arguments, row, first_token + index);
+    logits[held] = banned ? -INFINITY : fmaxf(-kLargest, fminf(logit + biases[index], kLargest));
   }
 }
 
@@ -107,13 +117,16 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
 __device__ int draw(Histogram& histogram, const SampleRow& row, const float* logits, int vocabulary, float largest) {
   const auto score_of_logit = [&](float logit) { return (logit - largest) / row.temperature; };
   float floor = -INFINITY;
-  if (row.top_k > 0 && row.top_k < vocabulary) floor = value_of_key(select_rank(histogram, logits, vocabulary, row.top_k).key);
+  if (row.top_k > 0 && row.top_k < vocabulary)
+    floor = value_of_key(select_rank(histogram, logits, vocabulary, row.top_k).key);
   if (row.top_p < 1) {
     const auto key_of = [](int, float logit) { return order_key(logit); };
     const auto mass_of = [&](float logit) {
       return logit < floor ? 0 : __float2ull_rn(expf(score_of_logit(logit)) * 0x1p32F);
     };
-    const auto share_of = [&](uint64_t total) { return min(total, static_cast<uint64_t>(static_cast<double>(row.top_p) * total) + 1); };
+    const auto share_of = [&](uint64_t total) {
+      return min(total, static_cast<uint64_t>(static_cast<double>(row.top_p) * total) + 1);
+    };
     floor = value_of_key(select_threshold(histogram, logits, vocabulary, key_of, mass_of, share_of).key);
   }
   uint64_t best = 0;

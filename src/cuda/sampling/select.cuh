@@ -70,8 +70,8 @@ struct Threshold {
 /// The largest key at which the weight of it and all larger keys reaches `target_of(total weight)`, a figure from 1 to
 /// the total. Weights are integers, so the result does not depend on the order of the sums.
 template <typename KeyOf, typename WeightOf, typename TargetOf>
-__device__ Threshold select_threshold(Histogram& histogram, const float* row, int count, KeyOf key_of, WeightOf weight_of,
-                                      TargetOf target_of) {
+__device__ Threshold select_threshold(Histogram& histogram, const float* row, int count, KeyOf key_of,
+                                      WeightOf weight_of, TargetOf target_of) {
   Threshold found{0, 0};
   uint64_t target = 0;
   uint32_t known_bits = 0;

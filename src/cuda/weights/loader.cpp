@@ -4,7 +4,6 @@
 #include <map>
 #include <utility>
 
-#include "base/error.h"
 #include "cuda/runtime.h"
 #include "cuda/weights/repack.h"
 #include "cuda/weights/transfer.h"
@@ -54,15 +53,11 @@ class CardLoader final : public WeightLoader {
 
   std::shared_ptr<const Matrix> add_matrix(const MatrixSource& source, DType compute_type) override {
     const StoredMatrix& first = *source.slices.front().stored;
-    if (first.inputs % 8 != 0) {
-      throw CheckpointError(concat("Tensor ", first.weight.name, " has ", first.inputs,
-                                   " inputs, and the CUDA kernels need a multiple of 8. Use device='cpu'."));
-    }
     auto matrix = std::make_shared<CardMatrix>(source);
     matrix->packed = {.compute_type = compute_type,
                       .gated = source.gated,
                       .outputs = source.stacked_outputs(),
-                      .inputs = first.inputs,
+                      .inputs = round_up(first.inputs, 8),
                       .group_size = first.format == WeightFormat::dense ? 0 : first.group_size};
     matrices_.emplace_back(matrix, source);
     return matrix;

@@ -11,6 +11,8 @@
 //  - For each group in the chunk, one word an output: the scale in fp16, and above it 1024 + the zero point in fp16.
 #pragma once
 
+#include <vector_types.h>
+
 #include <cstddef>
 
 #include "base/arithmetic.h"
@@ -35,6 +37,7 @@ struct PackedMatrix {
   bool gated = false;
   /// Before gating.
   int outputs = 0;
+  /// Padded with zeros to a multiple of 8.
   int inputs = 0;
   /// Zero when dense.
   int group_size = 0;
@@ -79,6 +82,12 @@ struct CardVector final : Vector {
 };
 
 inline const PackedMatrix& packed_of(const Matrix& matrix) { return static_cast<const CardMatrix&>(matrix).packed; }
-inline const float* values_of(const Vector& vector) { return static_cast<const CardVector&>(vector).values; }
+
+/// Null for no vector.
+inline const float* values_of(const Vector* vector) {
+  return vector == nullptr ? nullptr : static_cast<const CardVector*>(vector)->values;
+}
+
+inline const float4* quads_of(const Vector* vector) { return reinterpret_cast<const float4*>(values_of(vector)); }
 
 }  // namespace tailrace::cuda

@@ -54,11 +54,12 @@ Placement overlap(const StagedRows& staged, const Placement& placement) {
 
 void repack_dense(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
   const Placement part = overlap(staged, placement);
-  for_each_cell(part.count, staged.width / 2, stream, [staged, part] __device__(int output, int pair) {
+  for_each_cell(part.count, ceil_div(staged.width, 2), stream, [staged, part] __device__(int output, int pair) {
     const size_t from = static_cast<size_t>(part.first_stored - staged.first + output) * staged.width + 2 * pair;
-    const size_t to = static_cast<size_t>(part.matrix.place_of(part.first_stacked + output)) * (staged.width / 2) + pair;
+    const size_t to =
+        static_cast<size_t>(part.matrix.place_of(part.first_stacked + output)) * (part.matrix.inputs / 2) + pair;
     const float low = staged_value(staged, from);
-    const float high = staged_value(staged, from + 1);
+    const float high = 2 * pair + 1 < staged.width ? staged_value(staged, from + 1) : 0;
     reinterpret_cast<uint32_t*>(part.matrix.weights)[to] =
         part.matrix.compute_type == DType::f16 ? pack_pair<half>(low, high) : pack_pair<bfloat16>(low, high);
   });
@@ -106,7 +107,8 @@ void repack_awq_zeros(const StagedRows& staged, const Placement& placement, cuda
 
 void repack_awq_scales(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
   for_each_cell(staged.count, placement.count, stream, [staged, placement] __device__(int group, int output) {
-    const float scale = staged_value(staged, static_cast<size_t>(group) * staged.width + placement.first_stored + output);
+    const float scale =
+        staged_value(staged, static_cast<size_t>(group) * staged.width + placement.first_stored + output);
     const int place = placement.matrix.place_of(placement.first_stacked + output);
     group_entry(placement.matrix, staged.first + group, place)[0] = __float2half_rn(scale);
   });

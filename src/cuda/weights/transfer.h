@@ -23,7 +23,8 @@ struct Transfer {
   std::function<void(const std::byte* staged, cudaStream_t stream)> consume;
 };
 
-/// Reads on several threads, close to file order, while earlier reads are copied and consumed. Returns when all is done.
+/// Reads on several threads, close to file order, while earlier reads are copied and consumed. Returns when all is
+/// done.
 void run_transfers(int card, std::vector<Transfer> transfers, const LoadProgress& progress);
 
 }  // namespace tailrace::cuda

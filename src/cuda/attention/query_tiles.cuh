@@ -1,0 +1,122 @@
+// The two kinds of tile that the many-query kernels take: kTileQueries queries, and the keys that they see, in pages.
+#pragma once
+
+#include "cuda/attention/heads.cuh"
+
+namespace tailrace::cuda {
+
+/// A page's keys and values in global memory.
+template <typename T>
+struct KeyPage {
+  const T* keys;
+  const T* values;
+  /// Elements from one token to the next.
+  int pitch;
+  /// The rows that may be read.
+  int rows;
+};
+
+/// Part of a prompt, with causal attention over the cache.
+template <typename Element, int kSize>
+class PromptTile {
+ public:
+  using T = Element;
+  using Call = AttentionCall;
+  static constexpr int kHeadSize = kSize;
+
+  __device__ explicit PromptTile(const Call& call)
+      : heads_{call},
+        tile_(call.plan.tiles[blockIdx.x / call.shape.kv_heads]),
+        kv_head_(blockIdx.x % call.shape.kv_heads) {}
+
+  __device__ bool unused() const { return tile_.sequence.rows == 0; }
+
+  /// A query past the sequence's end stands for its last token.
+  __device__ int visible_keys(int query) const {
+    return tile_.sequence.length - tile_.sequence.rows + token_of(query) + 1;
+  }
+
+  __device__ uint4 load_query(int query, int vector) const {
+    return heads_.load_turned(tile_.sequence.first_row + token_of(query), head_of(query), vector);
+  }
+
+  /// Null for a query past the end.
+  __device__ T* output(int query) const {
+    if (tile_.first_query + query >= tile_.sequence.rows * heads_.call.group()) return nullptr;
+    return heads_.output(tile_.sequence.first_row + token_of(query), head_of(query));
+  }
+
+  __device__ KeyPage<T> page(int index) const {
+    const T* keys = heads_.keys(pool_page(index), kv_head_);
+    return {keys, keys + heads_.kValuesOffset, kHeadSize, kPageTokens};
+  }
+
+  /// For the copy engine, the cache is matrices of one page's keys or values.
+  __device__ BoxPlace key_box(int index) const {
+    return {0, 0, (pool_page(index) * heads_.call.shape.kv_heads + kv_head_) * 2};
+  }
+  __device__ BoxPlace value_box(BoxPlace keys) const { return {0, 0, keys.matrix + 1}; }
+
+ private:
+  __device__ int pool_page(int index) const { return heads_.call.batch.pages[tile_.sequence.first_page + index]; }
+
+  __device__ int token_of(int query) const {
+    return min(static_cast<int>(static_cast<unsigned>(tile_.first_query + query) / heads_.call.group()),
+               tile_.sequence.rows - 1);
+  }
+
+  __device__ int head_of(int query) const {
+    return kv_head_ * heads_.call.group() + static_cast<unsigned>(tile_.first_query + query) % heads_.call.group();
+  }
+
+  Heads<T, kHeadSize> heads_;
+  QueryTile tile_;
+  int kv_head_;
+};
+
+/// Part of an image's tile, whose queries see all its keys, straight from the rows.
+template <typename Element, int kSize>
+class PictureTile {
+ public:
+  using T = Element;
+  using Call = PictureAttentionCall;
+  static constexpr int kHeadSize = kSize;
+
+  __device__ explicit PictureTile(const Call& call)
+      : call_(call),
+        first_query_(blockIdx.x % call.tiles_each() * kTileQueries),
+        column_(blockIdx.x / call.tiles_each() % call.heads * kHeadSize),
+        picture_(blockIdx.x / call.tiles_each() / call.heads) {}
+
+  __device__ bool unused() const { return false; }
+  __device__ int visible_keys(int) const { return call_.tokens; }
+
+  __device__ uint4 load_query(int query, int vector) const {
+    return reinterpret_cast<const uint4*>(row_of(call_.qkv, min(first_query_ + query, call_.tokens - 1)))[vector];
+  }
+
+  __device__ T* output(int query) const {
+    return first_query_ + query < call_.tokens ? row_of(call_.output, first_query_ + query) : nullptr;
+  }
+
+  __device__ KeyPage<T> page(int index) const {
+    const T* keys = row_of(call_.qkv, index * kPageTokens) + call_.output.width;
+    return {keys, keys + call_.output.width, call_.qkv.width, call_.tokens - index * kPageTokens};
+  }
+
+  /// For the copy engine, the rows are one matrix a picture.
+  __device__ BoxPlace key_box(int index) const { return {call_.output.width + column_, index * kPageTokens, picture_}; }
+  __device__ BoxPlace value_box(BoxPlace keys) const { return {keys.column + call_.output.width, keys.row, picture_}; }
+
+ private:
+  __device__ T* row_of(const Rows& rows, int token) const {
+    return static_cast<T*>(rows.data) + (static_cast<size_t>(picture_) * call_.tokens + token) * rows.width + column_;
+  }
+
+  const Call& call_;
+  int first_query_;
+  int column_;
+  int picture_;
+};
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,154 @@
+// How the few-rows kernel fetches and multiplies one piece of a panel, for each format. A format has:
+//  - kInputs and bytes(): a piece's inputs, and its size in shared memory;
+//  - locate() and stride(): where a lane's part of a panel's first piece lies, and the bytes on to the next piece;
+//  - input_vector(): which 8 of a step's inputs it wants as each matrix of `load_matrices`.
+#pragma once
+
+#include "cuda/linear/dequantize.cuh"
+#include "cuda/linear/panel_sums.cuh"
+
+namespace tailrace::cuda {
+
+inline constexpr int kPanelQuads = kPanelOutputs / 4;
+
+template <typename T, bool kOneGroup>
+struct QuantizedWeights {
+  static constexpr int kInputs = kChunkInputs;
+
+  static __host__ __device__ int bytes(const PackedMatrix& matrix) {
+    return kOneGroup ? kChunkNibbleBytes + kGroupBytes : matrix.chunk_bytes();
+  }
+
+  static __device__ int stride(const PackedMatrix& matrix) { return bytes(matrix); }
+  static __device__ const std::byte* locate(const PackedMatrix& matrix, int panel) {
+    return matrix.chunk(panel, 0) + lane_index() * 16;
+  }
+  static __device__ int input_vector(int operand) { return operand; }
+
+  static __device__ void fetch(uint32_t slot, const PackedMatrix& matrix, const std::byte* source, int /*piece*/) {
+    copy_chunk_async(slot, source, bytes(matrix));
+  }
+
+  /// Scales apply to a group's sums in f32, which is exact and cheaper than scaling each weight.
+  static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix& matrix, uint32_t input) {
+    ChunkReader<T, kOneGroup> reader(slot, matrix.group_shift());
+    float group_sums[2][4] = {};
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      StepOperands weights;
+      reader.template read<false>(step, weights);
+      const uint4 values = load_matrices(input + step * kStepInputs * 2);
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        multiply_add<T>(group_sums[part], weights[part][0], values.x, values.y);
+        multiply_add<T>(group_sums[part], weights[part][1], values.z, values.w);
+        if (kOneGroup && step < kChunkSteps - 1) continue;
+#pragma unroll
+        for (int index = 0; index < 4; ++index) {
+          sums[part][0][index] += group_sums[part][index] * reader.scale(2 * part + index / 2);
+          group_sums[part][index] = 0;
+        }
+      }
+    }
+  }
+};
+
+/// Groups of 128. The nibbles go to the tensor cores as they are, and the zero point comes off afterwards, times the
+/// sum of the group's inputs. That saves a third of the instructions.
+template <typename T>
+struct WholeGroupWeights : QuantizedWeights<T, true> {
+  /// One product takes the lower nibble of every byte, and another the upper.
+  static __device__ int input_vector(int operand) { return operand % 2 * 2 + operand / 2; }
+
+  /// In fp16 a masked nibble is an exact subnormal. In bf16 it reads as 128 more under a fixed exponent.
+  static __device__ __forceinline__ uint32_t nibbles(uint32_t bits, int upper) {
+    if (kIsHalf<T>) return bits & (0x000f000fU << (4 * upper));
+    return under_exponent<0x000f000f>(bits >> (4 * upper), 0x43004300);
+  }
+
+  static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix&, uint32_t input) {
+    constexpr uint32_t kOnes = kIsHalf<T> ? 0x3c003c00 : 0x3f803f80;
+    float raw[2][2][4] = {};
+    float input_sums[4] = {};
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      const uint4 words = load_shared(slot + step * kStepBytes + lane_index() * 16);
+      const uint4 values = load_matrices(input + step * kStepInputs * 2);
+#pragma unroll
+      for (int upper = 0; upper < 2; ++upper) {
+        const uint2 operand = upper == 0 ? uint2{values.x, values.y} : uint2{values.z, values.w};
+        const auto add = [&](float(&to)[4], uint32_t first, uint32_t second) {
+          multiply_add<T>(
+              to,
+              {nibbles(first, upper), nibbles(second, upper), nibbles(first >> 8, upper), nibbles(second >> 8, upper)},
+              operand.x, operand.y);
+        };
+        add(raw[0][upper], words.x, words.y);
+        add(raw[1][upper], words.z, words.w);
+        multiply_add<T>(input_sums, {kOnes, kOnes, kOnes, kOnes}, operand.x, operand.y);
+      }
+    }
+
+    const uint4 words = load_shared(slot + kChunkNibbleBytes + lane_index() / 4 * 16);
+    const uint32_t groups[4] = {words.x, words.y, words.z, words.w};
+#pragma unroll
+    for (int output = 0; output < 4; ++output) {
+      const float2 group = unpack_pair<half>(groups[output]);
+      const float minus_zero = (kIsHalf<T> ? 1024 : 1024 - 128) - group.y;
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const int index = output % 2 * 2 + row;
+        const float lower = raw[output / 2][0][index];
+        const float upper = raw[output / 2][1][index];
+        const float total = kIsHalf<T> ? lower * 0x1p24F + upper * 0x1p20F : lower + upper;
+        sums[output / 2][0][index] += (total + minus_zero * input_sums[row]) * group.x;
+      }
+    }
+  }
+};
+
+template <typename T>
+struct DenseWeights {
+  static constexpr int kInputs = 64;
+  static constexpr int kRowBytes = kInputs * 2;
+
+  static __host__ __device__ int bytes(const PackedMatrix&) { return kPanelOutputs * kRowBytes; }
+
+  static __device__ int stride(const PackedMatrix&) { return kRowBytes; }
+  static __device__ int input_vector(int operand) { return operand; }
+
+  static __device__ const std::byte* locate(const PackedMatrix& matrix, int panel) {
+    return matrix.weights + static_cast<size_t>(panel * kPanelOutputs + lane_index() / 8) * matrix.inputs * 2 +
+           lane_index() % 8 * 16;
+  }
+
+  /// Output 4g + j goes to row 8j + g, so that lanes end with the same quads as from a 4-bit matrix.
+  static __device__ void fetch(uint32_t slot, const PackedMatrix& matrix, const std::byte* source, int piece) {
+    const int vector = lane_index() % 8;
+    const bool present = piece * kInputs + vector * kVectorValues < matrix.inputs;
+    if (!present) source = matrix.weights;
+#pragma unroll
+    for (int quad = 0; quad < kPanelQuads; ++quad) {
+      copy_async_or_zero(slot + swizzled_offset<kRowBytes>(lane_index() / 8 * 8 + quad, vector),
+                         source + 4 * quad * matrix.inputs * 2, present);
+    }
+  }
+
+  static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix&, uint32_t input) {
+#pragma unroll
+    for (int step = 0; step < kInputs / kStepInputs; ++step) {
+      const uint4 values = load_matrices(input + step * kStepInputs * 2);
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        const int row = 16 * part + lane_index() % 16;
+        const int vector = 4 * step + lane_index() / 16;
+        multiply_add<T>(sums[part][0], load_matrices(slot + swizzled_offset<kRowBytes>(row, vector)), values.x,
+                        values.y);
+        multiply_add<T>(sums[part][0], load_matrices(slot + swizzled_offset<kRowBytes>(row, vector + 2)), values.z,
+                        values.w);
+      }
+    }
+  }
+};
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,45 @@
+// The sums of the kernels in which weights are the A operand, so that a lane's outputs are one quad.
+#pragma once
+
+#include "cuda/linear/epilogue.cuh"
+
+namespace tailrace::cuda {
+
+/// A warp's sums for one panel: [half of the lane's quad][tile of 8 rows], each as `multiply_add` lays it out.
+template <int kRows>
+using PanelSums = float[2][kRows / 8][4];
+
+/// The lane's four outputs for its row number `index`, which is row `lane_row(index)` of the tile.
+template <int kRows>
+__device__ __forceinline__ float4 lane_quad(const PanelSums<kRows>& sums, int index) {
+  const int tile = index / 2;
+  const int odd = index % 2;
+  return {sums[0][tile][odd], sums[0][tile][2 + odd], sums[1][tile][odd], sums[1][tile][2 + odd]};
+}
+
+__device__ __forceinline__ int lane_row(int index) { return index / 2 * 8 + lane_index() % 4 * 2 + index % 2; }
+
+/// Stores the first `rows` rows of a panel of a 4-bit matrix, whose outputs are always whole quads.
+template <typename T, int kRows>
+__device__ __forceinline__ void store_panel(const Destination& to, int first_row, int rows, int panel,
+                                            PanelSums<kRows>& sums) {
+  constexpr int kTurnTiles = kRows % 32 == 0 ? 4 : 2;
+  const int output = panel * kPanelOutputs + lane_index() / 4 * 4;
+  if (!has_output(to, output)) return;
+    // Moving the sums down after each turn lets the loop stay rolled, which keeps the code small.
+#pragma unroll 1
+  for (int done = 0; done < rows; done += 8 * kTurnTiles) {
+    float4 quads[2 * kTurnTiles];
+#pragma unroll
+    for (int index = 0; index < 2 * kTurnTiles; ++index) quads[index] = lane_quad<kRows>(sums, index);
+    store_quads<T, false>(to, quads, [&](int index) {
+      return QuadPlace{first_row + done + lane_row(index), output, done + lane_row(index) < rows};
+    });
+#pragma unroll
+    for (int index = 0; index < (kRows / 8 - kTurnTiles) * 8; ++index) {
+      sums[index / 4 % 2][index / 8][index % 4] = sums[index / 4 % 2][index / 8 + kTurnTiles][index % 4];
+    }
+  }
+}
+
+}  // namespace tailrace::cuda

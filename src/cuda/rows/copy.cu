@@ -1,0 +1,111 @@
+// The ops that move rows about. A block takes one row of the output.
+#include "cuda/rows/quads.cuh"
+#include "cuda/rows/rows.h"
+
+namespace tailrace::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <typename Input, typename Output>
+__device__ void copy_row(const Rows& input, int from, const Rows& output) {
+  constexpr int kBatch = 4;
+  const RowQuads<Input> source(input, from);
+  const RowQuads<Output> destination(output, blockIdx.x);
+  const int quads = output.width / 4;
+  for (int first = threadIdx.x; first < quads; first += kBatch * kThreads) {
+    float4 values[kBatch];
+#pragma unroll
+    for (int index = 0; index < kBatch; ++index) values[index] = source.load(min(first + index * kThreads, quads - 1));
+#pragma unroll
+    for (int index = 0; index < kBatch; ++index) {
+      if (first + index * kThreads < quads) destination.store(first + index * kThreads, values[index]);
+    }
+  }
+}
+
+struct EmbedArguments {
+  Rows table;
+  Batch batch;
+  Rows residual;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) embed_kernel(const EmbedArguments arguments) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  const Batch& batch = arguments.batch;
+  const BatchRow row = batch.rows[blockIdx.x];
+  const BatchSequence sequence = batch.sequences[row.sequence];
+  const int token = row.token >= 0 ? row.token : batch.slot_tokens[-1 - row.token];
+  if (row.embedding_row >= 0) {
+    copy_row<float, float>(batch.embeddings, row.embedding_row, arguments.residual);
+  } else {
+    copy_row<T, float>(arguments.table, token, arguments.residual);
+  }
+
+  if (threadIdx.x != 0 || sequence.length == 0) return;
+  const int place = sequence.length - sequence.rows + static_cast<int>(blockIdx.x) - sequence.first_row;
+  const size_t page = batch.pages[sequence.first_page + place / kPageTokens];
+  batch.page_tokens[page * kPageTokens + place % kPageTokens] = token;
+}
+
+struct GatherArguments {
+  Rows input;
+  /// Null takes the first row every time.
+  const int32_t* indices;
+  Rows output;
+};
+
+template <typename Output>
+__global__ void __launch_bounds__(kThreads) gather_kernel(const GatherArguments arguments) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  copy_row<float, Output>(arguments.input, arguments.indices == nullptr ? 0 : arguments.indices[blockIdx.x],
+                          arguments.output);
+}
+
+struct SelectArguments {
+  Rows rows;
+  const BatchRow* batch_rows;
+  int adapter;
+  float scale;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) select_kernel(const SelectArguments arguments) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  const bool kept = arguments.batch_rows[blockIdx.x].adapter == arguments.adapter;
+  T* row = static_cast<T*>(arguments.rows.data) + static_cast<size_t>(blockIdx.x) * arguments.rows.width;
+  for (int column = threadIdx.x; column < arguments.rows.width; column += kThreads) {
+    row[column] = static_cast<T>(kept ? static_cast<float>(row[column]) * arguments.scale : 0.0F);
+  }
+}
+
+}  // namespace
+
+void embed(Launcher& launcher, const PackedMatrix& table, const Batch& batch, const Rows& residual) {
+  const Rows entries{table.weights, table.compute_type, table.outputs, table.inputs};
+  with_type(table.compute_type, [&]<typename T>(T) {
+    launcher.launch(embed_kernel<T>, {dim3(batch.row_count), kThreads}, {entries, batch, residual});
+  });
+}
+
+void gather_rows(Launcher& launcher, const Rows& input, const std::int32_t* indices, const Rows& output) {
+  with_any_type(output.type, [&]<typename Output>(Output) {
+    launcher.launch(gather_kernel<Output>, {dim3(output.count), kThreads}, {input, indices, output});
+  });
+}
+
+void fill_rows(Launcher& launcher, const Vector& vector, const Rows& rows) {
+  gather_rows(launcher, {static_cast<const CardVector&>(vector).values, DType::f32, 1, rows.width}, nullptr, rows);
+}
+
+void select_adapter_rows(Launcher& launcher, const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) {
+  with_type(rows.type, [&]<typename T>(T) {
+    launcher.launch(select_kernel<T>, {dim3(rows.count), kThreads}, {rows, batch_rows, adapter, scale});
+  });
+}
+
+}  // namespace tailrace::cuda

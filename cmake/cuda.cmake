@@ -30,9 +30,22 @@ if(NOT banner OR CMAKE_MATCH_1 VERSION_LESS oldest_cuda)
   return()
 endif()
 
-file(REAL_PATH ${nvcc} real_nvcc)
-cmake_path(GET real_nvcc PARENT_PATH toolkit)
-cmake_path(GET toolkit PARENT_PATH toolkit)
+# nvcc may be a link or a wrapper, so it is asked where its toolkit is. The same run shows whether the toolkit is whole
+# and accepts the host's compiler.
+if(DEFINED ENV{CUDAHOSTCXX})
+  set(host_compiler -ccbin $ENV{CUDAHOSTCXX})
+endif()
+execute_process(COMMAND ${nvcc} ${host_compiler} --verbose -E -x cu -include cublasLt.h /dev/null
+  OUTPUT_QUIET ERROR_VARIABLE steps RESULT_VARIABLE failed)
+if(failed)
+  string(REGEX REPLACE "#\\$ [^\n]*\n" "" complaint "${steps}")
+  message(${severity} "${nvcc} cannot be used:\n${complaint}"
+                      "It needs cuBLAS's headers, and a g++ that it supports, which CUDAHOSTCXX can name. "
+                      "Without them, only the CPU can be used.")
+  return()
+endif()
+string(REGEX MATCH " TOP=([^\n]*)" top "${steps}")
+set(toolkit ${CMAKE_MATCH_1})
 find_path(TAILRACE_CUDA_INCLUDE cuda_runtime_api.h HINTS ${toolkit}/include NO_CACHE REQUIRED)
 find_library(TAILRACE_CUDA_RUNTIME cudart_static HINTS ${toolkit}/lib64 ${toolkit}/lib NO_CACHE REQUIRED)
 
@@ -42,6 +55,12 @@ string(APPEND CMAKE_CUDA_FLAGS_INIT " -L${toolkit_libraries}")
 set(CMAKE_CUDA_COMPILER ${nvcc})
 set(CMAKE_CUDA_ARCHITECTURES 80)
 enable_language(CUDA)
+# CMake keeps the compiler that a build folder began with.
+file(REAL_PATH ${nvcc} wanted)
+file(REAL_PATH ${CMAKE_CUDA_COMPILER} kept)
+if(NOT kept STREQUAL wanted)
+  message(FATAL_ERROR "${CMAKE_BINARY_DIR} was built with ${kept}. Delete that folder to build with ${nvcc}.")
+endif()
 # CMake learnt this in 3.25.2.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)

@@ -1,0 +1,64 @@
+"""tidy.py BUILD_FOLDER FILE... runs clang-tidy on the .cpp files among those, and so on the headers that they include.
+
+A file takes 4 to 10 seconds, so a pass is remembered under a hash of all that it depends on, in any checkout.
+"""
+
+import functools
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+TIDY = "clang-tidy-14"
+PASSES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tailrace", "clang-tidy")
+
+
+@functools.cache
+def digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def fingerprint(entry: dict[str, str], version: str) -> str | None:
+    words = shlex.split(entry["command"])
+    output = words.index("-o")
+    del words[output : output + 2]
+    rule = subprocess.run([*words, "-M"], cwd=entry["directory"], capture_output=True, text=True)
+    if rule.returncode:
+        return None
+    read = [Path(entry["directory"], name) for name in shlex.split(rule.stdout.replace("\\\n", " "))[1:]]
+    configs = [path for folder in Path(entry["file"]).parents if (path := folder / ".clang-tidy").exists()]
+    command = shlex.join(words).replace(str(Path.cwd()), ".")
+    return hashlib.sha256(" ".join([version, command, *map(digest, read + configs)]).encode()).hexdigest()
+
+
+def main(build: str, names: list[str]) -> int:
+    entries = {Path(entry["file"]): entry for entry in json.loads(Path(build, "compile_commands.json").read_bytes())}
+    version = subprocess.check_output([TIDY, "--version"], text=True).splitlines()[0]
+    PASSES.mkdir(parents=True, exist_ok=True)
+
+    def check(name: str) -> str:
+        # For a file that this build leaves out, clang-tidy borrows a neighbour's flags.
+        entry = entries.get(Path(name).resolve())
+        key = entry and fingerprint(entry, version)
+        if key and (PASSES / key).exists():
+            return "unchanged"
+        result = subprocess.run([TIDY, "-p", build, "--quiet", name], capture_output=True, text=True)
+        if result.returncode:
+            print(result.stdout, result.stderr, sep="", flush=True)
+            return "with findings"
+        if key:
+            (PASSES / key).touch()
+        return "clean"
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        outcomes = list(pool.map(check, (name for name in names if name.endswith(".cpp"))))
+    print("clang-tidy's files:", ", ".join(f"{outcomes.count(kind)} {kind}" for kind in sorted(set(outcomes))))
+    return int("with findings" in outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1], sys.argv[2:]))

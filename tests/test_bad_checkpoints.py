@@ -165,9 +165,10 @@ def rewrite(name, change):
     return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
 
 
-def leave_only_pickles(folder):
+def leave_only_gguf(folder):
     for path in folder.glob("model*"):
-        path.rename(folder / path.name.replace("model", "pytorch_model").replace("safetensors", "bin"))
+        path.unlink()
+    (folder / "model-q4.gguf").write_bytes(b"GGUF")
 
 
 def break_a_link(folder):
@@ -190,7 +191,7 @@ def break_a_link(folder):
         (rewrite(SHARD, lambda data: data[:-1000]), [SHARD, "cut off"]),
         (rewrite(SHARD, lambda _: b"version https://git-lfs.github.com/spec/v1\n"), [SHARD, "git lfs pull"]),
         (break_a_link, [SHARD, "blobs/4f2a", "does not exist"]),
-        (leave_only_pickles, ["pytorch_model-00001-of-00003.bin", "pickles", "safetensors"]),
+        (leave_only_gguf, ["model-q4.gguf", "GGUF", "safetensors"]),
     ],
 )
 def test_a_damaged_folder_is_explained(damage, fragments, copy_of):

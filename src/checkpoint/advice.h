@@ -6,8 +6,14 @@
 namespace tailrace {
 
 inline constexpr std::string_view kFormatsRun =
-    "Tailrace runs safetensors in float16, bfloat16 or float32, and 4-bit AWQ in the GEMM layout with groups of 32, 64 "
+    "Tailrace runs safetensors and PyTorch .bin files in float16, bfloat16 or float32, and 4-bit AWQ in the GEMM "
+    "layout with groups of 32, 64 "
     "or 128";
+
+inline constexpr std::string_view kDownloadWhole = "Download it again, and check that the disk is not full";
+
+inline constexpr std::string_view kSaveAsSafetensors =
+    "If you trust the file, load the model with transformers and call save_pretrained(), which writes safetensors";
 
 inline constexpr std::string_view kCheckConfig = "Check that the config and the weights come from the same model";
 

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "checkpoint/advice.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/torch_file.h"
 
 namespace tailrace {
 namespace {
@@ -17,8 +18,18 @@ namespace fs = std::filesystem;
 using Names = std::set<std::string>;
 
 constexpr const char* kConfigFile = "config.json";
-constexpr const char* kSingleFile = "model.safetensors";
-constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+struct FileFormat {
+  std::string_view stem;
+  std::string_view suffix;
+  void (*add)(const std::shared_ptr<const ByteSource>&, TensorSet&);
+
+  std::string single_file() const { return concat(stem, suffix); }
+  std::string index_file() const { return concat(stem, suffix, ".index.json"); }
+};
+
+constexpr FileFormat kSafetensors{"model", ".safetensors", add_safetensors};
+constexpr FileFormat kTorchFiles{"pytorch_model", ".bin", add_torch_file};
 
 /// Broken links are listed too, so that opening them tells what is wrong. Hidden files are not: macOS leaves `._`
 /// twins.
@@ -78,40 +89,65 @@ bool is_whole_set(const Names& files) {
   });
 }
 
-CheckpointError no_safetensors(const fs::path& folder, const Names& present) {
-  for (const std::string_view suffix : {".gguf", ".bin", ".pth", ".pt"}) {
-    Names others = ending_with(present, suffix);
-    others.erase("training_args.bin");
-    if (others.empty()) continue;
-    return CheckpointError(concat(folder.string(), " holds its weights as ",
-                                  suffix == ".gguf" ? "GGUF" : "PyTorch pickles", " (", *others.begin(), "). ",
-                                  kFormatsRun, ". Use a safetensors release of this model."));
-  }
-  return CheckpointError(
-      concat(folder.string(), " holds no weights: it has no .safetensors file. ", "Download the whole model."));
+/// The files that may hold the model's weights, should there be no index.
+Names likely_files(const Names& present, const FileFormat& format) {
+  Names found = ending_with(present, format.suffix);
+  // Trainers leave many other things in .bin files.
+  std::erase_if(found, [&](const std::string& name) {
+    return &format == &kTorchFiles ? !name.starts_with(format.stem) : name == "adapter_model.safetensors";
+  });
+  return found;
 }
 
-Names weight_files(const fs::path& folder) {
-  const Names present = list_folder(folder);
-  Names indexed = present.contains(kIndexFile) ? indexed_files(folder / kIndexFile) : Names();
+/// Safetensors win, but a stray one, or their index alone, does not hide PyTorch's files.
+const FileFormat& choose_format(const Names& present) {
+  const Names safetensors = likely_files(present, kSafetensors);
+  const bool indexed = present.contains(kSafetensors.index_file());
+  for (const std::string& name : safetensors) {
+    if (indexed || name.starts_with(kSafetensors.stem)) return kSafetensors;
+  }
+  if (!likely_files(present, kTorchFiles).empty()) return kTorchFiles;
+  return present.contains(kTorchFiles.index_file()) && !indexed && safetensors.empty() ? kTorchFiles : kSafetensors;
+}
+
+CheckpointError no_weights(const fs::path& folder, const Names& present) {
+  if (const Names gguf = ending_with(present, ".gguf"); !gguf.empty()) {
+    return CheckpointError(concat(folder.string(), " holds its weights as GGUF (", *gguf.begin(), "). ", kFormatsRun,
+                                  ". Use a safetensors release of this model."));
+  }
+  std::string advice = "Download the whole model.";
+  for (const std::string_view suffix : {".pt", ".pth", ".bin"}) {
+    for (const std::string& name : ending_with(present, suffix)) {
+      if (name == "training_args.bin" || name.ends_with("_stats.pth")) continue;
+      advice = concat("If ", name,
+                      " is the model's state dict, rename it to pytorch_model.bin; if not, download the whole model.");
+    }
+  }
+  return CheckpointError(
+      concat(folder.string(), " holds no weights: it has no .safetensors file and no pytorch_model.bin. ", advice));
+}
+
+Names weight_files(const fs::path& folder, const Names& present, const FileFormat& format) {
+  const std::string single_file = format.single_file();
+  const std::string index_file = format.index_file();
+  Names indexed = present.contains(index_file) ? indexed_files(folder / index_file) : Names();
   // As in transformers, a single file outranks an index left from an earlier save.
-  if (present.contains(kSingleFile) && !indexed.contains(kSingleFile)) return {kSingleFile};
+  if (present.contains(single_file) && !indexed.contains(single_file)) return {single_file};
 
   Names missing;
   std::set_difference(indexed.begin(), indexed.end(), present.begin(), present.end(),
                       std::inserter(missing, missing.end()));
   if (!indexed.empty() && missing.empty()) return indexed;
 
-  Names found = ending_with(present, ".safetensors");
-  found.erase("adapter_model.safetensors");
+  Names found = likely_files(present, format);
   const bool index_is_stale = missing.size() == indexed.size();
   if (index_is_stale && is_whole_set(found)) return found;
   if (!missing.empty()) {
     throw CheckpointError(concat(folder.string(), " lacks ", missing.size(), " of the ", indexed.size(), " files that ",
-                                 kIndexFile, " lists, starting with ", *missing.begin(), ". Download the rest."));
+                                 index_file, " lists, starting with ", *missing.begin(), ". Download the rest."));
   }
-  if (found.empty()) throw no_safetensors(folder, present);
-  throw CheckpointError(concat(folder.string(), " has no ", kIndexFile,
+  if (found.empty()) throw no_weights(folder, present);
+  throw CheckpointError(concat(folder.string(), " has no ", index_file,
                                ", and its weight files are not one whole set: ", join(found),
                                ". Download the index and any missing shards."));
 }
@@ -130,7 +166,11 @@ Config read_config(const fs::path& folder) {
 
 TensorSet read_tensors(const fs::path& folder) {
   TensorSet tensors(folder.string());
-  for (const std::string& file : weight_files(folder)) add_safetensors(std::make_shared<File>(folder / file), tensors);
+  const Names present = list_folder(folder);
+  const FileFormat& format = choose_format(present);
+  for (const std::string& file : weight_files(folder, present, format)) {
+    format.add(std::make_shared<File>(folder / file), tensors);
+  }
   return tensors;
 }
 

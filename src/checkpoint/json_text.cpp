@@ -30,7 +30,7 @@ std::string_view leading_non_finite(std::string_view text) {
 
 std::string read_text(const ByteSource& source, std::uint64_t offset, std::uint64_t bytes) {
   if (bytes > kMaxJsonBytes) {
-    throw CheckpointError(concat(source.name(), " has ", bytes, " bytes of JSON; at most ", kMaxJsonBytes,
+    throw CheckpointError(concat(source.name(), " has ", bytes, " bytes of JSON or headers; at most ", kMaxJsonBytes,
                                  " are read. Download it again."));
   }
   std::string text(bytes, '\0');

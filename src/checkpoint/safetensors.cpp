@@ -5,6 +5,7 @@
 #include <bit>
 #include <tuple>
 
+#include "checkpoint/advice.h"
 #include "checkpoint/config.h"
 #include "checkpoint/json_text.h"
 
@@ -31,8 +32,8 @@ DType type_named(const std::string& name) {
 }
 
 CheckpointError cut_off(const ByteSource& source, std::uint64_t needed) {
-  return CheckpointError(concat(source.name(), " is cut off: it has ", source.size(), " bytes and needs ", needed,
-                                ". Download it again, and check that the disk is not full."));
+  return CheckpointError(concat(source.name(), " is cut off: it has ", source.size(), " bytes and needs ", needed, ". ",
+                                kDownloadWhole, "."));
 }
 
 std::uint64_t header_length(const ByteSource& source) {

@@ -1,4 +1,4 @@
-"""Constrained replies of real SmolLM2."""
+"""Constrained replies, of real SmolLM2 and of tiny models with other tokenizers."""
 
 import json
 import re
@@ -7,6 +7,7 @@ import threading
 import jsonschema
 import pytest
 
+from support.checkpoints import Recipe, write_checkpoint
 from support.tool_calls import CLOCK, WEATHER, with_pattern, with_schema
 from tailrace import GenerationConfig, InvalidArgumentError, TurbomindEngineConfig, pipeline
 from tailrace.text.chat_format import ChatFormat
@@ -96,12 +97,15 @@ def test_a_grammar_that_fails_midway_ends_its_request_alone(pipe):
     assert "response_format cannot be enforced" in failed.error_message
 
 
-@pytest.mark.parametrize("name", ["qwen", "glm4"])
-def test_a_named_tool_is_called(pipe, name):
-    runner = pipe._runner
-    tools = [WEATHER | {"parameters": CITY | {"properties": CITY["properties"] | {"city": {"enum": ["Paris"]}}}}, CLOCK]
-    chat = ChatFormat(runner.encoder.template, runner.vocabulary, name)
-    plan = chat.plan(config(max_new_tokens=150), {}, tools=tools, tool_choice={"name": "get_weather"})
-    [call] = plan.new_parser().add(pipe(QUESTION, plan.config).text, last=True).calls
-    assert call.name == "get_weather"
-    jsonschema.validate(json.loads(call.arguments), CITY)
+@pytest.mark.parametrize("family", ["internlm2", "glm4"])
+def test_a_family_keeps_to_a_pattern_and_calls_a_named_tool(tmp_path, family):
+    parameters = CITY | {"properties": CITY["properties"] | {"city": {"enum": ["Paris", "上海"]}}}
+    tools = [WEATHER | {"parameters": parameters}, CLOCK]
+    write_checkpoint(tmp_path, Recipe(family=family))
+    with pipeline(tmp_path, TurbomindEngineConfig(device="cpu", session_len=2048)) as pipe:
+        assert re.fullmatch("[a-z]{9}", pipe("a", config(with_pattern("[a-z]{9}"))).text)
+        chat = ChatFormat(pipe.chat_template, pipe._runner.vocabulary)
+        plan = chat.plan(config(max_new_tokens=200), {}, tools=tools, tool_choice={"name": "get_weather"})
+        reply = plan.new_parser().add(pipe("a", plan.config, **plan.variables).text, last=True)
+    assert (reply.content, [call.name for call in reply.calls]) == ("", ["get_weather"])
+    jsonschema.validate(json.loads(reply.calls[0].arguments), parameters)

@@ -40,11 +40,10 @@ def device(request, monkeypatch):
     return "cuda"
 
 
-@pytest.fixture(scope="session")
-def smollm2():
-    """The folder of SmolLM2-135M-Instruct. An offline machine keeps it under TAILRACE_TEST_MODELS."""
+def _real_model(name):
+    """Its folder. An offline machine keeps it under TAILRACE_TEST_MODELS."""
     if models := os.environ.get("TAILRACE_TEST_MODELS"):
-        folder = Path(models) / SMOLLM2.split("/")[1]
+        folder = Path(models) / name.split("/")[1]
         if not folder.is_dir():
             pytest.skip(f"TAILRACE_TEST_MODELS has no {folder.name}")
         return folder
@@ -56,8 +55,20 @@ def smollm2():
         "model.safetensors",
         "tokenizer*.json",
         "special_tokens_map.json",
+        "*processor_config.json",
+        "chat_template.json",
     ]
-    return Path(snapshot_download(SMOLLM2, allow_patterns=needed))
+    return Path(snapshot_download(name, allow_patterns=needed))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return _real_model(SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return _real_model("HuggingFaceTB/SmolVLM-256M-Instruct")
 
 
 @pytest.fixture(scope="session")

@@ -44,27 +44,30 @@ def write_byte_level(folder):
     return {"eos_token_id": ids["<|im_end|>"]}
 
 
-def write_internlm2(folder):
-    """A SentencePiece model whose unused pieces double as the chat's special tokens."""
+def write_sentencepiece(folder, **settings):
+    """Trains tokenizer.model, and returns it loaded."""
     import sentencepiece
 
-    unused = [f"[UNUSED_TOKEN_{number}]" for number in range(141, 147)]
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS),
         model_writer=model,
         model_type="bpe",
-        vocab_size=340,
         byte_fallback=True,
         normalization_rule_name="identity",
-        add_dummy_prefix=False,
         remove_extra_whitespaces=False,
-        user_defined_symbols=unused,
         num_threads=1,
         minloglevel=2,
+        **settings,
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
-    pieces = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def write_internlm2(folder):
+    """A SentencePiece model whose unused pieces double as the chat's special tokens."""
+    unused = [f"[UNUSED_TOKEN_{number}]" for number in range(141, 147)]
+    pieces = write_sentencepiece(folder, vocab_size=340, add_dummy_prefix=False, user_defined_symbols=unused)
     ids = {"<unk>": 0, "<s>": 1, "</s>": 2}
     ids |= {f"<|{name}|>": pieces.piece_to_id(piece) for name, piece in zip(INTERNLM2_SPECIALS, unused, strict=True)}
     _write_config(

@@ -4,9 +4,11 @@
 `reference_model` of the same recipe is its equal in f32.
 """
 
+import functools
 import json
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -159,23 +161,23 @@ def checkpoint_tensors(recipe):
     return tensors
 
 
-def _write_tensors(folder, tensors, shards):
+def write_tensors(folder, tensors, shards, pickled=False):
+    stem, ending = ("pytorch_model", "bin") if pickled else ("model", "safetensors")
+    save = torch.save if pickled else functools.partial(save_file, metadata={"format": "pt"})
     if shards == 1:
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        save(tensors, folder / f"{stem}.{ending}")
         return
-    files = [f"model-{shard + 1:05}-of-{shards:05}.safetensors" for shard in range(shards)]
+    files = [f"{stem}-{shard + 1:05}-of-{shards:05}.{ending}" for shard in range(shards)]
     weight_map = {name: files[place * shards // len(tensors)] for place, name in enumerate(tensors)}
-    for file in files:
-        save_file(
-            {name: tensors[name] for name in tensors if weight_map[name] == file}, folder / file, {"format": "pt"}
-        )
+    contents = [{name: tensors[name] for name in tensors if weight_map[name] == file} for file in files]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(save, contents, [folder / file for file in files]))
     index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    (folder / f"{stem}.{ending}.index.json").write_text(json.dumps(index, indent=2))
 
 
-def write_checkpoint(folder, recipe):
-    """Writes the config, the weights and a tokenizer. Returns the folder."""
-    folder = Path(folder)
+def write_text_files(folder, recipe):
+    """Writes a tokenizer, and returns the config that goes with it."""
     folder.mkdir(parents=True, exist_ok=True)
     family = FAMILIES[recipe.family]
     config = family.config(recipe) | family.write_tokenizer(folder)
@@ -188,8 +190,15 @@ def write_checkpoint(folder, recipe):
             "group_size": recipe.group_size,
             "zero_point": True,
         }
+    return config
+
+
+def write_checkpoint(folder, recipe):
+    """Writes the config, the weights and a tokenizer. Returns the folder."""
+    folder = Path(folder)
+    config = write_text_files(folder, recipe)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    _write_tensors(folder, checkpoint_tensors(recipe), recipe.shards)
+    write_tensors(folder, checkpoint_tensors(recipe), recipe.shards)
     return folder
 
 

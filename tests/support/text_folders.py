@@ -1,7 +1,6 @@
 """Folders that hold a tokenizer of each kind that we read, and an independent encoder for each."""
 
 import base64
-import io
 import json
 import shutil
 
@@ -43,11 +42,7 @@ def edit_json(path, **changes):
 
 def write_llama_sentencepiece(folder):
     """As Llama 2's: a dummy space leads each text."""
-    model = io.BytesIO()
-    settings = {"model_type": "bpe", "vocab_size": 330, "byte_fallback": True, "normalization_rule_name": "identity"}
-    settings |= {"remove_extra_whitespaces": False, "num_threads": 1, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(tiny.CORPUS), model_writer=model, **settings)
-    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    tiny.write_sentencepiece(folder, vocab_size=330)
     edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", bos_token="<s>", eos_token="</s>")
 
 

@@ -22,6 +22,7 @@ from tailrace import (
 )
 from tailrace._engine_config import QuantPolicy, SpeculativeConfig
 from tailrace._generation_config import EngineGenerationConfig
+from tailrace.server.api_client import APIClient, get_model_list
 
 __all__ = [
     "ChatTemplateConfig",
@@ -43,14 +44,18 @@ __all__ = [
 version_info = (0, 16, 0)
 __version__ = f"{'.'.join(map(str, version_info))}+tailrace.{tailrace.__version__}"
 
-_LACKING = {"serve": "server or client", "lite": "quantiser"}
+_LACKING = {"lite": "quantiser"}
 
 
-def serve(*arguments: Any, **keywords: Any) -> NoReturn:
-    raise NotImplementedError(f"this release of Tailrace has no {_LACKING['serve']}; use pipeline()")
+def serve(*arguments: Any, **keywords: Any) -> APIClient:
+    """As `tailrace.serve`, but listens on every interface unless `server_name`, the sixth argument, says otherwise."""
+    if len(arguments) <= 5:
+        keywords.setdefault("server_name", "0.0.0.0")
+    return tailrace.serve(*arguments, **keywords)
 
 
-client = serve
+def client(api_server_url: str = "http://127.0.0.1:23333", api_key: str | None = None) -> APIClient:
+    return APIClient(api_server_url, api_key)
 
 
 def _run() -> NoReturn:
@@ -65,12 +70,15 @@ def _named(*things: Any) -> dict[str, Any]:
 
 _IMAGE_FUNCTIONS = _named(vision.load_image, vision.load_image_from_base64, vision.encode_image_base64)
 _SUBMODULES = {
-    "api": _named(pipeline, serve) | {"client": client},
+    "api": _named(pipeline, serve, client),
     "cli": {"run": _run},
     "messages": _named(GenerationConfig, EngineGenerationConfig, TurbomindEngineConfig, PytorchEngineConfig)
     | _named(VisionConfig, SpeculativeConfig, QuantPolicy, tailrace.Response),
     "model": _named(tailrace.BaseChatTemplate, ChatTemplateConfig) | {"MODELS": tailrace.MODELS},
     "pipeline": _named(Pipeline),
+    "serve": {},
+    "serve.openai": {},
+    "serve.openai.api_client": _named(APIClient, get_model_list),
     "tokenizer": _named(Tokenizer, tailrace.DetokenizeState),
     "version": {"__version__": __version__, "version_info": version_info},
     "vl": _IMAGE_FUNCTIONS,
@@ -101,6 +109,7 @@ def _install_submodules() -> None:
         parent = vars(sys.modules[f"lmdeploy.{package}"]) if package else globals()
         parent.setdefault("__path__", __path__)
         parent.setdefault(last, module)  # `pipeline` stays the function.
+    vars(serve)["openai"] = sys.modules["lmdeploy.serve.openai"]
     sys.meta_path.append(_OtherSubmodules)
 
 

@@ -96,9 +96,9 @@ def test_check_env_says_why_a_card_is_unusable():
 def test_other_commands():
     assert python("-m", "tailrace", "--version").stdout == f"tailrace {tailrace.__version__}\n"
     assert {"glm4", "hf", "internlm2"} <= set(python("-m", "lmdeploy", "list").stdout.split())
-    result = python("-m", "lmdeploy", "serve", "api_server", "model", "--tp", "4")
+    result = python("-m", "lmdeploy", "serve", "proxy")
     assert result.returncode == 2
-    assert "`lmdeploy serve` is not available" in result.stderr
+    assert "`lmdeploy serve proxy` is not available" in result.stderr
 
 
 def test_lmdeploy_s_imports_are_ours_and_light():
@@ -115,7 +115,8 @@ def test_lmdeploy_s_imports_are_ours_and_light():
         from lmdeploy.vl import load_image
         from lmdeploy.vl.constants import IMAGE_TOKEN
         from lmdeploy.vl.utils import encode_image_base64, load_image_from_base64
-        assert not {"PIL", "httpx", "numpy", "jinja2", "huggingface_hub", "tqdm", "torch", "tokenizers"} & set(sys.modules)
+        assert not {"PIL", "httpx"} & set(sys.modules)
+        assert not {"numpy", "jinja2", "huggingface_hub", "tqdm", "torch", "tokenizers"} & set(sys.modules)
         try:
             from lmdeploy.lite import auto_awq
         except ImportError as error:

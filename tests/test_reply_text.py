@@ -40,7 +40,7 @@ def test_the_reply_ends_at_the_first_stop_string_however_tokens_arrive(vocabular
 
     reply = ReplyText(vocabulary, stop_strings=stops, include_stop=include)
     assert "".join(feed(reply, ids, sizes)) == expected
-    assert reply.stopped == (first is not None)
+    assert bool(reply.stopped) == (first is not None)
     fewest = next(n for n in range(len(ids) + 1) if len(vocabulary.to_bytes(ids[:n], True)) >= len(expected.encode()))
     assert reply.token_count == fewest
 

@@ -7,12 +7,15 @@ from tailrace._pipeline import Pipeline, pipeline
 from tailrace._response import Response
 from tailrace._session import Session
 from tailrace._version import __version__
+from tailrace.server.api_client import APIClient
+from tailrace.server.child import serve
 from tailrace.text.template_config import ChatTemplateConfig
 from tailrace.text.templates import MODELS, BaseChatTemplate
 from tailrace.text.tokenizer import DetokenizeState, Tokenizer
 
 __all__ = [
     "MODELS",
+    "APIClient",
     "BaseChatTemplate",
     "ChatTemplateConfig",
     "CheckpointError",
@@ -31,4 +34,5 @@ __all__ = [
     "VisionConfig",
     "__version__",
     "pipeline",
+    "serve",
 ]

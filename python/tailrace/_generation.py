@@ -143,6 +143,11 @@ class Generation(Job[Response]):
         self._logits: list[Any] = []
         self._hidden_states: list[Any] = []
 
+    @property
+    def stop_string(self) -> str:
+        """The one that ended the reply, if any did."""
+        return self._reply.stopped
+
     def set_prompt(self, prompt: list[int]) -> None:
         self.request.prompt, self._prompt_length = prompt, len(prompt)
         if isinstance(prompt, EncodedPrompt):

@@ -41,7 +41,7 @@ _ENGINE_CONFIG = optional(instance(EngineConfig, "a TurbomindEngineConfig or Pyt
 _TEMPLATE_CONFIG = optional(instance(ChatTemplateConfig, "a ChatTemplateConfig"))
 _GENERATION_CONFIG = instance(GenerationConfig, "a GenerationConfig")
 _SESSION = instance(Session, "a Session from pipe.session()")
-_VARIABLES = Rule(
+VARIABLES = Rule(
     lambda value: (
         isinstance(value, dict)
         and all(isinstance(name, str) and name not in ("self", "messages", "sequence_start") for name in value)
@@ -257,7 +257,7 @@ class Pipeline:
     ) -> Batch[Response]:
         _refuse_keywords(keywords, known=(*_TEMPLATE_VARIABLES, "chat_template_kwargs"))
         given = keywords.get("chat_template_kwargs") or {}
-        _VARIABLES.check("chat_template_kwargs", given)
+        VARIABLES.check("chat_template_kwargs", given)
         variables = {name: keywords[name] for name in _TEMPLATE_VARIABLES if keywords.get(name) is not None} | given
         if variables and not templated:
             raise InvalidArgumentError(f"{', '.join(variables)} needs the chat template; remove do_preprocess=False")

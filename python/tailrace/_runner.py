@@ -35,6 +35,7 @@ class Runner:
         self, folder: Path, config: EngineConfig, template_config: ChatTemplateConfig | None, max_log_len: int | None
     ) -> None:
         self.engine, self.vocabulary = load(folder, config)
+        self.folder = folder
         self.info = self.engine.info
         self.dispatcher = Dispatcher(self.engine)
         self.close = weakref.finalize(self, self.dispatcher.close)
@@ -95,11 +96,11 @@ class Runner:
                 logger.info("a prompt of %d tokens: %r", count, str(prompt)[: self._max_log_len])
         return results
 
-    def batch(
+    def generations(
         self, prompts: Sequence[list[int]], configs: Sequence[GenerationConfig], *, stream: bool, templated: bool
-    ) -> "Batch[Response]":
+    ) -> list[Generation]:
         """The second half, for plain ids or what `encode` gave. A prompt may be there several times."""
-        return Batch(self, *_with_prompts(self._jobs(configs, stream, templated), prompts))
+        return _with_prompts(self._jobs(configs, stream, templated), prompts)[0]
 
     def _jobs(self, configs: Sequence[GenerationConfig], stream: bool, templated: bool) -> list[Generation]:
         self.dispatcher.check_open()

@@ -1,19 +1,21 @@
 """The `tailrace` command, which `lmdeploy` is another name for."""
 
 import argparse
+import json
 import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tailrace._core import TailraceError
 from tailrace._log import logger
 from tailrace._version import __version__
-from tailrace.cli import chat, check_env
+from tailrace.cli import bench, chat, check_env, serve
 from tailrace.text.templates import MODELS
 
 # LMDeploy's other commands, and what to say of them.
 _LACKING = {
-    "serve": "this release of Tailrace has no server; `chat` and the Python pipeline run models",
+    "serve proxy": "this release of Tailrace has no proxy; put any HTTP load balancer before its servers",
+    "serve gradio": "Tailrace has no web page of its own; point any OpenAI chat front end at `serve api_server`",
     "lite": "this release of Tailrace has no quantiser; it runs AWQ checkpoints made elsewhere",
     "convert": "Tailrace runs published checkpoints as they are; give `chat` or `pipeline` the model's own folder",
 }
@@ -30,6 +32,8 @@ def _parser(name: str) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for command, summary, module in (
         ("chat", "talk to a model, on a terminal or through a pipe", chat),
+        ("serve", "run the HTTP server, or talk to one", serve),
+        ("bench", "time a running server", bench),
         ("check_env", "show the cards, the driver and the kernels, and why a card cannot be used", check_env),
     ):
         subparser = commands.add_parser(command, help=summary, description=summary)
@@ -39,10 +43,33 @@ def _parser(name: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _with_hyphens(word: str) -> str:
-    """LMDeploy takes --session_len for --session-len."""
-    flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+def _as_parsed(words: list[str]) -> list[str]:
+    """LMDeploy takes --session_len for --session-len, and `--hf-overrides.a.b 1` for the JSON {"a": {"b": 1}}."""
+    parsed: list[str] = []
+    nested: dict[str, Any] = {}
+    rest = iter(words)
+    for word in rest:
+        name, equals, value = word.partition("=")
+        flag, *keys = name.split(".")
+        flag = flag.replace("_", "-")
+        if not word.startswith("--"):
+            parsed.append(word)
+        elif keys:
+            _put(nested, [flag, *keys], value if equals else next(rest, ""))
+        else:
+            parsed.append(flag + equals + value)
+    return parsed + [f"{flag}={json.dumps(value)}" for flag, value in nested.items()]
+
+
+def _put(tree: dict[str, Any], keys: list[str], text: str) -> None:
+    for key in keys[:-1]:
+        if not isinstance(tree.get(key), dict):
+            tree[key] = {}
+        tree = tree[key]
+    try:
+        tree[keys[-1]] = json.loads(text)
+    except ValueError:
+        tree[keys[-1]] = text
 
 
 def _main(name: str, words: list[str]) -> int:
@@ -52,11 +79,12 @@ def _main(name: str, words: list[str]) -> int:
             "To switch, run `pip uninstall lmdeploy` and install Tailrace again, or import `tailrace`",
             real,
         )
-    if words and words[0] in _LACKING:
-        logger.error("`%s %s` is not available: %s", name, words[0], _LACKING[words[0]])
-        return 2
+    for command in (" ".join(words[:1]), " ".join(words[:2])):
+        if command in _LACKING:
+            logger.error("`%s %s` is not available: %s", name, command, _LACKING[command])
+            return 2
     parser = _parser(name)
-    arguments = parser.parse_args(list(map(_with_hyphens, words)))
+    arguments = parser.parse_args(_as_parsed(words))
     if "main" not in arguments:
         parser.print_help()
         return 0

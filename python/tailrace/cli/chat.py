@@ -31,10 +31,10 @@ def main(arguments: argparse.Namespace) -> int:
     with model_flags.open_pipeline(arguments) as pipe:
         session = pipe.session()
         if interactive:
-            notice(
-                "an empty line sends; `end` forgets the conversation; `/image PATH` adds an image; `exit` quits; Ctrl-C stops a reply"
-            )
-        for message in _messages(interactive):
+            notice("an empty line sends; `end` forgets the conversation; `exit` quits; Ctrl-C stops a reply")
+            if pipe._runner.info.vision:
+                notice("a line `/image PATH` attaches an image, from a file or a URL")
+        for message in messages(interactive):
             if message == "exit":
                 break
             if message == "end":
@@ -49,7 +49,7 @@ def main(arguments: argparse.Namespace) -> int:
     return int(failed and not interactive)
 
 
-def _messages(interactive: bool) -> Iterator[str]:
+def messages(interactive: bool) -> Iterator[str]:
     """An empty line or the end of the input ends a message. A command needs neither."""
     on_terminal = interactive and sys.stdout.isatty()
     if on_terminal:

@@ -7,7 +7,14 @@ import os
 from typing import Any
 
 from tailrace._core import InvalidArgumentError
-from tailrace._engine_config import DEVICES, DTYPES, PytorchEngineConfig, QuantPolicy, TurbomindEngineConfig
+from tailrace._engine_config import (
+    DEVICES,
+    DTYPES,
+    PytorchEngineConfig,
+    QuantPolicy,
+    TurbomindEngineConfig,
+    VisionConfig,
+)
 from tailrace._log import LEVELS, notice
 from tailrace._pipeline import Pipeline
 from tailrace.text.template_config import ChatTemplateConfig
@@ -46,12 +53,39 @@ _OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--quant-policy": {"type": policy},
     "--adapters": {"nargs": "*"},
     "--async": {"type": int, "dest": "async_"},
-    **{flag: {} for flag in ("--model-name", "--communicator")},
-    "--eager-mode": {"action": "store_true"},
+    "--cudagraph-capture-batch-sizes": {"type": int, "nargs": "+"},
+    "--dllm-confidence-threshold": {"type": float},
+    "--disable-vision-encoder": {"action": "store_true", "dest": "language_model_only"},
+    **{
+        flag: {}
+        for flag in (
+            "--model-name",
+            "--communicator",
+            "--dist-init-addr",
+            "--distributed-executor-backend",
+            "--dllm-unmasking-strategy",
+            "--logprobs-mode",
+            "--migration-backend",
+            "--role",
+        )
+    },
+    **{
+        flag: {"action": "store_true"}
+        for flag in ("--eager-mode", "--enable-eplb", "--enable-microbatch", "--enable-return-routed-experts")
+    },
     **{
         flag: {"type": int}
         for flag in (
+            "--cache-block-seq-len",
             "--cp",
+            "--dp",
+            "--ep",
+            "--nnodes",
+            "--node-rank",
+            "--kernel-block-size",
+            "--max-prefill-iters",
+            "--num-tokens-per-iter",
+            "--dllm-denoising-steps",
             "--dllm-block-length",
             "--prefix-cache-state-budget",
             "--prefix-cache-decode-state-interval",
@@ -67,6 +101,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--meta-instruction", help="the system message")
     parser.add_argument("--cap", help="chat, or completion to leave the text bare")
     parser.add_argument("--log-level", type=str.upper, choices=LEVELS, default="WARNING", metavar="LEVEL")
+    parser.add_argument("--max-log-len", type=int, help="the most characters of a prompt to log at level INFO")
+    parser.add_argument("--vision-max-batch-size", type=int, default=1, help=argparse.SUPPRESS)
     parser.add_argument("--backend", choices=("turbomind", "pytorch"), help="both name the same engine")
     parser.add_argument("--trust-remote-code", action="store_true", help="accepted; no checkpoint's code is ever run")
     for flag, settings in _ENGINE_FLAGS.items():
@@ -92,7 +128,9 @@ def open_pipeline(arguments: argparse.Namespace) -> Pipeline:
         TurbomindEngineConfig(**turbomind),
         _template_config(arguments),
         arguments.log_level,
+        arguments.max_log_len,
         speculative_config=arguments.speculative_config,
+        vision_config=VisionConfig(arguments.vision_max_batch_size),
     )
 
 

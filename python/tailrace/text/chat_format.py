@@ -36,6 +36,11 @@ TOOL_CALL_PARSERS = tuple(CALL_FORMATS)
 REASONING_PARSERS = tuple(_THINKS_UNASKED)
 
 
+def check_parser_names(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
+    optional(one_of(*TOOL_CALL_PARSERS)).check("--tool-call-parser", tool_call_parser)
+    optional(one_of(*REASONING_PARSERS)).check("--reasoning-parser", reasoning_parser)
+
+
 @dataclasses.dataclass(frozen=True)
 class ChatPlan:
     config: GenerationConfig  # It survives dataclasses.replace.
@@ -52,8 +57,7 @@ class ChatFormat:
         reasoning_parser: str | None = None,
     ) -> None:
         """A parser that is not named is chosen from the template."""
-        optional(one_of(*TOOL_CALL_PARSERS)).check("--tool-call-parser", tool_call_parser)
-        optional(one_of(*REASONING_PARSERS)).check("--reasoning-parser", reasoning_parser)
+        check_parser_names(tool_call_parser, reasoning_parser)
         source = "".join(vocabulary.settings.templates.values()) if isinstance(template, JinjaTemplate) else ""
         signed = next((name for sign, name in _SIGNS.items() if sign in source), None)
         self.tool_call_parser = tool_call_parser or template._tool_call_parser or signed

@@ -30,7 +30,7 @@ class ReplyText:
         `kept_ids` are never skipped.
         """
         self.token_count = 0
-        self.stopped = False
+        self.stopped = ""  # The stop string that ended the reply.
         self._vocabulary = vocabulary
         self._skip_special = skip_special
         self._stop_strings = stop_strings
@@ -78,8 +78,8 @@ class ReplyText:
         matches = [(start + len(stop), start) for start, stop in starts if start >= 0]
         if not matches:
             return None
-        self.stopped = True
         end, start = min(matches)
+        self.stopped = self._held[start:end]
         return end if self._include_stop else start
 
     def _undecided_from(self) -> int:

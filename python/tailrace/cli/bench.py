@@ -1,0 +1,95 @@
+"""`tailrace bench serve`: times any server that speaks OpenAI's protocol."""
+
+import argparse
+import json
+import math
+import random
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tailrace._core import InvalidArgumentError
+from tailrace._log import logger
+from tailrace._options import integer, number, optional
+from tailrace.text.files import read_text
+
+if TYPE_CHECKING:
+    from tailrace.server.load_generator import Task
+
+# Each is one token in common vocabularies.
+_WORDS = (
+    "time year people way day man thing woman life child world school state family student group country problem hand "
+    "part place case week company system program question work night point home water room mother area money story"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    summary = "send streamed requests to an OpenAI server, and report throughput and latency"
+    serve = commands.add_parser("serve", help=summary, description=summary)
+    serve.add_argument("url", metavar="URL", help="such as http://127.0.0.1:23333")
+    serve.add_argument("--model", help="default: the first that the server lists")
+    serve.add_argument("--api-key")
+    serve.add_argument("--chat", action="store_true", help="use chat completions, not completions")
+    serve.add_argument("--concurrency", type=int, default=64, help="the most requests under way; default: 64")
+    serve.add_argument("--request-rate", type=float, help="Poisson arrivals a second; default: as fast as allowed")
+    serve.add_argument("--num-prompts", type=int, help="default: 256, or all of --prompts")
+    serve.add_argument("--input-len", type=int, default=256, help="words in a random prompt; default: 256")
+    serve.add_argument("--output-len", type=int, default=256, help="tokens in a reply; default: 256")
+    serve.add_argument("--prompts", type=Path, metavar="FILE", help="JSON lines with a prompt, and perhaps max_tokens")
+    serve.add_argument("--respect-eos", action="store_true", help="do not send ignore_eos, which OpenAI lacks")
+    serve.add_argument("--timeout", type=float, default=600, help="seconds for one request; default: 600")
+    serve.add_argument("--seed", type=int, help="of the random prompts; default: new ones, which no cache holds")
+    serve.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def _tasks(arguments: argparse.Namespace, rng: random.Random) -> "list[Task]":
+    from tailrace.server.load_generator import Task
+
+    if arguments.prompts is None:
+        words = _WORDS.split()
+        texts = (" ".join(rng.choices(words, k=arguments.input_len)) for _ in range(arguments.num_prompts or 256))
+        return [Task(text, arguments.output_len) for text in texts]
+    try:
+        rows = [json.loads(line) for line in read_text(arguments.prompts).split("\n") if line.strip()]
+        tasks = [Task(row["prompt"], row.get("max_tokens", arguments.output_len)) for row in rows]
+        if not tasks:
+            raise ValueError("it is empty")
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InvalidArgumentError(
+            f'{arguments.prompts} must have lines like {{"prompt": "...", "max_tokens": 64}}: {error!r}'
+        ) from error
+    return tasks[: arguments.num_prompts]
+
+
+def _print_table(figures: dict[str, Any]) -> None:
+    for name, value in figures.items():
+        if not isinstance(value, dict):
+            print(f"{name.replace('_', ' '):<28}{value:>10,.{2 * isinstance(value, float)}f}")
+    spreads = {name: value for name, value in figures.items() if isinstance(value, dict) and value}
+    for place, (name, spread) in enumerate(spreads.items()):
+        if place == 0:
+            print(f"\n{'':<28}" + "".join(f"{column:>10}" for column in spread))
+        print(f"{name.replace('_', ' '):<28}" + "".join(f"{value:>10,.2f}" for value in spread.values()))
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from tailrace.server import load_generator
+
+    for name in ("concurrency", "num_prompts", "input_len", "output_len"):
+        optional(integer(1)).check(f"--{name.replace('_', '-')}", getattr(arguments, name))
+    number(0.001).check("--timeout", arguments.timeout)
+    rate = None if arguments.request_rate == math.inf else arguments.request_rate
+    optional(number(0.001)).check("--request-rate", rate)
+    rng = random.Random(arguments.seed)
+    tasks = _tasks(arguments, rng)
+    target = load_generator.Target(
+        arguments.url, arguments.model, arguments.api_key, arguments.chat, not arguments.respect_eos, arguments.timeout
+    )
+    figures, errors = load_generator.measure(target, tasks, arguments.concurrency, rate, rng)
+    if arguments.json:
+        print(json.dumps(figures))
+    else:
+        _print_table(figures)
+    if errors:
+        logger.error("%d of %d requests failed; the first: %s", len(errors), len(tasks), errors[0])
+    return int(bool(errors))

@@ -1,0 +1,77 @@
+"""The routes put together, with those that tell of the server itself."""
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from tailrace._version import __version__
+from tailrace.server import anthropic, chat, completions, generate, interactive, responses
+from tailrace.server.errors import HttpError
+from tailrace.server.exchange import Exchange
+from tailrace.server.gate import Gate
+from tailrace.server.routing import make_router
+from tailrace.server.service import Service
+from tailrace.server.settings import ServerSettings
+from tailrace.server.wire import error_response, json_response
+
+_router = make_router("Server")
+_metrics_router = make_router("Server")
+
+
+@_router.get("/v1/models")
+async def models(request: Request) -> Response:
+    """The served model."""
+    return json_response({"object": "list", "data": [_model_card(Service.of(request))]})
+
+
+@_router.get("/v1/models/{model:path}", include_in_schema=False)
+async def model(request: Request) -> Response:
+    service = Service.of(request)
+    service.check_model(request.path_params["model"])
+    return json_response(_model_card(service))
+
+
+def _model_card(service: Service) -> dict[str, object]:
+    card = {"id": service.name, "object": "model", "created": service.created, "owned_by": "lmdeploy"}
+    return card | {"root": service.name, "parent": None, "permission": [], "max_model_len": service.session_len}
+
+
+@_router.get("/health")
+async def health(request: Request) -> Response:
+    """200 while a request can be answered; otherwise 503, and why not."""
+    if problem := Service.of(request).problem():
+        return json_response({"status": "unhealthy", "message": problem}, 503)
+    return json_response({"status": "healthy", "message": "the engine is running"})
+
+
+@_metrics_router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    """Prometheus metrics."""
+    encode, kind = choose_encoder("")
+    return Response(encode(request.app.state.registry), headers={"Content-Type": kind})
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    exchange = Exchange.of(request.scope)
+    status, headers = (error.status_code, error.headers) if isinstance(error, HTTPException) else (404, None)
+    refusal = HttpError(f"this server has no route {request.method} {exchange.path}", status=status)
+    refusal.headers = dict(headers or {})
+    return error_response(exchange, refusal)
+
+
+def make_app(service: Service, settings: ServerSettings) -> ASGIApp:
+    schema_path = None if settings.disable_fastapi_docs else "/openapi.json"
+    app = FastAPI(title="Tailrace", version=__version__, docs_url="/", openapi_url=schema_path)
+    app.state.service, app.state.sessions = service, interactive.Sessions()
+    app.add_exception_handler(HTTPException, _no_such_route)
+    for protocol in (chat, completions, responses, anthropic, generate, interactive):
+        app.include_router(protocol.router)
+    app.include_router(_router)
+    if not settings.disable_metrics:
+        app.state.registry = CollectorRegistry()
+        app.state.registry.register(service.metrics)
+        ProcessCollector(registry=app.state.registry)
+        app.include_router(_metrics_router)
+    return Gate(app, settings)

@@ -1,0 +1,105 @@
+"""`serve()`: a server in a process of its own, so that the caller's code never competes with it for the GIL."""
+
+import atexit
+import dataclasses
+import functools
+import os
+import pickle
+import signal
+import sys
+import threading
+from typing import Any
+
+from tailrace._core import TailraceError
+from tailrace._engine_config import EngineConfig
+from tailrace._options import one_of
+from tailrace._pipeline import Pipeline
+from tailrace.server.api_client import APIClient
+from tailrace.server.settings import ServerSettings
+from tailrace.text.template_config import ChatTemplateConfig
+
+_CHILD = "import sys; sys.path[:] = sys.argv[1:]; from tailrace.server.child import main; main()"
+
+
+def serve(
+    model_path: str | os.PathLike[str],
+    model_name: str | None = None,
+    backend: str = "turbomind",
+    backend_config: EngineConfig | None = None,
+    chat_template_config: ChatTemplateConfig | None = None,
+    server_name: str = "127.0.0.1",
+    server_port: int = 23333,
+    log_level: str | int = "ERROR",
+    api_keys: list[str] | str | None = None,
+    ssl: bool = False,
+    **keywords: Any,
+) -> APIClient:
+    """Starts a server, waits for it, and returns its client. Other keywords are server flags, or `pipeline`'s.
+
+    The server runs until the client is closed or a signal comes; a script that ends first waits for that.
+    """
+    import subprocess
+    from multiprocessing.connection import Pipe
+
+    from tailrace.server.listening import listen, url_of
+
+    one_of("turbomind", "pytorch").check("backend", backend)
+    keys = api_keys.split(",") if isinstance(api_keys, str) else api_keys
+    own = {
+        field.name: keywords.pop(field.name) for field in dataclasses.fields(ServerSettings) if field.name in keywords
+    }
+    own |= {"served_name": model_name}
+    own |= {"server_name": server_name, "server_port": server_port, "api_keys": keys, "ssl": ssl}
+    settings = ServerSettings(**own)
+    opener = functools.partial(Pipeline, model_path, backend_config, chat_template_config, log_level, **keywords)
+    ours, theirs = Pipe()
+    with listen(settings) as listener, theirs:
+        client = APIClient(url_of(listener, settings), keys[0] if keys else None)
+        orders = pickle.dumps((listener.fileno(), settings, opener))
+        command = [sys.executable, "-c", _CHILD, *sys.path]
+        process = subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=[listener.fileno()])
+
+    def stop() -> None:
+        atexit.unregister(process.wait)
+        process.terminate()
+        process.wait()
+        ours.close()
+
+    try:
+        ours.send_bytes(orders)
+        if error := ours.recv():
+            raise error
+    except BaseException as error:
+        process.kill()
+        stop()
+        if isinstance(error, (EOFError, ConnectionError)):
+            raise TailraceError("the server's process ended before it was ready; its output says why") from None
+        raise
+    client._stop_server = stop
+    _running.append(client)
+    atexit.register(process.wait)
+    return client
+
+
+# A server outlives a client that its caller has dropped.
+_running: list[APIClient] = []
+
+
+def main() -> None:
+    import socket
+    from multiprocessing.connection import Connection
+
+    from tailrace.server.running import run
+
+    parent = Connection(sys.stdin.fileno())
+    descriptor, settings, opener = parent.recv()
+
+    def end_with_parent() -> None:
+        parent.poll(None)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    try:
+        run(socket.socket(fileno=descriptor), settings, opener, ready=lambda: parent.send(None))
+    except TailraceError as error:
+        parent.send(error)

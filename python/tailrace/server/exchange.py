@@ -1,0 +1,75 @@
+"""One HTTP request's state, from its first byte to its line in the log."""
+
+import contextlib
+import logging
+import time
+
+from starlette.types import Message, Scope, Send
+
+from tailrace._core import InvalidArgumentError
+from tailrace._log import logger, notice
+from tailrace.server.errors import HttpError
+
+_KEY = "tailrace.exchange"
+_POLLED_PATHS = ("/health", "/metrics")
+_CLIENT_LEFT = 499
+
+
+class Exchange:
+    def __init__(self, scope: Scope, send: Send) -> None:
+        scope[_KEY] = self
+        self.path: str = scope["path"]
+        self.arrival = time.perf_counter()
+        self.write = send  # Straight to the connection. No middleware has business with a stream's middle.
+        self.cleanup = contextlib.ExitStack()  # Runs however the request ends.
+        self.body = b""
+        self.owner = ""  # Stands for the API key; cached pages and sessions are kept apart by it.
+        self.prompt_tokens = self.completion_tokens = 0
+        self.answered = False
+        self._status = 0
+        self._error: HttpError | None = None
+        host, port = scope.get("client") or ("-", 0)
+        self._request_line = f"{host}:{port} {scope['method']} {_printable(self.path)}"
+
+    @staticmethod
+    def of(scope: Scope) -> "Exchange":
+        exchange: Exchange = scope[_KEY]
+        return exchange
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._status = message["status"]
+        elif not message.get("more_body"):
+            self.answered = True
+        await self.write(message)
+
+    def fail(self, error: Exception) -> HttpError:
+        """Notes the error for the log, and gives what the client may see of it."""
+        if isinstance(error, InvalidArgumentError):
+            error = HttpError(str(error))
+        if not isinstance(error, HttpError):
+            logger.error("%s failed", self._request_line, exc_info=error)
+            error = HttpError.from_code("internal_error", "the server failed on this request; its log says why")
+        # A copy, as the error's traceback holds this request's frames in a cycle.
+        self._error = HttpError(str(error), status=error.status)
+        return error
+
+    def close(self) -> None:
+        self.cleanup.close()
+        self.body = b""
+        if not logger.isEnabledFor(logging.WARNING):
+            return
+        status = self._error.status if self._error else self._status if self.answered else _CLIENT_LEFT
+        line = f"{time.strftime('%H:%M:%S')} {self._request_line} {status} {time.perf_counter() - self.arrival:.3f}s"
+        if self.prompt_tokens:
+            line += f" {self.prompt_tokens}+{self.completion_tokens} tokens"
+        if self._error:
+            line += f" {_printable(str(self._error))}"
+        if status == 200 and self.path in _POLLED_PATHS:
+            logger.debug("%s", line)
+        else:
+            notice(line)
+
+
+def _printable(text: str) -> str:
+    return repr(text[:300])[1:-1]

@@ -1,0 +1,94 @@
+"""Prometheus metrics under LMDeploy's names. Only the event loop touches them, so they are plain numbers."""
+
+import bisect
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from tailrace import _core
+
+_TOKENS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
+_SECONDS = [float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 1.5, 2.5, 4, 6)]
+_SHARES = [tenths / 10 for tenths in range(11)]
+
+
+class Histogram:
+    def __init__(self, meaning: str, bounds: Sequence[float]) -> None:
+        self.meaning = meaning
+        self.sum = 0.0
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += times
+        self.sum += value * times
+
+    def buckets(self) -> list[tuple[str, float]]:
+        names = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        return list(zip(names, itertools.accumulate(self._counts), strict=True))
+
+
+class Metrics:
+    """A "request" here is one reply: a choice, or a prompt of a list. Each histogram is exported by its name here."""
+
+    def __init__(self, model_name: str, engine: _core.Engine, backend_config: dict[str, str]) -> None:
+        self._labels = {"model_name": model_name, "engine": "0"}
+        self._engine = engine
+        self._backend_config = backend_config
+        self.finished = collections.Counter({"stop": 0, "length": 0, "abort": 0, "error": 0})
+        self.prompt_tokens = self.generation_tokens = self.cached_tokens = 0
+        self.routed = self.held_back = 0
+        self.request_prompt_tokens = Histogram("Tokens in a prompt", _TOKENS)
+        self.request_generation_tokens = Histogram("Tokens in a reply", _TOKENS)
+        self.request_cached_tokens = Histogram("A prompt's tokens found in the prefix cache", _TOKENS)
+        self.request_cache_hit_ratio = Histogram("The share of a prompt found in the prefix cache", _SHARES)
+        self.iteration_tokens_total = Histogram("Tokens computed in a step", _TOKENS)
+        self.time_to_first_token_seconds = Histogram("From arrival to the first token", _SECONDS)
+        self.time_per_output_token_seconds = Histogram("A reply's mean time between tokens", _SECONDS)
+        self.iter_token_latency = Histogram("Seconds between two tokens of a reply", _SECONDS)
+        self.e2e_request_latency_seconds = Histogram("From arrival to the last token", _SECONDS)
+        self.request_queue_time_seconds = Histogram("From arrival to the request's first step", _SECONDS)
+        self.request_inference_time_seconds = Histogram("From the first step to the last token", _SECONDS)
+        self.request_prefill_time_seconds = Histogram("From the first step to the first token", _SECONDS)
+        self.request_decode_time_seconds = Histogram("From the first token to the last", _SECONDS)
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._engine.stats()
+        names, values = list(self._labels), list(self._labels.values())
+        succeeded = self.finished["stop"] + self.finished["length"]
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "num_requests_succeeded", "Replies that ran to their end", succeeded),
+            (gauge, "num_requests_failed", "Replies that failed or were abandoned", self.finished.total() - succeeded),
+            (gauge, "num_requests_running", "Replies in the engine's batch", stats.running),
+            (gauge, "num_requests_waiting", "Replies in the engine's queue", stats.waiting),
+            (gauge, "num_api_requests_routed", "HTTP requests being answered", self.routed),
+            (gauge, "num_api_requests_waiting", "HTTP requests held by --max-concurrent-requests", self.held_back),
+            (gauge, "gpu_cache_usage_perc", "The KV cache's share in use", stats.pages_in_use / max(stats.pages, 1)),
+            (
+                gauge,
+                "prefix_cache_hit_rate",
+                "Cached over prompt tokens",
+                self.cached_tokens / (self.prompt_tokens or 1),
+            ),
+            (counter, "prompt_tokens_total", "Tokens read", self.prompt_tokens),
+            (counter, "generation_tokens_total", "Tokens written", self.generation_tokens),
+            (counter, "cached_tokens_total", "Prompt tokens found in the prefix cache", self.cached_tokens),
+        ):
+            family = kind(f"lmdeploy:{name}", meaning, labels=names)
+            family.add_metric(values, value)
+            yield family
+        ended = counter("lmdeploy:request_success_total", "Replies ended", labels=[*names, "finished_reason"])
+        for reason, count in self.finished.items():
+            ended.add_metric([*values, reason], count)
+        yield ended
+        config = gauge("lmdeploy:backend_config_info", "The engine's settings", labels=[*names, *self._backend_config])
+        config.add_metric([*values, *self._backend_config.values()], 1)
+        yield config
+        for name, histogram in vars(self).items():
+            if isinstance(histogram, Histogram):
+                spread = HistogramMetricFamily(f"lmdeploy:{name}", histogram.meaning, labels=names)
+                spread.add_metric(values, histogram.buckets(), histogram.sum)
+                yield spread

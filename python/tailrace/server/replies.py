@@ -1,0 +1,232 @@
+"""From the dispatcher's thread to the event loop, which is woken once a step for all the streams together."""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from tailrace import _core
+from tailrace._dispatcher import Job
+from tailrace._generation import Generation
+from tailrace._response import Response
+from tailrace.server.errors import HttpError
+from tailrace.server.exchange import Exchange
+from tailrace.server.metrics import Metrics
+from tailrace.text.reply_parser import ReplyParser
+from tailrace.text.tools import ToolCall
+
+
+@dataclasses.dataclass(slots=True)
+class Piece:
+    """What a choice has gained. A choice's last piece has a `finish_reason` and, in a stream, nothing else."""
+
+    index: int
+    token_count: int  # So far.
+    content: str
+    token_ids: list[int]
+    logprobs: list[dict[int, float]]
+    reasoning: str = ""  # It comes before the content, and the calls after.
+    calls: Sequence[ToolCall] = ()
+    finish_reason: str | None = None
+
+    def extend(self, later: "Piece") -> None:
+        self.token_count, self.finish_reason = later.token_count, later.finish_reason
+        self.content += later.content
+        self.token_ids += later.token_ids
+        self.logprobs += later.logprobs
+        self.reasoning += later.reasoning
+        if later.calls:
+            self.calls = [*self.calls, *later.calls]
+
+    def scored_tokens(self) -> list[tuple[int, dict[int, float]]]:
+        return list(zip(self.token_ids, self.logprobs, strict=False))
+
+
+class Choice(Job["Choice"]):
+    """One reply. The dispatcher's item is the choice itself, which by then has left its news with `replies`."""
+
+    def __init__(self, generation: Generation, prompt: list[int], parser: ReplyParser | None) -> None:
+        super().__init__(generation.index, generation.request)
+        self.generation, self.prompt, self.parser = generation, prompt, parser
+        self.replies: Replies | None = None  # Until the end has been counted.
+        self.finish_reason: str | None = None
+        self.token_count = self.cached_tokens = self.reasoning_tokens = 0
+        self.prompt_logprobs: list[dict[int, float]] = []  # For each token after the first.
+        self.first_step = self.first_token = self.last_token = 0.0
+        self.counted = 0
+
+    def advance(self, update: _core.Update) -> list["Choice"]:
+        if not self.first_step:
+            self.first_step = time.perf_counter() - update.running_seconds
+        if not self.token_count:
+            likeliest = update.prompt_likeliest
+            for place, logprob in enumerate(update.prompt_logprobs):
+                token = self.prompt[len(self.prompt_logprobs) + 1]
+                self.prompt_logprobs.append(dict(likeliest[place : place + 1]) | {token: logprob})
+        return self._leave(self.generation.advance(update))
+
+    def fail(self, code: str, message: str) -> "Choice":
+        self._leave([self.generation.fail(code, message)])
+        return self
+
+    def _leave(self, responses: list[Response]) -> list["Choice"]:
+        if not responses or self.replies is None:
+            return []
+        last = responses[-1]
+        self.token_count, self.cached_tokens = last.generate_token_len, last.cached_tokens
+        self.replies.inbox += responses
+        self.finished, self.finish_reason = self.generation.finished, last.finish_reason
+        return [self]
+
+    def pieces(self, response: Response) -> list[Piece]:
+        reason: str | None = response.finish_reason
+        piece = Piece(
+            self.index, response.generate_token_len, response.text, response.token_ids, response.logprobs or []
+        )
+        if parser := self.parser:
+            was_reasoning = parser.in_reasoning
+            delta = parser.add(response.text, last=reason is not None)
+            self.reasoning_tokens += len(response.token_ids) * (was_reasoning or parser.in_reasoning)
+            piece.reasoning, piece.content, piece.calls = delta.reasoning, delta.content, delta.calls
+            reason = "tool_calls" if reason == "stop" and parser.call_count else reason
+        if reason is None:
+            return [piece]
+        ending = Piece(self.index, piece.token_count, "", [], [], finish_reason=reason)
+        return [piece, ending] if piece.content or piece.reasoning or piece.calls or piece.token_ids else [ending]
+
+
+class Replies:
+    """One HTTP request's choices. Iterating gives what they have gained: the more, the further the reader is behind."""
+
+    def __init__(self, exchange: Exchange, choices: list[Choice], field: str) -> None:
+        self.exchange = exchange
+        self.choices = choices
+        self.inbox: collections.deque[Response] = collections.deque()
+        self.cancelled = False  # By request, so that an abort is no error.
+        self.waiter: asyncio.Future[None] | None = None
+        self._field = field
+        self._running = len(choices)
+        self._ready: list[Piece] = []
+        for choice in choices:
+            choice.replies = self
+
+    async def begin(self) -> None:
+        """Waits for the first news, so that a request that the engine refuses still gets its status."""
+        self._ready = await anext(self)
+
+    def __aiter__(self) -> "Replies":
+        return self
+
+    async def __anext__(self) -> list[Piece]:
+        if self._ready:
+            pieces, self._ready = self._ready, []
+            return pieces
+        if not self._running:
+            raise StopAsyncIteration
+        while not self.inbox:
+            self.waiter = asyncio.get_running_loop().create_future()
+            await self.waiter
+        pieces = []
+        growing: dict[int, Piece] = {}
+        for _ in range(len(self.inbox)):
+            for piece in self._pieces(self.inbox.popleft()):
+                earlier = growing.get(piece.index)
+                if earlier is None or earlier.calls or piece.finish_reason:
+                    growing[piece.index] = piece
+                    pieces.append(piece)
+                else:
+                    earlier.extend(piece)
+        return pieces
+
+    def _pieces(self, response: Response) -> list[Piece]:
+        if reason := response.finish_reason:
+            self._running -= 1
+            if reason == "error":
+                raise HttpError.from_code(response.error_code or "", response.error_message or "", self._field)
+            if reason == "abort" and not self.cancelled:
+                raise HttpError.from_code("engine_unavailable", "the server shut down before this reply ended")
+        return self.choices[response.index].pieces(response)
+
+    async def whole(self) -> list[Piece]:
+        """One piece for each choice."""
+        wholes = [Piece(choice.index, 0, "", [], []) for choice in self.choices]
+        async for pieces in self:
+            for piece in pieces:
+                wholes[piece.index].extend(piece)
+        return wholes
+
+
+class Relay:
+    """The one sink of every choice. On the loop, it keeps the metrics and wakes each request that has news."""
+
+    def __init__(self, engine: _core.Engine, metrics: Metrics) -> None:
+        self._engine, self._metrics = engine, metrics
+        self._loop = asyncio.get_running_loop()
+        self._steps = engine.stats().steps
+        self._step_tokens = 0
+
+    def __call__(self, choices: list[Choice]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._hand_out, choices)
+
+    def _hand_out(self, choices: list[Choice]) -> None:
+        now = time.perf_counter()
+        for choice in choices:
+            if (replies := choice.replies) is None:
+                continue
+            ended = choice.finish_reason  # Read first, as the dispatcher sets it last.
+            if gained := choice.token_count - choice.counted:
+                self._count_tokens(choice, replies.exchange, gained, now)
+            if ended:
+                choice.replies = None
+                self._count_end(choice, ended, replies.exchange.arrival, now)
+            if replies.waiter and not replies.waiter.done():
+                replies.waiter.set_result(None)
+        if self._step_tokens and (steps := self._engine.stats().steps - self._steps) > 0:
+            self._metrics.iteration_tokens_total.observe(self._step_tokens / steps, steps)
+            self._steps += steps
+            self._step_tokens = 0
+
+    def _count_tokens(self, choice: Choice, exchange: Exchange, gained: int, now: float) -> None:
+        metrics = self._metrics
+        if choice.counted:
+            metrics.iter_token_latency.observe((now - choice.last_token) / gained, gained)
+        else:
+            choice.first_token = now
+            metrics.time_to_first_token_seconds.observe(now - exchange.arrival)
+            metrics.prompt_tokens += len(choice.prompt)
+            metrics.cached_tokens += choice.cached_tokens
+            self._step_tokens += len(choice.prompt) - choice.cached_tokens - 1
+        choice.last_token = now
+        choice.counted += gained
+        exchange.completion_tokens += gained
+        metrics.generation_tokens += gained
+        self._step_tokens += gained
+
+    def _count_end(self, choice: Choice, reason: str, arrival: float, now: float) -> None:
+        metrics = self._metrics
+        metrics.finished[reason] += 1
+        if reason not in ("stop", "length"):
+            return
+        if not choice.counted:
+            self._count_empty(choice, now)
+        metrics.request_prompt_tokens.observe(len(choice.prompt))
+        metrics.request_generation_tokens.observe(choice.counted)
+        metrics.request_cached_tokens.observe(choice.cached_tokens)
+        metrics.request_cache_hit_ratio.observe(choice.cached_tokens / len(choice.prompt))
+        metrics.e2e_request_latency_seconds.observe(now - arrival)
+        metrics.request_queue_time_seconds.observe(choice.first_step - arrival)
+        metrics.request_inference_time_seconds.observe(now - choice.first_step)
+        metrics.request_prefill_time_seconds.observe(choice.first_token - choice.first_step)
+        metrics.request_decode_time_seconds.observe(now - choice.first_token)
+        if choice.counted > 1:
+            metrics.time_per_output_token_seconds.observe(
+                (choice.last_token - choice.first_token) / (choice.counted - 1)
+            )
+
+    def _count_empty(self, choice: Choice, now: float) -> None:
+        choice.first_token = now
+        self._metrics.prompt_tokens += len(choice.prompt)
+        self._metrics.cached_tokens += choice.cached_tokens

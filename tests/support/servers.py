@@ -1,0 +1,137 @@
+"""Real servers on loopback: in a process of their own, or on a thread where a test must reach inside."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import httpx
+
+import tailrace
+from tailrace.server import listening
+from tailrace.server.running import Server
+from tailrace.server.service import Service
+from tailrace.server.settings import ServerSettings
+
+MODEL = "tiny"
+PATIENCE_SECONDS = 120
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.01)
+    return found
+
+
+def events(text):
+    """The JSON of each server-sent event."""
+    return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+
+
+def said(text="Hello"):
+    return [{"role": "user", "content": text}]
+
+
+@dataclasses.dataclass
+class Served:
+    port: int
+    process: subprocess.Popen | None = None
+    log: Path | None = None
+    pipe: tailrace.Pipeline | None = None
+
+    def __post_init__(self):
+        self.url = f"http://127.0.0.1:{self.port}"
+        headers = {"anthropic-version": "2023-06-01"}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE_SECONDS, trust_env=False)
+
+    def post(self, path, /, **fields):
+        return self.http.post(path, json={"model": MODEL} | fields)
+
+    def answer(self, path, /, **fields):
+        """The JSON of a reply that must succeed, or of each of its events."""
+        response = self.post(path, **fields)
+        assert response.status_code == 200, response.text
+        return events(response.text) if fields.get("stream") else response.json()
+
+    def send(self, path, /, **fields):
+        """Gives the open socket, for a test to read or to drop."""
+        body = json.dumps({"model": MODEL} | fields)
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE_SECONDS)
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        return connection
+
+    def metric(self, name):
+        lines = re.findall(rf"^(?:lmdeploy:)?{name}(?:\{{.*\}})? (\S+)$", self.http.get("/metrics").text, re.MULTILINE)
+        assert lines, name
+        return sum(map(float, lines))
+
+    def wait_until_idle(self):
+        names = ("num_api_requests_routed", "num_requests_running", "num_requests_waiting", "gpu_cache_usage_perc")
+        wait_for(lambda: not any(map(self.metric, names)))
+
+    def openai(self, key="none"):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    def anthropic(self, key="none"):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0)
+
+
+def environment(**more):
+    return os.environ | {"TAILRACE_DEVICE": "cpu", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | more
+
+
+@contextlib.contextmanager
+def launched(folder, *flags, program="tailrace", **variables):
+    command = [sys.executable, "-m", program, "serve", "api_server", folder, "--model-name", MODEL, *flags]
+    with tempfile.NamedTemporaryFile("ab") as file:
+        log = Path(file.name)
+        process = subprocess.Popen(
+            [*map(str, command), "--server-port", "0"], stderr=file, env=environment(**variables)
+        )
+
+        def announced():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"serving .* at \S+:(\d+)\n", log.read_text())
+
+        try:
+            served = Served(int(wait_for(announced)[1]), process, log)
+            with served.http:
+                yield served
+            assert "Traceback" not in log.read_text()
+        finally:
+            process.kill()
+            process.wait()
+
+
+@contextlib.contextmanager
+def threaded(folder, engine=None, **settings):
+    settings = ServerSettings(server_port=0, served_name=MODEL, **settings)
+    config = tailrace.TurbomindEngineConfig(device="cpu", num_threads=1, **engine or {})
+    with listening.listen(settings) as listener, tailrace.pipeline(folder, config) as pipe:
+        served, ready = Served(listener.getsockname()[1], pipe=pipe), threading.Event()
+        server = Server(Service(pipe, settings), settings, ready.set)
+        thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
+        thread.start()
+        try:
+            wait_for(ready.is_set)
+            with served.http:
+                yield served
+        finally:
+            pipe.close()
+            server.should_exit = True
+            thread.join()

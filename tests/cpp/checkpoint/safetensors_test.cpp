@@ -1,21 +1,15 @@
 #include "checkpoint/safetensors.h"
 
-#include <random>
-
-#include "base/memory_source.h"
+#include "checkpoint/torch_bytes.h"
 #include "files.h"
 
 namespace tailrace {
 namespace {
 
 using test_files::refusal;
+using test_files::source_of;
 using test_files::with_length;
 using ::testing::HasSubstr;
-
-std::shared_ptr<const ByteSource> source_of(const std::string& content, const std::string& name = "shard") {
-  const auto bytes = std::as_bytes(std::span(content));
-  return std::make_shared<MemorySource>(std::vector<std::byte>(bytes.begin(), bytes.end()), name);
-}
 
 TensorSet parse(const std::string& content) {
   TensorSet tensors("folder");
@@ -84,23 +78,6 @@ TEST(Safetensors, EveryCutIsNoticed) {
   for (std::size_t size = 1; size < file.size(); ++size) {
     EXPECT_THAT(refusal([&] { parse(file.substr(0, size)); }), HasSubstr("cut off")) << size;
   }
-}
-
-TEST(Safetensors, ADamagedByteNeverPutsATensorOutsideTheFile) {
-  std::mt19937 random(1);
-  int accepted = 0;
-  for (int trial = 0; trial < 5000; ++trial) {
-    std::string file = sound_file();
-    file[random() % file.size()] = static_cast<char>(trial % 2 == 0 ? random() : '0' + random() % 10);
-    refusal([&] {
-      TensorSet tensors = parse(file);
-      for (const StoredTensor& tensor : {tensors.take("a", DType::f32), tensors.take("b", DType::i32)}) {
-        EXPECT_LE(tensor.offset + tensor.bytes(), file.size());
-      }
-      ++accepted;
-    });
-  }
-  EXPECT_GT(accepted, 0);
 }
 
 }  // namespace

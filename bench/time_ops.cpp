@@ -3,8 +3,9 @@
 //     time_ops [sm80|sm90] [dense] < cases
 //
 // A case is a line: qkv, output, gate_up, down or head and a number of rows; attention or layer and
-// SEQUENCES ROWS_EACH LENGTH; or greedy, top_k, top_p or unfiltered and a number of rows. Each runs as a replayed chain
-// over the weights of many layers, so that they come from memory and not from L2.
+// SEQUENCES ROWS_EACH LENGTH; greedy, top_k, top_p or unfiltered and a number of rows; or, for InternViT-300M,
+// tower_layer, tower_qkv, tower_attention, tower_output, tower_up or tower_down and a number of tiles. Each runs as a
+// replayed chain over the weights of many layers, so that they come from memory and not from L2.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -31,6 +32,10 @@ constexpr int kGroupSize = 128;
 constexpr int kMaxRows = 8192;
 constexpr int kMaxSequences = 256;
 constexpr int kPages = 2048;
+constexpr int kTowerWidth = 1024;
+constexpr int kTowerHeads = 16;
+constexpr int kTileTokens = 1025;
+constexpr int kMaxTiles = 13;
 constexpr AttentionShape kShape{kLayers, 32, 8, 128, DType::f16};
 
 /// A short random pattern, repeated: real bits make the card draw its real power.
@@ -83,6 +88,19 @@ MatrixSource random_matrix(int outputs, int inputs, bool dense, bool gated = fal
   return {{{stored, 0, outputs}}, gated};
 }
 
+MatrixSource tower_matrix(int outputs, int inputs) {
+  auto stored = std::make_shared<StoredMatrix>(*random_matrix(outputs, inputs, true).slices.front().stored);
+  stored->bias = random_tensor(DType::f32, {outputs}, normal_floats(0, 0.1F));
+  return {{{stored, 0, outputs}}};
+}
+
+Rows reshaped(const Rows& buffer, int count, int width) {
+  const Rows rows{buffer.data, buffer.type, count, width};
+  if (count < 1 || rows.bytes() > buffer.bytes())
+    throw InvalidArgumentError(concat("There is no room for ", count, " rows."));
+  return rows;
+}
+
 class Bench {
  public:
   Bench(const std::string& kernel_path, bool dense) : device_(cuda::create_device(0, kernel_path, {})) {
@@ -90,7 +108,11 @@ class Bench {
                                                       {"output", random_matrix(kWidth, kWidth, dense)},
                                                       {"gate_up", random_matrix(2 * kMlpWidth, kWidth, dense, true)},
                                                       {"down", random_matrix(kWidth, kMlpWidth, dense)},
-                                                      {"head", random_matrix(kVocabulary, kWidth, true)}};
+                                                      {"head", random_matrix(kVocabulary, kWidth, true)},
+                                                      {"tower_qkv", tower_matrix(3 * kTowerWidth, kTowerWidth)},
+                                                      {"tower_output", tower_matrix(kTowerWidth, kTowerWidth)},
+                                                      {"tower_up", tower_matrix(4 * kTowerWidth, kTowerWidth)},
+                                                      {"tower_down", tower_matrix(kTowerWidth, 4 * kTowerWidth)}};
     const auto loader = device_->create_loader();
     StepLimits limits{kMaxRows, kMaxSequences, kMaxSequences, kVocabulary, kShape, {}};
     for (const auto& [name, source] : sources) {
@@ -100,6 +122,11 @@ class Bench {
       }
     }
     norm_ = {loader->add_vector(random_tensor(DType::f32, {kWidth}, normal_floats(1, 0.1F))), 1e-5F};
+    const auto tower_vector = [&](float mean) {
+      return loader->add_vector(random_tensor(DType::f32, {kTowerWidth}, normal_floats(mean, 0.01F)));
+    };
+    tower_norm_ = {tower_vector(1), 1e-6F, tower_vector(0)};
+    layer_scale_ = tower_vector(0.1F);
     loader->load({});
     device_->reserve(limits);
     cache_ = device_->create_cache(kShape, kPages);
@@ -118,6 +145,14 @@ class Bench {
 
   /// Microseconds for one case.
   double run(const std::string& name, int count, int rows_each, int length) {
+    if (name == "tower_layer") {
+      return time([&](int layer) {
+        for (const char* part : {"tower_qkv", "tower_attention", "tower_output", "tower_up", "tower_down"})
+          run_tower(part, layer, count);
+      });
+    }
+    if (name == "tower_attention" || (name.starts_with("tower_") && matrices_.contains(name)))
+      return time([&](int layer) { run_tower(name, layer, count); });
     if (matrices_.contains(name)) return time([&](int layer) { multiply(name, layer, count); });
     if (name != "attention" && name != "layer") return time_sampling(name, count);
     const Batch batch = make_batch(count, rows_each, length);
@@ -185,6 +220,22 @@ class Bench {
                     {accumulates ? nullptr : &norm_, accumulates});
   }
 
+  void run_tower(const std::string& name, int layer, int tiles) {
+    if (tiles > kMaxTiles) throw InvalidArgumentError(concat("A case has at most ", kMaxTiles, " tiles."));
+    const int rows = tiles * kTileTokens;
+    const Rows residual = reshaped(residual_, rows, kTowerWidth);
+    const Rows qkv = reshaped(qkv_, rows, 3 * kTowerWidth);
+    const Rows attended = reshaped(attended_, rows, kTowerWidth);
+    const Rows widened = reshaped(gated_, rows, 4 * kTowerWidth);
+    if (name == "tower_attention") return device_->attend_tiles(qkv, kTileTokens, kTowerHeads, attended);
+    const Matrix& matrix = *matrices_.at(name)[layer];
+    if (name == "tower_qkv") return device_->linear(residual, matrix, qkv, {.norm = &tower_norm_});
+    if (name == "tower_up")
+      return device_->linear(residual, matrix, widened, {.norm = &tower_norm_, .activation = Activation::gelu});
+    device_->linear(name == "tower_down" ? widened : attended, matrix, residual,
+                    {.accumulate = true, .output_scale = layer_scale_.get()});
+  }
+
   double time_sampling(const std::string& name, int rows) {
     const std::map<std::string, SampleRow> kinds{{"greedy", {}},
                                                  {"top_k", {.top_k = 40, .temperature = 0.8F, .top_p = 0.8F}},
@@ -227,6 +278,8 @@ class Bench {
   std::map<std::string, std::vector<std::shared_ptr<const Matrix>>> matrices_;
   std::unique_ptr<KvCache> cache_;
   Norm norm_;
+  Norm tower_norm_;
+  std::shared_ptr<const Vector> layer_scale_;
   Rope rope_;
   Rows residual_;
   Rows qkv_;

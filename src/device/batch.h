@@ -30,7 +30,7 @@ struct BatchSequence {
   std::int32_t first_row = 0;
   std::int32_t rows = 1;
   /// Tokens in the cache once this step's are written. Zero marks padding: one row that reads and writes no page,
-  /// and whose attention output is zero.
+  /// and whose attention output is zero. Padding counts among `Batch::decode_count`.
   std::int32_t length = 0;
   /// Where its ceil(length / kPageTokens) pages start in `Batch::pages`.
   std::int32_t first_page = 0;

@@ -28,6 +28,8 @@ class VisionRecipe:
     mlp_width: int = 192
     layers: int = 2
     internvl_tile: int = 112
+    select_layer: int = -1
+    ps_version: str = "v2"
     rank: int = 32  # Of Partial LoRA.
     extra_loras: bool = True  # 2.5's sets for its other modes.
     says_awq: bool = True  # Whether a quantised one's config has quantization_config.
@@ -162,8 +164,8 @@ def _internvl_config(recipe, decoder):
         "template": "Hermes-2" if recipe.decoder.family == "qwen2" else "internlm2-chat",
         "force_image_size": recipe.tile,
         "downsample_ratio": 0.5,
-        "ps_version": "v2",
-        "select_layer": -1,
+        "ps_version": recipe.ps_version,
+        "select_layer": recipe.select_layer,
         "dynamic_image_size": True,
         "use_thumbnail": True,
         "min_dynamic_patch": 1,

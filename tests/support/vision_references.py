@@ -97,7 +97,7 @@ def internvl_tiles(tile, image, budget):
 
 class InternVlTower:
     def __init__(self, recipe, tensors):
-        self._tile, small = recipe.tile, recipe.kind == "300m"
+        self._recipe, small = recipe, recipe.kind == "300m"
         tower = _tower_sizes(recipe) | {"attention_bias": small, "use_qk_norm": not small, "use_mean_pooling": True}
         tower["norm_type"] = "layer_norm" if small else "rms_norm"
         text = {"model_type": "llama", "hidden_size": recipe.decoder.width, "num_hidden_layers": 0, "vocab_size": 3}
@@ -117,10 +117,12 @@ class InternVlTower:
         self.model.load_state_dict(weights, assign=True)
 
     def encode(self, tiles):
-        return self.model.get_image_features(tiles).pooler_output.flatten(0, 1)
+        rows = self.model.get_image_features(tiles, vision_feature_layer=self._recipe.select_layer).pooler_output
+        grids = rows.unflatten(1, (math.isqrt(rows.shape[1]), -1))
+        return (grids.transpose(1, 2) if self._recipe.ps_version == "v1" else grids).flatten(0, 2)
 
     def __call__(self, image, budget):
-        return self.encode(internvl_tiles(self._tile, image, budget))
+        return self.encode(internvl_tiles(self._recipe.tile, image, budget))
 
 
 class VisionReference:

@@ -81,7 +81,8 @@ def _open(data: bytes) -> Image.Image:
         if not data:
             raise ImageError("it is empty") from None
         raise ImageError(
-            f"it is cut off, or in none of the formats {', '.join(formats)}: its {len(data):,} bytes begin {data[:12]!r}"
+            f"it is cut off, or in none of the formats {', '.join(formats)}: "
+            f"its {len(data):,} bytes begin {data[:12]!r}"
         ) from None
 
 

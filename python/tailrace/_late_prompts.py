@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tailrace import _core
 from tailrace._dispatcher import Dispatcher, Sink
@@ -18,7 +18,7 @@ Encode = Callable[[], EncodedPrompt | _core.TailraceError]
 
 
 class LatePrompts:
-    def __init__(self, dispatcher: Dispatcher, prompts: list[tuple[Generation, Encode]]) -> None:
+    def __init__(self, dispatcher: Dispatcher, prompts: Sequence[tuple[Generation, Encode]]) -> None:
         self._jobs = [job for job, _ in prompts]
         self._dispatcher = dispatcher
         self._queued = collections.deque(prompts)

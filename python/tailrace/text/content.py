@@ -80,8 +80,8 @@ def _image(part: dict[str, Any]) -> ImagePart:
     inner = part.get(part["type"])
     fields = part | (inner if isinstance(inner, dict) else {} if inner is None else {"url": inner})
     known = [*_SOURCE_KEYS, *_IMAGE_OPTIONS]
-    for name in inner if isinstance(inner, dict) else ():
-        if name not in known and inner[name] is not None:
+    for name, value in inner.items() if isinstance(inner, dict) else ():
+        if name not in known and value is not None:
             raise InvalidArgumentError(f"an image has no option {name!r}{suggestion(str(name), known)}")
     source = next((fields[key] for key in _SOURCE_KEYS if fields.get(key) is not None), None)
     if source is None:

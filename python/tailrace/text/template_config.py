@@ -73,7 +73,7 @@ def choose_template(
     config: ChatTemplateConfig | None, family: str, vocabulary: Vocabulary, variant: str = ""
 ) -> BaseChatTemplate:
     has_jinja = "default" in vocabulary.settings.templates
-    ours, needed = _OUR_TEMPLATES.get(f"{family} {variant}") or _OUR_TEMPLATES.get(family, ("", None))
+    ours, needed = _OUR_TEMPLATES.get(f"{family} {variant}") or _OUR_TEMPLATES.get(family, ("", ""))
     name = ours if needed in vocabulary.control_ids else "hf" if has_jinja else "base"
     fields: dict[str, Any] = {}
     if config is None:

@@ -163,4 +163,6 @@ def tiling_for(family: str, variant: str, vision: VisionInfo, folder: Path) -> T
         return _SmolVlm(vision, folder)
     if family == "internvl2":
         return _InternVl(vision)
-    return {"vl": _XComposerVl, "4khd": _XComposer4khd, "2.5": _XComposer2d5}[variant](vision)
+    if variant == "vl":
+        return _XComposerVl(vision)
+    return _XComposer4khd(vision) if variant == "4khd" else _XComposer2d5(vision)

@@ -37,7 +37,7 @@ SETTINGS = {
     "crowd": {},
     "chunked": {"max_prefill_token_num": 37},
     "cached": {"enable_prefix_caching": True},
-    "preempted": {"cache_max_entry_count": 12, "session_len": 768},
+    "preempted": {"cache_max_entry_count": 16, "session_len": 1024},
 }
 FIRST = GenerationConfig(max_new_tokens=1, ignore_eos=True, output_logits="generation")
 SHORT = GenerationConfig(max_new_tokens=3, ignore_eos=True, logprobs=2)
@@ -65,10 +65,10 @@ def run_crowd(load):
             # Submitted together, so that how they crowd each other does not depend on threads.
             runner = pipe._runner
             encoded = runner.encode(prompts, templated=True, variables={}, policy=pipe._image_policy)
-            config = GenerationConfig(max_new_tokens=100, ignore_eos=True, output_logits="generation")
+            config = GenerationConfig(max_new_tokens=160, ignore_eos=True, output_logits="generation")
             batch = Batch(runner, runner.generations(encoded, [config] * len(prompts), stream=False, templated=True))
             responses = sorted(batch.results(), key=lambda response: response.index)
-            assert [response.generate_token_len for response in responses] == [100] * len(prompts)
+            assert [response.generate_token_len for response in responses] == [160] * len(prompts)
             assert (stats(pipe).preemptions > 0) == ("cache_max_entry_count" in settings)
             assert any(response.cached_tokens for response in responses) == ("enable_prefix_caching" in settings)
             return responses, kl_limit(runner.engine, device)

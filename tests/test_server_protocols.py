@@ -75,6 +75,7 @@ def test_chat_whole_and_streamed(server):
     [
         {"top_p": 0.7, "top_k": 0, "min_p": 0.01},
         {"presence_penalty": 2.0, "frequency_penalty": -1.5, "repetition_penalty": 1.4},
+        {"repetition_penalty": 1e7},
         {"logit_bias": {70: 9.0, 71: -100.0}},
     ],
 )

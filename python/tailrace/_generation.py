@@ -61,7 +61,8 @@ class Recipe:
             "top_p": float(config.top_p) or 1.0,
             "min_p": float(config.min_p),
             "seed": int(config.random_seed or 0) % 2**64,
-            "repetition_penalty": float(config.repetition_penalty),
+            # The engine's range, past which a penalty is absolute anyway.
+            "repetition_penalty": min(max(float(config.repetition_penalty), 1e-6), 1e6),
             "presence_penalty": float(config.presence_penalty),
             "frequency_penalty": float(config.frequency_penalty),
             "logit_bias": {int(token): float(bias) for token, bias in (config.logit_bias or {}).items()},

@@ -22,7 +22,7 @@ from tailrace.server.service import Service
 from tailrace.server.settings import ServerSettings
 
 MODEL = "tiny"
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 90
 
 
 def wait_for(condition):
@@ -67,7 +67,8 @@ class Served:
         """Gives the open socket, for a test to read or to drop."""
         body = json.dumps({"model": MODEL} | fields)
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE_SECONDS)
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\nanthropic-version: 2023-06-01\r\n"
+        head += f"Content-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
         return connection
 

@@ -61,6 +61,8 @@ def run_crowd(load):
         images = [image_part(blotches(seed, (400, 300 - 100 * seed)), max_dynamic_patch=budget) for seed in range(2)]
         prompts = [[user("One?", images[0])], [user("Two?", images[1])], "Describe a river.", [user(*images)]]
         prompts.append([user("One? Or not?", images[0])])
+        if "cache_max_entry_count" in settings and name == "internvl":  # Its images are shorter.
+            settings |= {"cache_max_entry_count": 12, "session_len": 768}
         with load(name, device, **{"enable_prefix_caching": False} | settings) as pipe:
             # Submitted together, so that how they crowd each other does not depend on threads.
             runner = pipe._runner

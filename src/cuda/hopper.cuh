@@ -59,6 +59,16 @@ class StageRing {
     }
   }
 
+  /// As `release`, to the producers of both blocks of a pair, which each fill part of both rings.
+  __device__ void release_in_pair(int stage) const {
+    if (lane_index() >= 2) return;
+    asm volatile(
+        "{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(empty_barrier(stage)),
+        "r"(lane_index())
+        : "memory");
+  }
+
  private:
   __device__ uint32_t full_barrier(int stage) const { return barriers_ + 16 * stage; }
   __device__ uint32_t empty_barrier(int stage) const { return barriers_ + 16 * stage + 8; }
@@ -110,6 +120,21 @@ __device__ __forceinline__ void copy_box(uint32_t destination, const CUtensorMap
           "r"(destination),
       "l"(&map), "r"(place.column), "r"(place.row), "r"(place.matrix), "r"(barrier)
       : "memory");
+}
+
+/// As copy_box, to the same place in both blocks of a pair.
+__device__ __forceinline__ void copy_box_to_pair(uint32_t destination, const CUtensorMap& map, const BoxPlace& place,
+                                                 uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
+      "l"(&map), "r"(place.column), "r"(place.row), "r"(place.matrix), "r"(barrier), "h"(uint16_t{3})
+      : "memory");
+}
+
+__device__ __forceinline__ void synchronize_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {

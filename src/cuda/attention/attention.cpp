@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "cuda/tune.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -14,7 +13,7 @@ AttentionPlan with_counts(AttentionPlan plan, const CardLimits& card, const Atte
   // Few sequences are cut so as to fill the card. Of many, only those well past the average length are cut.
   const int group = shape.query_heads / shape.kv_heads;
   const int blocks_each = shape.kv_heads * ceil_div(group, kDecodeHeads);
-  plan.even_spans = std::max({1, tune("SPAN_FILL", 2) * card.multiprocessors / blocks_each, decode_sequences / 2});
+  plan.even_spans = std::max({1, 2 * card.multiprocessors / blocks_each, decode_sequences / 2});
   plan.span_count = plan.even_spans + decode_sequences;
   plan.tile_count = ceil_div(prefill_rows * group, kTileQueries) + prefill_sequences;
   return plan;

@@ -236,8 +236,10 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
 }  // namespace
 
 void attend_decode(Launcher& launcher, const AttentionCall& call) {
+  // A deeper ring hides latency when there are few blocks, but lets fewer share a multiprocessor.
+  const bool deep = launcher.limits().hopper && call.batch.decode_count <= tune("DEEP", 4);
   with_heads(call.shape.compute_type, call.shape.head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
-    const int stages = tune("KV_STAGES", HeadSize::value == 64 ? 4 : 2);
+    const int stages = HeadSize::value == 64 ? 4 : deep ? 3 : 2;
     const dim3 blocks(call.shape.kv_heads * ceil_div(call.group(), kDecodeHeads), call.plan.span_count);
     launcher.launch(decode_kernel<T, HeadSize::value>, {blocks, kThreads, Layout<HeadSize::value>::bytes(stages)},
                     {call, stages});

@@ -61,7 +61,7 @@ struct AttentionCall {
   void* output = nullptr;
 
   TAILRACE_HOST_DEVICE int group() const { return shape.query_heads / shape.kv_heads; }
-  int query_tiles() const { return plan.tile_count * shape.kv_heads; }
+  TAILRACE_HOST_DEVICE int query_tiles() const { return plan.tile_count * shape.kv_heads; }
 };
 
 /// The arguments of `attend_tiles`. Here an image's tile is called a picture, as a tile is of queries.
@@ -72,9 +72,9 @@ struct PictureAttentionCall {
   int heads = 0;
 
   int head_size() const { return output.width / heads; }
-  int pictures() const { return qkv.count / tokens; }
+  TAILRACE_HOST_DEVICE int pictures() const { return qkv.count / tokens; }
   TAILRACE_HOST_DEVICE int tiles_each() const { return ceil_div(tokens, kTileQueries); }
-  int query_tiles() const { return pictures() * heads * tiles_each(); }
+  TAILRACE_HOST_DEVICE int query_tiles() const { return pictures() * heads * tiles_each(); }
 };
 
 /// Needs only the call's shape, batch, rope and plan.

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
   using Staging = QueryStaging<Tile>;
   constexpr int kHeadSize = Tile::kHeadSize;
   extern __shared__ __align__(128) std::byte shared[];
-  const Tile tile(call);
+  const Tile tile(call, blockIdx.x);
   wait_for_inputs();
   if (tile.unused()) return;
 
@@ -43,7 +43,10 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
   KeyPage<T> page = tile.page(0);
   fetch_page<kHeadSize>(keys, page, page.keys);
 #pragma unroll 1
-  for (int set = 0; set < kSets; ++set) Staging(tile, shared, first_query + 16 * set).load();
+  for (int set = 0; set < kSets; ++set) {
+    const Staging staging(shared, first_query + 16 * set);
+    staging.put(staging.fetch(tile));
+  }
 
   RunningAttention<kHeadSize> running[kSets];
   for (int index = 0; index < pages; ++index) {
@@ -52,7 +55,7 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
     fetch_page<kHeadSize>(values, page, page.values);
     page = tile.page(min(index + 1, pages - 1));
     Scores<kPageTokens> scores[kSets] = {};
-    add_scores<T, kHeadSize, kPageTokens>(scores, Staging(tile, shared, first_query).address(), keys);
+    add_scores<T, kHeadSize, kPageTokens>(scores, Staging(shared, first_query).address(), keys);
 
     wait_for_copies<0>();
     __syncthreads();
@@ -75,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
   }
 
 #pragma unroll
-  for (int set = 0; set < kSets; ++set) Staging(tile, shared, first_query + 16 * set).store(running[set]);
+  for (int set = 0; set < kSets; ++set) Staging(shared, first_query + 16 * set).store(tile, running[set]);
 }
 
 template <template <typename, int> class Tile, typename Call>

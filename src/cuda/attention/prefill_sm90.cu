@@ -1,6 +1,8 @@
 // Attention for many queries by wgmma, two pages at a time. One producer thread drives the copy engine, and each of two
 // warpgroups takes 64 queries. A warpgroup weighs one run of keys while the tensor cores add the last run's values, and
 // the two take turns to start their products, so that one's softmax falls under the other's products.
+#include <algorithm>
+
 #include "cuda/attention/query_tiles.cuh"
 #include "cuda/attention/staging.cuh"
 #include "cuda/hopper.cuh"
@@ -33,7 +35,13 @@ struct Layout {
 };
 
 template <typename Tile>
-__device__ void produce(const CUtensorMap& map, const Tile& tile, uint32_t stages, StageRing ring, int pages) {
+__device__ int pages_of(const Tile& tile) {
+  return ceil_div(tile.visible_keys(kTileQueries - 1), kPageTokens);
+}
+
+template <typename Tile>
+__device__ void produce(const CUtensorMap& map, const Tile& tile, uint32_t stages, StageRing& ring) {
+  const int pages = pages_of(tile);
   constexpr int kStageBytes = Layout<Tile::kHeadSize>::kStageBytes;
   for (int first_page = 0; first_page < pages; first_page += kRunPages) {
     BoxPlace keys[kRunPages];
@@ -58,15 +66,16 @@ __device__ void produce(const CUtensorMap& map, const Tile& tile, uint32_t stage
 }
 
 template <typename Tile>
-__device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int pages, int warp) {
+__device__ __forceinline__ RunningAttention<Tile::kHeadSize> attend(const Tile& tile, std::byte* shared,
+                                                                    uint32_t staged_queries, StageRing& ring,
+                                                                    const Turns& turns, int warp) {
   using T = typename Tile::T;
   constexpr int kHeadSize = Tile::kHeadSize;
   using Shared = Layout<kHeadSize>;
-  const QueryStaging<Tile> staging(tile, shared + Shared::kQueriesOffset, 16 * warp);
-  staging.load();
+  const int pages = pages_of(tile);
   uint4 queries[kHeadSize / 16];
 #pragma unroll
-  for (int step = 0; step < kHeadSize / 16; ++step) queries[step] = load_queries<kHeadSize>(staging.address(), step);
+  for (int step = 0; step < kHeadSize / 16; ++step) queries[step] = load_queries<kHeadSize>(staged_queries, step);
   const int seen_by_all = tile.visible_keys(16 * warp);
   const int visible[2] = {tile.visible_keys(16 * warp + lane_index() / 4),
                           tile.visible_keys(16 * warp + lane_index() / 4 + 8)};
@@ -115,7 +124,6 @@ __device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int
     for (int step = 0; step < kRunKeys / 16; ++step) weights[step] = weights_operand<T, kRunKeys>(scores, step);
   };
 
-  const Turns turns(warp / kWarpgroupWarps);
   int key_stage = take_stage();
   start_scores(key_stage);
   wait_for_products<0>();
@@ -148,39 +156,64 @@ __device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int
   start_values(value_stage);
   wait_for_products<0>();
   pin(running.output);
+  ring.release(value_stage);
+  return running;
+}
+
+/// A tile's results are stored while the next one's queries are on their way.
+template <typename Tile>
+__device__ void consume(const typename Tile::Call& call, std::byte* shared, StageRing ring, int warp) {
+  const QueryStaging<Tile> staging(shared + Layout<Tile::kHeadSize>::kQueriesOffset, 16 * warp);
+  const Turns turns(warp / kWarpgroupWarps);
+  RunningAttention<Tile::kHeadSize> running;
+#pragma unroll 1
+  for (int index = blockIdx.x;; index += gridDim.x) {
+    const bool more = index < call.query_tiles();
+    typename QueryStaging<Tile>::Fetched queries{};
+    if (more) queries = staging.fetch(Tile(call, index));
+    if (index != blockIdx.x) staging.store(Tile(call, index - gridDim.x), running);
+    if (!more) break;
+    __syncwarp();
+    staging.put(queries);
+    running = attend(Tile(call, index), shared, staging.address(), ring, turns, warp);
+  }
   if (warp < kWarpgroupWarps) turns.take();  // The turn that would be left over.
-  staging.store(running);
 }
 
 template <typename Tile>
 __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
     prefill_kernel(const __grid_constant__ Arguments<typename Tile::Call> arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
-  const Tile tile(arguments.call);
-  const StageRing ring(shared_address(shared) + Layout<Tile::kHeadSize>::kBarriersOffset, kStages);
+  const bool unused = Tile(arguments.call, blockIdx.x).unused();
+  StageRing ring(shared_address(shared) + Layout<Tile::kHeadSize>::kBarriersOffset, kStages);
   let_next_kernel_start();
-  if (threadIdx.x == 0) ring.initialize(kConsumerWarps);
+  if (threadIdx.x == 0) {
+    ring.initialize(kConsumerWarps);
+    prefetch_map(arguments.keys_and_values);
+  }
   __syncthreads();
   wait_for_inputs();
-  if (tile.unused()) return;
+  if (unused) return;
 
   const int warp = warp_index();
-  const int pages = ceil_div(tile.visible_keys(kTileQueries - 1), kPageTokens);
   if (warp >= kConsumerWarps) {
     give_up_registers<24>();
-    if (warp == kConsumerWarps && elect_one())
-      produce(arguments.keys_and_values, tile, shared_address(shared), ring, pages);
+    if (warp != kConsumerWarps || !elect_one()) return;
+    for (int index = blockIdx.x; index < arguments.call.query_tiles(); index += gridDim.x) {
+      produce(arguments.keys_and_values, Tile(arguments.call, index), shared_address(shared), ring);
+    }
   } else {
     take_registers<240>();
-    consume(tile, shared, ring, pages, warp);
+    consume<Tile>(arguments.call, shared, ring, warp);
   }
 }
 
 template <template <typename, int> class Tile, typename Call>
-void launch(Launcher& launcher, DType type, int head_size, const CUtensorMap& keys_and_values, const Call& call) {
+void launch(Launcher& launcher, DType type, int head_size, int blocks, const CUtensorMap& keys_and_values,
+            const Call& call) {
   with_heads(type, head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
     launcher.launch(prefill_kernel<Tile<T, HeadSize::value>>,
-                    {dim3(call.query_tiles()), kConsumerThreads + kWarpgroupThreads, Layout<HeadSize::value>::kBytes},
+                    {dim3(blocks), kConsumerThreads + kWarpgroupThreads, Layout<HeadSize::value>::kBytes},
                     {keys_and_values, call});
   });
 }
@@ -191,13 +224,15 @@ void attend_prefill_sm90(Launcher& launcher, BoxDescriber& describer, const Atte
   const AttentionShape& shape = call.shape;
   const CUtensorMap cache = describer.describe_matrices(call.cache, cache_pages * shape.kv_heads * 2, kPageTokens,
                                                         shape.head_size, kPageTokens);
-  launch<PromptTile>(launcher, shape.compute_type, shape.head_size, cache, call);
+  // Tiles differ in length, so each has a block and the card deals them out.
+  launch<PromptTile>(launcher, shape.compute_type, shape.head_size, call.query_tiles(), cache, call);
 }
 
 void attend_pictures_sm90(Launcher& launcher, BoxDescriber& describer, const PictureAttentionCall& call) {
   const CUtensorMap rows =
       describer.describe_matrices(call.qkv.data, call.pictures(), call.tokens, call.qkv.width, kPageTokens);
-  launch<PictureTile>(launcher, call.qkv.type, call.head_size(), rows, call);
+  launch<PictureTile>(launcher, call.qkv.type, call.head_size(),
+                      std::min(call.query_tiles(), launcher.limits().multiprocessors), rows, call);
 }
 
 }  // namespace tailrace::cuda

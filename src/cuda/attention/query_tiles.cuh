@@ -24,10 +24,8 @@ class PromptTile {
   using Call = AttentionCall;
   static constexpr int kHeadSize = kSize;
 
-  __device__ explicit PromptTile(const Call& call)
-      : heads_{call},
-        tile_(call.plan.tiles[blockIdx.x / call.shape.kv_heads]),
-        kv_head_(blockIdx.x % call.shape.kv_heads) {}
+  __device__ PromptTile(const Call& call, int index)
+      : heads_{call}, tile_(call.plan.tiles[index / call.shape.kv_heads]), kv_head_(index % call.shape.kv_heads) {}
 
   __device__ bool unused() const { return tile_.sequence.rows == 0; }
 
@@ -82,11 +80,11 @@ class PictureTile {
   using Call = PictureAttentionCall;
   static constexpr int kHeadSize = kSize;
 
-  __device__ explicit PictureTile(const Call& call)
+  __device__ PictureTile(const Call& call, int index)
       : call_(call),
-        first_query_(blockIdx.x % call.tiles_each() * kTileQueries),
-        column_(blockIdx.x / call.tiles_each() % call.heads * kHeadSize),
-        picture_(blockIdx.x / call.tiles_each() / call.heads) {}
+        first_query_(index % call.tiles_each() * kTileQueries),
+        column_(index / call.tiles_each() % call.heads * kHeadSize),
+        picture_(index / call.tiles_each() / call.heads) {}
 
   __device__ bool unused() const { return false; }
   __device__ int visible_keys(int) const { return call_.tokens; }

@@ -9,27 +9,36 @@ template <typename Tile>
 class QueryStaging {
  public:
   static constexpr int kRowBytes = Tile::kHeadSize * 2;
-  static constexpr int kBytes = 16 * kRowBytes;
+  static constexpr int kVectors = Tile::kHeadSize / kVectorValues;
+  static constexpr int kTurns = 16 * kVectors / kWarpLanes;
+
+  struct Fetched {
+    uint4 values[kTurns];
+  };
 
   /// `queries` has room for the whole tile's.
-  __device__ QueryStaging(const Tile& tile, std::byte* queries, int first)
-      : tile_(tile), memory_(queries + first * kRowBytes), first_(first) {}
+  __device__ QueryStaging(std::byte* queries, int first) : memory_(queries + first * kRowBytes), first_(first) {}
 
   __device__ uint32_t address() const { return shared_address(memory_); }
 
-  __device__ __forceinline__ void load() const {
-    uint4 values[kTurns];
+  __device__ __forceinline__ Fetched fetch(const Tile& tile) const {
+    Fetched fetched;
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) values[turn] = tile_.load_query(first_ + row_in(turn), own_vector());
+    for (int turn = 0; turn < kTurns; ++turn)
+      fetched.values[turn] = tile.load_query(first_ + row_in(turn), own_vector());
+    return fetched;
+  }
+
+  __device__ __forceinline__ void put(const Fetched& fetched) const {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      store_shared(address() + swizzled_offset<kRowBytes>(row_in(turn), own_vector()), values[turn]);
+      store_shared(address() + swizzled_offset<kRowBytes>(row_in(turn), own_vector()), fetched.values[turn]);
     }
     __syncwarp();
   }
 
   /// The results pass through the same memory, so that whole lines are written.
-  __device__ __forceinline__ void store(const RunningAttention<Tile::kHeadSize>& running) const {
+  __device__ __forceinline__ void store(const Tile& tile, const RunningAttention<Tile::kHeadSize>& running) const {
     const int lane = lane_index();
     __syncwarp();
 #pragma unroll
@@ -47,7 +56,7 @@ class QueryStaging {
     __syncwarp();
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      if (auto* output = reinterpret_cast<uint4*>(tile_.output(first_ + row_in(turn)))) {
+      if (auto* output = reinterpret_cast<uint4*>(tile.output(first_ + row_in(turn)))) {
         output[own_vector()] =
             *reinterpret_cast<const uint4*>(memory_ + swizzled_offset<kRowBytes>(row_in(turn), own_vector()));
       }
@@ -55,13 +64,9 @@ class QueryStaging {
   }
 
  private:
-  static constexpr int kVectors = Tile::kHeadSize / kVectorValues;
-  static constexpr int kTurns = 16 * kVectors / kWarpLanes;
-
   static __device__ int row_in(int turn) { return (turn * kWarpLanes + lane_index()) / kVectors; }
   static __device__ int own_vector() { return lane_index() % kVectors; }
 
-  const Tile& tile_;
   std::byte* memory_;
   int first_;
 };

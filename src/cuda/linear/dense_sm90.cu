@@ -1,5 +1,6 @@
 // 16-bit products by wgmma, for those with work to do after the sums, which cuBLASLt would leave to a second pass.
 // Two warpgroups take a block's tiles in turn, so that one has the tensor cores while the other stores.
+// Blocks run in pairs on tiles of the same outputs, and each fetches half of the weights for both.
 #include <algorithm>
 
 #include "cuda/hopper.cuh"
@@ -36,8 +37,10 @@ __device__ void produce(const Arguments& arguments, uint32_t stages, StageRing r
       ring.wait_until_empty();
       ring.expect(kStageBytes);
       copy_box(stage, arguments.input, {box * kBoxColumns, tile.first_row, 0}, ring.full_barrier());
-      copy_box(stage + kBoxBytes, arguments.weights, {box * kBoxColumns, tile.first_panel * kPanelOutputs, 0},
-               ring.full_barrier());
+      const int share = blockIdx.x % 2;
+      copy_box_to_pair(stage + kBoxBytes + share * (kBoxBytes / 2), arguments.weights,
+                       {box * kBoxColumns, tile.first_panel * kPanelOutputs + share * kHalfRows, 0},
+                       ring.full_barrier());
     }
   }
 }
@@ -100,13 +103,13 @@ __device__ void consume(const Arguments& arguments, uint32_t stages, StageRing r
       }
       commit_products();
       wait_for_products<1>();
-      if (previous_stage >= 0) ring.release(previous_stage);
+      if (previous_stage >= 0) ring.release_in_pair(previous_stage);
       previous_stage = ring.stage();
     }
     if (index + gridDim.x < arguments.tiles.size()) turns.pass();
     wait_for_products<0>();
     pin(sums);
-    ring.release(previous_stage);
+    ring.release_in_pair(previous_stage);
     ring.skip(arguments.boxes);
 
     // Moving the second half down lets the loop stay rolled, which keeps the code small.
@@ -121,17 +124,17 @@ __device__ void consume(const Arguments& arguments, uint32_t stages, StageRing r
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
+__global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
     dense_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
   const StageRing ring(shared_address(shared) + kStages * kStageBytes, kStages);
   let_next_kernel_start();
   if (threadIdx.x == 0) {
-    ring.initialize(kWarpgroupWarps);
+    ring.initialize(2 * kWarpgroupWarps);
     prefetch_map(arguments.input);
     prefetch_map(arguments.weights);
   }
-  __syncthreads();
+  synchronize_cluster();
   wait_for_inputs();
 
   const int warp = warp_index();
@@ -142,21 +145,22 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
     take_registers<232>();
     consume<T>(arguments, shared_address(shared), ring, warp);
   }
+  synchronize_cluster();  // The other block may still signal this one's barriers.
 }
 
 }  // namespace
 
 bool dense_fills_card(const CardLimits& limits, const PackedMatrix& matrix, int rows) {
-  return rows >= kSide && 4 * ceil_div(rows, kSide) * ceil_div(matrix.outputs, kSide) >= 3 * limits.multiprocessors;
+  return rows > kSide && 4 * ceil_div(rows, kSide) * ceil_div(matrix.outputs, kSide) >= 3 * limits.multiprocessors;
 }
 
 void multiply_dense_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const PackedMatrix& matrix,
                          const Destination& destination) {
-  const TileList tiles({kSide, kSide / kPanelOutputs}, matrix, input.count);
+  const TileList tiles({kSide, kSide / kPanelOutputs}, matrix, round_up(input.count, 2 * kSide));
   const Arguments arguments{describer.describe_matrices(input.data, 1, input.count, input.width, kSide),
-                            describer.describe_matrices(matrix.weights, 1, matrix.outputs, matrix.inputs, kSide),
+                            describer.describe_matrices(matrix.weights, 1, matrix.outputs, matrix.inputs, kHalfRows),
                             destination, tiles, ceil_div(matrix.inputs, kBoxColumns)};
-  const LaunchShape shape{dim3(std::min(tiles.size(), launcher.limits().multiprocessors)),
+  const LaunchShape shape{dim3(std::min(tiles.size(), launcher.limits().multiprocessors / 2 * 2)),
                           kConsumerThreads + kWarpgroupThreads, kStages * kStageBytes + StageRing::kBarrierBytes};
   with_type(matrix.compute_type, [&]<typename T>(T) { launcher.launch(dense_kernel<T>, shape, arguments); });
 }

@@ -11,8 +11,8 @@
 namespace tailrace::cuda {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarpLanes;
+constexpr int kNormWarps = 8;
+constexpr int kThreads = kNormWarps * kWarpLanes;
 /// The quads of f32 input that a thread holds while it normalises.
 constexpr int kHeldQuads = 16;
 /// Sets rows of input 4 banks apart.
@@ -31,7 +31,8 @@ struct Arguments {
   int input_pitch;
 };
 
-/// Waits for the input, and leaves it normalised in `resident`, zero up to its pitch. `scratch` holds kRows x kWarps.
+/// Waits for the input, and leaves it normalised in `resident`, zero up to its pitch. `scratch` holds kRows x
+/// kNormWarps.
 template <typename T, int kRows>
 __device__ void normalize_input(const Arguments& arguments, std::byte* resident, float* scratch) {
   constexpr int kQuads = kHeldQuads / kRows;
@@ -59,7 +60,7 @@ __device__ void normalize_input(const Arguments& arguments, std::byte* resident,
 #pragma unroll
     for (const float4 value : values[row]) squares += sum_of_squares(value);
     squares = warp_sum(squares);
-    if (lane_index() == 0) scratch[row * kWarps + threadIdx.x / kWarpLanes] = squares;
+    if (lane_index() == 0) scratch[row * kNormWarps + threadIdx.x / kWarpLanes] = squares;
   }
   __syncthreads();
 #pragma unroll
@@ -67,7 +68,7 @@ __device__ void normalize_input(const Arguments& arguments, std::byte* resident,
     if (row >= arguments.rows) break;
     float squares = 0;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) squares += scratch[row * kWarps + warp];
+    for (int warp = 0; warp < kNormWarps; ++warp) squares += scratch[row * kNormWarps + warp];
     const float scale = rsqrtf(squares / arguments.matrix.inputs + arguments.norm_epsilon);
 #pragma unroll
     for (int held = 0; held < kQuads; ++held) {
@@ -82,7 +83,7 @@ __device__ void normalize_input(const Arguments& arguments, std::byte* resident,
 }
 
 /// Walks a warp's share of the matrix, and starts the copies of each piece.
-template <typename T, typename Weights>
+template <typename T, typename Weights, int kWarps>
 class Fetcher {
  public:
   __device__ Fetcher(const Arguments& arguments, int warp, int pieces)
@@ -90,6 +91,11 @@ class Fetcher {
         warp_(warp),
         pieces_(pieces),
         panel_(warp < pieces ? blockIdx.x : arguments.matrix.panels()) {
+    const int inputs = arguments.matrix.inputs;
+    const int own_input = lane_index() % kRowVectors * kVectorValues;
+    pieces_present_ = ceil_div(inputs - own_input, Weights::kInputs);
+    input_ = static_cast<const std::byte*>(arguments.input) +
+             (lane_index() / kRowVectors * inputs + min(own_input, inputs - kVectorValues)) * 2;
     start_panel();
   }
 
@@ -101,17 +107,16 @@ class Fetcher {
 
   /// This piece of every row of input.
   __device__ __forceinline__ void fetch_input(uint32_t destination) const {
-    constexpr int kVectors = Weights::kInputs / kVectorValues;
     constexpr int kPitch = Weights::kInputs * 2 + kRowPadding;
-    const int inputs = arguments_.matrix.inputs;
-    const int own_row = lane_index() / kVectors;
-    const int input = piece_ * Weights::kInputs + lane_index() % kVectors * kVectorValues;
-    const T* source = static_cast<const T*>(arguments_.input) + (own_row * inputs + min(input, inputs - kVectorValues));
-    destination += own_row * kPitch + lane_index() % kVectors * 16;
-#pragma unroll
-    for (int first = 0; first < kFewRows; first += kWarpLanes / kVectors) {
-      if (first + own_row < arguments_.rows)
-        copy_async_or_zero(destination + first * kPitch, source + first * inputs, input < inputs);
+    const int own_row = lane_index() / kRowVectors;
+    const bool present = piece_ < pieces_present_;
+    const std::byte* source = input_ + (present ? piece_ * Weights::kInputs * 2 : 0);
+    destination += own_row * kPitch + lane_index() % kRowVectors * 16;
+#pragma unroll 1
+    for (int row = own_row; row < arguments_.rows; row += kWarpLanes / kRowVectors) {
+      copy_async_or_zero(destination, source, present);
+      destination += kWarpLanes / kRowVectors * kPitch;
+      source += kWarpLanes / kRowVectors * arguments_.matrix.inputs * 2;
     }
   }
 
@@ -124,6 +129,8 @@ class Fetcher {
   }
 
  private:
+  static constexpr int kRowVectors = Weights::kInputs / kVectorValues;
+
   __device__ void start_panel() {
     piece_ = warp_;
     weights_ = Weights::locate(arguments_.matrix, panel_) + piece_ * Weights::stride(arguments_.matrix);
@@ -135,14 +142,17 @@ class Fetcher {
   int panel_;
   int piece_;
   const std::byte* weights_;
+  /// The lane's vector of the first piece, and in how many pieces that vector lies within a row.
+  const std::byte* input_;
+  int pieces_present_;
 };
 
-__host__ __device__ int warp_sums_bytes(int rows) { return 2 * kWarps * rows * kPanelQuads * sizeof(float4); }
+__host__ __device__ int warp_sums_bytes(int warps, int rows) { return 2 * warps * rows * kPanelQuads * sizeof(float4); }
 
 /// Shared memory holds the warps' rings, their sums for two panels, and with kNormed the whole input.
 /// Without a norm, each slot holds its piece of the input after its weights.
-template <typename T, typename Weights, bool kNormed>
-__global__ void __launch_bounds__(kThreads, 2) few_rows_kernel(const __grid_constant__ Arguments arguments) {
+template <typename T, typename Weights, bool kNormed, int kWarps>
+__global__ void __launch_bounds__(kWarps* kWarpLanes, 2) few_rows_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
   const PackedMatrix& matrix = arguments.matrix;
   const int warp = warp_index();
@@ -154,10 +164,10 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows_kernel(const __grid_cons
   const int ring_bytes = arguments.stages * arguments.slot_bytes;
   const uint32_t ring = shared_address(shared) + warp * ring_bytes;
   float4* warp_sums = reinterpret_cast<float4*>(shared + kWarps * ring_bytes);
-  std::byte* resident = shared + kWarps * ring_bytes + warp_sums_bytes(rows);
+  std::byte* resident = shared + kWarps * ring_bytes + warp_sums_bytes(kWarps, rows);
 
-  const Fetcher<T, Weights> start(arguments, warp, pieces);
-  Fetcher<T, Weights> ahead = start;
+  const Fetcher<T, Weights, kWarps> start(arguments, warp, pieces);
+  Fetcher<T, Weights, kWarps> ahead = start;
   let_next_kernel_start();
 #pragma unroll 1
   for (int stage = 0; stage < arguments.stages && !ahead.done(); ++stage, ahead.advance()) {
@@ -174,7 +184,7 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows_kernel(const __grid_cons
     if (ahead.done()) wait_for_copies<0>();
   } else {
     wait_for_inputs();
-    Fetcher<T, Weights> behind = start;
+    Fetcher<T, Weights, kWarps> behind = start;
 #pragma unroll 1
     for (int stage = 0; stage < arguments.stages; ++stage, behind.advance()) {
       if (!behind.done()) behind.fetch_input(ring + stage * arguments.slot_bytes + weight_bytes);
@@ -224,28 +234,36 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows_kernel(const __grid_cons
   }
 }
 
-template <typename T, typename Weights>
+template <typename T, typename Weights, bool kNormed, int kWarps>
 void launch(Launcher& launcher, Arguments arguments) {
   const CardLimits& limits = launcher.limits();
-  const bool normed = arguments.norm_weight != nullptr;
-  const int staged_inputs = normed ? round_up(arguments.matrix.inputs, Weights::kInputs) : Weights::kInputs;
+  const int staged_inputs = kNormed ? round_up(arguments.matrix.inputs, Weights::kInputs) : Weights::kInputs;
   arguments.input_pitch = staged_inputs * 2 + kRowPadding;
   const int input_bytes = arguments.rows * arguments.input_pitch;
-  arguments.slot_bytes = round_up(Weights::bytes(arguments.matrix) + (normed ? 0 : input_bytes), 128);
-  const int fixed_bytes = warp_sums_bytes(arguments.rows) + (normed ? input_bytes : 0);
+  arguments.slot_bytes = round_up(Weights::bytes(arguments.matrix) + (kNormed ? 0 : input_bytes), 128);
+  const int fixed_bytes = warp_sums_bytes(kWarps, arguments.rows) + (kNormed ? input_bytes : 0);
   const int stage_bytes = kWarps * arguments.slot_bytes;
 
   // Half of a multiprocessor is left for the next kernel to start in.
   const int budget = limits.hopper ? limits.shared_bytes_each(2) : limits.block_shared_bytes;
   arguments.stages =
-      std::min((budget - fixed_bytes) / stage_bytes, tune(normed ? "NORM_STAGES" : "FEW_STAGES", kMaxCopyStages));
-  const int panels = arguments.matrix.panels();
-  const int slots = limits.multiprocessors * tune(panels > 400 ? "BIG_BLOCKS" : "FEW_BLOCKS", 2);
-  int blocks = ceil_div(panels, ceil_div(panels, slots));
-  if (tune("FULL", 0)) blocks = std::min(panels, slots);
-  if (tune("FULL", 0) == 2) blocks = round_up(blocks, limits.multiprocessors);
-  launcher.launch(normed ? few_rows_kernel<T, Weights, true> : few_rows_kernel<T, Weights, false>,
-                  {dim3(blocks), kThreads, fixed_bytes + arguments.stages * stage_bytes}, arguments);
+      std::min((budget - fixed_bytes) / stage_bytes, tune(kNormed ? "NORM_STAGES" : "FEW_STAGES", kMaxCopyStages));
+  const int blocks = std::min(arguments.matrix.panels(), 2 * limits.multiprocessors);
+  launcher.launch(few_rows_kernel<T, Weights, kNormed, kWarps>,
+                  {dim3(blocks), kWarps * kWarpLanes, fixed_bytes + arguments.stages * stage_bytes}, arguments);
+}
+
+template <typename T, typename Weights>
+void launch(Launcher& launcher, const Arguments& arguments) {
+  if (arguments.norm_weight != nullptr) {
+    launch<T, Weights, true, kNormWarps>(launcher, arguments);
+    return;
+  }
+  if constexpr (std::is_same_v<Weights, WholeGroupWeights<half>>) {
+    if (arguments.matrix.chunks() >= tune("WIDE", 1000) && arguments.rows <= 4)
+      return launch<T, Weights, false, 16>(launcher, arguments);
+  }
+  launch<T, Weights, false, kNormWarps>(launcher, arguments);
 }
 
 }  // namespace
@@ -264,11 +282,7 @@ void multiply_few_rows(Launcher& launcher, const Rows& input, const Norm* norm, 
   }
   if (matrix.quantized()) {
     with_quantization(matrix, [&]<typename T, typename OneGroup>(T, OneGroup) {
-      if (OneGroup::value && tune("FOLD", 1)) {
-        launch<T, WholeGroupWeights<T>>(launcher, arguments);
-      } else {
-        launch<T, QuantizedWeights<T, OneGroup::value>>(launcher, arguments);
-      }
+      launch<T, std::conditional_t<OneGroup::value, WholeGroupWeights<T>, SmallGroupWeights<T>>>(launcher, arguments);
     });
   } else {
     with_type(matrix.compute_type, [&]<typename T>(T) { launch<T, DenseWeights<T>>(launcher, arguments); });

@@ -11,7 +11,7 @@ namespace tailrace::cuda {
 
 inline constexpr int kPanelQuads = kPanelOutputs / 4;
 
-template <typename T, bool kOneGroup>
+template <bool kOneGroup>
 struct QuantizedWeights {
   static constexpr int kInputs = kChunkInputs;
 
@@ -23,16 +23,20 @@ struct QuantizedWeights {
   static __device__ const std::byte* locate(const PackedMatrix& matrix, int panel) {
     return matrix.chunk(panel, 0) + lane_index() * 16;
   }
-  static __device__ int input_vector(int operand) { return operand; }
 
   static __device__ void fetch(uint32_t slot, const PackedMatrix& matrix, const std::byte* source, int /*piece*/) {
     copy_chunk_async(slot, source, bytes(matrix));
   }
+};
 
-  /// Scales apply to a group's sums in f32, which is exact and cheaper than scaling each weight.
+/// Groups of 32 or 64.
+template <typename T>
+struct SmallGroupWeights : QuantizedWeights<false> {
+  static __device__ int input_vector(int operand) { return operand; }
+
+  /// Scales apply to a step's sums in f32, which is exact and cheaper than scaling each weight.
   static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix& matrix, uint32_t input) {
-    ChunkReader<T, kOneGroup> reader(slot, matrix.group_shift());
-    float group_sums[2][4] = {};
+    ChunkReader<T, false> reader(slot, matrix.group_shift());
 #pragma unroll
     for (int step = 0; step < kChunkSteps; ++step) {
       StepOperands weights;
@@ -40,13 +44,12 @@ struct QuantizedWeights {
       const uint4 values = load_matrices(input + step * kStepInputs * 2);
 #pragma unroll
       for (int part = 0; part < 2; ++part) {
-        multiply_add<T>(group_sums[part], weights[part][0], values.x, values.y);
-        multiply_add<T>(group_sums[part], weights[part][1], values.z, values.w);
-        if (kOneGroup && step < kChunkSteps - 1) continue;
+        float step_sums[4] = {};
+        multiply_add<T>(step_sums, weights[part][0], values.x, values.y);
+        multiply_add<T>(step_sums, weights[part][1], values.z, values.w);
 #pragma unroll
         for (int index = 0; index < 4; ++index) {
-          sums[part][0][index] += group_sums[part][index] * reader.scale(2 * part + index / 2);
-          group_sums[part][index] = 0;
+          sums[part][0][index] += step_sums[index] * reader.scale(2 * part + index / 2);
         }
       }
     }
@@ -56,7 +59,7 @@ struct QuantizedWeights {
 /// Groups of 128. The nibbles go to the tensor cores as they are, and the zero point comes off afterwards, times the
 /// sum of the group's inputs. That saves a third of the instructions.
 template <typename T>
-struct WholeGroupWeights : QuantizedWeights<T, true> {
+struct WholeGroupWeights : QuantizedWeights<true> {
   /// One product takes the lower nibble of every byte, and another the upper.
   static __device__ int input_vector(int operand) { return operand % 2 * 2 + operand / 2; }
 

@@ -54,6 +54,10 @@ struct Tiling {
   /// Parts of the inputs. Split s writes its sums for row r to the destination's row s * input.count + r.
   int splits = 1;
 
+  /// Short tiles run best as two narrow blocks to a multiprocessor.
+  static constexpr int most_panels(int tile_rows) { return tile_rows <= 32 ? 4 : 8; }
+  int sharers() const { return panels == 4 && rows <= 64 ? 2 : 1; }
+
   int stage_bytes(const PackedMatrix& matrix) const { return rows * kChunkInputs * 2 + panels * matrix.chunk_bytes(); }
 };
 

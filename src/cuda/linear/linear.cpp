@@ -15,8 +15,8 @@ constexpr std::size_t kMaxSumsBytes = std::size_t{256} << 20U;
 
 /// Whether enough rows share a matrix to repay writing it out in 16 bits for cuBLASLt.
 bool is_unpacked(const CardLimits& card, const PackedMatrix& matrix, int rows) {
-  constexpr int kRowsToUnpack = 1024;
-  return matrix.quantized() && rows >= tune("UNPACK", card.hopper ? 1 << 30 : kRowsToUnpack);
+  constexpr int kRowsToUnpack = 448;
+  return matrix.quantized() && !card.hopper && rows >= kRowsToUnpack;
 }
 
 }  // namespace
@@ -31,8 +31,8 @@ Linear::Scratch Linear::carve_scratch(Carver& carver, const CardLimits& card, co
     const bool unpacked = is_unpacked(card, matrix, use.rows);
     normed_bytes = std::max(normed_bytes, rows * matrix.inputs * 2);
     if (matrix.quantized()) sums_bytes = std::max(sums_bytes, kSplitSumsBytes);
-    if (unpacked || tune("ALWAYS", 0)) unpacked_bytes = std::max(unpacked_bytes, matrix.dense_bytes());
-    if (unpacked || tune("ALWAYS", 0) || !matrix.quantized()) {
+    if (unpacked) unpacked_bytes = std::max(unpacked_bytes, matrix.dense_bytes());
+    if (unpacked || !matrix.quantized()) {
       sums_bytes = std::max(sums_bytes, std::min(kMaxSumsBytes, rows * matrix.padded_outputs() * sizeof(float)));
     }
   }

@@ -5,7 +5,6 @@
 #include "cuda/linear/dequantize.cuh"
 #include "cuda/linear/panel_sums.cuh"
 #include "cuda/linear/tiles.cuh"
-#include "cuda/tune.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -25,7 +24,7 @@ struct Arguments {
 
 /// A stage holds a chunk of every row, then a chunk of each warp's panel.
 template <typename T, int kRows, bool kOneGroup>
-__global__ void __launch_bounds__(kMaxThreads, kRows <= 32 ? 2 : 1)
+__global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes)
     tiles_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
   const PackedMatrix& matrix = arguments.matrix;
@@ -115,7 +114,7 @@ __global__ void __launch_bounds__(kMaxThreads, kRows <= 32 ? 2 : 1)
 void multiply_tiles_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix, const Tiling& tiling,
                          const Destination& destination) {
   const int stage_bytes = tiling.stage_bytes(matrix);
-  const int stages = std::clamp(launcher.limits().shared_bytes_each(tune("SHARE", 2)) / stage_bytes, 2, kMaxCopyStages);
+  const int stages = std::clamp(launcher.limits().shared_bytes_each(tiling.sharers()) / stage_bytes, 2, kMaxCopyStages);
   const TileList tiles(tiling, matrix, input.count);
   with_quantization(matrix, [&]<typename T, typename OneGroup>(T, OneGroup) {
     const auto kernel = tiling.rows == 16   ? tiles_kernel<T, 16, OneGroup::value>

@@ -12,7 +12,6 @@
 namespace tailrace::cuda {
 namespace {
 
-constexpr int kMaxPanels = 8;
 constexpr int kChunkBoxes = kChunkInputs / kBoxColumns;
 
 /// Tall tiles need more registers than an even share, which only whole warpgroups can hand over.
@@ -124,8 +123,8 @@ __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages,
 }
 
 template <typename T, int kRows, bool kOneGroup>
-__global__ void __launch_bounds__(kMaxPanels* kWarpLanes + producer_threads(kRows), kRows <= 32 ? 2 : 1)
-    tiles_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes + producer_threads(kRows),
+                                  kRows <= 32 ? 3 : 1) tiles_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
   const Stages<kRows> stages{shared_address(shared), arguments.stages,
                              arguments.tile_panels * arguments.matrix.chunk_bytes()};
@@ -149,11 +148,12 @@ __global__ void __launch_bounds__(kMaxPanels* kWarpLanes + producer_threads(kRow
 void multiply_tiles_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const PackedMatrix& matrix,
                          const Tiling& tiling, const Destination& destination) {
   const CardLimits& limits = launcher.limits();
-  // Short tiles leave half of a multiprocessor for another block, or for the next kernel to start in.
-  const int sharers = tune("SHARE", tiling.rows <= 32 || (tiling.rows == 64 && tiling.panels < kMaxPanels) ? 2 : 1);
+  const int sharers = tiling.sharers();
   const int stage_bytes = tiling.stage_bytes(matrix);
   const int stages =
-      std::min((limits.shared_bytes_each(sharers) - StageRing::kBarrierBytes) / stage_bytes, StageRing::kMaxStages);
+      std::min((limits.shared_bytes_each(tiling.rows <= 32 ? tune("SHARE", 2) : sharers) - StageRing::kBarrierBytes) /
+                   stage_bytes,
+               StageRing::kMaxStages);
   const TileList tiles(tiling, matrix, input.count);
   const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors * sharers)),
                           tiling.panels * kWarpLanes + producer_threads(tiling.rows),

@@ -13,14 +13,15 @@ constexpr int kMaxSplits = 16;
 /// Microseconds on an H100. Other cards are slower throughout, which changes the ranking little.
 double estimate_time(const CardLimits& limits, const PackedMatrix& matrix, int rows, const Tiling& tiling) {
   const int tiles = ceil_div(rows, tiling.rows) * ceil_div(matrix.panels(), tiling.panels) * tiling.splits;
-  const double multiply_chunk = (limits.hopper ? 0.0115 : 0.019) * tiling.rows;
-  const double unpack_chunk = 0.45;
-  const double chunk_time = std::max(multiply_chunk, unpack_chunk) * (tiling.panels == 8 ? 1 : 0.6);
-  const double store_tile = 1 + 0.002 * tiling.rows * tiling.panels;
+  // For 8 panels on one multiprocessor: unpacking, then multiplying. Half as many leave it partly idle.
+  const double full_chunk = limits.hopper ? 0.28 + 0.0089 * tiling.rows : 0.45 + 0.0185 * tiling.rows;
+  const double read_chunk = 0.6;
+  const double chunk_time = std::max(read_chunk, full_chunk * (tiling.panels * tiling.sharers() == 8 ? 1 : 0.6));
+  const double store_tile = 1.5 + 0.002 * tiling.rows * tiling.panels;
   const double tile_time = ceil_div(matrix.chunks(), tiling.splits) * chunk_time + store_tile;
   const double sums_bytes = 4.0 * tiling.splits * rows * matrix.padded_outputs();
-  const double finish_time = tiling.splits == 1 ? 0 : 2 + sums_bytes / 2.5e6;
-  return ceil_div(tiles, limits.multiprocessors) * tile_time + finish_time;
+  const double finish_time = tiling.splits == 1 ? 0 : 2 + sums_bytes / 3e6;
+  return ceil_div(tiles, limits.multiprocessors * tiling.sharers()) * tile_time + finish_time;
 }
 
 }  // namespace
@@ -32,9 +33,11 @@ Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int r
   if (tune("TR", 0)) return {tune("TR", 0), tune("TP", 8), std::min(most_splits, tune("TS", 1))};
   Tiling best;
   double best_time = std::numeric_limits<double>::infinity();
-  for (const int tile_rows : {16, 32, 64, 96, 128}) {
+  for (const int tile_rows : {128, 96, 64, 32, 16}) {
     if (tile_rows == 96 && !limits.hopper) continue;
+    if (tile_rows > 16 && tile_rows >= 2 * rows) continue;
     for (const int panels : {8, 4}) {
+      if (panels > Tiling::most_panels(tile_rows)) continue;
       for (Tiling tiling{tile_rows, panels, 1}; tiling.splits <= most_splits; ++tiling.splits) {
         if (2 * tiling.stage_bytes(matrix) > limits.block_shared_bytes) break;
         const double time = estimate_time(limits, matrix, rows, tiling);

@@ -28,7 +28,7 @@ inline constexpr int kSelectThreads = 1024;
 /// Calls `visit(token, value)` for this thread's share of a row, with several loads in flight.
 template <typename Visit>
 __device__ __forceinline__ void for_each_value(const float* row, int count, Visit visit) {
-  constexpr int kBatch = 8;
+  constexpr int kBatch = 16;
   for (int first = threadIdx.x; first < count; first += kBatch * kSelectThreads) {
     float values[kBatch];
 #pragma unroll

@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TIDY = "clang-tidy-14"
+# The build's -Werror is meant for its own compiler's warnings.
+FLAGS = ("--quiet", "--extra-arg=-Wno-error")
 PASSES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tailrace", "clang-tidy")
 
 
@@ -32,7 +34,7 @@ def fingerprint(entry: dict[str, str], version: str) -> str | None:
     read = [Path(entry["directory"], name) for name in shlex.split(rule.stdout.replace("\\\n", " "))[1:]]
     configs = [path for folder in Path(entry["file"]).parents if (path := folder / ".clang-tidy").exists()]
     command = shlex.join(words).replace(str(Path.cwd()), ".")
-    return hashlib.sha256(" ".join([version, command, *map(digest, read + configs)]).encode()).hexdigest()
+    return hashlib.sha256(" ".join([version, *FLAGS, command, *map(digest, read + configs)]).encode()).hexdigest()
 
 
 def main(build: str, names: list[str]) -> int:
@@ -46,7 +48,7 @@ def main(build: str, names: list[str]) -> int:
         key = entry and fingerprint(entry, version)
         if key and (PASSES / key).exists():
             return "unchanged"
-        result = subprocess.run([TIDY, "-p", build, "--quiet", name], capture_output=True, text=True)
+        result = subprocess.run([TIDY, *FLAGS, "-p", build, name], capture_output=True, text=True)
         if result.returncode:
             print(result.stdout, result.stderr, sep="", flush=True)
             return "with findings"

@@ -1,6 +1,7 @@
 """Compares the engine's logits with transformers' over a prompt and the decode steps after it."""
 
 import contextlib
+import os
 import random
 from dataclasses import dataclass
 
@@ -17,7 +18,8 @@ MEAN_KL_LIMITS = {"float16": 0.0002, "bfloat16": 0.002, "awq on the CPU": 0.01}
 WORST_ROW_FACTOR = 50
 
 # PyTorch ignores a container's CPU quota, and these models are too small to gain from many threads.
-torch.set_num_threads(min(8, _core.default_thread_count()))
+_TEST_PROCESSES = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+torch.set_num_threads(min(8, max(1, _core.default_thread_count() // _TEST_PROCESSES)))
 
 
 @contextlib.contextmanager

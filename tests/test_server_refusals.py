@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import random
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -53,6 +54,7 @@ BAD = [
     (CHAT, {"logit_bias": {"river": 1}}, "logit_bias"),
     (CHAT, {"stop_token_ids": [515]}, "stop_token_ids"),
     (CHAT, {"top_logprobs": 3}, "top_logprobs"),
+    (CHAT, {"logprobs": True, "n": limits.CHOICES, "max_tokens": None}, "logprobs"),
     (CHAT, {"tools": [{"type": "function"}]}, "tools"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"response_format": {"type": "regex_schema", "regex_schema": "("}}, "response_format"),
@@ -120,11 +122,26 @@ def test_limits_on_bodies_under_way(server, monkeypatch):
         assert server.post(CHAT, **GOOD[CHAT], user="x" * 300).status_code == 429
     server.wait_until_idle()
     server.answer(CHAT, **GOOD[CHAT])
-    monkeypatch.setattr(limits, "BODY_SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr(limits, "SILENCE_SECONDS", 0.05)
     connection = http.client.HTTPConnection("127.0.0.1", server.port)
     connection.request("POST", CHAT, headers={"Content-Length": "10"})
     assert connection.getresponse().status == 408
     connection.close()
+
+
+def test_heads_that_never_end(server, monkeypatch):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\nCookie: " + b"x" * limits.HEAD_BYTES)
+        assert connection.recv(12) == b"HTTP/1.1 400"
+    monkeypatch.setattr(limits, "SILENCE_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        assert connection.recv(1) == b""
+
+
+def test_an_offer_of_http2_is_declined(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    for _ in range(2):
+        assert server.http.post(CHAT, json={"model": MODEL} | GOOD[CHAT], headers=offer).status_code == 200
 
 
 def test_unknown_things(server):
@@ -141,6 +158,7 @@ def test_the_sessions_are_limited(server, monkeypatch):
         return server.post(INTERACTIVE, **GOOD[INTERACTIVE], session_id=session_id, interactive_mode=kept)
 
     assert [turn(session_id).status_code for session_id in (1, 2, 3, 1)] == [200, 200, 429, 200]
+    assert {turn(1).status_code for _ in range(50)} == {200}
     assert turn(1, kept=False).json()["history_tokens"] > 0
     assert turn(3).status_code == 200
     monkeypatch.setattr(limits, "SESSION_IDLE_SECONDS", 0)

@@ -41,6 +41,7 @@ class Exchange:
             self._status = message["status"]
         elif not message.get("more_body"):
             self.answered = True
+            self.cleanup.close()  # The client's next request must find its session and its place free.
         await self.write(message)
 
     def fail(self, error: Exception) -> HttpError:

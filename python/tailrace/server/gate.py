@@ -85,9 +85,9 @@ class Gate:
         _check_size(int(declared) if declared.isdecimal() and len(declared) < 100 else 0)
         while True:
             try:
-                message = await asyncio.wait_for(receive(), limits.BODY_SILENCE_SECONDS)
+                message = await asyncio.wait_for(receive(), limits.SILENCE_SECONDS)
             except asyncio.TimeoutError:
-                raise HttpError(f"the body stalled for {limits.BODY_SILENCE_SECONDS} s", status=408) from None
+                raise HttpError(f"the body stalled for {limits.SILENCE_SECONDS} s", status=408) from None
             if message["type"] == "http.disconnect":
                 return False
             parts.append(part := message.get("body", b""))

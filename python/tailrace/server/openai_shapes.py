@@ -1,5 +1,6 @@
 """What OpenAI's chat and completion routes have in common."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
@@ -51,8 +52,14 @@ def envelope(id_prefix: str, kind: str, body: OpenAiRequest) -> dict[str, Any]:
 
 
 async def whole_response(head: dict[str, Any], body: OpenAiRequest, replies: Replies, describe: Describe) -> Response:
-    choices = list(map(describe, await replies.whole()))
-    return json_response(head | {"choices": choices, "usage": _usage(replies, body)})
+    wholes = await replies.whole()
+
+    def respond() -> Response:
+        return json_response(head | {"choices": list(map(describe, wholes)), "usage": _usage(replies, body)})
+
+    # Describing many logprobs takes long enough for other streams to feel it.
+    scored = wholes[0].logprobs or replies.choices[0].prompt_logprobs
+    return await asyncio.to_thread(respond) if scored else respond()
 
 
 def streamed_response(

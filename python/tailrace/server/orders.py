@@ -88,6 +88,8 @@ class Preparer:
         prompts = [ids for ids in encoded for _ in range(order.n)]
         if order.n > 1 and (total := sum(map(len, prompts))) > limits.FANNED_TOKENS:
             raise HttpError(f"n times the prompts is {total} tokens; ask for at most {limits.FANNED_TOKENS}", "n")
+        if config.logprobs is not None:
+            self._check_logprobs(config.logprobs, config.max_new_tokens, prompts, order.prompt_logprobs)
         generations = self._runner.generations(prompts, [config] * len(prompts), stream=True, templated=order.templated)
         first_seed = int.from_bytes(os.urandom(8), "little") if config.random_seed is None else config.random_seed
         for job in generations:
@@ -154,6 +156,14 @@ class Preparer:
         count = self._runner.info.vocab_size
         if ids and max(ids) >= count:
             raise HttpError(f"{field} holds the token id {max(ids)}, but the model's ids end at {count - 1}", field)
+
+    def _check_logprobs(self, top: int, limit: int | None, prompts: list[list[int]], of_prompts: bool) -> None:
+        rooms = (self._runner.info.session_len - len(ids) for ids in prompts)
+        count = (top + 1) * sum(room if limit is None else min(room, limit) for room in rooms)
+        count += 2 * of_prompts * sum(map(len, prompts))
+        if count > limits.LOGPROBS:
+            message = f"the replies could hold {count} logprobs; lower max_tokens or n, for at most {limits.LOGPROBS}"
+            raise HttpError(message, "logprobs")
 
     def _check_length(self, field: str, length: int) -> None:
         most = self._runner.info.session_len

@@ -12,6 +12,7 @@ from tailrace._log import notice
 from tailrace._pipeline import Pipeline
 from tailrace.server import listening
 from tailrace.server.app import make_app
+from tailrace.server.connection import Connection
 from tailrace.server.orders import check_settings
 from tailrace.server.service import Service
 from tailrace.server.settings import ServerSettings
@@ -32,6 +33,7 @@ class Server(uvicorn.Server):
                 backlog=listening.BACKLOG,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
                 timeout_graceful_shutdown=int(settings.drain_seconds) + _LAST_WORDS_SECONDS,
+                http=Connection,
                 lifespan="off",
                 ws="none",
                 log_config=None,

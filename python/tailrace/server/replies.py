@@ -196,6 +196,7 @@ class Relay:
         else:
             choice.first_token = now
             metrics.time_to_first_token_seconds.observe(now - exchange.arrival)
+            metrics.iter_token_latency.observe(0, gained - 1)  # These came with the first.
             metrics.prompt_tokens += len(choice.prompt)
             metrics.cached_tokens += choice.cached_tokens
             self._step_tokens += len(choice.prompt) - choice.cached_tokens - 1

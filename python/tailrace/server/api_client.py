@@ -1,5 +1,6 @@
 """LMDeploy's small client."""
 
+import functools
 import json
 from collections.abc import Callable, Generator
 from typing import Any
@@ -10,6 +11,14 @@ _CONNECT_SECONDS = 30
 _Replies = Generator[dict[str, Any], None, None]
 
 
+@functools.cache
+def _certificates() -> Any:
+    """httpx would load them for every request, which takes longer than a short reply."""
+    import httpx
+
+    return httpx.create_ssl_context()
+
+
 def _replies(url: str, headers: dict[str, str] | None, fields: dict[str, Any] | None = None) -> _Replies:
     """Each line of the answer, with or without `data:` before it. Without `fields`, the request is a GET."""
     import httpx
@@ -17,7 +26,9 @@ def _replies(url: str, headers: dict[str, str] | None, fields: dict[str, Any] | 
     method, content = ("GET", None) if fields is None else ("POST", json.dumps(fields))
     timeout = httpx.Timeout(None, connect=_CONNECT_SECONDS)
     try:
-        with httpx.stream(method, url, headers=headers, content=content, timeout=timeout) as response:
+        with httpx.stream(
+            method, url, headers=headers, content=content, timeout=timeout, verify=_certificates()
+        ) as response:
             unfinished = b""
             # httpx's own lines also end at U+2028, which JSON may hold.
             for data in response.iter_bytes():

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "device/communicator.h"
 #include "device/device.h"
 
 // The only header of this folder that others include.
@@ -18,5 +19,8 @@ int default_thread_count();
 /// `kernel_path` is one of `kernel_paths()`, or empty for the best; any other is a DeviceError.
 /// `threads` is 0 for `default_thread_count()`.
 std::unique_ptr<Device> create_device(const std::string& kernel_path, int threads);
+
+/// For two ranks or more, all in this process.
+Communicators create_communicators(int ranks);
 
 }  // namespace tailrace::cpu

@@ -74,14 +74,17 @@ void HostDevice::download(void* host_memory, const void* device_memory, std::siz
   copy_bytes(host_memory, device_memory, bytes);
 }
 
-void HostDevice::embed(const Matrix& table, const Batch& batch, const Rows& residual) {
+void HostDevice::embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) {
   pool_.for_each(batch.row_count, [&](int index, int /*thread*/) {
     const BatchRow& row = batch.rows[index];
     const std::int32_t token = row.token >= 0 ? row.token : batch.slot_tokens[-1 - row.token];
-    if (row.embedding_row >= 0) {
+    const int output = token - first_token;
+    if (row.embedding_row >= 0 ? batch.embeddings.count == 0 : output < 0 || output >= table.outputs()) {
+      std::fill_n(row_of(residual, index), residual.width, 0.0F);
+    } else if (row.embedding_row >= 0) {
       std::copy_n(row_of(batch.embeddings, row.embedding_row), residual.width, row_of(residual, index));
     } else {
-      static_cast<const MappedMatrix&>(table).read_weights(token, row_of(residual, index));
+      static_cast<const MappedMatrix&>(table).read_weights(output, row_of(residual, index));
     }
     const BatchSequence& sequence = batch.sequences[row.sequence];
     if (sequence.length > 0) page_token(batch, sequence, token_index(sequence, index)) = token;

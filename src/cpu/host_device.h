@@ -36,7 +36,7 @@ class HostDevice : public Device {
   int padded_decode_count(int sequences) const override { return sequences; }
   void replay(std::uint64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
 
-  void embed(const Matrix& table, const Batch& batch, const Rows& residual) override;
+  void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override;
   void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override;
   void normalize(const Rows& input, const Norm& norm, const Rows& output) override;
   void normalize_columns(const Rows& rows, int first_column, int columns, const Norm& norm) override;

@@ -56,7 +56,7 @@ class Loader final : public WeightLoader {
     return bytes;
   }
 
-  void load(const LoadProgress& progress) override {
+  void load_with(std::span<WeightLoader* const> /*peers*/, const LoadProgress& progress) override {
     std::uint64_t in_all = 0;
     for (const auto& matrix : matrices_) in_all += matrix->stored_bytes();
     for (const auto& [tensor, vector] : vectors_) in_all += tensor.bytes();

@@ -26,4 +26,9 @@ std::unique_ptr<Device> create_device(int index, const std::string& /*kernel_pat
   throw DeviceError(concat("Cannot use card ", index, ": ", kBuiltWithoutCuda, "."));
 }
 
+Communicators create_communicators(std::span<Device* const> /*devices*/, const World& /*world*/,
+                                   const std::vector<std::string>& /*library_folders*/) {
+  throw DeviceError(concat("Cannot join cards: ", kBuiltWithoutCuda, "."));
+}
+
 }  // namespace tailrace::cuda

@@ -2,9 +2,11 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "device/communicator.h"
 #include "device/device.h"
 
 // The only header of this folder that others include; it needs no CUDA.
@@ -43,5 +45,10 @@ Survey survey(const std::vector<std::string>& library_folders);
 /// `kernel_path` is one of the card's, or empty for its best. Throws DeviceError with the cause and the fix.
 std::unique_ptr<Device> create_device(int index, const std::string& kernel_path,
                                       const std::vector<std::string>& library_folders);
+
+/// Joins two ranks or more. `devices` come from `create_device`, one for each of this process's ranks, and several may
+/// be on one card. `library_folders` are searched for NCCL. Throws DeviceError with the cause and the fix.
+Communicators create_communicators(std::span<Device* const> devices, const World& world,
+                                   const std::vector<std::string>& library_folders);
 
 }  // namespace tailrace::cuda

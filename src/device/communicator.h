@@ -1,27 +1,87 @@
 #pragma once
 
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
 #include "device/batch.h"
 
 namespace tailrace {
 
-/// Joins the ranks that share one model. Like an op, a call only enqueues work.
+/// The most f32 values in one call.
+struct CommunicatorLimits {
+  /// For `all_reduce`.
+  int rows = 0;
+  int width = 0;
+  /// For `join_columns`: the whole rows, and the widest part.
+  int joined_rows = 0;
+  int joined_width = 0;
+  int part_width = 0;
+  /// For `pass_on`.
+  std::size_t passed_values = 0;
+};
+
+/// Joins the ranks that share one model. Every rank makes the same calls in the same order, each from a thread of its
+/// own. A call takes its place among the ops of the rank's device, and may block until the other ranks have made it.
+/// All rows are f32 device memory.
 class Communicator {
  public:
   virtual ~Communicator() = default;
 
   virtual int rank() const = 0;
   virtual int ranks() const = 0;
+  /// Whether calls may be made inside `Device::replay`.
+  virtual bool is_replayable() const = 0;
 
-  /// Replaces the f32 `rows` on every rank by their sum over the ranks, taken in rank order.
+  /// What `reserve` takes on this rank's device.
+  virtual std::size_t scratch_bytes(const CommunicatorLimits& limits) const = 0;
+  /// Comes before the three calls below. It waits for no other rank, so one thread may call it for each in turn.
+  virtual void reserve(const CommunicatorLimits& limits) = 0;
+
+  /// Replaces `rows` on every rank by their sum over the ranks. All get the same bits, and so does every run.
   virtual void all_reduce(const Rows& rows) = 0;
+  /// Fills `whole` on every rank. Rank r's `part` becomes columns `edges[r]` to `edges[r + 1]`, of which there is at
+  /// least one. `edges` is host memory, and is read before the call returns.
+  virtual void join_columns(const Rows& part, std::span<const int> edges, const Rows& whole) = 0;
+  /// Copies `sent` to the next rank's `received`, which is as large; the last rank's goes to rank 0.
+  /// Either may have no rows, and they do not overlap.
+  virtual void pass_on(const Rows& sent, const Rows& received) = 0;
+
+  /// Makes the pending and later calls of all this process's ranks, and any fence's wait that they hold up, throw
+  /// DeviceError with the first `reason` given. Any thread may call it, at any time. It does not throw.
+  virtual void abort(const std::string& reason) = 0;
 };
 
-/// The communicator of a model that one device holds whole.
+/// The communicator of a model that one device holds whole. Layers leave out the calls that would only copy.
 class SoleRank final : public Communicator {
  public:
   int rank() const override { return 0; }
   int ranks() const override { return 1; }
+  bool is_replayable() const override { return true; }
+  std::size_t scratch_bytes(const CommunicatorLimits& /*limits*/) const override { return 0; }
+  void reserve(const CommunicatorLimits& /*limits*/) override {}
   void all_reduce(const Rows& /*rows*/) override {}
+  void join_columns(const Rows& /*part*/, std::span<const int> /*edges*/, const Rows& /*whole*/) override {}
+  void pass_on(const Rows& /*sent*/, const Rows& /*received*/) override {}
+  void abort(const std::string& /*reason*/) override {}
+};
+
+/// Where a process's ranks, which are consecutive, stand among all.
+struct World {
+  int first_rank = 0;
+  int ranks = 1;
+  /// Null if one process holds every rank. Else every process calls it alike, and gets the bytes that rank 0's gave.
+  std::function<std::string(const std::string& bytes)> share = nullptr;
+};
+
+/// One for each of a process's devices, which must outlive them.
+struct Communicators {
+  std::vector<std::unique_ptr<Communicator>> ranks;
+  /// For the user, or empty.
+  std::string warning{};
 };
 
 }  // namespace tailrace

@@ -124,8 +124,9 @@ class Device {
   // Ops.
 
   /// Writes each row's embedding to the f32 `residual`, and its token id to `batch.page_tokens`.
-  /// `table` is dense, with one output a token, and may serve as the head too.
-  virtual void embed(const Matrix& table, const Batch& batch, const Rows& residual) = 0;
+  /// `table` is dense, with one output for each token from `first_token` on, and may serve as the head too. A token
+  /// outside it gives zeros, and so does a row that names an embedding row when `batch.embeddings` has no rows.
+  virtual void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) = 0;
 
   /// Row i of `output`, which is f32 or has the activation type, becomes row `indices[i]` of the f32 `input`.
   /// `indices` is device memory.

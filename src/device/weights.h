@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <numeric>
+#include <span>
 #include <vector>
 
 #include "base/stored_matrix.h"
@@ -23,6 +25,16 @@ struct MatrixSource {
   std::vector<MatrixSlice> slices;
   /// The first half of the stack is the gate and the second the up projection: the product gives silu(gate) * up.
   bool gated = false;
+  /// The run of the stored inputs that the matrix takes; a count of 0 is all of them. For a quantised matrix both
+  /// figures are multiples of 32. On a card they are multiples of 8 for a dense one.
+  int first_input = 0;
+  int input_count = 0;
+  /// False leaves out the slices' biases, which another rank adds.
+  bool biased = true;
+
+  int inputs() const { return input_count > 0 ? input_count : slices.front().stored->inputs; }
+  /// Of a quantised matrix. A cut inside a stored group gives smaller ones, which repeat its scale and zero point.
+  int group_size() const { return std::gcd(slices.front().stored->group_size, std::gcd(first_input, inputs())); }
 
   int stacked_outputs() const {
     int total = 0;
@@ -36,7 +48,7 @@ class Matrix {
  public:
   explicit Matrix(const MatrixSource& source)
       : outputs_(source.stacked_outputs() / (source.gated ? 2 : 1)),
-        inputs_(source.slices.front().stored->inputs),
+        inputs_(source.inputs()),
         gated_(source.gated) {}
   virtual ~Matrix() = default;
 
@@ -73,7 +85,10 @@ class WeightLoader {
   /// The device memory that `load` will take. Nothing is allocated or read before then.
   virtual std::size_t device_bytes() const = 0;
 
-  virtual void load(const LoadProgress& progress) = 0;
+  /// Loads these weights and those of `peers`, the loaders of other ranks' devices of the same kind and kernel path.
+  /// Bytes that several want (the same source, at the same offset) are read once, and count once in the progress.
+  virtual void load_with(std::span<WeightLoader* const> peers, const LoadProgress& progress) = 0;
+  void load(const LoadProgress& progress) { load_with({}, progress); }
 };
 
 }  // namespace tailrace

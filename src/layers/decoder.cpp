@@ -92,7 +92,7 @@ void Decoder::forward(const Batch& batch, KvCache& cache, RowSpan image_rows) {
   const AttentionStep step{batch, cache, rope_, first_rows(activations_.qkv, batch.row_count),
                            first_rows(activations_.attended, batch.row_count)};
 
-  placement_.device().embed(*embeddings_, batch, residual);
+  placement_.device().embed(*embeddings_, 0, batch, residual);
   placement_.device().plan_attention(batch, cache, rope_);
   for (const Layer& layer : layers_) {
     layer.attention.add_to(residual, step, adapted);

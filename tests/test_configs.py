@@ -35,7 +35,7 @@ from tailrace._generation_config import samples
         (TurbomindEngineConfig, "tp", 0, "from 1"),
         (TurbomindEngineConfig, "dtype", "fp16", "'float16'"),
         (TurbomindEngineConfig, "hf_overrides", {"a": {1}}, "JSON"),
-        (TurbomindEngineConfig, "devices", [0, 1], "one device"),
+        (TurbomindEngineConfig, "devices", [], "one for each rank"),
         (TurbomindEngineConfig, "quant_policy", 8, "no quantised KV cache"),
         (PytorchEngineConfig, "adapters", {"a": "b"}, "no LoRA adapters"),
         (PytorchEngineConfig, "device_type", "ascend", "'cuda', 'cpu'"),

@@ -11,8 +11,10 @@ namespace tailrace {
 struct LoadOptions {
   /// "cuda", "cpu" or "auto", which obeys TAILRACE_DEVICE and otherwise takes a card if one is usable.
   std::string device = "auto";
-  /// The index of the card.
-  int card = 0;
+  /// The most cards to cut the model among, from the first on.
+  int tp = 1;
+  /// If not empty, each rank's card, in place of the first `tp`. Ranks may share a card; on the CPU all share it.
+  std::vector<int> devices{};
   /// Threads on the CPU. 0: the physical cores that the process may use.
   int num_threads = 0;
   /// "float16", "bfloat16" or "auto", the checkpoint's own.

@@ -37,7 +37,8 @@ def default_thread_count() -> int: ...
 class EngineOptions:
     def __init__(self) -> None: ...
     device: Literal["auto", "cuda", "cpu"]  # `auto` obeys TAILRACE_DEVICE.
-    card: int
+    tp: int
+    devices: list[int]
     num_threads: int  # 0: the physical cores allowed.
     dtype: Literal["auto", "float16", "bfloat16"]
     model_format: str  # Empty, or a claim to check against the tensors.
@@ -139,6 +140,7 @@ class EngineInfo:
     hidden_size: int
     session_len: int
     max_batch_size: int
+    rank_weight_bytes: list[int]
     weight_bytes: int
     cache_bytes: int
     cache_tokens: int

@@ -39,11 +39,10 @@ _CACHE_SIZE = Rule(
     lambda value: is_number(value) and (0 < value < 1 or (1 < value <= INT32_MAX and value == int(value))),
     "a share of the free memory, above 0 and below 1, or a whole number of 64-token pages from 2 up",
 )
-_ONE_DEVICE = Rule(
-    lambda value: list_of(integer(0)).holds(value) and len(value) == 1,
-    "a list of one card's index, as this release of Tailrace runs a model on one device",
+_CARDS = Rule(
+    lambda value: list_of(integer(0)).holds(value) and len(value) > 0, "a list of cards' indices, one for each rank"
 )
-_RANKS = "way to run a model on several devices"
+_RANKS = "way to share a model among devices other than tp"
 _DIFFUSION = "diffusion models"
 _SPLIT_SERVING = "split of prefill and decode among servers"
 
@@ -60,7 +59,7 @@ class QuantPolicy(enum.IntEnum):
 @dataclasses.dataclass(kw_only=True)
 class EngineConfig(Options):
     device: Literal["auto", "cuda", "cpu"] = option("auto", one_of(*DEVICES))
-    devices: list[int] | None = option(None, _ONE_DEVICE)
+    devices: list[int] | None = option(None, _CARDS)
     tp: int = option(1, integer(1))
     num_threads: int | None = option(None, integer(1, 1024))
     dtype: Literal["auto", "float16", "bfloat16"] = option("auto", one_of(*DTYPES))

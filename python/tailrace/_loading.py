@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,8 +18,6 @@ def load(folder: Path, config: EngineConfig) -> tuple[_core.Engine, Vocabulary]:
     options = _engine_options(config)
     if changed := insides_changed(config):
         notice(f"these options tune LMDeploy's insides and have no effect here: {', '.join(changed)}")
-    if config.tp > 1:
-        _require_one_device(config, options)
     with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool, contextlib.closing(LoadProgress()) as progress:
         vocabulary = pool.submit(load_vocabulary, folder)
 
@@ -38,8 +35,6 @@ def load(folder: Path, config: EngineConfig) -> tuple[_core.Engine, Vocabulary]:
         logger.warning("%s", warning)
     for line in info.notices:
         notice(line)
-    if config.tp > 1:
-        notice(f"tp={config.tp} allows {config.tp} devices; using the one that is present")
     return engine, vocabulary.result()
 
 
@@ -49,7 +44,8 @@ def _engine_options(config: EngineConfig) -> _core.EngineOptions:
     if asks_for_cpu and config.device == "cuda":
         raise _core.InvalidArgumentError("device is 'cuda' but device_type is 'cpu'; remove one of them")
     options.device = "cpu" if asks_for_cpu else config.device
-    options.card = int(config.devices[0]) if config.devices else 0
+    options.tp = int(config.tp)
+    options.devices = [int(index) for index in config.devices or []]
     options.num_threads = int(config.num_threads or 0)
     options.dtype = config.dtype
     options.model_format = "hf" if config.model_format == "llama" else config.model_format or ""
@@ -63,15 +59,3 @@ def _engine_options(config: EngineConfig) -> _core.EngineOptions:
     options.language_model_only = bool(config.language_model_only)
     options.library_folders = library_folders()
     return options
-
-
-def _require_one_device(config: EngineConfig, options: _core.EngineOptions) -> None:
-    device = os.environ.get("TAILRACE_DEVICE") if options.device == "auto" else options.device
-    if device == "cpu" or config.devices:
-        return
-    cards = sum(not card.problem for card in _core.survey_cuda(options.library_folders).cards)
-    if cards > 1:
-        raise _core.InvalidArgumentError(
-            f"tp is {config.tp} and {cards} cards are present, but this release of Tailrace runs a model on one "
-            "device; set tp=1"
-        )

@@ -85,6 +85,7 @@ void def_integer(nb::class_<EngineOptions>& type, const char* name, int EngineOp
 void bind_options(nb::module_& module) {
   nb::class_<EngineOptions> type(module, "EngineOptions");
   type.def(nb::init<>())
+      .def_rw("devices", &EngineOptions::devices)
       .def_rw("rope_scaling_factor", &EngineOptions::rope_scaling_factor)
       .def_rw("cache_max_entry_count", &EngineOptions::cache_max_entry_count)
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
@@ -98,7 +99,7 @@ void bind_options(nb::module_& module) {
   def_writable_text(type, "dtype", &EngineOptions::dtype);
   def_writable_text(type, "model_format", &EngineOptions::model_format);
   def_writable_text(type, "config_overrides", &EngineOptions::config_overrides);
-  def_integer(type, "card", &EngineOptions::card);
+  def_integer(type, "tp", &EngineOptions::tp);
   def_integer(type, "num_threads", &EngineOptions::num_threads);
   def_integer(type, "session_len", &EngineOptions::session_len);
   def_integer(type, "max_batch_size", &EngineOptions::max_batch_size);
@@ -141,6 +142,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("hidden_size", &EngineInfo::hidden_size)
       .def_ro("session_len", &EngineInfo::session_len)
       .def_ro("max_batch_size", &EngineInfo::max_batch_size)
+      .def_ro("rank_weight_bytes", &EngineInfo::rank_weight_bytes)
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)
       .def_ro("cache_bytes", &EngineInfo::cache_bytes)
       .def_ro("cache_tokens", &EngineInfo::cache_tokens)

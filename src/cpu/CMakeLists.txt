@@ -1,6 +1,6 @@
 tailrace_library(cpu
   SOURCES
-    cpu_device.cpp host_device.cpp machine.cpp memory.cpp patches.cpp sampler.cpp weights.cpp
+    communicator.cpp cpu_device.cpp host_device.cpp machine.cpp memory.cpp patches.cpp sampler.cpp weights.cpp
     plain/plain_device.cpp
     vector/attention.cpp vector/blocked_matrix.cpp vector/linear.cpp vector/tile_attention.cpp
     vector/vector_device.cpp

@@ -9,20 +9,41 @@
 namespace tailrace::cpu {
 namespace {
 
-std::vector<float> read_floats(const StoredTensor& tensor, std::size_t first, std::size_t count) {
-  std::vector<std::byte> bytes(count * size_of(tensor.type));
-  tensor.source->read(tensor.offset + first * size_of(tensor.type), bytes);
-  std::vector<float> values(count);
-  for (std::size_t i = 0; i < count; ++i) values[i] = load_float(bytes.data(), tensor.type, i);
-  return values;
+TensorPlace place_of(const StoredTensor& tensor) { return {tensor.source.get(), tensor.offset}; }
+
+std::size_t whole_bytes(const StoredMatrix& stored) {
+  const bool is_awq = stored.format == WeightFormat::awq;
+  return stored.weight.bytes() + (is_awq ? stored.zeros.bytes() + stored.scales.bytes() : 0);
 }
 
-std::size_t slice_bytes(const MatrixSlice& slice) {
+std::size_t slice_bytes(const MatrixSlice& slice, int inputs) {
   const StoredMatrix& stored = *slice.stored;
-  std::size_t bytes = stored.weight.bytes();
-  if (stored.format == WeightFormat::awq) bytes += stored.zeros.bytes() + stored.scales.bytes();
-  return bytes * slice.outputs / stored.outputs;
+  return ceil_div(whole_bytes(stored) * slice.outputs / stored.outputs * inputs, stored.inputs);
 }
+
+/// Adds up what is read, counting no tensor for more than it holds, since ranks repeat some.
+class ByteTally {
+ public:
+  std::uint64_t total() const { return total_; }
+
+  void add(const StoredTensor& tensor) { add(tensor, tensor.bytes(), tensor.bytes()); }
+  void add(const MatrixSource& source) {
+    for (const MatrixSlice& slice : source.slices) {
+      add(slice.stored->weight, slice_bytes(slice, source.inputs()), whole_bytes(*slice.stored));
+    }
+  }
+
+ private:
+  void add(const StoredTensor& tensor, std::uint64_t bytes, std::uint64_t most) {
+    std::uint64_t& counted = counted_[place_of(tensor)];
+    const std::uint64_t gained = std::min(bytes, most - std::min(most, counted));
+    counted += gained;
+    total_ += gained;
+  }
+
+  std::map<TensorPlace, std::uint64_t> counted_;
+  std::uint64_t total_ = 0;
+};
 
 /// Brings mapped bytes in now, so that the first request does not wait for the disk.
 void touch_pages(const std::byte* start, std::size_t bytes, ThreadPool& pool) {
@@ -56,26 +77,46 @@ class Loader final : public WeightLoader {
     return bytes;
   }
 
-  void load_with(std::span<WeightLoader* const> /*peers*/, const LoadProgress& progress) override {
-    std::uint64_t in_all = 0;
-    for (const auto& matrix : matrices_) in_all += matrix->stored_bytes();
-    for (const auto& [tensor, vector] : vectors_) in_all += tensor.bytes();
-    std::uint64_t read = 0;
-    const auto report = [&](std::uint64_t bytes) {
-      read += bytes;
-      if (progress) progress(read, in_all);
-    };
-    for (const auto& [tensor, vector] : vectors_) {
-      vector->values = read_floats(tensor, 0, tensor.elements());
-      report(tensor.bytes());
+  void load_with(std::span<WeightLoader* const> peers, const LoadProgress& progress) override {
+    // One loader of all the weights, which takes the ranks' matrices in turns so that the files are read in order.
+    Loader all = *this;
+    all.matrices_.clear();
+    std::vector<const Loader*> loaders = {this};
+    std::size_t most_matrices = matrices_.size();
+    for (const WeightLoader* peer : peers) {
+      const Loader* loader = loaders.emplace_back(static_cast<const Loader*>(peer));
+      all.vectors_.insert(all.vectors_.end(), loader->vectors_.begin(), loader->vectors_.end());
+      most_matrices = std::max(most_matrices, loader->matrices_.size());
     }
-    for (const auto& matrix : matrices_) {
-      matrix->load(pool_);
-      report(matrix->stored_bytes());
+    for (std::size_t index = 0; index < most_matrices; ++index) {
+      for (const Loader* loader : loaders) {
+        if (index < loader->matrices_.size()) all.matrices_.push_back(loader->matrices_[index]);
+      }
     }
+    all.read_weights(progress);
   }
 
  private:
+  void read_weights(const LoadProgress& progress) {
+    ByteTally in_all;
+    for (const auto& matrix : matrices_) in_all.add(matrix->source());
+    for (const auto& [tensor, vector] : vectors_) in_all.add(tensor);
+    ByteTally read;
+    const auto report = [&](const auto& weights) {
+      read.add(weights);
+      if (progress) progress(read.total(), in_all.total());
+    };
+    FloatReader floats;
+    for (const auto& [tensor, vector] : vectors_) {
+      vector->values = floats.read(tensor);
+      report(tensor);
+    }
+    for (const auto& matrix : matrices_) {
+      matrix->load(floats, pool_);
+      report(matrix->source());
+    }
+  }
+
   MatrixFactory create_matrix_;
   ThreadPool& pool_;
   std::vector<std::shared_ptr<MappedMatrix>> matrices_;
@@ -86,36 +127,54 @@ const std::byte* mapped_bytes(const StoredTensor& tensor) { return tensor.source
 
 }  // namespace
 
-AwqView::AwqView(const MatrixSlice& slice)
+const std::vector<float>& FloatReader::read(const StoredTensor& tensor) {
+  std::vector<float>& values = known_[place_of(tensor)];
+  if (values.size() == tensor.elements()) return values;
+  std::vector<std::byte> bytes(tensor.bytes());
+  tensor.source->read(tensor.offset, bytes);
+  values.resize(tensor.elements());
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = load_float(bytes.data(), tensor.type, i);
+  return values;
+}
+
+AwqView::AwqView(const MatrixSlice& slice, int first_input)
     : weight_(mapped_bytes(slice.stored->weight)),
       zeros_(mapped_bytes(slice.stored->zeros)),
       scales_(mapped_bytes(slice.stored->scales)),
       scale_type_(slice.stored->scales.type),
       stored_outputs_(slice.stored->outputs),
-      first_output_(slice.first_output) {}
+      first_output_(slice.first_output),
+      first_input_(first_input),
+      group_size_(slice.stored->group_size) {}
 
-float AwqView::scale(int group, int output) const { return load_float(scales_, scale_type_, index(group, output)); }
+float AwqView::scale(int input, int output) const {
+  return load_float(scales_, scale_type_, index(group_of(input), output));
+}
 
-const std::byte* dense_row(const MatrixSlice& slice, int output) {
+const std::byte* dense_row(const MatrixSlice& slice, int output, int first_input) {
   const StoredMatrix& stored = *slice.stored;
-  return mapped_bytes(stored.weight) + size_of(stored.weight.type) * stored.inputs * (slice.first_output + output);
+  const std::size_t row = slice.first_output + output;
+  return mapped_bytes(stored.weight) + size_of(stored.weight.type) * (row * stored.inputs + first_input);
 }
 
 std::size_t MappedMatrix::stored_bytes() const {
   std::size_t bytes = 0;
-  for (const MatrixSlice& slice : slices()) bytes += slice_bytes(slice);
+  for (const MatrixSlice& slice : slices()) bytes += slice_bytes(slice, inputs());
   return bytes;
 }
 
-void MappedMatrix::load(ThreadPool& pool) {
+void MappedMatrix::load(FloatReader& floats, ThreadPool& pool) {
   biases_.clear();
   for (const MatrixSlice& slice : slices()) {
     const StoredMatrix& stored = *slice.stored;
-    const std::vector<float> biases =
-        stored.bias ? read_floats(*stored.bias, slice.first_output, slice.outputs) : std::vector<float>(slice.outputs);
-    biases_.insert(biases_.end(), biases.begin(), biases.end());
+    if (stored.bias && source_.biased) {
+      const auto first = floats.read(*stored.bias).begin() + slice.first_output;
+      biases_.insert(biases_.end(), first, first + slice.outputs);
+    } else {
+      biases_.resize(biases_.size() + slice.outputs);
+    }
     if (stored.format == WeightFormat::dense) {
-      touch_pages(dense_row(slice, 0), slice_bytes(slice), pool);
+      touch_pages(dense_row(slice, 0, 0), slice_bytes(slice, stored.inputs), pool);
     } else {
       touch_pages(mapped_bytes(stored.weight), stored.weight.bytes(), pool);
     }
@@ -133,15 +192,16 @@ void MappedMatrix::read_weights(int stacked_output, float* weights) const {
   const MatrixSlice& slice = slices()[index];
   const StoredMatrix& stored = *slice.stored;
   if (stored.format == WeightFormat::dense) {
-    const std::byte* row = dense_row(slice, output);
-    for (int input = 0; input < stored.inputs; ++input) weights[input] = load_float(row, stored.weight.type, input);
+    const std::byte* row = dense_row(slice, output, source_.first_input);
+    for (int input = 0; input < inputs(); ++input) weights[input] = load_float(row, stored.weight.type, input);
     return;
   }
-  const AwqView awq(slice);
-  for (int group = 0; group < stored.inputs / stored.group_size; ++group) {
-    const int zero = awq.zero(group, output);
-    const float scale = awq.scale(group, output);
-    for (int input = group * stored.group_size; input < (group + 1) * stored.group_size; ++input) {
+  const AwqView awq(slice, source_.first_input);
+  const int group_size = source_.group_size();
+  for (int first = 0; first < inputs(); first += group_size) {
+    const int zero = awq.zero(first, output);
+    const float scale = awq.scale(first, output);
+    for (int input = first; input < first + group_size; ++input) {
       weights[input] = static_cast<float>(awq.value(input, output) - zero) * scale;
     }
   }

@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "base/thread_pool.h"
@@ -15,19 +17,20 @@ namespace tailrace::cpu {
 /// Which nibble of an AWQ word holds this output.
 constexpr int awq_nibble_of(int output) { return output % 8 / 2 + output % 2 * 4; }
 
-/// A slice of an AWQ matrix in its mapped file. Outputs count from the slice's first.
+/// A slice of an AWQ matrix in its mapped file. Outputs count from the slice's first, and inputs from `first_input`.
 class AwqView {
  public:
-  explicit AwqView(const MatrixSlice& slice);
+  AwqView(const MatrixSlice& slice, int first_input);
 
   /// The word with this output's 4-bit value, and those of its seven neighbours.
-  std::uint32_t word(int input, int output) const { return word_at(weight_, input, output); }
+  std::uint32_t word(int input, int output) const { return word_at(weight_, first_input_ + input, output); }
   int value(int input, int output) const { return nibble(word(input, output), output); }
-  int zero(int group, int output) const { return nibble(word_at(zeros_, group, output), output); }
-  float scale(int group, int output) const;
+  int zero(int input, int output) const { return nibble(word_at(zeros_, group_of(input), output), output); }
+  float scale(int input, int output) const;
 
  private:
   static int nibble(std::uint32_t bits, int output) { return (bits >> (4 * awq_nibble_of(output))) & 15U; }
+  int group_of(int input) const { return (first_input_ + input) / group_size_; }
   std::size_t index(int row, int output) const { return row * stored_outputs_ + first_output_ + output; }
   std::uint32_t word_at(const std::byte* words, int row, int output) const {
     std::uint32_t bits = 0;
@@ -41,10 +44,24 @@ class AwqView {
   DType scale_type_;
   std::size_t stored_outputs_;
   std::size_t first_output_;
+  int first_input_;
+  int group_size_;
 };
 
-/// The mapped bytes of a dense slice's row.
-const std::byte* dense_row(const MatrixSlice& slice, int output);
+/// The mapped bytes of a dense slice's row, from one input on.
+const std::byte* dense_row(const MatrixSlice& slice, int output, int first_input);
+
+/// Tells one stored tensor from another.
+using TensorPlace = std::pair<const ByteSource*, std::uint64_t>;
+
+/// Reads each of a load's small tensors once, however many ranks want it.
+class FloatReader {
+ public:
+  const std::vector<float>& read(const StoredTensor& tensor);
+
+ private:
+  std::map<TensorPlace, std::vector<float>> known_;
+};
 
 /// A matrix that stays in its mapped files. A "stacked" output counts through all the slices, before any gating.
 class MappedMatrix : public Matrix {
@@ -55,7 +72,9 @@ class MappedMatrix : public Matrix {
   std::size_t stored_bytes() const;
   /// The memory that it occupies once loaded. Mapped pages count: they must stay in memory to be of use.
   virtual std::size_t resident_bytes() const { return stored_bytes(); }
-  virtual void load(ThreadPool& pool);
+  virtual void load(FloatReader& floats, ThreadPool& pool);
+
+  const MatrixSource& source() const { return source_; }
 
   /// Writes one output's `inputs()` weights.
   void read_weights(int stacked_output, float* weights) const;

@@ -28,6 +28,11 @@ class Meeting {
     if (round_ == round) throw DeviceError(*fault_);
   }
 
+  void throw_if_aborted() {
+    const std::lock_guard lock(mutex_);
+    if (fault_) throw DeviceError(*fault_);
+  }
+
   void abort(const std::string& reason) {
     const std::lock_guard lock(mutex_);
     if (!fault_) fault_ = reason;

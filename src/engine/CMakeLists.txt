@@ -1,5 +1,6 @@
 tailrace_library(engine
-  SOURCES device_choice.cpp engine.cpp generator.cpp image_encoder.cpp job.cpp memory_plan.cpp options.cpp outbox.cpp
+  SOURCES device_choice.cpp engine.cpp follower.cpp rank.cpp rank_group.cpp step_order.cpp
+          generator.cpp image_encoder.cpp job.cpp memory_plan.cpp options.cpp outbox.cpp
           page_pool.cpp picture.cpp prefix_index.cpp request.cpp scheduler.cpp sip_hash.cpp step_loop.cpp
           step_runner.cpp tile_pool.cpp validation.cpp
   NEEDS tailrace_models tailrace_cpu tailrace_cuda Threads::Threads)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <numeric>
 #include <sstream>
 #include <string_view>
 
@@ -56,16 +57,12 @@ std::string wanted_device(const EngineOptions& options) {
   return name;
 }
 
-/// Null on a machine with no card; throws DeviceError for one that cannot be used.
-std::unique_ptr<Device> open_card(const EngineOptions& options, const std::string& path, const CardAccess& cards) {
-  const cuda::Survey survey = cards.survey(options.library_folders);
-  if (!survey.problem.empty()) throw DeviceError(survey.problem);
-  if (survey.cards.empty()) return nullptr;
-  if (options.card >= std::ssize(survey.cards)) {
-    throw InvalidArgumentError(concat("There is no card ", options.card, ": the visible ones are numbered 0 to ",
-                                      survey.cards.size() - 1, ". Choose one of them, or check CUDA_VISIBLE_DEVICES."));
+void check_card(const cuda::Survey& survey, int index, const std::string& path) {
+  if (index >= std::ssize(survey.cards)) {
+    throw InvalidArgumentError(concat("There is no card ", index, ": the visible ones are numbered 0 to ",
+                                      survey.cards.size() - 1, ". Choose among them, or check CUDA_VISIBLE_DEVICES."));
   }
-  const cuda::Card& card = survey.cards[options.card];
+  const cuda::Card& card = survey.cards[index];
   if (!card.problem.empty()) {
     throw DeviceError(concat("Cannot use card ", card.index, " (", card.name, "): ", card.problem));
   }
@@ -73,37 +70,114 @@ std::unique_ptr<Device> open_card(const EngineOptions& options, const std::strin
     throw InvalidArgumentError(concat("TAILRACE_KERNELS asks for ", path, ", but the ", card.name, " runs only ",
                                       join(card.kernel_paths), ". Name one of those, or unset it."));
   }
-  return cards.create_device(card.index, path, options.library_folders);
+}
+
+/// Has no devices on a machine with no card; throws DeviceError for one that cannot be used.
+ChosenDevices open_cards(const EngineOptions& options, const World& world, const std::string& path,
+                         const CardAccess& cards) {
+  const cuda::Survey survey = cards.survey(options.library_folders);
+  if (!survey.problem.empty()) throw DeviceError(survey.problem);
+  ChosenDevices chosen;
+  if (survey.cards.empty()) return chosen;
+  chosen.places = options.devices;
+  if (chosen.places.empty()) {
+    // Other processes count on this one's ranks, so then it cannot make do with fewer.
+    chosen.places.resize(world.ranks > 0 ? options.tp : std::min<std::size_t>(options.tp, survey.cards.size()));
+    std::iota(chosen.places.begin(), chosen.places.end(), 0);
+  }
+  for (const int index : chosen.places) check_card(survey, index, path);
+  for (const int index : chosen.places) {
+    chosen.devices.push_back(cards.create_device(index, path, options.library_folders));
+  }
+  return chosen;
+}
+
+void open_cpu(const EngineOptions& options, const std::string& path, ChosenDevices& chosen) {
+  const int ranks = std::max(static_cast<int>(options.devices.size()), 1);
+  const int threads = options.num_threads > 0 ? options.num_threads : cpu::default_thread_count();
+  for (int rank = 0; rank < ranks; ++rank) {
+    chosen.devices.push_back(cpu::create_device(path, std::max(threads / ranks, 1)));
+  }
+  chosen.places.assign(ranks, 0);
+  chosen.is_cpu = true;
+}
+
+Communicators sole_communicator() {
+  Communicators made;
+  made.ranks.push_back(std::make_unique<SoleRank>());
+  return made;
+}
+
+Communicators join_ranks(const ChosenDevices& chosen, const EngineOptions& options, World world,
+                         const CardAccess& cards) {
+  if (world.ranks == 0) world.ranks = static_cast<int>(chosen.devices.size());
+  if (world.ranks == 1) return sole_communicator();
+  if (chosen.is_cpu) {
+    if (world.ranks == std::ssize(chosen.devices)) return cpu::create_communicators(world.ranks);
+    throw InvalidArgumentError("A model can span several processes only on NVIDIA cards. On the CPU, set nnodes to 1.");
+  }
+  std::vector<Device*> devices;
+  devices.reserve(chosen.devices.size());
+  for (const auto& device : chosen.devices) devices.push_back(device.get());
+  return cards.create_communicators(devices, world, options.library_folders);
+}
+
+std::string describe_ranks(const ChosenDevices& chosen) {
+  std::vector<std::string> ranks;
+  for (std::size_t index = 0; index < chosen.devices.size(); ++index) {
+    const int rank = chosen.communicators.ranks[index]->rank();
+    ranks.push_back(concat("rank ", rank, " on ", chosen.devices[index]->description()));
+  }
+  return concat("The model is cut among ", chosen.communicators.ranks.front()->ranks(), " ranks: ", join(ranks), ".");
 }
 
 }  // namespace
 
-ChosenDevice choose_device(const EngineOptions& options, const CardAccess& cards) {
+ChosenDevices ChosenDevices::sole(std::unique_ptr<Device> device, bool is_cpu) {
+  ChosenDevices chosen;
+  chosen.devices.push_back(std::move(device));
+  chosen.places = {0};
+  chosen.communicators = sole_communicator();
+  chosen.is_cpu = is_cpu;
+  return chosen;
+}
+
+ChosenDevices choose_devices(const EngineOptions& options, const World& world, const CardAccess& cards) {
   const std::string wanted = wanted_device(options);
   const KernelPaths paths = forced_paths();
-  ChosenDevice chosen;
+  ChosenDevices chosen;
   if (wanted != "cpu") {
     try {
-      chosen.device = open_card(options, paths.card, cards);
+      chosen = open_cards(options, world, paths.card, cards);
     } catch (const DeviceError& error) {
-      if (wanted == "cuda") throw;
+      if (wanted == "cuda" || world.ranks > 0) throw;
       chosen.warnings.push_back(concat(error.what(), " Using the CPU instead, which is far slower."));
     }
   }
-  if (!chosen.device) {
+  if (chosen.devices.empty()) {
     if (wanted == "cuda") {
       throw DeviceError(
           "The device is cuda, but no NVIDIA card is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or set the "
           "device to cpu.");
     }
-    chosen.device = cpu::create_device(paths.cpu, options.num_threads);
-    chosen.is_cpu = true;
+    open_cpu(options, paths.cpu, chosen);
   }
-  if (wanted == "auto") {
+  chosen.communicators = join_ranks(chosen, options, world, cards);
+
+  const int ranks = static_cast<int>(chosen.devices.size());
+  if (chosen.communicators.ranks.front()->ranks() > 1) {
+    chosen.notices.push_back(describe_ranks(chosen));
+  } else if (wanted == "auto") {
     const bool no_card = chosen.is_cpu && chosen.warnings.empty();
-    chosen.notices.push_back(
-        concat("Running on ", chosen.device->description(), no_card ? ", since no NVIDIA card is visible." : "."));
+    chosen.notices.push_back(concat("Running on ", chosen.devices.front()->description(),
+                                    no_card ? ", since no NVIDIA card is visible." : "."));
   }
+  if (ranks < options.tp) {
+    chosen.notices.push_back(concat("tp=", options.tp, " allows ", options.tp, " devices; using the ",
+                                    ranks == 1 ? "one that is " : concat(ranks, " that are "),
+                                    options.devices.empty() ? "present." : "listed."));
+  }
+  if (!chosen.communicators.warning.empty()) chosen.warnings.push_back(chosen.communicators.warning);
   return chosen;
 }
 

@@ -11,21 +11,30 @@
 
 namespace tailrace {
 
-struct ChosenDevice {
-  std::unique_ptr<Device> device;
+/// A device and a communicator for each of this process's ranks.
+struct ChosenDevices {
+  static ChosenDevices sole(std::unique_ptr<Device> device, bool is_cpu);
+
+  std::vector<std::unique_ptr<Device>> devices;
+  /// Equal for ranks that share memory.
+  std::vector<int> places;
+  Communicators communicators;
   bool is_cpu = false;
-  std::vector<std::string> notices{};
-  std::vector<std::string> warnings{};
+  std::vector<std::string> notices;
+  std::vector<std::string> warnings;
 };
 
 /// The ways to reach a card, which a test may replace.
 struct CardAccess {
   std::function<decltype(cuda::survey)> survey = cuda::survey;
   std::function<decltype(cuda::create_device)> create_device = cuda::create_device;
+  std::function<decltype(cuda::create_communicators)> create_communicators = cuda::create_communicators;
 };
 
 /// Obeys the options, then TAILRACE_DEVICE and TAILRACE_KERNELS. The latter lists at most one path for each kind of
 /// device ("avx2", "sm80", "avx2,sm80") and never decides between them.
-ChosenDevice choose_device(const EngineOptions& options, const CardAccess& cards = {});
+/// A `world` of no ranks means that this process holds all. In any other, `tp` and `devices` speak of its own ranks.
+ChosenDevices choose_devices(const EngineOptions& options, const World& world = {.ranks = 0},
+                             const CardAccess& cards = {});
 
 }  // namespace tailrace

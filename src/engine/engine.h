@@ -38,6 +38,8 @@ struct EngineInfo {
   int hidden_size = 0;
   int session_len = 0;
   int max_batch_size = 0;
+  /// Of each of this process's ranks. The two sizes below are sums over them.
+  std::vector<std::size_t> rank_weight_bytes;
   std::size_t weight_bytes = 0;
   std::size_t cache_bytes = 0;
   int cache_tokens = 0;
@@ -46,15 +48,16 @@ struct EngineInfo {
   std::vector<std::string> warnings;
 };
 
-/// A model on a device, with the thread that runs it. Safe to use from many threads.
+/// A model on its devices, with the threads that run it. Safe to use from many threads.
 class Engine {
  public:
   /// `progress` may be null. Nothing is allocated until the whole memory plan is known to fit.
   static std::unique_ptr<Engine> open(const std::filesystem::path& folder, const EngineOptions& options,
                                       const LoadProgress& progress);
 
-  /// The options have passed `validate`.
-  Engine(const Model& model, ChosenDevice chosen, const EngineOptions& options, const LoadProgress& progress);
+  /// The options have passed `validate`, and the first device is rank 0's.
+  Engine(const Model& model, ChosenDevices chosen, const EngineOptions& options, const LoadProgress& progress,
+         const Peers& peers = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
@@ -78,18 +81,21 @@ class Engine {
   /// Cancels such a request and drops its updates.
   void abandon(RequestId id);
 
-  /// Aborts what is running, whose last updates can still be read, and frees the device and all its memory.
+  /// Fails every request, now and later, for a fault that was seen elsewhere, such as in another process.
+  void abort(const std::string& reason);
+  /// Aborts what is running, whose last updates can still be read, and frees the devices and all their memory.
   void close();
 
  private:
-  struct Resident;
-
   EngineInfo info_;
   RequestContext context_;
   std::atomic<RequestId> next_id_ = 0;
   Outbox outbox_;
   std::mutex closing_;
-  std::unique_ptr<Resident> resident_;
+  /// Guards the pointer below, so that `abort` can free a `close` that waits for a lost rank.
+  std::mutex aborting_;
+  std::unique_ptr<RankGroup> group_;
+  std::unique_ptr<StepRunner> runner_;
   std::unique_ptr<StepLoop> loop_;
 };
 

@@ -14,15 +14,14 @@ std::size_t pixels_offset(std::size_t tiles) { return round_up(tiles * sizeof(Im
 
 }  // namespace
 
-ImageEncoder::ImageEncoder(const VisionSpec& spec, Device& device, WeightLoader& loader, Communicator& communicator)
-    : placement_(device, communicator),
-      layout_(spec.layout()),
-      tower_(spec, placement_, loader),
-      projector_(spec, tower_.tokens(), placement_, loader) {}
+ImageEncoder::ImageEncoder(const VisionSpec& spec, const Placement& placement, WeightLoader& loader)
+    : placement_(placement), layout_(spec.layout()), tower_(spec, placement_, loader) {
+  if (placement.rank() == 0) projector_.emplace(spec, tower_.tokens(), placement_, loader);
+}
 
 void ImageEncoder::list_matrices(const TileLimits& limits, std::vector<MatrixUse>& uses) const {
   tower_.list_matrices(limits.batch, uses);
-  projector_.list_matrices(limits.batch, uses);
+  if (projector_) projector_->list_matrices(limits.batch, uses);
 }
 
 std::size_t ImageEncoder::input_bytes(const TileLimits& limits) const {
@@ -30,15 +29,17 @@ std::size_t ImageEncoder::input_bytes(const TileLimits& limits) const {
 }
 
 std::size_t ImageEncoder::activation_bytes(const TileLimits& limits) const {
-  return input_bytes(limits) + tower_.activation_bytes(limits.batch) + projector_.activation_bytes(limits.batch);
+  return tower_.activation_bytes(limits.batch) +
+         (projector_ ? input_bytes(limits) + projector_->activation_bytes(limits.batch) : 0);
 }
 
 void ImageEncoder::allocate(const TileLimits& limits, const Rows& table) {
+  tower_.allocate(limits.batch);
+  if (!projector_) return;
   inputs_ = placement_.device().allocate(input_bytes(limits));
   table_ = table;
-  tower_.allocate(limits.batch);
-  projector_.allocate(limits.batch);
-  if (layout_.stitched) projector_.project_separators(table_.slice(0, kSeparatorRows));
+  projector_->allocate(limits.batch);
+  if (layout_.stitched) projector_->project_separators(table_.slice(0, kSeparatorRows));
 }
 
 // Returns the bytes to upload.
@@ -78,7 +79,7 @@ void ImageEncoder::encode(std::span<const TileOrder> orders, std::byte* staging)
     outputs.push_back(table_.slice(kSeparatorRows + order.slot * layout_.tile_rows(), layout_.tile_rows()));
   }
   const auto* tiles = reinterpret_cast<const ImageTile*>(inputs_.get());
-  projector_.project(tower_.forward(tiles, static_cast<int>(orders.size())), outputs);
+  projector_->project(tower_.forward(tiles, static_cast<int>(orders.size())), outputs);
 }
 
 }  // namespace tailrace

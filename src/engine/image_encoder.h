@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -29,12 +30,13 @@ struct TileOrder {
 };
 
 /// Fills a table of image features on the device, laid out as `ImageLayout` says with one tile a slot.
-/// It is set up as a `Decoder` is.
+/// It is set up as a `Decoder` is. Rank 0 alone has the pixels and the table; the others only run their blocks.
 class ImageEncoder {
  public:
-  ImageEncoder(const VisionSpec& spec, Device& device, WeightLoader& loader, Communicator& communicator);
+  ImageEncoder(const VisionSpec& spec, const Placement& placement, WeightLoader& loader);
 
   int tokens() const { return tower_.tokens(); }
+  std::size_t passed_values(const TileLimits& limits) const { return tower_.passed_values(limits.batch); }
   void list_matrices(const TileLimits& limits, std::vector<MatrixUse>& uses) const;
   /// The size of the staging memory that `encode` needs.
   std::size_t input_bytes(const TileLimits& limits) const;
@@ -46,6 +48,8 @@ class ImageEncoder {
   /// Enqueues one upload and the tower for one step's tiles. The pictures are no longer needed when it returns, but
   /// `staging` is, until a later fence has passed.
   void encode(std::span<const TileOrder> orders, std::byte* staging);
+  /// What the other ranks call meanwhile.
+  void assist(int tiles) { tower_.forward(nullptr, tiles); }
 
  private:
   std::size_t stage(std::span<const TileOrder> orders, std::byte* staging) const;
@@ -53,7 +57,7 @@ class ImageEncoder {
   Placement placement_;
   ImageLayout layout_;
   VisionTower tower_;
-  Projector projector_;
+  std::optional<Projector> projector_;
   Buffer inputs_;
   Rows table_;
 };

@@ -1,9 +1,12 @@
 #include "engine/memory_plan.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <iomanip>
+#include <limits>
+#include <vector>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -109,10 +112,38 @@ double pool_pages(const Budget& budget, double setting) {
                                 fix, "."));
 }
 
+int wanted_session(const MemoryFacts& facts, const EngineOptions& options) {
+  return options.session_len > 0 ? options.session_len : std::min(facts.context_limit, kMaxSessionLength);
+}
+
+std::string session_notice(int session_len, int wanted, const EngineOptions& options) {
+  if (session_len == wanted) return "";
+  return concat("session_len is ", session_len, ", all that the KV cache holds; the model allows ", wanted,
+                ". A larger cache_max_entry_count (now ", options.cache_max_entry_count, ") gives more.");
+}
+
+/// Each figure is the smallest of any device's own plan.
+MemoryPlan smallest_plan(std::span<const MemoryFacts> devices, const EngineOptions& options,
+                         const TakeSmallest& take_smallest) {
+  const auto figures_of = [](MemoryPlan& of) {
+    return std::array{&of.session_len,           &of.limits.sequences,   &of.limits.prompt_rows, &of.limits.pages,
+                      &of.limits.max_idle_pages, &of.limits.tiles.slots, &of.limits.tiles.batch};
+  };
+  MemoryPlan plan;
+  std::vector<int> smallest(figures_of(plan).size(), std::numeric_limits<int>::max());
+  for (const MemoryFacts& facts : devices) {
+    plan = plan_memory(facts, options);
+    for (std::size_t i = 0; i < smallest.size(); ++i) smallest[i] = std::min(smallest[i], *figures_of(plan)[i]);
+  }
+  if (take_smallest) take_smallest(smallest);
+  for (std::size_t i = 0; i < smallest.size(); ++i) *figures_of(plan)[i] = smallest[i];
+  return plan;
+}
+
 }  // namespace
 
 MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options) {
-  const int wanted = options.session_len > 0 ? options.session_len : std::min(facts.context_limit, kMaxSessionLength);
+  const int wanted = wanted_session(facts, options);
   MemoryPlan plan;
   SchedulerLimits& limits = plan.limits;
   limits.prefix_caching = options.enable_prefix_caching;
@@ -139,8 +170,35 @@ MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options) {
   plan.session_len = std::min(wanted, limits.pages * kPageTokens);
   if (plan.session_len == wanted) return plan;
   if (options.session_len > 0 || limits.pages == 0) refuse_session(budget, options, limits.pages);
-  plan.notice = concat("session_len is ", plan.session_len, ", all that the KV cache holds; the model allows ", wanted,
-                       ". A larger cache_max_entry_count (now ", options.cache_max_entry_count, ") gives more.");
+  plan.notice = session_notice(plan.session_len, wanted, options);
+  return plan;
+}
+
+MemoryFacts on_one_device(std::span<const MemoryFacts> ranks) {
+  MemoryFacts all = ranks.front();
+  for (const MemoryFacts& rank : ranks.subspan(1)) {
+    all.free_bytes = std::min(all.free_bytes, rank.free_bytes);
+    all.weight_bytes += rank.weight_bytes;
+    all.page_bytes += rank.page_bytes;
+    all.step_bytes = [earlier = all.step_bytes, own = rank.step_bytes](const SchedulerLimits& limits, int session_len) {
+      return earlier(limits, session_len) + own(limits, session_len);
+    };
+  }
+  if (ranks.size() > 1) all.device += concat(", which ", ranks.size(), " ranks share,");
+  return all;
+}
+
+MemoryPlan plan_memory(std::span<const MemoryFacts> devices, const EngineOptions& options,
+                       const TakeSmallest& take_smallest) {
+  if (devices.size() == 1 && !take_smallest) return plan_memory(devices.front(), options);
+  // The step is agreed first, since each pool is what that step leaves.
+  const SchedulerLimits step = smallest_plan(devices, options, take_smallest).limits;
+  EngineOptions agreed = options;
+  agreed.max_batch_size = step.sequences;
+  agreed.max_tile_batch = step.tiles.batch;
+  agreed.tile_cache_size = step.tiles.slots;
+  MemoryPlan plan = smallest_plan(devices, agreed, take_smallest);
+  plan.notice = session_notice(plan.session_len, wanted_session(devices.front(), options), options);
   return plan;
 }
 

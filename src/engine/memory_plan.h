@@ -2,9 +2,11 @@
 
 #include <cstddef>
 #include <functional>
+#include <span>
 #include <string>
 
 #include "engine/options.h"
+#include "engine/peers.h"
 #include "engine/scheduler.h"
 #include "layers/image_layout.h"
 
@@ -38,6 +40,13 @@ struct MemoryPlan {
 
 /// Throws OutOfMemoryError, with the figures and the setting to change, if the options cannot be met.
 MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options);
+
+/// What ranks that share a device take together from its free bytes.
+MemoryFacts on_one_device(std::span<const MemoryFacts> ranks);
+
+/// One plan that suits all of `devices`, and those of other processes if `take_smallest` is not null.
+MemoryPlan plan_memory(std::span<const MemoryFacts> devices, const EngineOptions& options,
+                       const TakeSmallest& take_smallest);
 
 /// For messages: "5.21 GB".
 std::string describe_bytes(double bytes);

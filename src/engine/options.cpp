@@ -10,11 +10,25 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxBatchSize = 4096;
+constexpr int kMaxRanks = 64;
 constexpr int kMaxTiles = 4096;
 
 void check_count(std::string_view name, int value, int most) {
   if (value >= 0 && value <= most) return;
   throw InvalidArgumentError(concat(name, " is ", value, ". Set it between 1 and ", most, ", or leave it unset."));
+}
+
+void check_ranks(const EngineOptions& options) {
+  if (options.tp < 1 || options.tp > kMaxRanks) {
+    throw InvalidArgumentError(concat("tp is ", options.tp, ". Set it between 1 and ", kMaxRanks, "."));
+  }
+  if (const int most = options.tp > 1 ? options.tp : kMaxRanks; std::ssize(options.devices) > most) {
+    throw InvalidArgumentError(concat("devices lists ", options.devices.size(), " ranks, but ",
+                                      options.tp > 1 ? "tp is " : "the limit is ", most, ". List at most that many."));
+  }
+  for (const int card : options.devices) {
+    if (card < 0) throw InvalidArgumentError(concat("devices holds ", card, ". Cards are numbered from 0."));
+  }
 }
 
 }  // namespace
@@ -25,9 +39,7 @@ void validate(const EngineOptions& options) {
   check_count("max_batch_size", options.max_batch_size, kMaxBatchSize);
   check_count("max_tile_batch", options.max_tile_batch, kMaxTiles);
   check_count("tile_cache_size", options.tile_cache_size, kMaxTiles);
-  if (options.card < 0) {
-    throw InvalidArgumentError(concat("The card's index is ", options.card, ". Cards are numbered from 0."));
-  }
+  check_ranks(options);
   if (options.max_prefill_token_num < 1) {
     throw InvalidArgumentError(
         concat("max_prefill_token_num is ", options.max_prefill_token_num, ". Set it to 1 or more."));

@@ -19,7 +19,7 @@ struct EngineOptions : LoadOptions {
   /// The most tiles that the tower encodes in one step, and the encoded tiles kept. 0: chosen for the device.
   int max_tile_batch = 0;
   int tile_cache_size = 0;
-  /// Searched for cuBLASLt.
+  /// Searched for cuBLASLt and NCCL.
   std::vector<std::string> library_folders;
 };
 

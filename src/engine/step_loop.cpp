@@ -4,6 +4,8 @@
 #include <exception>
 #include <utility>
 
+#include "base/error.h"
+
 namespace tailrace {
 namespace {
 
@@ -52,6 +54,12 @@ void StepLoop::supply_mask(RequestId id, TokenMask mask) {
   woken_.notify_one();
 }
 
+void StepLoop::fail(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
+  failure_ = reason;
+  woken_.notify_one();
+}
+
 void StepLoop::stop() {
   {
     const std::lock_guard lock(mutex_);
@@ -77,6 +85,7 @@ void StepLoop::run() {
     while (!jobs_.empty()) abort(*jobs_.begin()->second);
     report();
   } catch (const std::exception& error) {
+    runner_.abort(error.what());
     fail_all(concat("The engine has stopped and must be loaded again: ", error.what()));
   }
 }
@@ -85,12 +94,14 @@ void StepLoop::run() {
 bool StepLoop::read_inbox() {
   std::unique_lock lock(mutex_);
   const auto has_news = [this](int masks) {
-    return stopping_ || !arrivals_.empty() || !cancellations_.empty() || std::ssize(masks_) >= masks;
+    return stopping_ || !failure_.empty() || !arrivals_.empty() || !cancellations_.empty() ||
+           std::ssize(masks_) >= masks;
   };
   if (idle_) woken_.wait(lock, [&] { return has_news(1); });
   if (const int stragglers = runner_.in_flight() == 0 ? scheduler_.stragglers() : 0) {
     woken_.wait_for(lock, kStragglerPatience, [&] { return has_news(stragglers); });
   }
+  if (!failure_.empty()) throw DeviceError(failure_);
   const auto arrivals = std::exchange(arrivals_, {});
   const auto cancellations = std::exchange(cancellations_, {});
   auto masks = std::exchange(masks_, {});

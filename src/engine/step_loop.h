@@ -45,6 +45,8 @@ class StepLoop {
   void add(std::vector<std::shared_ptr<Job>> jobs);
   void cancel(RequestId id);
   void supply_mask(RequestId id, TokenMask mask);
+  /// Fails every job, now and later, as a fault of the device does.
+  void fail(const std::string& reason);
   /// Aborts every job and ends the thread. Later jobs fail. One thread at a time may call it.
   void stop();
   EngineStats stats() const;
@@ -78,6 +80,7 @@ class StepLoop {
   std::vector<RequestId> cancellations_;
   std::vector<std::pair<RequestId, TokenMask>> masks_;
   bool stopping_ = false;
+  std::string failure_;
   EngineStats stats_;
 
   std::thread thread_;

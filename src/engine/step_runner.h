@@ -7,32 +7,11 @@
 #include <span>
 #include <vector>
 
-#include "device/device.h"
-#include "engine/image_encoder.h"
 #include "engine/job.h"
+#include "engine/rank_group.h"
 #include "engine/step_plan.h"
-#include "layers/decoder.h"
 
 namespace tailrace {
-
-/// The worst step, padding included.
-struct StepCapacity {
-  StepCapacity(const Device& device, const DecoderShape& shape, const SchedulerLimits& limits, int session_len);
-
-  int sequences;
-  int rows;
-  int logit_rows;
-  int vocabulary;
-  int width;
-  std::size_t page_entries;
-  std::size_t biases;
-  TileLimits tiles;
-
-  /// What a runner allocates, besides `kPageTokenBytes` for each page.
-  std::size_t device_bytes() const;
-};
-
-inline constexpr std::size_t kPageTokenBytes = kPageTokens * sizeof(std::int32_t);
 
 /// One step, from its plan to its results. The device reads and writes its memory until it has been collected.
 class Step {
@@ -43,14 +22,6 @@ class Step {
 
  private:
   friend class StepRunner;
-
-  /// Output rows that go through the head together, and their range of `biases_`.
-  struct HeadPass {
-    int first_output = 0;
-    int outputs = 0;
-    std::size_t first_bias = 0;
-    std::size_t biases = 0;
-  };
 
   /// A chunk's logits or hidden states.
   struct RowCopy {
@@ -65,20 +36,17 @@ class Step {
   Buffer results_;
   std::unique_ptr<Fence> fence_;
   std::span<SampleRow> sample_rows_;
-  std::vector<LogitBias> biases_;
-  std::vector<HeadPass> passes_;
+  /// Without its inputs, which rank 0 takes straight from `inputs_`.
+  StepOrder order_;
   std::vector<RowCopy> logits_;
   std::vector<RowCopy> hidden_states_;
 };
 
-struct InputLayout;
-
-/// Turns plans into the device's work, and its results into jobs' updates. Two steps may be under way at once.
+/// Turns plans into the ranks' work, and rank 0's results into jobs' updates. Two steps may be under way at once.
 class StepRunner {
  public:
-  /// The device and the decoder are ready to run; the encoder, which may be null, has yet to allocate. All must
-  /// outlive the runner.
-  StepRunner(Device& device, Decoder& decoder, ImageEncoder* encoder, const StepCapacity& capacity, int pages);
+  /// The group holds rank 0, is loaded, and outlives the runner.
+  StepRunner(RankGroup& group, const Peers& peers);
   StepRunner(const StepRunner&) = delete;
   StepRunner& operator=(const StepRunner&) = delete;
   ~StepRunner();
@@ -95,30 +63,25 @@ class StepRunner {
   using Receiver = std::function<void(Job& job, std::span<const std::int32_t> tokens)>;
   /// Waits for the oldest step in flight and records its results in its jobs.
   void collect(const Receiver& receiver);
+  /// Frees the other ranks from waiting for a step that has failed here.
+  void abort(const std::string& reason) { group_.abort(reason); }
 
  private:
+  void size_order(Step& step) const;
   void encode_tiles(const Step& step);
-  Batch stage_batch(Step& step, const InputLayout& layout, int sequences);
+  void stage_batch(Step& step, const InputLayout& layout);
   RowSpan stage_image_rows(Step& step) const;
-  Rows embeddings() const;
   int upload_embeddings(const Job& job, const Chunk& chunk, BatchRow* rows, int first_free);
   int stage_sampling(Step& step, const InputLayout& layout) const;
   void request_rows(Step& step) const;
-  void run_head(Step& step, const InputLayout& layout, const Batch& batch);
+  void share(const StepOrder& order, std::span<const std::byte> staged);
   void download_rows(const Rows& rows, int first_output, std::vector<Step::RowCopy>& copies);
 
+  RankGroup& group_;
+  decltype(Peers::send) send_;
+  Rank& rank_;
   Device& device_;
-  Decoder& decoder_;
-  ImageEncoder* encoder_;
-  StepCapacity capacity_;
-  std::unique_ptr<KvCache> cache_;
-  // One of each is enough on the device, where steps run in order.
-  Buffer inputs_;
-  Buffer results_;
-  /// A step's own embeddings, then the table of image features.
-  Buffer embeddings_;
-  Buffer slot_tokens_;
-  Buffer page_tokens_;
+  const StepCapacity& capacity_;
   std::array<Step, 2> steps_;
   std::size_t launched_ = 0;
   std::size_t collected_ = 0;

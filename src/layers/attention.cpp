@@ -11,12 +11,12 @@ Attention::Attention(const DecoderSpec& spec, int layer, const Placement& placem
       qkv_adapter_(spec.layers[layer].attention.qkv_adapter, spec.compute_type, placement, loader),
       output_adapter_(spec.layers[layer].attention.output_adapter, spec.compute_type, placement, loader) {}
 
-void Attention::add_to(const Rows& residual, const AttentionStep& step, const AdapterStep& adapted) const {
+void Attention::write_term(const Rows& residual, const AttentionStep& step, const AdapterStep& adapted) const {
   Device& device = placement_.device();
   linear_with_addends(device, residual, *qkv_, step.qkv, adapted.span,
                       {.norm = &norm_, .addend = qkv_adapter_.term(residual, norm_, adapted, adapted.addend)});
   device.attend(step.qkv, step.batch, step.cache, layer_, step.rope, step.attended);
-  placement_.add_product(step.attended, *output_, residual);
+  placement_.begin_term(step.attended, *output_, residual);
   output_adapter_.add_to(step.attended, adapted, residual);
 }
 

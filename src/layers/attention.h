@@ -24,7 +24,8 @@ class Attention {
  public:
   Attention(const DecoderSpec& spec, int layer, const Placement& placement, WeightLoader& loader);
 
-  void add_to(const Rows& residual, const AttentionStep& step, const AdapterStep& adapted) const;
+  /// Leaves this rank's term in `residual`, as `Placement::begin_term` has it.
+  void write_term(const Rows& residual, const AttentionStep& step, const AdapterStep& adapted) const;
   void list_matrices(int rows, std::vector<MatrixUse>& uses) const;
 
  private:

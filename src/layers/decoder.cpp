@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "base/memory_source.h"
 #include "layers/activations.h"
+#include "layers/cut.h"
 
 namespace tailrace {
 namespace {
@@ -19,33 +21,52 @@ int largest_adapter_rank(const DecoderSpec& spec) {
   return rank;
 }
 
+StoredTensor zero_row(int width) {
+  const auto bytes = std::make_shared<MemorySource>(std::vector<std::byte>(width * sizeof(float)));
+  return {.name = "zeros", .source = bytes, .type = DType::f32, .shape = {width}};
+}
+
 }  // namespace
 
-Decoder::Decoder(const DecoderSpec& spec, Device& device, WeightLoader& loader, Communicator& communicator)
-    : placement_(device, communicator),
-      shape_(spec.shape),
-      attention_shape_{static_cast<int>(spec.layers.size()), shape_.query_heads, shape_.kv_heads, shape_.head_size,
-                       spec.compute_type},
-      frequencies_(spec.rope.frequencies()),
-      rope_{spec.rope.pairing, spec.rope.dimensions},
-      adapter_rank_(largest_adapter_rank(spec)),
-      embeddings_(loader.add_matrix(spec.embeddings, spec.compute_type)) {
-  layers_.reserve(spec.layers.size());
+Decoder::Decoder(const DecoderSpec& spec, const Placement& placement, WeightLoader& loader)
+    : Decoder(placement, cut_decoder(spec, placement.rank(), placement.ranks()), loader) {}
+
+Decoder::Decoder(const Placement& placement, const DecoderSpec& part, WeightLoader& loader)
+    : placement_(placement),
+      shape_(part.shape),
+      attention_shape_{static_cast<int>(part.layers.size()), shape_.query_heads, shape_.kv_heads, shape_.head_size,
+                       part.compute_type},
+      frequencies_(part.rope.frequencies()),
+      rope_{part.rope.pairing, part.rope.dimensions},
+      adapter_rank_(largest_adapter_rank(part)),
+      token_edges_(vocabulary_edges(shape_.vocabulary, placement.ranks())),
+      embeddings_(loader.add_matrix(part.embeddings, part.compute_type)),
+      layers_(part.layers.size()) {
   for (int layer = 0; layer < attention_shape_.layers; ++layer) {
-    layers_.push_back({Attention(spec, layer, placement_, loader), Mlp(spec, layer, placement_, loader)});
+    if (shape_.query_heads > 0) layers_[layer].attention.emplace(part, layer, placement_, loader);
+    if (shape_.mlp_width > 0) layers_[layer].mlp.emplace(part, layer, placement_, loader);
   }
-  final_norm_ = {loader.add_vector(spec.final_norm), spec.norm_epsilon};
-  head_ = spec.head.slices.empty() ? embeddings_ : loader.add_matrix(spec.head, spec.compute_type);
+  if (shape_.query_heads == 0 || shape_.mlp_width == 0) zeros_ = loader.add_vector(zero_row(shape_.width));
+  final_norm_ = {loader.add_vector(part.final_norm), part.norm_epsilon};
+  head_ = part.head.slices.empty() ? embeddings_ : loader.add_matrix(part.head, part.compute_type);
 }
 
 std::vector<MatrixUse> Decoder::matrix_uses(const DecoderLimits& limits) const {
   std::vector<MatrixUse> uses;
   for (const Layer& layer : layers_) {
-    layer.attention.list_matrices(limits.rows, uses);
-    layer.mlp.list_matrices(limits.rows, uses);
+    if (layer.attention) layer.attention->list_matrices(limits.rows, uses);
+    if (layer.mlp) layer.mlp->list_matrices(limits.rows, uses);
   }
   uses.push_back({head_.get(), limits.logit_rows});
   return uses;
+}
+
+CommunicatorLimits Decoder::communicator_limits(const DecoderLimits& limits) const {
+  int part_width = 0;
+  for (int rank = 0; rank < placement_.ranks(); ++rank) {
+    part_width = std::max(part_width, token_edges_[rank + 1] - token_edges_[rank]);
+  }
+  return {limits.rows, shape_.width, limits.logit_rows, shape_.vocabulary, part_width};
 }
 
 Decoder::Activations Decoder::unplaced_activations(const DecoderLimits& limits) const {
@@ -59,6 +80,7 @@ Decoder::Activations Decoder::unplaced_activations(const DecoderLimits& limits) 
       .gathered = {nullptr, DType::f32, limits.logit_rows, shape_.width},
       .hidden_states = {nullptr, DType::f32, limits.logit_rows, shape_.width},
       .logits = {nullptr, DType::f32, limits.logit_rows, shape_.vocabulary},
+      .own_logits = {nullptr, DType::f32, placement_.ranks() > 1 ? limits.logit_rows : 0, head_->outputs()},
       .frequencies = {nullptr, DType::f32, 1, static_cast<int>(frequencies_.size())},
       .reduced = {nullptr, type, adapted_rows, adapter_rank_},
       .addend = {nullptr, type, adapted_rows, std::max(attention_shape_.qkv_width(), shape_.mlp_width)},
@@ -85,18 +107,26 @@ AdapterStep Decoder::adapter_step(const Batch& batch, RowSpan image_rows) const 
   return {{first, end - first}, batch.rows + first, activations_.reduced, activations_.addend, activations_.up_addend};
 }
 
-void Decoder::forward(const Batch& batch, KvCache& cache, RowSpan image_rows) {
+void Decoder::sum_terms(const Rows& residual, bool has_term) const {
+  if (!has_term) placement_.device().fill_rows(*zeros_, residual);
+  placement_.communicator().all_reduce(residual);
+}
+
+void Decoder::forward(const Batch& batch, KvCache* cache, RowSpan image_rows) {
   const AdapterStep adapted = adapter_step(batch, image_rows);
   const Rows residual = first_rows(activations_.residual, batch.row_count);
+  const Rows qkv = first_rows(activations_.qkv, batch.row_count);
+  const Rows attended = first_rows(activations_.attended, batch.row_count);
   const Rows gated = first_rows(activations_.gated, batch.row_count);
-  const AttentionStep step{batch, cache, rope_, first_rows(activations_.qkv, batch.row_count),
-                           first_rows(activations_.attended, batch.row_count)};
 
-  placement_.device().embed(*embeddings_, 0, batch, residual);
-  placement_.device().plan_attention(batch, cache, rope_);
-  for (const Layer& layer : layers_) {
-    layer.attention.add_to(residual, step, adapted);
-    layer.mlp.add_to(residual, gated, adapted);
+  placement_.device().embed(*embeddings_, token_edges_[placement_.rank()], batch, residual);
+  placement_.communicator().all_reduce(residual);
+  if (cache != nullptr) placement_.device().plan_attention(batch, *cache, rope_);
+  for (const auto& [attention, mlp] : layers_) {
+    if (cache != nullptr) attention->write_term(residual, {batch, *cache, rope_, qkv, attended}, adapted);
+    sum_terms(residual, attention.has_value());
+    if (mlp) mlp->write_term(residual, gated, adapted);
+    sum_terms(residual, mlp.has_value());
   }
 }
 
@@ -108,7 +138,10 @@ Rows Decoder::gather(const std::int32_t* row_indices, int count) {
 
 Rows Decoder::logits(const std::int32_t* row_indices, int count) {
   const Rows result = first_rows(activations_.logits, count);
-  placement_.device().linear(gather(row_indices, count), *head_, result, {.norm = &final_norm_});
+  const bool is_cut = placement_.ranks() > 1;
+  const Rows own = is_cut ? first_rows(activations_.own_logits, count) : result;
+  placement_.device().linear(gather(row_indices, count), *head_, own, {.norm = &final_norm_});
+  if (is_cut) placement_.communicator().join_columns(own, token_edges_, result);
   return result;
 }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "device/communicator.h"
@@ -23,34 +24,37 @@ struct DecoderLimits {
 /// One rank's part of a decoder-only transformer.
 ///
 /// Set-up: construct, plan memory, `WeightLoader::load`, `Device::reserve`, `allocate`. After that, `forward`, `logits`
-/// and `hidden_states` call nothing but ops on buffers that never move, so they can be recorded and replayed.
+/// and `hidden_states` call nothing but ops and the communicator, on buffers that never move, so they can be replayed.
 class Decoder {
  public:
-  /// Hands the weights to `loader` and allocates nothing. The device and the communicator must outlive the decoder.
-  Decoder(const DecoderSpec& spec, Device& device, WeightLoader& loader, Communicator& communicator);
+  /// Hands the rank's part of the whole `spec` to `loader`, and allocates nothing.
+  Decoder(const DecoderSpec& spec, const Placement& placement, WeightLoader& loader);
 
+  /// A rank may have no heads.
   const AttentionShape& attention_shape() const { return attention_shape_; }
   std::vector<MatrixUse> matrix_uses(const DecoderLimits& limits) const;
+  CommunicatorLimits communicator_limits(const DecoderLimits& limits) const;
   /// What `allocate` takes.
   std::size_t activation_bytes(const DecoderLimits& limits) const;
 
   void allocate(const DecoderLimits& limits);
 
-  /// Runs every layer on the batch, which extends `cache`. `image_rows` holds all the rows that name an adapter.
-  void forward(const Batch& batch, KvCache& cache, RowSpan image_rows = {});
+  /// Runs every layer on the batch, which extends `cache`; that is null on a rank with no heads.
+  /// `image_rows` holds all the rows that name an adapter. Only rank 0's batch has embeddings.
+  void forward(const Batch& batch, KvCache* cache, RowSpan image_rows = {});
 
   // These two read `count` rows of the last `forward`, at most `logit_rows`; `row_indices` is device memory. Call them
   // again for further chunks. A result is f32 device memory, which only the next call of the same function overwrites.
 
-  /// [count, vocabulary].
+  /// [count, vocabulary]. Every rank must ask for the same.
   Rows logits(const std::int32_t* row_indices, int count);
   /// [count, width], after the final norm.
   Rows hidden_states(const std::int32_t* row_indices, int count);
 
  private:
   struct Layer {
-    Attention attention;
-    Mlp mlp;
+    std::optional<Attention> attention;
+    std::optional<Mlp> mlp;
   };
 
   struct Activations {
@@ -61,17 +65,21 @@ class Decoder {
     Rows gathered;
     Rows hidden_states;
     Rows logits;
+    Rows own_logits;
     Rows frequencies;
     Rows reduced;
     Rows addend;
     Rows up_addend;
 
-    std::array<Rows*, 11> all() {
-      return {&residual, &qkv,         &attended, &gated,  &gathered, &hidden_states,
-              &logits,   &frequencies, &reduced,  &addend, &up_addend};
+    std::array<Rows*, 12> all() {
+      return {&residual, &qkv,        &attended,    &gated,   &gathered, &hidden_states,
+              &logits,   &own_logits, &frequencies, &reduced, &addend,   &up_addend};
     }
   };
 
+  Decoder(const Placement& placement, const DecoderSpec& part, WeightLoader& loader);
+
+  void sum_terms(const Rows& residual, bool has_term) const;
   Activations unplaced_activations(const DecoderLimits& limits) const;
   AdapterStep adapter_step(const Batch& batch, RowSpan image_rows) const;
   Rows gather(const std::int32_t* row_indices, int count);
@@ -84,6 +92,9 @@ class Decoder {
   /// The largest; 0 without adapters.
   int adapter_rank_;
 
+  std::vector<int> token_edges_;
+  /// The term of a rank that lacks heads or an MLP; otherwise null.
+  std::shared_ptr<const Vector> zeros_;
   std::shared_ptr<const Matrix> embeddings_;
   std::vector<Layer> layers_;
   Norm final_norm_;

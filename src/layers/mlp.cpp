@@ -11,12 +11,12 @@ Mlp::Mlp(const DecoderSpec& spec, int layer, const Placement& placement, WeightL
       up_adapter_(spec.layers[layer].mlp.up_adapter, spec.compute_type, placement, loader),
       down_adapter_(spec.layers[layer].mlp.down_adapter, spec.compute_type, placement, loader) {}
 
-void Mlp::add_to(const Rows& residual, const Rows& gated, const AdapterStep& adapted) const {
+void Mlp::write_term(const Rows& residual, const Rows& gated, const AdapterStep& adapted) const {
   linear_with_addends(placement_.device(), residual, *gate_up_, gated, adapted.span,
                       {.norm = &norm_,
                        .addend = gate_adapter_.term(residual, norm_, adapted, adapted.addend),
                        .up_addend = up_adapter_.term(residual, norm_, adapted, adapted.up_addend)});
-  placement_.add_product(gated, *down_, residual);
+  placement_.begin_term(gated, *down_, residual);
   down_adapter_.add_to(gated, adapted, residual);
 }
 

@@ -14,8 +14,8 @@ class Mlp {
  public:
   Mlp(const DecoderSpec& spec, int layer, const Placement& placement, WeightLoader& loader);
 
-  /// `gated` is scratch.
-  void add_to(const Rows& residual, const Rows& gated, const AdapterStep& adapted) const;
+  /// Leaves this rank's term in `residual`, as `Placement::begin_term` has it. `gated` is scratch.
+  void write_term(const Rows& residual, const Rows& gated, const AdapterStep& adapted) const;
   void list_matrices(int rows, std::vector<MatrixUse>& uses) const;
 
  private:

@@ -1,14 +1,9 @@
 #include "layers/placement.h"
 
-#include "base/error.h"
-
 namespace tailrace {
 
-Placement::Placement(Device& device, Communicator& communicator) : device_(&device) {
-  if (communicator.ranks() != 1) {
-    throw InvalidArgumentError(
-        concat("A model cannot be split over ", communicator.ranks(), " devices in this version. Use tp=1."));
-  }
+void Placement::begin_term(const Rows& input, const Matrix& matrix, const Rows& residual) const {
+  device_->linear(input, matrix, residual, {.accumulate = rank() == 0});
 }
 
 void Placement::add_product(const Rows& input, const Matrix& matrix, const Rows& residual, const Vector* scale) const {

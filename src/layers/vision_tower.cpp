@@ -1,10 +1,16 @@
 #include "layers/vision_tower.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "layers/activations.h"
+#include "layers/cut.h"
 
 namespace tailrace {
 namespace {
+
+/// More parts leave ranks less idle while the ring fills and drains; fewer make larger products.
+constexpr int kPartsPerRank = 4;
 
 std::shared_ptr<const Vector> add_if_stored(const std::optional<StoredTensor>& tensor, WeightLoader& loader) {
   return tensor ? loader.add_vector(*tensor) : nullptr;
@@ -65,27 +71,43 @@ VisionTower::VisionTower(const VisionSpec& spec, const Placement& placement, Wei
     : placement_(placement),
       shape_(spec.tower.shape),
       activation_type_(placement.device().activation_type(spec.compute_type)),
-      embedding_{.tile_size = shape_.tile_size,
-                 .patch_size = shape_.patch_size,
-                 .mean = spec.tower.mean,
-                 .deviation = spec.tower.deviation,
-                 .projection = loader.add_matrix(spec.tower.patch_projection, spec.compute_type),
-                 .positions = loader.add_vector(spec.tower.positions),
-                 .class_token = add_if_stored(spec.tower.class_token, loader)},
-      first_norm_(spec.tower.first_norm ? add_norm(*spec.tower.first_norm, loader) : Norm{}) {
+      tokens_(shape_.grid_side() * shape_.grid_side() + (spec.tower.class_token ? 1 : 0)) {
+  const TowerSpec& tower = spec.tower;
+  if (placement.rank() == 0) {
+    embedding_ = {.tile_size = shape_.tile_size,
+                  .patch_size = shape_.patch_size,
+                  .mean = tower.mean,
+                  .deviation = tower.deviation,
+                  .projection = loader.add_matrix(tower.patch_projection, spec.compute_type),
+                  .positions = loader.add_vector(tower.positions),
+                  .class_token = add_if_stored(tower.class_token, loader)};
+    if (tower.first_norm) first_norm_ = add_norm(*tower.first_norm, loader);
+  }
   check_head_size(spec, placement.device());
-  blocks_.reserve(spec.tower.blocks.size());
-  for (const VisionBlockSpec& block : spec.tower.blocks) blocks_.emplace_back(spec, block, placement, loader);
+  const Share own = share_of(static_cast<int>(tower.blocks.size()), 1, placement.rank(), placement.ranks());
+  blocks_.reserve(own.count);
+  for (int block = own.first; block < own.end(); ++block) {
+    blocks_.emplace_back(spec, tower.blocks[block], placement, loader);
+  }
+}
+
+int VisionTower::tiles_at_once(int tiles) const {
+  return placement_.ranks() == 1 ? tiles : ceil_div(tiles, kPartsPerRank * placement_.ranks());
+}
+
+std::size_t VisionTower::passed_values(int tiles) const {
+  return static_cast<std::size_t>(tiles_at_once(tiles)) * tokens_ * shape_.width;
 }
 
 void VisionTower::list_matrices(int tiles, std::vector<MatrixUse>& uses) const {
-  uses.push_back({embedding_.projection.get(), tiles * tokens()});
-  for (const VisionBlock& block : blocks_) block.list_matrices(tiles * tokens(), uses);
+  const int rows = tiles_at_once(tiles) * tokens_;
+  if (embedding_.projection) uses.push_back({embedding_.projection.get(), rows});
+  for (const VisionBlock& block : blocks_) block.list_matrices(rows, uses);
 }
 
 VisionTower::Activations VisionTower::unplaced_activations(int tiles) const {
-  const int rows = tiles * tokens();
-  return {.residual = {nullptr, DType::f32, rows, shape_.width},
+  const int rows = tiles_at_once(tiles) * tokens_;
+  return {.residual = {nullptr, DType::f32, tiles * tokens_, shape_.width},
           .scratch = {.qkv = {nullptr, activation_type_, rows, 3 * shape_.width},
                       .attended = {nullptr, activation_type_, rows, shape_.width},
                       .hidden = {nullptr, activation_type_, rows, shape_.mlp_width}}};
@@ -98,13 +120,30 @@ void VisionTower::allocate(int tiles) {
   memory_ = allocate_together(placement_.device(), activations_.all());
 }
 
+void VisionTower::run_blocks(const ImageTile* tiles, const Rows& residual) const {
+  if (embedding_.projection) placement_.device().embed_patches(embedding_, tiles, residual);
+  if (first_norm_.weight) placement_.device().normalize(residual, first_norm_, residual);
+  VisionBlock::Scratch scratch = activations_.scratch;
+  for (Rows* rows : {&scratch.qkv, &scratch.attended, &scratch.hidden}) *rows = first_rows(*rows, residual.count);
+  for (const VisionBlock& block : blocks_) block.add_to(residual, tokens_, scratch);
+}
+
 Rows VisionTower::forward(const ImageTile* tiles, int count) {
-  Activations batch = activations_;
-  for (Rows* rows : batch.all()) *rows = first_rows(*rows, count * tokens());
-  placement_.device().embed_patches(embedding_, tiles, batch.residual);
-  if (first_norm_.weight) placement_.device().normalize(batch.residual, first_norm_, batch.residual);
-  for (const VisionBlock& block : blocks_) block.add_to(batch.residual, tokens(), batch.scratch);
-  return batch.residual;
+  const Rows residual = first_rows(activations_.residual, count * tokens_);
+  const int rank = placement_.rank();
+  const int ranks = placement_.ranks();
+  const int part_tiles = tiles_at_once(count);
+  const auto rows_from = [&](int tile) {
+    if (tile < 0 || tile >= count) return Rows{};
+    return residual.slice(tile * tokens_, std::min(part_tiles, count - tile) * tokens_);
+  };
+  // Rank 0 is at tile `lead`, and each other rank is one part behind the one before it.
+  for (int lead = 0; lead < count + (ranks - 1) * part_tiles; lead += part_tiles) {
+    const Rows own = rows_from(lead - rank * part_tiles);
+    if (own.count > 0) run_blocks(rank == 0 ? tiles + lead : nullptr, own);
+    if (ranks > 1) placement_.communicator().pass_on(own, rows_from(lead - (rank + ranks - 1) % ranks * part_tiles));
+  }
+  return residual;
 }
 
 }  // namespace tailrace

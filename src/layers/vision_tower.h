@@ -45,18 +45,24 @@ class VisionBlock {
 };
 
 /// One rank's part of a vision transformer. It is set up as a `Decoder` is, for batches of up to `tiles` tiles.
+///
+/// Ranks hold whole blocks and form a ring: rank 0 embeds a few tiles at a time, each rank applies its blocks and
+/// passes the rows on, and they end on rank 0 again. That moves far fewer bytes than a sum after every block would.
 class VisionTower {
  public:
   VisionTower(const VisionSpec& spec, const Placement& placement, WeightLoader& loader);
 
   /// A tile's rows: the class token, if any, then its patches.
-  int tokens() const { return embedding_.tokens(); }
+  int tokens() const { return tokens_; }
+  /// The most that one `Communicator::pass_on` carries.
+  std::size_t passed_values(int tiles) const;
 
   void list_matrices(int tiles, std::vector<MatrixUse>& uses) const;
   std::size_t activation_bytes(int tiles) const;
   void allocate(int tiles);
 
   /// The last block's f32 rows, which the next call overwrites. `tiles` is device memory.
+  /// Every rank calls it with the same count, but only rank 0 reads `tiles` and gets the result.
   Rows forward(const ImageTile* tiles, int count);
 
  private:
@@ -67,11 +73,15 @@ class VisionTower {
     std::array<Rows*, 4> all() { return {&residual, &scratch.qkv, &scratch.attended, &scratch.hidden}; }
   };
 
+  int tiles_at_once(int tiles) const;
+  void run_blocks(const ImageTile* tiles, const Rows& residual) const;
   Activations unplaced_activations(int tiles) const;
 
   Placement placement_;
   VisionShape shape_;
   DType activation_type_;
+  int tokens_;
+  // Rank 0 alone has these two.
   PatchEmbedding embedding_;
   Norm first_norm_;
   std::vector<VisionBlock> blocks_;

@@ -32,7 +32,7 @@ def policy(text: str) -> int:
 # Each sets the engine config's field of the same name.
 _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--device": {"choices": DEVICES, "help": "default: auto, which is CUDA if a card is visible"},
-    "--devices": {"type": indices, "metavar": "INDEX", "help": "the card to use"},
+    "--devices": {"type": indices, "metavar": "INDEX", "help": "each rank's card; ranks may share one"},
     "--tp": {"type": int, "help": "the most devices to use"},
     "--threads": {"type": int, "dest": "num_threads", "help": "CPU threads; default: the physical cores allowed"},
     "--dtype": {"choices": DTYPES, "help": "default: auto, which is the checkpoint's own"},

@@ -48,8 +48,8 @@ GroupScale* BlockedMatrix::scales_of(std::size_t stacked_output) const {
   return reinterpret_cast<GroupScale*>(nibbles_of(stacked_outputs())) + stacked_output * groups();
 }
 
-void BlockedMatrix::load(ThreadPool& pool) {
-  MappedMatrix::load(pool);
+void BlockedMatrix::load(FloatReader& floats, ThreadPool& pool) {
+  MappedMatrix::load(floats, pool);
   if (is_awq()) {
     repacked_ = allocate_pages(resident_bytes());
     int first = 0;
@@ -72,8 +72,8 @@ void BlockedMatrix::load(ThreadPool& pool) {
 void BlockedMatrix::repack(const MatrixSlice& slice, int first_stacked_output, ThreadPool& pool) {
   // One cache line of each stored row.
   constexpr int kTaskOutputs = 128;
-  const AwqView awq(slice);
-  const int group_size = slice.stored->group_size;
+  const AwqView awq(slice, source().first_input);
+  const int group_size = source().group_size();
   const int group_count = inputs() / group_size;
   const std::size_t row_words = inputs() / kWordNibbles;
   pool.for_each(ceil_div(slice.outputs, kTaskOutputs), [&](int task, int /*thread*/) {
@@ -88,9 +88,9 @@ void BlockedMatrix::repack(const MatrixSlice& slice, int first_stacked_output, T
           for (int i = 0; i < kWordNibbles; ++i) rows[i * row_words + input / kWordNibbles] = words[awq_nibble_of(i)];
         }
         for (int output = first; output < first + kWordNibbles; ++output) {
-          const float scale = awq.scale(group, output);
-          scales_of(first_stacked_output + output)[group] = {scale,
-                                                             -scale * static_cast<float>(awq.zero(group, output))};
+          const float scale = awq.scale(group * group_size, output);
+          const auto zero = static_cast<float>(awq.zero(group * group_size, output));
+          scales_of(first_stacked_output + output)[group] = {scale, -scale * zero};
         }
       }
     }
@@ -106,14 +106,14 @@ WeightBlock BlockedMatrix::block_at(int stacked_output) const {
   block.biases = &biases()[stacked_output];
   if (is_awq()) {
     block.encoding = Encoding::nibbles;
-    block.group_size = slice.stored->group_size;
+    block.group_size = source().group_size();
     block.weights = reinterpret_cast<const std::byte*>(nibbles_of(stacked_output));
     block.row_bytes = inputs() / 2;
     block.scales = scales_of(stacked_output);
   } else {
     block.encoding = encoding_of(slice.stored->weight.type);
-    block.weights = dense_row(slice, output);
-    block.row_bytes = size_of(slice.stored->weight.type) * inputs();
+    block.weights = dense_row(slice, output, source().first_input);
+    block.row_bytes = size_of(slice.stored->weight.type) * slice.stored->inputs;
   }
   return block;
 }

@@ -23,13 +23,13 @@ class BlockedMatrix final : public MappedMatrix {
   BlockedMatrix(const MatrixSource& source, int block_outputs) : MappedMatrix(source), block_outputs_(block_outputs) {}
 
   std::size_t resident_bytes() const override;
-  void load(ThreadPool& pool) override;
+  void load(FloatReader& floats, ThreadPool& pool) override;
 
   bool is_awq() const { return slices().front().stored->format == WeightFormat::awq; }
   const std::vector<Columns>& columns() const { return columns_; }
 
  private:
-  std::size_t groups() const { return inputs() / slices().front().stored->group_size; }
+  std::size_t groups() const { return inputs() / source().group_size(); }
   std::size_t stacked_outputs() const { return static_cast<std::size_t>(outputs()) * (gated() ? 2 : 1); }
   std::uint32_t* nibbles_of(std::size_t stacked_output) const;
   GroupScale* scales_of(std::size_t stacked_output) const;

@@ -33,6 +33,7 @@ struct WeightBlock {
   int inputs = 0;
   int group_size = 0;
   const std::byte* weights = nullptr;
+  /// From one output's weights to the next's.
   std::size_t row_bytes = 0;
   /// For nibbles: [outputs, groups].
   const GroupScale* scales = nullptr;

@@ -138,9 +138,10 @@ class ProductKernels {
         visit(step, [&](int i) { return load_weights<E>(rows[i] + step * step_bytes(E)); });
       }
       const std::size_t done = whole_steps * step_bytes(E);
-      if (done == block.row_bytes) return;
+      const std::size_t tail_bytes = block.inputs % kLanes * (step_bytes(E) / kLanes);
+      if (tail_bytes == 0) return;
       std::byte tails[Outputs][step_bytes(E)] = {};
-      for (int i = 0; i < Outputs; ++i) __builtin_memcpy(tails[i], rows[i] + done, block.row_bytes - done);
+      for (int i = 0; i < Outputs; ++i) __builtin_memcpy(tails[i], rows[i] + done, tail_bytes);
       visit(whole_steps, [&](int i) { return load_weights<E>(tails[i]); });
     }
   }

@@ -75,12 +75,12 @@ class DeferredDevice final : public Device {
     for (const Work& work : recording->second) enqueue(work);
   }
 
-  void embed(const Matrix& table, const Batch& batch, const Rows& residual) override {
+  void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override {
     enqueue([=, this, &table] {
       if (++probe_.steps == probe_.failing_step) throw DeviceError("The card fell off the bus.");
       check_batch(batch);
       step_residual_ = residual.data;
-      cpu_->embed(table, batch, residual);
+      cpu_->embed(table, first_token, batch, residual);
     });
   }
   void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override {

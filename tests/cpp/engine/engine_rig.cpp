@@ -72,14 +72,15 @@ std::unique_ptr<Engine> EngineRig::open(int sequences, int prompt_rows, double c
   options.max_batch_size = sequences;
   options.max_prefill_token_num = prompt_rows;
   options.cache_max_entry_count = cache_max_entry_count;
-  return std::make_unique<Engine>(model, ChosenDevice{create_deferred_device(GetParam(), probe)}, options, nullptr);
+  return std::make_unique<Engine>(model, ChosenDevices::sole(create_deferred_device(GetParam(), probe), false), options,
+                                  nullptr);
 }
 
 std::vector<Update> EngineRig::run_alone_in_step(const std::vector<Request>& requests) const {
   EngineOptions alone;
   alone.max_batch_size = 1;
   alone.enable_prefix_caching = false;
-  Engine engine(model, {cpu::create_device("", 1), true}, alone, nullptr);
+  Engine engine(model, ChosenDevices::sole(cpu::create_device("", 1), true), alone, nullptr);
   return run(engine, requests);
 }
 

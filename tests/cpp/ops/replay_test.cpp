@@ -46,7 +46,7 @@ Table decode(Rig& rig, DType compute_type, bool replayed) {
   batch.page_tokens = page_tokens.as<std::int32_t>();
   const auto enqueue = [&] {
     const auto used = [&](const Tensor& tensor) { return tensor.rows.slice(0, batch.row_count); };
-    device.embed(*table, batch, used(residual));
+    device.embed(*table, 0, batch, used(residual));
     device.plan_attention(batch, *cache, rope.rope);
     device.linear(used(residual), *to_qkv, used(qkv), {.norm = &norm});
     device.attend(used(qkv), batch, *cache, 0, rope.rope, used(attended));

@@ -1,0 +1,79 @@
+#include "engine/follower.h"
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+#include <utility>
+
+#include "base/error.h"
+
+namespace tailrace {
+namespace {
+
+// Only a fence shows that a card has failed, but waiting on one holds up the next launch. So that waits for a lull.
+constexpr std::chrono::milliseconds kLull(100);
+
+}  // namespace
+
+Follower::Follower(Rank& rank, FaultHandler on_fault) : rank_(rank), on_fault_(std::move(on_fault)) {
+  for (Slot& slot : slots_) {
+    slot.inputs = rank.device().allocate_staging(rank.capacity().input_bytes());
+    slot.fence = rank.device().create_fence();
+  }
+  thread_ = std::thread([this] { run(); });
+}
+
+Follower::~Follower() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  woken_.notify_one();
+  thread_.join();
+  drain(*slots_.front().fence);
+}
+
+void Follower::add(std::shared_ptr<const StepOrder> order) {
+  const std::lock_guard lock(mutex_);
+  orders_.push_back(std::move(order));
+  woken_.notify_one();
+}
+
+void Follower::run() {
+  try {
+    while (auto order = next_order()) launch(std::move(order));
+    while (finished_ < launched_) finish_oldest();
+  } catch (const std::exception& error) {
+    on_fault_(concat("Rank ", rank_.index(), " failed: ", error.what()));
+  }
+}
+
+// Null once the follower is stopping and has no more.
+std::shared_ptr<const StepOrder> Follower::next_order() {
+  std::unique_lock lock(mutex_);
+  const auto has_news = [this] { return stopping_ || !orders_.empty(); };
+  while (finished_ < launched_ && !woken_.wait_for(lock, kLull, has_news)) {
+    lock.unlock();
+    finish_oldest();
+    lock.lock();
+  }
+  woken_.wait(lock, has_news);
+  if (orders_.empty()) return nullptr;
+  auto order = std::move(orders_.front());
+  orders_.pop_front();
+  return order;
+}
+
+void Follower::launch(std::shared_ptr<const StepOrder> order) {
+  if (launched_ - finished_ == slots_.size()) finish_oldest();
+  Slot& slot = slots_[launched_++ % slots_.size()];
+  slot.order = std::move(order);
+  std::ranges::copy(slot.order->inputs, slot.inputs.get());
+  if (slot.order->tiles > 0) rank_.encoder()->assist(slot.order->tiles);
+  rank_.run(*slot.order, {slot.inputs.get(), slot.order->inputs.size()}, nullptr);
+  slot.fence->record();
+}
+
+void Follower::finish_oldest() { slots_[finished_++ % slots_.size()].fence->wait(); }
+
+}  // namespace tailrace

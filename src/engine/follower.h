@@ -1,0 +1,57 @@
+#pragma once
+
+#include <array>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "engine/rank.h"
+
+namespace tailrace {
+
+using FaultHandler = std::function<void(const std::string& fault)>;
+
+/// The thread of a rank above 0, which runs the steps that it is given and reports nothing but a fault.
+class Follower {
+ public:
+  /// The rank has allocated, and outlives the follower.
+  Follower(Rank& rank, FaultHandler on_fault);
+  Follower(const Follower&) = delete;
+  Follower& operator=(const Follower&) = delete;
+  /// Finishes the steps given, unless the rank has failed.
+  ~Follower();
+
+  void add(std::shared_ptr<const StepOrder> order);
+
+ private:
+  /// What the device may be reading for one step.
+  struct Slot {
+    Buffer inputs;
+    std::unique_ptr<Fence> fence;
+    std::shared_ptr<const StepOrder> order;
+  };
+
+  void run();
+  std::shared_ptr<const StepOrder> next_order();
+  void launch(std::shared_ptr<const StepOrder> order);
+  void finish_oldest();
+
+  Rank& rank_;
+  FaultHandler on_fault_;
+  std::array<Slot, 2> slots_;
+  std::size_t launched_ = 0;
+  std::size_t finished_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable woken_;
+  std::deque<std::shared_ptr<const StepOrder>> orders_;
+  bool stopping_ = false;
+
+  std::thread thread_;
+};
+
+}  // namespace tailrace

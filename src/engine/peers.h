@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "device/communicator.h"
+
+namespace tailrace {
+
+struct StepOrder;
+
+/// Lowers each figure to the smallest that any process has in that place. Every process calls it alike.
+using TakeSmallest = std::function<void(std::span<int> figures)>;
+
+/// The other processes that hold ranks of a model. As it is made, there are none.
+struct Peers {
+  World world{.ranks = 0};
+  TakeSmallest take_smallest = nullptr;
+  /// In rank 0's process: called on the step loop's thread with each step, before it runs. What it throws is a fault.
+  std::function<void(const StepOrder& order)> send = nullptr;
+};
+
+}  // namespace tailrace

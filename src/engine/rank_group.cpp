@@ -1,0 +1,67 @@
+#include "engine/rank_group.h"
+
+#include <map>
+#include <utility>
+
+#include "base/error.h"
+
+namespace tailrace {
+
+RankGroup::RankGroup(const Model& model, ChosenDevices chosen) : chosen_(std::move(chosen)) {
+  for (std::size_t index = 0; index < chosen_.devices.size(); ++index) {
+    const Placement placement(*chosen_.devices[index], *chosen_.communicators.ranks[index]);
+    ranks_.push_back(std::make_unique<Rank>(model, placement));
+  }
+  for (const auto& rank : ranks_) facts_.push_back(rank->facts(chosen_.is_cpu));
+}
+
+MemoryPlan RankGroup::plan(const EngineOptions& options, const Peers& peers,
+                           std::optional<std::size_t> free_bytes) const {
+  std::map<int, std::vector<MemoryFacts>> by_place;
+  for (int index = 0; index < std::ssize(facts_); ++index) {
+    MemoryFacts& facts = by_place[free_bytes ? index : chosen_.places[index]].emplace_back(facts_[index]);
+    facts.free_bytes = free_bytes.value_or(facts.free_bytes);
+  }
+  std::vector<MemoryFacts> devices;
+  devices.reserve(by_place.size());
+  for (const auto& [place, sharers] : by_place) devices.push_back(on_one_device(sharers));
+  return plan_memory(devices, options, peers.take_smallest);
+}
+
+void RankGroup::load(const MemoryPlan& plan, const LoadProgress& progress, FaultHandler on_fault) {
+  std::vector<WeightLoader*> others;
+  for (std::size_t index = 1; index < ranks_.size(); ++index) others.push_back(&ranks_[index]->loader());
+  first().loader().load_with(
+      others, progress ? progress : [](std::uint64_t, std::uint64_t) {});
+  for (const auto& rank : ranks_) rank->allocate(plan);
+  {
+    const std::lock_guard lock(mutex_);
+    on_fault_ = std::move(on_fault);
+  }
+  for (const auto& rank : ranks_) {
+    if (rank->index() == 0) continue;
+    followers_.push_back(std::make_unique<Follower>(*rank, [this](const std::string& fault) { abort(fault); }));
+  }
+}
+
+void RankGroup::follow(const std::shared_ptr<const StepOrder>& order) {
+  if (const std::string reason = fault(); !reason.empty()) throw DeviceError(reason);
+  for (const auto& follower : followers_) follower->add(order);
+}
+
+void RankGroup::abort(const std::string& reason) {
+  std::unique_lock lock(mutex_);
+  if (!fault_.empty()) return;
+  fault_ = reason;
+  const FaultHandler on_fault = on_fault_;
+  lock.unlock();
+  for (const auto& communicator : chosen_.communicators.ranks) communicator->abort(reason);
+  if (on_fault) on_fault(reason);
+}
+
+std::string RankGroup::fault() const {
+  const std::lock_guard lock(mutex_);
+  return fault_;
+}
+
+}  // namespace tailrace

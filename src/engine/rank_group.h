@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/device_choice.h"
+#include "engine/follower.h"
+#include "engine/peers.h"
+#include "engine/rank.h"
+
+namespace tailrace {
+
+/// This process's ranks of one model. Those above 0 have threads of their own; rank 0 runs on its step loop's.
+class RankGroup {
+ public:
+  /// Allocates and reads nothing.
+  RankGroup(const Model& model, ChosenDevices chosen);
+  RankGroup(const RankGroup&) = delete;
+  RankGroup& operator=(const RankGroup&) = delete;
+
+  /// One for each rank here. Their `step_bytes` serve while the group lives.
+  const std::vector<MemoryFacts>& facts() const { return facts_; }
+  /// Changes nothing. With `free_bytes`, it plans as if each rank had a device of its own with that much free.
+  MemoryPlan plan(const EngineOptions& options, const Peers& peers = {},
+                  std::optional<std::size_t> free_bytes = {}) const;
+  /// Reads the weights and allocates. Either function may be null; `on_fault` hears of the first `abort`.
+  void load(const MemoryPlan& plan, const LoadProgress& progress, FaultHandler on_fault = nullptr);
+
+  /// In all processes.
+  int ranks() const { return chosen_.communicators.ranks.front()->ranks(); }
+  Rank& first() { return *ranks_.front(); }
+
+  /// Queues a step for the ranks above 0. Throws DeviceError after a fault.
+  void follow(const std::shared_ptr<const StepOrder>& order);
+  /// Returns once they have finished or failed. No step may follow.
+  void stop() { followers_.clear(); }
+
+  // Any thread may call these two.
+
+  /// Makes every rank's steps fail. A rank's own failure does so too.
+  void abort(const std::string& reason);
+  /// The first reason, or empty.
+  std::string fault() const;
+
+ private:
+  // Each part is ahead of those that use it.
+  ChosenDevices chosen_;
+  std::vector<std::unique_ptr<Rank>> ranks_;
+  std::vector<MemoryFacts> facts_;
+  mutable std::mutex mutex_;
+  std::string fault_;
+  FaultHandler on_fault_;
+  std::vector<std::unique_ptr<Follower>> followers_;
+};
+
+}  // namespace tailrace

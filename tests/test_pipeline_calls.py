@@ -5,7 +5,6 @@ import asyncio
 import gc
 import threading
 import time
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,7 +21,6 @@ from tailrace import (
     PytorchEngineConfig,
     TailraceError,
     TurbomindEngineConfig,
-    _core,
     pipeline,
 )
 from tailrace._generation_config import EngineGenerationConfig
@@ -249,11 +247,10 @@ def test_each_release_s_way_to_load(folder, caplog):
     assert "tp=2 allows 2 devices; using the one" in caplog.text
 
 
-def test_several_ranks_are_refused(folder, monkeypatch):
-    card = types.SimpleNamespace(problem="")
-    monkeypatch.setattr(_core, "survey_cuda", lambda folders: types.SimpleNamespace(cards=[card, card]))
-    with pytest.raises(InvalidArgumentError, match=r"2 cards are present.*set tp=1"):
-        load(folder, device="cuda", tp=2)
+def test_several_ranks_are_named_and_give_the_same_reply(folder, caplog):
+    with load(folder) as whole, load(folder, tp=3, devices=[0, 0, 0]) as cut:
+        assert cut("a river", SHORT).token_ids == whole("a river", SHORT).token_ids
+    assert "cut among 3 ranks: rank 0 on CPU" in caplog.text
 
 
 def test_logged_prompts_are_cut(folder, caplog):

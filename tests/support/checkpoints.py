@@ -71,7 +71,7 @@ FAMILIES = {
 
 
 def _random_modules(recipe):
-    generator = torch.Generator().manual_seed(recipe.seed)
+    generator = torch.Generator(torch.empty(0).device).manual_seed(recipe.seed)
     family = FAMILIES[recipe.family]
     biases = family.biases.split() + (family.optional_biases.split() if recipe.biased else [])
 
@@ -146,7 +146,13 @@ def _pack_awq(nibbles):
     return (ordered << torch.arange(0, 32, 4)).sum(2).to(torch.int32)
 
 
-def checkpoint_tensors(recipe):
+def checkpoint_tensors(recipe, device="cpu"):
+    """A card draws its numbers quickly, but they are not those of `reference_model`."""
+    with torch.device(device):
+        return {name: tensor.cpu() for name, tensor in _tensors_on_default_device(recipe).items()}
+
+
+def _tensors_on_default_device(recipe):
     outer, layers = _stored_modules(recipe)
     if recipe.tied:
         outer["head"] = {}
@@ -193,12 +199,12 @@ def write_text_files(folder, recipe):
     return config
 
 
-def write_checkpoint(folder, recipe):
+def write_checkpoint(folder, recipe, device="cpu"):
     """Writes the config, the weights and a tokenizer. Returns the folder."""
     folder = Path(folder)
     config = write_text_files(folder, recipe)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    write_tensors(folder, checkpoint_tensors(recipe), recipe.shards)
+    write_tensors(folder, checkpoint_tensors(recipe, device), recipe.shards)
     return folder
 
 

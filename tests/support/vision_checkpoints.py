@@ -211,7 +211,7 @@ def write_vision_checkpoint(folder, recipe, device="cpu"):
     folder = Path(folder)
     write_vision_text_files(folder, recipe)
     prefix = "" if recipe.is_xcomposer else "language_model."
-    tensors = {prefix + name: tensor for name, tensor in checkpoint_tensors(recipe.decoder).items()}
+    tensors = {prefix + name: tensor for name, tensor in checkpoint_tensors(recipe.decoder, device).items()}
     pickled = recipe.is_xcomposer or recipe.decoder.group_size > 0
     write_tensors(folder, tensors | image_tensors(recipe, device), recipe.decoder.shards, pickled)
     return folder

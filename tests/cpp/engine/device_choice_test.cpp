@@ -32,18 +32,28 @@ class DeviceChoice : public testing::Test {
     for (const auto& [name, value] : saved_) value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str());
   }
 
-  void add_card(const std::string& problem = "") { survey.cards.push_back({0, "L4", 89, 0, {"sm80"}, problem}); }
+  void add_card(const std::string& problem = "") {
+    survey.cards.push_back({static_cast<int>(survey.cards.size()), "L4", 89, 0, {"sm80"}, problem});
+  }
 
-  ChosenDevice choose(const std::string& device, int card = 0) {
+  ChosenDevices choose(const std::string& device, const std::vector<int>& devices = {}, int tp = 1) {
     EngineOptions options;
     options.device = device;
-    options.card = card;
+    options.devices = devices;
+    options.tp = tp;
     options.num_threads = 1;
-    return choose_device(options, {[this](const auto& /*folders*/) { return survey; },
-                                   [this](int /*index*/, const std::string& path, const auto& /*folders*/) {
-                                     card_path = path;
-                                     return cpu::create_device("", 1);
-                                   }});
+    validate(options);
+    return choose_devices(options, {.ranks = 0},
+                          {[this](const auto& /*folders*/) { return survey; },
+                           [this](int /*index*/, const std::string& path, const auto& /*folders*/) {
+                             card_path = path;
+                             return cpu::create_device("", 1);
+                           },
+                           [](auto /*devices*/, const World& world, const auto& /*folders*/) {
+                             Communicators made = cpu::create_communicators(world.ranks);
+                             made.warning = "The links are slow.";
+                             return made;
+                           }});
   }
 
   cuda::Survey survey;
@@ -54,7 +64,7 @@ class DeviceChoice : public testing::Test {
 };
 
 TEST_F(DeviceChoice, FallsBackToTheCpuWithOneLine) {
-  const ChosenDevice chosen = choose("auto");
+  const ChosenDevices chosen = choose("auto");
   EXPECT_TRUE(chosen.is_cpu);
   EXPECT_THAT(chosen.notices, ElementsAre(HasSubstr("no NVIDIA card")));
   EXPECT_THAT(chosen.warnings, IsEmpty());
@@ -76,12 +86,25 @@ TEST_F(DeviceChoice, WarnsOfAnUnusableCardOrFailsIfItWasAskedFor) {
 TEST_F(DeviceChoice, ObeysTheOptionAndThenTheEnvironment) {
   add_card();
   EXPECT_FALSE(choose("auto").is_cpu);
-  EXPECT_THAT([&] { choose("auto", 1); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("no card 1")));
+  EXPECT_THAT([&] { choose("auto", {1}); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("no card 1")));
   setenv("TAILRACE_DEVICE", "cpu", 1);
   EXPECT_TRUE(choose("auto").is_cpu);
   EXPECT_FALSE(choose("cuda").is_cpu);
   setenv("TAILRACE_DEVICE", "tpu", 1);
   EXPECT_THAT([&] { choose("auto"); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("TAILRACE_DEVICE is 'tpu'")));
+}
+
+TEST_F(DeviceChoice, UsesAtMostTpCardsOrThoseListed) {
+  for (int card = 0; card < 3; ++card) add_card();
+  EXPECT_THAT(choose("cuda", {}, 2).places, ElementsAre(0, 1));
+  EXPECT_THAT(choose("cuda", {}, 2).warnings, ElementsAre("The links are slow."));
+  EXPECT_THAT(choose("cuda", {}, 8).notices, ElementsAre(HasSubstr("rank 2 on"), HasSubstr("the 3 that are present")));
+  EXPECT_THAT(choose("cuda", {2, 0, 2}).places, ElementsAre(2, 0, 2));
+  EXPECT_THAT(choose("cpu", {}, 4).places, ElementsAre(0));
+  EXPECT_THAT(choose("cpu", {0, 1}).places, ElementsAre(0, 0));
+  EXPECT_THAT([&] { choose("cuda", {0, 1, 2}, 2); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("tp is 2")));
+  EXPECT_THAT([&] { choose("cuda", {0, -1}); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("-1")));
+  EXPECT_THAT([&] { choose("cuda", {0, 3}); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("no card 3")));
 }
 
 TEST_F(DeviceChoice, GivesAKernelPathOnlyToItsOwnKindOfDevice) {
@@ -93,7 +116,7 @@ TEST_F(DeviceChoice, GivesAKernelPathOnlyToItsOwnKindOfDevice) {
   EXPECT_TRUE(choose("cpu").is_cpu);
   EXPECT_THAT([&] { choose("auto"); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("runs only sm80")));
   setenv("TAILRACE_KERNELS", "plain,sm80", 1);
-  EXPECT_THAT(choose("cpu").device->description(), HasSubstr("plain"));
+  EXPECT_THAT(choose("cpu").devices[0]->description(), HasSubstr("plain"));
   choose("cuda");
   EXPECT_EQ(card_path, "sm80");
   for (const char* bad : {"sse", "plain,avx2"}) {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -11,12 +12,13 @@ namespace {
 
 TAILRACE_OP_SUITE(RowOps);
 
-void check_embed(Rig& rig, DType stored_type, DType compute_type, int width) {
+/// A table that starts after token 0 is that of a rank which is given no embeddings.
+void check_embed(Rig& rig, DType stored_type, DType compute_type, int width, int first_token, int own_tokens) {
   constexpr int kVocabulary = 1001;
   constexpr int kPages = 7;
   constexpr std::int32_t kUntouched = -7;
   const RandomMatrix stored({stored_type}, kVocabulary, width, false, 1);
-  const auto table = rig.load({{{stored.stored(), 0, kVocabulary}}}, compute_type);
+  const auto table = rig.load({{{stored.stored(), first_token, own_tokens}}}, compute_type);
   Random random(width);
   const Table embeddings = random.table(3, width, 1e5F);
   const std::vector<std::int32_t> slot_tokens{17, kVocabulary - 1, 0, 500};
@@ -32,6 +34,13 @@ void check_embed(Rig& rig, DType stored_type, DType compute_type, int width) {
     batch.rows[row].token = pending_token(slot);
     tokens[row] = slot_tokens[slot];
   }
+  for (const auto& [row, token] : {std::pair{10, first_token - 1},
+                                   {11, first_token},
+                                   {12, first_token + own_tokens - 1},
+                                   {13, first_token + own_tokens}}) {
+    batch.rows[row].token = tokens[row] = std::clamp(token, 0, kVocabulary - 1);
+  }
+  batch.rows[5].token = tokens[5] = first_token;
   batch.rows[5].embedding_row = 2;
   batch.rows[6].embedding_row = 0;
 
@@ -41,7 +50,9 @@ void check_embed(Rig& rig, DType stored_type, DType compute_type, int width) {
   const Tensor page_tokens = rig.output(wanted_page_tokens);
   for (int row = 0; row < rows; ++row) {
     const int embedding = batch.rows[row].embedding_row;
-    for (int i = 0; i < width; ++i) {
+    const bool is_own =
+        embedding >= 0 ? first_token == 0 : tokens[row] >= first_token && tokens[row] < first_token + own_tokens;
+    for (int i = 0; is_own && i < width; ++i) {
       wanted.at(row, i) = embedding >= 0 ? embeddings.at(embedding, i) : stored.weight(tokens[row], i);
     }
     const BatchSequence& sequence = batch.sequences[batch.rows[row].sequence];
@@ -60,8 +71,8 @@ void check_embed(Rig& rig, DType stored_type, DType compute_type, int width) {
   DeviceBatch uploaded = rig.upload(batch);
   uploaded.batch.slot_tokens = slots.as<std::int32_t>();
   uploaded.batch.page_tokens = page_tokens.as<std::int32_t>();
-  uploaded.batch.embeddings = given.rows;
-  rig.device().embed(*table, uploaded.batch, residual.rows);
+  if (first_token == 0) uploaded.batch.embeddings = given.rows;
+  rig.device().embed(*table, first_token, uploaded.batch, residual.rows);
 
   const Table got = rig.read(residual);
   const DType type = rig.device().activation_type(compute_type);
@@ -74,8 +85,15 @@ TEST_P(RowOps, Embed) {
   for (const DType compute_type : rig().compute_types()) {
     for (const auto& [stored_type, width] : {std::pair{DType::f16, 576}, {DType::bf16, 4096}, {DType::f32, 72}}) {
       SCOPED_TRACE(concat("width ", width, ", stored as ", name_of(stored_type), ", in ", name_of(compute_type)));
-      check_embed(rig(), stored_type, compute_type, width);
+      check_embed(rig(), stored_type, compute_type, width, 0, 1001);
     }
+  }
+}
+
+TEST_P(RowOps, EmbedFromPartOfTheVocabulary) {
+  for (const auto& [first_token, tokens] : {std::pair{0, 336}, {336, 336}, {672, 329}}) {
+    SCOPED_TRACE(concat("from token ", first_token));
+    check_embed(rig(), DType::f16, DType::f16, 576, first_token, tokens);
   }
 }
 

@@ -1,0 +1,245 @@
+// What several ranks need of a device: parts of matrices, loading together, and the communicator.
+#include <gmock/gmock.h>
+
+#include <atomic>
+#include <cmath>
+#include <future>
+#include <latch>
+
+#include "base/error.h"
+#include "cpu/cpu_device.h"
+#include "cuda/cuda_device.h"
+#include "ops/rig.h"
+#include "ops/stored.h"
+
+namespace tailrace::ops {
+namespace {
+
+TAILRACE_OP_SUITE(Ranks);
+
+/// Ranks that share the CPU or card 0.
+struct Team {
+  Team(const Target& target, int ranks) {
+    std::vector<Device*> devices;
+    for (int rank = 0; rank < ranks; ++rank) {
+      rigs.push_back(std::make_unique<Rig>(target.cuda ? cuda::create_device(0, target.path, {})
+                                                       : cpu::create_device(target.path, 1)));
+      devices.push_back(&rigs.back()->device());
+      devices.back()->reserve(small_limits(1, DType::f16));
+    }
+    links = target.cuda ? cuda::create_communicators(devices, {.ranks = ranks}, {}) : cpu::create_communicators(ranks);
+  }
+
+  /// Runs `work` for every rank at once.
+  void run(const CommunicatorLimits& limits, const std::function<void(int, Rig&, Communicator&)>& work) {
+    for (const auto& link : links.ranks) link->reserve(limits);
+    std::vector<std::future<void>> threads;
+    threads.reserve(rigs.size());
+    for (int rank = 0; rank < std::ssize(rigs); ++rank) {
+      threads.push_back(std::async(std::launch::async, [&, rank] {
+        try {
+          work(rank, *rigs[rank], *links.ranks[rank]);
+        } catch (const std::exception& error) {
+          links.ranks[rank]->abort(error.what());
+          throw;
+        }
+      }));
+    }
+    for (std::future<void>& thread : threads) thread.get();
+  }
+
+  std::vector<std::unique_ptr<Rig>> rigs;
+  Communicators links;
+};
+
+Table table_of(int rank, int rows, int width) { return Random(rank + 1).table(rows, width, 100); }
+
+/// `source` is one slice of `stored`.
+void check_product(Rig& rig, const Matrix& matrix, const MatrixSource& source, const RandomMatrix& stored, int rows) {
+  const Table input = exact_in_every_type(Random(rows).table(rows, source.inputs(), 1));
+  const MatrixSlice& slice = source.slices.front();
+  Table wanted(rows, slice.outputs);
+  Table tolerances(rows, slice.outputs);
+  const DType type = rig.device().activation_type(DType::f16);
+  for (int output = 0; output < slice.outputs; ++output) {
+    std::vector<double> weights(input.width);
+    for (int i = 0; i < input.width; ++i)
+      weights[i] = stored.weight(slice.first_output + output, source.first_input + i);
+    for (int row = 0; row < rows; ++row) {
+      double sum = source.biased ? stored.bias(slice.first_output + output) : 0;
+      double size = std::abs(sum);
+      for (int i = 0; i < input.width; ++i) {
+        sum += weights[i] * input.at(row, i);
+        size += std::abs(weights[i] * input.at(row, i));
+      }
+      wanted.at(row, output) = static_cast<float>(sum);
+      tolerances.at(row, output) = static_cast<float>(2 * size) * rounding_error(type);
+    }
+  }
+  StepLimits limits = small_limits(rows, DType::f16);
+  limits.matrices = {{&matrix, rows}};
+  rig.device().reserve(limits);
+  const Tensor given = rig.input(input, type);
+  const Tensor product = rig.output(rows, slice.outputs, DType::f32);
+  rig.device().linear(given.rows, matrix, product.rows, {});
+  EXPECT_TRUE(matches(rig.read(product), wanted, tolerances)) << rows << " rows";
+}
+
+TEST_P(Ranks, AMatrixTakesARunOfItsInputs) {
+  for (const int group_size : {0, 128}) {
+    const RandomMatrix stored({DType::f16, group_size}, 136, 896, true, 1);
+    for (const auto& [first, count] : {std::pair{0, 448}, {448, 448}, {256, 384}, {96, 160}, {864, 32}}) {
+      SCOPED_TRACE(concat("groups of ", group_size, ", ", count, " inputs from ", first));
+      const MatrixSource source{
+          .slices = {{stored.stored(), 8, 120}}, .first_input = first, .input_count = count, .biased = first == 0};
+      const auto matrix = rig().load(source, DType::f16);
+      ASSERT_EQ(matrix->inputs(), count);
+      for (const int rows : {1, 30, 300}) check_product(rig(), *matrix, source, stored, rows);
+    }
+  }
+}
+
+class CountingSource final : public ByteSource {
+ public:
+  explicit CountingSource(std::shared_ptr<const ByteSource> bytes) : bytes_(std::move(bytes)) {}
+
+  const std::string& name() const override { return bytes_->name(); }
+  std::uint64_t size() const override { return bytes_->size(); }
+  std::span<const std::byte> map() const override { return bytes_->map(); }
+  void read(std::uint64_t offset, std::span<std::byte> destination) const override {
+    bytes_read_ += destination.size();
+    bytes_->read(offset, destination);
+  }
+  std::uint64_t bytes_read() const { return bytes_read_; }
+
+ private:
+  std::shared_ptr<const ByteSource> bytes_;
+  mutable std::atomic<std::uint64_t> bytes_read_ = 0;
+};
+
+TEST_P(Ranks, LoadingTogetherReadsEachByteOnce) {
+  constexpr int kRanks = 3;
+  const Team team(GetParam(), kRanks);
+  for (const int group_size : {0, 128}) {
+    const RandomMatrix by_inputs({DType::f16, group_size}, 64, 768, true, 1);
+    const RandomMatrix repeated({DType::f16, group_size}, 64, 256, true, 2);
+    StoredTensor norm = store(table_of(0, 1, 256), DType::f32);
+    std::vector<StoredTensor*> tensors = {&norm};
+    for (StoredMatrix* stored : {by_inputs.stored().get(), repeated.stored().get()}) {
+      tensors.insert(tensors.end(), {&stored->weight, &*stored->bias});
+      if (group_size > 0) tensors.insert(tensors.end(), {&stored->zeros, &stored->scales});
+    }
+    std::uint64_t stored_bytes = 0;
+    for (StoredTensor* tensor : tensors) {
+      tensor->source = std::make_shared<CountingSource>(tensor->source);
+      stored_bytes += tensor->bytes();
+    }
+
+    struct Part {
+      std::unique_ptr<WeightLoader> loader;
+      MatrixSource cut;
+      std::shared_ptr<const Matrix> cut_matrix;
+      std::shared_ptr<const Matrix> whole_matrix;
+      std::shared_ptr<const Vector> vector;
+    };
+    const MatrixSource whole{{{repeated.stored(), 0, 64}}};
+    const std::vector<int> edges = {0, 192, 512, 768};
+    std::vector<Part> parts(kRanks);
+    std::vector<WeightLoader*> peers;
+    for (int rank = 0; rank < kRanks; ++rank) {
+      Part& part = parts[rank];
+      part.loader = team.rigs[rank]->device().create_loader();
+      part.cut = {{{by_inputs.stored(), 0, 64}}, false, edges[rank], edges[rank + 1] - edges[rank], rank == 0};
+      part.cut_matrix = part.loader->add_matrix(part.cut, DType::f16);
+      part.whole_matrix = part.loader->add_matrix(whole, DType::f16);
+      part.vector = part.loader->add_vector(norm);
+      if (rank > 0) peers.push_back(part.loader.get());
+    }
+    std::pair<std::uint64_t, std::uint64_t> last_report;
+    parts[0].loader->load_with(peers, [&](std::uint64_t read, std::uint64_t in_all) { last_report = {read, in_all}; });
+
+    EXPECT_EQ(last_report.first, last_report.second);
+    EXPECT_THAT(last_report.second, testing::AllOf(testing::Gt(stored_bytes * 9 / 10), testing::Le(stored_bytes)));
+    for (const StoredTensor* tensor : tensors) {
+      EXPECT_LE(static_cast<const CountingSource&>(*tensor->source).bytes_read(), tensor->bytes());
+    }
+    for (int rank = 0; rank < kRanks; ++rank) {
+      Rig& own = *team.rigs[rank];
+      check_product(own, *parts[rank].cut_matrix, parts[rank].cut, by_inputs, 2);
+      check_product(own, *parts[rank].whole_matrix, whole, repeated, 2);
+      const Tensor filled = own.output(1, 256, DType::f32);
+      own.device().fill_rows(*parts[rank].vector, filled.rows);
+      EXPECT_TRUE(equals(own.read(filled), table_of(0, 1, 256)));
+    }
+  }
+}
+
+TEST_P(Ranks, AllReduceSumsInRankOrder) {
+  constexpr int kWidth = 904;
+  for (const int ranks : {2, 3, 8}) {
+    Team(GetParam(), ranks).run({.rows = 77, .width = kWidth}, [&](int rank, Rig& own, Communicator& link) {
+      for (const int rows : {1, 77, 2}) {
+        Table wanted = table_of(0, rows, kWidth);
+        for (int other = 1; other < ranks; ++other) {
+          const Table term = table_of(other, rows, kWidth);
+          for (std::size_t i = 0; i < term.values.size(); ++i) wanted.values[i] += term.values[i];
+        }
+        const Tensor sums = own.output(table_of(rank, rows, kWidth), DType::f32);
+        link.all_reduce(sums.rows);
+        EXPECT_TRUE(equals(own.read(sums), wanted)) << "rank " << rank << " of " << ranks;
+      }
+    });
+  }
+}
+
+TEST_P(Ranks, UnevenColumnsJoin) {
+  const std::vector<int> edges = {0, 344, 680, 1001};
+  const CommunicatorLimits limits{.joined_rows = 5, .joined_width = 1001, .part_width = 344};
+  Team(GetParam(), 3).run(limits, [&](int rank, Rig& own, Communicator& link) {
+    for (const int rows : {5, 1}) {
+      const Table wanted = table_of(0, rows, edges.back());
+      Table part(rows, edges[rank + 1] - edges[rank]);
+      for (int row = 0; row < rows; ++row) std::copy_n(&wanted.at(row, edges[rank]), part.width, &part.at(row, 0));
+      const Tensor given = own.input(part, DType::f32);
+      const Tensor whole = own.output(rows, edges.back(), DType::f32);
+      link.join_columns(given.rows, edges, whole.rows);
+      EXPECT_TRUE(equals(own.read(whole), wanted)) << "rank " << rank;
+    }
+  });
+}
+
+TEST_P(Ranks, RowsPassRoundTheRing) {
+  constexpr int kWidth = 64;
+  const std::vector<int> sent_rows = {3, 0, 5};
+  Team(GetParam(), 3).run({.passed_values = std::size_t{5} * kWidth}, [&](int rank, Rig& own, Communicator& link) {
+    const int previous = (rank + 2) % 3;
+    const Tensor sent = own.input(table_of(rank, 5, kWidth), DType::f32);
+    const Tensor received = own.output(Table(5, kWidth), DType::f32);
+    link.pass_on(sent.rows.slice(0, sent_rows[rank]), received.rows.slice(0, sent_rows[previous]));
+    Table wanted = table_of(previous, 5, kWidth);
+    std::fill(wanted.values.begin() + std::ptrdiff_t{kWidth} * sent_rows[previous], wanted.values.end(), 0.0F);
+    EXPECT_TRUE(equals(own.read(received), wanted)) << "rank " << rank;
+  });
+}
+
+TEST_P(Ranks, AnAbortEndsPendingAndLaterCalls) {
+  std::latch prepared(3);
+  Team(GetParam(), 3).run({.rows = 1, .width = 8}, [&](int rank, Rig& own, Communicator& link) {
+    const Tensor sums = own.output(Table(1, 8), DType::f32);
+    prepared.arrive_and_wait();
+    if (rank == 1) {
+      link.abort("the first reason");
+      link.abort("a later one");
+    }
+    const auto reduce = [&] {
+      link.all_reduce(sums.rows);
+      own.read(sums);
+    };
+    for (int call = 0; call < 2; ++call) {
+      EXPECT_THAT(reduce, testing::ThrowsMessage<DeviceError>(testing::HasSubstr("the first reason")));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace tailrace::ops

@@ -302,15 +302,7 @@ int main(int count, char** arguments) try {
     int length = 1;
     if (!(words >> name >> size)) continue;
     words >> rows_each >> length;
-    words.clear();                  // TUNE
-    std::vector<std::string> keys;  // TUNE
-    for (std::string word; words >> word;) {
-      keys.push_back(word.substr(0, word.find('=')));
-      setenv(keys.back().c_str(), word.substr(word.find('=') + 1).c_str(), 1);
-    }  // TUNE
     std::printf("%-28s %9.2f us\n", line.c_str(), bench.run(name, size, rows_each, length));
-    std::fflush(stdout);                           // TUNE
-    for (auto& key : keys) unsetenv(key.c_str());  // TUNE
   }
   return 0;
 } catch (const std::exception& error) {

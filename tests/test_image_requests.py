@@ -36,7 +36,7 @@ TEMPLATES = {
 SETTINGS = {
     "crowd": {},
     "chunked": {"max_prefill_token_num": 37},
-    "cached": {"enable_prefix_caching": True},
+    "cached": {"enable_prefix_caching": True, "max_batch_size": 2},
     "preempted": {"cache_max_entry_count": 16, "session_len": 1024},
 }
 FIRST = GenerationConfig(max_new_tokens=1, ignore_eos=True, output_logits="generation")
@@ -237,7 +237,9 @@ def test_a_thousand_requests_leave_memory_level(load, device):
         return resident_bytes(), free_bytes() if device == "cuda" else 0
 
     with load("internvl", device, cache_max_entry_count=32, session_len=256) as pipe:
-        (host_before, card_before), (host_after, card_after) = serve(300), serve(1000)
-        assert (stats(pipe).tiles_encoded, stats(pipe).pages_in_use) == (3 * 1300, 0)
+        # A card's libraries load kernels as they first meet each size of batch, and a large host starts more threads.
+        warm_up = 2000 if device == "cuda" else 300
+        (host_before, card_before), (host_after, card_after) = serve(warm_up), serve(1000)
+        assert (stats(pipe).tiles_encoded, stats(pipe).pages_in_use) == (3 * (warm_up + 1000), 0)
     assert host_after - host_before < 16e6
     assert card_before - card_after < 8e6

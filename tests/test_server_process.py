@@ -43,10 +43,6 @@ def command(*words, given=""):
 @pytest.mark.parametrize("ranks", [[], ["--devices", "0,0,0,0"]], ids=["present", "four"])
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_card])])
 def test_lmdeploy_s_command_line_serves_glm4(tmp_path, where, ranks):
-    try:
-        TurbomindEngineConfig(devices=[0, 0, 0, 0] if ranks else None)
-    except tailrace.InvalidArgumentError as error:
-        pytest.skip(str(error))
     folder = write_checkpoint(tmp_path, Recipe("glm4", heads=8))
     line = ["--backend", "turbomind", "--model-name", "chatglm4", "--tp", "4", "--server-port", "10000"]
     line += ["--cache-max-entry-count", "0.1", *ranks]

@@ -1,6 +1,7 @@
 """The one thread that takes every request's updates from the engine and passes them on."""
 
 import abc
+import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -64,9 +65,17 @@ class Dispatcher:
         self.check_open()
         with self._submitting:
             self.check_open()
-            for job, request_id in zip(jobs, self._engine.submit([job.request for job in jobs]), strict=True):
-                job.request_id = request_id
-                self._jobs[request_id] = job, sink
+            batches: list[list[int]] = []
+            try:
+                # No Python runs between the call and keeping its result, so Ctrl-C cannot lose the ids.
+                batches.extend(map(self._engine.submit, [[job.request for job in jobs]]))
+                for job, request_id in zip(jobs, batches[0], strict=True):
+                    job.request_id = request_id
+                    self._jobs[request_id] = job, sink
+            except BaseException:
+                for request_id in itertools.chain(*batches):
+                    self._engine.cancel(request_id)
+                raise
 
     def cancel(self, jobs: Sequence[Job[Any]]) -> None:
         """Takes no lock, as the garbage collector may call it anywhere, for an abandoned stream."""

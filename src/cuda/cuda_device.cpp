@@ -1,10 +1,10 @@
 #include "cuda/cuda_device.h"
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "base/error.h"
 #include "cuda/attention/attention.h"
+#include "cuda/card_queue.h"
 #include "cuda/linear/linear.h"
 #include "cuda/rows/rows.h"
 #include "cuda/runtime.h"
@@ -33,61 +33,25 @@ CardLimits read_limits(int card, bool hopper) {
           .hopper = hopper};
 }
 
-class StreamFence final : public Fence {
- public:
-  explicit StreamFence(cudaStream_t stream) : stream_(stream) {}
-
-  void record() override { check(cudaEventRecord(event_.get(), stream_), "marking a step's end"); }
-  void wait() override { check(cudaEventSynchronize(event_.get()), "running a step"); }
-
- private:
-  cudaStream_t stream_;
-  OwnedEvent event_ = create_event();
-};
-
-using OwnedGraph = std::unique_ptr<CUgraphExec_st, cudaError_t (*)(cudaGraphExec_t)>;
-
-OwnedGraph record_graph(cudaStream_t stream, const std::function<void()>& enqueue) {
-  // Relaxed, since libraries may allocate on first use, and other threads may have engines of their own.
-  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "recording a step");
-  std::exception_ptr failure;
-  try {
-    enqueue();
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  cudaGraph_t graph = nullptr;
-  const cudaError_t status = cudaStreamEndCapture(stream, &graph);
-  const std::unique_ptr<CUgraph_st, cudaError_t (*)(cudaGraph_t)> recorded(graph, cudaGraphDestroy);
-  if (failure) std::rethrow_exception(failure);
-  check(status, "recording a step");
-  cudaGraphExec_t runnable = nullptr;
-  check(cudaGraphInstantiate(&runnable, graph, 0), "preparing a recorded step");
-  return {runnable, cudaGraphExecDestroy};
-}
-
 class CudaDevice final : public Device {
  public:
   /// The card must be current.
   CudaDevice(const Card& card, const std::string& kernel_path, const std::string& cublas_path)
-      : card_(card.index),
-        description_(concat(card.name, " (cuda:", card.index, ", ", kernel_path, " kernels)")),
-        launcher_(stream_.get(), read_limits(card_, kernel_path == "sm90")),
-        linear_(launcher_, card_, cublas_path),
+      : description_(concat(card.name, " (cuda:", card.index, ", ", kernel_path, " kernels)")),
+        queue_(card.index, read_limits(card.index, kernel_path == "sm90")),
+        linear_(launcher_, card.index, cublas_path),
         attention_(launcher_) {}
 
-  ~CudaDevice() override {
-    // A failure has already been reported to whoever waited.
-    cudaSetDevice(card_);
-    cudaStreamSynchronize(stream_.get());
-  }
+  ~CudaDevice() override { queue_.drain(); }
+
+  CardQueue& queue() { return queue_; }
 
   std::string description() const override { return description_; }
   bool is_asynchronous() const override { return true; }
   DType activation_type(DType compute_type) const override { return compute_type; }
 
   std::size_t free_bytes() const override {
-    select();
+    queue_.select();
     std::size_t free = 0;
     std::size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "measuring free memory");
@@ -95,25 +59,21 @@ class CudaDevice final : public Device {
   }
 
   Buffer allocate(std::size_t bytes) override {
-    select();
+    queue_.select();
     return allocate_on_card(bytes);
   }
 
   Buffer allocate_staging(std::size_t bytes) override {
-    select();
+    queue_.select();
     return allocate_pinned(bytes);
   }
 
-  std::unique_ptr<Fence> create_fence() override {
-    select();
-    return std::make_unique<StreamFence>(stream_.get());
-  }
-
-  std::unique_ptr<WeightLoader> create_loader() override { return create_card_loader(card_); }
+  std::unique_ptr<Fence> create_fence() override { return queue_.create_fence(); }
+  std::unique_ptr<WeightLoader> create_loader() override { return create_card_loader(queue_.card()); }
   std::size_t page_bytes(const AttentionShape& shape) const override { return cache_page_bytes(shape); }
 
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override {
-    select();
+    queue_.select();
     return std::make_unique<CardCache>(shape, pages);
   }
 
@@ -122,13 +82,11 @@ class CudaDevice final : public Device {
   }
 
   void reserve(const StepLimits& limits) override {
-    select();
-    check(cudaStreamSynchronize(stream_.get()), "finishing earlier work");
-    graphs_.clear();
+    queue_.drain();
     workspace_.reset();
     workspace_ = allocate_on_card(carve_scratch(nullptr, limits).bytes);
     const Scratch scratch = carve_scratch(workspace_.get(), limits);
-    check(cudaMemsetAsync(workspace_.get(), 0, scratch.bytes, stream_.get()), "clearing scratch memory");
+    check(cudaMemsetAsync(workspace_.get(), 0, scratch.bytes, queue_.stream()), "clearing scratch memory");
     launcher_.separate();
     linear_.use_scratch(scratch.linear);
     attention_.use_scratch(scratch.attention);
@@ -136,11 +94,11 @@ class CudaDevice final : public Device {
   }
 
   void upload(void* device_memory, const void* host_memory, std::size_t bytes) override {
-    copy(device_memory, host_memory, bytes, cudaMemcpyHostToDevice);
+    queue_.copy(device_memory, host_memory, bytes);
   }
 
   void download(void* host_memory, const void* device_memory, std::size_t bytes) override {
-    copy(host_memory, device_memory, bytes, cudaMemcpyDeviceToHost);
+    queue_.copy(host_memory, device_memory, bytes);
   }
 
   int padded_decode_count(int sequences) const override {
@@ -148,19 +106,10 @@ class CudaDevice final : public Device {
     return round_up(sequences, sequences <= 64 ? 8 : sequences <= 256 ? 16 : 32);
   }
 
-  void replay(std::uint64_t key, const std::function<void()>& enqueue) override {
-    select();
-    auto graph = graphs_.find(key);
-    if (graph == graphs_.end()) {
-      launcher_.separate();
-      graph = graphs_.emplace(key, record_graph(stream_.get(), enqueue)).first;
-    }
-    check(cudaGraphLaunch(graph->second.get(), stream_.get()), "replaying a step");
-    launcher_.separate();
-  }
+  void replay(std::uint64_t key, const std::function<void()>& enqueue) override { queue_.replay(key, enqueue); }
 
-  void embed(const Matrix& table, const Batch& batch, const Rows& residual) override {
-    if (select_for(batch.row_count)) cuda::embed(launcher_, packed_of(table), batch, residual);
+  void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override {
+    if (select_for(batch.row_count)) cuda::embed(launcher_, packed_of(table), first_token, batch, residual);
   }
 
   void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override {
@@ -228,33 +177,24 @@ class CudaDevice final : public Device {
             carver.bytes()};
   }
 
-  /// The current card belongs to a thread, and any thread may call.
-  void select() const { check(cudaSetDevice(card_), "selecting the card"); }
-
   /// Whether an op over so many rows has anything to do.
   bool select_for(int rows) const {
-    select();
+    queue_.select();
     return rows > 0;
   }
 
-  void copy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind direction) {
-    select();
-    if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, direction, stream_.get()), "copying to or from the card");
-    launcher_.separate();
-  }
-
-  int card_;
   std::string description_;
-  OwnedStream stream_ = create_stream();
-  Launcher launcher_;
+  CardQueue queue_;
+  Launcher& launcher_ = queue_.launcher();
   Buffer workspace_;
   Linear linear_;
   Attention attention_;
   SamplerScratch sampler_scratch_;
-  std::unordered_map<std::uint64_t, OwnedGraph> graphs_;
 };
 
 }  // namespace
+
+CardQueue& queue_of(Device& device) { return static_cast<CudaDevice&>(device).queue(); }
 
 std::unique_ptr<Device> create_device(int index, const std::string& kernel_path,
                                       const std::vector<std::string>& library_folders) {

@@ -45,8 +45,9 @@ std::vector<std::string> system_folders() {
 
 }  // namespace
 
-std::string find_cublas(const std::vector<std::string>& folders) {
-  const std::vector<std::string> names = cublas_names();
+std::string find_cublas(const std::vector<std::string>& folders) { return find_library(cublas_names(), folders); }
+
+std::string find_library(const std::vector<std::string>& names, const std::vector<std::string>& folders) {
   for (const std::string& name : names) {
     if (void* loaded = dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD)) return path_of(loaded);
   }

@@ -11,7 +11,10 @@
 
 namespace tailrace::cuda {
 
-/// The first cuBLASLt among those that the process has loaded, those in `folders` and the system's, or empty.
+/// The path of the first of `names` among the libraries that the process has loaded, then those in `folders`, then the
+/// system's. Empty if there is none.
+std::string find_library(const std::vector<std::string>& names, const std::vector<std::string>& folders);
+
 /// It is of our own CUDA major version where there is a choice, and never newer than the driver can run.
 std::string find_cublas(const std::vector<std::string>& folders);
 

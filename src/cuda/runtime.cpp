@@ -25,7 +25,7 @@ Buffer allocate_on_card(std::size_t bytes) {
 
 Buffer allocate_pinned(std::size_t bytes) {
   void* memory = nullptr;
-  const cudaError_t status = cudaHostAlloc(&memory, std::max<std::size_t>(bytes, 1), cudaHostAllocDefault);
+  const cudaError_t status = cudaHostAlloc(&memory, std::max<std::size_t>(bytes, 1), cudaHostAllocPortable);
   if (status == cudaErrorMemoryAllocation) {
     cudaGetLastError();
     throw OutOfMemoryError(concat("The host could not pin ", bytes,

@@ -3,11 +3,8 @@
 // A block takes one span of keys and the query heads of one KV head. Each warp takes a quarter of every page through a
 // ring of its own, which it fills before the new row exists. The last block of a sequence to finish merges the spans,
 // in order.
-#include <algorithm>
-
 #include "cuda/attention/heads.cuh"
 #include "cuda/attention/softmax.cuh"
-#include "cuda/tune.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -237,7 +234,7 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
 
 void attend_decode(Launcher& launcher, const AttentionCall& call) {
   // A deeper ring hides latency when there are few blocks, but lets fewer share a multiprocessor.
-  const bool deep = launcher.limits().hopper && call.batch.decode_count <= tune("DEEP", 4);
+  const bool deep = launcher.limits().hopper && call.batch.decode_count <= 4;
   with_heads(call.shape.compute_type, call.shape.head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
     const int stages = HeadSize::value == 64 ? 4 : deep ? 3 : 2;
     const dim3 blocks(call.shape.kv_heads * ceil_div(call.group(), kDecodeHeads), call.plan.span_count);

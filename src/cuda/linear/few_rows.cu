@@ -6,13 +6,12 @@
 #include <algorithm>
 
 #include "cuda/linear/few_rows_weights.cuh"
-#include "cuda/tune.h"
 
 namespace tailrace::cuda {
 namespace {
 
-constexpr int kNormWarps = 8;
-constexpr int kThreads = kNormWarps * kWarpLanes;
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpLanes;
 /// The quads of f32 input that a thread holds while it normalises.
 constexpr int kHeldQuads = 16;
 /// Sets rows of input 4 banks apart.
@@ -32,7 +31,7 @@ struct Arguments {
 };
 
 /// Waits for the input, and leaves it normalised in `resident`, zero up to its pitch. `scratch` holds kRows x
-/// kNormWarps.
+/// kWarps.
 template <typename T, int kRows>
 __device__ void normalize_input(const Arguments& arguments, std::byte* resident, float* scratch) {
   constexpr int kQuads = kHeldQuads / kRows;
@@ -60,7 +59,7 @@ __device__ void normalize_input(const Arguments& arguments, std::byte* resident,
 #pragma unroll
     for (const float4 value : values[row]) squares += sum_of_squares(value);
     squares = warp_sum(squares);
-    if (lane_index() == 0) scratch[row * kNormWarps + threadIdx.x / kWarpLanes] = squares;
+    if (lane_index() == 0) scratch[row * kWarps + threadIdx.x / kWarpLanes] = squares;
   }
   __syncthreads();
 #pragma unroll
@@ -68,7 +67,7 @@ __device__ void normalize_input(const Arguments& arguments, std::byte* resident,
     if (row >= arguments.rows) break;
     float squares = 0;
 #pragma unroll
-    for (int warp = 0; warp < kNormWarps; ++warp) squares += scratch[row * kNormWarps + warp];
+    for (int warp = 0; warp < kWarps; ++warp) squares += scratch[row * kWarps + warp];
     const float scale = rsqrtf(squares / arguments.matrix.inputs + arguments.norm_epsilon);
 #pragma unroll
     for (int held = 0; held < kQuads; ++held) {
@@ -83,7 +82,7 @@ __device__ void normalize_input(const Arguments& arguments, std::byte* resident,
 }
 
 /// Walks a warp's share of the matrix, and starts the copies of each piece.
-template <typename T, typename Weights, int kWarps>
+template <typename T, typename Weights>
 class Fetcher {
  public:
   __device__ Fetcher(const Arguments& arguments, int warp, int pieces)
@@ -147,12 +146,12 @@ class Fetcher {
   int pieces_present_;
 };
 
-__host__ __device__ int warp_sums_bytes(int warps, int rows) { return 2 * warps * rows * kPanelQuads * sizeof(float4); }
+__host__ __device__ int warp_sums_bytes(int rows) { return 2 * kWarps * rows * kPanelQuads * sizeof(float4); }
 
 /// Shared memory holds the warps' rings, their sums for two panels, and with kNormed the whole input.
 /// Without a norm, each slot holds its piece of the input after its weights.
-template <typename T, typename Weights, bool kNormed, int kWarps>
-__global__ void __launch_bounds__(kWarps* kWarpLanes, 2) few_rows_kernel(const __grid_constant__ Arguments arguments) {
+template <typename T, typename Weights, bool kNormed>
+__global__ void __launch_bounds__(kThreads, 2) few_rows_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
   const PackedMatrix& matrix = arguments.matrix;
   const int warp = warp_index();
@@ -164,10 +163,10 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes, 2) few_rows_kernel(const _
   const int ring_bytes = arguments.stages * arguments.slot_bytes;
   const uint32_t ring = shared_address(shared) + warp * ring_bytes;
   float4* warp_sums = reinterpret_cast<float4*>(shared + kWarps * ring_bytes);
-  std::byte* resident = shared + kWarps * ring_bytes + warp_sums_bytes(kWarps, rows);
+  std::byte* resident = shared + kWarps * ring_bytes + warp_sums_bytes(rows);
 
-  const Fetcher<T, Weights, kWarps> start(arguments, warp, pieces);
-  Fetcher<T, Weights, kWarps> ahead = start;
+  const Fetcher<T, Weights> start(arguments, warp, pieces);
+  Fetcher<T, Weights> ahead = start;
   let_next_kernel_start();
 #pragma unroll 1
   for (int stage = 0; stage < arguments.stages && !ahead.done(); ++stage, ahead.advance()) {
@@ -184,7 +183,7 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes, 2) few_rows_kernel(const _
     if (ahead.done()) wait_for_copies<0>();
   } else {
     wait_for_inputs();
-    Fetcher<T, Weights, kWarps> behind = start;
+    Fetcher<T, Weights> behind = start;
 #pragma unroll 1
     for (int stage = 0; stage < arguments.stages; ++stage, behind.advance()) {
       if (!behind.done()) behind.fetch_input(ring + stage * arguments.slot_bytes + weight_bytes);
@@ -234,42 +233,37 @@ __global__ void __launch_bounds__(kWarps* kWarpLanes, 2) few_rows_kernel(const _
   }
 }
 
-template <typename T, typename Weights, bool kNormed, int kWarps>
+template <typename T, typename Weights, bool kNormed>
 void launch(Launcher& launcher, Arguments arguments) {
   const CardLimits& limits = launcher.limits();
   const int staged_inputs = kNormed ? round_up(arguments.matrix.inputs, Weights::kInputs) : Weights::kInputs;
   arguments.input_pitch = staged_inputs * 2 + kRowPadding;
   const int input_bytes = arguments.rows * arguments.input_pitch;
   arguments.slot_bytes = round_up(Weights::bytes(arguments.matrix) + (kNormed ? 0 : input_bytes), 128);
-  const int fixed_bytes = warp_sums_bytes(kWarps, arguments.rows) + (kNormed ? input_bytes : 0);
+  const int fixed_bytes = warp_sums_bytes(arguments.rows) + (kNormed ? input_bytes : 0);
   const int stage_bytes = kWarps * arguments.slot_bytes;
 
   // Half of a multiprocessor is left for the next kernel to start in.
   const int budget = limits.hopper ? limits.shared_bytes_each(2) : limits.block_shared_bytes;
-  arguments.stages =
-      std::min((budget - fixed_bytes) / stage_bytes, tune(kNormed ? "NORM_STAGES" : "FEW_STAGES", kMaxCopyStages));
+  arguments.stages = std::min((budget - fixed_bytes) / stage_bytes, kMaxCopyStages);
   const int blocks = std::min(arguments.matrix.panels(), 2 * limits.multiprocessors);
-  launcher.launch(few_rows_kernel<T, Weights, kNormed, kWarps>,
-                  {dim3(blocks), kWarps * kWarpLanes, fixed_bytes + arguments.stages * stage_bytes}, arguments);
+  launcher.launch(few_rows_kernel<T, Weights, kNormed>,
+                  {dim3(blocks), kThreads, fixed_bytes + arguments.stages * stage_bytes}, arguments);
 }
 
 template <typename T, typename Weights>
 void launch(Launcher& launcher, const Arguments& arguments) {
   if (arguments.norm_weight != nullptr) {
-    launch<T, Weights, true, kNormWarps>(launcher, arguments);
-    return;
+    launch<T, Weights, true>(launcher, arguments);
+  } else {
+    launch<T, Weights, false>(launcher, arguments);
   }
-  if constexpr (std::is_same_v<Weights, WholeGroupWeights<half>>) {
-    if (arguments.matrix.chunks() >= tune("WIDE", 1000) && arguments.rows <= 4)
-      return launch<T, Weights, false, 16>(launcher, arguments);
-  }
-  launch<T, Weights, false, kNormWarps>(launcher, arguments);
 }
 
 }  // namespace
 
 bool few_rows_can_normalize(const Rows& input, const Norm& norm) {
-  if (input.count > tune("FUSE_ROWS", 4) || norm.bias != nullptr) return false;
+  if (input.count > 4 || norm.bias != nullptr) return false;
   return input.width <= kThreads * kHeldQuads * (input.count <= 2 ? 2 : 1);
 }
 

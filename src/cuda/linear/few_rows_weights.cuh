@@ -70,7 +70,7 @@ struct WholeGroupWeights : QuantizedWeights<true> {
   }
 
   static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix&, uint32_t input) {
-    constexpr uint32_t kOnes = kIsHalf<T> ? 0x3c003c00 : 0x3f803f80;
+    const uint32_t ones = kIsHalf<T> ? 0x3c003c00 : 0x3f803f80;
     float raw[2][2][4] = {};
     float input_sums[4] = {};
 #pragma unroll
@@ -88,7 +88,7 @@ struct WholeGroupWeights : QuantizedWeights<true> {
         };
         add(raw[0][upper], words.x, words.y);
         add(raw[1][upper], words.z, words.w);
-        multiply_add<T>(input_sums, {kOnes, kOnes, kOnes, kOnes}, operand.x, operand.y);
+        multiply_add<T>(input_sums, {ones, ones, ones, ones}, operand.x, operand.y);
       }
     }
 

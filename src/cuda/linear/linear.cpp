@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "cuda/linear/tiling.h"
 #include "cuda/rows/rows.h"
-#include "cuda/tune.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -64,7 +63,7 @@ void Linear::run(Rows input, const PackedMatrix& matrix, const Rows& output, con
                                 values_of(options.output_scale),
                                 options.addend,
                                 options.up_addend};
-  if (input.count <= tune("FEW", kFewRows)) {
+  if (input.count <= kFewRows) {
     multiply_few_rows(launcher_, input, norm, matrix, destination);
   } else if (!matrix.quantized()) {
     multiply_dense(input, matrix, matrix.weights, destination);
@@ -80,7 +79,7 @@ void Linear::multiply_tiles(const Rows& input, const PackedMatrix& matrix, const
   const Tiling tiling = choose_tiling(launcher_.limits(), matrix, input.count);
   const Rows sums{scratch_.sums, DType::f32, tiling.splits * input.count, matrix.padded_outputs()};
   const Destination first = tiling.splits == 1 ? destination : Destination{sums};
-  if (launcher_.limits().hopper && tune("WGMMA", 1)) {
+  if (launcher_.limits().hopper) {
     multiply_tiles_sm90(launcher_, describer_, input, matrix, tiling, first);
   } else {
     multiply_tiles_sm80(launcher_, input, matrix, tiling, first);
@@ -94,13 +93,13 @@ void Linear::multiply_dense(const Rows& input, const PackedMatrix& matrix, const
     blas_.multiply(rows, weights, output, accumulate, scratch_.blas, launcher_.stream());
     launcher_.separate();
   };
-  if (destination.takes_bare_sums() && matrix.outputs % 8 == 0 && tune("DENSE", 1) < 2) {
+  if (destination.takes_bare_sums() && matrix.outputs % 8 == 0) {
     multiply(input, destination.rows, destination.accumulate);
     return;
   }
   const CardLimits& limits = launcher_.limits();
   if (limits.hopper && !matrix.quantized() && destination.has_whole_quads() &&
-      dense_fills_card(limits, matrix, input.count) && tune("DENSE", 1)) {
+      dense_fills_card(limits, matrix, input.count)) {
     multiply_dense_sm90(launcher_, describer_, input, matrix, destination);
     return;
   }

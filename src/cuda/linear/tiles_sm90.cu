@@ -7,7 +7,6 @@
 #include "cuda/linear/dequantize.cuh"
 #include "cuda/linear/panel_sums.cuh"
 #include "cuda/linear/tiles.cuh"
-#include "cuda/tune.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -151,9 +150,7 @@ void multiply_tiles_sm90(Launcher& launcher, BoxDescriber& describer, const Rows
   const int sharers = tiling.sharers();
   const int stage_bytes = tiling.stage_bytes(matrix);
   const int stages =
-      std::min((limits.shared_bytes_each(tiling.rows <= 32 ? tune("SHARE", 2) : sharers) - StageRing::kBarrierBytes) /
-                   stage_bytes,
-               StageRing::kMaxStages);
+      std::min((limits.shared_bytes_each(sharers) - StageRing::kBarrierBytes) / stage_bytes, StageRing::kMaxStages);
   const TileList tiles(tiling, matrix, input.count);
   const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors * sharers)),
                           tiling.panels * kWarpLanes + producer_threads(tiling.rows),

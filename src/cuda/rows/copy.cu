@@ -1,4 +1,4 @@
-// The ops that move rows about. A block takes one row of the output.
+// The ops that move rows about. A block takes one row of the output, or part of one.
 #include "cuda/rows/quads.cuh"
 #include "cuda/rows/rows.h"
 
@@ -26,6 +26,7 @@ __device__ void copy_row(const Rows& input, int from, const Rows& output) {
 
 struct EmbedArguments {
   Rows table;
+  int first_token;
   Batch batch;
   Rows residual;
 };
@@ -38,10 +39,14 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const EmbedArguments ar
   const BatchRow row = batch.rows[blockIdx.x];
   const BatchSequence sequence = batch.sequences[row.sequence];
   const int token = row.token >= 0 ? row.token : batch.slot_tokens[-1 - row.token];
-  if (row.embedding_row >= 0) {
+  const int entry = token - arguments.first_token;
+  if (row.embedding_row >= 0 && batch.embeddings.count > 0) {
     copy_row<float, float>(batch.embeddings, row.embedding_row, arguments.residual);
+  } else if (row.embedding_row < 0 && entry >= 0 && entry < arguments.table.count) {
+    copy_row<T, float>(arguments.table, entry, arguments.residual);
   } else {
-    copy_row<T, float>(arguments.table, token, arguments.residual);
+    const RowQuads<float> residual(arguments.residual, blockIdx.x);
+    for (int quad = threadIdx.x; quad < arguments.residual.width / 4; quad += kThreads) residual.store(quad, {});
   }
 
   if (threadIdx.x != 0 || sequence.length == 0) return;
@@ -65,6 +70,20 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const GatherArguments 
                           arguments.output);
 }
 
+struct AddArguments {
+  const float* values;
+  float* sums;
+  int width;
+};
+
+__global__ void __launch_bounds__(kThreads) add_kernel(const AddArguments arguments) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  const int column = blockIdx.y * kThreads + threadIdx.x;
+  const size_t index = static_cast<size_t>(blockIdx.x) * arguments.width + column;
+  if (column < arguments.width) arguments.sums[index] += arguments.values[index];
+}
+
 struct SelectArguments {
   Rows rows;
   const BatchRow* batch_rows;
@@ -85,10 +104,10 @@ __global__ void __launch_bounds__(kThreads) select_kernel(const SelectArguments 
 
 }  // namespace
 
-void embed(Launcher& launcher, const PackedMatrix& table, const Batch& batch, const Rows& residual) {
+void embed(Launcher& launcher, const PackedMatrix& table, int first_token, const Batch& batch, const Rows& residual) {
   const Rows entries{table.weights, table.compute_type, table.outputs, table.inputs};
   with_type(table.compute_type, [&]<typename T>(T) {
-    launcher.launch(embed_kernel<T>, {dim3(batch.row_count), kThreads}, {entries, batch, residual});
+    launcher.launch(embed_kernel<T>, {dim3(batch.row_count), kThreads}, {entries, first_token, batch, residual});
   });
 }
 
@@ -96,6 +115,11 @@ void gather_rows(Launcher& launcher, const Rows& input, const std::int32_t* indi
   with_any_type(output.type, [&]<typename Output>(Output) {
     launcher.launch(gather_kernel<Output>, {dim3(output.count), kThreads}, {input, indices, output});
   });
+}
+
+void add_rows(Launcher& launcher, const Rows& rows, const Rows& sum) {
+  launcher.launch(add_kernel, {dim3(sum.count, ceil_div(sum.width, kThreads)), kThreads},
+                  {static_cast<const float*>(rows.data), static_cast<float*>(sum.data), sum.width});
 }
 
 void fill_rows(Launcher& launcher, const Vector& vector, const Rows& rows) {

@@ -1,7 +1,6 @@
 #include "cuda/weights/loader.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "cuda/runtime.h"
@@ -11,41 +10,53 @@
 namespace tailrace::cuda {
 namespace {
 
-/// Cuts a tensor of `rows` rows into transfers of a multiple of `row_multiple` rows.
-void add_transfers(const StoredTensor& tensor, int rows, int row_multiple,
-                   const std::function<void(const StagedRows&, cudaStream_t)>& consume,
-                   std::vector<Transfer>& transfers) {
-  const std::size_t row_bytes = tensor.bytes() / rows;
-  const auto width = static_cast<int>(tensor.elements() / rows);
-  const int rows_each = std::max(1, static_cast<int>(kTransferBytes / row_bytes) / row_multiple) * row_multiple;
-  for (int first = 0; first < rows; first += rows_each) {
-    const StagedRows part{nullptr, tensor.type, first, std::min(rows_each, rows - first), width};
-    transfers.push_back({tensor.source.get(), tensor.offset + first * row_bytes, part.count * row_bytes,
-                         [part, consume](const std::byte* staged, cudaStream_t stream) {
-                           StagedRows arrived = part;
-                           arrived.data = staged;
-                           consume(arrived, stream);
-                         }});
-  }
-}
+using Consume = std::function<void(const StagedRows&, cudaStream_t)>;
 
-void add_transfers(const StoredMatrix& stored, const std::vector<Placement>& placements,
-                   std::vector<Transfer>& transfers) {
-  const auto add = [&](const StoredTensor& tensor, int rows, int row_multiple, Repack repack) {
-    const auto consume = [&placements, repack](const StagedRows& staged, cudaStream_t stream) {
-      for (const Placement& placement : placements) repack(staged, placement, stream);
-    };
-    add_transfers(tensor, rows, row_multiple, consume, transfers);
-  };
-  if (stored.format == WeightFormat::awq) {
-    add(stored.weight, stored.inputs, kStepInputs, repack_awq_weights);
-    add(stored.zeros, stored.inputs / stored.group_size, 1, repack_awq_zeros);
-    add(stored.scales, stored.inputs / stored.group_size, 1, repack_awq_scales);
-  } else {
-    add(stored.weight, stored.outputs, 1, repack_dense);
+/// Rows `first` to `end` of a tensor.
+struct RowRange {
+  int first = 0;
+  int end = 0;
+};
+
+/// Lists one card's transfers.
+struct TransferList {
+  int card;
+  std::vector<Transfer>& transfers;
+
+  /// A tensor is always cut at the same multiples of `row_multiple` rows, so that ranks which share rows share reads.
+  void add(const StoredTensor& tensor, int rows, int row_multiple, const RowRange& wanted,
+           const Consume& consume) const {
+    const std::size_t row_bytes = tensor.bytes() / rows;
+    const auto width = static_cast<int>(tensor.elements() / rows);
+    const int rows_each = std::max(1, static_cast<int>(kTransferBytes / row_bytes) / row_multiple) * row_multiple;
+    for (int first = wanted.first / rows_each * rows_each; first < wanted.end; first += rows_each) {
+      const StagedRows part{nullptr, tensor.type, first, std::min(rows_each, rows - first), width};
+      transfers.push_back({tensor.source.get(), tensor.offset + first * row_bytes, part.count * row_bytes, card,
+                           [part, consume](const std::byte* staged, cudaStream_t stream) {
+                             StagedRows arrived = part;
+                             arrived.data = staged;
+                             consume(arrived, stream);
+                           }});
+    }
   }
-  if (stored.bias) add(*stored.bias, stored.outputs, 1, repack_bias);
-}
+
+  void add(const StoredMatrix& stored, const Placement& placement) const {
+    const auto by = [&](Repack repack) {
+      return [placement, repack](const StagedRows& staged, cudaStream_t stream) { repack(staged, placement, stream); };
+    };
+    const RowRange outputs{placement.first_stored, placement.first_stored + placement.count};
+    if (stored.format == WeightFormat::awq) {
+      const RowRange inputs{placement.first_input, placement.first_input + placement.inputs};
+      const RowRange groups{inputs.first / stored.group_size, ceil_div(inputs.end, stored.group_size)};
+      add(stored.weight, stored.inputs, kStepInputs, inputs, by(repack_awq_weights));
+      add(stored.zeros, stored.inputs / stored.group_size, 1, groups, by(repack_awq_zeros));
+      add(stored.scales, stored.inputs / stored.group_size, 1, groups, by(repack_awq_scales));
+    } else {
+      add(stored.weight, stored.outputs, 1, outputs, by(repack_dense));
+    }
+    if (stored.bias && placement.matrix.bias != nullptr) add(*stored.bias, stored.outputs, 1, outputs, by(repack_bias));
+  }
+};
 
 class CardLoader final : public WeightLoader {
  public:
@@ -57,8 +68,8 @@ class CardLoader final : public WeightLoader {
     matrix->packed = {.compute_type = compute_type,
                       .gated = source.gated,
                       .outputs = source.stacked_outputs(),
-                      .inputs = round_up(first.inputs, 8),
-                      .group_size = first.format == WeightFormat::dense ? 0 : first.group_size};
+                      .inputs = round_up(source.inputs(), 8),
+                      .group_size = first.format == WeightFormat::dense ? 0 : source.group_size()};
     matrices_.emplace_back(matrix, source);
     return matrix;
   }
@@ -69,7 +80,16 @@ class CardLoader final : public WeightLoader {
 
   std::size_t device_bytes() const override { return lay_out(nullptr); }
 
-  void load(const LoadProgress& progress) override {
+  void load_with(std::span<WeightLoader* const> peers, const LoadProgress& progress) override {
+    std::vector<Transfer> transfers;
+    prepare(transfers);
+    for (WeightLoader* peer : peers) static_cast<CardLoader*>(peer)->prepare(transfers);
+    run_transfers(std::move(transfers), progress);
+  }
+
+ private:
+  /// Allocates the weights, and lists what will fill them.
+  void prepare(std::vector<Transfer>& transfers) const {
     check(cudaSetDevice(card_), "selecting the card");
     const std::size_t bytes = device_bytes();
     const Buffer memory = allocate_on_card(bytes);
@@ -78,35 +98,31 @@ class CardLoader final : public WeightLoader {
     check(cudaMemsetAsync(memory.get(), 0, bytes, stream.get()), "clearing the weights' padding");
     check(cudaStreamSynchronize(stream.get()), "clearing the weights' padding");
 
-    std::map<const StoredMatrix*, std::vector<Placement>> placements;
+    const TransferList list{card_, transfers};
     for (const auto& [matrix, source] : matrices_) {
       int stacked = 0;
       for (const MatrixSlice& slice : source.slices) {
-        placements[slice.stored.get()].push_back({matrix->packed, slice.first_output, stacked, slice.outputs});
+        list.add(*slice.stored, {matrix->packed, slice.first_output, stacked, slice.outputs, source.first_input,
+                                 source.inputs(), slice.stored->group_size});
         stacked += slice.outputs;
       }
     }
-    std::vector<Transfer> transfers;
-    for (const auto& [stored, uses] : placements) add_transfers(*stored, uses, transfers);
     for (const auto& [vector, tensor] : vectors_) {
-      const auto consume = [values = vector->values](const StagedRows& staged, cudaStream_t on) {
+      const auto size = static_cast<int>(tensor.elements());
+      list.add(tensor, size, 1, {0, size}, [values = vector->values](const StagedRows& staged, cudaStream_t on) {
         widen_vector(staged, values, on);
-      };
-      add_transfers(tensor, static_cast<int>(tensor.elements()), 1, consume, transfers);
+      });
     }
-    run_transfers(card_, std::move(transfers), progress);
-    matrices_.clear();
-    vectors_.clear();
   }
 
- private:
   /// Points every handle into `memory`, which may be null, and returns the bytes that they take.
   std::size_t lay_out(const Buffer& memory) const {
     Carver carver(memory.get());
     for (const auto& [matrix, source] : matrices_) {
       PackedMatrix& packed = matrix->packed;
       packed.weights = carver.take<std::byte>(packed.weight_bytes());
-      if (std::ranges::any_of(source.slices, [](const MatrixSlice& slice) { return slice.stored->bias.has_value(); })) {
+      if (source.biased &&
+          std::ranges::any_of(source.slices, [](const MatrixSlice& slice) { return slice.stored->bias.has_value(); })) {
         packed.bias = carver.take<float>(packed.padded_outputs());
       }
       matrix->memory = memory;

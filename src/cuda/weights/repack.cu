@@ -43,23 +43,44 @@ void for_each_cell(int rows, int columns, cudaStream_t stream, Visit visit) {
   check(cudaGetLastError(), "repacking weights");
 }
 
+/// Sets half number `field` of each group's entries to `value_of(staged row, stored output)`.
+template <typename ValueOf>
+void repack_groups(const StagedRows& staged, const Placement& placement, int field, cudaStream_t stream,
+                   ValueOf value_of) {
+  const int groups = placement.inputs / placement.matrix.group_size;
+  for_each_cell(
+      groups, placement.count, stream, [staged, placement, field, value_of] __device__(int group, int output) {
+        const int row =
+            (placement.first_input + group * placement.matrix.group_size) / placement.stored_group_size - staged.first;
+        if (row < 0 || row >= staged.count) return;
+        const int place = placement.matrix.place_of(placement.first_stacked + output);
+        group_entry(placement.matrix, group, place)[field] =
+            __float2half_rn(value_of(row, placement.first_stored + output));
+      });
+}
+
 /// The part of a placement that lies in staged rows, where a row is an output.
 Placement overlap(const StagedRows& staged, const Placement& placement) {
   const int first = std::max(staged.first, placement.first_stored);
   const int end = std::min(staged.first + staged.count, placement.first_stored + placement.count);
-  return {placement.matrix, first, placement.first_stacked + first - placement.first_stored, end - first};
+  Placement part = placement;
+  part.first_stored = first;
+  part.first_stacked += first - placement.first_stored;
+  part.count = end - first;
+  return part;
 }
 
 }  // namespace
 
 void repack_dense(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
   const Placement part = overlap(staged, placement);
-  for_each_cell(part.count, ceil_div(staged.width, 2), stream, [staged, part] __device__(int output, int pair) {
-    const size_t from = static_cast<size_t>(part.first_stored - staged.first + output) * staged.width + 2 * pair;
+  for_each_cell(part.count, ceil_div(part.inputs, 2), stream, [staged, part] __device__(int output, int pair) {
+    const size_t from =
+        static_cast<size_t>(part.first_stored - staged.first + output) * staged.width + part.first_input + 2 * pair;
     const size_t to =
         static_cast<size_t>(part.matrix.place_of(part.first_stacked + output)) * (part.matrix.inputs / 2) + pair;
     const float low = staged_value(staged, from);
-    const float high = 2 * pair + 1 < staged.width ? staged_value(staged, from + 1) : 0;
+    const float high = 2 * pair + 1 < part.inputs ? staged_value(staged, from + 1) : 0;
     reinterpret_cast<uint32_t*>(part.matrix.weights)[to] =
         part.matrix.compute_type == DType::f16 ? pack_pair<half>(low, high) : pack_pair<bfloat16>(low, high);
   });
@@ -77,6 +98,8 @@ void repack_awq_weights(const StagedRows& staged, const Placement& placement, cu
   // A cell is one stored column of words and one lane of a quad: 8 outputs by the 8 inputs that this lane holds.
   const int columns = placement.count / kWordOutputs * 4;
   for_each_cell(staged.count / kStepInputs, columns, stream, [staged, placement] __device__(int staged_step, int cell) {
+    const int step = (staged.first - placement.first_input) / kStepInputs + staged_step;
+    if (step < 0 || step >= placement.inputs / kStepInputs) return;
     const int column = cell / 4;
     const int quad_lane = cell % 4;
     uint32_t stored[8];
@@ -84,7 +107,7 @@ void repack_awq_weights(const StagedRows& staged, const Placement& placement, cu
       const int input = staged_step * kStepInputs + nibble % 4 * 8 + 2 * quad_lane + nibble / 4;
       stored[nibble] = staged_word(staged, input, placement.first_stored / kWordOutputs + column);
     }
-    const int step = staged.first / kStepInputs + staged_step;
+
     for (int output = 0; output < kWordOutputs; ++output) {
       uint32_t word = 0;
       for (int nibble = 0; nibble < 8; ++nibble) word |= awq_nibble(stored[nibble], output) << (4 * nibble);
@@ -97,20 +120,14 @@ void repack_awq_weights(const StagedRows& staged, const Placement& placement, cu
 }
 
 void repack_awq_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
-  for_each_cell(staged.count, placement.count, stream, [staged, placement] __device__(int group, int output) {
-    const int stored = placement.first_stored + output;
-    const uint32_t zero = awq_nibble(staged_word(staged, group, stored / kWordOutputs), stored % kWordOutputs);
-    const int place = placement.matrix.place_of(placement.first_stacked + output);
-    group_entry(placement.matrix, staged.first + group, place)[1] = __uint2half_rn(1024 + zero);
+  repack_groups(staged, placement, 1, stream, [staged] __device__(int row, int output) {
+    return 1024.0F + awq_nibble(staged_word(staged, row, output / kWordOutputs), output % kWordOutputs);
   });
 }
 
 void repack_awq_scales(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
-  for_each_cell(staged.count, placement.count, stream, [staged, placement] __device__(int group, int output) {
-    const float scale =
-        staged_value(staged, static_cast<size_t>(group) * staged.width + placement.first_stored + output);
-    const int place = placement.matrix.place_of(placement.first_stacked + output);
-    group_entry(placement.matrix, staged.first + group, place)[0] = __float2half_rn(scale);
+  repack_groups(staged, placement, 0, stream, [staged] __device__(int row, int output) {
+    return staged_value(staged, static_cast<size_t>(row) * staged.width + output);
   });
 }
 

@@ -22,6 +22,11 @@ struct Placement {
   int first_stored = 0;
   int first_stacked = 0;
   int count = 0;
+  /// The stored inputs that `matrix` takes.
+  int first_input = 0;
+  int inputs = 0;
+  /// A multiple of the matrix's own.
+  int stored_group_size = 0;
 };
 
 /// Moves what `staged` holds of `placement` into the packed layout.

@@ -5,8 +5,10 @@
 #include <atomic>
 #include <chrono>
 #include <future>
-#include <thread>
+#include <map>
+#include <span>
 #include <tuple>
+#include <utility>
 
 #include "cuda/runtime.h"
 
@@ -18,56 +20,85 @@ constexpr std::size_t kMaxReaders = 8;
 constexpr std::size_t kSlotsEach = 2;
 
 struct Queue {
-  std::vector<Transfer> transfers;
+  /// Each is the transfers of one range, in order of their cards.
+  std::vector<std::span<const Transfer>> reads;
+  std::size_t slot_bytes = 0;
   std::atomic<std::size_t> next = 0;
   std::atomic<std::uint64_t> bytes_read = 0;
 
-  void abandon() { next = transfers.size(); }
+  void abandon() { next = reads.size(); }
 };
 
-/// Reads into one pinned slot while the other is being copied. One staging slot suffices, as a stream keeps order.
-void read_until_empty(int card, Queue& queue, std::byte* pinned, std::byte* staging, std::size_t slot_bytes) {
-  check(cudaSetDevice(card), "selecting the card");
-  const OwnedStream stream = create_stream();
-  const std::array<OwnedEvent, kSlotsEach> copied{create_event(), create_event()};
-  for (std::size_t turn = 0;; ++turn) {
-    const std::size_t index = queue.next++;
-    if (index >= queue.transfers.size()) break;
-    const Transfer& transfer = queue.transfers[index];
-    std::byte* slot = pinned + turn % kSlotsEach * slot_bytes;
-    cudaEvent_t slot_free = copied[turn % kSlotsEach].get();
-    check(cudaEventSynchronize(slot_free), "copying weights");
-    transfer.source->read(transfer.offset, {slot, transfer.bytes});
-    check(cudaMemcpyAsync(staging, slot, transfer.bytes, cudaMemcpyHostToDevice, stream.get()), "copying weights");
-    check(cudaEventRecord(slot_free, stream.get()), "copying weights");
-    transfer.consume(staging, stream.get());
-    queue.bytes_read += transfer.bytes;
+/// A reader's way onto one card. One staging slot suffices, as a stream keeps order.
+struct Lane {
+  std::byte* staging = nullptr;
+  OwnedStream stream = create_stream();
+  std::array<OwnedEvent, kSlotsEach> copied{create_event(), create_event()};
+};
+
+void select_card(int card) { check(cudaSetDevice(card), "selecting the card"); }
+
+/// Reads into one pinned slot while the other is being copied. `staging` has a slot a reader on each card.
+void read_until_empty(Queue& queue, std::size_t reader, std::byte* pinned, const std::map<int, Buffer>& staging) {
+  std::map<int, Lane> lanes;
+  for (const auto& [card, memory] : staging) {
+    select_card(card);
+    lanes[card].staging = memory.get() + reader * queue.slot_bytes;
   }
-  check(cudaStreamSynchronize(stream.get()), "repacking weights");
+  for (std::size_t turn = 0;; turn = (turn + 1) % kSlotsEach) {
+    const std::size_t index = queue.next++;
+    if (index >= queue.reads.size()) break;
+    const Transfer& range = queue.reads[index].front();
+    std::byte* slot = pinned + (reader * kSlotsEach + turn) * queue.slot_bytes;
+    for (const auto& [card, lane] : lanes) check(cudaEventSynchronize(lane.copied[turn].get()), "copying weights");
+    range.source->read(range.offset, {slot, range.bytes});
+    int staged_on = -1;
+    for (const Transfer& transfer : queue.reads[index]) {
+      const Lane& lane = lanes.at(transfer.card);
+      if (std::exchange(staged_on, transfer.card) != transfer.card) {
+        select_card(transfer.card);
+        check(cudaMemcpyAsync(lane.staging, slot, range.bytes, cudaMemcpyHostToDevice, lane.stream.get()),
+              "copying weights");
+        check(cudaEventRecord(lane.copied[turn].get(), lane.stream.get()), "copying weights");
+      }
+      transfer.consume(lane.staging, lane.stream.get());
+    }
+    queue.bytes_read += range.bytes;
+  }
+  for (const auto& [card, lane] : lanes) check(cudaStreamSynchronize(lane.stream.get()), "repacking weights");
 }
 
 }  // namespace
 
-void run_transfers(int card, std::vector<Transfer> transfers, const LoadProgress& progress) {
-  std::ranges::sort(transfers, {}, [](const Transfer& each) { return std::tie(each.source->name(), each.offset); });
+void run_transfers(std::vector<Transfer> transfers, const LoadProgress& progress) {
+  const auto range_of = [](const Transfer& each) {
+    return std::tie(each.source->name(), each.source, each.offset, each.bytes);
+  };
+  std::ranges::sort(transfers, {}, [&](const Transfer& each) { return std::pair(range_of(each), each.card); });
+  Queue queue;
+  std::map<int, Buffer> staging;
   std::uint64_t total_bytes = 0;
-  std::size_t slot_bytes = 0;
-  for (const Transfer& transfer : transfers) {
-    total_bytes += transfer.bytes;
-    slot_bytes = std::max(slot_bytes, round_up(transfer.bytes, 4096));
+  for (auto first = transfers.begin(); first != transfers.end();) {
+    const auto end =
+        std::find_if(first, transfers.end(), [&](const Transfer& each) { return range_of(each) != range_of(*first); });
+    queue.reads.emplace_back(first, end);
+    queue.slot_bytes = std::max(queue.slot_bytes, round_up(first->bytes, 4096));
+    total_bytes += first->bytes;
+    for (; first != end; ++first) staging.try_emplace(first->card);
   }
   const std::size_t reader_count = std::min<std::size_t>(kMaxReaders, 1 + total_bytes / (4 * kTransferBytes));
-  const Buffer staging = allocate_on_card(reader_count * slot_bytes);
-  const Buffer pinned = allocate_pinned(reader_count * kSlotsEach * slot_bytes);
+  for (auto& [card, memory] : staging) {
+    select_card(card);
+    memory = allocate_on_card(reader_count * queue.slot_bytes);
+  }
+  const Buffer pinned = allocate_pinned(reader_count * kSlotsEach * queue.slot_bytes);
 
-  Queue queue{std::move(transfers)};
   std::vector<std::future<void>> readers;
   try {
     for (std::size_t reader = 0; reader < reader_count; ++reader) {
       readers.push_back(std::async(std::launch::async, [&, reader] {
         try {
-          read_until_empty(card, queue, pinned.get() + reader * kSlotsEach * slot_bytes,
-                           staging.get() + reader * slot_bytes, slot_bytes);
+          read_until_empty(queue, reader, pinned.get(), staging);
         } catch (...) {
           queue.abandon();
           throw;
@@ -83,7 +114,10 @@ void run_transfers(int card, std::vector<Transfer> transfers, const LoadProgress
   } catch (...) {
     queue.abandon();
     readers.clear();
-    cudaDeviceSynchronize();  // Copies in flight still use the buffers. The first error is the one to report.
+    // Copies in flight still use the buffers. The first error is the one to report.
+    for (const auto& [card, memory] : staging) {
+      if (cudaSetDevice(card) == cudaSuccess) cudaDeviceSynchronize();
+    }
     throw;
   }
   if (progress) progress(total_bytes, total_bytes);

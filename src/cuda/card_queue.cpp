@@ -1,0 +1,97 @@
+#include "cuda/card_queue.h"
+
+#include <exception>
+
+#include "base/error.h"
+
+namespace tailrace::cuda {
+namespace {
+
+class QueueFence final : public Fence {
+ public:
+  explicit QueueFence(CardQueue& queue) : queue_(queue) {}
+
+  void record() override {
+    queue_.select();
+    check(cudaEventRecord(event_.get(), queue_.stream()), "marking a step's end");
+  }
+
+  void wait() override {
+    const cudaError_t status = cudaEventSynchronize(event_.get());
+    queue_.throw_if_failed();
+    check(status, "running a step");
+  }
+
+ private:
+  CardQueue& queue_;
+  OwnedEvent event_ = create_event();
+};
+
+}  // namespace
+
+void CardQueue::copy(void* to, const void* from, std::size_t bytes) {
+  select();
+  if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copying to or from the card");
+  launcher_.separate();
+}
+
+void CardQueue::copy_columns(const Rows& part, int first_column, const Rows& whole) {
+  select();
+  check(cudaMemcpy2DAsync(static_cast<float*>(whole.data) + first_column, whole.row_bytes(), part.data,
+                          part.row_bytes(), part.row_bytes(), part.count, cudaMemcpyDefault, stream()),
+        "joining the ranks' columns");
+  launcher_.separate();
+}
+
+std::unique_ptr<Fence> CardQueue::create_fence() {
+  select();
+  return std::make_unique<QueueFence>(*this);
+}
+
+void CardQueue::replay(std::uint64_t key, const std::function<void()>& enqueue) {
+  record_once(key, enqueue);
+  throw_if_failed();
+  check(cudaGraphLaunch(graphs_.at(key).get(), stream()), "replaying a step");
+  launcher_.separate();
+}
+
+void CardQueue::record_once(std::uint64_t key, const std::function<void()>& enqueue) {
+  select();
+  if (graphs_.contains(key)) return;
+  // Relaxed, since libraries may allocate on first use, and other threads may have engines of their own.
+  check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "recording a step");
+  launcher_.separate();
+  std::exception_ptr failure;
+  try {
+    enqueue();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  cudaGraph_t graph = nullptr;
+  const cudaError_t status = cudaStreamEndCapture(stream(), &graph);
+  const std::unique_ptr<CUgraph_st, cudaError_t (*)(cudaGraph_t)> recorded(graph, cudaGraphDestroy);
+  if (failure) std::rethrow_exception(failure);
+  check(status, "recording a step");
+  cudaGraphExec_t runnable = nullptr;
+  check(cudaGraphInstantiate(&runnable, graph, 0), "preparing a recorded step");
+  graphs_.emplace(key, OwnedGraph(runnable, cudaGraphExecDestroy));
+}
+
+void CardQueue::drain() {
+  // A failure has already been reported to whoever waited.
+  cudaSetDevice(card_);
+  cudaStreamSynchronize(stream());
+  graphs_.clear();
+}
+
+void CardQueue::fail(const std::string& reason) {
+  const std::lock_guard lock(failure_mutex_);
+  if (!failure_) failure_ = reason;
+}
+
+void CardQueue::throw_if_failed() const {
+  const std::lock_guard lock(failure_mutex_);
+  if (failure_) throw DeviceError(*failure_);
+}
+
+}  // namespace tailrace::cuda

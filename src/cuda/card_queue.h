@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "cuda/runtime.h"
+
+namespace tailrace::cuda {
+
+/// One device's stream of work, which its ops and its communicator share.
+class CardQueue {
+ public:
+  /// The card must be current.
+  CardQueue(int card, const CardLimits& limits) : card_(card), launcher_(stream_.get(), limits) {}
+  CardQueue(const CardQueue&) = delete;
+  CardQueue& operator=(const CardQueue&) = delete;
+  ~CardQueue() { drain(); }
+
+  int card() const { return card_; }
+  cudaStream_t stream() const { return stream_.get(); }
+  Launcher& launcher() { return launcher_; }
+  const CardLimits& limits() const { return launcher_.limits(); }
+
+  /// The current card belongs to a thread, and any thread may use the queue.
+  void select() const { check(cudaSetDevice(card_), "selecting the card"); }
+
+  /// Between any two of the host and the cards.
+  void copy(void* to, const void* from, std::size_t bytes);
+  /// Copies f32 `part` to the columns of `whole` from `first_column` on.
+  void copy_columns(const Rows& part, int first_column, const Rows& whole);
+
+  std::unique_ptr<Fence> create_fence();
+
+  /// Records what `enqueue` launches without running it, unless the key already has a recording.
+  void record_once(std::uint64_t key, const std::function<void()>& enqueue);
+  /// As Device::replay.
+  void replay(std::uint64_t key, const std::function<void()>& enqueue);
+  /// Waits for all work, whatever becomes of it, and forgets the recorded steps.
+  void drain();
+
+  /// From now on, fences and replays throw DeviceError with the first reason given. Any thread may call it.
+  void fail(const std::string& reason);
+  void throw_if_failed() const;
+
+ private:
+  using OwnedGraph = std::unique_ptr<CUgraphExec_st, cudaError_t (*)(cudaGraphExec_t)>;
+
+  int card_;
+  OwnedStream stream_ = create_stream();
+  Launcher launcher_;
+  std::unordered_map<std::uint64_t, OwnedGraph> graphs_;
+  mutable std::mutex failure_mutex_;
+  std::optional<std::string> failure_;
+};
+
+/// `device` comes from create_device.
+CardQueue& queue_of(Device& device);
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "cuda/card_queue.h"
+#include "device/communicator.h"
+
+namespace tailrace::cuda {
+
+/// Joins the ranks of one process by events and copies. It serves any cards, shared or not, but cannot be replayed.
+Communicators join_by_copies(std::span<CardQueue* const> queues);
+
+/// Joins ranks through NCCL, and proves the links before it returns. Throws DeviceError with the cause and the fix.
+Communicators join_by_nccl(std::span<CardQueue* const> queues, const World& world,
+                           const std::vector<std::string>& library_folders);
+
+}  // namespace tailrace::cuda

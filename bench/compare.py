@@ -26,6 +26,7 @@ def time_engine(engine: str, model: Path, only: list[str], environment: dict[str
         # LMDeploy sometimes aborts at exit, so the printed figures count and the status does not.
         for line in reversed(result.stdout.splitlines()):
             if line.startswith("{"):
+                print(engine, line, file=sys.stderr, flush=True)
                 return dict(json.loads(line))
         sys.exit(f"{engine} gave no figures:\n{result.stdout[-2000:]}{result.stderr[-2000:]}")
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from support.checkpoints import Recipe, write_checkpoint
 from support.matching import generate, open_engine
-from tailrace import _core
+from tailrace import GenerationConfig, TurbomindEngineConfig, _core, pipeline
 
 SMALL = {"width": 128, "mlp_width": 256, "heads": 2, "kv_heads": 1}
 RECIPES = {
@@ -73,6 +73,11 @@ def awq(**fields):
         ("llama", {"model_type": None, "architectures": ["Bert"]}, ['`architectures` is ["Bert"]', "LlamaForCausalLM"]),
         ("llama", {"hidden_size": None}, ["config.json", "`hidden_size` is null", "whole number"]),
         ("llama", {"num_attention_heads": 0}, ["`num_attention_heads` is 0", "from 1 to"]),
+        ("llama", {"num_key_value_heads": 0}, ["config.json", "`num_key_value_heads` is 0", "from 1 to"]),
+        ("glm4", {"multi_query_group_num": 0}, ["config.json", "`multi_query_group_num` is 0", "from 1 to"]),
+        ("llama", {"hidden_size": math.inf}, ["config.json", "`hidden_size`", "Infinity", "whole number"]),
+        ("llama", {"rope_theta": math.inf}, ["config.json", "`rope_theta`", "Infinity"]),
+        ("llama", {"hidden_size": 256}, ["model.safetensors", "[515, 128]", "hidden_size] = [515, 256]", "same model"]),
         ("llama", {"num_attention_heads": 3}, ["`num_attention_heads` is 3", "divide `hidden_size`, which is 128"]),
         ("llama", {"num_key_value_heads": 3}, ["`num_key_value_heads` is 3", "`num_attention_heads`, which is 2"]),
         ("llama", {"num_key_value_heads": 2}, ["k_proj.weight", "[64, 128]", "num_key_value_heads", "[128, 128]"]),
@@ -190,6 +195,8 @@ def break_a_link(folder):
         (rewrite(INDEX, lambda text: text.replace(SHARD.encode(), b"../other.safetensors")), ["same folder"]),
         (rewrite(SHARD, lambda data: data[:-1000]), [SHARD, "cut off"]),
         (rewrite(SHARD, lambda _: b"version https://git-lfs.github.com/spec/v1\n"), [SHARD, "git lfs pull"]),
+        (rewrite(SHARD, lambda _: b""), [SHARD, "Download it again"]),
+        (rewrite("config.json", lambda _: b"version https://git-lfs.github.com/spec/v1\n"), ["config.json", "git lfs"]),
         (break_a_link, [SHARD, "blobs/4f2a", "does not exist"]),
         (leave_only_gguf, ["model-q4.gguf", "GGUF", "safetensors"]),
     ],
@@ -236,6 +243,7 @@ def misalign_the_tensors(data):
         remove(INDEX),
         rewrite(INDEX, lambda text: text.replace(b"of-00003", b"of-00008")),
         rewrite(INDEX, lambda text: text.replace(b"00001-of", b"00002-of", 1)),
+        rewrite(INDEX, lambda text: b"\xef\xbb\xbf" + text),
         rewrite(SHARD, misalign_the_tensors),
         rewrite("config.json", lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n")),
         lambda folder: edit_json(folder / "config.json", {"hidden_size": 128.0, "head_dim": None, "cap": math.inf}),
@@ -247,6 +255,21 @@ def test_an_untidy_folder_gives_the_same_logits(untidy, copy_of, original):
     folder = copy_of("sharded")
     untidy(folder)
     np.testing.assert_array_equal(logits_of(folder), logits_of(original("llama")))
+
+
+@pytest.mark.parametrize(
+    "name", ["two words", "模型 é", "a[1]*?{0}%s", "quote'\"\\", "line\nbreak", "byte\udcff", "-x"]
+)
+def test_odd_characters_in_the_path_change_nothing(name, original, tmp_path):
+    def answer(folder):
+        with pipeline(folder, TurbomindEngineConfig(device="cpu", session_len=64)) as pipe:
+            return pipe("Hello", GenerationConfig(max_new_tokens=3, ignore_eos=True)).token_ids
+
+    folder = shutil.copytree(original("sharded"), tmp_path / name)
+    assert answer(folder) == answer(original("sharded")) != []
+    (folder / SHARD).unlink()
+    with pytest.raises(_core.CheckpointError, match=SHARD):
+        answer(folder)
 
 
 def test_tied_embeddings_may_be_stored_as_the_head(copy_of, original):

@@ -2,7 +2,7 @@ import logging
 import sys
 import types
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 
@@ -64,10 +64,12 @@ def test_a_file_in_place_of_the_folder():
         model_folder(__file__, weights=True)
 
 
-@pytest.mark.parametrize(("terminal", "shown"), [(True, "Loading weights: 100%"), (False, "1.00 of 4.00 GB")])
+@pytest.mark.parametrize(
+    ("terminal", "shown"), [(True, "Loading weights: 100%"), (False, "1.00 of 4.00 GB, 17 MB/s, 3 min left")]
+)
 def test_only_a_slow_load_shows_progress(monkeypatch, capsys, caplog, terminal, shown):
     caplog.set_level(logging.WARNING, "tailrace")
-    clock = types.SimpleNamespace(monotonic=lambda: 0)
+    clock = types.SimpleNamespace(monotonic=lambda: 0, process_time=lambda: 0)
     monkeypatch.setattr(_progress, "time", clock)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     progress = _progress.LoadProgress()
@@ -78,3 +80,16 @@ def test_only_a_slow_load_shows_progress(monkeypatch, capsys, caplog, terminal, 
     progress.update(4 * 10**9, 4 * 10**9)
     progress.close()
     assert shown in capsys.readouterr().err + caplog.text
+
+
+@pytest.mark.parametrize(("rate", "busy_share", "blamed"), [(21e6, 0.02, 1), (21e6, 1.0, 0), (1e9, 0.02, 0)])
+def test_the_storage_is_blamed_once_when_a_slow_load_waits(monkeypatch, capsys, caplog, rate, busy_share, blamed):
+    caplog.set_level(logging.WARNING, "tailrace")
+    clock = types.SimpleNamespace()
+    monkeypatch.setattr(_progress, "time", clock)
+    monkeypatch.setattr(_progress, "_busy_seconds", lambda: busy_share * clock.monotonic())
+    progress = _progress.LoadProgress()
+    for second in range(20):
+        clock.monotonic = lambda second=second: second
+        progress.update(int(second * rate), 51 * 10**9)
+    assert (capsys.readouterr().err + caplog.text).count("the storage is what is slow: it gives 21 MB/s") == blamed

@@ -39,6 +39,9 @@ class EngineOptions:
     device: Literal["auto", "cuda", "cpu"]  # `auto` obeys TAILRACE_DEVICE.
     tp: int
     devices: list[int]
+    nnodes: int
+    node_rank: int
+    dist_init_addr: str
     num_threads: int  # 0: the physical cores allowed.
     dtype: Literal["auto", "float16", "bfloat16"]
     model_format: str  # Empty, or a claim to check against the tensors.
@@ -178,3 +181,37 @@ class Engine:
 
     def close(self) -> None:
         """Aborts what is running, whose last updates can still be polled, and frees all memory."""
+
+def follow(
+    folder: str,
+    options: EngineOptions,
+    progress: Callable[[int, int], None],
+    announce: Callable[[list[str], list[str]], None],
+) -> None:
+    """A node above 0: loads, announces its notices and warnings, and runs node 0's steps until that closes."""
+
+class RankMemory:
+    device: str
+    free_bytes: int
+    weight_bytes: int
+    step_bytes: int
+    cache_bytes: int
+
+class Inspection:
+    """A field is empty or 0 if a problem kept it from being found."""
+
+    family: str
+    variant: str
+    model_format: str
+    dtype: str
+    context_limit: int
+    ranks: list[RankMemory]
+    cache_tokens: int
+    session_len: int
+    max_batch_size: int
+    notes: list[str]
+    misfit: str
+    problems: list[str]
+
+def inspect(folder: str, options: EngineOptions, card_bytes: int) -> Inspection:
+    """For this machine, or for cards of `card_bytes` each if that is not 0."""

@@ -89,10 +89,11 @@ class EngineConfig(Options):
 class TurbomindEngineConfig(EngineConfig):
     """The device, memory and limits of a pipeline. docs/python.md describes each field."""
 
+    nnodes: int = option(1, integer(1))
+    node_rank: int = option(0, integer(0))
+    dist_init_addr: str | None = option(None, TEXT)
+
     cp: int = unsupported(1, _RANKS)
-    nnodes: int = unsupported(1, _RANKS)
-    node_rank: int = unsupported(0, _RANKS)
-    dist_init_addr: str | None = unsupported(None, _RANKS)
     device_num: int | None = unsupported(None, _RANKS, 1)
     attn_cp_size: int | None = unsupported(None, _RANKS, 1)
     attn_dp_size: int | None = unsupported(None, _RANKS, 1)
@@ -148,6 +149,11 @@ class PytorchEngineConfig(EngineConfig):
     enable_microbatch: bool = insides(False)
     enable_eplb: bool = insides(False)
     enable_transfer_obj_ref: bool = insides(False)
+
+
+def is_follower(config: EngineConfig | None) -> bool:
+    """Whether this process only runs ranks for node 0."""
+    return isinstance(config, TurbomindEngineConfig) and config.node_rank > 0
 
 
 @dataclasses.dataclass

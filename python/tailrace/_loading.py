@@ -4,9 +4,10 @@ import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NoReturn
 
 from tailrace import _core
-from tailrace._engine_config import EngineConfig, PytorchEngineConfig
+from tailrace._engine_config import EngineConfig, PytorchEngineConfig, TurbomindEngineConfig
 from tailrace._libraries import library_folders
 from tailrace._log import logger, notice
 from tailrace._options import insides_changed
@@ -15,10 +16,12 @@ from tailrace.text.vocabulary import Vocabulary, load_vocabulary
 
 
 def load(folder: Path, config: EngineConfig) -> tuple[_core.Engine, Vocabulary]:
-    options = _engine_options(config)
+    options = engine_options(config)
     if changed := insides_changed(config):
         notice(f"these options tune LMDeploy's insides and have no effect here: {', '.join(changed)}")
-    with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool, contextlib.closing(LoadProgress()) as progress:
+    if options.node_rank > 0:
+        _follow(folder, options)
+    with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool, _progress(options) as progress:
         vocabulary = pool.submit(load_vocabulary, folder)
 
         def report(done: int, total: int) -> None:
@@ -30,15 +33,35 @@ def load(folder: Path, config: EngineConfig) -> tuple[_core.Engine, Vocabulary]:
     if error := vocabulary.exception():
         engine.close()
         raise error
-    info = engine.info
-    for warning in info.warnings:
-        logger.warning("%s", warning)
-    for line in info.notices:
-        notice(line)
+    _tell(engine.info.notices, engine.info.warnings)
     return engine, vocabulary.result()
 
 
-def _engine_options(config: EngineConfig) -> _core.EngineOptions:
+def _follow(folder: Path, options: _core.EngineOptions) -> NoReturn:
+    """Every node may run the same script, whose rest is for node 0 alone."""
+    with _progress(options) as progress:
+
+        def announce(notices: list[str], warnings: list[str]) -> None:
+            progress.close()
+            _tell([*notices, f"node {options.node_rank} is ready, and follows node 0 until that closes"], warnings)
+
+        _core.follow(str(folder), options, progress.update, announce)
+    notice("node 0 has closed")
+    raise SystemExit(0)
+
+
+def _progress(options: _core.EngineOptions) -> "contextlib.closing[LoadProgress]":
+    return contextlib.closing(LoadProgress(f"waiting for the other nodes, which meet at {options.dist_init_addr}"))
+
+
+def _tell(notices: list[str], warnings: list[str]) -> None:
+    for warning in warnings:
+        logger.warning("%s", warning)
+    for line in notices:
+        notice(line)
+
+
+def engine_options(config: EngineConfig) -> _core.EngineOptions:
     options = _core.EngineOptions()
     asks_for_cpu = isinstance(config, PytorchEngineConfig) and config.device_type == "cpu"
     if asks_for_cpu and config.device == "cuda":
@@ -58,4 +81,7 @@ def _engine_options(config: EngineConfig) -> _core.EngineOptions:
     options.enable_prefix_caching = bool(config.enable_prefix_caching)
     options.language_model_only = bool(config.language_model_only)
     options.library_folders = library_folders()
+    if isinstance(config, TurbomindEngineConfig):
+        options.nnodes, options.node_rank = int(config.nnodes), int(config.node_rank)
+        options.dist_init_addr = config.dist_init_addr or ""
     return options

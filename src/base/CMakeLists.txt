@@ -1,1 +1,1 @@
-tailrace_library(base SOURCES file.cpp thread_pool.cpp NEEDS Threads::Threads)
+tailrace_library(base SOURCES file.cpp read_ahead.cpp thread_pool.cpp NEEDS Threads::Threads)

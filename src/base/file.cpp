@@ -78,6 +78,8 @@ std::span<const std::byte> File::map() const {
       const int error = errno;
       throw CheckpointError(concat("Cannot map the ", size_, " bytes of ", name_, ": ", reason(error), "."));
     }
+    // A fault then reads megabytes at once, and maps them for a fraction of the work. It is only advice.
+    ::madvise(mapping, size_, MADV_HUGEPAGE);
     mapping_ = mapping;
   }
   return {static_cast<const std::byte*>(mapping_), size_};

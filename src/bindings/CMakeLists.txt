@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS module.cpp requests.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS inspection.cpp module.cpp requests.cpp)
 tailrace_configure(_core)
 target_link_libraries(_core PRIVATE tailrace_engine)
 # Export the entry point alone, so that our static CUDA runtime never mixes with PyTorch's.

@@ -7,10 +7,12 @@
 
 #include "bindings/conversions.h"
 #include "bindings/gil.h"
+#include "bindings/inspection.h"
 #include "bindings/requests.h"
 #include "cpu/cpu_device.h"
 #include "cuda/cuda_device.h"
 #include "engine/engine.h"
+#include "engine/node.h"
 
 namespace tailrace::bindings {
 namespace {
@@ -85,6 +87,15 @@ void def_integer(nb::class_<EngineOptions>& type, const char* name, int EngineOp
 void bind_options(nb::module_& module) {
   nb::class_<EngineOptions> type(module, "EngineOptions");
   type.def(nb::init<>())
+      .def_prop_rw(
+          "nnodes", [](const EngineOptions& self) { return self.nodes.count; },
+          [](EngineOptions& self, int count) { self.nodes.count = count; })
+      .def_prop_rw(
+          "node_rank", [](const EngineOptions& self) { return self.nodes.rank; },
+          [](EngineOptions& self, int rank) { self.nodes.rank = rank; })
+      .def_prop_rw(
+          "dist_init_addr", [](const EngineOptions& self) { return to_text(self.nodes.address); },
+          [](EngineOptions& self, const nb::str& address) { self.nodes.address = from_text(address); })
       .def_rw("devices", &EngineOptions::devices)
       .def_rw("rope_scaling_factor", &EngineOptions::rope_scaling_factor)
       .def_rw("cache_max_entry_count", &EngineOptions::cache_max_entry_count)
@@ -180,17 +191,31 @@ class ProcessEngine {
   pid_t process_ = getpid();
 };
 
+/// Also lets Ctrl-C through.
+LoadProgress report_to(nb::handle progress, GilRelease& released) {
+  return [progress, &released](std::uint64_t bytes_read, std::uint64_t bytes_in_all) {
+    released.call_with_gil([&] {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      if (!progress.is_none()) progress(bytes_read, bytes_in_all);
+    });
+  };
+}
+
 void open_engine(ProcessEngine* self, const std::filesystem::path& folder, const EngineOptions& options,
                  nb::handle progress) {
   // Another thread may change Python's object while the GIL is released.
   const auto settled = std::make_unique<const EngineOptions>(options);
   GilRelease released;
-  new (self) ProcessEngine(Engine::open(folder, *settled, [&](std::uint64_t bytes_read, std::uint64_t bytes_in_all) {
-    released.call_with_gil([&] {
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-      if (!progress.is_none()) progress(bytes_read, bytes_in_all);
-    });
-  }));
+  new (self) ProcessEngine(Engine::open(folder, *settled, report_to(progress, released)));
+}
+
+void follow(const std::filesystem::path& folder, const EngineOptions& options, nb::handle progress,
+            nb::handle announce) {
+  const auto settled = std::make_unique<const EngineOptions>(options);
+  GilRelease released;
+  follow_node(folder, *settled, report_to(progress, released), [&](const auto& notices, const auto& warnings) {
+    released.call_with_gil([&] { announce(to_texts(notices), to_texts(warnings)); });
+  });
 }
 
 std::vector<RequestId> submit(const ProcessEngine& engine, std::vector<Request> requests) {
@@ -208,6 +233,7 @@ std::vector<ShapedUpdate> poll(const ProcessEngine& engine, double timeout_secon
 }
 
 void bind_engine(nb::module_& module) {
+  module.def("follow", follow, nb::arg("folder"), nb::arg("options"), nb::arg("progress"), nb::arg("announce"));
   nb::class_<ProcessEngine>(module, "Engine")
       .def("__init__", open_engine, nb::arg("folder"), nb::arg("options"), nb::arg("progress").none())
       .def_prop_ro("info", [](const ProcessEngine& self) { return self->info(); })
@@ -239,4 +265,5 @@ NB_MODULE(_core, module) {
   bind_reports(module);
   bind_requests(module);
   bind_engine(module);
+  bind_inspection(module);
 }

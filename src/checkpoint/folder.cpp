@@ -164,12 +164,14 @@ Config read_config(const fs::path& folder) {
   throw CheckpointError(concat(folder.string(), " has no config.json. ", advice));
 }
 
-TensorSet read_tensors(const fs::path& folder) {
-  TensorSet tensors(folder.string());
+TensorSet read_tensors(const fs::path& folder, Problems* problems) {
+  TensorSet tensors(folder.string(), problems);
   const Names present = list_folder(folder);
   const FileFormat& format = choose_format(present);
-  for (const std::string& file : weight_files(folder, present, format)) {
-    format.add(std::make_shared<File>(folder / file), tensors);
+  Names files = likely_files(present, format);
+  if (!passes(problems, [&] { files = weight_files(folder, present, format); })) tensors.expect_gaps();
+  for (const std::string& file : files) {
+    if (!passes(problems, [&] { format.add(std::make_shared<File>(folder / file), tensors); })) tensors.expect_gaps();
   }
   return tensors;
 }

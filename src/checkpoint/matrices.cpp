@@ -85,15 +85,19 @@ void check_quantization_agrees(const Config& config, const std::set<int>& group_
 
 std::shared_ptr<const StoredMatrix> take_matrix(TensorSet& tensors, const std::string& name, const Extent& outputs,
                                                 const Extent& inputs, bool biased) {
-  reject_other_formats(tensors, name);
   auto matrix = std::make_shared<StoredMatrix>();
   matrix->outputs = outputs.size;
   matrix->inputs = inputs.size;
-  if (tensors.contains(name + ".qweight")) {
-    take_awq(tensors, name, outputs, inputs, *matrix);
-  } else {
-    matrix->weight = tensors.take_floats(name + ".weight", {outputs, inputs});
-  }
+  const auto take_weights = [&] {
+    reject_other_formats(tensors, name);
+    if (tensors.contains(name + ".qweight")) {
+      take_awq(tensors, name, outputs, inputs, *matrix);
+    } else {
+      matrix->weight = tensors.take_floats(name + ".weight", {outputs, inputs});
+    }
+  };
+  if (!passes(tensors.problems(), take_weights)) matrix->weight = tensors.stand_in(name, {outputs.size, inputs.size});
+  if (is_stand_in(matrix->weight)) tensors.ignore_containing(name + ".");
   if (biased) matrix->bias = tensors.take_floats(name + ".bias", {outputs});
   return matrix;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/memory_source.h"
 #include "base/text.h"
 #include "checkpoint/advice.h"
 
@@ -22,35 +23,43 @@ void TensorSet::add(StoredTensor tensor, std::string stored_type) {
   place->second = {std::move(tensor), std::move(stored_type)};
 }
 
+StoredTensor TensorSet::stand_in(const std::string& name, Shape shape) const {
+  return {name, std::make_shared<MemorySource>(std::vector<std::byte>(), origin_), 0, DType::f16, std::move(shape)};
+}
+
 const StoredTensor& TensorSet::take(const std::string& name, DType type) {
   const auto found = entries_.find(name);
   if (found == entries_.end()) {
+    // What is already known explains it.
+    if (has_gaps_) throw CheckpointError(problems_->back());
     throw CheckpointError(concat(origin_, ": config.json calls for the tensor `", name, "`, which is not among the ",
                                  entries_.size(), " stored. ", kCheckConfig, "."));
   }
   Entry& entry = found->second;
+  entry.taken = true;
   if (is_float(type) ? !is_float(entry.tensor.type) : entry.tensor.type != type) {
     const std::string_view expected = is_float(type) ? "F16, BF16 or F32" : "I32";
     throw tensor_error(entry.tensor,
                        concat("has type ", entry.stored_type, ", but should be ", expected, ". ", kFormatsRun));
   }
-  entry.taken = true;
   return entry.tensor;
 }
 
-const StoredTensor& TensorSet::take_floats(const std::string& name, const std::vector<Extent>& extents) {
-  const StoredTensor& tensor = take(name, DType::f32);
+StoredTensor TensorSet::take_floats(const std::string& name, const std::vector<Extent>& extents) {
   Shape expected;
   std::vector<std::string> formulas;
   for (const Extent& extent : extents) {
     expected.push_back(extent.size);
     formulas.push_back(extent.formula);
   }
-  if (tensor.shape != expected) {
+  StoredTensor tensor;
+  const auto check = [&] {
+    tensor = take(name, DType::f32);
+    if (tensor.shape == expected) return;
     throw tensor_error(tensor, concat("has shape ", describe(tensor.shape), ", but the config gives [", join(formulas),
                                       "] = ", describe(expected), ". ", kCheckConfig));
-  }
-  return tensor;
+  };
+  return passes(problems_, check) ? tensor : stand_in(name, expected);
 }
 
 void TensorSet::ignore_ending_with(const std::string& suffix) {

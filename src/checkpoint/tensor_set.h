@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/stored_tensor.h"
+#include "checkpoint/problems.h"
 
 namespace tailrace {
 
@@ -22,11 +23,20 @@ std::string describe(const Shape& shape);
 /// "<file>: tensor `<name>` <complaint>."
 CheckpointError tensor_error(const StoredTensor& tensor, const std::string& complaint);
 
+/// Whether it only holds the place of a faulty tensor, so that the rest can be checked.
+inline bool is_stand_in(const StoredTensor& tensor) { return tensor.source->size() == 0; }
+
 /// A checkpoint's tensors by name. It remembers which were taken, so that none is dropped unnoticed.
 class TensorSet {
  public:
-  /// `origin` names the folder in messages.
-  explicit TensorSet(std::string origin) : origin_(std::move(origin)) {}
+  /// `origin` names the folder in messages. With `problems`, a faulty tensor is listed there, and gets a stand-in.
+  explicit TensorSet(std::string origin, Problems* problems = nullptr)
+      : origin_(std::move(origin)), problems_(problems) {}
+
+  Problems* problems() const { return problems_; }
+  /// A file could not be read, so a tensor's absence is no news.
+  void expect_gaps() { has_gaps_ = true; }
+  StoredTensor stand_in(const std::string& name, Shape shape) const;
 
   /// `stored_type` is the file's own name for the type.
   void add(StoredTensor tensor, std::string stored_type);
@@ -36,7 +46,7 @@ class TensorSet {
   /// `type` is DType::i32, or any float type to accept them all.
   const StoredTensor& take(const std::string& name, DType type);
   /// A float tensor of the shape that the config gives.
-  const StoredTensor& take_floats(const std::string& name, const std::vector<Extent>& extents);
+  StoredTensor take_floats(const std::string& name, const std::vector<Extent>& extents);
   /// For buffers that a checkpoint may hold but that are not weights.
   void ignore_ending_with(const std::string& suffix);
   /// For weights that go unused.
@@ -53,6 +63,8 @@ class TensorSet {
   };
 
   std::string origin_;
+  Problems* problems_;
+  bool has_gaps_ = false;
   std::map<std::string, Entry> entries_;
 };
 

@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/half.h"
+#include "base/read_ahead.h"
 
 namespace tailrace::cpu {
 namespace {
@@ -45,17 +46,19 @@ class ByteTally {
   std::uint64_t total_ = 0;
 };
 
-/// Brings mapped bytes in now, so that the first request does not wait for the disk.
-void touch_pages(const std::byte* start, std::size_t bytes, ThreadPool& pool) {
-  constexpr std::size_t kPage = 4096;
-  constexpr std::size_t kTaskBytes = std::size_t{4} << 20U;
-  pool.for_each(static_cast<int>(ceil_div(bytes, kTaskBytes)), [&](int task, int /*thread*/) {
-    const volatile std::byte* pages = start;
-    const std::size_t end = std::min(bytes, (task + 1) * kTaskBytes);
-    for (std::size_t offset = task * kTaskBytes; offset < end; offset += kPage) {
-      [[maybe_unused]] const std::byte touched = pages[offset];
-    }
-  });
+bool is_dense(const MatrixSource& source) { return source.slices.front().stored->format == WeightFormat::dense; }
+
+/// Adds the mapped bytes of a matrix's weights.
+void list_ranges(const MatrixSource& source, std::vector<ByteRange>& ranges) {
+  for (const MatrixSlice& slice : source.slices) {
+    const StoredMatrix& stored = *slice.stored;
+    ByteRange& range =
+        ranges.emplace_back(ByteRange{stored.weight.source.get(), stored.weight.offset, stored.weight.bytes()});
+    if (stored.format != WeightFormat::dense) continue;
+    const std::uint64_t row_bytes = range.bytes / stored.outputs;
+    range.offset += row_bytes * slice.first_output;
+    range.bytes = row_bytes * slice.outputs;
+  }
 }
 
 class Loader final : public WeightLoader {
@@ -106,12 +109,27 @@ class Loader final : public WeightLoader {
       read.add(weights);
       if (progress) progress(read.total(), in_all.total());
     };
+    // Dense matrices are used where they lie, and come in now so that the first request does not wait for the disk.
+    std::vector<ByteRange> dense;
+    for (const auto& matrix : matrices_) {
+      if (!is_dense(matrix->source())) continue;
+      list_ranges(matrix->source(), dense);
+      read.add(matrix->source());
+    }
+    read_ahead(std::move(dense), [&](std::uint64_t bytes_read, std::uint64_t /*bytes_in_all*/) {
+      if (progress) progress(std::min(bytes_read, read.total()), in_all.total());
+    });
     FloatReader floats;
     for (const auto& [tensor, vector] : vectors_) {
       vector->values = floats.read(tensor);
       report(tensor);
     }
     for (const auto& matrix : matrices_) {
+      if (!is_dense(matrix->source())) {
+        std::vector<ByteRange> packed;
+        list_ranges(matrix->source(), packed);
+        read_ahead(std::move(packed), [](std::uint64_t, std::uint64_t) {});
+      }
       matrix->load(floats, pool_);
       report(matrix->source());
     }
@@ -163,7 +181,7 @@ std::size_t MappedMatrix::stored_bytes() const {
   return bytes;
 }
 
-void MappedMatrix::load(FloatReader& floats, ThreadPool& pool) {
+void MappedMatrix::load(FloatReader& floats, ThreadPool& /*pool*/) {
   biases_.clear();
   for (const MatrixSlice& slice : slices()) {
     const StoredMatrix& stored = *slice.stored;
@@ -172,11 +190,6 @@ void MappedMatrix::load(FloatReader& floats, ThreadPool& pool) {
       biases_.insert(biases_.end(), first, first + slice.outputs);
     } else {
       biases_.resize(biases_.size() + slice.outputs);
-    }
-    if (stored.format == WeightFormat::dense) {
-      touch_pages(dense_row(slice, 0, 0), slice_bytes(slice, stored.inputs), pool);
-    } else {
-      touch_pages(mapped_bytes(stored.weight), stored.weight.bytes(), pool);
     }
   }
 }

@@ -2,8 +2,9 @@ tailrace_library(engine
   SOURCES device_choice.cpp engine.cpp follower.cpp rank.cpp rank_group.cpp step_order.cpp
           generator.cpp image_encoder.cpp job.cpp memory_plan.cpp options.cpp outbox.cpp
           page_pool.cpp picture.cpp prefix_index.cpp request.cpp scheduler.cpp sip_hash.cpp step_loop.cpp
-          step_runner.cpp tile_pool.cpp validation.cpp
-  NEEDS tailrace_models tailrace_cpu tailrace_cuda Threads::Threads)
+          step_runner.cpp tile_pool.cpp validation.cpp inspection.cpp node.cpp planned_card.cpp step_message.cpp
+  NEEDS tailrace_models tailrace_cluster tailrace_cpu tailrace_cuda Threads::Threads)
+set_source_files_properties(node.cpp PROPERTIES COMPILE_DEFINITIONS TAILRACE_VERSION="${PROJECT_VERSION}")
 
 # What other projects link: the public headers, and none of the private ones.
 add_library(tailrace INTERFACE)

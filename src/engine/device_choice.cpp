@@ -109,13 +109,10 @@ Communicators sole_communicator() {
 }
 
 Communicators join_ranks(const ChosenDevices& chosen, const EngineOptions& options, World world,
-                         const CardAccess& cards) {
+                         const CardAccess& cards, const std::function<Communicators()>& join_cpus) {
   if (world.ranks == 0) world.ranks = static_cast<int>(chosen.devices.size());
   if (world.ranks == 1) return sole_communicator();
-  if (chosen.is_cpu) {
-    if (world.ranks == std::ssize(chosen.devices)) return cpu::create_communicators(world.ranks);
-    throw InvalidArgumentError("A model can span several processes only on NVIDIA cards. On the CPU, set nnodes to 1.");
-  }
+  if (chosen.is_cpu) return join_cpus ? join_cpus() : cpu::create_communicators(world.ranks);
   std::vector<Device*> devices;
   devices.reserve(chosen.devices.size());
   for (const auto& device : chosen.devices) devices.push_back(device.get());
@@ -142,7 +139,15 @@ ChosenDevices ChosenDevices::sole(std::unique_ptr<Device> device, bool is_cpu) {
   return chosen;
 }
 
-ChosenDevices choose_devices(const EngineOptions& options, const World& world, const CardAccess& cards) {
+bool chooses_cpu(const EngineOptions& options) {
+  const std::string wanted = wanted_device(options);
+  if (wanted != "auto") return wanted == "cpu";
+  const cuda::Survey survey = cuda::survey(options.library_folders);
+  return survey.cards.empty() && survey.problem.empty();
+}
+
+ChosenDevices choose_devices(const EngineOptions& options, const World& world, const CardAccess& cards,
+                             const std::function<Communicators()>& join_cpus) {
   const std::string wanted = wanted_device(options);
   const KernelPaths paths = forced_paths();
   ChosenDevices chosen;
@@ -162,7 +167,7 @@ ChosenDevices choose_devices(const EngineOptions& options, const World& world, c
     }
     open_cpu(options, paths.cpu, chosen);
   }
-  chosen.communicators = join_ranks(chosen, options, world, cards);
+  chosen.communicators = join_ranks(chosen, options, world, cards, join_cpus);
 
   const int ranks = static_cast<int>(chosen.devices.size());
   if (chosen.communicators.ranks.front()->ranks() > 1) {

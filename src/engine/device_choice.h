@@ -33,8 +33,12 @@ struct CardAccess {
 
 /// Obeys the options, then TAILRACE_DEVICE and TAILRACE_KERNELS. The latter lists at most one path for each kind of
 /// device ("avx2", "sm80", "avx2,sm80") and never decides between them.
-/// A `world` of no ranks means that this process holds all. In any other, `tp` and `devices` speak of its own ranks.
+/// A `world` of no ranks means that this process holds all. In any other, `tp` and `devices` speak of its own ranks,
+/// and ranks on the CPU need `join_cpus`.
 ChosenDevices choose_devices(const EngineOptions& options, const World& world = {.ranks = 0},
-                             const CardAccess& cards = {});
+                             const CardAccess& cards = {}, const std::function<Communicators()>& join_cpus = nullptr);
+
+/// Whether `choose_devices` would take the CPU in a world of several processes. It opens no card.
+bool chooses_cpu(const EngineOptions& options);
 
 }  // namespace tailrace

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "base/error.h"
+#include "cluster/cluster.h"
 #include "engine/memory_plan.h"
+#include "engine/node.h"
 
 namespace tailrace {
 namespace {
@@ -23,21 +25,23 @@ std::size_t host_bytes() { return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGE
 std::unique_ptr<Engine> Engine::open(const std::filesystem::path& folder, const EngineOptions& options,
                                      const LoadProgress& progress) {
   validate(options);
-  const Model model = open_model(folder, {.dtype = options.dtype,
-                                          .model_format = options.model_format,
-                                          .config_overrides = options.config_overrides,
-                                          .rope_scaling_factor = options.rope_scaling_factor,
-                                          .language_model_only = options.language_model_only});
+  if (options.nodes.rank > 0) throw InvalidArgumentError("Only node 0 has an engine. The others follow it.");
+  const Model model = open_model(folder, model_options(options));
+  if (options.nodes.count > 1) return lead_nodes(model, options, progress);
   return std::make_unique<Engine>(model, choose_devices(options), options, progress);
 }
 
 Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& options, const LoadProgress& progress,
-               const Peers& peers) {
+               const Peers& peers)
+    : cluster_(peers.cluster) {
   std::vector<std::string> notices = std::exchange(chosen.notices, {});
   std::vector<std::string> warnings = std::exchange(chosen.warnings, {});
   group_ = std::make_unique<RankGroup>(model, std::move(chosen));
   const MemoryPlan plan = group_->plan(options, peers);
-  group_->load(plan, progress, [this](const std::string& fault) { loop_->fail(fault); });
+  group_->load(plan, progress, [this](const std::string& fault) {
+    loop_->fail(fault);
+    if (cluster_) cluster_->fail(fault);
+  });
   runner_ = std::make_unique<StepRunner>(*group_, peers);
 
   const DecoderShape& shape = model.decoder.shape;
@@ -75,6 +79,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
               .images = model.vision ? std::optional(model.vision->layout()) : std::nullopt,
               .picture_area = limits.tiles.picture_area};
   loop_ = std::make_unique<StepLoop>(*runner_, limits, group_->first().device().is_asynchronous(), outbox_);
+  if (cluster_) cluster_->on_fault([this](const std::string& fault) { abort(fault); });
 }
 
 Engine::~Engine() { close(); }
@@ -119,8 +124,13 @@ void Engine::close() {
   loop_->stop();
   runner_.reset();
   if (group_) group_->stop();
+  if (cluster_) {
+    cluster_->close();
+    cluster_->on_fault(nullptr);
+  }
   const std::lock_guard pointer_lock(aborting_);
   group_.reset();
+  cluster_.reset();
   outbox_.close();
 }
 

@@ -91,6 +91,8 @@ class Engine {
   RequestContext context_;
   std::atomic<RequestId> next_id_ = 0;
   Outbox outbox_;
+  /// Null in one process.
+  std::shared_ptr<Cluster> cluster_;
   std::mutex closing_;
   /// Guards the pointer below, so that `abort` can free a `close` that waits for a lost rank.
   std::mutex aborting_;

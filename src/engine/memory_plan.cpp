@@ -137,6 +137,8 @@ MemoryPlan smallest_plan(std::span<const MemoryFacts> devices, const EngineOptio
   }
   if (take_smallest) take_smallest(smallest);
   for (std::size_t i = 0; i < smallest.size(); ++i) *figures_of(plan)[i] = smallest[i];
+  // Another process's figures need not agree with each other.
+  plan.session_len = std::min(plan.session_len, plan.limits.pages * kPageTokens);
   return plan;
 }
 

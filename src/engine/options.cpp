@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "models/model.h"
 
 namespace tailrace {
 namespace {
@@ -31,7 +32,30 @@ void check_ranks(const EngineOptions& options) {
   }
 }
 
+void check_nodes(const EngineOptions& options) {
+  validate(options.nodes);
+  const int nodes = options.nodes.count;
+  if (nodes == 1) return;
+  if (options.tp % nodes != 0) {
+    throw InvalidArgumentError(concat("tp is ", options.tp, ", but it counts the ranks of all ", nodes,
+                                      " nodes. Set it to a multiple of nnodes."));
+  }
+  if (!options.devices.empty() && std::ssize(options.devices) != options.tp / nodes) {
+    throw InvalidArgumentError(concat("devices lists ", options.devices.size(), " ranks, but with tp=", options.tp,
+                                      " and nnodes=", nodes, " each node has ", options.tp / nodes,
+                                      ". List this node's cards alone."));
+  }
+}
+
 }  // namespace
+
+ModelOptions model_options(const EngineOptions& options) {
+  return {.dtype = options.dtype,
+          .model_format = options.model_format,
+          .config_overrides = options.config_overrides,
+          .rope_scaling_factor = options.rope_scaling_factor,
+          .language_model_only = options.language_model_only};
+}
 
 void validate(const EngineOptions& options) {
   check_count("num_threads", options.num_threads, kMaxThreads);
@@ -40,6 +64,7 @@ void validate(const EngineOptions& options) {
   check_count("max_tile_batch", options.max_tile_batch, kMaxTiles);
   check_count("tile_cache_size", options.tile_cache_size, kMaxTiles);
   check_ranks(options);
+  check_nodes(options);
   if (options.max_prefill_token_num < 1) {
     throw InvalidArgumentError(
         concat("max_prefill_token_num is ", options.max_prefill_token_num, ". Set it to 1 or more."));

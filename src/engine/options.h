@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "cluster/node_options.h"
 #include "tailrace/options.h"
 
 namespace tailrace {
@@ -21,7 +22,12 @@ struct EngineOptions : LoadOptions {
   int tile_cache_size = 0;
   /// Searched for cuBLASLt and NCCL.
   std::vector<std::string> library_folders;
+  /// With several nodes, `tp` counts the ranks of all, and `devices` lists this node's.
+  NodeOptions nodes;
 };
+
+struct ModelOptions;
+ModelOptions model_options(const EngineOptions& options);
 
 /// Throws InvalidArgumentError for a number that suits no model or device.
 void validate(const EngineOptions& options);

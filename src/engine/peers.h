@@ -1,12 +1,14 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <span>
 
 #include "device/communicator.h"
 
 namespace tailrace {
 
+class Cluster;
 struct StepOrder;
 
 /// Lowers each figure to the smallest that any process has in that place. Every process calls it alike.
@@ -18,6 +20,8 @@ struct Peers {
   TakeSmallest take_smallest = nullptr;
   /// In rank 0's process: called on the step loop's thread with each step, before it runs. What it throws is a fault.
   std::function<void(const StepOrder& order)> send = nullptr;
+  /// Hears of this process's faults, and tells of the others'.
+  std::shared_ptr<Cluster> cluster = nullptr;
 };
 
 }  // namespace tailrace

@@ -15,13 +15,9 @@ RankGroup::RankGroup(const Model& model, ChosenDevices chosen) : chosen_(std::mo
   for (const auto& rank : ranks_) facts_.push_back(rank->facts(chosen_.is_cpu));
 }
 
-MemoryPlan RankGroup::plan(const EngineOptions& options, const Peers& peers,
-                           std::optional<std::size_t> free_bytes) const {
+MemoryPlan RankGroup::plan(const EngineOptions& options, const Peers& peers) const {
   std::map<int, std::vector<MemoryFacts>> by_place;
-  for (int index = 0; index < std::ssize(facts_); ++index) {
-    MemoryFacts& facts = by_place[free_bytes ? index : chosen_.places[index]].emplace_back(facts_[index]);
-    facts.free_bytes = free_bytes.value_or(facts.free_bytes);
-  }
+  for (std::size_t index = 0; index < facts_.size(); ++index) by_place[chosen_.places[index]].push_back(facts_[index]);
   std::vector<MemoryFacts> devices;
   devices.reserve(by_place.size());
   for (const auto& [place, sharers] : by_place) devices.push_back(on_one_device(sharers));

@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,9 +22,8 @@ class RankGroup {
 
   /// One for each rank here. Their `step_bytes` serve while the group lives.
   const std::vector<MemoryFacts>& facts() const { return facts_; }
-  /// Changes nothing. With `free_bytes`, it plans as if each rank had a device of its own with that much free.
-  MemoryPlan plan(const EngineOptions& options, const Peers& peers = {},
-                  std::optional<std::size_t> free_bytes = {}) const;
+  /// Changes nothing.
+  MemoryPlan plan(const EngineOptions& options, const Peers& peers = {}) const;
   /// Reads the weights and allocates. Either function may be null; `on_fault` hears of the first `abort`.
   void load(const MemoryPlan& plan, const LoadProgress& progress, FaultHandler on_fault = nullptr);
 

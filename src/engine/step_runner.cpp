@@ -15,11 +15,19 @@ StepRunner::StepRunner(RankGroup& group, const Peers& peers)
       step.pixels_ = device_.allocate_staging(encoder->input_bytes(capacity_.tiles));
     }
   }
+  if (group.ranks() > 1) {
+    watchdog_ = std::make_unique<Watchdog>(Deadlines::from_environment(group.facts().front().is_cpu).step,
+                                           [&group](const std::string& reason) { group.abort(reason); });
+  }
 }
 
-StepRunner::~StepRunner() { drain(*next().fence_); }
+StepRunner::~StepRunner() {
+  const Watchdog::Watch watch(watchdog_.get());
+  drain(*next().fence_);
+}
 
 void StepRunner::launch() {
+  const Watchdog::Watch watch(watchdog_.get());
   Step& step = next();
   StepOrder& order = step.order_;
   size_order(step);
@@ -207,6 +215,7 @@ void StepRunner::download_rows(const Rows& rows, int first_output, std::vector<S
 }
 
 void StepRunner::collect(const Receiver& receiver) {
+  const Watchdog::Watch watch(watchdog_.get());
   Step& step = steps_[collected_ % steps_.size()];
   step.fence_->wait();
   ++collected_;

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "cluster/watchdog.h"
 #include "engine/job.h"
 #include "engine/rank_group.h"
 #include "engine/step_plan.h"
@@ -85,6 +86,8 @@ class StepRunner {
   std::array<Step, 2> steps_;
   std::size_t launched_ = 0;
   std::size_t collected_ = 0;
+  /// Null for a sole rank, which waits for no other.
+  std::unique_ptr<Watchdog> watchdog_;
 };
 
 }  // namespace tailrace

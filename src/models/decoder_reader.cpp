@@ -93,6 +93,7 @@ MatrixSource stacked(std::initializer_list<MatrixSource> parts) {
   const StoredMatrix& first = *whole.slices.front().stored;
   for (const MatrixSlice& slice : whole.slices) {
     const StoredMatrix& other = *slice.stored;
+    if (is_stand_in(first.weight) || is_stand_in(other.weight)) continue;
     if (other.format == first.format && other.group_size == first.group_size) continue;
     throw tensor_error(other.weight, concat("is ", storage_of(other), ", but `", first.weight.name, "` is ",
                                             storage_of(first), ". They run as one product, so quantise them alike"));

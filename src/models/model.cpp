@@ -85,22 +85,28 @@ void apply_dynamic_ntk(double factor, RopeSettings& rope) {
   rope.factor = factor;
 }
 
-}  // namespace
-
-Model open_model(const std::filesystem::path& folder, const ModelOptions& options) {
+/// With `problems`, reads on for as long as it can, and returns no model if there were any. `found` gets the family.
+std::optional<Model> read_model(const std::filesystem::path& folder, const ModelOptions& options, Problems* problems,
+                                std::string& found) {
   check_options(options);
   const Config overrides = parse_overrides(options.config_overrides);
+  // The weights' files can be checked whatever the config is like.
+  std::optional<TensorSet> listed;
+  if (problems != nullptr) listed = read_tensors(folder, problems);
   const Config stored = read_config(folder);
   const Config config = overrides.keys().empty() ? stored : stored.with_overrides(overrides);
   const Family& claimed = find_family(config);
+  found = claimed.name;
   const Config decoder_config =
       claimed.decoder_config.empty() ? config : config.object(std::string(claimed.decoder_config));
   for (const Config& place : {config, decoder_config}) check_quantization_is_supported(place);
 
-  TensorSet tensors = read_tensors(folder);
+  TensorSet tensors = listed ? std::move(*listed) : read_tensors(folder);
   const Family& family = confirm_family(claimed, tensors);
+  found = family.name;
   auto [decoder, vision, variant] = family.read({config, tensors, ""}, options.language_model_only);
   tensors.reject_leftovers(concat(decoder.layers.size(), "-layer ", family.name));
+  if (problems != nullptr && !problems->empty()) return {};
 
   const std::set<int> groups = group_sizes(decoder);
   for (const Config& place : {config, decoder_config}) check_quantization_agrees(place, groups);
@@ -118,7 +124,20 @@ Model open_model(const std::filesystem::path& folder, const ModelOptions& option
   reject_unknown_overrides(overrides, stored, config, family);
 
   const int context_limit = decoder.rope.context_limit();
-  return {std::string(family.name), std::move(variant), format, context_limit, std::move(decoder), std::move(vision)};
+  return Model{found, std::move(variant), format, context_limit, std::move(decoder), std::move(vision)};
+}
+
+}  // namespace
+
+Model open_model(const std::filesystem::path& folder, const ModelOptions& options) {
+  std::string family;
+  return *read_model(folder, options, nullptr, family);
+}
+
+ModelSurvey survey_model(const std::filesystem::path& folder, const ModelOptions& options) {
+  ModelSurvey survey;
+  passes(&survey.problems, [&] { survey.model = read_model(folder, options, &survey.problems, survey.family); });
+  return survey;
 }
 
 }  // namespace tailrace

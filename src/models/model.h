@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "layers/decoder_spec.h"
 #include "layers/vision_spec.h"
@@ -39,5 +40,17 @@ struct Model {
 /// Reads the config and the tensors' headers, and no weight. Throws CheckpointError for the folder's faults and
 /// InvalidArgumentError for the options'.
 Model open_model(const std::filesystem::path& folder, const ModelOptions& options);
+
+struct ModelSurvey {
+  /// Empty if the config does not tell.
+  std::string family;
+  /// Of every file and tensor, and the first of the config.
+  std::vector<std::string> problems;
+  /// Set if there are no problems.
+  std::optional<Model> model;
+};
+
+/// Like `open_model`, but lists the folder's faults instead of throwing the first.
+ModelSurvey survey_model(const std::filesystem::path& folder, const ModelOptions& options);
 
 }  // namespace tailrace

@@ -13,6 +13,6 @@ function(tailrace_test name)
   add_test(NAME ${name} COMMAND ${name}_tests)
 endfunction()
 
-foreach(folder base checkpoint cpu ops models engine)
+foreach(folder base checkpoint cluster cpu ops models engine)
   add_subdirectory(${folder})
 endforeach()

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from tailrace._core import TailraceError
 from tailrace._log import logger
 from tailrace._version import __version__
-from tailrace.cli import bench, chat, check_env, serve
+from tailrace.cli import bench, chat, check_env, inspect, serve
 from tailrace.text.templates import MODELS
 
 # LMDeploy's other commands, and what to say of them.
@@ -34,6 +34,7 @@ def _parser(name: str) -> argparse.ArgumentParser:
         ("chat", "talk to a model, on a terminal or through a pipe", chat),
         ("serve", "run the HTTP server, or talk to one", serve),
         ("bench", "time a running server", bench),
+        ("inspect", "show a model's family, problems and memory plan, from its headers alone", inspect),
         ("check_env", "show the cards, the driver and the kernels, and why a card cannot be used", check_env),
     ):
         subparser = commands.add_parser(command, help=summary, description=summary)

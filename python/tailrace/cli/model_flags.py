@@ -34,6 +34,9 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--device": {"choices": DEVICES, "help": "default: auto, which is CUDA if a card is visible"},
     "--devices": {"type": indices, "metavar": "INDEX", "help": "each rank's card; ranks may share one"},
     "--tp": {"type": int, "help": "the most devices to use"},
+    "--nnodes": {"type": int, "help": "the machines that share the model; --tp then counts the ranks of all"},
+    "--node-rank": {"type": int, "help": "this machine's number; node 0 alone takes requests"},
+    "--dist-init-addr": {"metavar": "HOST:PORT", "help": "where node 0 waits for the others"},
     "--threads": {"type": int, "dest": "num_threads", "help": "CPU threads; default: the physical cores allowed"},
     "--dtype": {"choices": DTYPES, "help": "default: auto, which is the checkpoint's own"},
     "--model-format": {"help": "hf or awq; only checked against the tensors"},
@@ -61,7 +64,6 @@ _OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
         for flag in (
             "--model-name",
             "--communicator",
-            "--dist-init-addr",
             "--distributed-executor-backend",
             "--dllm-unmasking-strategy",
             "--logprobs-mode",
@@ -80,8 +82,6 @@ _OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
             "--cp",
             "--dp",
             "--ep",
-            "--nnodes",
-            "--node-rank",
             "--kernel-block-size",
             "--max-prefill-iters",
             "--num-tokens-per-iter",
@@ -113,7 +113,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, dest="speculative_config", help=argparse.SUPPRESS)
 
 
-def open_pipeline(arguments: argparse.Namespace) -> Pipeline:
+def engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     turbomind, pytorch = (
         {field.name: given[field.name] for field in dataclasses.fields(kind) if field.name in given}
@@ -123,10 +123,14 @@ def open_pipeline(arguments: argparse.Namespace) -> Pipeline:
     PytorchEngineConfig(**pytorch)
     if ignored := [name for name in pytorch if name not in turbomind]:
         notice(f"these options tune LMDeploy's PyTorch engine and have no effect here: {', '.join(ignored)}")
+    return TurbomindEngineConfig(**turbomind)
+
+
+def open_pipeline(arguments: argparse.Namespace) -> Pipeline:
     return Pipeline(
         arguments.model_path,
-        TurbomindEngineConfig(**turbomind),
-        _template_config(arguments),
+        engine_config(arguments),
+        template_config(arguments),
         arguments.log_level,
         arguments.max_log_len,
         speculative_config=arguments.speculative_config,
@@ -134,7 +138,7 @@ def open_pipeline(arguments: argparse.Namespace) -> Pipeline:
     )
 
 
-def _template_config(arguments: argparse.Namespace) -> ChatTemplateConfig | None:
+def template_config(arguments: argparse.Namespace) -> ChatTemplateConfig | None:
     choice = arguments.chat_template
     changes = {"meta_instruction": arguments.meta_instruction, "capability": arguments.cap}
     changes = {name: value for name, value in changes.items() if value is not None}

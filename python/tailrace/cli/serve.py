@@ -75,6 +75,8 @@ def _api_server(arguments: argparse.Namespace) -> int:
     set_level(arguments.log_level)
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ServerSettings)}
     settings = ServerSettings(**{name: value for name, value in given.items() if value is not None})
+    if arguments.node_rank:
+        model_flags.open_pipeline(arguments)  # It serves nothing, and ends the process.
     with listen(settings) as listener:
         from tailrace.server.running import run
 

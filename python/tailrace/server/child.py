@@ -11,7 +11,7 @@ import threading
 from typing import Any
 
 from tailrace._core import TailraceError
-from tailrace._engine_config import EngineConfig
+from tailrace._engine_config import EngineConfig, is_follower
 from tailrace._options import one_of
 from tailrace._pipeline import Pipeline
 from tailrace.server.api_client import APIClient
@@ -52,6 +52,8 @@ def serve(
     own |= {"server_name": server_name, "server_port": server_port, "api_keys": keys, "ssl": ssl}
     settings = ServerSettings(**own)
     opener = functools.partial(Pipeline, model_path, backend_config, chat_template_config, log_level, **keywords)
+    if is_follower(backend_config):
+        opener()  # It serves nothing, and ends the process.
     ours, theirs = Pipe()
     with listen(settings) as listener, theirs:
         client = APIClient(url_of(listener, settings), keys[0] if keys else None)

@@ -11,12 +11,13 @@
 //  - For each group in the chunk, one word an output: the scale in fp16, and above it 1024 + the zero point in fp16.
 #pragma once
 
-#include <vector_types.h>
-
 #include <cstddef>
 
 #include "base/arithmetic.h"
 #include "device/device.h"
+
+// Declared here so that a build without CUDA can size these layouts too.
+struct float4;
 
 namespace tailrace::cuda {
 

@@ -1,0 +1,115 @@
+"""`tailrace inspect`: what loading a model would find, without reading its weights."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+from tailrace import _core
+from tailrace._hub import model_folder
+from tailrace._loading import engine_options
+from tailrace._log import set_level
+from tailrace.cli import model_flags
+from tailrace.text.template_config import ChatTemplateConfig, choose_template
+from tailrace.text.templates import MODELS
+from tailrace.text.vocabulary import load_vocabulary
+
+_UNITS = {"": 10**9, "g": 10**9, "gb": 10**9, "gib": 2**30, "mb": 10**6, "mib": 2**20}
+_FORMATS = {"hf": "unquantised", "awq": "4-bit AWQ"}
+
+
+def size(text: str) -> int:
+    parts = re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?([a-z]*)", text.lower())
+    if not parts or parts[2] not in _UNITS or float(parts[1]) * _UNITS[parts[2]] < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 24GB or 23034MiB")
+    return int(float(parts[1]) * _UNITS[parts[2]])
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model_flags.add_arguments(parser)
+    parser.add_argument(
+        "--card-memory", type=size, default=0, metavar="SIZE", help="plan for cards of this size, such as 24GB, instead"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    set_level(arguments.log_level)
+    config = model_flags.engine_config(arguments)
+    if arguments.card_memory and config.device == "cpu":
+        raise _core.InvalidArgumentError("--card-memory plans for cards, but --device is cpu; remove one of them")
+    if config.nnodes > 1 and not arguments.card_memory:
+        raise _core.InvalidArgumentError("the other nodes' memory cannot be seen from here; add --card-memory")
+    options = engine_options(config)
+    if config.nnodes > 1:
+        options.nnodes, options.node_rank, options.dist_init_addr, options.devices = 1, 0, "", []
+    folder = _folder(arguments)
+    found = _core.inspect(str(folder), options, arguments.card_memory)
+    problems = _grouped(found.problems)
+    template = _template(folder, model_flags.template_config(arguments), found, problems)
+
+    lines = [f"model: {folder}", f"family: {' '.join(filter(None, (found.family, found.variant))) or 'unknown'}"]
+    if found.model_format:
+        lines += [f"format: {_FORMATS[found.model_format]}, {found.dtype}", f"context: {found.context_limit} tokens"]
+    lines += [f"template: {template}", *_plan(found, estimated=bool(arguments.card_memory))]
+    lines += [f"problems: {len(problems) or 'none'}", *(f"- {problem}" for problem in problems)]
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+    return int(bool(problems or found.misfit))
+
+
+def _folder(arguments: argparse.Namespace) -> Path:
+    """Of a Hub model only the small files are fetched, so its weights must be in the cache already."""
+    name = arguments.model_path
+    return model_folder(name, weights=False, download_dir=arguments.download_dir, revision=arguments.revision)
+
+
+def _grouped(problems: list[str]) -> list[str]:
+    """One line for a fault that every layer repeats."""
+    kinds: dict[str, list[str]] = {}
+    for problem in problems:
+        file, mark, rest = problem.partition("tensor `")
+        kinds.setdefault(re.sub(r"\.\d+\.", ".", rest) if mark else file, []).append(problem)
+    return [
+        first + f" The same goes for {len(others)} more layer{'s' * (len(others) > 1)}." * bool(others)
+        for first, *others in kinds.values()
+    ]
+
+
+def _template(folder: Path, config: ChatTemplateConfig | None, found: _core.Inspection, problems: list[str]) -> str:
+    try:
+        vocabulary = load_vocabulary(folder)
+        if found.problems:  # The choice depends on the variant, which the tensors tell.
+            return "unknown"
+        template = choose_template(config, found.family, vocabulary, found.variant)
+    except _core.TailraceError as error:
+        problems.append(str(error))
+        return "unknown"
+    name = next((name for name, kind in MODELS.module_dict.items() if kind is type(template)), "hf")
+    return {"hf": "hf (the checkpoint's own Jinja)", "base": "base (prompts go as they are)"}.get(name, name)
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _plan(found: _core.Inspection, estimated: bool) -> list[str]:
+    about = "about " * estimated
+    lines = []
+    for index, rank in enumerate(found.ranks):
+        line = (
+            f"rank {index}: {rank.device}, {about}{_bytes(rank.free_bytes)} free; weights {_bytes(rank.weight_bytes)}"
+        )
+        if not found.misfit:
+            line += f", a step's buffers {about}{_bytes(rank.step_bytes)}, KV cache {about}{_bytes(rank.cache_bytes)}"
+        lines.append(line)
+    if found.misfit:
+        lines.append(f"fits: no. {found.misfit}")
+    elif found.ranks:
+        lines += [f"KV tokens: {about}{found.cache_tokens}", f"session_len: {found.session_len}"]
+        lines += [f"max_batch_size: {found.max_batch_size}", "fits: yes"]
+    if estimated and found.ranks:
+        lines.append(
+            "note: The weights are exact. The free memory and a step's buffers are estimates, and so is all that "
+            "follows from them; allow 1 GB a card either way."
+        )
+    return lines + [f"note: {note}" for note in found.notes]

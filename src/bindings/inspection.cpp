@@ -1,0 +1,47 @@
+#include "bindings/inspection.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+
+#include "bindings/conversions.h"
+#include "bindings/gil.h"
+#include "engine/inspection.h"
+
+namespace tailrace::bindings {
+
+void bind_inspection(nb::module_& module) {
+  nb::class_<RankMemory> rank(module, "RankMemory");
+  rank.def_ro("free_bytes", &RankMemory::free_bytes)
+      .def_ro("weight_bytes", &RankMemory::weight_bytes)
+      .def_ro("step_bytes", &RankMemory::step_bytes)
+      .def_ro("cache_bytes", &RankMemory::cache_bytes);
+  def_text(rank, "device", &RankMemory::device);
+
+  nb::class_<Inspection> found(module, "Inspection");
+  found.def_ro("family", &Inspection::family)
+      .def_ro("variant", &Inspection::variant)
+      .def_ro("model_format", &Inspection::model_format)
+      .def_ro("dtype", &Inspection::dtype)
+      .def_ro("context_limit", &Inspection::context_limit)
+      .def_ro("ranks", &Inspection::ranks)
+      .def_ro("cache_tokens", &Inspection::cache_tokens)
+      .def_ro("session_len", &Inspection::session_len)
+      .def_ro("max_batch_size", &Inspection::max_batch_size)
+      .def_prop_ro("notes", [](const Inspection& self) { return to_texts(self.notes); })
+      .def_prop_ro("problems", [](const Inspection& self) { return to_texts(self.problems); });
+  def_text(found, "misfit", &Inspection::misfit);
+
+  module.def(
+      "inspect",
+      [](const std::filesystem::path& folder, const EngineOptions& options, std::size_t card_bytes) {
+        const auto settled = std::make_unique<const EngineOptions>(options);
+        const GilRelease released;
+        return inspect(folder, *settled, card_bytes);
+      },
+      nb::arg("folder"), nb::arg("options"), nb::arg("card_bytes"));
+}
+
+}  // namespace tailrace::bindings

@@ -1,0 +1,54 @@
+#include "cluster/node_options.h"
+
+#include <cstdlib>
+
+#include "base/error.h"
+#include "cluster/socket.h"
+
+namespace tailrace {
+namespace {
+
+constexpr int kMaxNodes = 64;
+// A large model's prompt on a few cores takes minutes a step.
+constexpr Seconds kCpuStep(1800);
+
+void read_seconds(const char* name, Seconds& value) {
+  constexpr double kLeast = 0.1;
+  constexpr double kMost = 1e6;
+  const char* text = std::getenv(name);
+  if (text == nullptr || *text == '\0') return;
+  char* end = nullptr;
+  const double seconds = std::strtod(text, &end);
+  if (*end != '\0' || !(seconds >= kLeast && seconds <= kMost)) {
+    throw InvalidArgumentError(concat(name, " is '", text, "'. Unset it, or give seconds from 0.1 to 1000000."));
+  }
+  value = Seconds(seconds);
+}
+
+}  // namespace
+
+Deadlines Deadlines::from_environment(bool is_cpu) {
+  Deadlines deadlines;
+  if (is_cpu) deadlines.step = kCpuStep;
+  read_seconds("TAILRACE_JOIN_TIMEOUT", deadlines.join);
+  read_seconds("TAILRACE_NODE_TIMEOUT", deadlines.silence);
+  read_seconds("TAILRACE_STEP_TIMEOUT", deadlines.step);
+  return deadlines;
+}
+
+void validate(const NodeOptions& nodes) {
+  if (nodes.count < 1 || nodes.count > kMaxNodes) {
+    throw InvalidArgumentError(concat("nnodes is ", nodes.count, ". Set it between 1 and ", kMaxNodes, "."));
+  }
+  if (nodes.rank < 0 || nodes.rank >= nodes.count) {
+    throw InvalidArgumentError(concat("node_rank is ", nodes.rank, ", but with nnodes=", nodes.count,
+                                      " the nodes are numbered 0 to ", nodes.count - 1, "."));
+  }
+  if (nodes.count > 1) {
+    Address::parse(nodes.address);
+  } else if (!nodes.address.empty()) {
+    throw InvalidArgumentError("dist_init_addr is set, but nnodes is 1. Set nnodes too, or remove the address.");
+  }
+}
+
+}  // namespace tailrace

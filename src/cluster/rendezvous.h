@@ -1,0 +1,20 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "cluster/node_options.h"
+#include "cluster/socket.h"
+
+namespace tailrace {
+
+/// What all nodes must have alike, by the names that a user knows.
+using Terms = std::map<std::string, std::string>;
+
+/// Brings the nodes together and returns a socket for each: on node 0 all but its own are open, and elsewhere the first
+/// alone. Node 0 ignores callers that are not nodes, and stops listening once all have come.
+/// Throws InvalidArgumentError, on both sides, if a node differs, and DeviceError if one is absent at the deadline.
+std::vector<Socket> meet(const NodeOptions& nodes, Terms terms, Seconds deadline, const WhileWaiting& while_waiting);
+
+}  // namespace tailrace

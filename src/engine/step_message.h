@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "cluster/message.h"
+#include "engine/memory_plan.h"
+#include "engine/step_order.h"
+
+namespace tailrace {
+
+Message encode_step(const StepOrder& order);
+
+std::size_t longest_step_message(const StepCapacity& most);
+
+/// Throws DeviceError unless a rank above 0 can run the step within the memory that the plan gave it.
+StepOrder decode_step(std::string_view message, const StepCapacity& most, const MemoryPlan& plan);
+
+}  // namespace tailrace

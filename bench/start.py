@@ -189,9 +189,8 @@ def measure(name: str, folder: Path, settings: dict[str, Any], cold: bool) -> No
     evict(folder)
     run = start(folder, settings)
     factor, allowance = (1.3, 1.5) if settings["device"] == "cpu" else (1.15, 2)
-    remark = f"plain read {cold_read:.2f} s; {factor} x that + {allowance} = {factor * cold_read + allowance:.2f} s"
-    if cold_read < 1.2 * cached_read:
-        remark += f"; not really cold, as a cached read takes {cached_read:.2f} s"
+    remark = f"plain read {cold_read:.2f} s, cached {cached_read:.2f} s; "
+    remark += f"{factor} x {cold_read:.2f} + {allowance} = {factor * cold_read + allowance:.2f} s"
     report(f"{title}, cold", run, remark)
 
 

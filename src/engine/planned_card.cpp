@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t kMebibyte = std::size_t{1} << 20U;
 /// Gone before we measure: the driver's reserve and our context, and NCCL's buffers.
 constexpr std::size_t kContextBytes = 768 * kMebibyte;
-constexpr std::size_t kNcclBytes = 512 * kMebibyte;
+constexpr std::size_t kNcclBytes = 768 * kMebibyte;
 /// Kernels' code, recorded steps, cuBLASLt's workspace and a product's sums.
 constexpr std::size_t kFixedScratchBytes = (384 + 32 + 256) * kMebibyte;
 constexpr std::size_t kAlignment = 256;

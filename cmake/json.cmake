@@ -1,4 +1,7 @@
 # Defines nlohmann_json::nlohmann_json: the system's copy, else the headers of the PyPI package nlohmann-json.
+if(TARGET nlohmann_json::nlohmann_json)
+  return()
+endif()
 find_package(nlohmann_json 3.9 CONFIG QUIET)
 if(NOT nlohmann_json_FOUND)
   find_package(Python COMPONENTS Interpreter QUIET)

@@ -6,12 +6,15 @@
 #include <cstdint>
 #include <cstring>
 
+#include "base/arithmetic.h"
 #include "base/dtype.h"
 
-// The 16-bit float types on the host. Narrowing rounds to the nearest value, and ties to the even one.
+// The 16-bit float types, in plain code. Narrowing rounds to the nearest value, and ties to the even one.
 namespace tailrace {
 
-inline float bf16_to_float(std::uint16_t bits) { return std::bit_cast<float>(static_cast<std::uint32_t>(bits) << 16U); }
+TAILRACE_HOST_DEVICE inline float bf16_to_float(std::uint16_t bits) {
+  return std::bit_cast<float>(static_cast<std::uint32_t>(bits) << 16U);
+}
 
 inline std::uint16_t float_to_bf16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
@@ -19,7 +22,7 @@ inline std::uint16_t float_to_bf16(float value) {
   return static_cast<std::uint16_t>((bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U);
 }
 
-inline float f16_to_float(std::uint16_t bits) {
+TAILRACE_HOST_DEVICE inline float f16_to_float(std::uint16_t bits) {
   const std::uint32_t magnitude = bits & 0x7fffU;
   std::uint32_t wide = (magnitude << 13U) + (112U << 23U);
   if (magnitude >= 0x7c00U) wide |= 0x7f800000U;
@@ -46,7 +49,7 @@ inline std::uint16_t float_to_f16(float value) {
 }
 
 /// Element `index` of an array of the float `type`, which need not be aligned.
-inline float load_float(const void* array, DType type, std::size_t index) {
+TAILRACE_HOST_DEVICE inline float load_float(const void* array, DType type, std::size_t index) {
   const std::byte* element = static_cast<const std::byte*>(array) + index * size_of(type);
   if (type == DType::f32) {
     float value = 0;

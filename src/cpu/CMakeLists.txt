@@ -15,3 +15,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # keeps, and would then crash an older processor.
   set_source_files_properties(avx2/kernels.cpp PROPERTIES COMPILE_OPTIONS "-O3;-mavx2;-mfma;-mf16c")
 endif()
+
+# The quantiser's arithmetic. Its bits may depend on the instruction set, so its products are fused.
+target_sources(tailrace_cpu PRIVATE algebra.cpp)
+set_source_files_properties(algebra.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(tailrace_cpu PRIVATE algebra_avx2.cpp algebra_avx512.cpp)
+  set_source_files_properties(algebra_avx2.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast;-mavx2;-mfma")
+  set_source_files_properties(algebra_avx512.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast;-mavx512f;-mfma")
+endif()

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "cpu/algebra.h"
 #include "cpu/kv_cache.h"
 #include "cpu/machine.h"
 #include "cpu/memory.h"
@@ -49,6 +50,8 @@ std::size_t HostDevice::free_bytes() const { return available_memory(); }
 Buffer HostDevice::allocate(std::size_t bytes) { return allocate_pages(bytes); }
 
 std::unique_ptr<Fence> HostDevice::create_fence() { return std::make_unique<PassedFence>(); }
+
+std::unique_ptr<Algebra> HostDevice::create_algebra() { return cpu::create_algebra(kernel_path_, pool_); }
 
 std::size_t HostDevice::page_bytes(const AttentionShape& shape) const { return PagePool::page_bytes(shape); }
 

@@ -8,6 +8,7 @@ set(host_sources
   ranks/choice.cpp ranks/copies.cpp ranks/nccl.cpp ranks/nccl_library.cpp ranks/nccl_link.cpp runtime.cpp survey.cpp
   weights/loader.cpp weights/transfer.cpp)
 set(sm80_kernels
+  algebra/algebra.cu
   attention/decode.cu attention/plan.cu attention/prefill_sm80.cu attention/write_cache.cu linear/few_rows.cu
   linear/finish.cu linear/tiles_sm80.cu linear/unpack.cu rows/copy.cu rows/norm.cu sampling/sampler.cu
   vision/patches.cu weights/repack.cu)

@@ -15,6 +15,8 @@
 
 namespace tailrace {
 
+class Algebra;
+
 /// Owns memory aligned to 64 bytes or more, with undefined contents. It must not outlive its device.
 using Buffer = std::shared_ptr<std::byte>;
 
@@ -99,6 +101,7 @@ class Device {
   virtual Buffer allocate_staging(std::size_t bytes) = 0;
   virtual std::unique_ptr<Fence> create_fence() = 0;
   virtual std::unique_ptr<WeightLoader> create_loader() = 0;
+  virtual std::unique_ptr<Algebra> create_algebra() = 0;
   /// One page's size over all layers. Throws CheckpointError for a shape that this device cannot run.
   virtual std::size_t page_bytes(const AttentionShape& shape) const = 0;
   virtual std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) = 0;

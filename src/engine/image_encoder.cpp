@@ -14,6 +14,17 @@ std::size_t pixels_offset(std::size_t tiles) { return round_up(tiles * sizeof(Im
 
 }  // namespace
 
+std::vector<PictureTile> tiles_of(const Picture& picture, const ImageLayout& layout) {
+  std::vector<PictureTile> tiles;
+  for (int top = 0; top < picture.height(); top += layout.tile_size) {
+    for (int left = 0; left < picture.width(); left += layout.tile_size) tiles.push_back({&picture, left, top});
+  }
+  if (layout.adds_global_tile(layout.grid_of(picture.width(), picture.height()))) {
+    tiles.push_back({.picture = &picture, .global = true});
+  }
+  return tiles;
+}
+
 ImageEncoder::ImageEncoder(const VisionSpec& spec, const Placement& placement, WeightLoader& loader)
     : placement_(placement), layout_(spec.layout()), tower_(spec, placement_, loader) {
   if (placement.rank() == 0) projector_.emplace(spec, tower_.tokens(), placement_, loader);

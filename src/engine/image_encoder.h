@@ -24,6 +24,9 @@ struct PictureTile {
   bool global = false;
 };
 
+/// In the order in which `ImageLayout::arrange` expects them.
+std::vector<PictureTile> tiles_of(const Picture& picture, const ImageLayout& layout);
+
 struct TileOrder {
   PictureTile tile;
   int slot = 0;

@@ -100,16 +100,12 @@ void Job::add_image(const ImageSpan& image, const ImageLayout& layout) {
   sequence_.image_rows.resize(prompt_length(), -1);
   layout.arrange(grid, first_tile, std::span(sequence_.image_rows).subspan(image.first_token, layout.rows(grid)));
 
-  const auto add_tile = [&](const PictureTile& tile, int area) {
+  for (const PictureTile& tile : tiles_of(picture, layout)) {
     std::string key = picture.fingerprint();
     append_bytes(key, tiles_.size() - first_tile);
-    sequence_.tiles.push_back({key + request_.cache_salt, area});
+    sequence_.tiles.push_back({key + request_.cache_salt, tile.global ? grid.columns * grid.rows : 1});
     tiles_.push_back(tile);
-  };
-  for (int top = 0; top < picture.height(); top += layout.tile_size) {
-    for (int left = 0; left < picture.width(); left += layout.tile_size) add_tile({&picture, left, top}, 1);
   }
-  if (layout.adds_global_tile(grid)) add_tile({.picture = &picture, .global = true}, grid.columns * grid.rows);
 }
 
 SampleRow Job::sample_row(int position) const {

@@ -12,15 +12,6 @@ namespace {
 /// Fewer rows than this cost less to take through the adapters than to multiply apart, which reads the weights again.
 constexpr int kRowsWorthSplitting = 256;
 
-int largest_adapter_rank(const DecoderSpec& spec) {
-  int rank = 0;
-  for (const auto& [attention, mlp] : spec.layers) {
-    rank = std::max({rank, attention.qkv_adapter.rank(), attention.output_adapter.rank(), mlp.gate_adapter.rank(),
-                     mlp.up_adapter.rank(), mlp.down_adapter.rank()});
-  }
-  return rank;
-}
-
 StoredTensor zero_row(int width) {
   const auto bytes = std::make_shared<MemorySource>(std::vector<std::byte>(width * sizeof(float)));
   return {.name = "zeros", .source = bytes, .type = DType::f32, .shape = {width}};
@@ -38,7 +29,7 @@ Decoder::Decoder(const Placement& placement, const DecoderSpec& part, WeightLoad
                        part.compute_type},
       frequencies_(part.rope.frequencies()),
       rope_{part.rope.pairing, part.rope.dimensions},
-      adapter_rank_(largest_adapter_rank(part)),
+      adapter_rank_(part.largest_adapter_rank()),
       token_edges_(vocabulary_edges(shape_.vocabulary, placement.ranks())),
       embeddings_(loader.add_matrix(part.embeddings, part.compute_type)),
       layers_(part.layers.size()) {

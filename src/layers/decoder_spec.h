@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "base/stored_tensor.h"
@@ -63,6 +64,16 @@ struct DecoderSpec {
   StoredTensor final_norm;
   /// Has no slices when the embeddings serve as the head.
   MatrixSource head;
+
+  /// 0 without adapters.
+  int largest_adapter_rank() const {
+    int rank = 0;
+    for (const auto& [attention, mlp] : layers) {
+      rank = std::max({rank, attention.qkv_adapter.rank(), attention.output_adapter.rank(), mlp.gate_adapter.rank(),
+                       mlp.up_adapter.rank(), mlp.down_adapter.rank()});
+    }
+    return rank;
+  }
 };
 
 }  // namespace tailrace

@@ -36,6 +36,7 @@ class DeferredDevice final : public Device {
   Buffer allocate_staging(std::size_t bytes) override { return allocate_in(staging_memory_, bytes); }
   std::unique_ptr<Fence> create_fence() override { return std::make_unique<QueueFence>(*this); }
   std::unique_ptr<WeightLoader> create_loader() override { return cpu_->create_loader(); }
+  std::unique_ptr<Algebra> create_algebra() override { throw DeviceError("Nothing is quantised here."); }
   std::size_t page_bytes(const AttentionShape& shape) const override { return cpu_->page_bytes(shape); }
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override {
     probe_.bytes_allocated += page_bytes(shape) * pages;

@@ -1,0 +1,84 @@
+#include "cpu/algebra.h"
+
+#include <algorithm>
+
+#include "cpu/algebra_kernels.h"
+
+namespace tailrace::cpu {
+namespace {
+
+void add_plain_tile(const Product& tile) {
+  for (int row = 0; row < tile.sums.rows; ++row) {
+    float sums[kProductTile] = {};
+    for (int step = 0; step < tile.left.rows; ++step) {
+      const float left = *tile.left.at(step, row);
+      for (int column = 0; column < tile.sums.columns; ++column) sums[column] += left * *tile.right.at(step, column);
+    }
+    for (int column = 0; column < tile.sums.columns; ++column) *tile.sums.at(row, column) += tile.factor * sums[column];
+  }
+}
+
+void run_plain_cells(const ColumnJob& any, const JobCells& cells) {
+  std::visit(
+      [&](const auto& job) {
+        for (int part = cells.first_part; part < cells.end_part; ++part) {
+          for (int column = cells.first_column; column < cells.end_column; ++column) run_cell(job, part, column);
+        }
+      },
+      any);
+}
+
+AlgebraKernels kernels_for(const std::string& kernel_path) {
+#ifdef __x86_64__
+  if (kernel_path == "avx512") return kAvx512Algebra;
+  if (kernel_path == "avx2") return kAvx2Algebra;
+#else
+  if (kernel_path == "neon") return VectorAlgebra<4, 4>::kernels();
+#endif
+  return {add_plain_tile, run_plain_cells};
+}
+
+class HostAlgebra final : public Algebra {
+ public:
+  HostAlgebra(const AlgebraKernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
+
+  void add_product(const Product& product) override {
+    const Panel& sums = product.sums;
+    const int across = ceil_div(sums.columns, kProductTile);
+    pool_.for_each(ceil_div(sums.rows, kProductTile) * across, [&](int task, int /*thread*/) {
+      const int row = task / across * kProductTile;
+      const int column = task % across * kProductTile;
+      if (product.upper_only && column < row) return;
+      const int rows = std::min(kProductTile, sums.rows - row);
+      const int columns = std::min(kProductTile, sums.columns - column);
+      kernels_.add_tile({product.left.column_span(row, rows), product.right.column_span(column, columns),
+                         sums.row_span(row, rows).column_span(column, columns), product.factor,
+                         product.upper_only && column == row});
+    });
+  }
+
+  void run(const ColumnJob& job) override {
+    constexpr int kTaskParts = 32;
+    constexpr int kTaskColumns = 128;
+    const JobExtent extent = std::visit([](const auto& typed) { return typed.extent(); }, job);
+    const int across = ceil_div(extent.columns, kTaskColumns);
+    pool_.for_each(ceil_div(extent.parts, kTaskParts) * across, [&](int task, int /*thread*/) {
+      const int part = task / across * kTaskParts;
+      const int column = task % across * kTaskColumns;
+      kernels_.run_cells(job, {part, std::min(part + kTaskParts, extent.parts), column,
+                               std::min(column + kTaskColumns, extent.columns)});
+    });
+  }
+
+ private:
+  AlgebraKernels kernels_;
+  ThreadPool& pool_;
+};
+
+}  // namespace
+
+std::unique_ptr<Algebra> create_algebra(const std::string& kernel_path, ThreadPool& pool) {
+  return std::make_unique<HostAlgebra>(kernels_for(kernel_path), pool);
+}
+
+}  // namespace tailrace::cpu

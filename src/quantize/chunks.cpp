@@ -1,0 +1,175 @@
+#include "quantize/chunks.h"
+
+#include <limits>
+#include <numeric>
+#include <optional>
+
+#include "engine/image_encoder.h"
+#include "layers/adapter.h"
+
+namespace tailrace {
+namespace {
+
+/// Enough to keep a card busy. A longer sample is a chunk of its own.
+constexpr int kChunkRows = 2048;
+constexpr int kTilesAtOnce = 4;
+
+int length_of(const CalibrationSample& sample) { return static_cast<int>(sample.tokens.size()); }
+
+/// Encodes one chunk's pictures at a time, into one table.
+class Pictures {
+ public:
+  Pictures(Workbench& bench, const Placement& placement, const VisionSpec& vision, const ChunkPlan& plan,
+           WeightLoader& loader)
+      : bench_(bench), layout_(vision.layout()), encoder_(vision, placement, loader) {
+    limits_ = {.rows = layout_.tile_rows(), .batch = kTilesAtOnce};
+    for (const auto& samples : plan.chunks) {
+      int slots = 0;
+      for (const CalibrationSample& sample : samples) {
+        for (const ImageSpan& image : sample.images) {
+          const auto tiles = static_cast<int>(tiles_of(*image.picture, layout_).size());
+          slots += tiles;
+          limits_.picture_area = std::max(limits_.picture_area, tiles);
+        }
+      }
+      limits_.slots = std::max(limits_.slots, slots);
+    }
+  }
+
+  void list_matrices(std::vector<MatrixUse>& uses) const { encoder_.list_matrices(limits_, uses); }
+
+  void allocate(int width) {
+    table_ = bench_.panel(kSeparatorRows + limits_.slots * limits_.rows, width);
+    staging_ = bench_.device().allocate_staging(encoder_.input_bytes(limits_));
+    encoder_.allocate(limits_, table());
+  }
+
+  Rows table() const { return {table_.data, DType::f32, table_.rows, table_.columns}; }
+  void begin_chunk() { next_slot_ = 0; }
+
+  /// Points the picture's `rows` at its features.
+  void add(const Picture& picture, BatchRow* rows) {
+    const TileGrid grid = layout_.grid_of(picture.width(), picture.height());
+    std::vector<std::int32_t> table_rows(layout_.rows(grid));
+    layout_.arrange(grid, next_slot_, table_rows);
+    for (const std::int32_t table_row : table_rows) {
+      rows->embedding_row = table_row;
+      rows++->adapter = kImageAdapter;
+    }
+    std::vector<TileOrder> orders;
+    for (const PictureTile& tile : tiles_of(picture, layout_)) orders.push_back({tile, next_slot_++});
+    for (std::size_t first = 0; first < orders.size(); first += kTilesAtOnce) {
+      bench_.poll();
+      encoder_.encode({&orders[first], std::min<std::size_t>(kTilesAtOnce, orders.size() - first)}, staging_.get());
+      bench_.finish();
+    }
+  }
+
+ private:
+  Workbench& bench_;
+  ImageLayout layout_;
+  ImageEncoder encoder_;
+  TileLimits limits_;
+  OwnedPanel table_;
+  Buffer staging_;
+  int next_slot_ = 0;
+};
+
+SampleChunk make_chunk(Workbench& bench, std::span<const CalibrationSample> samples, const RopeSettings& rope,
+                       std::optional<Pictures>& pictures) {
+  SampleChunk chunk;
+  std::vector<BatchRow> rows;
+  std::vector<BatchSequence> sequences;
+  std::vector<std::int32_t> pages;
+  if (pictures) pictures->begin_chunk();
+  for (const CalibrationSample& sample : samples) {
+    const int length = length_of(sample);
+    const auto first_row = static_cast<int>(rows.size());
+    const auto sequence = static_cast<int>(sequences.size());
+    sequences.push_back({first_row, length, length, static_cast<int>(pages.size()), rope.log2_stretch(length)});
+    pages.resize(pages.size() + ceil_div(length, kPageTokens));
+    for (int position = 0; position < length; ++position) rows.push_back({sample.tokens[position], position, sequence});
+    for (const ImageSpan& image : sample.images) pictures->add(*image.picture, &rows[first_row + image.first_token]);
+    chunk.has_images |= !sample.images.empty();
+  }
+  std::iota(pages.begin(), pages.end(), 0);
+  const auto upload = [&](const auto& elements) {
+    const auto copy = bench.upload(elements);
+    chunk.memory.push_back(copy.memory);
+    return copy.data();
+  };
+  chunk.batch.row_count = static_cast<int>(rows.size());
+  chunk.batch.sequence_count = static_cast<int>(sequences.size());
+  chunk.batch.rows = upload(rows);
+  chunk.batch.sequences = upload(sequences);
+  chunk.batch.pages = upload(pages);
+  return chunk;
+}
+
+bool has_images(const ChunkPlan& plan) {
+  return std::ranges::any_of(plan.chunks, [](const auto& samples) {
+    return std::ranges::any_of(samples, [](const CalibrationSample& sample) { return !sample.images.empty(); });
+  });
+}
+
+}  // namespace
+
+ChunkPlan::ChunkPlan(std::span<const CalibrationSample> samples) {
+  while (!samples.empty()) {
+    int own_rows = 0;
+    int own_pages = 0;
+    int count = 0;
+    for (; count < std::ssize(samples) && (count == 0 || own_rows + length_of(samples[count]) <= kChunkRows); ++count) {
+      own_rows += length_of(samples[count]);
+      own_pages += ceil_div(length_of(samples[count]), kPageTokens);
+    }
+    if (own_rows > std::numeric_limits<int>::max() - total_rows) {
+      throw InvalidArgumentError("The calibration samples have over 2^31 tokens. Use fewer or shorter ones.");
+    }
+    chunks.push_back(samples.first(count));
+    samples = samples.subspan(count);
+    total_rows += own_rows;
+    rows = std::max(rows, own_rows);
+    sequences = std::max(sequences, count);
+    pages = std::max(pages, own_pages);
+  }
+}
+
+StepLimits chunk_limits(const ChunkPlan& plan, const DecoderSpec& decoder, std::vector<MatrixUse> matrices) {
+  const DecoderShape& shape = decoder.shape;
+  return {.rows = plan.rows,
+          .sequences = plan.sequences,
+          .sample_rows = 1,
+          .vocabulary = shape.vocabulary,
+          .attention = {1, shape.query_heads, shape.kv_heads, shape.head_size, decoder.compute_type},
+          .matrices = std::move(matrices)};
+}
+
+std::vector<SampleChunk> embed_samples(Workbench& bench, const Placement& placement, const Model& model,
+                                       const ChunkPlan& plan, const Rows& residual) {
+  Device& device = bench.device();
+  const auto loader = device.create_loader();
+  const auto table = loader->add_matrix(model.decoder.embeddings, model.decoder.compute_type);
+  std::optional<Pictures> pictures;
+  std::vector<MatrixUse> uses;
+  if (has_images(plan)) pictures.emplace(bench, placement, model.vision.value(), plan, *loader).list_matrices(uses);
+  loader->load([&](std::uint64_t, std::uint64_t) { bench.poll(); });
+  device.reserve(chunk_limits(plan, model.decoder, uses));
+  if (pictures) pictures->allocate(residual.width);
+
+  const auto page_tokens = bench.array<std::int32_t>(static_cast<std::size_t>(plan.pages) * kPageTokens);
+  std::vector<SampleChunk> chunks;
+  int first_row = 0;
+  for (const auto& samples : plan.chunks) {
+    SampleChunk& chunk = chunks.emplace_back(make_chunk(bench, samples, model.decoder.rope, pictures));
+    chunk.first_row = std::exchange(first_row, first_row + chunk.batch.row_count);
+    Batch batch = chunk.batch;
+    batch.page_tokens = page_tokens.data();
+    if (pictures) batch.embeddings = pictures->table();
+    device.embed(*table, 0, batch, chunk.of(residual));
+  }
+  bench.finish();
+  return chunks;
+}
+
+}  // namespace tailrace

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "layers/placement.h"
+#include "models/model.h"
+#include "quantize/recipe.h"
+#include "quantize/workbench.h"
+
+namespace tailrace {
+
+/// Whole calibration samples that run as one batch.
+struct SampleChunk {
+  /// Among the rows of all samples.
+  int first_row = 0;
+  bool has_images = false;
+  Batch batch;
+  std::vector<Buffer> memory;
+
+  Rows of(const Rows& all) const { return all.slice(first_row, batch.row_count); }
+};
+
+/// How samples are dealt into chunks.
+struct ChunkPlan {
+  /// Throws InvalidArgumentError if there are more tokens than an int counts.
+  explicit ChunkPlan(std::span<const CalibrationSample> samples);
+
+  std::vector<std::span<const CalibrationSample>> chunks;
+  int total_rows = 0;
+  /// The most in any chunk.
+  int rows = 1;
+  int sequences = 1;
+  int pages = 1;
+};
+
+/// What a device needs to run a chunk through `matrices`.
+StepLimits chunk_limits(const ChunkPlan& plan, const DecoderSpec& decoder, std::vector<MatrixUse> matrices);
+
+/// Makes the chunks, and writes the rows that enter the first layer, those of images included, to `residual`.
+std::vector<SampleChunk> embed_samples(Workbench& bench, const Placement& placement, const Model& model,
+                                       const ChunkPlan& plan, const Rows& residual);
+
+}  // namespace tailrace

@@ -1,0 +1,144 @@
+#include "quantize/layer_tensors.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/half.h"
+#include "base/memory_source.h"
+#include "checkpoint/matrices.h"
+
+namespace tailrace {
+namespace {
+
+constexpr float kLargestF16 = 65504;
+
+std::vector<float> floats_of(const StoredTensor& tensor) {
+  std::vector<std::byte> bytes(tensor.bytes());
+  tensor.source->read(tensor.offset, bytes);
+  std::vector<float> values(tensor.elements());
+  for (std::size_t index = 0; index < values.size(); ++index) {
+    values[index] = load_float(bytes.data(), tensor.type, index);
+  }
+  return values;
+}
+
+std::vector<float> inverses_of(std::span<const float> values) {
+  std::vector<float> inverses(values.size());
+  std::ranges::transform(values, inverses.begin(), [](float value) { return 1 / value; });
+  return inverses;
+}
+
+}  // namespace
+
+std::string linear_name(const StoredMatrix& matrix) {
+  return matrix.weight.name.substr(0, matrix.weight.name.rfind('.'));
+}
+
+StoredTensor tensor_in_memory(std::string name, DType type, Shape shape, std::vector<std::byte> bytes) {
+  return {std::move(name), std::make_shared<MemorySource>(std::move(bytes)), 0, type, std::move(shape)};
+}
+
+StoredTensor tensor_of_floats(std::string name, DType type, Shape shape, std::span<const float> values) {
+  std::vector<std::byte> bytes(values.size() * size_of(type));
+  for (std::size_t index = 0; index < values.size(); ++index) {
+    const float value = values[index];
+    store_float(bytes.data(), type, index, type == DType::f16 ? std::clamp(value, -kLargestF16, kLargestF16) : value);
+  }
+  return tensor_in_memory(std::move(name), type, std::move(shape), std::move(bytes));
+}
+
+void LayerTensors::divide_norm(const StoredTensor& norm, std::vector<float>& factors) {
+  const std::vector<float> before = floats_of(current(norm));
+  multiply(norm, true, inverses_of(factors));
+  const std::vector<float> after = floats_of(current(norm));
+  for (std::size_t input = 0; input < factors.size(); ++input) {
+    if (std::isnormal(before[input] / after[input])) factors[input] = before[input] / after[input];
+  }
+}
+
+void LayerTensors::multiply_inputs(const StoredMatrix& linear, std::span<const float> factors) {
+  const std::string name = linear_name(linear);
+  if (!changed_.contains(name + ".qweight")) multiply(linear.weight, false, factors);
+  for (const StoredTensor& half : adapter_halves(name, "_A.weight")) multiply(half, false, factors);
+}
+
+void LayerTensors::divide_outputs(const StoredMatrix& linear, std::span<const float> divisors) {
+  if (std::ranges::all_of(divisors, [](float divisor) { return divisor == 1; })) return;
+  const std::string name = linear_name(linear);
+  const std::vector<float> factors = inverses_of(divisors);
+  if (const auto scales = changed_.find(name + ".scales"); scales != changed_.end()) {
+    multiply(scales->second, false, factors);
+  } else {
+    multiply(linear.weight, true, factors);
+  }
+  if (linear.bias) multiply(*linear.bias, true, factors);
+  for (const StoredTensor& half : adapter_halves(name, "_B.weight")) multiply(half, true, factors);
+}
+
+LayerSpec LayerTensors::spec_of(LayerSpec original) const {
+  // Slices of one matrix must go on sharing it.
+  std::map<std::shared_ptr<const StoredMatrix>, std::shared_ptr<const StoredMatrix>> replacements;
+  const auto replace = [&](MatrixSource& matrix) {
+    for (MatrixSlice& slice : matrix.slices) {
+      auto& replacement = replacements[slice.stored];
+      if (!replacement) replacement = current(*slice.stored);
+      slice.stored = replacement;
+    }
+  };
+  auto& [attention, mlp] = original;
+  for (StoredTensor* norm : {&attention.norm, &mlp.norm}) *norm = StoredTensor(current(*norm));
+  for (MatrixSource* matrix : {&attention.qkv, &attention.output, &mlp.gate_up, &mlp.down}) replace(*matrix);
+  for (AdapterSpec* adapter :
+       {&attention.qkv_adapter, &attention.output_adapter, &mlp.gate_adapter, &mlp.up_adapter, &mlp.down_adapter}) {
+    replace(adapter->reduce);
+    replace(adapter->expand);
+  }
+  return original;
+}
+
+const StoredTensor& LayerTensors::current(const StoredTensor& tensor) const {
+  const auto found = changed_.find(tensor.name);
+  return found == changed_.end() ? tensor : found->second;
+}
+
+std::shared_ptr<const StoredMatrix> LayerTensors::current(const StoredMatrix& matrix) const {
+  const std::string name = linear_name(matrix);
+  TensorSet own("the quantised layer");
+  for (const auto& [key, tensor] : changed_) own.add(tensor, std::string(name_of(tensor.type)));
+  const auto add_unchanged = [&](const StoredTensor& tensor) {
+    if (!own.contains(tensor.name)) own.add(tensor, std::string(name_of(tensor.type)));
+  };
+  if (!own.contains(name + ".qweight")) add_unchanged(matrix.weight);
+  if (matrix.bias) add_unchanged(*matrix.bias);
+  return take_matrix(own, name, {matrix.outputs, "outputs"}, {matrix.inputs, "inputs"}, matrix.bias.has_value());
+}
+
+std::vector<StoredTensor> LayerTensors::adapter_halves(const std::string& linear, const std::string& ending) const {
+  std::vector<StoredTensor> halves;
+  const std::string prefix = linear + ".";
+  for (auto entry = source_.lower_bound(prefix); entry != source_.end() && entry->first.starts_with(prefix); ++entry) {
+    if (entry->first.ends_with(ending)) halves.push_back(entry->second);
+  }
+  return halves;
+}
+
+void LayerTensors::multiply(const StoredTensor& tensor, bool along_first, std::span<const float> factors) {
+  const StoredTensor old = current(tensor);
+  const bool fits = !old.shape.empty() && (along_first ? old.shape.front() : old.shape.back()) == std::ssize(factors);
+  if (!fits || !is_float(old.type)) {
+    throw tensor_error(
+        old, concat("is ", name_of(old.type), " of shape ", describe(old.shape), ", but should be floats ", "whose ",
+                    along_first ? "first" : "last", " axis is ", factors.size(),
+                    " long, to be scaled with its linear layer. Download the model again"));
+  }
+  std::vector<float> values = floats_of(old);
+  const std::size_t run = along_first ? values.size() / factors.size() : 1;
+  for (auto value = values.begin(); value != values.end();) {
+    for (const float factor : factors) {
+      for (std::size_t step = 0; step < run; ++step) *value++ *= factor;
+    }
+  }
+  put(tensor_of_floats(old.name, widens_ ? DType::f32 : old.type, old.shape, values));
+}
+
+}  // namespace tailrace

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "device/algebra.h"
+#include "device/device.h"
+
+namespace tailrace {
+
+/// A panel that owns its memory.
+struct OwnedPanel : Panel {
+  Buffer memory;
+};
+
+template <typename Element>
+struct DeviceArray {
+  Buffer memory;
+
+  Element* data() const { return reinterpret_cast<Element*>(memory.get()); }
+};
+
+/// A device and its algebra, with copies that are done when they return.
+class Workbench {
+ public:
+  /// `poll` is called before each product, and what it throws is passed on.
+  Workbench(Device& device, std::function<void()> poll)
+      : device_(device), algebra_(device.create_algebra()), fence_(device.create_fence()), poll_(std::move(poll)) {}
+
+  Device& device() { return device_; }
+  void poll() {
+    if (poll_) poll_();
+  }
+
+  void run(const ColumnJob& job) { algebra_->run(job); }
+  void add_product(const Product& product) {
+    poll();
+    algebra_->add_product(product);
+  }
+
+  template <typename Element>
+  DeviceArray<Element> array(std::size_t count) {
+    return {device_.allocate(std::max<std::size_t>(count, 1) * sizeof(Element))};
+  }
+
+  /// With undefined contents.
+  OwnedPanel panel(int rows, int columns) {
+    const auto values = array<float>(static_cast<std::size_t>(rows) * columns);
+    return {{values.data(), rows, columns, columns}, values.memory};
+  }
+
+  OwnedPanel zeros(int rows, int columns) {
+    OwnedPanel result = panel(rows, columns);
+    run(Clear{result});
+    return result;
+  }
+
+  template <typename Element>
+  DeviceArray<Element> upload(const std::vector<Element>& elements) {
+    const auto copy = array<Element>(elements.size());
+    device_.upload(copy.data(), elements.data(), elements.size() * sizeof(Element));
+    finish();
+    return copy;
+  }
+
+  template <typename Element>
+  std::vector<Element> download(const Element* elements, std::size_t count) {
+    std::vector<Element> copy(count);
+    device_.download(copy.data(), elements, count * sizeof(Element));
+    finish();
+    return copy;
+  }
+
+  /// Row after row.
+  std::vector<float> read(const Panel& from) {
+    const OwnedPanel packed = panel(from.rows, from.columns);
+    run(Gather{from, packed});
+    return download(packed.data, static_cast<std::size_t>(from.rows) * from.columns);
+  }
+
+  void write(const std::vector<float>& values, const Panel& to) {
+    const auto packed = upload(values);
+    run(Gather{{packed.data(), to.rows, to.columns, to.columns}, to});
+    finish();
+  }
+
+  /// Waits for all work. Memory that work uses may be freed only after this.
+  void finish() {
+    fence_->record();
+    fence_->wait();
+  }
+
+ private:
+  Device& device_;
+  std::unique_ptr<Algebra> algebra_;
+  std::unique_ptr<Fence> fence_;
+  std::function<void()> poll_;
+};
+
+}  // namespace tailrace

@@ -33,7 +33,7 @@ AlgebraKernels kernels_for(const std::string& kernel_path) {
   if (kernel_path == "avx512") return kAvx512Algebra;
   if (kernel_path == "avx2") return kAvx2Algebra;
 #else
-  if (kernel_path == "neon") return VectorAlgebra<4, 4>::kernels();
+  if (kernel_path == "neon") return VectorAlgebra<float __attribute__((vector_size(16))), 4>::kernels();
 #endif
   return {add_plain_tile, run_plain_cells};
 }

@@ -2,6 +2,6 @@
 
 namespace tailrace::cpu {
 
-constinit const AlgebraKernels kAvx2Algebra = VectorAlgebra<8, 2>::kernels();
+constinit const AlgebraKernels kAvx2Algebra = VectorAlgebra<float __attribute__((vector_size(32))), 2>::kernels();
 
 }  // namespace tailrace::cpu

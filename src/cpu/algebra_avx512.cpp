@@ -2,6 +2,6 @@
 
 namespace tailrace::cpu {
 
-constinit const AlgebraKernels kAvx512Algebra = VectorAlgebra<16, 4>::kernels();
+constinit const AlgebraKernels kAvx512Algebra = VectorAlgebra<float __attribute__((vector_size(64))), 4>::kernels();
 
 }  // namespace tailrace::cpu

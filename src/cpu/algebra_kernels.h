@@ -6,16 +6,15 @@
 
 namespace tailrace::cpu {
 
-/// The algebra on vectors of `kLanes` floats. A product keeps 6 rows of `kVectors` vectors in registers.
-template <int kLanes, int kVectors>
+/// The algebra on `Value`, one of the compiler's vectors of floats. A product keeps 6 rows of `kVectors` vectors in
+/// registers.
+template <typename Value, int kVectors>
 class VectorAlgebra {
  public:
   static constexpr AlgebraKernels kernels() { return {add_tile, run_cells}; }
 
  private:
-  // `using` would drop the attribute, as it depends on the template's arguments.
-  typedef float Value __attribute__((vector_size(kLanes * sizeof(float))));
-
+  static constexpr int kLanes = sizeof(Value) / sizeof(float);
   static constexpr int kRows = 6;
   static constexpr int kColumns = kLanes * kVectors;
   /// So many rows of `kColumns` stay in the first-level cache.

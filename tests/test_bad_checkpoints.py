@@ -23,6 +23,8 @@ RECIPES = {
     "biased": Recipe(biased=True, **SMALL),
     "tied": Recipe(tied=True, **SMALL),
     "awq": Recipe(group_size=64, **SMALL),
+    "gptq": Recipe(group_size=64, packing="gptq", **SMALL),
+    "gptq_v2": Recipe(group_size=64, packing="gptq_v2", **SMALL),
     "sharded": Recipe(shards=3, **SMALL),
 }
 INDEX = "model.safetensors.index.json"
@@ -113,7 +115,10 @@ def awq(**fields):
         ("glm4", {"apply_residual_connection_post_layernorm": True}, ["post_layernorm` is true"]),
         ("glm4", {"padded_vocab_size": 65024}, ["ChatGLM3"]),
         ("llama", awq(), ["no tensor is quantised"]),
-        ("awq", awq(quant_method="gptq"), ['`quantization_config.quant_method` is "gptq"', "4-bit AWQ"]),
+        ("awq", awq(quant_method="gptq"), ['`quantization_config.quant_method` is "gptq"', 'laid out as "awq"']),
+        ("awq", awq(quant_method="fp8"), ['`quantization_config.quant_method` is "fp8"', "4-bit AWQ"]),
+        ("gptq", awq(quant_method="gptq", bits=8), ["bits` is 8", "4-bit"]),
+        ("gptq", awq(quant_method="gptq", checkpoint_format="marlin"), ['checkpoint_format` is "marlin"', "GPTQ"]),
         ("awq", awq(version="GEMV"), ['"GEMV"', "GEMM"]),
         ("awq", awq(format="marlin"), ['"marlin"', "GEMM"]),
         ("awq", awq(bits=8), ["bits` is 8", "4-bit"]),
@@ -138,8 +143,10 @@ def words(*shape):
         ("llama", {"model.layers.0.self_attn.q_norm.weight": torch.ones(64)}, ["q_norm.weight` has no place"]),
         ("llama", {f"{DOWN}.weight": torch.zeros(128, 256, dtype=torch.float8_e4m3fn)}, [DOWN, "F8_E4M3", "BF16"]),
         ("llama", {"model.norm.weight": torch.ones(1, 128)}, ["[1, 128]", "[hidden_size] = [128]"]),
-        ("awq", {f"{DOWN}.g_idx": words(256)}, ["belongs to GPTQ"]),
-        ("awq", {f"{DOWN}.qweight": words(32, 128)}, ["GPTQ's layout"]),
+        ("awq", {f"{DOWN}.g_idx": words(256)}, ["g_idx` has no place"]),
+        ("gptq", {f"{DOWN}.g_idx": torch.arange(256).int() % 4}, [f"{DOWN}.g_idx", "desc_act", "tailrace quantize"]),
+        ("gptq", {f"{DOWN}.g_idx": words(8)}, [f"{DOWN}.g_idx", "[256]"]),
+        ("gptq", {f"{DOWN}.bias": torch.ones(128)}, [f"{DOWN}.bias` is not zero"]),
         ("awq", {f"{DOWN}.qweight": words(128, 32)}, ["GEMV layout"]),
         ("awq", {f"{DOWN}.scales": torch.ones(16, 128)}, [f"{DOWN}.scales", "[16, 128]", "32, 64 or 128"]),
         ("awq", {f"{DOWN}.qzeros": words(2, 16)}, [f"{DOWN}.qzeros", "[2, 16]", "[4, 16]"]),
@@ -212,7 +219,8 @@ def test_a_damaged_folder_is_explained(damage, fragments, copy_of):
     [
         ("llama", {"model_format": "awq"}, ["model_format is 'awq'", "are 'hf'"]),
         ("awq", {"model_format": "hf"}, ["model_format is 'hf'", "are 'awq'"]),
-        ("awq", {"model_format": "gptq"}, ["'gptq'", "4-bit AWQ"]),
+        ("awq", {"model_format": "gptq"}, ["model_format is 'gptq'", "are 'awq'"]),
+        ("awq", {"model_format": "fp8"}, ["'fp8'", "4-bit AWQ"]),
         ("llama", {"rope_scaling_factor": 0.5}, ["rope_scaling_factor is 0.5"]),
         ("llama", {"rope_scaling_factor": math.nan}, ["rope_scaling_factor is nan"]),
         ("llama", {"config_overrides": "[1]"}, ["hf_overrides should be a JSON object"]),
@@ -283,6 +291,18 @@ def test_a_stored_head_is_used_though_the_config_ties_it(copy_of, original):
     folder = copy_of("llama")
     edit_json(folder / "config.json", {"tie_word_embeddings": True})
     np.testing.assert_array_equal(logits_of(folder), logits_of(original("llama")))
+
+
+def test_gptq_is_read_as_its_older_tools_wrote_it(copy_of, original):
+    folder = copy_of("gptq_v2")
+    declared = json.loads((folder / "config.json").read_text())["quantization_config"]
+    (folder / "quantize_config.json").write_text(json.dumps(declared | {"quant_method": None}))
+    edit_json(folder / "config.json", {"quantization_config": None})
+    stored = load_file(folder / "model.safetensors")
+    parts = {part: stored[f"{DOWN}.{part}"].clone() for part in ("qweight", "qzeros", "scales")}
+    parts |= {"g_idx": torch.arange(256).int() // 64, "bias": torch.zeros(128)}
+    edit_tensors(folder, {f"{DOWN}.{part}": None for part in parts} | {f"{DOWN}.linear.{k}": parts[k] for k in parts})
+    assert np.array_equal(logits_of(folder), logits_of(original("gptq_v2")))
 
 
 def test_awq_is_recognised_linear_by_linear_without_its_config(copy_of, original):

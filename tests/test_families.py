@@ -39,6 +39,8 @@ RECIPES = {
     "internlm2-awq128": Recipe("internlm2", group_size=128, width=512, head_size=128, biased=True),
     "glm4-bf16": Recipe("glm4", "bfloat16", head_size=128, shards=2),
     "glm4-awq128": Recipe("glm4", group_size=128, biased=True),
+    "llama-gptq128": Recipe(group_size=128, packing="gptq"),
+    "internlm2-gptq_v2-32": Recipe("internlm2", group_size=32, packing="gptq_v2", biased=True),
     "rope-linear": Recipe(rope_scaling={"type": "linear", "factor": 4.0}),
     # One prompt is within the trained length and the other beyond it.
     "rope-dynamic": Recipe("internlm2", positions=64, rope_scaling=DYNAMIC),
@@ -78,7 +80,7 @@ def check(folder, recipe, device, **settings):
 def test_matches_transformers(recipe, device, folder_for):
     info = check(folder_for(recipe), recipe, device)
     assert info.family == recipe.family
-    assert info.model_format == ("awq" if recipe.group_size else "hf")
+    assert info.model_format == (recipe.packing.removesuffix("_v2") if recipe.group_size else "hf")
     assert info.dtype == ("bfloat16" if recipe.dtype == "bfloat16" else "float16")
 
 

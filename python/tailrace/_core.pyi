@@ -136,7 +136,7 @@ class EngineInfo:
     family: str  # llama, qwen2, internlm2, glm4, xcomposer2, internvl2 or smolvlm.
     variant: str  # Of xcomposer2: vl, 4khd or 2.5. Of internvl2: its decoder's family. Otherwise empty.
     vision: VisionInfo | None  # None for a text model, and under `language_model_only`.
-    model_format: str  # hf or awq.
+    model_format: str  # hf, awq or gptq.
     dtype: str
     device: str
     vocab_size: int

@@ -10,6 +10,7 @@ from tailrace._core import CheckpointError, InvalidArgumentError
 _TEXT_FILES = [
     "config.json",
     "generation_config.json",
+    "quantize_config.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",

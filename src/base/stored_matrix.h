@@ -13,6 +13,9 @@ enum class WeightFormat : std::uint8_t {
   /// `weight` is int32 [inputs, outputs / 8], `zeros` int32 [groups, outputs / 8] and `scales` float [groups, outputs].
   /// Nibbles 0 to 7 of word c hold outputs 8c + (0, 2, 4, 6, 1, 3, 5, 7). A weight is (nibble - zero) * scale.
   awq,
+  /// `weight` is int32 [inputs / 8, outputs], and nibble i of row r holds input 8r + i. `zeros` and `scales` are as in
+  /// AWQ, but nibble i of word c holds output 8c + i. A weight is (nibble - (zero + `zero_offset`)) * scale.
+  gptq,
 };
 
 /// One linear layer of a checkpoint, its shapes and types already checked.
@@ -22,6 +25,8 @@ struct StoredMatrix {
   int inputs = 0;
   /// Inputs that share a scale and a zero point: 32, 64 or 128, and it divides `inputs`. Unused when dense.
   int group_size = 0;
+  /// 1 in GPTQ's first format, whose zero points therefore run from 1 to 16.
+  int zero_offset = 0;
   StoredTensor weight;
   StoredTensor zeros;
   StoredTensor scales;

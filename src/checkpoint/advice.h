@@ -6,9 +6,8 @@
 namespace tailrace {
 
 inline constexpr std::string_view kFormatsRun =
-    "Tailrace runs safetensors and PyTorch .bin files in float16, bfloat16 or float32, and 4-bit AWQ in the GEMM "
-    "layout with groups of 32, 64 "
-    "or 128";
+    "Tailrace runs safetensors and PyTorch .bin files in float16, bfloat16 or float32, and 4-bit AWQ (the GEMM "
+    "layout) or GPTQ with groups of 32, 64 or 128";
 
 inline constexpr std::string_view kDownloadWhole = "Download it again, and check that the disk is not full";
 

@@ -1,37 +1,35 @@
 #include "checkpoint/matrices.h"
 
-#include <limits>
+#include <span>
+#include <vector>
 
+#include "base/half.h"
 #include "base/text.h"
 #include "checkpoint/advice.h"
 
 namespace tailrace {
 namespace {
 
-constexpr const char* kQuantization = "quantization_config";
 constexpr int kNibblesInWord = 8;
-constexpr int kLargestInt = std::numeric_limits<int>::max();
 
-/// Recognises other formats by their tensors, since older checkpoints do not declare theirs.
-void reject_other_formats(TensorSet& tensors, const std::string& name) {
-  for (const auto& [suffix, format] : {std::pair{".g_idx", "GPTQ"}, {".weight_packed", "compressed-tensors"}}) {
-    if (!tensors.contains(name + suffix)) continue;
-    throw tensor_error(tensors.take(name + suffix, DType::i32), concat("belongs to ", format, ". ", kFormatsRun));
-  }
+/// Recognises it by its tensors, since older checkpoints do not declare their format.
+void reject_compressed_tensors(TensorSet& tensors, const std::string& name) {
+  if (!tensors.contains(name + ".weight_packed")) return;
+  throw tensor_error(tensors.take(name + ".weight_packed", DType::i32),
+                     concat("belongs to compressed-tensors. ", kFormatsRun));
 }
 
-void check_packed_weight(const StoredTensor& weight, const Extent& outputs, const Extent& inputs) {
-  const Shape expected{inputs.size, outputs.size / kNibblesInWord};
-  if (outputs.size % kNibblesInWord == 0 && weight.shape == expected) return;
-  std::string advice(kCheckConfig);
-  if (weight.shape == Shape{inputs.size / kNibblesInWord, outputs.size}) {
-    advice = concat("That is GPTQ's layout. ", kFormatsRun);
-  } else if (weight.shape == Shape{outputs.size, inputs.size / kNibblesInWord}) {
-    advice = concat("That is AWQ's GEMV layout. ", kFormatsRun);
+WeightFormat format_of(const StoredTensor& weight, const Extent& outputs, const Extent& inputs) {
+  if (outputs.size % kNibblesInWord == 0) {
+    if (weight.shape == Shape{inputs.size, outputs.size / kNibblesInWord}) return WeightFormat::awq;
+    if (weight.shape == Shape{inputs.size / kNibblesInWord, outputs.size}) return WeightFormat::gptq;
   }
-  throw tensor_error(weight,
-                     concat("has shape ", describe(weight.shape), ", but the config gives [", inputs.formula, ", (",
-                            outputs.formula, ") / 8] = [", inputs.size, ", ", outputs.size, " / 8]. ", advice));
+  const bool is_gemv = weight.shape == Shape{outputs.size, inputs.size / kNibblesInWord};
+  throw tensor_error(
+      weight,
+      concat("has shape ", describe(weight.shape), ", but the config gives [", inputs.formula, ", (", outputs.formula,
+             ") / 8] = [", inputs.size, ", ", outputs.size, " / 8] for AWQ, or [", inputs.size, " / 8, ", outputs.size,
+             "] for GPTQ. ", is_gemv ? "That is AWQ's GEMV layout. " : "", is_gemv ? kFormatsRun : kCheckConfig));
 }
 
 int group_size_of(const StoredTensor& scales, int outputs, int inputs) {
@@ -42,11 +40,38 @@ int group_size_of(const StoredTensor& scales, int outputs, int inputs) {
                                     " / group size, ", outputs, "]. ", kFormatsRun));
 }
 
-void take_awq(TensorSet& tensors, const std::string& name, const Extent& outputs, const Extent& inputs,
-              StoredMatrix& matrix) {
-  matrix.format = WeightFormat::awq;
+void check_groups_are_in_order(const StoredTensor& groups, const StoredMatrix& matrix) {
+  if (groups.shape != Shape{matrix.inputs}) {
+    throw tensor_error(groups, concat("has shape ", describe(groups.shape), ", but should be [", matrix.inputs, "]"));
+  }
+  std::vector<std::int32_t> group_of(matrix.inputs);
+  groups.source->read(groups.offset, std::as_writable_bytes(std::span(group_of)));
+  for (int input = 0; input < matrix.inputs; ++input) {
+    if (group_of[input] == input / matrix.group_size) continue;
+    throw tensor_error(groups,
+                       "scatters the inputs among the groups, as GPTQ does under `desc_act`, which Tailrace "
+                       "does not run. Use a release without `desc_act`, or run `tailrace quantize` on the "
+                       "original model");
+  }
+}
+
+/// AutoGPTQ stores a bias of zeros for a linear that has none.
+void drop_empty_bias(TensorSet& tensors, const std::string& name, const Extent& outputs) {
+  if (!tensors.contains(name)) return;
+  const StoredTensor bias = tensors.take_floats(name, {outputs});
+  if (is_stand_in(bias)) return;
+  std::vector<std::byte> bytes(bias.bytes());
+  bias.source->read(bias.offset, bytes);
+  for (int output = 0; output < outputs.size; ++output) {
+    if (load_float(bytes.data(), bias.type, output) == 0) continue;
+    throw tensor_error(bias, concat("is not zero, but the config gives this linear no bias. ", kCheckConfig));
+  }
+}
+
+void take_packed(TensorSet& tensors, const std::string& name, const Extent& outputs, const Extent& inputs,
+                 StoredMatrix& matrix) {
   matrix.weight = tensors.take(name + ".qweight", DType::i32);
-  check_packed_weight(matrix.weight, outputs, inputs);
+  matrix.format = format_of(matrix.weight, outputs, inputs);
   matrix.scales = tensors.take(name + ".scales", DType::f16);
   matrix.group_size = group_size_of(matrix.scales, outputs.size, inputs.size);
   matrix.zeros = tensors.take(name + ".qzeros", DType::i32);
@@ -55,50 +80,32 @@ void take_awq(TensorSet& tensors, const std::string& name, const Extent& outputs
     throw tensor_error(matrix.zeros, concat("has shape ", describe(matrix.zeros.shape), ", but its scales call for ",
                                             describe(expected), ". ", kFormatsRun));
   }
+  if (matrix.format != WeightFormat::gptq) return;
+  matrix.zero_offset = tensors.gptq_zero_offset();
+  if (tensors.contains(name + ".g_idx")) check_groups_are_in_order(tensors.take(name + ".g_idx", DType::i32), matrix);
 }
 
 }  // namespace
-
-void check_quantization_is_supported(const Config& config) {
-  const Config quantization = config.object(kQuantization);
-  if (quantization.keys().empty()) return;
-  const std::string objection(kFormatsRun);
-  if (ascii_lower(quantization.text("quant_method", "")) != "awq") quantization.reject("quant_method", objection);
-  // transformers 5 renamed `version`.
-  for (const char* layout : {"version", "format"}) {
-    if (ascii_lower(quantization.text(layout, "gemm")) != "gemm") quantization.reject(layout, objection);
-  }
-  if (quantization.integer("bits", 1, kLargestInt, 4) != 4) quantization.reject("bits", objection);
-  if (!quantization.flag("zero_point", true)) quantization.reject("zero_point", "Tailrace's AWQ needs zero points");
-}
-
-void check_quantization_agrees(const Config& config, const std::set<int>& group_sizes) {
-  const Config quantization = config.object(kQuantization);
-  if (quantization.keys().empty()) return;
-  if (group_sizes.empty()) {
-    quantization.reject("quant_method", concat("no tensor is quantised. ", kCheckConfig));
-  }
-  if (!group_sizes.contains(quantization.integer("group_size", -1, kLargestInt, *group_sizes.begin()))) {
-    quantization.reject("group_size", concat("the tensors have groups of ", join(group_sizes), ". ", kCheckConfig));
-  }
-}
 
 std::shared_ptr<const StoredMatrix> take_matrix(TensorSet& tensors, const std::string& name, const Extent& outputs,
                                                 const Extent& inputs, bool biased) {
   auto matrix = std::make_shared<StoredMatrix>();
   matrix->outputs = outputs.size;
   matrix->inputs = inputs.size;
+  // XComposer2's GPTQ releases wrap each linear in another.
+  const std::string stem = tensors.contains(name + ".linear.qweight") ? name + ".linear" : name;
   const auto take_weights = [&] {
-    reject_other_formats(tensors, name);
-    if (tensors.contains(name + ".qweight")) {
-      take_awq(tensors, name, outputs, inputs, *matrix);
+    reject_compressed_tensors(tensors, stem);
+    if (tensors.contains(stem + ".qweight")) {
+      take_packed(tensors, stem, outputs, inputs, *matrix);
     } else {
-      matrix->weight = tensors.take_floats(name + ".weight", {outputs, inputs});
+      matrix->weight = tensors.take_floats(stem + ".weight", {outputs, inputs});
     }
+    if (!biased && matrix->format == WeightFormat::gptq) drop_empty_bias(tensors, stem + ".bias", outputs);
   };
   if (!passes(tensors.problems(), take_weights)) matrix->weight = tensors.stand_in(name, {outputs.size, inputs.size});
   if (is_stand_in(matrix->weight)) tensors.ignore_containing(name + ".");
-  if (biased) matrix->bias = tensors.take_floats(name + ".bias", {outputs});
+  if (biased) matrix->bias = tensors.take_floats(stem + ".bias", {outputs});
   return matrix;
 }
 

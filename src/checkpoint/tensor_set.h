@@ -38,6 +38,10 @@ class TensorSet {
   void expect_gaps() { has_gaps_ = true; }
   StoredTensor stand_in(const std::string& name, Shape shape) const;
 
+  /// What to add to GPTQ's stored zero points. Only a config can tell that it is not 1.
+  int gptq_zero_offset() const { return gptq_zero_offset_; }
+  void set_gptq_zero_offset(int offset) { gptq_zero_offset_ = offset; }
+
   /// `stored_type` is the file's own name for the type.
   void add(StoredTensor tensor, std::string stored_type);
 
@@ -65,6 +69,7 @@ class TensorSet {
   std::string origin_;
   Problems* problems_;
   bool has_gaps_ = false;
+  int gptq_zero_offset_ = 1;
   std::map<std::string, Entry> entries_;
 };
 

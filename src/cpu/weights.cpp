@@ -1,6 +1,7 @@
 #include "cpu/weights.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -13,8 +14,8 @@ namespace {
 TensorPlace place_of(const StoredTensor& tensor) { return {tensor.source.get(), tensor.offset}; }
 
 std::size_t whole_bytes(const StoredMatrix& stored) {
-  const bool is_awq = stored.format == WeightFormat::awq;
-  return stored.weight.bytes() + (is_awq ? stored.zeros.bytes() + stored.scales.bytes() : 0);
+  const bool is_packed = stored.format != WeightFormat::dense;
+  return stored.weight.bytes() + (is_packed ? stored.zeros.bytes() + stored.scales.bytes() : 0);
 }
 
 std::size_t slice_bytes(const MatrixSlice& slice, int inputs) {
@@ -163,7 +164,17 @@ AwqView::AwqView(const MatrixSlice& slice, int first_input)
       stored_outputs_(slice.stored->outputs),
       first_output_(slice.first_output),
       first_input_(first_input),
-      group_size_(slice.stored->group_size) {}
+      group_size_(slice.stored->group_size),
+      is_gptq_(slice.stored->format == WeightFormat::gptq),
+      zero_offset_(slice.stored->zero_offset) {}
+
+std::uint32_t AwqView::gather_gptq_word(int stored_input, int output) const {
+  std::array<std::uint32_t, 8> columns{};
+  std::memcpy(columns.data(), weight_ + index(stored_input / 8, output / 8 * 8) * sizeof columns[0], sizeof columns);
+  std::uint32_t bits = 0;
+  for (int i = 0; i < 8; ++i) bits |= ((columns[i] >> (4 * (stored_input % 8))) & 15U) << (4 * awq_nibble_of(i));
+  return bits;
+}
 
 float AwqView::scale(int input, int output) const {
   return load_float(scales_, scale_type_, index(group_of(input), output));

@@ -17,15 +17,22 @@ namespace tailrace::cpu {
 /// Which nibble of an AWQ word holds this output.
 constexpr int awq_nibble_of(int output) { return output % 8 / 2 + output % 2 * 4; }
 
-/// A slice of an AWQ matrix in its mapped file. Outputs count from the slice's first, and inputs from `first_input`.
+/// A slice of a 4-bit matrix in its mapped file, seen as AWQ even if it is GPTQ. Outputs count from the slice's first,
+/// and inputs from `first_input`.
 class AwqView {
  public:
   AwqView(const MatrixSlice& slice, int first_input);
 
   /// The word with this output's 4-bit value, and those of its seven neighbours.
-  std::uint32_t word(int input, int output) const { return word_at(weight_, first_input_ + input, output); }
+  std::uint32_t word(int input, int output) const {
+    return is_gptq_ ? gather_gptq_word(first_input_ + input, output) : word_at(weight_, first_input_ + input, output);
+  }
   int value(int input, int output) const { return nibble(word(input, output), output); }
-  int zero(int input, int output) const { return nibble(word_at(zeros_, group_of(input), output), output); }
+  /// From 0 to 16.
+  int zero(int input, int output) const {
+    const std::uint32_t bits = word_at(zeros_, group_of(input), output);
+    return is_gptq_ ? static_cast<int>((bits >> (4 * (output % 8))) & 15U) + zero_offset_ : nibble(bits, output);
+  }
   float scale(int input, int output) const;
 
  private:
@@ -37,6 +44,7 @@ class AwqView {
     std::memcpy(&bits, words + index(row, output) / 8 * sizeof bits, sizeof bits);
     return bits;
   }
+  std::uint32_t gather_gptq_word(int stored_input, int output) const;
 
   const std::byte* weight_;
   const std::byte* zeros_;
@@ -46,6 +54,8 @@ class AwqView {
   std::size_t first_output_;
   int first_input_;
   int group_size_;
+  bool is_gptq_;
+  int zero_offset_;
 };
 
 /// The mapped bytes of a dense slice's row, from one input on.

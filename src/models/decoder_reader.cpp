@@ -12,7 +12,9 @@ Extent times(const Extent& left, const Extent& right) {
 }
 
 std::string storage_of(const StoredMatrix& matrix) {
-  return matrix.format == WeightFormat::dense ? "unquantised" : concat("quantised in groups of ", matrix.group_size);
+  if (matrix.format == WeightFormat::dense) return "unquantised";
+  return concat("quantised in groups of ", matrix.group_size,
+                matrix.format == WeightFormat::awq ? " by AWQ" : " by GPTQ");
 }
 
 }  // namespace

@@ -5,8 +5,8 @@
 #include <set>
 
 #include "checkpoint/advice.h"
+#include "checkpoint/declared_quantization.h"
 #include "checkpoint/folder.h"
-#include "checkpoint/matrices.h"
 #include "models/families.h"
 
 namespace tailrace {
@@ -24,9 +24,10 @@ void check_options(const ModelOptions& options) {
     throw InvalidArgumentError(
         concat("dtype is '", options.dtype, "', but should be 'auto', 'float16' or 'bfloat16'."));
   }
-  if (!options.model_format.empty() && options.model_format != "hf" && options.model_format != "awq") {
+  const std::string& format = options.model_format;
+  if (!format.empty() && format != "hf" && format != "awq" && format != "gptq") {
     throw InvalidArgumentError(
-        concat("model_format is '", options.model_format, "', but should be 'hf', 'awq' or unset. ", kFormatsRun, "."));
+        concat("model_format is '", format, "', but should be 'hf', 'awq', 'gptq' or unset. ", kFormatsRun, "."));
   }
   const double factor = options.rope_scaling_factor;
   if (factor != 0 && !(factor >= 1 && factor <= kMaxRopeFactor)) {
@@ -54,18 +55,25 @@ void reject_unknown_overrides(const Config& overrides, const Config& stored, con
   }
 }
 
-std::set<int> group_sizes(const DecoderSpec& decoder) {
-  std::set<int> sizes;
+struct Storage {
+  std::string format = "hf";
+  std::set<int> group_sizes;
+};
+
+Storage storage_of(const DecoderSpec& decoder) {
+  Storage storage;
   const auto note = [&](const MatrixSource& matrix) {
     for (const MatrixSlice& slice : matrix.slices) {
-      if (slice.stored->format == WeightFormat::awq) sizes.insert(slice.stored->group_size);
+      if (slice.stored->format == WeightFormat::dense) continue;
+      storage.format = slice.stored->format == WeightFormat::awq ? "awq" : "gptq";
+      storage.group_sizes.insert(slice.stored->group_size);
     }
   };
   note(decoder.head);
   for (const auto& [attention, mlp] : decoder.layers) {
     for (const MatrixSource* matrix : {&attention.qkv, &attention.output, &mlp.gate_up, &mlp.down}) note(*matrix);
   }
-  return sizes;
+  return storage;
 }
 
 /// The tensors' own type counts for more than the config's, which conversions leave stale.
@@ -99,18 +107,18 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   found = claimed.name;
   const Config decoder_config =
       claimed.decoder_config.empty() ? config : config.object(std::string(claimed.decoder_config));
-  for (const Config& place : {config, decoder_config}) check_quantization_is_supported(place);
+  const DeclaredQuantization declared(folder, {config, decoder_config});
 
   TensorSet tensors = listed ? std::move(*listed) : read_tensors(folder);
+  tensors.set_gptq_zero_offset(declared.gptq_zero_offset());
   const Family& family = confirm_family(claimed, tensors);
   found = family.name;
   auto [decoder, vision, variant] = family.read({config, tensors, ""}, options.language_model_only);
   tensors.reject_leftovers(concat(decoder.layers.size(), "-layer ", family.name));
   if (problems != nullptr && !problems->empty()) return {};
 
-  const std::set<int> groups = group_sizes(decoder);
-  for (const Config& place : {config, decoder_config}) check_quantization_agrees(place, groups);
-  const std::string format = groups.empty() ? "hf" : "awq";
+  const auto [format, group_sizes] = storage_of(decoder);
+  declared.check_agrees(format, group_sizes);
   if (!options.model_format.empty() && options.model_format != format) {
     throw InvalidArgumentError(concat("model_format is '", options.model_format, "', but the tensors in ",
                                       folder.string(), " are '", format, "'. Leave model_format unset."));

@@ -13,7 +13,7 @@ namespace tailrace {
 struct ModelOptions {
   /// "auto", "float16" or "bfloat16".
   std::string dtype = "auto";
-  /// Empty, or a claim to check against the tensors: "hf" or "awq".
+  /// Empty, or a claim to check against the tensors: "hf", "awq" or "gptq".
   std::string model_format{};
   /// Empty, or a JSON object merged into config.json.
   std::string config_overrides{};
@@ -29,7 +29,7 @@ struct Model {
   std::string family;
   /// Of xcomposer2: "vl", "4khd" or "2.5". Of internvl2: its decoder's family. Otherwise empty.
   std::string variant;
-  /// "awq" if any linear is quantised, else "hf".
+  /// "awq" or "gptq" if any linear is quantised, else "hf".
   std::string format;
   /// The longest sequence that the config provides for, RoPE scaling included.
   int context_limit = 0;

@@ -29,7 +29,7 @@ SPIKED_CHANNELS = [5, 70]
 class Recipe:
     family: str = "llama"
     dtype: str = "float16"
-    group_size: int = 0  # Of 4-bit AWQ; 0 leaves the weights dense.
+    group_size: int = 0  # Of 4-bit weights; 0 leaves them dense.
     shards: int = 1
     vocabulary: int = 515
     width: int = 256
@@ -46,6 +46,7 @@ class Recipe:
     biased: bool = False  # Adds the biases that the family's config can switch on.
     spiked: bool = False  # Makes two channels of the residual, and two inside each MLP, a thousand times the rest.
     seed: int = 0
+    packing: str = "awq"  # Or gptq or gptq_v2.
 
     def __hash__(self):
         return hash(repr(self))
@@ -146,6 +147,12 @@ def _pack_awq(nibbles):
     return (ordered << torch.arange(0, 32, 4)).sum(2).to(torch.int32)
 
 
+def _pack_gptq(nibbles, part):
+    """Weights pack along their inputs, and zero points along their outputs."""
+    words = ((nibbles if part == "qweight" else nibbles.T).unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)).sum(2)
+    return (words.T if part == "qweight" else words).to(torch.int32)
+
+
 def checkpoint_tensors(recipe, device="cpu"):
     """A card draws its numbers quickly, but they are not those of `reference_model`."""
     with torch.device(device):
@@ -160,7 +167,7 @@ def _tensors_on_default_device(recipe):
     for name, module in FAMILIES[recipe.family].modules(recipe, outer, layers).items():
         for part, values in module.items():
             if part in ("qweight", "qzeros"):
-                stored = _pack_awq(values)
+                stored = _pack_awq(values) if recipe.packing == "awq" else _pack_gptq(values, part)
             else:
                 stored = values.T.half() if part == "scales" else values.to(getattr(torch, recipe.dtype))
             tensors[f"{name}.{part}"] = stored.contiguous()
@@ -188,7 +195,10 @@ def write_text_files(folder, recipe):
     family = FAMILIES[recipe.family]
     config = family.config(recipe) | family.write_tokenizer(folder)
     config |= {"tie_word_embeddings": recipe.tied, "torch_dtype": recipe.dtype}
-    if recipe.group_size:
+    if recipe.packing != "awq":
+        fields = {"bits": 4, "group_size": recipe.group_size, "checkpoint_format": recipe.packing}
+        config["quantization_config"] = {"quant_method": "gptq", "sym": False, "desc_act": False, **fields}
+    elif recipe.group_size:
         config["quantization_config"] = {
             "quant_method": "awq",
             "version": "gemm",
@@ -208,11 +218,12 @@ def write_checkpoint(folder, recipe, device="cpu"):
     return folder
 
 
-def _dense_weight(module):
+def _dense_weight(module, recipe):
     if "weight" in module:
         return module["weight"]
     groups = module["qweight"].unflatten(1, (module["scales"].shape[1], -1))
-    return ((groups - module["qzeros"][..., None]) * module["scales"][..., None]).flatten(1)
+    zeros = module["qzeros"] + (recipe.packing == "gptq")
+    return ((groups - zeros[..., None]) * module["scales"][..., None]).flatten(1)
 
 
 def reference_model(recipe):
@@ -232,7 +243,7 @@ def reference_model(recipe):
     modules = name_modules(recipe, *_stored_modules(recipe))
     for name, module in modules.items():
         target = model.get_submodule(name)
-        target.weight.data.copy_(_dense_weight(module))
+        target.weight.data.copy_(_dense_weight(module, recipe))
         if "bias" in module:
             target.bias = torch.nn.Parameter(module["bias"])
     return model.eval().requires_grad_(False)

@@ -36,7 +36,7 @@ def open_engine(folder, device="cpu", **settings):
 
 
 def kl_limit(engine, device):
-    quantised_on_cpu = device == "cpu" and engine.info.model_format == "awq"
+    quantised_on_cpu = device == "cpu" and engine.info.model_format != "hf"
     return MEAN_KL_LIMITS["awq on the CPU" if quantised_on_cpu else engine.info.dtype]
 
 

@@ -39,7 +39,7 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--dist-init-addr": {"metavar": "HOST:PORT", "help": "where node 0 waits for the others"},
     "--threads": {"type": int, "dest": "num_threads", "help": "CPU threads; default: the physical cores allowed"},
     "--dtype": {"choices": DTYPES, "help": "default: auto, which is the checkpoint's own"},
-    "--model-format": {"help": "hf or awq; only checked against the tensors"},
+    "--model-format": {"help": "hf, awq or gptq; only checked against the tensors"},
     "--session-len": {"type": int, "help": "the most tokens in a prompt and its reply"},
     "--max-batch-size": {"type": int, "help": "the most requests to run at once"},
     "--max-prefill-token-num": {"type": int, "help": "the most prompt tokens in one step"},

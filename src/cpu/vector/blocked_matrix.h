@@ -25,7 +25,7 @@ class BlockedMatrix final : public MappedMatrix {
   std::size_t resident_bytes() const override;
   void load(FloatReader& floats, ThreadPool& pool) override;
 
-  bool is_awq() const { return slices().front().stored->format == WeightFormat::awq; }
+  bool is_awq() const { return slices().front().stored->format != WeightFormat::dense; }
   const std::vector<Columns>& columns() const { return columns_; }
 
  private:

@@ -45,12 +45,16 @@ struct TransferList {
       return [placement, repack](const StagedRows& staged, cudaStream_t stream) { repack(staged, placement, stream); };
     };
     const RowRange outputs{placement.first_stored, placement.first_stored + placement.count};
-    if (stored.format == WeightFormat::awq) {
+    if (stored.format != WeightFormat::dense) {
       const RowRange inputs{placement.first_input, placement.first_input + placement.inputs};
       const RowRange groups{inputs.first / stored.group_size, ceil_div(inputs.end, stored.group_size)};
-      add(stored.weight, stored.inputs, kStepInputs, inputs, by(repack_awq_weights));
-      add(stored.zeros, stored.inputs / stored.group_size, 1, groups, by(repack_awq_zeros));
-      add(stored.scales, stored.inputs / stored.group_size, 1, groups, by(repack_awq_scales));
+      const bool is_awq = stored.format == WeightFormat::awq;
+      const int row_inputs = is_awq ? 1 : kGptqRowInputs;
+      add(stored.weight, stored.inputs / row_inputs, kStepInputs / row_inputs,
+          {inputs.first / row_inputs, inputs.end / row_inputs}, by(is_awq ? repack_awq_weights : repack_gptq_weights));
+      add(stored.zeros, stored.inputs / stored.group_size, 1, groups,
+          by(is_awq ? repack_awq_zeros : repack_gptq_zeros));
+      add(stored.scales, stored.inputs / stored.group_size, 1, groups, by(repack_scales));
     } else {
       add(stored.weight, stored.outputs, 1, outputs, by(repack_dense));
     }
@@ -103,7 +107,7 @@ class CardLoader final : public WeightLoader {
       int stacked = 0;
       for (const MatrixSlice& slice : source.slices) {
         list.add(*slice.stored, {matrix->packed, slice.first_output, stacked, slice.outputs, source.first_input,
-                                 source.inputs(), slice.stored->group_size});
+                                 source.inputs(), slice.stored->group_size, slice.stored->zero_offset});
         stacked += slice.outputs;
       }
     }

@@ -22,6 +22,13 @@ __device__ uint32_t staged_word(const StagedRows& staged, int row, int column) {
 
 __device__ uint32_t awq_nibble(uint32_t word, int output) { return (word >> (4 * (output / 2 + output % 2 * 4))) & 15; }
 
+/// The word of one output that one lane of a quad reads in a step.
+__device__ uint32_t& step_word(const PackedMatrix& matrix, int step, int place, int quad_lane) {
+  const int lane = place % kPanelOutputs / 4 * 4 + quad_lane;
+  std::byte* chunk = matrix.chunk(place / kPanelOutputs, step / kChunkSteps);
+  return reinterpret_cast<uint32_t*>(chunk + step % kChunkSteps * kStepBytes)[lane * 4 + place % 4];
+}
+
 /// The scale, then the zero point, of one group and output.
 __device__ half* group_entry(const PackedMatrix& matrix, int group, int place) {
   const int chunk_groups = kChunkInputs / matrix.group_size;
@@ -112,10 +119,27 @@ void repack_awq_weights(const StagedRows& staged, const Placement& placement, cu
       uint32_t word = 0;
       for (int nibble = 0; nibble < 8; ++nibble) word |= awq_nibble(stored[nibble], output) << (4 * nibble);
       const int place = placement.matrix.place_of(placement.first_stacked + column * kWordOutputs + output);
-      const int lane = place % kPanelOutputs / 4 * 4 + quad_lane;
-      std::byte* chunk = placement.matrix.chunk(place / kPanelOutputs, step / kChunkSteps);
-      reinterpret_cast<uint32_t*>(chunk + step % kChunkSteps * kStepBytes)[lane * 4 + place % 4] = word;
+      step_word(placement.matrix, step, place, quad_lane) = word;
     }
+  });
+}
+
+void repack_gptq_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
+  constexpr int kStepRows = kStepInputs / kGptqRowInputs;
+  // A cell is one output and one lane of a quad, which takes one byte of each of the step's rows.
+  const int columns = placement.count * 4;
+  for_each_cell(staged.count / kStepRows, columns, stream, [staged, placement] __device__(int staged_step, int cell) {
+    const int step = staged.first / kStepRows - placement.first_input / kStepInputs + staged_step;
+    if (step < 0 || step >= placement.inputs / kStepInputs) return;
+    const int output = cell / 4;
+    const int quad_lane = cell % 4;
+    uint32_t word = 0;
+    for (int row = 0; row < kStepRows; ++row) {
+      const uint32_t pair =
+          staged_word(staged, staged_step * kStepRows + row, placement.first_stored + output) >> (8 * quad_lane);
+      word |= ((pair & 15) | (((pair >> 4) & 15) << 16)) << (4 * row);
+    }
+    step_word(placement.matrix, step, placement.matrix.place_of(placement.first_stacked + output), quad_lane) = word;
   });
 }
 
@@ -125,7 +149,14 @@ void repack_awq_zeros(const StagedRows& staged, const Placement& placement, cuda
   });
 }
 
-void repack_awq_scales(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
+void repack_gptq_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
+  const int offset = placement.zero_offset;
+  repack_groups(staged, placement, 1, stream, [staged, offset] __device__(int row, int output) {
+    return 1024.0F + offset + ((staged_word(staged, row, output / kWordOutputs) >> (4 * (output % kWordOutputs))) & 15);
+  });
+}
+
+void repack_scales(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
   repack_groups(staged, placement, 0, stream, [staged] __device__(int row, int output) {
     return staged_value(staged, static_cast<size_t>(row) * staged.width + output);
   });

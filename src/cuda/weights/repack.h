@@ -6,6 +6,9 @@
 
 namespace tailrace::cuda {
 
+/// The inputs in one row of GPTQ's weights.
+inline constexpr int kGptqRowInputs = 8;
+
 /// Consecutive rows of a stored tensor, copied to the card as they are.
 struct StagedRows {
   const std::byte* data = nullptr;
@@ -27,6 +30,7 @@ struct Placement {
   int inputs = 0;
   /// A multiple of the matrix's own.
   int stored_group_size = 0;
+  int zero_offset = 0;
 };
 
 /// Moves what `staged` holds of `placement` into the packed layout.
@@ -34,10 +38,12 @@ using Repack = void (*)(const StagedRows& staged, const Placement& placement, cu
 
 void repack_dense(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
 void repack_bias(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
-/// `staged` holds whole steps.
+/// Of weights, `staged` holds whole steps.
 void repack_awq_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+void repack_gptq_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
 void repack_awq_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
-void repack_awq_scales(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+void repack_gptq_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+void repack_scales(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
 
 /// `staged` has rows of one element, and `vector` is the whole destination.
 void widen_vector(const StagedRows& staged, float* vector, cudaStream_t stream);

@@ -19,7 +19,8 @@ constexpr int kDistinctRows = 61;
 constexpr float kAddendBound = 2;
 
 std::string describe(const LinearCase& spec) {
-  std::string text = concat(spec.format.group_size == 0 ? "dense" : concat("AWQ group ", spec.format.group_size),
+  const char* const packing = spec.format.packing == WeightFormat::awq ? "AWQ" : "GPTQ";
+  std::string text = concat(spec.format.group_size == 0 ? "dense" : concat(packing, " group ", spec.format.group_size),
                             " stored as ", name_of(spec.format.type), ", inputs ", spec.inputs, ", stored outputs");
   for (const int outputs : spec.stored_outputs) text += concat(' ', outputs);
   for (const SliceSpec& slice : spec.slices) {

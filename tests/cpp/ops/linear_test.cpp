@@ -9,6 +9,8 @@ constexpr Format kF32{DType::f32};
 constexpr Format kAwq32{DType::f16, 32};
 constexpr Format kAwq64{DType::f16, 64};
 constexpr Format kAwq128{DType::f16, 128};
+constexpr Format kGptq64{DType::f16, 64, WeightFormat::gptq, 1};
+constexpr Format kGptq128{DType::f16, 128, WeightFormat::gptq, 1};
 
 TAILRACE_OP_SUITE(Linear);
 
@@ -75,6 +77,15 @@ TEST_P(Linear, AwqShapes) {
              {kAwq128, {576}, 13696, kAccumulated}});
 }
 
+TEST_P(Linear, GptqShapes) {
+  check_all(GetParam(), rig(),
+            {{{DType::f16, 32, WeightFormat::gptq, 0}, {24}, 96},
+             {{DType::bf16, 128, WeightFormat::gptq, 1}, {200}, 896},
+             {kGptq64, {8}, 64},
+             {kGptq64, {512}, 192, kBiased, {{0, 168, 24}, {0, 8, 72}}},
+             {kGptq128, {200, 200}, 256, kGated | kBiased}});
+}
+
 TEST_P(Linear, DenseOptions) { check_options(GetParam(), rig(), kBf16); }
 TEST_P(Linear, AwqOptions) { check_options(GetParam(), rig(), kAwq128); }
 TEST_P(Linear, DenseSlices) { check_slices(GetParam(), rig(), kF16); }
@@ -133,7 +144,7 @@ TEST_P(Linear, LargeMatrices) {
   check_all(GetParam(), rig(),
             {{kF16, {4096}, 4096, kNormed | kWideOutput},
              {kF32, {6000}, 1024, kGated | kBiased, {{0, 3000, 3000}, {0, 0, 3000}}},
-             {kAwq128, {4096}, 4096, kAccumulated},
+             {kGptq128, {4096}, 4096, kAccumulated},
              {kAwq128, {4096}, 13696, kAccumulated},
              {kAwq128, {13696}, 4096, kGated | kNormed}});
 }

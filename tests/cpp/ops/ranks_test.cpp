@@ -86,10 +86,11 @@ void check_product(Rig& rig, const Matrix& matrix, const MatrixSource& source, c
 }
 
 TEST_P(Ranks, AMatrixTakesARunOfItsInputs) {
-  for (const int group_size : {0, 128}) {
-    const RandomMatrix stored({DType::f16, group_size}, 136, 896, true, 1);
+  for (const Format format : {Format{}, {DType::f16, 128}, {DType::f16, 128, WeightFormat::gptq, 1}}) {
+    const RandomMatrix stored(format, 136, 896, true, 1);
     for (const auto& [first, count] : {std::pair{0, 448}, {448, 448}, {256, 384}, {96, 160}, {864, 32}}) {
-      SCOPED_TRACE(concat("groups of ", group_size, ", ", count, " inputs from ", first));
+      SCOPED_TRACE(concat(format.packing == WeightFormat::gptq ? "GPTQ " : "", "groups of ", format.group_size, ", ",
+                          count, " inputs from ", first));
       const MatrixSource source{
           .slices = {{stored.stored(), 8, 120}}, .first_input = first, .input_count = count, .biased = first == 0};
       const auto matrix = rig().load(source, DType::f16);

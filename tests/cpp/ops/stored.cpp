@@ -61,9 +61,10 @@ RandomMatrix::RandomMatrix(Format format, int outputs, int inputs, bool biased, 
     return;
   }
   const int groups = inputs / format.group_size;
-  stored_->format = WeightFormat::awq;
+  stored_->format = format.packing;
+  stored_->zero_offset = format.zero_offset;
   stored_->group_size = format.group_size;
-  stored_->weight = pack_nibbles(Part::weight, inputs);
+  stored_->weight = format.packing == WeightFormat::awq ? pack_nibbles(Part::weight, inputs) : pack_gptq_weights();
   stored_->zeros = pack_nibbles(Part::zero, groups);
   stored_->scales =
       build_floats(format.type, groups, outputs, [&](int group, int output) { return scale(output, group); });
@@ -74,14 +75,15 @@ Random RandomMatrix::random_for(Part part, int output, int index) const {
 }
 
 float RandomMatrix::scale(int output, int group) const {
-  return rounded(random_for(Part::scale, output, group).uniform(0.5F, 0.99F) * bound_ / 15, format_.type);
+  const auto most_steps = static_cast<float>(15 + format_.zero_offset);
+  return rounded(random_for(Part::scale, output, group).uniform(0.5F, 0.99F) * bound_ / most_steps, format_.type);
 }
 
 float RandomMatrix::weight(int output, int input) const {
   Random random = random_for(Part::weight, output, input);
   if (format_.group_size == 0) return rounded(random.uniform(-0.99F, 0.99F) * bound_, format_.type);
   const int group = input / format_.group_size;
-  const int zero = random_for(Part::zero, output, group).below(16);
+  const int zero = random_for(Part::zero, output, group).below(16) + format_.zero_offset;
   return static_cast<float>(random.below(16) - zero) * scale(output, group);
 }
 
@@ -91,11 +93,24 @@ StoredTensor RandomMatrix::pack_nibbles(Part part, int rows) const {
   return build_tensor(DType::i32, rows, words, [&](std::byte* bytes, int row, int column, std::size_t index) {
     std::uint32_t word = 0;
     for (int nibble = 0; nibble < 8; ++nibble) {
-      const std::uint32_t value = random_for(part, 8 * column + kOutputOfNibble[nibble], row).below(16);
+      const int output = 8 * column + (format_.packing == WeightFormat::awq ? kOutputOfNibble[nibble] : nibble);
+      const std::uint32_t value = random_for(part, output, row).below(16);
       word |= value << (4 * nibble);
     }
     std::memcpy(bytes + index * sizeof word, &word, sizeof word);
   });
+}
+
+StoredTensor RandomMatrix::pack_gptq_weights() const {
+  const auto write = [&](std::byte* bytes, int row, int output, std::size_t index) {
+    std::uint32_t word = 0;
+    for (int nibble = 0; nibble < 8; ++nibble) {
+      const std::uint32_t value = random_for(Part::weight, output, 8 * row + nibble).below(16);
+      word |= value << (4 * nibble);
+    }
+    std::memcpy(bytes + index * sizeof word, &word, sizeof word);
+  };
+  return build_tensor(DType::i32, stored_->inputs / 8, stored_->outputs, write);
 }
 
 }  // namespace tailrace::ops

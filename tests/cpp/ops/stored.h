@@ -16,10 +16,12 @@ ThreadPool& test_threads();
 StoredTensor store(const Table& table, DType type);
 
 struct Format {
-  /// Of the dense weights, or of the AWQ scales.
+  /// Of the dense weights, or of the 4-bit weights' scales.
   DType type = DType::f16;
   /// 0 for dense.
   int group_size = 0;
+  WeightFormat packing = WeightFormat::awq;
+  int zero_offset = 0;
 };
 
 /// A random stored matrix that also knows its weights without reading their bytes.
@@ -40,6 +42,7 @@ class RandomMatrix {
   Random random_for(Part part, int output, int index) const;
   float scale(int output, int group) const;
   StoredTensor pack_nibbles(Part part, int rows) const;
+  StoredTensor pack_gptq_weights() const;
 
   Format format_;
   std::uint64_t seed_;

@@ -237,8 +237,9 @@ def test_a_thousand_requests_leave_memory_level(load, device):
         return resident_bytes(), free_bytes() if device == "cuda" else 0
 
     with load("internvl", device, cache_max_entry_count=32, session_len=256) as pipe:
-        # A card's libraries load kernels as they first meet each size of batch, and a large host starts more threads.
-        warm_up = 2000 if device == "cuda" else 300
+        # The CPU commits its 2,048 cached tiles as they fill. A card's libraries load kernels as they first meet each
+        # size of batch, and a large host starts more threads.
+        warm_up = 2000 if device == "cuda" else 700
         (host_before, card_before), (host_after, card_after) = serve(warm_up), serve(1000)
         assert (stats(pipe).tiles_encoded, stats(pipe).pages_in_use) == (3 * (warm_up + 1000), 0)
     assert host_after - host_before < 16e6

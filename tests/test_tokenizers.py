@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support import checkpoint_tokenizers as tiny
 from support.text_folders import KINDS, TEXTS, WORDS, edit_json, text_folder, write_llama_sentencepiece, write_words
-from tailrace import CheckpointError, DetokenizeState, InvalidArgumentError, Tokenizer
+from tailrace import CheckpointError, DetokenizeState, InvalidArgumentError, TailraceError, Tokenizer
 from tailrace.text.files import read_settings
 
 
@@ -137,3 +137,9 @@ def test_bad_text_and_ids(pair):
         pair[0].encode("a\ud800")
     with pytest.raises(InvalidArgumentError, match="ids to decode"):
         pair[0].decode([-1])
+
+
+def test_a_release_of_tokenizers_that_we_cannot_use_is_not_blamed_on_the_model(smollm2, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.0")
+    with pytest.raises(TailraceError, match=r"^tokenizers 1\.0\.0 is installed.*tokenizers<1"):
+        Tokenizer(smollm2)

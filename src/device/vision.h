@@ -22,8 +22,9 @@ struct ImageTile {
   bool resized = false;
 };
 
-/// A tile's rows are the class token, if any, then its patches row by row. A patch's row is the projection of its values
-/// (pixel / 255 - mean) / deviation, rounded to the activation type. Every row then gains its row of `positions`.
+/// A tile's rows are the class token, if any, then its patches row by row. A patch's row is the projection of its
+/// values (pixel / 255 - mean) / deviation, rounded to the activation type. Every row then gains its row of
+/// `positions`.
 struct PatchEmbedding {
   int tile_size = 0;
   int patch_size = 0;

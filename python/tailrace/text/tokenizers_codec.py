@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
+from tailrace._core import TailraceError
 from tailrace.text.byte_level import unspell, word_pattern
 from tailrace.text.codec import Codec, Piece
 from tailrace.text.files import AddedToken, TextSettings
@@ -16,11 +17,21 @@ from tailrace.text.files import AddedToken, TextSettings
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
+def _check_release() -> None:
+    if not tokenizers.__version__.startswith("0."):
+        raise TailraceError(
+            f"tokenizers {tokenizers.__version__} is installed, and Tailrace needs a release before 1.0. "
+            "Run `pip install 'tokenizers<1'`"
+        )
+
+
 def from_json(text: str, settings: TextSettings) -> Codec:
+    _check_release()
     return _TokenizersCodec(tokenizers.Tokenizer.from_str(text), settings)
 
 
 def from_merges(vocabulary: str, merges: str, settings: TextSettings) -> Codec:
+    _check_release()
     pairs = [tuple(line.split(" ")) for line in merges.split("\n") if line and not line.startswith("#version")]
     model = tokenizers.Tokenizer(models.BPE(json.loads(vocabulary), pairs))
     if settings.tokenizer_class.startswith("Qwen2"):

@@ -110,8 +110,10 @@ class Blas::Library {
     return reinterpret_cast<Function*>(find_symbol(library_, name));
   }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `member` is a declarator.
 #define TAILRACE_BIND(member, function) \
   std::add_pointer_t<decltype(function)> member = bind<decltype(function)>(#function)
+  // NOLINTEND(bugprone-macro-parentheses)
 
   void* library_;
   TAILRACE_BIND(create_, cublasLtCreate);

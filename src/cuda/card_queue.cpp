@@ -51,8 +51,15 @@ std::unique_ptr<Fence> CardQueue::create_fence() {
 void CardQueue::replay(std::uint64_t key, const std::function<void()>& enqueue) {
   record_once(key, enqueue);
   throw_if_failed();
-  check(cudaGraphLaunch(graphs_.at(key).get(), stream()), "replaying a step");
+  launch_with_peers([&] { check(cudaGraphLaunch(graphs_.at(key).get(), stream()), "replaying a step"); });
   launcher_.separate();
+}
+
+void CardQueue::launch_with_peers(const std::function<void()>& launch) {
+  const bool meets = peers_ && !recording_;
+  if (meets) peers_->arrive();
+  launch();
+  if (meets) peers_->arrive();
 }
 
 void CardQueue::record_once(std::uint64_t key, const std::function<void()>& enqueue) {
@@ -62,11 +69,13 @@ void CardQueue::record_once(std::uint64_t key, const std::function<void()>& enqu
   check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "recording a step");
   launcher_.separate();
   std::exception_ptr failure;
+  recording_ = true;
   try {
     enqueue();
   } catch (...) {
     failure = std::current_exception();
   }
+  recording_ = false;
   cudaGraph_t graph = nullptr;
   const cudaError_t status = cudaStreamEndCapture(stream(), &graph);
   const std::unique_ptr<CUgraph_st, cudaError_t (*)(cudaGraph_t)> recorded(graph, cudaGraphDestroy);

@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "cuda/runtime.h"
+#include "device/meeting.h"
 
 namespace tailrace::cuda {
 
@@ -43,6 +44,12 @@ class CardQueue {
   /// Waits for all work, whatever becomes of it, and forgets the recorded steps.
   void drain();
 
+  /// Names where this process's other ranks meet this one, or null for none.
+  void set_peers(std::shared_ptr<Meeting> peers) { peers_ = std::move(peers); }
+  /// Launches kernels that wait for other ranks' kernels. Loading a kernel or allocating can block the process's other
+  /// launches until a card is idle, so no rank may do either while only some have launched.
+  void launch_with_peers(const std::function<void()>& launch);
+
   /// From now on, fences and replays throw DeviceError with the first reason given. Any thread may call it.
   void fail(const std::string& reason);
   void throw_if_failed() const;
@@ -54,6 +61,8 @@ class CardQueue {
   OwnedStream stream_ = create_stream();
   Launcher launcher_;
   std::unordered_map<std::uint64_t, OwnedGraph> graphs_;
+  bool recording_ = false;
+  std::shared_ptr<Meeting> peers_;
   mutable std::mutex failure_mutex_;
   std::optional<std::string> failure_;
 };

@@ -10,7 +10,7 @@
 
 namespace tailrace {
 
-/// Where the threads of ranks that share a device wait for each other, again and again.
+/// Where the threads of one process's ranks wait for each other, again and again.
 class Meeting {
  public:
   explicit Meeting(int ranks) : ranks_(ranks) {}

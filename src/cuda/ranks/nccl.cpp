@@ -164,7 +164,8 @@ Communicators join_by_nccl(std::span<CardQueue* const> queues, const World& worl
   queues.front()->select();
   const Nccl::Id id = agree_on_id(*nccl, world);
   const auto links = std::make_shared<Links>();
-  for (CardQueue* queue : queues) links->push_back(std::make_unique<NcclLink>(nccl, *queue));
+  const auto peers = std::make_shared<Meeting>(std::ssize(queues));
+  for (CardQueue* queue : queues) links->push_back(std::make_unique<NcclLink>(nccl, *queue, peers));
 
   Communicators joined;
   std::vector<std::future<std::string>> starts;

@@ -13,11 +13,17 @@ constexpr const char* kAdvice =
 
 }  // namespace
 
+NcclLink::NcclLink(std::shared_ptr<const Nccl> nccl, CardQueue& queue, std::shared_ptr<Meeting> peers)
+    : nccl_(std::move(nccl)), queue_(queue), peers_(std::move(peers)) {
+  queue_.set_peers(peers_);
+}
+
 NcclLink::~NcclLink() {
   // NCCL lets go only once no recorded step refers to it.
   cut("The engine is closed.");
   queue_.drain();
   aborting_.wait();
+  queue_.set_peers(nullptr);
 }
 
 void NcclLink::connect(const Nccl::Id& id, int rank, int ranks) {
@@ -32,11 +38,13 @@ void NcclLink::call(const std::function<Nccl::Status(Nccl::Comm*)>& enqueue) {
   const std::lock_guard lock(in_use_);
   throw_if_cut();
   queue_.select();
-  nccl_->begin_group();
-  const Nccl::Status added = enqueue(comm_);
-  const Nccl::Status launched = nccl_->end_group();
-  const bool refused = added != Nccl::kSuccess && added != Nccl::kInProgress;
-  settle(refused ? added : launched, "exchanging sums", [this] { return state(); });
+  queue_.launch_with_peers([&] {
+    nccl_->begin_group();
+    const Nccl::Status added = enqueue(comm_);
+    const Nccl::Status launched = nccl_->end_group();
+    const bool refused = added != Nccl::kSuccess && added != Nccl::kInProgress;
+    settle(refused ? added : launched, "exchanging sums", [this] { return state(); });
+  });
   queue_.launcher().separate();
 }
 
@@ -58,6 +66,7 @@ void NcclLink::cut(const std::string& reason) {
   const std::lock_guard lock(cut_mutex_);
   if (cut_reason_) return;
   cut_reason_ = reason;
+  peers_->abort(reason);
   aborting_ = std::async(std::launch::async, [this] {
     // A call sees the cut and returns at once, unless it is stuck behind the very kernel that only the abort can end.
     if (in_use_.try_lock_for(std::chrono::seconds(1))) in_use_.unlock();

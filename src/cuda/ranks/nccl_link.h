@@ -17,7 +17,8 @@ class NcclLink {
   /// How long NCCL gets to connect, or to finish a call's work on the host.
   static constexpr std::chrono::seconds kPatience{60};
 
-  NcclLink(std::shared_ptr<const Nccl> nccl, CardQueue& queue) : nccl_(std::move(nccl)), queue_(queue) {}
+  /// All the process's links share `peers`.
+  NcclLink(std::shared_ptr<const Nccl> nccl, CardQueue& queue, std::shared_ptr<Meeting> peers);
   NcclLink(const NcclLink&) = delete;
   NcclLink& operator=(const NcclLink&) = delete;
   ~NcclLink();
@@ -45,6 +46,7 @@ class NcclLink {
 
   std::shared_ptr<const Nccl> nccl_;
   CardQueue& queue_;
+  std::shared_ptr<Meeting> peers_;
   /// Held while `comm_` is in use.
   std::timed_mutex in_use_;
   Nccl::Comm* comm_ = nullptr;

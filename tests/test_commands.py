@@ -96,9 +96,9 @@ def test_check_env_says_why_a_card_is_unusable():
 def test_other_commands():
     assert python("-m", "tailrace", "--version").stdout == f"tailrace {tailrace.__version__}\n"
     assert {"glm4", "hf", "internlm2"} <= set(python("-m", "lmdeploy", "list").stdout.split())
-    result = python("-m", "lmdeploy", "serve", "proxy")
+    result = python("-m", "lmdeploy", "serve", "gradio")
     assert result.returncode == 2
-    assert "`lmdeploy serve proxy` is not available" in result.stderr
+    assert "`lmdeploy serve gradio` is not available" in result.stderr
 
 
 def test_lmdeploy_s_imports_are_ours_and_light():

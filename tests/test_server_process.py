@@ -219,7 +219,7 @@ def test_mistakes_are_reported_before_the_model_loads(tmp_path):
         assert "is in use" in complaint("--server-port", taken.getsockname()[1])
     assert "SSL_CERTFILE" in complaint("--ssl")
     assert "--tool-call-parser is 'none'" in complaint("--tool_call_parser", "none")
-    assert "no proxy" in complaint("--proxy-url", "somewhere")
+    assert "'somewhere' is not a server's address" in complaint("--proxy-url", "somewhere")
 
 
 def test_tls_and_dotted_flags(folder, tmp_path):

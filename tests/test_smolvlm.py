@@ -82,9 +82,7 @@ def test_a_continued_reply_keeps_its_space(pipe):
 def reference_and_ids(smolvlm, processor):
     model = transformers.Idefics3ForConditionalGeneration.from_pretrained(smolvlm, dtype=torch.float32)
     inputs = processed(processor, [user({"type": "image"}, "Describe it.")], [wide_cat()], size={"longest_edge": 1024})
-    with torch.inference_mode():
-        rows = model.get_image_features(inputs.pixel_values).pooler_output
-    reference = functools.partial(model, image_hidden_states=rows)
+    reference = functools.partial(model, pixel_values=inputs.pixel_values)
     reference.config = model.config.text_config
     return reference, inputs.input_ids[0].tolist()
 

@@ -96,18 +96,22 @@ def environment(**more):
     return os.environ | {"TAILRACE_DEVICE": "cpu", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | more
 
 
+def launched(folder, *flags, **more):
+    return serving("api_server", folder, "--model-name", MODEL, *flags, **more)
+
+
 @contextlib.contextmanager
-def launched(folder, *flags, program="tailrace", **variables):
-    command = [sys.executable, "-m", program, "serve", "api_server", folder, "--model-name", MODEL, *flags]
+def serving(*words, program="tailrace", port=0, **variables):
+    command = [sys.executable, "-m", program, "serve", *words]
     with tempfile.NamedTemporaryFile("ab") as file:
         log = Path(file.name)
         process = subprocess.Popen(
-            [*map(str, command), "--server-port", "0"], stderr=file, env=environment(**variables)
+            [*map(str, command), "--server-port", str(port)], stderr=file, env=environment(**variables)
         )
 
         def announced():
             assert process.poll() is None, log.read_text()
-            return re.search(r"serving .* at \S+:(\d+)\n", log.read_text())
+            return re.search(r"^tailrace: serving .* at \S+:(\d+)\n", log.read_text(), re.MULTILINE)
 
         try:
             served = Served(int(wait_for(announced)[1]), process, log)

@@ -14,7 +14,6 @@ from tailrace.text.templates import MODELS
 
 # LMDeploy's other commands, and what to say of them.
 _LACKING = {
-    "serve proxy": "this release of Tailrace has no proxy; put any HTTP load balancer before its servers",
     "serve gradio": "Tailrace has no web page of its own; point any OpenAI chat front end at `serve api_server`",
     "lite": "this release of Tailrace has no quantiser; it runs AWQ checkpoints made elsewhere",
     "convert": "Tailrace runs published checkpoints as they are; give `chat` or `pipeline` the model's own folder",

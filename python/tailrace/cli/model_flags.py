@@ -126,10 +126,10 @@ def engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
     return TurbomindEngineConfig(**turbomind)
 
 
-def open_pipeline(arguments: argparse.Namespace) -> Pipeline:
+def open_pipeline(arguments: argparse.Namespace, config: TurbomindEngineConfig | None = None) -> Pipeline:
     return Pipeline(
         arguments.model_path,
-        engine_config(arguments),
+        config or engine_config(arguments),
         template_config(arguments),
         arguments.log_level,
         arguments.max_log_len,

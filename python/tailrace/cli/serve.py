@@ -1,13 +1,14 @@
-"""`tailrace serve`: the HTTP server, and a console that talks to one."""
+"""`tailrace serve`: the HTTP server, its replicas, the proxy, and a console that talks to any of them."""
 
 import argparse
 import dataclasses
 import functools
 import sys
+from pathlib import Path
 from typing import Any
 
-from tailrace._core import TailraceError
-from tailrace._log import logger, set_level
+from tailrace._core import InvalidArgumentError, TailraceError
+from tailrace._log import LEVELS, logger, notice, set_level
 from tailrace.cli import chat, model_flags
 from tailrace.server.api_client import APIClient
 from tailrace.server.settings import ServerSettings
@@ -37,11 +38,24 @@ _SERVER_FLAGS: dict[str, dict[str, Any]] = {
     "--disable-fastapi-docs": {"action": "store_true", "help": "serve no API documentation"},
     "--disable-metrics": {"action": "store_true", "help": "serve no /metrics"},
     "--enable-metrics": {"action": "store_false", "dest": "disable_metrics", "help": argparse.SUPPRESS},
-    **{flag: {"help": argparse.SUPPRESS} for flag in ("--proxy-url", "--qos-config-path")},
-    **{
-        flag: {"action": "store_true", "help": argparse.SUPPRESS}
-        for flag in ("--allow-terminate-by-client", "--enable-abort-handling")
-    },
+    "--proxy-url": {"metavar": "URL", "help": "join this `serve proxy`"},
+    "--allow-terminate-by-client": {"action": "store_true", "help": "let GET /terminate stop the server"},
+    "--qos-config-path": {"help": argparse.SUPPRESS},
+    "--enable-abort-handling": {"action": "store_true", "help": argparse.SUPPRESS},
+}
+_REPLICA_FLAGS: dict[str, dict[str, Any]] = {
+    "--replicas": {"type": int, "metavar": "N", "help": "serve this many copies of the model, on Ray Serve"},
+    "--max-replicas": {"type": int, "metavar": "N", "help": "let Ray add copies under load, up to this many"},
+    "--requests-per-replica": {"type": int, "metavar": "N", "help": "Ray's aim; default: 64 on cards, 4 on CPUs"},
+    "--ray-address": {"metavar": "ADDRESS", "help": "an existing Ray cluster; default: start one here"},
+}
+_PROXY_SHARES = ("--server-name", "--api-keys", "--ssl", "--drain-seconds", "--disable-metrics", "--allow-origins")
+# They serve only to split prefill from decode.
+_DISAGGREGATION_FLAGS: dict[str, dict[str, Any]] = {
+    "--migration-protocol": {},
+    "--link-type": {},
+    "--dummy-prefill": {"action": "store_true"},
+    "--disable-gdr": {"action": "store_true"},
 }
 
 
@@ -53,8 +67,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = server.add_argument_group("server")
     for flag, settings in _SERVER_FLAGS.items():
         group.add_argument(flag, default=None, **settings)
-    as_lmdeploy = parser.prog.startswith("lmdeploy")
-    server.set_defaults(server_name="0.0.0.0" if as_lmdeploy else "127.0.0.1", model_name=None, action=_api_server)
+    group = server.add_argument_group("replicas")
+    for flag, settings in _REPLICA_FLAGS.items():
+        group.add_argument(flag, **settings)
+    host = "0.0.0.0" if parser.prog.startswith("lmdeploy") else "127.0.0.1"
+    server.set_defaults(server_name=host, model_name=None, action=_api_server)
+
+    summary = "share requests among the servers that join"
+    proxy = commands.add_parser("proxy", help=summary, description=summary)
+    _add_proxy_arguments(proxy)
+    proxy.set_defaults(server_name=host, action=_proxy)
 
     summary = "talk to a running server"
     client = commands.add_parser("api_client", help=summary, description=summary)
@@ -64,23 +86,69 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     client.set_defaults(action=_api_client)
 
 
+def _add_proxy_arguments(parser: argparse.ArgumentParser) -> None:
+    for flag in _PROXY_SHARES:
+        parser.add_argument(flag, default=None, **_SERVER_FLAGS[flag])
+    parser.add_argument("--server-port", type=int, default=8000, metavar="PORT", help="default: 8000")
+    strategies = ("min_expected_latency", "random", "min_observed_latency")
+    parser.add_argument("--routing-strategy", "--strategy", choices=strategies, default=strategies[0])
+    parser.add_argument("--disable-cache-status", action="store_true", help="forget the nodes at a restart")
+    parser.add_argument("--log-level", type=str.upper, choices=LEVELS, default="WARNING", metavar="LEVEL")
+    parser.add_argument("--serving-strategy", default="Hybrid", help=argparse.SUPPRESS)
+    for flag, settings in _DISAGGREGATION_FLAGS.items():
+        parser.add_argument(flag, dest=flag, help=argparse.SUPPRESS, **settings)
+
+
 def main(arguments: argparse.Namespace) -> int:
     status: int = arguments.action(arguments)
     return status
+
+
+def _given(arguments: argparse.Namespace, kind: Any) -> dict[str, Any]:
+    values = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(kind)}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _api_server(arguments: argparse.Namespace) -> int:
     from tailrace.server.listening import listen
 
     set_level(arguments.log_level)
-    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ServerSettings)}
-    settings = ServerSettings(**{name: value for name, value in given.items() if value is not None})
-    if arguments.node_rank:
-        model_flags.open_pipeline(arguments)  # It serves nothing, and ends the process.
+    settings = ServerSettings(**_given(arguments, ServerSettings))
+    opener = functools.partial(model_flags.open_pipeline, arguments)
+    has_replicas = any(getattr(arguments, flag[2:].replace("-", "_")) is not None for flag in _REPLICA_FLAGS)
+    if arguments.node_rank and not has_replicas:
+        opener()  # It serves nothing, and ends the process.
     with listen(settings) as listener:
-        from tailrace.server.running import run
+        if has_replicas:
+            from tailrace.proxy import replicas
 
-        run(listener, settings, functools.partial(model_flags.open_pipeline, arguments))
+            settings.served_name = settings.served_name or arguments.model_path
+            if Path(arguments.model_path).exists():  # A cluster's workers start in another folder.
+                arguments.model_path = str(Path(arguments.model_path).absolute())
+            wanted = replicas.ReplicaSettings(**_given(arguments, replicas.ReplicaSettings))
+            replicas.run(listener, settings, wanted, model_flags.engine_config(arguments), opener)
+        else:
+            from tailrace.server.running import run
+
+            run(listener, settings, opener)
+    return 0
+
+
+def _proxy(arguments: argparse.Namespace) -> int:
+    from tailrace.proxy.running import run
+    from tailrace.server.listening import listen
+
+    set_level(arguments.log_level)
+    if arguments.serving_strategy != "Hybrid":
+        raise InvalidArgumentError(
+            f"--serving-strategy is {arguments.serving_strategy}; set it to Hybrid, as Tailrace prefills and decodes "
+            "on the same server"
+        )
+    if idle := [flag for flag in _DISAGGREGATION_FLAGS if getattr(arguments, flag)]:
+        notice(f"these options have no effect under --serving-strategy Hybrid: {', '.join(idle)}")
+    settings = ServerSettings(**_given(arguments, ServerSettings))
+    with listen(settings) as listener:
+        run(listener, settings, arguments.routing_strategy, remembers=not arguments.disable_cache_status)
     return 0
 
 

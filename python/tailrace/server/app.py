@@ -1,5 +1,8 @@
 """The routes put together, with those that tell of the server itself."""
 
+import os
+import signal
+
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder
@@ -8,16 +11,15 @@ from starlette.types import ASGIApp
 
 from tailrace._version import __version__
 from tailrace.server import anthropic, chat, completions, generate, interactive, responses
-from tailrace.server.errors import HttpError
-from tailrace.server.exchange import Exchange
 from tailrace.server.gate import Gate
-from tailrace.server.routing import make_router
+from tailrace.server.routing import make_router, no_such_route
 from tailrace.server.service import Service
 from tailrace.server.settings import ServerSettings
-from tailrace.server.wire import error_response, json_response
+from tailrace.server.wire import json_response
 
 _router = make_router("Server")
 _metrics_router = make_router("Server")
+_control_router = make_router("Server")
 
 
 @_router.get("/v1/models")
@@ -41,9 +43,10 @@ def _model_card(service: Service) -> dict[str, object]:
 @_router.get("/health")
 async def health(request: Request) -> Response:
     """200 while a request can be answered; otherwise 503, and why not."""
-    if problem := Service.of(request).problem():
+    service = Service.of(request)
+    if problem := service.problem():
         return json_response({"status": "unhealthy", "message": problem}, 503)
-    return json_response({"status": "healthy", "message": "the engine is running"})
+    return json_response({"status": "healthy", "message": "the engine is running", "requests": service.unfinished})
 
 
 @_metrics_router.get("/metrics")
@@ -53,22 +56,24 @@ async def metrics(request: Request) -> Response:
     return Response(encode(request.app.state.registry), headers={"Content-Type": kind})
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    exchange = Exchange.of(request.scope)
-    status, headers = (error.status_code, error.headers) if isinstance(error, HTTPException) else (404, None)
-    refusal = HttpError(f"this server has no route {request.method} {exchange.path}", status=status)
-    refusal.headers = dict(headers or {})
-    return error_response(exchange, refusal)
+@_control_router.get("/terminate")
+async def terminate(request: Request) -> Response:
+    """Stops the server as SIGTERM does."""
+    if not Service.of(request).draining:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return Response()
 
 
 def make_app(service: Service, settings: ServerSettings) -> ASGIApp:
     schema_path = None if settings.disable_fastapi_docs else "/openapi.json"
     app = FastAPI(title="Tailrace", version=__version__, docs_url="/", openapi_url=schema_path)
     app.state.service, app.state.sessions = service, interactive.Sessions()
-    app.add_exception_handler(HTTPException, _no_such_route)
+    app.add_exception_handler(HTTPException, no_such_route)
     for protocol in (chat, completions, responses, anthropic, generate, interactive):
         app.include_router(protocol.router)
     app.include_router(_router)
+    if settings.allow_terminate_by_client:
+        app.include_router(_control_router)
     if not settings.disable_metrics:
         app.state.registry = CollectorRegistry()
         app.state.registry.register(service.metrics)

@@ -8,6 +8,7 @@ import pickle
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from tailrace._core import TailraceError
@@ -38,11 +39,6 @@ def serve(
 
     The server runs until the client is closed or a signal comes; a script that ends first waits for that.
     """
-    import subprocess
-    from multiprocessing.connection import Pipe
-
-    from tailrace.server.listening import listen, url_of
-
     one_of("turbomind", "pytorch").check("backend", backend)
     keys = api_keys.split(",") if isinstance(api_keys, str) else api_keys
     own = {
@@ -54,9 +50,19 @@ def serve(
     opener = functools.partial(Pipeline, model_path, backend_config, chat_template_config, log_level, **keywords)
     if is_follower(backend_config):
         opener()  # It serves nothing, and ends the process.
+    return start_server(opener, settings)
+
+
+def start_server(opener: Callable[[], Pipeline], settings: ServerSettings) -> APIClient:
+    """`opener` is pickled, and called in the server's process."""
+    import subprocess
+    from multiprocessing.connection import Pipe
+
+    from tailrace.server.listening import listen, url_of
+
     ours, theirs = Pipe()
     with listen(settings) as listener, theirs:
-        client = APIClient(url_of(listener, settings), keys[0] if keys else None)
+        client = APIClient(url_of(listener, settings), settings.api_keys[0] if settings.api_keys else None)
         orders = pickle.dumps((listener.fileno(), settings, opener))
         command = [sys.executable, "-c", _CHILD, *sys.path]
         process = subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=[listener.fileno()])

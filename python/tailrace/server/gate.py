@@ -13,7 +13,7 @@ from tailrace.server.exchange import Exchange
 from tailrace.server.settings import ServerSettings
 from tailrace.server.wire import error_response
 
-_OPEN_PATHS = ("/health", "/", "/redoc", "/openapi.json")
+_OPEN_PATHS = ("/health", "/", "/redoc", "/openapi.json", "/nodes/status")
 
 
 def _digest(key: bytes) -> str:

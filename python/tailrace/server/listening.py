@@ -34,8 +34,8 @@ def listen(settings: ServerSettings) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket, settings: ServerSettings) -> str:
-    host = settings.server_name or listener.getsockname()[0]
+def url_of(listener: socket.socket, settings: ServerSettings, host: str = "") -> str:
+    host = host or settings.server_name or listener.getsockname()[0]
     return f"http{'s' * settings.ssl}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 

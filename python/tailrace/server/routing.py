@@ -11,6 +11,7 @@ import pydantic
 import pydantic_core
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
 
 from tailrace.server import limits
 from tailrace.server.errors import HttpError
@@ -97,6 +98,14 @@ class _Route(APIRoute):
             return response
 
         return handle
+
+
+async def no_such_route(request: Request, error: Exception) -> Response:
+    exchange = Exchange.of(request.scope)
+    status, headers = (error.status_code, error.headers) if isinstance(error, HTTPException) else (404, None)
+    refusal = HttpError(f"this server has no route {request.method} {exchange.path}", status=status)
+    refusal.headers = dict(headers or {})
+    return error_response(exchange, refusal)
 
 
 def make_router(tag: str) -> APIRouter:

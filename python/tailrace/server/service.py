@@ -47,7 +47,7 @@ class Service:
         self._settings = settings
         self._turns = asyncio.Semaphore(settings.max_concurrent_requests) if settings.max_concurrent_requests else None
         self._image_turns = asyncio.Semaphore(limits.IMAGE_REQUESTS)
-        self._unfinished = 0
+        self.unfinished = 0
         self._in_session: dict[SessionKey, Replies | None] = {}
         # Apart, so that a short prompt never waits behind a long one, nor either behind a download.
         self._short, self._long, self._images = (
@@ -124,17 +124,17 @@ class Service:
         if problem := self.problem():
             raise HttpError.from_code("engine_unavailable", problem)
         running = min(self.runner.info.max_batch_size, self._settings.max_concurrent_requests or limits.PROMPTS)
-        if self._unfinished and self._unfinished + count > running + self._settings.max_queued_requests:
+        if self.unfinished and self.unfinished + count > running + self._settings.max_queued_requests:
             raise HttpError(
-                f"the queue is full, with {self._unfinished} replies unfinished; try again shortly, or start the "
+                f"the queue is full, with {self.unfinished} replies unfinished; try again shortly, or start the "
                 "server with a larger --max-queued-requests",
                 status=429,
             )
 
         def release() -> None:
-            self._unfinished -= count
+            self.unfinished -= count
 
-        self._unfinished += count
+        self.unfinished += count
         exchange.cleanup.callback(release)
 
     async def _wait_for_turn(self, exchange: Exchange) -> None:

@@ -11,7 +11,6 @@ from tailrace._options import BOOLEAN, TEXT, WORDS, Options, integer, number, op
 from tailrace.text.files import read_text
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_REMOTE_CONTROL = "way for a client to stop the server or other requests"
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -35,11 +34,11 @@ class ServerSettings(Options):
     reasoning_parser: str | None = option(None, TEXT)
     disable_fastapi_docs: bool = option(False, BOOLEAN)
     disable_metrics: bool = option(False, BOOLEAN)
+    proxy_url: str | None = option(None, TEXT)
+    allow_terminate_by_client: bool = option(False, BOOLEAN)
 
-    proxy_url: str | None = unsupported(None, "proxy")
     qos_config_path: str | None = unsupported(None, "queues for each user", "")
-    allow_terminate_by_client: bool = unsupported(False, _REMOTE_CONTROL)
-    enable_abort_handling: bool = unsupported(False, _REMOTE_CONTROL)
+    enable_abort_handling: bool = unsupported(False, "way for a client to stop other requests")
 
 
 def sampling_defaults(choice: str, model_folder: Path | None) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Many servers behind one address: LMDeploy's proxy, and replicas on Ray Serve."""

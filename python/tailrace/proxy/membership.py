@@ -1,0 +1,108 @@
+"""LMDeploy's /nodes routes, through which servers join and leave a proxy."""
+
+import json
+import urllib.parse
+from typing import Literal
+
+from fastapi import Request, Response
+from pydantic import Field
+
+from tailrace.proxy.app import nodes_of
+from tailrace.proxy.nodes import Node
+from tailrace.server.errors import HttpError
+from tailrace.server.routing import Body, make_router
+from tailrace.server.upstream import HeaderList, bearer
+from tailrace.server.wire import json_response
+
+_PATIENCE_SECONDS = 10
+_MOST_NODES = 1024
+
+router = make_router("Nodes")
+
+
+class Status(Body):
+    models: list[str] = Field([], max_length=4096)
+    speed: float | None = Field(None, le=1e15)
+    role: Literal[1] = 1  # Both prefill and decode.
+
+
+class Member(Body):
+    url: str = Field(max_length=2048)
+    status: Status = Status()
+
+    def address(self) -> str:
+        return self.url.rstrip("/")
+
+
+def _key(request: Request) -> HeaderList:
+    """Every change starts here. Without keys, any web page that the operator opened could otherwise make one."""
+    keys, origin = request.app.state.settings.api_keys, request.headers.get("origin")
+    is_foreign = origin is not None and urllib.parse.urlsplit(origin).netloc != request.headers.get("host")
+    if not keys and (is_foreign or request.headers.get("sec-fetch-site") == "cross-site"):
+        raise HttpError("another site's page may change nodes only with a key; pass --api-keys", status=403)
+    return bearer(keys)
+
+
+async def _models_at(node: Node, key: HeaderList) -> list[str]:
+    try:
+        status, body = await node.upstream.fetch("GET", b"/v1/models", key, _PATIENCE_SECONDS)
+        if status != 200:
+            raise ValueError(f"it gives {status}")
+        return [str(card["id"]) for card in json.loads(body)["data"]]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise HttpError(
+            f"{node.url}/v1/models lists no models: {error}. Check the url, and that the server takes the proxy's "
+            "first key, or name them in status.models",
+            "url",
+        ) from None
+
+
+@router.get("/nodes/status")
+async def status(request: Request) -> Response:
+    return json_response({url: node.status() for url, node in nodes_of(request).by_url.items()})
+
+
+@router.post("/nodes/add")
+async def add(body: Member, request: Request) -> Response:
+    key, nodes = _key(request), nodes_of(request)
+    speed = body.status.speed
+    node = Node(body.address(), body.status.models, speed if speed and speed > 1e-15 else None)
+    node.models = node.models or await _models_at(node, key)
+    if node.url not in nodes.by_url and len(nodes.by_url) >= _MOST_NODES:
+        raise HttpError(f"the proxy has its limit of {_MOST_NODES} nodes; remove one first", "url")
+    nodes.add(node)
+    return json_response("Added successfully")
+
+
+@router.post("/nodes/remove")
+async def remove(body: Member, request: Request) -> Response:
+    _key(request)
+    nodes_of(request).remove(body.address())
+    return json_response("Deleted successfully")
+
+
+async def _terminate(request: Request, url: str) -> str:
+    """Why the node goes on running, if it does."""
+    key, nodes = _key(request), nodes_of(request)
+    if not (node := nodes.by_url.get(url)):
+        return f"{url} is not one of /nodes/status"
+    nodes.remove(url)
+    try:
+        status, _ = await node.upstream.fetch("GET", b"/terminate", key, _PATIENCE_SECONDS)
+    except OSError as error:
+        return f"{url} did not answer: {error}"
+    return "" if status == 200 else f"{url} gave {status}; it needs --allow-terminate-by-client"
+
+
+@router.post("/nodes/terminate")
+async def terminate(body: Member, request: Request) -> Response:
+    problem = await _terminate(request, body.address())
+    return json_response(f"Failed to terminate node {problem}" if problem else "Terminated successfully")
+
+
+@router.get("/nodes/terminate_all")
+async def terminate_all(request: Request) -> Response:
+    problems = "; ".join(filter(None, [await _terminate(request, url) for url in list(nodes_of(request).by_url)]))
+    return json_response(
+        f"Failed to terminate all nodes: {problems}" if problems else "All nodes terminated successfully"
+    )

@@ -1,0 +1,150 @@
+"""The servers behind a proxy: which are well, and which gets a request."""
+
+import asyncio
+import collections
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tailrace._log import logger, notice
+from tailrace.proxy.affinity import Affinity
+from tailrace.server import limits
+from tailrace.server.upstream import Upstream
+
+_CHECK_SECONDS = 2
+_HEALTH_PATIENCE_SECONDS = 20
+_KEPT_LATENCIES = 15
+# A node is overloaded with this many times the requests of the least busy one, and this many more.
+_OVERLOAD_FACTOR, _OVERLOAD_MARGIN = 1.25, 4
+
+_numbers = itertools.count()
+
+
+class Node:
+    def __init__(self, url: str, models: list[str], speed: float | None = None) -> None:
+        self.upstream = Upstream(url)
+        self.url, self.models, self.speed = url, models, speed
+        self.number = next(_numbers)  # A server that returns to the same address has lost its pages.
+        self.unfinished = 0
+        self.latency: collections.deque[float] = collections.deque(maxlen=_KEPT_LATENCIES)
+        self.failing_since: float | None = None
+
+    def status(self) -> dict[str, Any]:
+        fields = {"models": self.models, "unfinished": self.unfinished, "latency": list(self.latency)}
+        return {"role": 1, **fields, "speed": self.speed, "healthy": self.failing_since is None}
+
+    def fail(self, reason: str) -> None:
+        if self.failing_since is None:
+            self.failing_since = time.monotonic()
+            logger.warning("%s gets no requests until it is well: %s", self.url, reason)
+
+
+class Route(NamedTuple):
+    """What a request's choice of node depends on."""
+
+    model: str | None
+    marks: list[bytes]
+    session: tuple[str, int] | None
+
+
+class Nodes:
+    """Only the event loop calls this."""
+
+    def __init__(self, strategy: str, expiry_seconds: float) -> None:
+        self.by_url: dict[str, Node] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self._strategy, self._expiry_seconds = strategy, expiry_seconds
+        self._affinity = Affinity()
+        self._closed = False
+        self._sessions: collections.OrderedDict[tuple[str, int], Node] = collections.OrderedDict()
+
+    def add(self, node: Node) -> None:
+        self.by_url[node.url] = node
+        notice(f"{node.url} joins, with {', '.join(node.models)}")
+        self.on_change()
+
+    def remove(self, url: str) -> None:
+        """Its requests under way go on."""
+        if self.by_url.pop(url, None):
+            notice(f"{url} leaves")
+            self.on_change()
+
+    def close(self) -> None:
+        """Fails every request under way, and chooses no node from now on."""
+        self._closed = True
+        for node in self.by_url.values():
+            node.upstream.cut()
+
+    def serving(self, model: str | None) -> list[Node]:
+        return [node for node in self.by_url.values() if model is None or model in node.models]
+
+    def well(self, model: str | None = None) -> list[Node]:
+        return [node for node in self.serving(model) if node.failing_since is None]
+
+    def choose(self, route: Route, tried: list[Node]) -> Node | None:
+        untried = [node for node in self.serving(route.model) if node not in tried]
+        # One that failed a moment ago may be back, and is better than a refusal.
+        nodes = [node for node in untried if node.failing_since is None] or untried
+        if not nodes or self._closed:
+            return None
+        keeper = self._sessions.pop(route.session, None) if route.session else None
+        node = keeper if keeper in nodes else self._best(nodes, route.marks)
+        self._affinity.note(route.marks, node.number, {each.number for each in self.by_url.values()})
+        if route.session:
+            self._sessions[route.session] = node
+            if len(self._sessions) > 4 * limits.SESSIONS * len(self.by_url):
+                self._sessions.popitem(last=False)
+        return node
+
+    def _best(self, nodes: list[Node], marks: list[bytes]) -> Node:
+        random.shuffle(nodes)
+        usual = statistics.fmean([node.speed for node in nodes if node.speed] or [1])
+        shares = {node.number: (node.speed or usual) / usual for node in nodes}
+        if self._strategy == "random":
+            return random.choices(nodes, list(shares.values()))[0]
+
+        def load(node: Node) -> float:
+            return node.unfinished / shares[node.number]
+
+        if self._strategy == "min_observed_latency":
+            return min(nodes, key=lambda node: (statistics.fmean(node.latency or [0]), load(node)))
+        holders = self._affinity.holders(marks, shares)
+        most = _OVERLOAD_FACTOR * min(map(load, nodes)) + _OVERLOAD_MARGIN
+        return min([node for node in nodes if node.number in holders and load(node) <= most] or nodes, key=load)
+
+    async def watch(self) -> None:
+        """Runs until it is cancelled. A silent node delays the check of no other."""
+        checks: dict[Node, asyncio.Task[None]] = {}
+        try:
+            while True:
+                checks = {node: check for node, check in checks.items() if not check.done()}
+                for node in self.by_url.values():
+                    if node not in checks:
+                        checks[node] = asyncio.create_task(self._check(node))
+                await asyncio.sleep(_CHECK_SECONDS)
+        finally:
+            for check in checks.values():
+                check.cancel()
+
+    async def _check(self, node: Node) -> None:
+        asked = time.monotonic()
+        try:
+            status, _ = await node.upstream.fetch("GET", b"/health", [], _HEALTH_PATIENCE_SECONDS)
+            problem = "" if status == 200 else f"/health gives {status}"
+        except ConnectionRefusedError as error:  # As when it drains: its last requests may still finish.
+            problem = str(error)
+        except OSError as error:
+            problem = str(error)
+            if time.monotonic() - asked > _CHECK_SECONDS:
+                node.upstream.cut()  # Nothing else would end the requests of a machine that has gone silent.
+        if problem:
+            node.fail(problem)
+        elif node.failing_since is not None:
+            node.failing_since = None
+            notice(f"{node.url} is well again")
+        is_expired = node.failing_since is not None and time.monotonic() - node.failing_since > self._expiry_seconds
+        if is_expired and self.by_url.get(node.url) is node:
+            self.remove(node.url)

@@ -1,0 +1,50 @@
+"""What Ray Serve runs for each replica: an ordinary server, to which the proxy sends requests directly."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+import ray
+from ray.serve.autoscaling_policy import replica_queue_length_autoscaling_policy
+from ray.serve.config import AutoscalingContext
+from ray.util.queue import Queue
+
+from tailrace._core import TailraceError
+from tailrace._pipeline import Pipeline
+from tailrace.server.child import start_server
+from tailrace.server.settings import ServerSettings
+
+_LOAD = "requests"
+_PATIENCE_SECONDS = 20
+
+
+class Replica:
+    def __init__(self, open_pipeline: Callable[[], Pipeline], settings: ServerSettings, arrivals: Queue) -> None:
+        """Puts its address and its model's name in `arrivals`, or the reason why it could not start."""
+        try:
+            settings = dataclasses.replace(settings, server_name=ray.util.get_node_ip_address(), server_port=0)
+            self._server = start_server(open_pipeline, settings)
+        except TailraceError as error:
+            arrivals.put(error)
+            raise
+        self._http = httpx.Client(base_url=self._server.api_server_url, timeout=_PATIENCE_SECONDS, trust_env=False)
+        arrivals.put((self._server.api_server_url, settings.served_name))
+
+    def check_health(self) -> None:
+        self._http.get("/health").raise_for_status()
+
+    def record_autoscaling_stats(self) -> dict[str, float]:
+        return {_LOAD: self._http.get("/health").json().get("requests", 0)}
+
+    def __del__(self) -> None:
+        if hasattr(self, "_server"):
+            self._server.close()
+
+
+def scale_by_requests(context: AutoscalingContext) -> Any:
+    """Ray's own policy, told of the requests that never pass through Ray."""
+    informed = copy.copy(context)
+    informed.total_num_requests = sum((context.aggregated_metrics or {}).get(_LOAD, {}).values())
+    return replica_queue_length_autoscaling_policy(informed)

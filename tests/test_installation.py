@@ -1,6 +1,7 @@
 """The package as users get it: installed by pip, outside the checkout, where there is no PyTorch."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -142,6 +143,18 @@ def test_a_real_lmdeploy_is_left_as_it_was(environment, real_lmdeploy, ours_firs
     # pip takes the `lmdeploy` command away with either package.
     environment.uninstall("tailrace")
     assert_lmdeploy_is_whole(environment, real_lmdeploy, ("python", "-m", "lmdeploy", "--version"))
+
+
+def test_a_script_can_try_us_beside_a_real_lmdeploy(environment, real_lmdeploy, smollm2):
+    environment.install("--no-deps", real_lmdeploy, WHEEL)
+    script = environment.folder / "script.py"
+    script.write_text(
+        ASK + "import os; print(sys.argv[2:], flush=True); os.system(sys.prefix + '/bin/lmdeploy -v'); sys.exit(3)"
+    )
+    result = environment.attempt("tailrace", "run", script, smollm2, "--session_len", "--help")
+    assert (result.returncode, "LMDeploy itself" in result.stderr) == (3, False), result.stderr
+    assert re.search(r"Paris.*\['--session_len', '--help'\]\ntailrace \d", result.stdout, re.DOTALL)
+    assert_lmdeploy_is_whole(environment, real_lmdeploy, ("lmdeploy", "--version"))
 
 
 def test_the_readme_s_switch_from_lmdeploy(environment, real_lmdeploy, smollm2):

@@ -163,7 +163,7 @@ def test_a_killed_server_fails_only_the_streams_that_it_had_begun(fleet):
         (["--replicas", 0], "replicas is 0"),
         (["--replicas", 3, "--max-replicas", 2], "set it to --replicas, 3, or more"),
         (["--replicas", 2, "--devices", "0,1"], "Ray chooses each replica's cards"),
-        (["--replicas", 1, "--threads", 1], "config.json"),
+        (["--replicas", 2], "config.json"),
     ],
 )
 def test_what_keeps_replicas_from_starting_is_said(tmp_path, flags, message):

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from tailrace._core import TailraceError
 from tailrace._log import logger
 from tailrace._version import __version__
-from tailrace.cli import bench, chat, check_env, inspect, serve
+from tailrace.cli import bench, chat, check_env, inspect, run_script, serve
 from tailrace.text.templates import MODELS
 
 # LMDeploy's other commands, and what to say of them.
@@ -39,6 +39,8 @@ def _parser(name: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(command, help=summary, description=summary)
         module.add_arguments(subparser)
         subparser.set_defaults(main=module.main)
+    script = commands.add_parser("run", help=run_script.SUMMARY, description=run_script.SUMMARY)
+    script.add_argument("script", nargs="+", metavar="WORD", help="the script and its arguments")
     commands.add_parser("list", help="list the chat templates").set_defaults(main=_list_templates)
     return parser
 
@@ -73,10 +75,12 @@ def _put(tree: dict[str, Any], keys: list[str], text: str) -> None:
 
 
 def _main(name: str, words: list[str]) -> int:
+    if words[:1] == ["run"] and words[1:2] not in ([], ["-h"], ["--help"]):
+        run_script.main(words[1:])
     if real := check_env.real_lmdeploy():
         logger.warning(
             "LMDeploy itself is installed in %s, so `import lmdeploy` and the `lmdeploy` command run it, not Tailrace. "
-            "To switch, run `pip uninstall lmdeploy` and install Tailrace again, or import `tailrace`",
+            "To switch, run `pip uninstall lmdeploy` and install Tailrace again. To try us, use `tailrace run`",
             real,
         )
     for command in (" ".join(words[:1]), " ".join(words[:2])):

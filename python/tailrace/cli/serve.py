@@ -3,11 +3,13 @@
 import argparse
 import dataclasses
 import functools
+import socket
 import sys
 from pathlib import Path
 from typing import Any
 
 from tailrace._core import InvalidArgumentError, TailraceError
+from tailrace._hub import model_folder
 from tailrace._log import LEVELS, logger, notice, set_level
 from tailrace.cli import chat, model_flags
 from tailrace.server.api_client import APIClient
@@ -114,24 +116,34 @@ def _api_server(arguments: argparse.Namespace) -> int:
 
     set_level(arguments.log_level)
     settings = ServerSettings(**_given(arguments, ServerSettings))
-    opener = functools.partial(model_flags.open_pipeline, arguments)
     has_replicas = any(getattr(arguments, flag[2:].replace("-", "_")) is not None for flag in _REPLICA_FLAGS)
     if arguments.node_rank and not has_replicas:
-        opener()  # It serves nothing, and ends the process.
+        model_flags.open_pipeline(arguments)  # It serves nothing, and ends the process.
     with listen(settings) as listener:
         if has_replicas:
-            from tailrace.proxy import replicas
-
-            settings.served_name = settings.served_name or arguments.model_path
-            if Path(arguments.model_path).exists():  # A cluster's workers start in another folder.
-                arguments.model_path = str(Path(arguments.model_path).absolute())
-            wanted = replicas.ReplicaSettings(**_given(arguments, replicas.ReplicaSettings))
-            replicas.run(listener, settings, wanted, model_flags.engine_config(arguments), opener)
+            _replicas(arguments, listener, settings)
         else:
             from tailrace.server.running import run
 
-            run(listener, settings, opener)
+            run(listener, settings, functools.partial(model_flags.open_pipeline, arguments))
     return 0
+
+
+def _replicas(arguments: argparse.Namespace, listener: socket.socket, settings: ServerSettings) -> None:
+    from tailrace.proxy import replicas
+
+    wanted = replicas.ReplicaSettings(**_given(arguments, replicas.ReplicaSettings))
+    config = model_flags.engine_config(arguments)
+    replicas.check(wanted, config, settings)
+    name = arguments.model_path
+    settings.served_name = settings.served_name or name
+    if wanted.ray_address is None:  # Fetched once, here, where its progress shows.
+        arguments.model_path = model_folder(
+            name, weights=True, download_dir=config.download_dir, revision=config.revision
+        )
+    elif Path(name).exists():  # A cluster's workers start in another folder.
+        arguments.model_path = Path(name).absolute()
+    replicas.run(listener, settings, wanted, config, functools.partial(model_flags.open_pipeline, arguments))
 
 
 def _proxy(arguments: argparse.Namespace) -> int:

@@ -21,8 +21,8 @@ router = make_router("Nodes")
 
 
 class Status(Body):
-    models: list[str] = Field([], max_length=4096)
-    speed: float | None = Field(None, le=1e15)
+    models: list[str] = Field(default=[], max_length=4096)
+    speed: float | None = Field(default=None, le=1e15)
     role: Literal[1] = 1  # Both prefill and decode.
 
 

@@ -20,12 +20,26 @@ _LOAD = "requests"
 _PATIENCE_SECONDS = 20
 
 
+def _keep_on_loopback(host: str) -> None:
+    """Serve gives each replica a port on every interface, which unpickles what it is sent. No setting moves it."""
+    from ray.serve._private import replica
+
+    add_port = vars(replica).get("add_port_to_grpc_server")
+    if add_port is None:
+        raise TailraceError(
+            f"Ray {ray.__version__} cannot be kept on loopback; install Ray 2.61, or pass --ray-address"
+        )
+    vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, f"{host}:0")
+
+
 class Replica:
     def __init__(self, open_pipeline: Callable[[], Pipeline], settings: ServerSettings, arrivals: Queue) -> None:
         """Puts its address and its model's name in `arrivals`, or the reason why it could not start."""
+        host = ray.util.get_node_ip_address()
         try:
-            settings = dataclasses.replace(settings, server_name=ray.util.get_node_ip_address(), server_port=0)
-            self._server = start_server(open_pipeline, settings)
+            if host == "127.0.0.1":
+                _keep_on_loopback(host)
+            self._server = start_server(open_pipeline, dataclasses.replace(settings, server_name=host, server_port=0))
         except TailraceError as error:
             arrivals.put(error)
             raise

@@ -42,7 +42,7 @@ class ReplicaSettings(Options):
         return self.max_replicas or self.replicas
 
 
-def _check(wanted: ReplicaSettings, config: TurbomindEngineConfig, settings: ServerSettings) -> None:
+def check(wanted: ReplicaSettings, config: TurbomindEngineConfig, settings: ServerSettings) -> None:
     if wanted.most() < wanted.replicas:
         raise InvalidArgumentError(
             f"--max-replicas is {wanted.most()}; set it to --replicas, {wanted.replicas}, or more"
@@ -67,11 +67,13 @@ def _ray(address: str | None) -> Iterator[None]:
     if address is None:
         # Ray reads these as it is imported. The first keeps all its sockets on loopback.
         os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        os.environ.setdefault("RAY_worker_niceness", "0")
     try:
         import ray
         from ray import serve
     except ImportError as error:
         raise TailraceError(f"--replicas needs Ray Serve ({error}); install Tailrace with the extra `ray`") from None
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)  # It resets levels.
     # No tensor passes through Ray, so its store can be the smallest.
     local: dict[str, Any] = {"address": "local", "include_dashboard": False, "object_store_memory": 80 << 20}
     try:
@@ -171,7 +173,6 @@ def run(
     opener: Opener,
 ) -> None:
     """Returns once a signal has drained the proxy, and the replicas have stopped."""
-    _check(wanted, config, settings)
     listening.allow_many_connections()
     with _ray(wanted.ray_address):
         from ray import serve

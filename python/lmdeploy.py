@@ -20,6 +20,7 @@ from tailrace import (
     pipeline,
     vision,
 )
+from tailrace import lite as _lite
 from tailrace._engine_config import QuantPolicy, SpeculativeConfig
 from tailrace._generation_config import EngineGenerationConfig
 from tailrace.server.api_client import APIClient, get_model_list
@@ -43,8 +44,6 @@ __all__ = [
 # The newest LMDeploy whose interface we answer to, since scripts choose their calls by it.
 version_info = (0, 16, 0)
 __version__ = f"{'.'.join(map(str, version_info))}+tailrace.{tailrace.__version__}"
-
-_LACKING = {"lite": "quantiser"}
 
 
 def serve(*arguments: Any, **keywords: Any) -> APIClient:
@@ -72,6 +71,10 @@ _IMAGE_FUNCTIONS = _named(vision.load_image, vision.load_image_from_base64, visi
 _SUBMODULES = {
     "api": _named(pipeline, serve, client),
     "cli": {"run": _run},
+    "lite": {},
+    "lite.apis": {},
+    "lite.apis.auto_awq": _named(_lite.auto_awq),
+    "lite.apis.gptq": _named(_lite.auto_gptq),
     "messages": _named(GenerationConfig, EngineGenerationConfig, TurbomindEngineConfig, PytorchEngineConfig)
     | _named(VisionConfig, SpeculativeConfig, QuantPolicy, tailrace.Response),
     "model": _named(tailrace.BaseChatTemplate, ChatTemplateConfig) | {"MODELS": tailrace.MODELS},
@@ -93,8 +96,7 @@ class _OtherSubmodules:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
         if path is __path__ and name.startswith("lmdeploy."):
-            lacking = _LACKING.get(name.split(".")[1], "such module")
-            message = f"{name} cannot be imported: Tailrace answers to lmdeploy here, and this release has no {lacking}"
+            message = f"{name} cannot be imported: Tailrace answers to lmdeploy here, and has no such module"
             raise ModuleNotFoundError(message, name=name)
 
 

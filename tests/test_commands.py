@@ -117,10 +117,12 @@ def test_lmdeploy_s_imports_are_ours_and_light():
         from lmdeploy.vl.utils import encode_image_base64, load_image_from_base64
         assert not {"PIL", "httpx"} & set(sys.modules)
         assert not {"numpy", "jinja2", "huggingface_hub", "tqdm", "torch", "tokenizers"} & set(sys.modules)
+        from lmdeploy.lite.apis.auto_awq import auto_awq
+        from lmdeploy.lite.apis.gptq import auto_gptq
         try:
-            from lmdeploy.lite import auto_awq
+            from lmdeploy.lite.apis.smooth_quant import smooth_quant
         except ImportError as error:
-            assert "no quantiser" in str(error)
+            assert "no such module" in str(error)
         else:
             raise SystemExit("imported")
     """)

@@ -215,3 +215,28 @@ class Inspection:
 
 def inspect(folder: str, options: EngineOptions, card_bytes: int) -> Inspection:
     """For this machine, or for cards of `card_bytes` each if that is not 0."""
+
+class QuantizationJob:
+    def __init__(self, source: str, options: EngineOptions, format: str, group_size: int, symmetric: bool) -> None:
+        """Reads only headers, refuses a model that the recipe does not suit, and opens the device."""
+
+    family: str
+    variant: str
+    layers: int
+    context_limit: int
+    vision: VisionInfo | None  # Without the limits of an engine.
+    is_on_cpu: bool
+    notices: list[str]
+    warnings: list[str]
+    output_bytes: int
+    def check(self, sample: Request) -> None:
+        """Raises unless its prompt and images suit the model."""
+
+    def run(self, samples: Sequence[Request], folder: str, layer_done: Callable[[int, bool], None]) -> None:
+        """Writes the weights' files without the GIL, going on from those that an equal run left in `folder`.
+
+        `layer_done` gets the count of finished layers, and whether the last came from that earlier run.
+        """
+
+def divergences(first: NDArray[np.float32], second: NDArray[np.float32]) -> tuple[list[float], int]:
+    """KL(first || second) for each row of logits, and the count of rows whose best tokens agree."""

@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from tailrace._core import CheckpointError, InvalidArgumentError
@@ -37,6 +38,7 @@ def model_folder(
     weights: bool,
     download_dir: str | os.PathLike[str] | None = None,
     revision: str | None = None,
+    other_files: Sequence[str] = (),
 ) -> Path:
     if not isinstance(model_path, (str, os.PathLike)) or not os.fspath(model_path):
         raise InvalidArgumentError(f"model_path is {model_path!r}; set it to a checkpoint's folder or a Hub id")
@@ -49,7 +51,7 @@ def model_folder(
     if not _HUB_ID.fullmatch(name):
         raise CheckpointError(f"there is no folder {name}, and it is not a Hub id of the form owner/name")
     cache = download_dir and os.fspath(download_dir)
-    folder = _download(name, _TEXT_FILES + _WEIGHT_FILES * weights, cache, revision)
+    folder = _download(name, [*_TEXT_FILES, *other_files, *_WEIGHT_FILES * weights], cache, revision)
     if weights and not any(folder.glob("*.safetensors")):
         folder = _download(name, _TEXT_FILES + _PICKLED_FILES, cache, revision)
     return folder

@@ -8,6 +8,7 @@
 #include "bindings/conversions.h"
 #include "bindings/gil.h"
 #include "bindings/inspection.h"
+#include "bindings/quantization.h"
 #include "bindings/requests.h"
 #include "cpu/cpu_device.h"
 #include "cuda/cuda_device.h"
@@ -266,4 +267,5 @@ NB_MODULE(_core, module) {
   bind_requests(module);
   bind_engine(module);
   bind_inspection(module);
+  bind_quantization(module);
 }

@@ -23,6 +23,13 @@ void TensorSet::add(StoredTensor tensor, std::string stored_type) {
   place->second = {std::move(tensor), std::move(stored_type)};
 }
 
+std::vector<StoredTensor> TensorSet::all() const {
+  std::vector<StoredTensor> tensors;
+  tensors.reserve(entries_.size());
+  for (const auto& [name, entry] : entries_) tensors.push_back(entry.tensor);
+  return tensors;
+}
+
 StoredTensor TensorSet::stand_in(const std::string& name, Shape shape) const {
   return {name, std::make_shared<MemorySource>(std::vector<std::byte>(), origin_), 0, DType::f16, std::move(shape)};
 }

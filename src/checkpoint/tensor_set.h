@@ -46,6 +46,8 @@ class TensorSet {
   void add(StoredTensor tensor, std::string stored_type);
 
   bool contains(const std::string& name) const { return entries_.contains(name); }
+  /// Taken or not.
+  std::vector<StoredTensor> all() const;
 
   /// `type` is DType::i32, or any float type to accept them all.
   const StoredTensor& take(const std::string& name, DType type);

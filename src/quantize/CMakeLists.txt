@@ -1,3 +1,4 @@
 tailrace_library(quantize
-  SOURCES cholesky.cpp chunks.cpp layer_tensors.cpp linears.cpp quantizer.cpp rounding.cpp streams.cpp
+  SOURCES
+    cholesky.cpp chunks.cpp divergence.cpp job.cpp layer_tensors.cpp linears.cpp quantizer.cpp rounding.cpp streams.cpp
   NEEDS tailrace_engine)

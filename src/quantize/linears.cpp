@@ -63,16 +63,16 @@ OwnedPanel Linears::load(Workbench& bench) const {
   return weights;
 }
 
-void Linears::store(Workbench& bench, const Panel& levels, const Grids& grids, Packing packing,
+void Linears::store(Workbench& bench, const Panel& levels, const Grids& grids, const Recipe& recipe,
                     LayerTensors& tensors) const {
-  const bool is_gptq = packing == Packing::gptq;
+  const bool is_gptq = recipe.packing == Packing::gptq;
   for (const Part& part : parts_) {
     const std::string name = linear_name(*part.stored);
     const Panel zeros = part.of(grids.zeros);
     tensors.put(packed(bench, name + ".qweight", part.of(levels), is_gptq));
     tensors.put(is_gptq ? gptq_zeros(name + ".qzeros", zeros) : packed(bench, name + ".qzeros", zeros, false));
-    tensors.put(
-        tensor_of_floats(name + ".scales", DType::f16, {zeros.rows, zeros.columns}, bench.read(part.of(grids.scales))));
+    tensors.put(tensor_of_floats(name + ".scales", recipe.scale_type, {zeros.rows, zeros.columns},
+                                 bench.read(part.of(grids.scales))));
     if (is_gptq) tensors.put(groups_of_inputs(name + ".g_idx", inputs(), inputs() / zeros.rows));
   }
 }

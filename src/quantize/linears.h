@@ -22,7 +22,8 @@ class Linears {
 
   /// Throws CheckpointError if a weight is not finite.
   OwnedPanel load(Workbench& bench) const;
-  void store(Workbench& bench, const Panel& levels, const Grids& grids, Packing packing, LayerTensors& tensors) const;
+  void store(Workbench& bench, const Panel& levels, const Grids& grids, const Recipe& recipe,
+             LayerTensors& tensors) const;
 
   void multiply_inputs(std::span<const float> factors, LayerTensors& tensors) const;
   void divide_columns(std::span<const float> divisors, LayerTensors& tensors) const;

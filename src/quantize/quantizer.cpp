@@ -51,14 +51,14 @@ class Quantizer::Work {
        std::span<const CalibrationSample> samples, const Placement& placement, std::function<void()> poll)
       : decoder_(model.decoder),
         source_(tensors),
-        packing_(recipe.packing),
+        recipe_(recipe),
         group_{recipe.group_size, recipe.symmetric || recipe.packing == Packing::gptq},
         bench_(placement.device(), std::move(poll)),
         streams_(bench_, placement, model, samples, layer_bytes(decoder_.layers.front())) {}
 
   NamedTensors quantize_layer() {
     const LayerSpec& layer = decoder_.layers.at(next_layer_++);
-    LayerTensors tensors(source_, packing_ == Packing::none);
+    LayerTensors tensors(source_, recipe_.packing == Packing::none);
     for (const Half half : kHalves) {
       const HalfSpec spec(half, layer);
       quantize_first(spec, tensors);
@@ -111,16 +111,16 @@ class Quantizer::Work {
 
   void round(const Linears& linears, const Panel& weights, Statistics statistics, const std::vector<float>& factors,
              LayerTensors& tensors) {
-    if (packing_ != Packing::none) {
+    if (recipe_.packing != Packing::none) {
       const Grids grids = round_weights(bench_, weights, std::move(statistics), group_, factors);
-      linears.store(bench_, weights, grids, packing_, tensors);
+      linears.store(bench_, weights, grids, recipe_, tensors);
     }
     linears.multiply_inputs(factors, tensors);
   }
 
   const DecoderSpec& decoder_;
   const NamedTensors& source_;
-  Packing packing_;
+  Recipe recipe_;
   GroupShape group_;
   Workbench bench_;
   Streams streams_;

@@ -24,6 +24,8 @@ struct Recipe {
   int group_size = 128;
   /// Every zero point is 8.
   bool symmetric = false;
+  /// It becomes the type in which the result runs by default.
+  DType scale_type = DType::f16;
 };
 
 /// A prompt, valid as a request's is. All of its tokens are calibrated on.

@@ -9,14 +9,16 @@ from typing import Any, NoReturn
 from tailrace._core import TailraceError
 from tailrace._log import logger
 from tailrace._version import __version__
-from tailrace.cli import bench, chat, check_env, inspect, serve
+from tailrace.cli import bench, chat, check_env, compare, inspect, quantize, serve
 from tailrace.text.templates import MODELS
 
 # LMDeploy's other commands, and what to say of them.
 _LACKING = {
     "serve proxy": "this release of Tailrace has no proxy; put any HTTP load balancer before its servers",
     "serve gradio": "Tailrace has no web page of its own; point any OpenAI chat front end at `serve api_server`",
-    "lite": "this release of Tailrace has no quantiser; it runs AWQ checkpoints made elsewhere",
+    "lite calibrate": "`lite auto_awq` calibrates by itself, and needs no file of statistics",
+    "lite smooth_quant": "this release of Tailrace has no 8-bit weights; use `lite auto_awq`",
+    "lite kv_qparams": "this release of Tailrace has no quantised KV cache",
     "convert": "Tailrace runs published checkpoints as they are; give `chat` or `pipeline` the model's own folder",
 }
 
@@ -33,6 +35,8 @@ def _parser(name: str) -> argparse.ArgumentParser:
     for command, summary, module in (
         ("chat", "talk to a model, on a terminal or through a pipe", chat),
         ("serve", "run the HTTP server, or talk to one", serve),
+        ("quantize", "write a 4-bit copy of a model, and check it", quantize),
+        ("compare", "show how far one checkpoint's predictions are from another's", compare),
         ("bench", "time a running server", bench),
         ("inspect", "show a model's family, problems and memory plan, from its headers alone", inspect),
         ("check_env", "show the cards, the driver and the kernels, and why a card cannot be used", check_env),
@@ -40,6 +44,9 @@ def _parser(name: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(command, help=summary, description=summary)
         module.add_arguments(subparser)
         subparser.set_defaults(main=module.main)
+    lite = commands.add_parser("lite", help="LMDeploy's names for quantize")
+    quantize.add_lite_commands(lite)
+    lite.set_defaults(main=quantize.main)
     commands.add_parser("list", help="list the chat templates").set_defaults(main=_list_templates)
     return parser
 

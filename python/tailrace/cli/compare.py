@@ -1,0 +1,33 @@
+"""`tailrace compare`: how far one checkpoint's predictions are from another's."""
+
+import argparse
+
+from tailrace._hub import model_folder
+from tailrace._log import set_level
+from tailrace._options import integer
+from tailrace.cli.quantize import add_loading_arguments
+from tailrace.lite._comparison import LENGTH, SAMPLES, compare
+from tailrace.lite._running import Hardware
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("first", metavar="A", help="the original: a checkpoint's folder, or a Hub id")
+    parser.add_argument("second", metavar="B", help="the checkpoint to judge")
+    parser.add_argument("--dataset", help="a text or JSONL file, or a name such as wikitext2; default: A's own text")
+    parser.add_argument("--samples", type=int, default=SAMPLES, help="default: %(default)s")
+    parser.add_argument("--seqlen", type=int, default=LENGTH, help="tokens of text in a sample; default: %(default)s")
+    add_loading_arguments(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    set_level(arguments.log_level)
+    integer(1).check("--samples", arguments.samples)
+    integer(2).check("--seqlen", arguments.seqlen)
+    hardware = Hardware.named(arguments.device, arguments.num_threads)
+    first, second = (
+        model_folder(name, weights=True, download_dir=arguments.download_dir)
+        for name in (arguments.first, arguments.second)
+    )
+    dtypes = arguments.dtype, arguments.dtype
+    print(compare(first, second, hardware, arguments.dataset, arguments.samples, arguments.seqlen, dtypes))
+    return 0

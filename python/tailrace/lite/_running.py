@@ -1,0 +1,110 @@
+"""Runs a whole model for the quantiser: to sample text, and for its logits."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tailrace import _core
+from tailrace._dispatcher import Job
+from tailrace._engine_config import TurbomindEngineConfig
+from tailrace._log import notice
+from tailrace._runner import Batch, Runner
+from tailrace.text.prompts import EncodedPrompt
+
+_PAGE_TOKENS = 64
+_MOST_STREAMS = 64
+_PREFILL_TOKENS = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    device: Any = "auto"
+    devices: list[int] | None = None
+    num_threads: int | None = None
+
+    @classmethod
+    def named(cls, device: object, num_threads: int | None) -> "Hardware":
+        parts = re.fullmatch(r"(auto|cpu|cuda)|cuda:([0-9]{1,4})", str(device))
+        if not parts:
+            raise _core.InvalidArgumentError(
+                f"device is {device!r}; set it to auto, cpu, cuda, or a card such as cuda:1"
+            )
+        return cls(parts[1] or "cuda", [int(parts[2])] if parts[2] else None, num_threads)
+
+    def settled(self, on_cpu: bool) -> "Hardware":
+        return Hardware("cpu", None, self.num_threads) if on_cpu else dataclasses.replace(self, device="cuda")
+
+    def config(self, **fields: Any) -> TurbomindEngineConfig:
+        return TurbomindEngineConfig(**vars(self), **fields)
+
+
+@contextlib.contextmanager
+def loaded(folder: Path, hardware: Hardware, streams: int, length: int | None, **fields: Any) -> Iterator[Runner]:
+    """With room for so many streams if it can be had. A model that the card cannot hold runs on the CPU."""
+    streams = min(streams, _MOST_STREAMS)
+    fields |= {"session_len": length, "max_batch_size": streams, "max_prefill_token_num": _PREFILL_TOKENS}
+    runner = _load(folder, hardware, fields, pages=length and streams * (length // _PAGE_TOKENS + 2))
+    try:
+        yield runner
+    finally:
+        runner.close()
+
+
+def _load(folder: Path, hardware: Hardware, fields: dict[str, Any], pages: int | None) -> Runner:
+    def load(where: Hardware, **cache: int) -> Runner:
+        return Runner(folder, where.config(enable_prefix_caching=False, **fields, **cache), None, None)
+
+    if pages:
+        with contextlib.suppress(_core.OutOfMemoryError):
+            return load(hardware, cache_max_entry_count=pages)
+    try:
+        return load(hardware)
+    except _core.OutOfMemoryError:
+        if hardware.device == "cpu":
+            raise
+    runner = load(hardware.settled(on_cpu=True))
+    notice(f"the card cannot hold all of {folder}, so this step runs on the CPU, which is far slower")
+    return runner
+
+
+def request_for(sample: Sequence[int], **fields: Any) -> _core.Request:
+    request = _core.Request()
+    for name, value in {"prompt": list(sample), "max_new_tokens": 0, **fields}.items():
+        setattr(request, name, value)
+    for first_token, picture in sample.pictures if isinstance(sample, EncodedPrompt) else ():
+        request.add_image(first_token, picture)
+    return request
+
+
+@dataclasses.dataclass
+class Gain:
+    index: int
+    finish_reason: str | None
+    token_ids: list[int] = dataclasses.field(default_factory=list)
+    logits: Any = None
+    error_message: str = ""
+
+
+class _Plain(Job[Gain]):
+    def advance(self, update: _core.Update) -> list[Gain]:
+        if update.finish_reason in ("error", "abort"):
+            return [self.fail(update.error_code, update.error_message or "the engine was closed")]
+        self.finished = update.finish_reason is not None
+        return [Gain(self.index, update.finish_reason, update.token_ids, update.logits)]
+
+    def fail(self, code: str, message: str) -> Gain:
+        self.finished = True
+        return Gain(self.index, "error", error_message=message)
+
+
+def gains(runner: Runner, requests: Sequence[_core.Request]) -> Iterator[Gain]:
+    """What the requests gain, as it comes. The first that fails ends them all."""
+    jobs = [_Plain(index, request) for index, request in enumerate(requests)]
+    with contextlib.closing(Batch(runner, jobs).results()) as results:
+        for gain in results:
+            if gain.finish_reason == "error":
+                raise _core.TailraceError(f"{runner.folder} does not run: {gain.error_message}")
+            yield gain

@@ -1,0 +1,160 @@
+#include "quantize/job.h"
+
+#include <iomanip>
+#include <limits>
+#include <numeric>
+#include <set>
+
+#include "base/file.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/safetensors_writer.h"
+#include "engine/validation.h"
+#include "quantize/quantizer.h"
+
+namespace tailrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::set<const StoredMatrix*> linears_of(const DecoderSpec& decoder) {
+  std::set<const StoredMatrix*> linears;
+  for (const auto& [attention, mlp] : decoder.layers) {
+    for (const MatrixSource* product : {&attention.qkv, &attention.output, &mlp.gate_up, &mlp.down}) {
+      for (const MatrixSlice& slice : product->slices) linears.insert(slice.stored.get());
+    }
+  }
+  return linears;
+}
+
+void check_group_size(const DecoderShape& shape, int group_size) {
+  if (group_size != 32 && group_size != 64 && group_size != 128) {
+    throw InvalidArgumentError(concat("The group size is ", group_size, ". Set --w-group-size to 32, 64 or 128."));
+  }
+  const std::array widths = {shape.width, shape.query_heads * shape.head_size, shape.mlp_width};
+  const int largest = std::accumulate(widths.begin(), widths.end(), group_size, std::gcd<int, int>);
+  for (const int width : widths) {
+    if (width % group_size == 0) continue;
+    throw InvalidArgumentError(concat("The model has linear layers with ", width, " inputs, which groups of ",
+                                      group_size, " do not divide. ",
+                                      largest >= 32 ? concat("Use --w-group-size ", largest, ".")
+                                                    : "No group size suits this model; run it as it is."));
+  }
+}
+
+Model open_source(const fs::path& source, const EngineOptions& options, const Recipe& recipe) {
+  validate(options);
+  Model model = open_model(source, model_options(options));
+  if (model.format != "hf") {
+    throw InvalidArgumentError(concat(source.string(), " is already quantised (", model.format,
+                                      "). Run it as it is, or quantise the original 16-bit model."));
+  }
+  check_group_size(model.decoder.shape, recipe.group_size);
+  return model;
+}
+
+NamedTensors by_name(const TensorSet& set) {
+  NamedTensors tensors;
+  // A model that opened has other types only in tables that it rebuilds, such as `position_ids`.
+  for (const StoredTensor& tensor : set.all()) {
+    if (tensor.type != DType::other) tensors[tensor.name] = tensor;
+  }
+  return tensors;
+}
+
+std::vector<StoredTensor> listed(const NamedTensors& tensors) {
+  std::vector<StoredTensor> list;
+  for (const auto& [name, tensor] : tensors) list.push_back(tensor);
+  return list;
+}
+
+std::string shard_name(int index, int count) {
+  return concat("model-", std::setfill('0'), std::setw(5), index + 1, "-of-", std::setw(5), count, ".safetensors");
+}
+
+NamedTensors read_shard(const fs::path& path) {
+  TensorSet set(path.string());
+  add_safetensors(std::make_shared<File>(path), set);
+  return by_name(set);
+}
+
+/// Up to the first that is absent or damaged.
+std::vector<NamedTensors> finished_layers(const fs::path& folder, int layers) {
+  std::vector<NamedTensors> finished;
+  Problems problems;
+  for (int layer = 0; layer < layers && problems.empty(); ++layer) {
+    passes(&problems, [&] { finished.push_back(read_shard(folder / shard_name(layer, layers + 1))); });
+  }
+  return finished;
+}
+
+}  // namespace
+
+QuantizationJob::QuantizationJob(const fs::path& source, const EngineOptions& options, const Recipe& recipe)
+    : model_(open_source(source, options, recipe)),
+      recipe_(recipe),
+      tensors_(by_name(read_tensors(source))),
+      devices_(choose_devices(options)) {}
+
+std::uint64_t QuantizationJob::output_bytes() const {
+  std::uint64_t bytes = 0;
+  for (const auto& [name, tensor] : tensors_) bytes += tensor.bytes();
+  for (const StoredMatrix* linear : linears_of(model_.decoder)) {
+    const std::uint64_t weights = linear->weight.elements();
+    const std::uint64_t groups = weights / recipe_.group_size;
+    bytes += recipe_.packing == Packing::none ? weights * sizeof(float) : (weights + groups) / 2 + 2 * groups;
+    bytes += recipe_.packing == Packing::gptq ? linear->inputs * sizeof(std::int32_t) : 0;
+    bytes -= linear->weight.bytes();
+  }
+  return bytes;
+}
+
+void QuantizationJob::check(const Request& sample) const {
+  if (std::ssize(sample.prompt) > model_.context_limit) {
+    throw InvalidArgumentError(concat("The sample has ", sample.prompt.size(), " tokens, but the model was made for ",
+                                      model_.context_limit, ". Shorten it, or lower its images' max_dynamic_patch."));
+  }
+  validate(sample, {.vocabulary = model_.decoder.shape.vocabulary,
+                    .width = model_.decoder.shape.width,
+                    .session_len = std::numeric_limits<int>::max(),
+                    .images = model_.vision ? std::optional(model_.vision->layout()) : std::nullopt,
+                    .picture_area = std::numeric_limits<int>::max()});
+}
+
+void QuantizationJob::run(std::span<const Request> samples, const fs::path& folder, const JobWatcher& watcher) {
+  std::vector<CalibrationSample> prompts;
+  for (const Request& sample : samples) {
+    check(sample);
+    prompts.push_back({sample.prompt, sample.images});
+  }
+  const auto layers = static_cast<int>(model_.decoder.layers.size());
+  std::vector<NamedTensors> finished = finished_layers(folder, layers);
+  if (std::ssize(finished) < layers) {
+    Quantizer quantizer(model_, tensors_, recipe_, prompts, *devices_.devices.front(),
+                        *devices_.communicators.ranks.front(), watcher.poll);
+    for (int layer = 0; layer < layers; ++layer) {
+      const bool resumed = layer < std::ssize(finished);
+      if (resumed) {
+        quantizer.replay_layer(finished[layer]);
+      } else {
+        const fs::path path = folder / shard_name(layer, layers + 1);
+        write_safetensors(path, listed(quantizer.quantize_layer()), watcher.poll);
+        finished.push_back(read_shard(path));
+      }
+      watcher.layer_done(layer + 1, resumed);
+    }
+  }
+
+  Shards shards;
+  NamedTensors rest = tensors_;
+  for (const NamedTensors& layer : finished) {
+    shards.emplace_back(shard_name(static_cast<int>(shards.size()), layers + 1), listed(layer));
+    for (const auto& [name, tensor] : layer) rest.erase(name);
+  }
+  for (const StoredMatrix* linear : linears_of(model_.decoder)) rest.erase(linear->weight.name);
+  const auto& [name, others] = shards.emplace_back(shard_name(layers, layers + 1), listed(rest));
+  write_safetensors(folder / name, others, watcher.poll);
+  write_safetensors_index(folder, shards);
+}
+
+}  // namespace tailrace

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/device_choice.h"
+#include "models/model.h"
+#include "quantize/recipe.h"
+
+namespace tailrace {
+
+struct JobWatcher {
+  /// Called often, on the job's thread. What either throws ends the job.
+  std::function<void()> poll;
+  /// After each layer, with whether it came from an earlier run.
+  std::function<void(int layers_done, bool resumed)> layer_done;
+};
+
+/// From a checkpoint's folder to the weight files of its quantised copy.
+class QuantizationJob {
+ public:
+  /// Reads only headers, and refuses a model that the recipe does not suit. Of `options`, the type and the device
+  /// count.
+  QuantizationJob(const std::filesystem::path& source, const EngineOptions& options, const Recipe& recipe);
+  QuantizationJob(const QuantizationJob&) = delete;
+  QuantizationJob& operator=(const QuantizationJob&) = delete;
+
+  const Model& model() const { return model_; }
+  const ChosenDevices& devices() const { return devices_; }
+  /// Of the tensors that `run` writes.
+  std::uint64_t output_bytes() const;
+
+  /// Throws InvalidArgumentError unless the request's prompt and images suit the model.
+  void check(const Request& sample) const;
+
+  /// Writes a file for each layer, one for all else, and their index. It goes on from the layers' files that `folder`
+  /// already has, which must be from a run with the same source, recipe and samples.
+  void run(std::span<const Request> samples, const std::filesystem::path& folder, const JobWatcher& watcher);
+
+ private:
+  Model model_;
+  Recipe recipe_;
+  NamedTensors tensors_;
+  ChosenDevices devices_;
+};
+
+}  // namespace tailrace

@@ -27,8 +27,7 @@ def unpacked(folder: Path) -> dict[str, torch.Tensor]:
 
 def load_unpacked(model: torch.nn.Module, folder: Path) -> None:
     tensors = unpacked(folder)
-    if model.config.tie_word_embeddings:
-        tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
+    tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
     model.load_state_dict(tensors)
 
 

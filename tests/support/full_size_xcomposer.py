@@ -29,9 +29,9 @@ _DECODER = Recipe(
 )
 
 
-def full_size(kind, layers=None):
-    """`layers` shortens both the decoder and the tower."""
-    decoder = dataclasses.replace(_DECODER, layers=layers or 32)
+def full_size(kind, layers=None, group_size=128):
+    """`layers` shortens both the decoder and the tower. A `group_size` of 0 gives the 16-bit original."""
+    decoder = dataclasses.replace(_DECODER, layers=layers or 32, group_size=group_size)
     return VisionRecipe(kind, decoder, width=1024, mlp_width=4096, layers=layers or 24, rank=256)
 
 
@@ -54,7 +54,7 @@ def write_xcomposer(folder, recipe):
     norms = [f"model.layers.{layer}.{name}_norm" for layer in range(decoder.layers) for name in ("attention", "ffn")]
     tensors |= {f"{name}.weight": torch.ones(decoder.width).half() for name in ("model.norm", *norms)}
     for name, outputs, inputs in internlm2_linears(decoder):
-        tensors |= random_awq.linear(name, outputs, inputs, awq=True)
+        tensors |= random_awq.linear(name, outputs, inputs, awq=decoder.group_size > 0)
     tensors |= image_tensors(recipe, random_awq.DEVICE)
     # In the published order, each linear's unused sets lie between tensors that are needed.
     tensors = dict(sorted(tensors.items()))

@@ -1,0 +1,279 @@
+"""The quantiser's commands: what they refuse, their calibration files, and being interrupted."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+
+from support.checkpoints import Recipe, checkpoint_tensors, write_checkpoint, write_tensors
+from support.quantizing import contents, quantized
+from tailrace import CheckpointError, InvalidArgumentError, OutOfMemoryError, TailraceError, Tokenizer, cli, pipeline
+from tailrace.lite import _comparison, _job, _progress, _running, auto_awq, auto_gptq
+from tailrace.lite._documents import read_documents
+from tailrace.lite._work_folder import WorkFolder
+
+RECIPE = Recipe(width=128, mlp_width=128, heads=2, kv_heads=1, layers=3)
+CHAT = [{"role": "user", "content": "Où est la rivière?"}, {"role": "assistant", "content": "Là-bas.\u2028Oui."}]
+LINES = [json.dumps(line, ensure_ascii=False) for line in ({"text": "One."}, {"messages": CHAT}, "Two.", CHAT)]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("source"), RECIPE)
+
+
+@pytest.fixture(scope="module")
+def earlier(source, tmp_path_factory):
+    return quantized(source, tmp_path_factory.mktemp("earlier"), format="gptq").folder
+
+
+def command(*words):
+    return cli._main("lmdeploy", [*map(str, words), "--device", "cpu"])
+
+
+def interrupted(monkeypatch, after, *arguments, **settings):
+    def update(progress, done):
+        if progress._unit == "layers" and done == after:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_progress.Progress, "update", update)
+        quantized(*arguments, **settings)
+
+
+def test_lmdeploy_s_command_line_and_compare(source, tmp_path, capsys, caplog):
+    flags = "--calib-samples 8 --calib_seqlen 32 --w-bits 4 --w-group-size 128 --batch-size 2 --search-scale False"
+    assert command("lite", "auto_awq", source, "--work-dir", tmp_path, *flags.split()) == 0
+    assert all(text in caplog.text for text in ("batch_size", "search_scale", "quantising: 3 layers"))
+    *report, written = capsys.readouterr().out.splitlines()
+    assert written.startswith(f"written: {tmp_path}")
+    assert [line.split(": ")[0] for line in report[1:]] == ["compared on", "mean KL", "top-1 agreement"]
+    assert command("compare", source, tmp_path) == 0
+    assert capsys.readouterr().out.splitlines() == report
+
+
+def test_every_way_in_writes_the_same(source, earlier, tmp_path):
+    flags = ["--calib-samples", 16, "--calib-seqlen", 64]
+    command("lite", "auto_gptq", source, "--work-dir", tmp_path / "lite", *flags)
+    command("quantize", source, "--format", "gptq", "--work-dir", tmp_path / "own", "--threads", 1, *flags)
+    auto_gptq(source, tmp_path / "api", calib_samples=16, calib_seqlen=64, device="cpu")
+    assert all(contents(folder) == contents(earlier) for folder in tmp_path.iterdir())
+
+
+def test_the_check_s_text_is_not_the_calibration_s(source, tmp_path, monkeypatch):
+    scored, logits = [], _comparison._logits
+    monkeypatch.setattr(_comparison, "_logits", lambda *given: scored.append(given[1]) or logits(*given))
+    samples = quantized(source, tmp_path, calib_seqlen=256).samples
+    assert [len(sample) for sample in samples + scored] == [256] * 32
+    assert not {tuple(sample[-16:]) for sample in samples} & {tuple(sample[-16:]) for sample in scored}
+
+
+def test_progress_tells_the_time_left(monkeypatch, caplog):
+    clock = iter([0, 1, 4, 11, 12])
+    monkeypatch.setattr(_progress, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    progress = _progress.Progress("quantising", 32, "layers")
+    progress.skip_to(20)
+    for done in (21, 22, 23):
+        progress.update(done)
+    assert caplog.messages == ["quantising: 32 layers", "quantising: 22 of 32 layers, 50 s left"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"w_bits": 8}, "w_bits is 8; set it to 4"),
+        ({"w_group_size": -1}, "one of 32, 64, 128"),
+        ({"calib_samples": -1}, "calib_samples is -1"),
+        ({"calib_seqlen": 5000}, "the model takes 4096"),
+        ({"calib_dataset": "wikitext"}, "neither a file nor one of wikitext2"),
+        ({"calib_dataset": "c4", "calib_samples": 0}, "would go unused"),
+        ({"device": "npu"}, "a card such as cuda:1"),
+    ],
+)
+def test_bad_settings(source, tmp_path, settings, cause):
+    with pytest.raises(InvalidArgumentError, match=cause):
+        auto_awq(source, tmp_path / "out", **settings)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"width": 192}, "192 inputs, which groups of 128 do not divide. Use --w-group-size 64"),
+        ({"width": 192, "mlp_width": 96}, "Use --w-group-size 32"),
+        ({"mlp_width": 104}, "No group size suits"),
+        ({"group_size": 128}, r"already quantised \(awq\)"),
+    ],
+)
+def test_unsuitable_sources(tmp_path, changes, cause):
+    with pytest.raises(InvalidArgumentError, match=cause):
+        quantized(write_checkpoint(tmp_path / "source", Recipe(layers=1, **changes)), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_weight_that_is_not_finite(source, tmp_path):
+    tensors = checkpoint_tensors(RECIPE)
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 4] = torch.inf
+    write_tensors(shutil.copytree(source, tmp_path / "source"), tensors, shards=1)
+    with pytest.raises(CheckpointError, match=r"layers\.1\.mlp\.up_proj\.weight` holds NaN or infinity"):
+        quantized(tmp_path / "source", tmp_path / "out", calib_samples=0)
+
+
+def test_unsuitable_work_folders(source, earlier, tmp_path, monkeypatch):
+    (tmp_path / "link").symlink_to(source)
+    (shutil.copytree(earlier, tmp_path / "used") / "notes.txt").write_text("mine")
+    (tmp_path / "file").write_text("mine")
+    before = contents(source), contents(tmp_path / "used")
+    for name, cause in [("link", "is the model itself"), ("used", "holds notes.txt"), ("file", "Not a directory")]:
+        with pytest.raises(TailraceError, match=cause):
+            quantized(source, tmp_path / name)
+    with WorkFolder(tmp_path / "busy").claimed({}), pytest.raises(TailraceError, match="another run is writing"):
+        quantized(source, tmp_path / "busy")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=10**6))
+    with pytest.raises(TailraceError, match="has 1 MB free"):
+        quantized(source, tmp_path / "new" / "out")
+    assert before == (contents(source), contents(tmp_path / "used"))
+    assert not (tmp_path / "new").exists()
+
+
+def test_an_interrupted_run_harms_nothing_and_resumes(source, earlier, tmp_path, monkeypatch, device, caplog):
+    out = shutil.copytree(earlier, tmp_path / "out")
+    interrupted(monkeypatch, 2, source, out, device)
+    assert contents(out) == contents(earlier)
+    first, second = sorted(out.glob("*/draft/*.safetensors"))
+    written = first.stat().st_mtime_ns
+    os.truncate(second, 1000)
+    with monkeypatch.context() as patch:
+        patch.setattr(_job, "sample_text", None)
+        quantized(source, out, device)
+    assert (out / first.name).stat().st_mtime_ns == written
+    assert contents(out) == contents(quantized(source, tmp_path / "whole", device).folder)
+    assert len(contents(out)) == len(list(out.iterdir()))
+
+
+def test_other_settings_start_afresh(source, earlier, tmp_path, monkeypatch, caplog):
+    interrupted(monkeypatch, 1, source, tmp_path)
+    with pytest.raises(CheckpointError, match="quantisation is unfinished"):
+        pipeline(tmp_path)
+    quantized(source, tmp_path, format="gptq")
+    assert "starts afresh" in caplog.text
+    assert contents(tmp_path) == contents(earlier)
+
+
+@pytest.mark.parametrize("moves", [0, 1, 4])
+def test_a_crash_while_the_files_move_up_is_mended(source, earlier, tmp_path, monkeypatch, moves):
+    out = shutil.copytree(earlier, tmp_path / "out")
+    replace, left = type(out).replace, iter(range(moves))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(type(out), "replace", lambda *paths: sys.exit() if next(left, None) is None else replace(*paths))
+        quantized(source, out)
+    assert not (out / "config.json").exists()
+    interrupted(monkeypatch, 1, source, out, w_group_size=32)
+    with pipeline(out) as pipe:
+        assert pipe.backend_config.model_format == "awq"
+
+
+def test_a_result_that_fails_its_check_replaces_nothing(source, earlier, tmp_path):
+    tensors = checkpoint_tensors(RECIPE)
+    tensors["model.norm.weight"][0] = torch.nan
+    write_tensors(shutil.copytree(source, tmp_path / "source"), tensors, shards=1)
+    out = shutil.copytree(earlier, tmp_path / "out")
+    with pytest.raises(TailraceError, match="the result failed its check"):
+        quantized(tmp_path / "source", out, calib_samples=0)
+    assert contents(out) == contents(earlier)
+
+
+def test_ctrl_c_and_a_full_disk(source, tmp_path):
+    (tmp_path / "long.txt").write_text("The river runs. " * 10**5)
+    words = [sys.executable, "-m", "lmdeploy", "lite", "auto_awq", source, "--work-dir", tmp_path / "out"]
+    words += ["--device", "cpu", "--calib-dataset", tmp_path / "long.txt"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    with subprocess.Popen(
+        [*words, "--calib-samples", "500"], stderr=subprocess.PIPE, text=True, env=environment
+    ) as run:
+        next(line for line in run.stderr if "quantising" in line)
+        run.send_signal(signal.SIGINT)
+        assert "the same command resumes" in run.stderr.read()
+    assert run.returncode == 130
+
+    limited = ["bash", "-c", 'ulimit -f 20; exec "$@"', "bash", *words, "--calib-samples", "2"]
+    result = subprocess.run(limited, capture_output=True, text=True, env=environment)
+    assert result.returncode == 1
+    assert "error: Cannot write" in result.stderr
+    assert [file.name for file in (tmp_path / "out").rglob("*.*")] == ["identity.json"]
+
+
+def test_a_model_too_large_for_the_card_samples_on_the_cpu(source, monkeypatch, caplog):
+    def small_card(folder, config, *rest, runner=_running.Runner):
+        if config.device == "cuda":
+            raise OutOfMemoryError("The model does not fit")
+        return runner(folder, config, *rest)
+
+    monkeypatch.setattr(_running, "Runner", small_card)
+    with _running.loaded(source, _running.Hardware.named("cuda:1", None), 4, 64) as runner:
+        assert runner.info.device.startswith("CPU")
+    assert "the card cannot hold" in caplog.text
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", " \r\n")])
+def test_calibration_files_as_editors_save_them(tmp_path, encoding, newline):
+    (tmp_path / "a.jsonl").write_bytes((newline + newline.join(LINES)).encode(encoding))
+    assert [each.body for each in read_documents(tmp_path / "a.jsonl")] == ["One.", CHAT, "Two.", CHAT]
+    (tmp_path / "a.txt").write_bytes(f"Un{newline}deux".encode(encoding))
+    assert [each.body for each in read_documents(tmp_path / "a.txt")] == [f"Un{newline}deux".replace("\r", "")]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": "cut', "is not JSON"),
+        (b'{"txet": "a"}', "is no text or chat"),
+        (b'{"messages": [{"content": "a"}]}', "is no text or chat"),
+        (b'{"text": "caf\xe9"}', "is not UTF-8"),
+        (b'"\\ud800"', "surrogate"),
+        (b'[{"role": "user", "content": [7]}]', "content holds 7"),
+        (b'[{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]', "reads only text"),
+    ],
+)
+def test_a_bad_line_is_named(source, tmp_path, line, cause):
+    (tmp_path / "a.jsonl").write_bytes(b'\xef\xbb\xbf"fine"\r\n\r\n' + line + b'\r\n"fine"')
+    with pytest.raises(InvalidArgumentError, match=f"a.jsonl, line 3.*{cause}"):
+        quantized(source, tmp_path / "out", calib_dataset=tmp_path / "a.jsonl")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("repeats", [20, 2000])
+def test_samples_come_from_all_of_a_text(source, tmp_path, repeats):
+    (tmp_path / "a.txt").write_text("river " * repeats + "forest " * repeats)
+    outcome = quantized(source, tmp_path / "out", calib_dataset=tmp_path / "a.txt", calib_samples=4, calib_seqlen=16)
+    assert [len(sample) for sample in outcome.samples] == [16] * 4
+    first, *_, last = map(Tokenizer(source).decode, outcome.samples)
+    assert "river" in first
+    assert "forest" in last
+
+
+def test_lmdeploy_s_data_set_names(source, tmp_path, monkeypatch):
+    def load_dataset(repository, **arguments):
+        if (repository, arguments) != ("openai/gsm8k", {"name": "main", "split": "train", "streaming": True}):
+            raise ConnectionError("offline")
+        return [{"question": "Two and two?", "answer": "Four."}] * 3
+
+    monkeypatch.setitem(sys.modules, "datasets", types.SimpleNamespace(load_dataset=load_dataset))
+    samples = quantized(source, tmp_path, calib_dataset="gsm8k").samples
+    assert ["Four." in Tokenizer(source).decode(sample) for sample in samples] == [True] * 3
+    with pytest.raises(TailraceError, match=r"ptb could not be fetched .*offline.*leave the data set out"):
+        read_documents("ptb")
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(TailraceError, match="pip install datasets"):
+        read_documents("c4")
+
+
+def test_compare_refuses_other_tokenizers(source, tmp_path):
+    with pytest.raises(InvalidArgumentError, match="different tokenizers"):
+        command("compare", source, write_checkpoint(tmp_path, Recipe("internlm2", layers=1)))

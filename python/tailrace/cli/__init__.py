@@ -14,7 +14,6 @@ from tailrace.text.templates import MODELS
 
 # LMDeploy's other commands, and what to say of them.
 _LACKING = {
-    "serve proxy": "this release of Tailrace has no proxy; put any HTTP load balancer before its servers",
     "serve gradio": "Tailrace has no web page of its own; point any OpenAI chat front end at `serve api_server`",
     "lite calibrate": "`lite auto_awq` calibrates by itself, and needs no file of statistics",
     "lite smooth_quant": "this release of Tailrace has no 8-bit weights; use `lite auto_awq`",

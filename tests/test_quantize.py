@@ -192,6 +192,6 @@ def test_a_real_model_beats_lmdeploy_s_default(smollm2, tmp_path):
 @pytest.mark.gpu
 @needs_card
 def test_a_real_vision_model_still_sees(smolvlm, tmp_path):
-    quantized(smolvlm, tmp_path, "cuda", w_group_size=64, calib_samples=64, calib_seqlen=256)
+    print(quantized(smolvlm, tmp_path, "cuda", w_group_size=64, calib_samples=64, calib_seqlen=256))
     with open_pipeline(tmp_path, "cuda") as pipe:
         assert "cat" in pipe(("What animal is this?", photograph("chelsea.png"))).text.lower()

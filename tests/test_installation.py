@@ -13,6 +13,7 @@ import pytest
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 WHEEL = os.environ.get("TAILRACE_TEST_WHEEL")
+PYTHON = os.environ.get("TAILRACE_TEST_PYTHON", sys.executable)
 pytestmark = pytest.mark.skipif(not WHEEL, reason="TAILRACE_TEST_WHEEL names no wheel; scripts/test builds one")
 
 ASK = """
@@ -23,12 +24,27 @@ assert tailrace.__file__.startswith(sys.prefix) and not importlib.util.find_spec
 pipe = pipeline(sys.argv[1], backend_config=TurbomindEngineConfig(session_len=8192))
 print(pipe(["What is the capital of France?"])[0].text)
 """
+SERVE = """
+import sys, tailrace
+from PIL import Image
+from lmdeploy.vl import encode_image_base64, load_image
+assert load_image("data:image/png;base64," + encode_image_base64(Image.new("RGB", (3, 2)))).size == (3, 2)
+with tailrace.serve(sys.argv[1], "smol", server_port=0) as client:
+    asked = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+    for chunk in client.chat_completions_v1(**asked, stream=True, max_tokens=12):
+        print(chunk["choices"][0]["delta"]["content"], end="")
+    shape = {"type": "regex_schema", "regex_schema": "[0-9]{3}"}
+    [whole] = client.chat_completions_v1(**asked, response_format=shape)
+    assert whole["choices"][0]["message"]["content"].isdigit(), whole
+    [refusal] = client.chat_completions_v1(**asked, top_p=0)
+    assert refusal["param"] == "top_p", refusal
+"""
 
 
 class Environment:
     def __init__(self, folder):
         self.folder = folder
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([PYTHON, "-m", "venv", folder], check=True)
         [self.packages] = folder.glob("lib/python*/site-packages")
 
     def attempt(self, command, *words, **variables):
@@ -96,6 +112,21 @@ def test_the_wheel_holds_the_package_and_nothing_else():
 def test_the_wheel_answers(environment, smollm2):
     environment.install(WHEEL)
     assert_answers(environment, smollm2)
+
+
+def test_the_oldest_libraries_that_we_admit_stay_and_serve(smollm2, tmp_path, request):
+    request.addfinalizer(lambda: shutil.rmtree(tmp_path))
+    old = Environment(tmp_path)
+    if old.packages.parent.name not in ("python3.10", "python3.11"):
+        pytest.skip("the oldest libraries have no wheels for this Python")
+    with zipfile.ZipFile(WHEEL) as archive:
+        metadata = archive.read(next(name for name in archive.namelist() if name.endswith("/METADATA"))).decode()
+    bounds = re.findall(r"^Requires-Dist: ([\w-]+)[^;\n]*>=([\d.]+)[^;\n]*$", metadata, re.MULTILINE)
+    assert len(bounds) == len(re.findall(r"^Requires-Dist: [^;\n]*$", metadata, re.MULTILINE)) > 10
+    old.install("--only-binary=:all:", *(f"{name}=={version}" for name, version in bounds))
+    assert re.search(r"^Successfully installed tailrace-\S+$", old.install(WHEEL).stdout, re.MULTILINE)
+    assert_answers(old, smollm2)
+    assert "Paris" in old.run("python", "-c", SERVE, smollm2).stdout
 
 
 def test_a_git_url_answers(environment, smollm2, tmp_path):

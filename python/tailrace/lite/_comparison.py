@@ -80,7 +80,7 @@ def compare(
                 agreements += own_agreements
     tokens = sum(map(len, kls))
     error = statistics.stdev(map(statistics.fmean, kls)) / math.sqrt(len(kls)) if len(kls) > 1 else None
-    text = dataset or f"fresh text that {first} sampled"
+    text = dataset or "fresh text that the first model sampled"
     return Comparison(text, tokens, sum(map(math.fsum, kls)) / tokens, error, agreements / tokens, replies)
 
 

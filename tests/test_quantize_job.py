@@ -225,6 +225,8 @@ def test_a_model_too_large_for_the_card_samples_on_the_cpu(source, monkeypatch, 
 def test_calibration_files_as_editors_save_them(tmp_path, encoding, newline):
     (tmp_path / "a.jsonl").write_bytes((newline + newline.join(LINES)).encode(encoding))
     assert [each.body for each in read_documents(tmp_path / "a.jsonl")] == ["One.", CHAT, "Two.", CHAT]
+    (tmp_path / "a.json").write_bytes(f"[{newline}{(',' + newline).join(LINES)}]".encode(encoding))
+    assert [each.body for each in read_documents(tmp_path / "a.json")] == ["One.", CHAT, "Two.", CHAT]
     (tmp_path / "a.txt").write_bytes(f"Un{newline}deux".encode(encoding))
     assert [each.body for each in read_documents(tmp_path / "a.txt")] == [f"Un{newline}deux".replace("\r", "")]
 

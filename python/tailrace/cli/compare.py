@@ -7,6 +7,7 @@ from tailrace._log import set_level
 from tailrace._options import integer
 from tailrace.cli.quantize import add_loading_arguments
 from tailrace.lite._comparison import LENGTH, SAMPLES, compare
+from tailrace.lite._progress import show
 from tailrace.lite._running import Hardware
 
 
@@ -29,5 +30,5 @@ def main(arguments: argparse.Namespace) -> int:
         for name in (arguments.first, arguments.second)
     )
     dtypes = arguments.dtype, arguments.dtype
-    print(compare(first, second, hardware, arguments.dataset, arguments.samples, arguments.seqlen, dtypes))
+    show(compare(first, second, hardware, arguments.dataset, arguments.samples, arguments.seqlen, dtypes))
     return 0

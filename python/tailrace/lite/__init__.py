@@ -5,6 +5,7 @@ from typing import Any
 
 from tailrace._log import notice
 from tailrace.lite._job import Settings, quantize
+from tailrace.lite._progress import show
 from tailrace.lite._running import Hardware
 
 __all__ = ["auto_awq", "auto_gptq"]
@@ -70,4 +71,4 @@ def _run(
         notice("batch_size tunes LMDeploy's insides and has no effect here")
     if search_scale is not None and not search_scale:
         notice("search_scale is off, but has no effect here: scales are always searched, which costs little")
-    print(quantize(Settings(format=format, **settings), Hardware.named(device, num_threads)))
+    show(quantize(Settings(format=format, **settings), Hardware.named(device, num_threads)))

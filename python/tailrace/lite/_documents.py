@@ -1,13 +1,14 @@
 """The texts and chats in a user's file, or in one of the data sets that LMDeploy names."""
 
+import contextlib
 import importlib
 import itertools
 import json
 import os
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from tailrace._core import InvalidArgumentError, TailraceError
 from tailrace.text import content
@@ -90,17 +91,32 @@ def _read_file(path: Path) -> list[Document]:
     if path.suffix.lower() not in _JSON_SUFFIXES and not text.lstrip().startswith(('{"', '[{"')):
         return [Document(str(path), text)]
     documents = []
+    for origin, value in _array_items(path, text) or _lines(path, text):
+        try:
+            documents.append(Document(origin, _body(value, path.parent)))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{origin}: {error}") from None
+    return documents
+
+
+def _array_items(path: Path, text: str) -> list[tuple[str, Any]]:
+    """Empty unless the whole file is one array, other than a chat."""
+    with contextlib.suppress(ValueError, RecursionError):
+        whole = json.loads(text)
+        if isinstance(whole, list) and not _is_chat(whole):
+            return [(f"{path}, item {number}", item) for number, item in enumerate(whole, 1)]
+    return []
+
+
+def _lines(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(text.split("\n"), 1):
         origin = f"{path}, line {number}"
         try:
             if line.strip():
-                documents.append(Document(origin, _body(json.loads(line), path.parent)))
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"{origin}: {error}") from None
+                yield origin, json.loads(line)
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             raise InvalidArgumentError(f"{origin} is not JSON ({cause}); write each line as {_FORMS}") from None
-    return documents
 
 
 def _read_text(path: Path) -> str:
@@ -121,13 +137,17 @@ def _read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _is_chat(value: Any) -> TypeGuard[list[Message]]:
+    return isinstance(value, list) and bool(value) and all(isinstance(each, dict) and "role" in each for each in value)
+
+
 def _body(value: Any, folder: Path) -> str | list[Message]:
     body = value.get("messages") or value.get("text") if isinstance(value, dict) else value
     if isinstance(body, str):
         if any("\ud800" <= letter <= "\udfff" for letter in ("" if body.isascii() else body)):
             raise InvalidArgumentError("the text has half of a surrogate pair; mend or remove it")
         return body
-    if not (isinstance(body, list) and body and all(isinstance(each, dict) and "role" in each for each in body)):
+    if not _is_chat(body):
         raise InvalidArgumentError(f"{reprlib.repr(value)} is no text or chat; write each line as {_FORMS}")
     return [_with_images_from(folder, message) for message in body]
 

@@ -1,4 +1,4 @@
-"""Shows how a long stage is going, and the time that it has left."""
+"""Shows how a long stage is going, the time that it has left, and the report at the end."""
 
 import logging
 import sys
@@ -13,6 +13,12 @@ _SECONDS_BETWEEN_LINES = 5.0
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def show(report: object) -> None:
+    """A model's reply may hold letters that the terminal lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(str(report).encode(encoding, "backslashreplace").decode(encoding))
 
 
 class Progress:

@@ -60,7 +60,7 @@ class Workbench {
 
   template <typename Element>
   DeviceArray<Element> upload(const std::vector<Element>& elements) {
-    const auto copy = array<Element>(elements.size());
+    auto copy = array<Element>(elements.size());
     device_.upload(copy.data(), elements.data(), elements.size() * sizeof(Element));
     finish();
     return copy;

@@ -43,11 +43,11 @@ def _parser(name: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(command, help=summary, description=summary)
         module.add_arguments(subparser)
         subparser.set_defaults(main=module.main)
+    script = commands.add_parser("run", help=run_script.SUMMARY, description=run_script.SUMMARY)
+    script.add_argument("script", nargs="+", metavar="WORD", help="the script and its arguments")
     lite = commands.add_parser("lite", help="LMDeploy's names for quantize")
     quantize.add_lite_commands(lite)
     lite.set_defaults(main=quantize.main)
-    script = commands.add_parser("run", help=run_script.SUMMARY, description=run_script.SUMMARY)
-    script.add_argument("script", nargs="+", metavar="WORD", help="the script and its arguments")
     commands.add_parser("list", help="list the chat templates").set_defaults(main=_list_templates)
     return parser
 

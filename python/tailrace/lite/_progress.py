@@ -1,4 +1,4 @@
-"""Shows how a long stage is going, and the time that it has left."""
+"""Shows how a long stage is going, the time that it has left, and the report at the end."""
 
 import logging
 import sys
@@ -11,7 +11,14 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def show(report: object) -> None:
+    """A model's reply may hold letters that the terminal lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(str(report).encode(encoding, "backslashreplace").decode(encoding))
 
 
 class Progress:

@@ -10,6 +10,7 @@
 #include "cuda/rows/rows.h"
 #include "cuda/runtime.h"
 #include "cuda/sampling/sampler.h"
+#include "cuda/shapes.h"
 #include "cuda/vision/patches.h"
 #include "cuda/weights/loader.h"
 

@@ -9,7 +9,7 @@
 #include "device/communicator.h"
 #include "device/device.h"
 
-// The only header of this folder that others include; it needs no CUDA.
+// With shapes.h, all that other folders include of this one. It needs no CUDA.
 namespace tailrace::cuda {
 
 struct Card {

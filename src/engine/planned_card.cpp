@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "cpu/cpu_device.h"
 #include "cpu/host_device.h"
-#include "cuda/weights/packed.h"
+#include "cuda/shapes.h"
 #include "engine/memory_plan.h"
 
 namespace tailrace {
@@ -24,14 +24,11 @@ constexpr std::size_t kAlignment = 256;
 
 class PlannedLoader final : public WeightLoader {
  public:
-  std::shared_ptr<const Matrix> add_matrix(const MatrixSource& source, DType /*compute_type*/) override {
-    const StoredMatrix& first = *source.slices.front().stored;
+  std::shared_ptr<const Matrix> add_matrix(const MatrixSource& source, DType compute_type) override {
     const auto matrix = std::make_shared<cuda::CardMatrix>(source);
-    matrix->packed = {.outputs = source.stacked_outputs(),
-                      .inputs = round_up(source.inputs(), 8),
-                      .group_size = first.format == WeightFormat::dense ? 0 : source.group_size()};
+    matrix->packed = cuda::packed_shape(source, compute_type);
     take(matrix->packed.weight_bytes());
-    if (first.bias && source.biased) take(sizeof(float) * matrix->packed.padded_outputs());
+    if (cuda::has_bias(source)) take(sizeof(float) * matrix->packed.padded_outputs());
     return matrix;
   }
 
@@ -58,14 +55,7 @@ class PlannedCard final : public cpu::HostDevice {
   std::size_t free_bytes() const override { return total_bytes_ - taken_bytes_; }
   DType activation_type(DType compute_type) const override { return compute_type; }
   std::unique_ptr<WeightLoader> create_loader() override { return std::make_unique<PlannedLoader>(); }
-
-  std::size_t page_bytes(const AttentionShape& shape) const override {
-    if (shape.head_size != 64 && shape.head_size != 128) {
-      throw CheckpointError(concat("A card takes heads of 64 or 128 dimensions, and this model has some of ",
-                                   shape.head_size, ". Run it on the CPU."));
-    }
-    return size_of(shape.compute_type) * 2 * kPageTokens * shape.head_size * shape.kv_heads * shape.layers;
-  }
+  std::size_t page_bytes(const AttentionShape& shape) const override { return cuda::cache_page_bytes(shape); }
 
   /// As on cards before Hopper, which take the most: they write out one matrix in 16 bits for long prompts.
   std::size_t workspace_bytes(const StepLimits& limits) const override {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/error.h"
+#include "cuda/shapes.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -20,14 +20,6 @@ AttentionPlan with_counts(AttentionPlan plan, const CardLimits& card, const Atte
 }
 
 }  // namespace
-
-std::size_t cache_page_bytes(const AttentionShape& shape) {
-  if (shape.head_size != 64 && shape.head_size != 128) {
-    throw CheckpointError(concat("This model's attention heads have ", shape.head_size,
-                                 " dimensions, and the CUDA kernels take 64 or 128. Use device='cpu'."));
-  }
-  return size_of(shape.compute_type) * 2 * kPageTokens * shape.head_size * shape.kv_heads * shape.layers;
-}
 
 CardCache::CardCache(const AttentionShape& shape, int pages)
     : KvCache(shape, pages),

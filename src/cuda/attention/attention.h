@@ -4,9 +4,6 @@
 
 namespace tailrace::cuda {
 
-/// Throws CheckpointError for a shape that the kernels do not cover.
-std::size_t cache_page_bytes(const AttentionShape& shape);
-
 class CardCache final : public KvCache {
  public:
   CardCache(const AttentionShape& shape, int pages);

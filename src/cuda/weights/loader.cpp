@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cuda/runtime.h"
+#include "cuda/shapes.h"
 #include "cuda/weights/repack.h"
 #include "cuda/weights/transfer.h"
 
@@ -67,13 +68,8 @@ class CardLoader final : public WeightLoader {
   explicit CardLoader(int card) : card_(card) {}
 
   std::shared_ptr<const Matrix> add_matrix(const MatrixSource& source, DType compute_type) override {
-    const StoredMatrix& first = *source.slices.front().stored;
     auto matrix = std::make_shared<CardMatrix>(source);
-    matrix->packed = {.compute_type = compute_type,
-                      .gated = source.gated,
-                      .outputs = source.stacked_outputs(),
-                      .inputs = round_up(source.inputs(), 8),
-                      .group_size = first.format == WeightFormat::dense ? 0 : source.group_size()};
+    matrix->packed = packed_shape(source, compute_type);
     matrices_.emplace_back(matrix, source);
     return matrix;
   }
@@ -125,10 +121,7 @@ class CardLoader final : public WeightLoader {
     for (const auto& [matrix, source] : matrices_) {
       PackedMatrix& packed = matrix->packed;
       packed.weights = carver.take<std::byte>(packed.weight_bytes());
-      if (source.biased &&
-          std::ranges::any_of(source.slices, [](const MatrixSlice& slice) { return slice.stored->bias.has_value(); })) {
-        packed.bias = carver.take<float>(packed.padded_outputs());
-      }
+      if (has_bias(source)) packed.bias = carver.take<float>(packed.padded_outputs());
       matrix->memory = memory;
     }
     for (const auto& [vector, tensor] : vectors_) {

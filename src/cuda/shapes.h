@@ -1,0 +1,39 @@
+#pragma once
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "cuda/weights/packed.h"
+
+// The shapes that a card takes, and their sizes there. It needs no CUDA, so that any build can plan for a card.
+
+namespace tailrace::cuda {
+
+/// The kernels read a row 16 bytes at a time, so a product's inputs are a multiple of this.
+inline constexpr int kInputMultiple = 8;
+
+/// Points to no memory yet.
+inline PackedMatrix packed_shape(const MatrixSource& source, DType compute_type) {
+  const bool is_dense = source.slices.front().stored->format == WeightFormat::dense;
+  return {.compute_type = compute_type,
+          .gated = source.gated,
+          .outputs = source.stacked_outputs(),
+          .inputs = round_up(source.inputs(), kInputMultiple),
+          .group_size = is_dense ? 0 : source.group_size()};
+}
+
+inline bool has_bias(const MatrixSource& source) {
+  return source.biased &&
+         std::ranges::any_of(source.slices, [](const MatrixSlice& slice) { return slice.stored->bias.has_value(); });
+}
+
+/// Throws CheckpointError for a shape that the kernels do not cover.
+inline std::size_t cache_page_bytes(const AttentionShape& shape) {
+  if (shape.head_size != 64 && shape.head_size != 128) {
+    throw CheckpointError(concat("This model's attention heads have ", shape.head_size,
+                                 " dimensions, and the CUDA kernels take 64 or 128. Use device='cpu'."));
+  }
+  return size_of(shape.compute_type) * 2 * kPageTokens * shape.head_size * shape.kv_heads * shape.layers;
+}
+
+}  // namespace tailrace::cuda

@@ -100,6 +100,24 @@ def test_a_model_of_51_gb_is_planned_for_cards_from_its_headers(inspect, origina
     assert sum(weights) == pytest.approx(size / 1e9, rel=0.005)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "cause"),
+    [
+        (Recipe(mlp_width=100), "down_proj.weight` has 100 inputs"),
+        (Recipe(width=132, head_size=64), "q_proj.weight` has 132 inputs"),
+        (VisionRecipe("300m", mlp_width=100), "mlp.fc2.weight` has 100 inputs"),
+        (VisionRecipe("vl", rank=4), "Plora_B.weight` has 4 inputs"),
+        (Recipe(head_size=32), "heads have 32 dimensions"),
+    ],
+)
+def test_a_width_that_no_card_takes_is_refused_before_loading(recipe, cause, tmp_path):
+    (write_checkpoint if isinstance(recipe, Recipe) else write_vision_checkpoint)(tmp_path, recipe)
+    options = _core.EngineOptions()
+    options.device, options.session_len, options.max_batch_size = "cpu", 256, 1
+    assert cause in _core.inspect(str(tmp_path), options, 24 * 10**9).misfit
+    assert _core.inspect(str(tmp_path), options, 0).misfit == ""
+
+
 @pytest.mark.gpu
 @needs_card
 @pytest.mark.parametrize("devices", [[0], [0, 0, 0]])

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "engine/card_widths.h"
 
 namespace tailrace {
 
@@ -13,6 +14,7 @@ RankGroup::RankGroup(const Model& model, ChosenDevices chosen) : chosen_(std::mo
     ranks_.push_back(std::make_unique<Rank>(model, placement));
   }
   for (const auto& rank : ranks_) facts_.push_back(rank->facts(chosen_.is_cpu));
+  if (!chosen_.is_cpu) check_card_widths(model);
 }
 
 MemoryPlan RankGroup::plan(const EngineOptions& options, const Peers& peers) const {

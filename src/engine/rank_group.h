@@ -15,7 +15,7 @@ namespace tailrace {
 /// This process's ranks of one model. Those above 0 have threads of their own; rank 0 runs on its step loop's.
 class RankGroup {
  public:
-  /// Allocates and reads nothing.
+  /// Allocates and reads nothing. Throws CheckpointError for a shape that the devices cannot run.
   RankGroup(const Model& model, ChosenDevices chosen);
   RankGroup(const RankGroup&) = delete;
   RankGroup& operator=(const RankGroup&) = delete;

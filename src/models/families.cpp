@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <initializer_list>
 #include <span>
 
 #include "base/text.h"
@@ -14,30 +15,33 @@ ModelParts text_only(const DecoderSource& source, bool /*language_model_only*/) 
   return {.decoder = Read(source)};
 }
 
-constexpr std::size_t kTextFamilies = 4;
 constexpr Family kXComposer2{"xcomposer2", "internlmxcomposer2", "InternLMXComposer2ForCausalLM", read_xcomposer2};
-constexpr std::array kFamilies{
+constexpr std::array kTextFamilies{
     Family{"llama", "llama", "LlamaForCausalLM", text_only<read_llama>},
     Family{"qwen2", "qwen2", "Qwen2ForCausalLM", text_only<read_qwen2>},
     Family{"internlm2", "internlm2", "InternLM2ForCausalLM", text_only<read_internlm2>},
     Family{"glm4", "chatglm", "ChatGLMModel", text_only<read_glm4>},
+};
+constexpr std::array kVisionFamilies{
     kXComposer2,
     Family{"internvl2", "internvl_chat", "InternVLChatModel", read_internvl2, "llm_config"},
     Family{"smolvlm", "idefics3", "Idefics3ForConditionalGeneration", read_smolvlm, "text_config"},
 };
 
-const Family& find_among(std::span<const Family> families, const Config& config) {
+const Family& find_among(std::initializer_list<std::span<const Family>> lists, const Config& config) {
   const std::string model_type = ascii_lower(config.text("model_type", ""));
   const std::vector<std::string> architectures = config.texts("architectures");
   const auto is_listed = [&](const Family& family) {
     return std::find(architectures.begin(), architectures.end(), family.architecture) != architectures.end();
   };
   std::vector<std::string> known;
-  for (const Family& family : families) {
-    // XComposer's releases and their copies disagree on its `model_type`.
-    const bool by_architecture = model_type.empty() || family.name == kXComposer2.name;
-    if (model_type == family.model_type || (by_architecture && is_listed(family))) return family;
-    known.push_back(concat(family.model_type, " (", family.architecture, ")"));
+  for (const std::span<const Family> families : lists) {
+    for (const Family& family : families) {
+      // XComposer's releases and their copies disagree on its `model_type`.
+      const bool by_architecture = model_type.empty() || family.name == kXComposer2.name;
+      if (model_type == family.model_type || (by_architecture && is_listed(family))) return family;
+      known.push_back(concat(family.model_type, " (", family.architecture, ")"));
+    }
   }
   config.reject(model_type.empty() && !architectures.empty() ? "architectures" : "model_type",
                 concat("Tailrace runs these families: ", join(known)));
@@ -45,11 +49,9 @@ const Family& find_among(std::span<const Family> families, const Config& config)
 
 }  // namespace
 
-const Family& find_family(const Config& config) { return find_among(kFamilies, config); }
+const Family& find_family(const Config& config) { return find_among({kTextFamilies, kVisionFamilies}, config); }
 
-const Family& find_text_family(const Config& config) {
-  return find_among(std::span(kFamilies).first(kTextFamilies), config);
-}
+const Family& find_text_family(const Config& config) { return find_among({kTextFamilies}, config); }
 
 const Family& confirm_family(const Family& claimed, const TensorSet& tensors) {
   return claimed.name == "internlm2" && has_partial_lora(tensors) ? kXComposer2 : claimed;

@@ -1,6 +1,6 @@
 """tidy.py BUILD_FOLDER FILE... runs clang-tidy on the .cpp files among those, and so on the headers that they include.
 
-A file takes 4 to 10 seconds, so a pass is remembered under a hash of all that it depends on, in any checkout.
+A file takes seconds, so a pass is remembered under a hash of all that it depends on, in any checkout.
 """
 
 import functools
@@ -13,7 +13,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TIDY = "clang-tidy-14"
+# Older releases search the system's headers too, which takes three times as long.
+TIDY = "clang-tidy-22"
 # The build's -Werror is meant for its own compiler's warnings.
 FLAGS = ("--quiet", "--extra-arg=-Wno-error")
 PASSES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tailrace", "clang-tidy")

@@ -112,7 +112,7 @@ class TorchFile {
 
  private:
   std::string read_entry(std::string_view name) const {
-    const ByteRange range = archive_.locate(concat(folder_, name));
+    const ZipRange range = archive_.locate(concat(folder_, name));
     return read_text(*source_, range.offset, range.size);
   }
 
@@ -177,7 +177,7 @@ class TorchFile {
     tensors.add(std::move(tensor), type_name.text);
   }
 
-  void place(StoredTensor& tensor, const ByteRange& storage, std::int64_t first, const Shape& strides) const {
+  void place(StoredTensor& tensor, const ZipRange& storage, std::int64_t first, const Shape& strides) const {
     const std::uint64_t available = storage.size / size_of(tensor.type);
     if (!fits(tensor.shape, strides, first, available, tensor.type)) {
       throw damaged(source_->name(),

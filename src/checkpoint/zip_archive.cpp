@@ -19,7 +19,7 @@ constexpr std::uint64_t kSeeZip64 = 0xffffffff;
 
 struct Directory {
   std::uint64_t entries = 0;
-  ByteRange range;
+  ZipRange range;
 };
 
 /// Reads the fields that both kinds of end record have, which are `count_size` and `offset_size` bytes long.
@@ -32,7 +32,7 @@ Directory read_end(FieldReader end, std::size_t skipped, std::size_t count_size,
   return directory;
 }
 
-std::string read_record(const ByteSource& source, const ByteRange& range, std::uint64_t limit, const char* record) {
+std::string read_record(const ByteSource& source, const ZipRange& range, std::uint64_t limit, const char* record) {
   if (range.offset > limit || range.size > limit - range.offset) {
     throw damaged(source.name(), concat(record, " is said to take ", range.size, " bytes from byte ", range.offset,
                                         ", but must end by byte ", limit));
@@ -122,7 +122,7 @@ ZipArchive::ZipArchive(const ByteSource& source) : source_(source) {
   }
 }
 
-ByteRange ZipArchive::locate(const std::string& name) const {
+ZipRange ZipArchive::locate(const std::string& name) const {
   const auto found = entries_.find(name);
   if (found == entries_.end()) throw damaged(source_.name(), concat("it has no entry ", name));
   const Entry& entry = found->second;

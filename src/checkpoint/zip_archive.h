@@ -8,7 +8,7 @@
 
 namespace tailrace {
 
-struct ByteRange {
+struct ZipRange {
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
 };
@@ -28,7 +28,7 @@ class ZipArchive {
 
   const std::map<std::string, Entry>& entries() const { return entries_; }
   /// Reads the entry's own header. Throws CheckpointError if it is missing or not plain.
-  ByteRange locate(const std::string& name) const;
+  ZipRange locate(const std::string& name) const;
 
  private:
   const ByteSource& source_;

@@ -37,6 +37,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
   std::vector<std::string> notices = std::exchange(chosen.notices, {});
   std::vector<std::string> warnings = std::exchange(chosen.warnings, {});
   group_ = std::make_unique<RankGroup>(model, std::move(chosen));
+  if (group_->ranks() > 1) Deadlines::from_environment(false);  // Refuses a bad one before the long read.
   const MemoryPlan plan = group_->plan(options, peers);
   group_->load(plan, progress, [this](const std::string& fault) {
     loop_->fail(fault);

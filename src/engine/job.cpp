@@ -1,13 +1,12 @@
 #include "engine/job.h"
 
 #include <algorithm>
-#include <functional>
 #include <limits>
 #include <map>
-#include <string_view>
 #include <utility>
 
 #include "device/batch.h"
+#include "engine/sip_hash.h"
 
 namespace tailrace {
 namespace {
@@ -61,9 +60,9 @@ std::vector<std::string> page_contexts(const Request& request, float rope_log2_s
     const std::size_t row_bytes = span.width * sizeof(float);
     for (int row = 0; row < span.rows; ++row) {
       const int position = span.first_token + row;
-      const std::string_view bytes(reinterpret_cast<const char*>(span.values->data()) + row * row_bytes, row_bytes);
+      const auto* bytes = reinterpret_cast<const std::uint8_t*>(span.values->data()) + row * row_bytes;
       append_bytes(context_at(position), position);
-      append_bytes(context_at(position), std::hash<std::string_view>()(bytes));
+      append_bytes(context_at(position), secret_hash({bytes, row_bytes}));
     }
   }
   return contexts;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <random>
 
 namespace tailrace {
 namespace {
@@ -56,6 +57,15 @@ Bits128 sip_hash(const Bits128& key, std::span<const std::uint8_t> bytes) {
   const std::uint64_t low = state.squeeze();
   state.v1 ^= 0xddU;
   return {low, state.squeeze()};
+}
+
+Bits128 secret_hash(std::span<const std::uint8_t> bytes) {
+  static const Bits128 kKey = [] {
+    std::random_device entropy;
+    std::uniform_int_distribution<std::uint64_t> draw;
+    return Bits128{draw(entropy), draw(entropy)};
+  }();
+  return sip_hash(kKey, bytes);
 }
 
 }  // namespace tailrace

@@ -112,15 +112,21 @@ void check_embeddings(const Request& request, int width, std::vector<bool>& cove
 }
 
 void check_output_size(const Request& request, const RequestContext& context) {
-  const int values = (request.output_logits == OutputRows::all ? context.vocabulary : 0) +
-                     (request.output_hidden_states == OutputRows::all ? context.width : 0);
-  const double bytes = static_cast<double>(request.prompt.size()) * values * sizeof(float);
+  const auto prompt_rows = static_cast<int>(request.prompt.size());
+  const int room = context.session_len - prompt_rows;
+  const int reply_rows = request.max_new_tokens < 0 ? room : std::min(request.max_new_tokens, room);
+  const auto rows = [&](OutputRows wanted) {
+    return wanted == OutputRows::none ? 0.0 : reply_rows + (wanted == OutputRows::all ? prompt_rows : 0);
+  };
+  const double bytes = sizeof(float) * (rows(request.output_logits) * context.vocabulary +
+                                        rows(request.output_hidden_states) * context.width);
   // The rows are copied once as their array grows.
   const double most = static_cast<double>(context.host_bytes) / 2;
   if (bytes <= most) return;
-  throw InvalidArgumentError(concat("The logits or hidden states of ", request.prompt.size(), " prompt tokens take ",
-                                    describe_bytes(bytes), ", and this machine has room for ", describe_bytes(most),
-                                    ". Shorten the prompt, or ask for 'generation' in place of 'all'."));
+  throw InvalidArgumentError(
+      concat("The logits or hidden states of ", prompt_rows, " prompt tokens and ", reply_rows, " new ones take ",
+             describe_bytes(bytes), ", and this machine has room for ", describe_bytes(most),
+             ". Lower max_new_tokens, shorten the prompt, or ask for 'generation' in place of 'all'."));
 }
 
 }  // namespace

@@ -54,6 +54,7 @@ const Family& find_family(const Config& config) { return find_among({kTextFamili
 const Family& find_text_family(const Config& config) { return find_among({kTextFamilies}, config); }
 
 const Family& confirm_family(const Family& claimed, const TensorSet& tensors) {
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): every family is a static.
   return claimed.name == "internlm2" && has_partial_lora(tensors) ? kXComposer2 : claimed;
 }
 

@@ -194,5 +194,15 @@ TEST_P(RunAhead, AllocatesWithinWhatIsFreeOrNotAtAll) {
   EXPECT_GT(probe.bytes_allocated + engine->info().weight_bytes, probe.free_bytes * 99 / 100);
 }
 
+TEST(Validation, RefusesAReplyWhoseLogitsWouldNotFitTheHost) {
+  const RequestContext context{.vocabulary = 1000, .width = 8, .session_len = 4096, .host_bytes = 800'000};
+  Request request = request_of(10, 100, 0);
+  request.output_logits = OutputRows::generation;
+  EXPECT_NO_THROW(validate(request, context));
+  request.max_new_tokens = -1;
+  EXPECT_THAT([&] { validate(request, context); },
+              testing::ThrowsMessage<InvalidArgumentError>(HasSubstr("4086 new ones")));
+}
+
 }  // namespace
 }  // namespace tailrace

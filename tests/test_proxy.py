@@ -3,12 +3,14 @@
 import asyncio
 import collections
 import contextlib
+import errno
 import http.server
 import json
 import random
 import signal
 import socket
 import threading
+import types
 
 import pytest
 from hypothesis import given
@@ -16,25 +18,31 @@ from hypothesis import strategies as st
 
 from support.checkpoints import Recipe, write_checkpoint
 from support.servers import MODEL, events, launched, said, serving, wait_for
+from tailrace.proxy import replicas
 from tailrace.proxy.affinity import marks_of
 from tailrace.proxy.node_file import keep_nodes
 from tailrace.proxy.nodes import Node, Nodes, Route
+from tailrace.server.joining import Membership
+from tailrace.server.settings import ServerSettings
 
 CHAT = "/v1/chat/completions"
+INTERACTIVE = "/v1/chat/interactive"
 AUTHORISED = {"Authorization": "Bearer key"}
 
 
 @contextlib.contextmanager
-def mock_node(answer, model=MODEL):
-    """Gives its URL. It writes `answer` to each POST as it is, and closes."""
+def mock_node(answer, model=MODEL, hangs=False):
+    """Gives its URL. It writes `answer`, or a list's first item, to each POST as it is, and closes unless it hangs."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            self.wfile.write(whole(200, {"data": [{"id": model}]}))
+            self.wfile.write(whole(200, {"data": [{"id": model}] * bool(model)}))
 
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
-            self.wfile.write(answer)
+            self.wfile.write(answer[0] if isinstance(answer, list) else answer)
+            if hangs:
+                self.rfile.read()
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -203,3 +211,108 @@ def test_a_longer_prompt_shares_the_marks_of_its_start_under_one_key_only(start,
     marks = marks_of("key", start)
     assert marks and marks_of("key", start * repeats)[: len(marks)] == marks
     assert not set(marks) & set(marks_of("other key", start))
+
+
+def test_a_session_stays_with_its_history_when_its_node_is_full_or_added_again(proxy):
+    answers = [whole(200, "first turn")]
+    turn = {"session_id": 7, "interactive_mode": True, "prompt": "Hello"}
+    with mock_node(answers) as keeper, mock_node(whole(200, "no history")) as other:
+        proxy.answer("/nodes/add", url=keeper)
+        assert proxy.answer(INTERACTIVE, **turn) == "first turn"
+        proxy.answer("/nodes/add", url=other, status={"speed": 1000})
+        answers[0] = whole(429, "full")
+        assert proxy.post(INTERACTIVE, **turn).status_code == 429
+        for number in range(8, 16):  # A new session may go anywhere.
+            assert proxy.answer(INTERACTIVE, **turn | {"session_id": number}) == "no history"
+        answers[0] = whole(200, "later turn")
+        for _ in range(8):
+            proxy.answer("/nodes/add", url=keeper, status={"speed": 1})
+            assert proxy.answer(INTERACTIVE, **turn) == "later turn"
+
+
+def test_one_failure_does_not_move_a_session():
+    nodes, *_ = two_nodes("min_expected_latency")
+    route = Route("m", [], ("", 1))
+    keeper = nodes.choose(route, [])
+    keeper.fail("a connection was reset")
+    assert nodes.choose(route, []) is keeper
+    assert nodes.choose(route, [keeper]) not in (keeper, None)
+
+
+def test_a_stream_on_a_node_that_has_left_is_drained_like_any_other():
+    with serving("proxy") as proxy, mock_node(cut_stream("data: {}\n\n"), hangs=True) as url:
+        proxy.answer("/nodes/add", url=url)
+        with proxy.send(CHAT) as stream:
+            stream.recv(1)
+            proxy.answer("/nodes/remove", url=url)
+            proxy.process.send_signal(signal.SIGTERM)
+            wait_for(lambda: "giving 1 requests" in proxy.log.read_text())
+            proxy.process.send_signal(signal.SIGTERM)
+            assert b"send the request again" in stream.makefile("rb").read()
+        assert proxy.process.wait(60) == 0
+
+
+@pytest.mark.parametrize("has_left", [False, True])
+@pytest.mark.parametrize(
+    ("error", "is_silent"),
+    [(OSError(errno.EHOSTUNREACH, "No route to host"), True), (ConnectionRefusedError(), False)],
+)
+def test_the_requests_of_a_silent_node_are_cut_once_the_patience_is_spent(monkeypatch, has_left, error, is_silent):
+    now, cuts = [0], []
+
+    async def fetch(*arguments):
+        now[0] += 5
+        if now[0] > 40:
+            watching.cancel()
+        raise error
+
+    async def watch():
+        nonlocal watching
+        watching = asyncio.create_task(nodes.watch())
+        await asyncio.wait([watching], timeout=1)
+
+    monkeypatch.setattr("tailrace.proxy.nodes._CHECK_SECONDS", 0.001)
+    monkeypatch.setattr("tailrace.proxy.nodes.time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    watching, nodes, node = None, Nodes("random", 90), Node("http://a.test", ["m"])
+    node.upstream, node.unfinished = types.SimpleNamespace(fetch=fetch, cut=lambda: cuts.append(now[0])), 1
+    nodes.add(node)
+    if has_left:
+        nodes.remove(node.url)
+    asyncio.run(watch())
+    assert now[0] > 40
+    assert cuts[:1] == [20] * is_silent
+
+
+def test_a_node_needs_a_model_and_a_speed_that_is_not_negative(proxy):
+    with mock_node(b"", model=None) as url:
+        assert "lists no models" in proxy.post("/nodes/add", url=url).text
+        assert proxy.post("/nodes/add", url=url, status={"models": ["m"], "speed": -1}).status_code == 400
+    assert proxy.http.get("/nodes/status").json() == {}
+
+
+def test_a_server_on_loopback_does_not_give_that_address_to_another_machine(monkeypatch, caplog):
+    async def join(membership, listener):
+        joining = asyncio.create_task(membership.join(listener, MODEL))
+        while not caplog.text and not joining.done():
+            await asyncio.sleep(0.01)
+
+    monkeypatch.setattr(Membership, "_ends", lambda *arguments: ("192.0.2.2", "192.0.2.1"))
+    with mock_node(whole(200, "Added successfully")) as url, socket.create_server(("127.0.0.1", 0)) as listener:
+        asyncio.run(join(Membership(url, ServerSettings()), listener))
+    assert "--server-name 192.0.2.2" in caplog.text
+
+
+def test_replicas_are_still_admitted_after_their_queue_has_failed(monkeypatch, caplog):
+    arrivals = [RuntimeError("the actor died"), ("http://a.test", "m"), asyncio.CancelledError()]
+
+    async def get_async():
+        if isinstance(arrival := arrivals.pop(0), BaseException):
+            raise arrival
+        return arrival
+
+    monkeypatch.setattr(replicas, "_HEALTH_SECONDS", 0)
+    nodes = Nodes("random", 90)
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(replicas._Arrivals(types.SimpleNamespace(get_async=get_async), nodes).admit_the_rest())
+    assert list(nodes.by_url) == ["http://a.test"]
+    assert "the actor died" in caplog.text

@@ -59,11 +59,14 @@ for _path in ("/", "/redoc", "/openapi.json", "/v1/models/{model:path}"):
 async def _gather(request: Request) -> dict[Node, bytes]:
     """What each node that is well answers to the same request."""
     answers: dict[Node, bytes] = {}
+    # Not `request.url`, whose path an older Starlette lets the Host header choose.
+    path = Exchange.of(request.scope).path.encode()
+    # Prometheus accepts formats that the merging cannot read.
+    headers = [header for header in passed_on(request.scope["headers"]) if header[0] != b"accept"]
 
     async def ask(node: Node) -> None:
         with contextlib.suppress(OSError):
-            headers = passed_on(request.scope["headers"])
-            status, body = await node.upstream.fetch("GET", request.url.path.encode(), headers, _GATHER_SECONDS)
+            status, body = await node.upstream.fetch("GET", path, headers, _GATHER_SECONDS)
             if status == 200:
                 answers[node] = body
 

@@ -14,7 +14,7 @@ from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
 from tailrace.server.routing import Body
 from tailrace.server.upstream import Answer, HeaderList
-from tailrace.server.wire import error_response, named_event, openai_failure, to_json
+from tailrace.server.wire import anthropic_failure, error_response, interactive_failure, named_event, openai_failure
 
 _MOST_TRIES = 3  # So that a request which kills its node does not kill them all.
 _BUSY_STATUSES = (429, 503)
@@ -65,9 +65,9 @@ def passed_on(headers: HeaderList) -> HeaderList:
 
 def _last_event(path: str, error: HttpError) -> str:
     if path == _INTERACTIVE:
-        return to_json(error.openai_body()) + "\n"
+        return interactive_failure(error)
     if path == "/v1/messages":
-        return named_event("error", **error.anthropic_body())
+        return anthropic_failure(error)
     if path == "/v1/responses":
         return named_event("error", code="server_error", message=str(error), param=None, error={"message": str(error)})
     return openai_failure(error)
@@ -102,6 +102,7 @@ class Forwarded(Response):
             raise ProxyError(f"The model {model[:200]!r} does not exist.", "model", 404, "model_not_found")
         tried: list[Node] = []
         refusal = None
+        keeper = self._nodes.keeper(self._route) if Exchange.of(scope).path == _INTERACTIVE else None
         while len(tried) < _MOST_TRIES and (node := self._nodes.choose(self._route, tried)):
             tried.append(node)
             began = time.monotonic()
@@ -110,6 +111,8 @@ class Forwarded(Response):
                 if not (refusal := await self._relay(node, scope, send)):
                     node.latency.append(time.monotonic() - began)
                     return
+                if node is keeper and refusal[0]["status"] == 429:
+                    break  # Another node would answer without the conversation's history.
             except OSError as error:
                 node.fail(str(error))
                 if self._streaming:

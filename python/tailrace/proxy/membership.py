@@ -1,7 +1,6 @@
 """LMDeploy's /nodes routes, through which servers join and leave a proxy."""
 
 import json
-import urllib.parse
 from typing import Literal
 
 from fastapi import Request, Response
@@ -22,7 +21,7 @@ router = make_router("Nodes")
 
 class Status(Body):
     models: list[str] = Field(default=[], max_length=4096)
-    speed: float | None = Field(default=None, le=1e15)
+    speed: float | None = Field(default=None, ge=0, le=1e15)
     role: Literal[1] = 1  # Both prefill and decode.
 
 
@@ -37,7 +36,7 @@ class Member(Body):
 def _key(request: Request) -> HeaderList:
     """Every change starts here. Without keys, any web page that the operator opened could otherwise make one."""
     keys, origin = request.app.state.settings.api_keys, request.headers.get("origin")
-    is_foreign = origin is not None and urllib.parse.urlsplit(origin).netloc != request.headers.get("host")
+    is_foreign = origin is not None and origin.partition("://")[2] != request.headers.get("host")
     if not keys and (is_foreign or request.headers.get("sec-fetch-site") == "cross-site"):
         raise HttpError("another site's page may change nodes only with a key; pass --api-keys", status=403)
     return bearer(keys)
@@ -48,7 +47,9 @@ async def _models_at(node: Node, key: HeaderList) -> list[str]:
         status, body = await node.upstream.fetch("GET", b"/v1/models", key, _PATIENCE_SECONDS)
         if status != 200:
             raise ValueError(f"it gives {status}")
-        return [str(card["id"]) for card in json.loads(body)["data"]]
+        if not (cards := json.loads(body)["data"]):
+            raise ValueError("the list is empty")
+        return [str(card["id"]) for card in cards]
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise HttpError(
             f"{node.url}/v1/models lists no models: {error}. Check the url, and that the server takes the proxy's "

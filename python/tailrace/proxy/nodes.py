@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import errno
 import itertools
 import random
 import statistics
@@ -16,6 +17,7 @@ from tailrace.server.upstream import Upstream
 
 _CHECK_SECONDS = 2
 _HEALTH_PATIENCE_SECONDS = 20
+_UNREACHABLE = (errno.EHOSTUNREACH, errno.ENETUNREACH)
 _KEPT_LATENCIES = 15
 # A node is overloaded with this many times the requests of the least busy one, and this many more.
 _OVERLOAD_FACTOR, _OVERLOAD_MARGIN = 1.25, 4
@@ -31,6 +33,7 @@ class Node:
         self.unfinished = 0
         self.latency: collections.deque[float] = collections.deque(maxlen=_KEPT_LATENCIES)
         self.failing_since: float | None = None
+        self.silent_since: float | None = None
 
     def status(self) -> dict[str, Any]:
         fields = {"models": self.models, "unfinished": self.unfinished, "latency": list(self.latency)}
@@ -59,23 +62,33 @@ class Nodes:
         self._strategy, self._expiry_seconds = strategy, expiry_seconds
         self._affinity = Affinity()
         self._closed = False
-        self._sessions: collections.OrderedDict[tuple[str, int], Node] = collections.OrderedDict()
+        self._left: list[Node] = []
+        # By address, so that a node keeps its sessions when it is added again with another speed.
+        self._sessions: collections.OrderedDict[tuple[str, int], str] = collections.OrderedDict()
 
     def add(self, node: Node) -> None:
+        if earlier := self.by_url.get(node.url):
+            self._left.append(earlier)
         self.by_url[node.url] = node
         notice(f"{node.url} joins, with {', '.join(node.models)}")
         self.on_change()
 
     def remove(self, url: str) -> None:
         """Its requests under way go on."""
-        if self.by_url.pop(url, None):
+        if node := self.by_url.pop(url, None):
+            self._left.append(node)
             notice(f"{url} leaves")
             self.on_change()
+
+    def in_use(self) -> list[Node]:
+        """The members, and those that have left with requests under way, as every server does when it drains."""
+        self._left = [node for node in self._left if node.unfinished]
+        return [*self.by_url.values(), *self._left]
 
     def close(self) -> None:
         """Fails every request under way, and chooses no node from now on."""
         self._closed = True
-        for node in self.by_url.values():
+        for node in self.in_use():
             node.upstream.cut()
 
     def serving(self, model: str | None) -> list[Node]:
@@ -84,17 +97,22 @@ class Nodes:
     def well(self, model: str | None = None) -> list[Node]:
         return [node for node in self.serving(model) if node.failing_since is None]
 
+    def keeper(self, route: Route) -> Node | None:
+        """The node that has the request's session."""
+        return self.by_url.get(self._sessions.get(route.session, "")) if route.session else None
+
     def choose(self, route: Route, tried: list[Node]) -> Node | None:
         untried = [node for node in self.serving(route.model) if node not in tried]
         # One that failed a moment ago may be back, and is better than a refusal.
         nodes = [node for node in untried if node.failing_since is None] or untried
         if not nodes or self._closed:
             return None
-        keeper = self._sessions.pop(route.session, None) if route.session else None
-        node = keeper if keeper in nodes else self._best(nodes, route.marks)
+        keeper = self.keeper(route)
+        node = keeper if keeper in untried else self._best(nodes, route.marks)
         self._affinity.note(route.marks, node.number, {each.number for each in self.by_url.values()})
         if route.session:
-            self._sessions[route.session] = node
+            self._sessions[route.session] = node.url
+            self._sessions.move_to_end(route.session)
             if len(self._sessions) > 4 * limits.SESSIONS * len(self.by_url):
                 self._sessions.popitem(last=False)
         return node
@@ -121,7 +139,7 @@ class Nodes:
         try:
             while True:
                 checks = {node: check for node, check in checks.items() if not check.done()}
-                for node in self.by_url.values():
+                for node in self.in_use():
                     if node not in checks:
                         checks[node] = asyncio.create_task(self._check(node))
                 await asyncio.sleep(_CHECK_SECONDS)
@@ -130,21 +148,34 @@ class Nodes:
                 check.cancel()
 
     async def _check(self, node: Node) -> None:
-        asked = time.monotonic()
-        try:
-            status, _ = await node.upstream.fetch("GET", b"/health", [], _HEALTH_PATIENCE_SECONDS)
-            problem = "" if status == 200 else f"/health gives {status}"
-        except ConnectionRefusedError as error:  # As when it drains: its last requests may still finish.
-            problem = str(error)
-        except OSError as error:
-            problem = str(error)
-            if time.monotonic() - asked > _CHECK_SECONDS:
-                node.upstream.cut()  # Nothing else would end the requests of a machine that has gone silent.
+        problem = await _health_problem(node)
+        if self.by_url.get(node.url) is not node:
+            return
         if problem:
             node.fail(problem)
         elif node.failing_since is not None:
             node.failing_since = None
             notice(f"{node.url} is well again")
-        is_expired = node.failing_since is not None and time.monotonic() - node.failing_since > self._expiry_seconds
-        if is_expired and self.by_url.get(node.url) is node:
+        if node.failing_since is not None and time.monotonic() - node.failing_since > self._expiry_seconds:
             self.remove(node.url)
+
+
+async def _health_problem(node: Node) -> str:
+    """Also ends the requests of a machine that has gone silent, which nothing else would."""
+    asked, is_silent = time.monotonic(), False
+    try:
+        status, _ = await node.upstream.fetch("GET", b"/health", [], _HEALTH_PATIENCE_SECONDS)
+        problem = "" if status == 200 else f"/health gives {status}"
+    except OSError as error:
+        problem = str(error) or type(error).__name__
+        # A refusal is an answer. A node gives it while it drains, and its last requests may still finish.
+        is_slow = time.monotonic() - asked > _CHECK_SECONDS and not isinstance(error, ConnectionRefusedError)
+        is_silent = is_slow or error.errno in _UNREACHABLE
+    if not is_silent:
+        node.silent_since = None
+        return problem
+    if node.silent_since is None:
+        node.silent_since = asked
+    if time.monotonic() + _CHECK_SECONDS > node.silent_since + _HEALTH_PATIENCE_SECONDS:
+        node.upstream.cut()
+    return problem

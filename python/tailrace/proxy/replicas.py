@@ -1,5 +1,6 @@
 """`--replicas`: Ray Serve keeps the servers running, and this process is the proxy before them."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
@@ -163,6 +164,9 @@ class _Arrivals:
                 self._admit(await self._queue.get_async())
             except TailraceError as error:
                 logger.error("a replica could not start, and Ray will try again: %s", error)
+            except Exception as error:  # Ray restarts the queue's actor, but fails the call that was waiting on it.
+                logger.warning("new replicas cannot be heard from just now: %s", error)
+                await asyncio.sleep(_HEALTH_SECONDS)
 
 
 def run(

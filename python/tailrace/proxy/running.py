@@ -44,7 +44,7 @@ class Proxy(HttpServer):
                 task.cancel()
 
     def unfinished(self) -> int:
-        return sum(node.unfinished for node in self._nodes.by_url.values())
+        return sum(node.unfinished for node in self._nodes.in_use())
 
     def end_requests(self) -> None:
         self._nodes.close()

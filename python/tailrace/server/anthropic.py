@@ -15,7 +15,7 @@ from tailrace.server.orders import Order
 from tailrace.server.replies import Choice, Piece
 from tailrace.server.routing import Body, Items, make_router
 from tailrace.server.service import Service
-from tailrace.server.wire import EventStream, json_response, named_event, new_id
+from tailrace.server.wire import EventStream, anthropic_failure, json_response, named_event, new_id
 
 router = make_router("Anthropic")
 
@@ -251,7 +251,7 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
             yield "".join(map(writer.add, pieces))
 
     if body.stream:
-        return EventStream(replies.exchange, events(), lambda error: named_event("error", **error.anthropic_body()))
+        return EventStream(replies.exchange, events(), anthropic_failure)
     [whole] = await replies.whole()
     return json_response(_message(body, choice, whole) | body.raw_outputs(whole))
 

@@ -18,7 +18,7 @@ from tailrace.server.orders import Order
 from tailrace.server.replies import Piece
 from tailrace.server.routing import make_router
 from tailrace.server.service import Service, SessionKey
-from tailrace.server.wire import EventStream, json_response, to_json
+from tailrace.server.wire import EventStream, interactive_failure, json_response, to_json
 
 router = make_router("LMDeploy")
 
@@ -140,7 +140,7 @@ async def interactive(body: InteractiveRequest, request: Request) -> Response:
             yield "".join(to_json(_describe(piece, prompt_tokens, history)) + "\n" for piece in pieces)
 
     if body.stream:
-        return EventStream(exchange, lines(), lambda error: to_json(error.openai_body()) + "\n")
+        return EventStream(exchange, lines(), interactive_failure)
     [whole] = await replies.whole()
     record(whole.content, whole.token_count)
     return json_response(_describe(whole, prompt_tokens, history))

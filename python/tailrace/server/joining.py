@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import json
 import socket
-import urllib.parse
 
 from tailrace._log import logger, notice
 from tailrace.server import listening
@@ -47,11 +47,24 @@ class Membership:
 
     def _url_for_proxy(self, listener: socket.socket) -> str:
         """On every interface, the address to give is the one that faces the proxy."""
-        if listener.getsockname()[0] not in ("0.0.0.0", "::"):
-            return listening.url_of(listener, self._settings)
-        with socket.socket(listener.family, socket.SOCK_DGRAM) as probe:
-            probe.connect((urllib.parse.urlsplit(self._proxy_url).hostname, 1))  # Sends nothing.
-            return listening.url_of(listener, self._settings, probe.getsockname()[0])
+        bound = ipaddress.ip_address(listener.getsockname()[0])
+        if bound.is_unspecified:
+            return listening.url_of(listener, self._settings, self._ends(listener.family)[0])
+        own = far = str(bound)
+        if bound.is_loopback:
+            with contextlib.suppress(OSError):  # The proxy's address may be of the other family.
+                own, far = self._ends(listener.family)
+        if own != far and not ipaddress.ip_address(far).is_loopback:
+            raise ConnectionError(
+                f"it is on another machine, and this server listens on {bound} alone; start it with --server-name {own}"
+            )
+        return listening.url_of(listener, self._settings)
+
+    def _ends(self, family: int) -> tuple[str, str]:
+        """This machine's address on the way to the proxy, and the proxy's."""
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((self._proxy.address.host, 1))  # Sends nothing.
+            return probe.getsockname()[0], probe.getpeername()[0]
 
     async def _post(self, path: bytes, **fields: object) -> Reply:
         headers = [(b"content-type", b"application/json"), *bearer(self._settings.api_keys)]

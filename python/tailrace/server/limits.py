@@ -1,4 +1,4 @@
-"""What one client may ask of the server. docs/serving.md states each figure."""
+"""What one client may ask of the server. docs/limits.md states each figure."""
 
 HEAD_BYTES = 2**16
 BODY_BYTES = 64 * 2**20

@@ -10,15 +10,15 @@ import json
 import random
 import statistics
 import time
-import urllib.parse
 from typing import Any, NamedTuple, cast
 
 import httptools
 from tqdm import tqdm
 
-from tailrace._core import InvalidArgumentError, TailraceError
+from tailrace._core import TailraceError
 from tailrace.server.api_client import get_model_list
 from tailrace.server.listening import allow_many_connections
+from tailrace.server.upstream import address_of
 
 _Chunks = list[tuple[float, bytes]]
 
@@ -39,14 +39,7 @@ class Target:
         timeout: float = 600,
     ) -> None:
         root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        try:
-            parts = urllib.parse.urlsplit(root)
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise ValueError("it needs http:// or https://, and a host")
-            self.host, self.tls = parts.hostname, parts.scheme == "https"
-            self.port = parts.port or (443 if self.tls else 80)
-        except ValueError as error:
-            raise InvalidArgumentError(f"{url} is not a server's address: {error}") from error
+        self.address = address_of(root)
         self.timeout = timeout
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         model = model or next(iter(get_model_list(f"{root}/v1/models", headers) or ()), None)
@@ -55,8 +48,8 @@ class Target:
         self._chat = chat
         self._fields = {"model": model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         self._fields |= {"ignore_eos": True} if ignore_eos else {}
-        headers |= {"Host": parts.netloc, "Content-Type": "application/json"}
-        self._head = f"POST {parts.path}/v1/{'chat/' * chat}completions HTTP/1.1\r\n"
+        headers |= {"Host": self.address.authority, "Content-Type": "application/json"}
+        self._head = f"POST {self.address.root}/v1/{'chat/' * chat}completions HTTP/1.1\r\n"
         self._head += "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 
     def request(self, task: Task) -> bytes:
@@ -157,9 +150,8 @@ async def _run(target: Target, requests: list[tuple[float, bytes]], concurrency:
         async def send(request: bytes) -> _Chunks:
             nonlocal connection
             if connection is None or not connection.reusable:
-                _, connection = await loop.create_connection(
-                    _Connection, target.host, target.port, ssl=target.tls or None
-                )
+                host, port, tls = target.address[:3]
+                _, connection = await loop.create_connection(_Connection, host, port, ssl=tls or None)
             return await connection.exchange(request)
 
         for due, request in waiting:

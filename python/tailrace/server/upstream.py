@@ -28,6 +28,28 @@ class Reply(NamedTuple):
     body: bytes
 
 
+class Address(NamedTuple):
+    host: str
+    port: int
+    tls: bool
+    authority: str  # For the Host header.
+    root: str  # What goes before a route's path.
+
+
+def address_of(url: str) -> Address:
+    try:
+        parts = urllib.parse.urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("it needs http:// or https://, and a host")
+        if not (url.isascii() and url.isprintable()) or any(mark in url for mark in " @?#"):
+            raise ValueError("it may have only a host, a port and a path, in ASCII")
+        parts.hostname.encode("idna")
+        tls = parts.scheme == "https"
+        return Address(parts.hostname, parts.port or (443 if tls else 80), tls, parts.netloc, parts.path.rstrip("/"))
+    except ValueError as error:
+        raise InvalidArgumentError(f"{url[:200]!r} is not a server's address: {error}") from None
+
+
 class Answer(asyncio.Protocol):
     """A connection, and the answer that is arriving on it. The `on_` methods are httptools' callbacks."""
 
@@ -118,18 +140,7 @@ class Upstream:
     """Every failure to talk to it is an OSError."""
 
     def __init__(self, url: str) -> None:
-        try:
-            parts = urllib.parse.urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise ValueError("it needs http:// or https://, and a host")
-            if not (url.isascii() and url.isprintable()) or any(mark in url for mark in " @?#"):
-                raise ValueError("it may have only a host, a port and a path, in ASCII")
-            self._tls = parts.scheme == "https"
-            self._host, self._port = parts.hostname, parts.port or (443 if self._tls else 80)
-            self._host.encode("idna")
-        except ValueError as error:
-            raise InvalidArgumentError(f"{url[:200]!r} is not a server's address: {error}") from None
-        self._authority, self._root = parts.netloc.encode(), parts.path.rstrip("/").encode()
+        self.address = address_of(url)
         self._idle: list[Answer] = []
         self._busy: set[Answer] = set()
 
@@ -138,7 +149,8 @@ class Upstream:
         self, method: str, target: bytes, headers: Iterable[tuple[bytes, bytes]], body: bytes = b""
     ) -> AsyncIterator[Answer]:
         """Leaving before the answer's end closes the connection, which cancels the request."""
-        head = [b"%s %s%s HTTP/1.1" % (method.encode(), self._root, target), b"host: " + self._authority]
+        root, authority = self.address.root.encode(), self.address.authority.encode()
+        head = [b"%s %s%s HTTP/1.1" % (method.encode(), root, target), b"host: " + authority]
         head += [b"content-length: %d" % len(body), *(b"%s: %s" % header for header in headers)]
         answer = await self._connection()
         self._busy.add(answer)
@@ -175,8 +187,8 @@ class Upstream:
             if answer.is_reusable() and time.monotonic() - answer.idle_since < _IDLE_SECONDS:
                 return answer
             answer.transport.abort()
-        tls = _certificates() if self._tls else None
-        connecting = asyncio.get_running_loop().create_connection(Answer, self._host, self._port, ssl=tls)
+        tls = _certificates() if self.address.tls else None
+        connecting = asyncio.get_running_loop().create_connection(Answer, self.address.host, self.address.port, ssl=tls)
         try:
             return (await asyncio.wait_for(connecting, _CONNECT_SECONDS))[1]
         except asyncio.TimeoutError:

@@ -39,6 +39,14 @@ def openai_failure(error: HttpError) -> str:
     return data_event(error.openai_body()) + DONE
 
 
+def anthropic_failure(error: HttpError) -> str:
+    return named_event("error", **error.anthropic_body())
+
+
+def interactive_failure(error: HttpError) -> str:
+    return to_json(error.openai_body()) + "\n"
+
+
 class Stencil:
     """An event that varies in one string, serialised once: most of a stream's events are such."""
 

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.checkpoints import Recipe, write_checkpoint
-from support.servers import MODEL, events, launched, said, serving, wait_for
+from support.servers import MODEL, events, free_port, launched, said, serving, wait_for
 from tailrace.proxy import replicas
 from tailrace.proxy.affinity import marks_of
 from tailrace.proxy.node_file import keep_nodes
@@ -58,11 +58,6 @@ def whole(status, value):
 def cut_stream(text):
     head = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
     return f"{head}{len(text):x}\r\n{text}\r\n".encode()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

@@ -33,6 +33,11 @@ def wait_for(condition):
     return found
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def events(text):
     """The JSON of each server-sent event."""
     return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]

@@ -1,8 +1,9 @@
 """The manual: its examples run, its flags exist, and its links lead somewhere.
 
-A page's examples run in order on the CPU, offline, in a folder that has every model and file that they name. Its servers
-run until the page ends. The README gets the real SmolLM2, and the other pages tiny random models under the real names.
-Addresses become loopback with free ports. `_why_not_run` has the rules for what cannot run.
+A page's examples run in order on the CPU, offline, in a folder that has every model and file that they name. Its
+servers run until the page ends. The README gets the real SmolLM2, and the other pages tiny random models under the real
+names. Addresses become loopback with free ports. `_why_not_run` has the rules for what cannot run, and CMake's lines do
+not run, as they would build the library again.
 """
 
 import argparse

@@ -30,8 +30,8 @@ from PIL import Image
 from lmdeploy.vl import encode_image_base64, load_image
 assert load_image("data:image/png;base64," + encode_image_base64(Image.new("RGB", (3, 2)))).size == (3, 2)
 with tailrace.serve(sys.argv[1], "smol", server_port=0) as client:
-    asked = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
-    for chunk in client.chat_completions_v1(**asked, stream=True, max_tokens=12):
+    asked = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    for chunk in client.chat_completions_v1(**asked, temperature=0, stream=True, max_tokens=12):
         print(chunk["choices"][0]["delta"]["content"], end="")
     shape = {"type": "regex_schema", "regex_schema": "[0-9]{3}"}
     [whole] = client.chat_completions_v1(**asked, response_format=shape)

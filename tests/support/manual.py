@@ -32,7 +32,7 @@ def anchors(page):
 
 
 def commands(script):
-    """A line is `[echo TEXT |] [NAME=VALUE...] WORD...`. Flags that it shows as optional, in brackets, count as given."""
+    """A line is `[echo TEXT |] [NAME=VALUE...] WORD...`. Flags in brackets count as given."""
     for line in script.replace("\\\n", " ").splitlines():
         words, stdin, variables = shlex.split(re.sub(r"\[(--[^]]*)\]", r"\1", line), comments=True), "", {}
         if words[:1] == ["echo"] and words[2:3] == ["|"]:

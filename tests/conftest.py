@@ -15,6 +15,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_weight_cache(tmp_path_factory):
+    os.environ["TAILRACE_CACHE_DIR"] = str(tmp_path_factory.mktemp("packed"))
+
+
 @functools.cache
 def _survey():
     from tailrace import _core

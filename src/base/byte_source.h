@@ -24,6 +24,12 @@ class ByteSource {
   /// All the bytes, valid while this object lives. A file is mapped on the first call.
   virtual std::span<const std::byte> map() const = 0;
 
+  /// Lets mapped bytes that will not be needed soon leave this process's memory. They stay readable.
+  virtual void release(std::uint64_t /*offset*/, std::uint64_t /*bytes*/) const {}
+
+  /// Text that is the same in any process until the bytes change. Empty if they do not outlast this one.
+  virtual std::string identity() const { return {}; }
+
  protected:
   void check_range(std::uint64_t offset, std::uint64_t count) const {
     if (offset > size() || count > size() - offset) {

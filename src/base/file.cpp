@@ -5,9 +5,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace tailrace {
@@ -42,6 +44,8 @@ File::File(const std::filesystem::path& path) : name_(path.string()) {
     throw CheckpointError(concat("Cannot read ", name_, ": it is not a regular file."));
   }
   size_ = static_cast<std::uint64_t>(status.st_size);
+  identity_ = concat(status.st_ino, ' ', size_, ' ', status.st_mtim.tv_sec, '.', status.st_mtim.tv_nsec, ' ',
+                     status.st_ctim.tv_sec, '.', status.st_ctim.tv_nsec);
 }
 
 File::~File() {
@@ -83,6 +87,15 @@ std::span<const std::byte> File::map() const {
     mapping_ = mapping;
   }
   return {static_cast<const std::byte*>(mapping_), size_};
+}
+
+void File::release(std::uint64_t offset, std::uint64_t bytes) const {
+  // A fault may have mapped this much around the bytes.
+  constexpr std::uint64_t kHugePage = std::uint64_t{2} << 20U;
+  const std::lock_guard lock(mapping_mutex_);
+  const std::uint64_t start = offset / kHugePage * kHugePage;
+  const std::uint64_t end = std::min(round_up(offset + bytes, kHugePage), size_);
+  if (mapping_ != nullptr && start < end) ::madvise(static_cast<char*>(mapping_) + start, end - start, MADV_DONTNEED);
 }
 
 }  // namespace tailrace

@@ -20,9 +20,12 @@ class File final : public ByteSource {
   std::uint64_t size() const override { return size_; }
   void read(std::uint64_t offset, std::span<std::byte> destination) const override;
   std::span<const std::byte> map() const override;
+  void release(std::uint64_t offset, std::uint64_t bytes) const override;
+  std::string identity() const override { return identity_; }
 
  private:
   std::string name_;
+  std::string identity_;
   int descriptor_ = -1;
   std::uint64_t size_ = 0;
   mutable std::mutex mapping_mutex_;

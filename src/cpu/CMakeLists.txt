@@ -1,19 +1,27 @@
 tailrace_library(cpu
   SOURCES
-    communicator.cpp cpu_device.cpp host_device.cpp machine.cpp memory.cpp patches.cpp sampler.cpp weights.cpp
+    cache_folder.cpp communicator.cpp cpu_device.cpp host_device.cpp machine.cpp memory.cpp packed_weights.cpp
+    patches.cpp sampler.cpp weights.cpp
     plain/plain_device.cpp
-    vector/attention.cpp vector/blocked_matrix.cpp vector/linear.cpp vector/tile_attention.cpp
-    vector/vector_device.cpp
+    vector/attention.cpp vector/blocked_matrix.cpp vector/linear.cpp vector/nibble_packing.cpp vector/query_run.cpp
+    vector/rounded_rows.cpp vector/shortlist.cpp vector/tile_attention.cpp vector/vector_device.cpp
   NEEDS tailrace_base)
 # A row's bits must not depend on which copy of a loop the compiler fused.
 target_compile_options(tailrace_cpu PRIVATE -ffp-contract=off)
 
+# Kernels are optimised in every build type: a shared inline function left out of line there could be the copy that the
+# linker keeps, and would then crash an older processor.
+function(tailrace_kernels name)
+  target_sources(tailrace_cpu PRIVATE ${name}/kernels.cpp)
+  set_source_files_properties(${name}/kernels.cpp PROPERTIES COMPILE_OPTIONS "-O3;${ARGN}")
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(tailrace_cpu PRIVATE avx2/kernels.cpp)
-  target_compile_definitions(tailrace_cpu PRIVATE TAILRACE_AVX2)
-  # Optimised in every build type: a shared inline function left out of line here could be the copy that the linker
-  # keeps, and would then crash an older processor.
-  set_source_files_properties(avx2/kernels.cpp PROPERTIES COMPILE_OPTIONS "-O3;-mavx2;-mfma;-mf16c")
+  tailrace_kernels(avx2 -mavx2 -mfma -mf16c)
+  tailrace_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # Scheduling before registers are allocated makes GCC spill the tiles.
+  tailrace_kernels(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 # The quantiser's arithmetic. Its bits may depend on the instruction set, so its products are fused.

@@ -1,5 +1,7 @@
 #include "cpu/cpu_device.h"
 
+#include <sys/auxv.h>
+
 #include <functional>
 
 #include "base/error.h"
@@ -17,11 +19,22 @@ struct KernelPath {
 
 std::vector<KernelPath> runnable_paths() {
   std::vector<KernelPath> paths;
-#ifdef TAILRACE_AVX2
-  // Every processor with these two has F16C as well.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    paths.push_back({kAvx2Kernels.name, [](int threads) { return create_vector_device(kAvx2Kernels, threads); }});
+  [[maybe_unused]] const auto add = [&](const Kernels& kernels, const DenseKernels* bf16_pairs) {
+    Kernels chosen = kernels;
+    chosen.bf16_pairs = bf16_pairs;
+    paths.push_back({kernels.name, [chosen](int threads) { return create_vector_device(chosen, threads); }});
+  };
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512vnni")) {
+    // Only on AMD's cores has that instruction been measured to beat two multiply-adds of floats.
+    const bool has_fast_bf16 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+    add(kAvx512Kernels, has_fast_bf16 ? &kAvx512Bf16Kernels : nullptr);
   }
+  // Every processor with these two has F16C as well.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) add(kAvx2Kernels, nullptr);
+#elif defined(__aarch64__)
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) add(kNeonKernels, nullptr);
 #endif
   paths.push_back({"plain", create_plain_device});
   return paths;

@@ -2,40 +2,28 @@
 
 #include <cstddef>
 
-#include "base/arithmetic.h"
 #include "cpu/memory.h"
 #include "device/attention.h"
 #include "device/batch.h"
 
 namespace tailrace::cpu {
 
-/// A head takes a multiple of this many floats, so that vector code needs no remainder loop.
-inline constexpr int kHeadPadding = 16;
-
-/// f32 keys and values. All of a page lies together, so that only pages that were used take memory.
+/// All of a page lies together, so that only pages that were used take memory.
 class PagePool final : public KvCache {
  public:
-  static int padded_head_size(const AttentionShape& shape) { return round_up(shape.head_size, kHeadPadding); }
+  /// `head_bytes` hold one page of one KV head in one layer, laid out as the kernel path chooses.
+  PagePool(const AttentionShape& shape, int pages, std::size_t head_bytes)
+      : KvCache(shape, pages),
+        head_bytes_(head_bytes),
+        memory_(allocate_pages(head_bytes * shape.kv_heads * shape.layers * pages)) {}
 
-  static std::size_t page_bytes(const AttentionShape& shape) {
-    return sizeof(float) * 2 * block_floats(shape) * shape.kv_heads * shape.layers;
+  std::byte* head(int page, int layer, int kv_head) const {
+    const std::size_t index = (static_cast<std::size_t>(page) * shape().layers + layer) * shape().kv_heads + kv_head;
+    return memory_.get() + index * head_bytes_;
   }
-
-  PagePool(const AttentionShape& shape, int pages)
-      : KvCache(shape, pages), memory_(allocate_pages(page_bytes(shape) * pages)) {}
-
-  /// Each has room for kPageTokens padded heads, in an order that the kernel path chooses.
-  float* keys(int page, int layer, int kv_head) const {
-    const std::size_t pair = (static_cast<std::size_t>(page) * shape().layers + layer) * shape().kv_heads + kv_head;
-    return reinterpret_cast<float*>(memory_.get()) + pair * 2 * block_floats(shape());
-  }
-  float* values(int page, int layer, int kv_head) const { return keys(page, layer, kv_head) + block_floats(shape()); }
 
  private:
-  static std::size_t block_floats(const AttentionShape& shape) {
-    return static_cast<std::size_t>(kPageTokens) * padded_head_size(shape);
-  }
-
+  std::size_t head_bytes_;
   Buffer memory_;
 };
 

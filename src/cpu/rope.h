@@ -22,14 +22,17 @@ inline void compute_turns(const Rope& rope, const Batch& batch, int row, float* 
 
 inline void turn_head(const Rope& rope, const float* turns, float* head) {
   const int pairs = rope.dimensions / 2;
-  const bool split = rope.pairing == RopePairing::half_split;
-  for (int pair = 0; pair < pairs; ++pair) {
-    const int first = split ? pair : 2 * pair;
-    const int second = split ? pair + pairs : 2 * pair + 1;
-    const float x = head[first];
-    const float y = head[second];
-    head[first] = x * turns[pair] - y * turns[pairs + pair];
-    head[second] = y * turns[pair] + x * turns[pairs + pair];
+  const auto turn = [&](int pair, float& first, float& second) {
+    const float x = first;
+    const float y = second;
+    first = x * turns[pair] - y * turns[pairs + pair];
+    second = y * turns[pair] + x * turns[pairs + pair];
+  };
+  // Two loops, so that each is vectorised.
+  if (rope.pairing == RopePairing::half_split) {
+    for (int pair = 0; pair < pairs; ++pair) turn(pair, head[pair], head[pair + pairs]);
+  } else {
+    for (int i = 0; i < 2 * pairs; i += 2) turn(i / 2, head[i], head[i + 1]);
   }
 }
 

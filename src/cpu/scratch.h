@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "base/arithmetic.h"
@@ -14,6 +15,11 @@ struct ScratchSize {
   std::size_t per_thread = 0;
 
   std::size_t bytes(int threads) const { return sizeof(float) * (aligned(shared) + aligned(per_thread) * threads); }
+
+  void cover(const ScratchSize& other) {
+    shared = std::max(shared, other.shared);
+    per_thread = std::max(per_thread, other.per_thread);
+  }
 
   /// To whole cache lines.
   static std::size_t aligned(std::size_t floats) { return round_up(floats, 16); }

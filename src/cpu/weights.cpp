@@ -1,7 +1,7 @@
 #include "cpu/weights.h"
 
 #include <algorithm>
-#include <array>
+#include <iterator>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -47,27 +47,12 @@ class ByteTally {
   std::uint64_t total_ = 0;
 };
 
-bool is_dense(const MatrixSource& source) { return source.slices.front().stored->format == WeightFormat::dense; }
-
-/// Adds the mapped bytes of a matrix's weights.
-void list_ranges(const MatrixSource& source, std::vector<ByteRange>& ranges) {
-  for (const MatrixSlice& slice : source.slices) {
-    const StoredMatrix& stored = *slice.stored;
-    ByteRange& range =
-        ranges.emplace_back(ByteRange{stored.weight.source.get(), stored.weight.offset, stored.weight.bytes()});
-    if (stored.format != WeightFormat::dense) continue;
-    const std::uint64_t row_bytes = range.bytes / stored.outputs;
-    range.offset += row_bytes * slice.first_output;
-    range.bytes = row_bytes * slice.outputs;
-  }
-}
-
 class Loader final : public WeightLoader {
  public:
   Loader(MatrixFactory create_matrix, ThreadPool& pool) : create_matrix_(std::move(create_matrix)), pool_(pool) {}
 
-  std::shared_ptr<const Matrix> add_matrix(const MatrixSource& source, DType /*compute_type*/) override {
-    return matrices_.emplace_back(create_matrix_(source));
+  std::shared_ptr<const Matrix> add_matrix(const MatrixSource& source, DType compute_type) override {
+    return matrices_.emplace_back(create_matrix_(source, compute_type));
   }
 
   std::shared_ptr<const Vector> add_vector(const StoredTensor& tensor) override {
@@ -105,35 +90,36 @@ class Loader final : public WeightLoader {
     ByteTally in_all;
     for (const auto& matrix : matrices_) in_all.add(matrix->source());
     for (const auto& [tensor, vector] : vectors_) in_all.add(tensor);
-    ByteTally read;
-    const auto report = [&](const auto& weights) {
-      read.add(weights);
-      if (progress) progress(read.total(), in_all.total());
+    const auto report = [&](std::uint64_t bytes) {
+      if (progress) progress(bytes, in_all.total());
     };
-    // Dense matrices are used where they lie, and come in now so that the first request does not wait for the disk.
-    std::vector<ByteRange> dense;
+    // Weights that are used where they lie come in now, so that the first request does not wait for the disk.
+    ByteTally read;
+    std::vector<ByteRange> in_place;
+    std::vector<Packable*> packed;
     for (const auto& matrix : matrices_) {
-      if (!is_dense(matrix->source())) continue;
-      list_ranges(matrix->source(), dense);
+      if (matrix->packable() != nullptr) packed.push_back(matrix->packable());
+      if (matrix->packable() != nullptr && !matrix->is_dense()) continue;
+      std::ranges::copy(matrix->stored_ranges(), std::back_inserter(in_place));
       read.add(matrix->source());
     }
-    read_ahead(std::move(dense), [&](std::uint64_t bytes_read, std::uint64_t /*bytes_in_all*/) {
-      if (progress) progress(std::min(bytes_read, read.total()), in_all.total());
+    read_ahead(std::move(in_place), [&](std::uint64_t bytes_read, std::uint64_t /*bytes_in_all*/) {
+      report(std::min(bytes_read, read.total()));
     });
     FloatReader floats;
     for (const auto& [tensor, vector] : vectors_) {
       vector->values = floats.read(tensor);
-      report(tensor);
+      read.add(tensor);
+      report(read.total());
     }
-    for (const auto& matrix : matrices_) {
-      if (!is_dense(matrix->source())) {
-        std::vector<ByteRange> packed;
-        list_ranges(matrix->source(), packed);
-        read_ahead(std::move(packed), [](std::uint64_t, std::uint64_t) {});
-      }
-      matrix->load(floats, pool_);
-      report(matrix->source());
-    }
+    for (const auto& matrix : matrices_) matrix->read_biases(floats);
+    // A share may fall back, when the cache fails and packing starts again.
+    double furthest = 0;
+    provide_packed(packed, pool_, [&](double share) {
+      furthest = std::max(furthest, share);
+      report(read.total() + static_cast<std::uint64_t>(furthest * static_cast<double>(in_all.total() - read.total())));
+    });
+    report(in_all.total());
   }
 
   MatrixFactory create_matrix_;
@@ -156,7 +142,7 @@ const std::vector<float>& FloatReader::read(const StoredTensor& tensor) {
   return values;
 }
 
-AwqView::AwqView(const MatrixSlice& slice, int first_input)
+QuantizedView::QuantizedView(const MatrixSlice& slice, int first_input)
     : weight_(mapped_bytes(slice.stored->weight)),
       zeros_(mapped_bytes(slice.stored->zeros)),
       scales_(mapped_bytes(slice.stored->scales)),
@@ -168,15 +154,7 @@ AwqView::AwqView(const MatrixSlice& slice, int first_input)
       is_gptq_(slice.stored->format == WeightFormat::gptq),
       zero_offset_(slice.stored->zero_offset) {}
 
-std::uint32_t AwqView::gather_gptq_word(int stored_input, int output) const {
-  std::array<std::uint32_t, 8> columns{};
-  std::memcpy(columns.data(), weight_ + index(stored_input / 8, output / 8 * 8) * sizeof columns[0], sizeof columns);
-  std::uint32_t bits = 0;
-  for (int i = 0; i < 8; ++i) bits |= ((columns[i] >> (4 * (stored_input % 8))) & 15U) << (4 * awq_nibble_of(i));
-  return bits;
-}
-
-float AwqView::scale(int input, int output) const {
+float QuantizedView::scale(int input, int output) const {
   return load_float(scales_, scale_type_, index(group_of(input), output));
 }
 
@@ -192,7 +170,24 @@ std::size_t MappedMatrix::stored_bytes() const {
   return bytes;
 }
 
-void MappedMatrix::load(FloatReader& floats, ThreadPool& /*pool*/) {
+std::vector<ByteRange> MappedMatrix::stored_ranges() const {
+  std::vector<ByteRange> ranges;
+  for (const MatrixSlice& slice : slices()) {
+    const StoredMatrix& stored = *slice.stored;
+    if (is_dense()) {
+      const std::uint64_t row_bytes = stored.weight.bytes() / stored.outputs;
+      ranges.push_back({stored.weight.source.get(), stored.weight.offset + row_bytes * slice.first_output,
+                        row_bytes * slice.outputs});
+      continue;
+    }
+    for (const StoredTensor* tensor : {&stored.weight, &stored.zeros, &stored.scales}) {
+      ranges.push_back({tensor->source.get(), tensor->offset, tensor->bytes()});
+    }
+  }
+  return ranges;
+}
+
+void MappedMatrix::read_biases(FloatReader& floats) {
   biases_.clear();
   for (const MatrixSlice& slice : slices()) {
     const StoredMatrix& stored = *slice.stored;
@@ -220,13 +215,13 @@ void MappedMatrix::read_weights(int stacked_output, float* weights) const {
     for (int input = 0; input < inputs(); ++input) weights[input] = load_float(row, stored.weight.type, input);
     return;
   }
-  const AwqView awq(slice, source_.first_input);
+  const QuantizedView view(slice, source_.first_input);
   const int group_size = source_.group_size();
   for (int first = 0; first < inputs(); first += group_size) {
-    const int zero = awq.zero(first, output);
-    const float scale = awq.scale(first, output);
+    const int zero = view.zero(first, output);
+    const float scale = view.scale(first, output);
     for (int input = first; input < first + group_size; ++input) {
-      weights[input] = static_cast<float>(awq.value(input, output) - zero) * scale;
+      weights[input] = static_cast<float>(view.value(input, output) - zero) * scale;
     }
   }
 }

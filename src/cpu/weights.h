@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "base/thread_pool.h"
+#include "cpu/packed_weights.h"
 #include "device/weights.h"
 
 namespace tailrace::cpu {
@@ -17,17 +19,19 @@ namespace tailrace::cpu {
 /// Which nibble of an AWQ word holds this output.
 constexpr int awq_nibble_of(int output) { return output % 8 / 2 + output % 2 * 4; }
 
-/// A slice of a 4-bit matrix in its mapped file, seen as AWQ even if it is GPTQ. Outputs count from the slice's first,
-/// and inputs from `first_input`.
-class AwqView {
+/// A slice of an AWQ or GPTQ matrix in its mapped file. Outputs count from the slice's first, and inputs from
+/// `first_input`.
+class QuantizedView {
  public:
-  AwqView(const MatrixSlice& slice, int first_input);
+  QuantizedView(const MatrixSlice& slice, int first_input);
 
-  /// The word with this output's 4-bit value, and those of its seven neighbours.
-  std::uint32_t word(int input, int output) const {
-    return is_gptq_ ? gather_gptq_word(first_input_ + input, output) : word_at(weight_, first_input_ + input, output);
+  int value(int input, int output) const {
+    const int stored_input = first_input_ + input;
+    if (is_gptq_) return static_cast<int>((gptq_word(stored_input, output) >> (4 * (stored_input % 8))) & 15U);
+    return nibble(word_at(weight_, stored_input, output), output);
   }
-  int value(int input, int output) const { return nibble(word(input, output), output); }
+  /// For eight outputs, the values of four inputs, a byte each. Both start at a multiple of their count.
+  std::array<std::uint32_t, 8> quads(int input, int output) const;
   /// From 0 to 16.
   int zero(int input, int output) const {
     const std::uint32_t bits = word_at(zeros_, group_of(input), output);
@@ -44,7 +48,11 @@ class AwqView {
     std::memcpy(&bits, words + index(row, output) / 8 * sizeof bits, sizeof bits);
     return bits;
   }
-  std::uint32_t gather_gptq_word(int stored_input, int output) const;
+  std::uint32_t gptq_word(int stored_input, int output) const {
+    std::uint32_t bits = 0;
+    std::memcpy(&bits, weight_ + index(stored_input / 8, output) * sizeof bits, sizeof bits);
+    return bits;
+  }
 
   const std::byte* weight_;
   const std::byte* zeros_;
@@ -57,6 +65,31 @@ class AwqView {
   bool is_gptq_;
   int zero_offset_;
 };
+
+inline std::array<std::uint32_t, 8> QuantizedView::quads(int input, int output) const {
+  const int stored_input = first_input_ + input;
+  std::array<std::uint32_t, 8> result{};
+  if (is_gptq_) {
+    for (int i = 0; i < 8; ++i) {
+      const std::uint32_t four = (gptq_word(stored_input, output + i) >> (4 * (stored_input % 8))) & 0xffffU;
+      const std::uint32_t pairs = (four | four << 8U) & 0x00ff00ffU;
+      result[i] = (pairs | pairs << 4U) & 0x0f0f0f0fU;
+    }
+    return result;
+  }
+  std::array<std::uint32_t, 4> words{};
+  for (int i = 0; i < 4; ++i) words[i] = word_at(weight_, stored_input + i, output);
+  // Transposes the four words' bytes.
+  const auto swap_corners = [&](int first, int second, unsigned shift, std::uint32_t mask) {
+    const std::uint32_t difference = ((words[first] >> shift) ^ words[second]) & mask;
+    words[first] ^= difference << shift;
+    words[second] ^= difference;
+  };
+  for (int i = 0; i < 2; ++i) swap_corners(i, i + 2, 16, 0x0000ffffU);
+  for (int i = 0; i < 4; i += 2) swap_corners(i, i + 1, 8, 0x00ff00ffU);
+  for (int i = 0; i < 8; ++i) result[i] = (words[awq_nibble_of(i) / 2] >> (4 * (awq_nibble_of(i) % 2))) & 0x0f0f0f0fU;
+  return result;
+}
 
 /// The mapped bytes of a dense slice's row, from one input on.
 const std::byte* dense_row(const MatrixSlice& slice, int output, int first_input);
@@ -82,9 +115,14 @@ class MappedMatrix : public Matrix {
   std::size_t stored_bytes() const;
   /// The memory that it occupies once loaded. Mapped pages count: they must stay in memory to be of use.
   virtual std::size_t resident_bytes() const { return stored_bytes(); }
-  virtual void load(FloatReader& floats, ThreadPool& pool);
+  /// Null if it has no packed form.
+  virtual Packable* packable() { return nullptr; }
+  void read_biases(FloatReader& floats);
 
   const MatrixSource& source() const { return source_; }
+  bool is_dense() const { return slices().front().stored->format == WeightFormat::dense; }
+  /// The mapped bytes of its weights, with any scales and zero points.
+  std::vector<ByteRange> stored_ranges() const;
 
   /// Writes one output's `inputs()` weights.
   void read_weights(int stacked_output, float* weights) const;
@@ -111,7 +149,7 @@ struct FloatVector final : Vector {
 
 inline const float* values_of(const Vector& vector) { return static_cast<const FloatVector&>(vector).values.data(); }
 
-using MatrixFactory = std::function<std::shared_ptr<MappedMatrix>(const MatrixSource&)>;
+using MatrixFactory = std::function<std::shared_ptr<MappedMatrix>(const MatrixSource&, DType compute_type)>;
 
 std::unique_ptr<WeightLoader> create_loader(MatrixFactory create_matrix, ThreadPool& pool);
 

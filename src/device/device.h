@@ -59,6 +59,9 @@ struct LinearOptions {
   /// matrix this goes to the gate and `up_addend` to the up projection. Not with `accumulate` or an activation.
   Rows addend = {};
   Rows up_addend = {};
+  /// For a head: null, or device memory that says how each row will be sampled. Where one has `reads_best`, a device
+  /// may give the lowest float in place of logits that a rough copy of the head puts far outside that many best.
+  const SampleRow* samples = nullptr;
 };
 
 /// A matrix that `linear` will be given, and the most rows that it will multiply at once.

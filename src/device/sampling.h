@@ -52,6 +52,8 @@ struct SampleRow {
   std::int32_t top_count = 0;
   /// A row of `Sampling::masks`, or -1.
   std::int32_t mask = -1;
+  /// When positive, nothing that the caller sees depends on more than this many of the largest logits.
+  std::int32_t reads_best = 0;
 };
 
 /// A log-probability is the model's own, before any penalty or filter.

@@ -31,6 +31,11 @@ struct MatrixSource {
   int input_count = 0;
   /// False leaves out the slices' biases, which another rank adds.
   bool biased = true;
+  /// Marks a dense head that is worth a rough copy, from which a device may shortlist tokens: see `LinearOptions`.
+  bool shortlisted = false;
+  /// If not 0, ranks may part the inputs at any multiple of this. A device that rounds inputs in groups keeps these
+  /// within such runs, so that it rounds alike however many ranks there are.
+  int input_unit = 0;
 
   int inputs() const { return input_count > 0 ? input_count : slices.front().stored->inputs; }
   /// Of a quantised matrix. A cut inside a stored group gives smaller ones, which repeat its scale and zero point.

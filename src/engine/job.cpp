@@ -27,6 +27,17 @@ SampleRow drawing_row(const Request& request, int vocabulary) {
           .top_count = std::clamp(request.logprobs, 0, vocabulary)};
 }
 
+/// 0 if any logit may matter.
+std::int32_t best_logits_read(const Request& request, const SampleRow& row, std::span<const LogitBias> biases) {
+  const bool shows_logits = request.logprobs >= 0 || request.output_logits != OutputRows::none;
+  const bool is_reordered = !request.first_mask.empty() || row.repetition_penalty != 1 || row.presence_penalty != 0 ||
+                            row.frequency_penalty != 0 ||
+                            std::ranges::any_of(biases, [](const LogitBias& entry) { return entry.bias > 0; });
+  const std::int32_t kept = row.temperature == 0 ? 1 : row.top_k;
+  // Each token that a bias lowers lets one more in.
+  return shows_logits || is_reordered || kept == 0 ? 0 : kept + row.bias_count;
+}
+
 std::vector<LogitBias> merged_biases(const Request& request, std::span<const std::int32_t> also_banned) {
   constexpr float kBan = -std::numeric_limits<float>::infinity();
   std::map<std::int32_t, double> by_token = request.logit_bias;
@@ -115,6 +126,7 @@ SampleRow Job::sample_row(int position) const {
   SampleRow row = drawing_row_;
   row.draw = draw_at(position);
   row.bias_count = static_cast<std::int32_t>(biases(position).size());
+  row.reads_best = best_logits_read(request_, row, biases(position));
   return row;
 }
 

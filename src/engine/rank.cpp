@@ -121,7 +121,10 @@ void Rank::run(const StepOrder& order, std::span<const std::byte> staged, const 
   if (is_plain_decode && placement_.communicator().is_replayable()) {
     device().replay(order.sequences, [&] { decoder_.forward(batch, cache_.get()); });
   } else {
-    decoder_.forward(batch, cache_.get(), order.image_rows);
+    // A CPU's rows have the same bits in any company, so it can leave out those that nothing reads.
+    std::optional<std::span<const std::int32_t>> read_rows;
+    if (!device().is_asynchronous()) read_rows.emplace(at<std::int32_t>(inputs_, layout.output_rows), order.outputs);
+    decoder_.forward(batch, cache_.get(), order.image_rows, read_rows);
   }
   run_head(order, batch, reader);
 }
@@ -137,9 +140,10 @@ void Rank::run_head(const StepOrder& order, const Batch& batch, const PassReader
       device().upload(biases, &order.biases[pass.first_bias], pass.biases * sizeof(LogitBias));
     }
     const auto* rows = at<std::int32_t>(inputs_, layout.output_rows) + pass.first_output;
-    const Rows logits = decoder_.logits(rows, pass.outputs);
+    const auto* samples = at<SampleRow>(inputs_, layout.sample_rows) + pass.first_output;
+    const Rows logits = decoder_.logits(rows, pass.outputs, samples);
     device().sample(logits, batch,
-                    {.rows = at<SampleRow>(inputs_, layout.sample_rows) + pass.first_output,
+                    {.rows = samples,
                      .biases = biases,
                      .chosen = at<TokenLogprob>(results_) + pass.first_output,
                      .top_logprobs = at<TokenLogprob>(results_) + order.outputs,

@@ -1,13 +1,21 @@
 #include "layers/attention.h"
 
 namespace tailrace {
+namespace {
+
+MatrixSource parted_by_heads(MatrixSource source, const DecoderShape& shape) {
+  source.input_unit = shape.head_size;
+  return source;
+}
+
+}  // namespace
 
 Attention::Attention(const DecoderSpec& spec, int layer, const Placement& placement, WeightLoader& loader)
     : placement_(placement),
       layer_(layer),
       norm_{loader.add_vector(spec.layers[layer].attention.norm), spec.norm_epsilon},
       qkv_(loader.add_matrix(spec.layers[layer].attention.qkv, spec.compute_type)),
-      output_(loader.add_matrix(spec.layers[layer].attention.output, spec.compute_type)),
+      output_(loader.add_matrix(parted_by_heads(spec.layers[layer].attention.output, spec.shape), spec.compute_type)),
       qkv_adapter_(spec.layers[layer].attention.qkv_adapter, spec.compute_type, placement, loader),
       output_adapter_(spec.layers[layer].attention.output_adapter, spec.compute_type, placement, loader) {}
 

@@ -17,6 +17,28 @@ StoredTensor zero_row(int width) {
   return {.name = "zeros", .source = bytes, .type = DType::f32, .shape = {width}};
 }
 
+/// Beside 4-bit layers, a 16-bit head is a large share of all that a token reads.
+MatrixSource as_head(MatrixSource source, const DecoderSpec& part) {
+  source.shortlisted = std::ranges::any_of(part.layers, [](const LayerSpec& layer) {
+    const std::vector<MatrixSlice>& slices = layer.mlp.down.slices;
+    return !slices.empty() && slices.front().stored->format != WeightFormat::dense;
+  });
+  return source;
+}
+
+/// Runs that hold all of `rows`, and any short gaps between them, since each run reads the weights again.
+std::vector<RowSpan> runs_around(std::span<const std::int32_t> rows) {
+  constexpr int kLongestGap = 32;
+  std::vector<std::int32_t> in_order(rows.begin(), rows.end());
+  std::ranges::sort(in_order);
+  std::vector<RowSpan> runs;
+  for (const int row : in_order) {
+    if (runs.empty() || row - runs.back().end() > kLongestGap) runs.push_back({row, 0});
+    runs.back().count = row + 1 - runs.back().first;
+  }
+  return runs;
+}
+
 }  // namespace
 
 Decoder::Decoder(const DecoderSpec& spec, const Placement& placement, WeightLoader& loader)
@@ -31,7 +53,8 @@ Decoder::Decoder(const Placement& placement, const DecoderSpec& part, WeightLoad
       rope_{part.rope.pairing, part.rope.dimensions},
       adapter_rank_(part.largest_adapter_rank()),
       token_edges_(vocabulary_edges(shape_.vocabulary, placement.ranks())),
-      embeddings_(loader.add_matrix(part.embeddings, part.compute_type)),
+      embeddings_(loader.add_matrix(part.head.slices.empty() ? as_head(part.embeddings, part) : part.embeddings,
+                                    part.compute_type)),
       layers_(part.layers.size()) {
   for (int layer = 0; layer < attention_shape_.layers; ++layer) {
     if (shape_.query_heads > 0) layers_[layer].attention.emplace(part, layer, placement_, loader);
@@ -39,7 +62,7 @@ Decoder::Decoder(const Placement& placement, const DecoderSpec& part, WeightLoad
   }
   if (shape_.query_heads == 0 || shape_.mlp_width == 0) zeros_ = loader.add_vector(zero_row(shape_.width));
   final_norm_ = {loader.add_vector(part.final_norm), part.norm_epsilon};
-  head_ = part.head.slices.empty() ? embeddings_ : loader.add_matrix(part.head, part.compute_type);
+  head_ = part.head.slices.empty() ? embeddings_ : loader.add_matrix(as_head(part.head, part), part.compute_type);
 }
 
 std::vector<MatrixUse> Decoder::matrix_uses(const DecoderLimits& limits) const {
@@ -103,7 +126,8 @@ void Decoder::sum_terms(const Rows& residual, bool has_term) const {
   placement_.communicator().all_reduce(residual);
 }
 
-void Decoder::forward(const Batch& batch, KvCache* cache, RowSpan image_rows) {
+void Decoder::forward(const Batch& batch, KvCache* cache, RowSpan image_rows,
+                      std::optional<std::span<const std::int32_t>> read_rows) {
   const AdapterStep adapted = adapter_step(batch, image_rows);
   const Rows residual = first_rows(activations_.residual, batch.row_count);
   const Rows qkv = first_rows(activations_.qkv, batch.row_count);
@@ -116,7 +140,11 @@ void Decoder::forward(const Batch& batch, KvCache* cache, RowSpan image_rows) {
   for (const auto& [attention, mlp] : layers_) {
     if (cache != nullptr) attention->write_term(residual, {batch, *cache, rope_, qkv, attended}, adapted);
     sum_terms(residual, attention.has_value());
-    if (mlp) mlp->write_term(residual, gated, adapted);
+    if (mlp && &mlp == &layers_.back().mlp && read_rows && adapted.span.count == 0) {
+      for (const RowSpan run : runs_around(*read_rows)) mlp->write_term(run.of(residual), run.of(gated), {});
+    } else if (mlp) {
+      mlp->write_term(residual, gated, adapted);
+    }
     sum_terms(residual, mlp.has_value());
   }
 }
@@ -127,11 +155,11 @@ Rows Decoder::gather(const std::int32_t* row_indices, int count) {
   return gathered;
 }
 
-Rows Decoder::logits(const std::int32_t* row_indices, int count) {
+Rows Decoder::logits(const std::int32_t* row_indices, int count, const SampleRow* samples) {
   const Rows result = first_rows(activations_.logits, count);
   const bool is_cut = placement_.ranks() > 1;
   const Rows own = is_cut ? first_rows(activations_.own_logits, count) : result;
-  placement_.device().linear(gather(row_indices, count), *head_, own, {.norm = &final_norm_});
+  placement_.device().linear(gather(row_indices, count), *head_, own, {.norm = &final_norm_, .samples = samples});
   if (is_cut) placement_.communicator().join_columns(own, token_edges_, result);
   return result;
 }

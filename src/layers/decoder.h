@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "device/communicator.h"
@@ -41,13 +42,15 @@ class Decoder {
 
   /// Runs every layer on the batch, which extends `cache`; that is null on a rank with no heads.
   /// `image_rows` holds all the rows that name an adapter. Only rank 0's batch has embeddings.
-  void forward(const Batch& batch, KvCache* cache, RowSpan image_rows = {});
+  /// `read_rows`, in host memory, promises that no others will be read afterwards.
+  void forward(const Batch& batch, KvCache* cache, RowSpan image_rows = {},
+               std::optional<std::span<const std::int32_t>> read_rows = {});
 
   // These two read `count` rows of the last `forward`, at most `logit_rows`; `row_indices` is device memory. Call them
   // again for further chunks. A result is f32 device memory, which only the next call of the same function overwrites.
 
-  /// [count, vocabulary]. Every rank must ask for the same.
-  Rows logits(const std::int32_t* row_indices, int count);
+  /// [count, vocabulary]. Every rank must ask for the same. `samples` is as in `LinearOptions`.
+  Rows logits(const std::int32_t* row_indices, int count, const SampleRow* samples = nullptr);
   /// [count, width], after the final norm.
   Rows hidden_states(const std::int32_t* row_indices, int count);
 

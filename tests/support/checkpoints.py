@@ -138,6 +138,8 @@ def _stored_modules(recipe):
             module.update({part: values.to(getattr(torch, recipe.dtype)).float() for part, values in module.items()})
             if recipe.group_size and modules is not outer and module["weight"].dim() == 2:
                 module.update(_quantise(module.pop("weight"), recipe.group_size))
+                if recipe.packing == "gptq":  # It stores each zero point less one.
+                    module["qzeros"] = (module["qzeros"] - 1).clamp(min=0)
     return outer, layers
 
 

@@ -3,6 +3,7 @@
 #include <immintrin.h>
 
 #include <cstddef>
+#include <cstdint>
 
 namespace tailrace::cpu {
 
@@ -10,7 +11,12 @@ namespace tailrace::cpu {
 /// aligned.
 struct Avx2 {
   static constexpr int kLanes = 8;
+  /// The rows of a register tile, which is two vectors wide.
+  static constexpr int kTileRows = 6;
+  /// With 4-bit weights, whose tile holds its sums both as integers and as floats.
+  static constexpr int kNibbleRows = 3;
   using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
+  using Ints = std::int32_t __attribute__((vector_size(kLanes * sizeof(std::int32_t))));
 
   static Floats splat(float value) { return _mm256_set1_ps(value); }
   static Floats load(const void* source) { return _mm256_loadu_ps(static_cast<const float*>(source)); }
@@ -25,34 +31,22 @@ struct Avx2 {
     return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_half(source)), to_high_halves));
   }
 
-  /// Unsigned, lowest first.
-  static Floats load_nibbles(const void* source) {
-    int word = 0;
-    __builtin_memcpy(&word, source, sizeof word);
-    const __m256i shifted = _mm256_srlv_epi32(_mm256_set1_epi32(word), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
-    return _mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(15)));
-  }
-
   /// Rounds once.
   static Floats multiply_add(Floats left, Floats right, Floats addend) { return _mm256_fmadd_ps(left, right, addend); }
   /// Both pass on a NaN in `second`.
   static Floats max(Floats first, Floats second) { return _mm256_max_ps(first, second); }
   static Floats min(Floats first, Floats second) { return _mm256_min_ps(first, second); }
-  static Floats round(Floats values) { return _mm256_round_ps(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 
-  /// For whole numbers from -126 to 127.
-  static Floats power_of_two(Floats exponents) {
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtps_epi32(exponents + splat(127)), 23));
+  static bool any_greater(Floats left, Floats right) {
+    return _mm256_movemask_ps(_mm256_cmp_ps(left, right, _CMP_GT_OQ)) != 0;
   }
 
-  static Floats zero_where_less(Floats values, Floats left, Floats right) {
-    return _mm256_andnot_ps(_mm256_cmp_ps(left, right, _CMP_LT_OQ), values);
-  }
-
-  static float largest_lane(Floats values) {
-    values = max(values, _mm256_permute2f128_ps(values, values, 1));
-    values = max(values, _mm256_permute_ps(values, 0x4e));
-    return max(values, _mm256_permute_ps(values, 0xb1))[0];
+  /// Combines all the lanes, in an order of its own.
+  template <typename Combine>
+  static float fold(Floats values, const Combine& combine) {
+    values = combine(values, _mm256_permute2f128_ps(values, values, 1));
+    values = combine(values, _mm256_permute_ps(values, 0x4e));
+    return combine(values, _mm256_permute_ps(values, 0xb1))[0];
   }
 
   static void transpose(Floats (&rows)[kLanes]) {
@@ -73,7 +67,49 @@ struct Avx2 {
     }
   }
 
+  /// To the nearest. Any value will do for what is out of range.
+  static Ints round(Floats values) { return Ints(_mm256_cvtps_epi32(values)); }
+
+  static void store_shorts(void* destination, Ints values) {
+    _mm_storeu_si128(static_cast<__m128i*>(destination), to_shorts(values));
+  }
+  static void store_bytes(void* destination, Ints values) {
+    const __m128i shorts = to_shorts(values);
+    _mm_storel_epi64(static_cast<__m128i*>(destination), _mm_packs_epi16(shorts, shorts));
+  }
+
+  // A pair is two signed 16-bit numbers, and a quad four signed bytes.
+
+  using Pairs = __m256i;
+  static Pairs load_pairs(const void* source) { return _mm256_loadu_si256(static_cast<const __m256i*>(source)); }
+  static Pairs splat_pair(const void* source) { return _mm256_broadcastd_epi32(_mm_loadu_si32(source)); }
+  static Ints splat_quad(const void* source) { return Ints(splat_pair(source)); }
+
+  /// Adds each lane's two products. A sum may wrap on its way.
+  static Ints add_pair_products(Ints sums, Pairs left, Pairs right) {
+    // Left to itself, GCC regroups these additions and spills the sums.
+    Ints products = Ints(_mm256_madd_epi16(left, right));
+    asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+    return sums;
+  }
+
+  /// Whether `high_nibbles` leaves each byte whole, so that its products are 16 times the high nibble's plus the low's.
+  static constexpr bool kHighIncludesLow = false;
+  static Ints high_nibbles(Ints bytes) { return (bytes >> 4) & 0x0f0f0f0f; }
+
+  /// Whether `add_quad_products` sums in 16 bits, which hold eight steps, for `widen` to add up.
+  static constexpr bool kNarrowSums = true;
+  static Ints add_quad_products(Ints sums, Ints nibbles, Ints quads) {
+    Ints products = Ints(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(quads)));
+    asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(products));
+    return sums;
+  }
+  static Ints widen(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
+
  private:
+  static __m128i to_shorts(Ints values) {
+    return _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
+  }
   static __m128i load_half(const void* source) { return _mm_loadu_si128(static_cast<const __m128i*>(source)); }
 };
 

@@ -52,7 +52,7 @@ float activate(Activation activation, double x) {
   return static_cast<float>(x);
 }
 
-/// One KV head's entries for one sequence in one layer. Each token's key or value lies in one piece.
+/// One KV head's entries for one sequence in one layer. Each token's key is followed by its value.
 struct CachedHead {
   const PagePool& cache;
   const Batch& batch;
@@ -60,11 +60,11 @@ struct CachedHead {
   int layer;
   int kv_head;
 
-  float* key(int token) const { return cache.keys(page_of(batch, sequence, token), layer, kv_head) + offset(token); }
-  float* value(int token) const {
-    return cache.values(page_of(batch, sequence, token), layer, kv_head) + offset(token);
+  float* key(int token) const {
+    auto* page = reinterpret_cast<float*>(cache.head(page_of(batch, sequence, token), layer, kv_head));
+    return page + std::ptrdiff_t{2} * (token % kPageTokens) * cache.shape().head_size;
   }
-  int offset(int token) const { return token % kPageTokens * cache.shape().head_size; }
+  float* value(int token) const { return key(token) + cache.shape().head_size; }
 };
 
 /// One head of one tile's rows.
@@ -100,8 +100,9 @@ class PlainDevice final : public HostDevice {
   explicit PlainDevice(int threads) : HostDevice("plain", threads, summarize_logits) {}
 
   std::unique_ptr<WeightLoader> create_loader() override {
-    return cpu::create_loader([](const MatrixSource& source) { return std::make_shared<MappedMatrix>(source); },
-                              pool());
+    return cpu::create_loader(
+        [](const MatrixSource& source, DType /*compute_type*/) { return std::make_shared<MappedMatrix>(source); },
+        pool());
   }
 
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {

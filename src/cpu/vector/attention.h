@@ -10,7 +10,7 @@
 namespace tailrace::cpu {
 
 /// Shares attention among the threads. A task is some queries of one sequence and one KV head, and never part of
-/// their keys. In a page, keys lie dimension by dimension and values token by token.
+/// their keys.
 class Attention {
  public:
   Attention(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
@@ -25,7 +25,7 @@ class Attention {
 
  private:
   /// A sequence's queries for one KV head count row by row, and within a row head by head.
-  struct QueryRun {
+  struct Queries {
     int sequence = 0;
     int first = 0;
     int count = 0;
@@ -33,13 +33,13 @@ class Attention {
   struct Call;
 
   float* turns_of(int row, const Rope& rope) const;
-  void store_row(const Call& call, int row) const;
-  void attend_run(const Call& call, const QueryRun& run, int kv_head, float* scratch) const;
+  void store_row(const Call& call, int row, float* scratch) const;
+  void attend_run(const Call& call, const Queries& run, int kv_head, float* scratch) const;
 
   const Kernels& kernels_;
   ThreadPool& pool_;
   Scratch scratch_;
-  std::vector<QueryRun> runs_;
+  std::vector<Queries> runs_;
 };
 
 }  // namespace tailrace::cpu

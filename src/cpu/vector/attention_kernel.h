@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/vector/math.h"
-#include "device/batch.h"
+#include "cpu/vector/short_kernels.h"
 
 namespace tailrace::cpu {
 
@@ -14,65 +13,138 @@ template <typename Simd>
 class AttentionKernel {
  public:
   static void attend_page(const PageVisit& visit) {
+    // Memory is then busy all the time, however many tiles there are.
+    Lookahead ahead{visit.next_page + PageLayout::kKeys, ceil_div(kBlockBytes, ceil_div(visit.count, kTileRows))};
+    for (std::size_t byte = 0; byte < PageLayout::kKeys; byte += kLineBytes) {
+      __builtin_prefetch(visit.next_page + byte, 0, 2);
+    }
     for (int first = 0; first < visit.count; first += kTileRows) {
-      with_constant<kTileRows>(visit.count - first, [&](auto rows) { attend_tile<rows()>(visit, first); });
+      attend_tile(visit, first, std::min(kTileRows, visit.count - first), ahead);
     }
   }
 
  private:
+  using Shorts = ShortKernels<Simd>;
   using Floats = typename Simd::Floats;
-  static constexpr int kTileWidth = 2 * Simd::kLanes;
+  static constexpr int kLanes = Simd::kLanes;
+  static constexpr int kTileRows = Simd::kTileRows;
+  static constexpr int kBlockOutputs = Shorts::kBlockOutputs;
+  static constexpr std::size_t kBlockBytes = Shorts::kBlockBytes;
+  static constexpr int kVectors = kPageTokens / kLanes;
+  /// How far scores may pass their reference before it is raised, which makes that rare.
+  static constexpr float kHeadroom = 8;
 
-  template <int Rows>
-  [[gnu::flatten, gnu::noinline]] static void attend_tile(const PageVisit& visit, int first) {
+  static void attend_tile(const PageVisit& visit, int first, int rows, Lookahead& ahead) {
     SoftmaxState* states = visit.states + first;
     const auto visible_to = [&](int row) {
       return std::clamp(states[row].visible - visit.first_token, 0, kPageTokens);
     };
     // Entries beyond these may never have been written.
-    const int tokens = visible_to(Rows - 1);
+    const int tokens = visible_to(rows - 1);
     if (tokens == 0) return;
-    const std::size_t stride = visit.padded_head_size;
+    const std::size_t width = visit.layout.width;
+    const auto floats_at = [&](std::size_t offset) { return reinterpret_cast<const float*>(visit.page + offset); };
 
-    alignas(64) float scores[Rows][kPageTokens];
-    for (int token = 0; token < tokens; token += kTileWidth) {
-      Tile<Simd, Rows> tile;
-      tile.multiply(visit.queries + first * stride, stride, 1, visit.keys + token, kPageTokens, visit.head_size);
-      tile.for_each([&](Floats sum, int row, int column) { Simd::store(&scores[row][token + column], sum); });
+    alignas(kLineBytes) float scores[kTileRows][kPageTokens];
+    float scales[kTileRows];
+    for (int row = 0; row < rows; ++row) scales[row] = states[row].scale;
+    for (int token = 0; token < tokens; token += kBlockOutputs) {
+      Shorts::multiply_block({.rows = rows,
+                              .unit_count = static_cast<int>(width / kUnitShorts),
+                              .units = visit.queries + first * width * sizeof(std::int16_t),
+                              .steps = visit.page + PageLayout::kKeys + token * width * sizeof(std::int16_t),
+                              .row_scales = scales,
+                              .column_scales = floats_at(PageLayout::kKeyScales) + token,
+                              .sums = &scores[0][token],
+                              .sum_stride = kPageTokens},
+                             ahead);
     }
 
-    float decays[Rows];
-    for (int row = 0; row < Rows; ++row) {
-      decays[row] = weigh(scores[row], visible_to(row), round_up(tokens, Simd::kLanes), states[row]);
+    float* sums = visit.sums + first * width;
+    const bool is_whole = visible_to(0) == kPageTokens;
+    for (int row = 0; row < rows && !is_whole; ++row) {
+      for (int token = visible_to(row); token < kPageTokens; ++token) scores[row][token] = -INFINITY;
     }
+    for (int row = 0; row < rows; ++row) raise_reference(scores[row], states[row], sums + row * width, width);
+    alignas(kLineBytes) std::byte weights[kTileRows * kPageTokens * sizeof(std::int16_t)];
+    (is_whole ? weigh<true> : weigh<false>)(rows, scores, floats_at(PageLayout::kValueScales), states, scales, weights);
 
-    for (int dimension = 0; dimension < visit.head_size; dimension += kTileWidth) {
-      float* sums = visit.sums + first * stride + dimension;
-      Tile<Simd, Rows> tile;
-      tile.for_each([&](Floats& sum, int row, int column) {
-        sum = Simd::load(sums + row * stride + column) * Simd::splat(decays[row]);
-      });
-      tile.multiply(&scores[0][0], kPageTokens, 1, visit.values + dimension, stride, tokens);
-      tile.for_each([&](Floats sum, int row, int column) { Simd::store(sums + row * stride + column, sum); });
+    for (std::size_t dimension = 0; dimension < width; dimension += kBlockOutputs) {
+      Shorts::multiply_block(
+          {.rows = rows,
+           .unit_count = ceil_div(tokens, kUnitShorts),
+           .units = weights,
+           .steps = visit.page + visit.layout.values() + dimension * kPageTokens * sizeof(std::int16_t),
+           .row_scales = scales,
+           .sums = sums + dimension,
+           .sum_stride = width},
+          ahead);
     }
   }
 
-  /// Turns `count` scores into weights, and returns the factor by which earlier pages' weights shrink.
-  static float weigh(float* scores, int visible, int count, SoftmaxState& state) {
-    for (int token = visible; token < count; ++token) scores[token] = -INFINITY;
-    Floats largest = Simd::splat(state.largest);
-    for (int token = 0; token < count; token += Simd::kLanes) largest = Simd::max(largest, Simd::load(scores + token));
-    largest = Simd::splat(Simd::largest_lane(largest));
-    Floats mass = {};
-    for (int token = 0; token < count; token += Simd::kLanes) {
-      const Floats weights = exponential<Simd>(Simd::load(scores + token) - largest);
-      Simd::store(scores + token, weights);
-      mass += weights;
+  /// For x up to kHeadroom, within 4e-6. It passes NaN on, and goes no lower than 2^-40, which keeps slow subnormals
+  /// away.
+  static Floats two_to_the(Floats x) {
+    x = Simd::max(Simd::splat(-40), x);
+    const Floats biased = x + kExponentBias;
+    constexpr float kMinimax[] = {0.00958285F, 0.05590642F, 0.24024099F, 0.69312419F, 1};
+    return polynomial<Simd>(x - (biased - kExponentBias), kMinimax) * power_of_two<Simd>(biased);
+  }
+
+  /// If need be, makes the largest score the reference, and shrinks what the earlier pages gave.
+  static void raise_reference(const float* scores, SoftmaxState& state, float* sums, std::size_t width) {
+    const Floats before = Simd::splat(state.reference);
+    Floats largest = before;
+    for (int i = 0; i < kVectors; ++i) largest = Simd::max(Simd::load(scores + i * kLanes), largest);
+    if (!Simd::any_greater(largest, before + kHeadroom)) return;
+    state.reference = largest_lane<Simd>(largest);
+    const Floats decay = two_to_the(before - state.reference);
+    Simd::store(state.masses, Simd::load(state.masses) * decay);
+    for (std::size_t i = 0; i < width; i += kLanes) Simd::store(sums + i, Simd::load(sums + i) * decay);
+  }
+
+  /// Turns scores into a tile of weights for the values' integers. Each row's add up to Shorts::kLargest, so that their
+  /// product with the values fits in 32 bits.
+  template <bool IsWhole>
+  [[gnu::flatten]] static void weigh(int rows, const float (*scores)[kPageTokens], const float* value_scales,
+                                     SoftmaxState* states, float* scales, std::byte* units) {
+    constexpr int kBatch = 16 / kVectors;
+    constexpr float kLeastScale = 1e-36F;
+    for (int first = 0; first < rows; first += kBatch) {
+      // A short batch repeats its last row.
+      const auto row_at = [&](int i) { return std::min(first + i, rows - 1); };
+      Floats weights[kBatch][kVectors];
+      Floats masses[kBatch];
+      float row_scales[kBatch];
+#pragma GCC unroll 4
+      for (int i = 0; i < kBatch; ++i) {
+        const SoftmaxState& state = states[row_at(i)];
+        masses[i] = Simd::load(state.masses);
+        Floats total = {};
+#pragma GCC unroll 16
+        for (int part = 0; part < kVectors; ++part) {
+          const Floats score = Simd::load(scores[row_at(i)] + part * kLanes);
+          const auto if_seen = [&](Floats value) { return IsWhole ? value : score == -INFINITY ? Floats{} : value; };
+          const Floats mass = two_to_the(score - state.reference);
+          masses[i] += if_seen(mass);
+          total += weights[i][part] = if_seen(mass * Simd::load(value_scales + part * kLanes));
+        }
+        row_scales[i] = fast_sum<Simd>(total) * (1 / Shorts::kLargest) + kLeastScale;
+      }
+      float inverses[kBatch];
+#pragma GCC unroll 4
+      for (int i = 0; i < kBatch; ++i) inverses[i] = 1 / row_scales[i];
+#pragma GCC unroll 4
+      for (int i = 0; i < kBatch; ++i) {
+        Simd::store(states[row_at(i)].masses, masses[i]);
+        scales[row_at(i)] = row_scales[i];
+#pragma GCC unroll 16
+        for (int part = 0; part < kVectors; ++part) {
+          Shorts::store_in_units(Simd::round(weights[i][part] * inverses[i]), part * kLanes,
+                                 units + row_at(i) * kUnitBytes, rows * kUnitBytes);
+        }
+      }
     }
-    const float decay = exponential<Simd>(Simd::splat(state.largest) - largest)[0];
-    state.largest = largest[0];
-    state.mass = state.mass * decay + sum_of_lanes<Simd>(mass);
-    return decay;
   }
 };
 

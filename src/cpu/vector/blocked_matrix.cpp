@@ -1,121 +1,115 @@
 #include "cpu/vector/blocked_matrix.h"
 
 #include <algorithm>
-#include <array>
+#include <numeric>
+#include <string_view>
 
-#include "cpu/memory.h"
+#include "base/error.h"
+#include "cpu/vector/nibble_packing.h"
+#include "cpu/vector/shortlist.h"
 
 namespace tailrace::cpu {
 namespace {
 
-constexpr int kWordNibbles = 8;
-using NibbleSquare = std::array<std::uint32_t, kWordNibbles>;
-
-/// Swaps the off-diagonal halves of every square of side 2 * Half.
-template <int Half>
-void swap_corners(NibbleSquare& words, std::uint32_t low_halves) {
-  for (int first = 0; first < kWordNibbles; first += 2 * Half) {
-    for (int row = first; row < first + Half; ++row) {
-      const std::uint32_t difference = ((words[row] >> (4 * Half)) ^ words[row + Half]) & low_halves;
-      words[row] ^= difference << (4 * Half);
-      words[row + Half] ^= difference;
-    }
-  }
+bool is_all_bf16(const MatrixSource& source) {
+  return std::ranges::all_of(source.slices,
+                             [](const MatrixSlice& slice) { return slice.stored->weight.type == DType::bf16; });
 }
 
-void transpose(NibbleSquare& words) {
-  swap_corners<4>(words, 0x0000ffff);
-  swap_corners<2>(words, 0x00ff00ff);
-  swap_corners<1>(words, 0x0f0f0f0f);
+int nibble_group_size(const MappedMatrix& matrix) {
+  if (!matrix.is_dense())
+    return std::gcd(matrix.source().group_size(), std::lcm(matrix.source().input_unit, int{kUnitBytes}));
+  const bool is_worth_it = matrix.source().shortlisted && Shortlist::length(1, matrix.outputs()) > 0;
+  return is_worth_it && matrix.inputs() % kUnitBytes == 0 ? std::gcd(matrix.inputs(), kLargestGroup) : 0;
 }
 
-Encoding encoding_of(DType type) {
-  if (type == DType::f32) return Encoding::f32;
-  return type == DType::f16 ? Encoding::f16 : Encoding::bf16;
+/// Some file systems give different files the same dates and numbers.
+std::size_t hash_of_a_sample(const StoredTensor& tensor) {
+  std::string sample(std::min<std::uint64_t>(tensor.bytes() / 2, 256), 0);
+  tensor.source->read(tensor.offset + tensor.bytes() / 2, std::as_writable_bytes(std::span(sample)));
+  return std::hash<std::string>()(sample);
 }
 
 }  // namespace
 
+BlockedMatrix::BlockedMatrix(const MatrixSource& source, DType compute_type, const Kernels& kernels)
+    : MappedMatrix(source),
+      kernels_(kernels),
+      is_paired_(kernels.bf16_pairs != nullptr && compute_type == DType::bf16 && is_all_bf16(source) &&
+                 inputs() % 2 == 0),
+      nibble_layout_{kernels.lanes, nibble_group_size(*this)} {
+  const auto room_at = [&](int stacked_output) {
+    const Place place = locate(stacked_output);
+    return std::min(kernels.block_outputs(), slices()[place.slice].outputs - place.output);
+  };
+  for (int first = 0; first < outputs(); first += blocks_.back().outputs) {
+    const int count = gated() ? std::min(room_at(first), room_at(outputs() + first)) : room_at(first);
+    blocks_.push_back({first, count});
+    if (gated()) blocks_.push_back({outputs() + first, count});
+  }
+}
+
 std::size_t BlockedMatrix::resident_bytes() const {
-  return is_awq() ? stacked_outputs() * (inputs() / 2 + groups() * sizeof(GroupScale)) : stored_bytes();
+  return (is_dense() ? stored_bytes() : 0) + (has_nibbles() ? packed_bytes() : 0);
 }
 
-std::uint32_t* BlockedMatrix::nibbles_of(std::size_t stacked_output) const {
-  return reinterpret_cast<std::uint32_t*>(repacked_.get()) + stacked_output * (inputs() / kWordNibbles);
+WeightBlock BlockedMatrix::stored_weights(const Block& block) const {
+  const auto [index, output] = locate(block.first_stacked);
+  const StoredMatrix& stored = *slices()[index].stored;
+  return {.type = stored.weight.type,
+          .outputs = block.outputs,
+          .inputs = inputs(),
+          .weights = dense_row(slices()[index], output, source().first_input),
+          .row_bytes = size_of(stored.weight.type) * stored.inputs};
 }
 
-GroupScale* BlockedMatrix::scales_of(std::size_t stacked_output) const {
-  return reinterpret_cast<GroupScale*>(nibbles_of(stacked_outputs())) + stacked_output * groups();
+WeightBlock BlockedMatrix::dense_weights(const Block& block) const {
+  WeightBlock weights = stored_weights(block);
+  weights.inputs = dense_layout().inputs;
+  return weights;
 }
 
-void BlockedMatrix::load(FloatReader& floats, ThreadPool& pool) {
-  MappedMatrix::load(floats, pool);
-  if (is_awq()) {
-    repacked_ = allocate_pages(resident_bytes());
-    int first = 0;
-    for (const MatrixSlice& slice : slices()) {
-      repack(slice, first, pool);
-      first += slice.outputs;
+std::string BlockedMatrix::recipe() const {
+  std::string text = concat("layout ", kNibbleLayoutVersion, ' ', kernels_.name, " gated ", gated(), " inputs ",
+                            source().first_input, '+', inputs(), '/', nibble_layout_.group_size);
+  const StoredMatrix* sampled = nullptr;
+  for (const MatrixSlice& slice : slices()) {
+    const StoredMatrix& stored = *slice.stored;
+    text += concat("; format ", static_cast<int>(stored.format), ' ', stored.outputs, 'x', stored.inputs, '/',
+                   stored.group_size, ' ', stored.zero_offset, " outputs ", slice.first_output, '+', slice.outputs);
+    if (std::exchange(sampled, &stored) == &stored) continue;
+    for (const StoredTensor* tensor : {&stored.weight, &stored.zeros, &stored.scales}) {
+      if (is_dense() && tensor != &stored.weight) break;
+      const std::string file = tensor->source->identity();
+      if (file.empty()) return {};
+      text += concat(", ", name_of(tensor->type), " at ", tensor->offset, " of ", file);
     }
+    text += concat(", sample ", hash_of_a_sample(stored.weight));
   }
-  columns_.clear();
-  for (int first = 0; first < outputs(); first += columns_.back().block.outputs) {
-    Columns columns{first, block_at(first), {}};
-    if (gated()) {
-      columns.up = block_at(outputs() + first);
-      columns.block.outputs = columns.up.outputs = std::min(columns.block.outputs, columns.up.outputs);
-    }
-    columns_.push_back(columns);
-  }
+  return text;
 }
 
-void BlockedMatrix::repack(const MatrixSlice& slice, int first_stacked_output, ThreadPool& pool) {
-  // One cache line of each stored row.
-  constexpr int kTaskOutputs = 128;
-  const AwqView awq(slice, source().first_input);
-  const int group_size = source().group_size();
-  const int group_count = inputs() / group_size;
-  const std::size_t row_words = inputs() / kWordNibbles;
-  pool.for_each(ceil_div(slice.outputs, kTaskOutputs), [&](int task, int /*thread*/) {
-    const int end = std::min(slice.outputs, (task + 1) * kTaskOutputs);
-    for (int group = 0; group < group_count; ++group) {
-      for (int first = task * kTaskOutputs; first < end; first += kWordNibbles) {
-        std::uint32_t* rows = nibbles_of(first_stacked_output + first);
-        for (int input = group * group_size; input < (group + 1) * group_size; input += kWordNibbles) {
-          NibbleSquare words;
-          for (int i = 0; i < kWordNibbles; ++i) words[i] = awq.word(input + i, first);
-          transpose(words);
-          for (int i = 0; i < kWordNibbles; ++i) rows[i * row_words + input / kWordNibbles] = words[awq_nibble_of(i)];
-        }
-        for (int output = first; output < first + kWordNibbles; ++output) {
-          const float scale = awq.scale(group * group_size, output);
-          const auto zero = static_cast<float>(awq.zero(group * group_size, output));
-          scales_of(first_stacked_output + output)[group] = {scale, -scale * zero};
-        }
-      }
+std::vector<ByteRange> BlockedMatrix::consumed_ranges() const {
+  return is_dense() ? std::vector<ByteRange>() : stored_ranges();
+}
+
+void BlockedMatrix::pack(int first_block, int count, std::byte* destination, ThreadPool& pool) const {
+  const std::span blocks = std::span(blocks_).subspan(first_block, count);
+  if (is_dense()) {
+    pool.for_each(count, [&](int index, int /*thread*/) {
+      round_block(kernels_, stored_weights(blocks[index]), nibble_layout_, destination + index * block_bytes());
+    });
+    return;
+  }
+  // Neighbouring blocks share the stored rows' cache lines, so a task is one group of them all.
+  pool.for_each(inputs() / nibble_layout_.group_size, [&](int group, int /*thread*/) {
+    for (int index = 0; index < count; ++index) {
+      const auto [slice, output] = locate(blocks[index].first_stacked);
+      repack_group(QuantizedView(slices()[slice], source().first_input + group * nibble_layout_.group_size), output,
+                   blocks[index].outputs, nibble_layout_,
+                   destination + index * block_bytes() + group * nibble_layout_.group_bytes());
     }
   });
-}
-
-WeightBlock BlockedMatrix::block_at(int stacked_output) const {
-  const auto [index, output] = locate(stacked_output);
-  const MatrixSlice& slice = slices()[index];
-  WeightBlock block;
-  block.outputs = std::min(block_outputs_, slice.outputs - output);
-  block.inputs = inputs();
-  block.biases = &biases()[stacked_output];
-  if (is_awq()) {
-    block.encoding = Encoding::nibbles;
-    block.group_size = source().group_size();
-    block.weights = reinterpret_cast<const std::byte*>(nibbles_of(stacked_output));
-    block.row_bytes = inputs() / 2;
-    block.scales = scales_of(stacked_output);
-  } else {
-    block.encoding = encoding_of(slice.stored->weight.type);
-    block.weights = dense_row(slice, output, source().first_input);
-    block.row_bytes = size_of(slice.stored->weight.type) * slice.stored->inputs;
-  }
-  return block;
 }
 
 }  // namespace tailrace::cpu

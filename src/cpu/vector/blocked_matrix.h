@@ -1,46 +1,56 @@
 #pragma once
 
+#include <memory>
+#include <string>
 #include <vector>
 
 #include "cpu/vector/kernels.h"
 #include "cpu/weights.h"
-#include "device/device.h"
 
 namespace tailrace::cpu {
 
-/// A matrix cut into the blocks that the product kernels take. Dense weights stay in their mapped file; AWQ weights
-/// are copied so that each output's nibbles form a row.
-class BlockedMatrix final : public MappedMatrix {
+/// A matrix cut into the blocks that the product kernels take. Dense weights stay in their mapped file. 4-bit weights
+/// are packed as NibbleLayout says, and so is the rough copy of a shortlisted head.
+class BlockedMatrix final : public MappedMatrix, private Packable {
  public:
-  /// A run of the product's outputs.
-  struct Columns {
-    int first = 0;
-    WeightBlock block;
-    /// For a gated matrix, whose `block` is the gate's.
-    WeightBlock up;
+  /// A run of outputs within one slice. In a gated matrix each of the gate's is followed by the up projection's.
+  struct Block {
+    int first_stacked = 0;
+    int outputs = 0;
   };
 
-  BlockedMatrix(const MatrixSource& source, int block_outputs) : MappedMatrix(source), block_outputs_(block_outputs) {}
+  BlockedMatrix(const MatrixSource& source, DType compute_type, const Kernels& kernels);
 
   std::size_t resident_bytes() const override;
-  void load(FloatReader& floats, ThreadPool& pool) override;
+  Packable* packable() override { return has_nibbles() ? this : nullptr; }
 
-  bool is_awq() const { return slices().front().stored->format != WeightFormat::dense; }
-  const std::vector<Columns>& columns() const { return columns_; }
+  const std::vector<Block>& blocks() const { return blocks_; }
+
+  bool has_nibbles() const { return nibble_layout_.group_size > 0; }
+  const NibbleLayout& nibble_layout() const { return nibble_layout_; }
+  const std::byte* nibbles(int block) const { return packed_.get() + block * block_bytes(); }
+
+  const DenseKernels& dense_kernels() const { return is_paired_ ? *kernels_.bf16_pairs : kernels_.floats; }
+  ProductLayout dense_layout() const { return {kernels_.lanes, kernels_.tile_rows, inputs() / (is_paired_ ? 2 : 1)}; }
+  /// As `dense_kernels` take them.
+  WeightBlock dense_weights(const Block& block) const;
 
  private:
-  std::size_t groups() const { return inputs() / source().group_size(); }
-  std::size_t stacked_outputs() const { return static_cast<std::size_t>(outputs()) * (gated() ? 2 : 1); }
-  std::uint32_t* nibbles_of(std::size_t stacked_output) const;
-  GroupScale* scales_of(std::size_t stacked_output) const;
+  int block_count() const override { return static_cast<int>(blocks_.size()); }
+  std::size_t block_bytes() const override { return nibble_layout_.bytes(inputs()); }
+  std::string recipe() const override;
+  std::vector<ByteRange> consumed_ranges() const override;
+  void pack(int first_block, int count, std::byte* destination, ThreadPool& pool) const override;
+  void adopt(std::shared_ptr<const std::byte> packed) override { packed_ = std::move(packed); }
 
-  void repack(const MatrixSlice& slice, int first_stacked_output, ThreadPool& pool);
-  /// As many outputs as a block holds, or as their slice has left.
-  WeightBlock block_at(int stacked_output) const;
+  WeightBlock stored_weights(const Block& block) const;
 
-  int block_outputs_;
-  Buffer repacked_;
-  std::vector<Columns> columns_;
+  const Kernels& kernels_;
+  bool is_paired_;
+  /// Its group size is 0 if there are no nibbles.
+  NibbleLayout nibble_layout_;
+  std::vector<Block> blocks_;
+  std::shared_ptr<const std::byte> packed_;
 };
 
 }  // namespace tailrace::cpu

@@ -1,110 +1,186 @@
 #include "cpu/vector/linear.h"
 
 #include <algorithm>
+#include <array>
+
+#include "cpu/vector/rounded_rows.h"
 
 namespace tailrace::cpu {
 namespace {
 
-/// Up to here, converting weights again for every few rows costs less than rearranging them once.
-int most_unpacked_rows(const BlockedMatrix& matrix) { return matrix.is_awq() ? 6 : 21; }
-
+/// Up to here, converting dense weights again for every few rows costs less than rearranging them once.
+constexpr int kMostUnpackedRows = 18;
 /// Longer inputs are multiplied in parts, which bounds the scratch memory and keeps it in cache.
-constexpr int kMostRowsAtOnce = 96 * kTileRows;
+constexpr int kMostRowsAtOnce = 576;
+/// So many rows of 8 bits stay in the second cache.
+constexpr int kMostStreamedRows = 36;
+constexpr int kMostPanelBlocks = 4;
+
+/// Even, and as many as stay in the second cache.
+int dense_panel_blocks(const ProductLayout& layout) {
+  constexpr std::size_t kCachedFloats = std::size_t{1} << 17U;
+  return layout.panel() * kMostPanelBlocks <= kCachedFloats ? kMostPanelBlocks : 2;
+}
 
 }  // namespace
 
-ScratchSize Linear::scratch_size(int inputs, int rows) const {
-  const ProductLayout layout{kernels_.lanes, inputs};
-  rows = std::min(rows, kMostRowsAtOnce);
-  // A thread has a panel, which also serves to stage a tile of rows, and sums for the gate and the up projection.
-  return {layout.packed_chain(rows) * layout.lanes,
-          layout.panel_chain() * layout.lanes + layout.block_outputs() * rows * 2};
+std::size_t Linear::sum_floats(int rows) const {
+  return ScratchSize::aligned(std::size_t{kMostPanelBlocks} * kernels_.block_outputs() * rows);
+}
+
+ScratchSize Linear::scratch_size(const BlockedMatrix& matrix, int rows) const {
+  rows = std::clamp(rows, 1, kMostRowsAtOnce);
+  // A thread has its sums, and room for a tile of staged rows or for panels.
+  ScratchSize size{0, staging_floats(matrix)};
+  if (matrix.has_nibbles()) size.shared = RoundedRows(kernels_, matrix, rows, nullptr).floats();
+  if (matrix.is_dense()) {
+    const ProductLayout layout = matrix.dense_layout();
+    size.shared = std::max(size.shared, layout.tile() * ceil_div(rows, layout.tile_rows) + staging_floats(matrix));
+    size.per_thread = layout.panel() * dense_panel_blocks(layout);
+  }
+  size.per_thread += sum_floats(rows);
+  return size;
 }
 
 ScratchSize Linear::scratch_size(const StepLimits& limits) const {
   ScratchSize most;
   for (const MatrixUse& use : limits.matrices) {
-    const ScratchSize size = scratch_size(use.matrix->inputs(), use.rows);
-    most = {std::max(most.shared, size.shared), std::max(most.per_thread, size.per_thread)};
+    most.cover(scratch_size(static_cast<const BlockedMatrix&>(*use.matrix), use.rows));
   }
   return most;
 }
 
-void Linear::run(const Rows& input, const BlockedMatrix& matrix, const Rows& output, const LinearOptions& options) {
-  if (input.count == 0) return;
-  scratch_.check_holds(scratch_size(matrix.inputs(), input.count), "product", input.count);
-  const int part_rows = round_up(ceil_div(input.count, ceil_div(input.count, kMostRowsAtOnce)), kTileRows);
-  for (int first = 0; first < input.count; first += part_rows) {
-    const int rows = std::min(part_rows, input.count - first);
-    const bool packed = rows > most_unpacked_rows(matrix);
-    if (packed) {
-      pack(input.slice(first, rows), options.norm);
+void Linear::run_in_parts(const Call& call, bool is_dense) {
+  const int count = call.input.count;
+  if (count == 0) return;
+  scratch_.check_holds(scratch_size(call.matrix, count), "product", count);
+  const int part_rows = round_up(ceil_div(count, ceil_div(count, kMostRowsAtOnce)), kernels_.tile_rows);
+  for (int first = 0; first < count; first += part_rows) {
+    Call part = call;
+    for (Rows* rows : {&part.input, &part.output, &part.options.addend, &part.options.up_addend}) {
+      if (rows->count > 0) *rows = rows->slice(first, std::min(part_rows, count - first));
+    }
+    if (is_dense) {
+      multiply_dense(part);
     } else {
-      stage(input.slice(first, rows), options.norm, scratch_.shared());
+      multiply_nibbles(part);
     }
-    LinearOptions part = options;
-    for (Rows* addend : {&part.addend, &part.up_addend}) {
-      if (addend->count > 0) *addend = addend->slice(first, rows);
-    }
-    multiply(matrix, output.slice(first, rows), packed, part);
   }
 }
 
-void Linear::stage(const Rows& input, const Norm* norm, float* padded) const {
-  const std::size_t stride = ProductLayout{kernels_.lanes, input.width}.padded_row();
-  for (int row = 0; row < input.count; ++row, padded += stride) {
-    if (norm != nullptr) {
-      kernels_.normalize(row_of(input, row), RowNorm(*norm), input.width, padded);
-    } else {
-      std::copy_n(row_of(input, row), input.width, padded);
-    }
-    std::fill(padded + input.width, padded + stride, 0.0F);
+template <typename Multiply>
+void Linear::for_each_panel(const Call& call, int most_blocks, const Multiply& multiply) {
+  // Long tasks first, since memory streams best in long runs; then ever shorter ones, so that threads end together.
+  const auto count = static_cast<int>(call.matrix.blocks().size());
+  task_starts_.assign(1, 0);
+  while (task_starts_.back() < count) {
+    const int share = ceil_div(count - task_starts_.back(), 2 * pool_.threads());
+    const int unit = share > most_blocks ? most_blocks : call.matrix.gated() ? 2 : 1;
+    task_starts_.push_back(std::min(count, task_starts_.back() + round_up(share, unit)));
   }
-}
-
-void Linear::pack(const Rows& input, const Norm* norm) {
-  const ProductLayout layout{kernels_.lanes, input.width};
-  pool_.for_each(ceil_div(input.count, kTileRows), [&](int tile, int thread) {
-    const int rows = std::min(kTileRows, input.count - tile * kTileRows);
-    stage(input.slice(tile * kTileRows, rows), norm, scratch_.of_thread(thread));
-    kernels_.pack_tile(scratch_.of_thread(thread), rows, input.width, scratch_.shared() + tile * layout.tile_chain(),
-                       layout.packed_chain(input.count));
+  pool_.for_each(static_cast<int>(task_starts_.size()) - 1, [&](int task, int thread) {
+    float* sums = scratch_.of_thread(thread);
+    const int end = task_starts_[task + 1];
+    for (int first = task_starts_[task]; first < end; first += most_blocks) {
+      const Panel panel{first, std::min(most_blocks, end - first), end, sums, sums + sum_floats(call.input.count)};
+      multiply(panel);
+      finish(call, panel);
+    }
   });
 }
 
-void Linear::multiply(const BlockedMatrix& matrix, const Rows& output, bool packed, const LinearOptions& options) {
-  const ProductLayout layout{kernels_.lanes, matrix.inputs()};
-  const std::vector<BlockedMatrix::Columns>& all_columns = matrix.columns();
-  // Long tasks first, since memory streams best in long runs; then ever shorter ones, so that threads end together.
-  const auto count = static_cast<int>(all_columns.size());
-  task_starts_.assign(1, 0);
-  while (task_starts_.back() < count) {
-    task_starts_.push_back(task_starts_.back() + ceil_div(count - task_starts_.back(), 2 * pool_.threads()));
-  }
-
-  pool_.for_each(static_cast<int>(task_starts_.size()) - 1, [&](int task, int thread) {
-    float* panel = scratch_.of_thread(thread);
-    const auto terms_of = [&](const WeightBlock& block, int place, const Rows& addend, int first) -> BlockTerms {
-      float* sums = panel + layout.panel_chain() * layout.lanes + layout.block_outputs() * output.count * place;
-      if (packed) {
-        kernels_.multiply_many(block, scratch_.shared(), output.count, panel, sums);
-      } else {
-        kernels_.multiply_few(block, scratch_.shared(), output.count, sums);
-      }
-      return {sums, block.biases, addend.count > 0 ? row_of(addend, 0) + first : nullptr};
+void Linear::finish(const Call& call, const Panel& panel) const {
+  const auto& [input, matrix, output, options] = call;
+  const std::size_t block_sums = static_cast<std::size_t>(kernels_.block_outputs()) * output.count;
+  for (int index = 0; index < panel.count; index += matrix.gated() ? 2 : 1) {
+    const BlockedMatrix::Block& block = matrix.blocks()[panel.first + index];
+    const int column = block.first_stacked;
+    const auto terms_of = [](const float* sums, const float* biases, const Rows& addend, int first) -> BlockTerms {
+      return {sums, biases + first, addend.count > 0 ? row_of(addend, 0) + first : nullptr};
     };
-    for (int index = task_starts_[task]; index < task_starts_[task + 1]; ++index) {
-      const BlockedMatrix::Columns& columns = all_columns[index];
-      const Vector* scales = options.output_scale;
-      kernels_.finish({.terms = terms_of(columns.block, 0, options.addend, columns.first),
-                       .up = matrix.gated() ? terms_of(columns.up, 1, options.up_addend, columns.first) : BlockTerms(),
-                       .activation = options.activation,
-                       .scales = scales != nullptr ? values_of(*scales) + columns.first : nullptr,
-                       .rows = output.count,
-                       .outputs = columns.block.outputs,
-                       .accumulate = options.accumulate,
-                       .destination = row_of(output, 0) + columns.first,
-                       .destination_stride = static_cast<std::size_t>(output.width)});
+    const float* sums = panel.sums + index * block_sums;
+    const float* biases = matrix.biases().data();
+    kernels_.finish({.terms = terms_of(sums, biases, options.addend, column),
+                     .up = matrix.gated()
+                               ? terms_of(sums + block_sums, biases + matrix.outputs(), options.up_addend, column)
+                               : BlockTerms(),
+                     .activation = options.activation,
+                     .scales = options.output_scale != nullptr ? values_of(*options.output_scale) + column : nullptr,
+                     .rows = output.count,
+                     .outputs = block.outputs,
+                     .accumulate = options.accumulate,
+                     .destination = row_of(output, 0) + column,
+                     .destination_stride = static_cast<std::size_t>(output.width)});
+  }
+}
+
+void Linear::stage(const float* row, const Norm* norm, const BlockedMatrix& matrix, float* staged) const {
+  if (norm != nullptr) kernels_.normalize(row, RowNorm(*norm), matrix.inputs(), staged);
+  matrix.dense_kernels().stage(norm != nullptr ? staged : row, matrix.inputs(), staged);
+}
+
+void Linear::multiply_dense(const Call& call) {
+  const BlockedMatrix& matrix = call.matrix;
+  const DenseKernels& dense = matrix.dense_kernels();
+  const ProductLayout layout = matrix.dense_layout();
+  const int rows = call.input.count;
+  const auto stage_rows = [&](int first, int count, float* staged) {
+    for (int row = 0; row < count; ++row) {
+      stage(row_of(call.input, first + row), call.options.norm, matrix, staged + row * layout.padded_row());
+    }
+  };
+  const auto weights_of = [&](const Panel& panel, int index, int distance) {
+    WeightBlock block = matrix.dense_weights(matrix.blocks()[panel.first + index]);
+    const int next = panel.first + index + distance;
+    block.upcoming = next < panel.task_end ? matrix.dense_weights(matrix.blocks()[next]).weights : block.weights;
+    return block;
+  };
+
+  if (rows <= kMostUnpackedRows) {
+    stage_rows(0, rows, scratch_.shared());
+    for_each_panel(call, kMostPanelBlocks, [&](const Panel& panel) {
+      for (int index = 0; index < panel.count; ++index) {
+        dense.multiply_few(weights_of(panel, index, 1), scratch_.shared(), rows,
+                           panel.sums + index * layout.block_outputs() * rows);
+      }
+    });
+    return;
+  }
+  pool_.for_each(ceil_div(rows, layout.tile_rows), [&](int tile, int thread) {
+    const int count = std::min(layout.tile_rows, rows - tile * layout.tile_rows);
+    stage_rows(tile * layout.tile_rows, count, scratch_.of_thread(thread));
+    dense.pack_tile(scratch_.of_thread(thread), count, layout.inputs, scratch_.shared() + tile * layout.tile());
+  });
+  for_each_panel(call, dense_panel_blocks(layout), [&](const Panel& panel) {
+    std::array<WeightBlock, kMostPanelBlocks> blocks;
+    for (int index = 0; index < panel.count; ++index) blocks[index] = weights_of(panel, index, panel.count);
+    dense.multiply_many(blocks.data(), panel.count, scratch_.shared(), rows, panel.scratch, panel.sums);
+  });
+}
+
+void Linear::multiply_nibbles(const Call& call) {
+  const RoundedRows rounded(kernels_, call.matrix, call.input.count, scratch_.shared());
+  // Rows of a tile share cache lines, so threads share a tile only when there are too few.
+  const int sharers = std::clamp(pool_.threads() / rounded.tiles(), 1, ceil_div(call.input.count, 2 * rounded.tiles()));
+  pool_.for_each(rounded.tiles() * sharers, [&](int task, int thread) {
+    const int tile = task / sharers;
+    const int height = rounded.height(tile);
+    for (int index = task % sharers * height / sharers; index < (task % sharers + 1) * height / sharers; ++index) {
+      const float* row = row_of(call.input, rounded.first_row(tile) + index);
+      if (call.options.norm != nullptr) {
+        kernels_.normalize(row, RowNorm(*call.options.norm), call.input.width, scratch_.of_thread(thread));
+        row = scratch_.of_thread(thread);
+      }
+      rounded.round(row, tile, index);
+    }
+  });
+
+  const std::size_t block_sums = static_cast<std::size_t>(kernels_.block_outputs()) * call.input.count;
+  for_each_panel(call, kMostPanelBlocks, [&](const Panel& panel) {
+    // Memory is fastest as one stream. Many rows gain more by serving several blocks while they are in the cache.
+    const int together = call.input.count <= kMostStreamedRows ? 1 : panel.count;
+    for (int index = 0; index < panel.count; index += together) {
+      rounded.multiply(panel.first + index, together, panel.task_end, panel.sums + index * block_sums);
     }
   });
 }

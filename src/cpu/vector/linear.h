@@ -8,7 +8,7 @@
 
 namespace tailrace::cpu {
 
-/// Shares a product's outputs among the threads.
+/// Prepares a product's rows, and shares its outputs among the threads.
 class Linear {
  public:
   Linear(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
@@ -16,14 +16,45 @@ class Linear {
   ScratchSize scratch_size(const StepLimits& limits) const;
   void reserve(const StepLimits& limits) { scratch_ = Scratch(scratch_size(limits), pool_.threads()); }
 
-  void run(const Rows& input, const BlockedMatrix& matrix, const Rows& output, const LinearOptions& options);
+  /// With the weights as they are stored.
+  void run(const Rows& input, const BlockedMatrix& matrix, const Rows& output, const LinearOptions& options) {
+    run_in_parts({input, matrix, output, options}, matrix.is_dense());
+  }
+  /// With the 4-bit ones, even if they are only a copy.
+  void run_nibbles(const Rows& input, const BlockedMatrix& matrix, const Rows& output, const LinearOptions& options) {
+    run_in_parts({input, matrix, output, options}, false);
+  }
+
+  /// Writes a row, normed if there is a norm, as the matrix's dense kernels take it. On the way it may take up to
+  /// `staging_floats`.
+  void stage(const float* row, const Norm* norm, const BlockedMatrix& matrix, float* staged) const;
+  static std::size_t staging_floats(const Matrix& matrix) { return round_up(matrix.inputs(), 2 * kMostLanes); }
 
  private:
-  ScratchSize scratch_size(int inputs, int rows) const;
-  /// Writes the rows padded, and normed if there is a norm.
-  void stage(const Rows& input, const Norm* norm, float* padded) const;
-  void pack(const Rows& input, const Norm* norm);
-  void multiply(const BlockedMatrix& matrix, const Rows& output, bool packed, const LinearOptions& options);
+  struct Call {
+    Rows input;
+    const BlockedMatrix& matrix;
+    Rows output;
+    LinearOptions options;
+  };
+  /// Blocks that a thread multiplies together. Its task goes on up to `task_end`.
+  struct Panel {
+    int first = 0;
+    int count = 0;
+    int task_end = 0;
+    /// [count, rows, block_outputs], for the result.
+    float* sums = nullptr;
+    float* scratch = nullptr;
+  };
+
+  ScratchSize scratch_size(const BlockedMatrix& matrix, int rows) const;
+  std::size_t sum_floats(int rows) const;
+  void run_in_parts(const Call& call, bool is_dense);
+  void multiply_dense(const Call& call);
+  void multiply_nibbles(const Call& call);
+  template <typename Multiply>
+  void for_each_panel(const Call& call, int most_blocks, const Multiply& multiply);
+  void finish(const Call& call, const Panel& panel) const;
 
   const Kernels& kernels_;
   ThreadPool& pool_;

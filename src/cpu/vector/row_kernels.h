@@ -2,13 +2,14 @@
 
 #include <limits>
 
+#include "cpu/vector/activations.h"
 #include "cpu/vector/math.h"
 #include "device/sampling.h"
 
 namespace tailrace::cpu {
 
 template <typename Simd>
-void normalize(const float* input, const RowNorm& norm, int width, float* output) {
+[[gnu::flatten]] void normalize(const float* input, const RowNorm& norm, int width, float* output) {
   using Floats = typename Simd::Floats;
   // LayerNorm's mean is held in two parts, so that a large one does not swamp the differences from it.
   Floats mean = {};
@@ -30,11 +31,61 @@ void normalize(const float* input, const RowNorm& norm, int width, float* output
   const float mean_square =
       average([](Floats sums, Floats values) { return Simd::multiply_add(values, values, sums); });
   const auto scale = Simd::splat(1 / __builtin_sqrtf(mean_square + norm.epsilon));
-  for (int i = 0; i < width; i += Simd::kLanes) {
-    const int count = width - i;
-    Floats values = centred(i) * scale * load_first<Simd>(norm.weights + i, count);
-    if (norm.biases != nullptr) values += load_first<Simd>(norm.biases + i, count);
-    store_first<Simd>(output + i, count, values);
+  make_then_put<Simd::kLanes>(
+      width,
+      [&](int i) {
+        const Floats values = centred(i) * scale * load_first<Simd>(norm.weights + i, width - i);
+        return norm.biases == nullptr ? values : values + load_first<Simd>(norm.biases + i, width - i);
+      },
+      [&](int i, Floats values) { store_first<Simd>(output + i, width - i, values); });
+}
+
+/// Finishes `Count` vectors of outputs, two a row, from `first` on. Each has `lanes` outputs.
+template <typename Simd, int Count>
+void finish_vectors(const BlockResult& result, int first, int lanes) {
+  using Floats = typename Simd::Floats;
+  Floats values[Count];
+  const auto update = [&](const auto& change) {
+#pragma GCC unroll 8
+    for (int i = 0; i < Count; ++i) {
+      const unsigned vector = first + i;
+      const std::size_t column = vector % 2 * Simd::kLanes;
+      values[i] = change(values[i], vector, column, vector / 2 * result.destination_stride + column);
+    }
+  };
+  const auto total = [&](const BlockTerms& terms, std::size_t vector, std::size_t column, std::size_t place) {
+    const Floats biased =
+        load_first<Simd>(terms.sums + vector * Simd::kLanes, lanes) + load_first<Simd>(terms.biases + column, lanes);
+    return terms.addends == nullptr ? biased : biased + load_first<Simd>(terms.addends + place, lanes);
+  };
+  update([&](const Floats& /*unset*/, auto... where) { return total(result.terms, where...); });
+  if (result.up.sums != nullptr) {
+    update([&](Floats gate, auto... where) { return times_sigmoid<Simd>(gate, gate) * total(result.up, where...); });
+  } else if (result.activation != Activation::none) {
+    update([&](Floats value, auto... /*where*/) { return activate<Simd>(result.activation, value); });
+  }
+  float* destination = result.destination;
+  update([&](Floats value, std::size_t /*vector*/, std::size_t column, std::size_t place) {
+    if (result.scales != nullptr) value *= load_first<Simd>(result.scales + column, lanes);
+    return result.accumulate ? value + load_first<Simd>(destination + place, lanes) : value;
+  });
+  update([&](Floats value, std::size_t /*vector*/, std::size_t /*column*/, std::size_t place) {
+    store_first<Simd>(destination + place, lanes, value);
+    return value;
+  });
+}
+
+template <typename Simd>
+[[gnu::flatten]] void finish(const BlockResult& given) {
+  const BlockResult result = given;
+  constexpr int kBatchRows = 4;
+  const int batched = result.outputs == 2 * Simd::kLanes ? result.rows / kBatchRows * kBatchRows : 0;
+  for (int row = 0; row < batched; row += kBatchRows) {
+    finish_vectors<Simd, 2 * kBatchRows>(result, 2 * row, Simd::kLanes);
+  }
+  for (int vector = 2 * batched; vector < 2 * result.rows; ++vector) {
+    const int lanes = result.outputs - vector % 2 * Simd::kLanes;
+    if (lanes > 0) finish_vectors<Simd, 1>(result, vector, lanes);
   }
 }
 
@@ -60,7 +111,7 @@ LogitSummary summarize_logits(const float* logits, int count) {
       lanes = Simd::max(lanes, values);
       zeros += values * Floats{};
     });
-    if (const float span_largest = Simd::largest_lane(lanes); span_largest > largest) {
+    if (const float span_largest = largest_lane<Simd>(lanes); span_largest > largest) {
       largest = span_largest;
       best = first;
     }

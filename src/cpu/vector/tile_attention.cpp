@@ -1,22 +1,22 @@
 #include "cpu/vector/tile_attention.h"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
 
-#include "cpu/kv_cache.h"
+#include "cpu/vector/query_run.h"
 
 namespace tailrace::cpu {
 namespace {
 
 /// These many queries share the cost of laying a page out.
-constexpr int kMostQueries = 64 * kTileRows;
+constexpr int kMostQueries = 1056;
 constexpr int kLargestHead = 256;
+constexpr std::size_t kPageFloats = PageLayout(kLargestHead).bytes() / sizeof(float);
 
 }  // namespace
 
-// The queries, their sums, and a page of keys and of values.
-ScratchSize TileAttention::scratch_size() { return {0, std::size_t{kLargestHead} * 2 * (kMostQueries + kPageTokens)}; }
+ScratchSize TileAttention::scratch_size() {
+  return {0, kPageFloats + QueryRun::scratch_floats(kLargestHead, kMostQueries)};
+}
 
 void TileAttention::run(const Rows& qkv, int tokens, int heads, const Rows& output) {
   if (qkv.count == 0) return;
@@ -26,7 +26,9 @@ void TileAttention::run(const Rows& qkv, int tokens, int heads, const Rows& outp
                              " kernels take up to ", kLargestHead, ". Set TAILRACE_KERNELS=plain to run it."));
   }
   scratch_.check_holds(scratch_size(), "attention", qkv.count);
-  const int run_length = round_up(ceil_div(tokens, ceil_div(tokens, kMostQueries)), kTileRows);
+  const int least_runs =
+      std::max(ceil_div(tokens, kMostQueries), ceil_div(2 * pool_.threads(), qkv.count / tokens * heads));
+  const int run_length = round_up(ceil_div(tokens, least_runs), kernels_.tile_rows);
   const int runs = ceil_div(tokens, run_length);
   pool_.for_each(qkv.count / tokens * heads * runs, [&](int task, int thread) {
     const int first_row = task / (heads * runs) * tokens;
@@ -44,44 +46,20 @@ void TileAttention::run(const Rows& qkv, int tokens, int heads, const Rows& outp
 void TileAttention::attend(const Task& task, float* scratch) const {
   const int tokens = task.qkv.count;
   const std::ptrdiff_t size = task.head_size;
-  const std::size_t stride = round_up(size, kHeadPadding);
-  float* queries = scratch;
-  float* sums = queries + stride * task.count;
-  float* keys = sums + stride * task.count;
-  float* values = keys + stride * kPageTokens;
-  std::fill(sums, values + stride * kPageTokens, 0.0F);
-  std::array<SoftmaxState, kMostQueries> states;
-  states.fill({.visible = tokens, .largest = -INFINITY, .mass = 0});
   const auto head_in = [&](const Rows& rows, int token) { return row_of(rows, token) + task.head * size; };
-
-  const float scale = 1 / std::sqrt(static_cast<float>(size));
-  for (int query = 0; query < task.count; ++query) {
-    const float* given = head_in(task.qkv, task.first + query);
-    std::transform(given, given + size, queries + query * stride, [=](float x) { return x * scale; });
-  }
-
+  auto* page = reinterpret_cast<std::byte*>(scratch);
+  const QueryRun queries(kernels_, task.head_size, task.count, scratch + kPageFloats);
+  for (int query = 0; query < task.count; ++query)
+    queries.set_query(query, head_in(task.qkv, task.first + query), tokens);
   for (int first = 0; first < tokens; first += kPageTokens) {
     for (int place = 0; place < std::min(kPageTokens, tokens - first); ++place) {
       const float* key = head_in(task.qkv, first + place) + task.output.width;
-      for (std::ptrdiff_t i = 0; i < size; ++i) keys[i * kPageTokens + place] = key[i];
-      std::copy_n(key + task.output.width, size, values + place * stride);
+      queries.rounder().write_token(key, key + task.output.width, place, page);
     }
-    kernels_.attend_page({.count = task.count,
-                          .head_size = task.head_size,
-                          .padded_head_size = static_cast<int>(stride),
-                          .queries = queries,
-                          .states = states.data(),
-                          .sums = sums,
-                          .first_token = first,
-                          .keys = keys,
-                          .values = values});
+    queries.visit(page, first, page);
   }
-
-  for (int query = 0; query < task.count; ++query) {
-    const float share = 1 / states[query].mass;
-    const float* sum = sums + query * stride;
-    std::transform(sum, sum + size, head_in(task.output, task.first + query), [=](float x) { return x * share; });
-  }
+  for (int query = 0; query < task.count; ++query)
+    queries.write_result(query, head_in(task.output, task.first + query));
 }
 
 }  // namespace tailrace::cpu

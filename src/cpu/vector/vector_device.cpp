@@ -3,6 +3,7 @@
 #include "cpu/host_device.h"
 #include "cpu/vector/attention.h"
 #include "cpu/vector/linear.h"
+#include "cpu/vector/shortlist.h"
 #include "cpu/vector/tile_attention.h"
 
 namespace tailrace::cpu {
@@ -13,18 +14,22 @@ class VectorDevice final : public HostDevice {
   VectorDevice(const Kernels& kernels, int thread_count)
       : HostDevice(kernels.name, thread_count, kernels.summarize_logits),
         kernels_(kernels),
-        linear_(kernels, pool()),
-        attention_(kernels, pool()),
-        tile_attention_(kernels, pool()) {}
+        linear_(kernels_, pool()),
+        shortlist_(linear_, pool()),
+        attention_(kernels_, pool()),
+        tile_attention_(kernels_, pool()) {}
 
   std::unique_ptr<WeightLoader> create_loader() override {
-    const auto block_outputs = static_cast<int>(ProductLayout{kernels_.lanes}.block_outputs());
     return cpu::create_loader(
-        [=](const MatrixSource& source) { return std::make_shared<BlockedMatrix>(source, block_outputs); }, pool());
+        [this](const MatrixSource& source, DType compute_type) {
+          return std::make_shared<BlockedMatrix>(source, compute_type, kernels_);
+        },
+        pool());
   }
 
   std::size_t workspace_bytes(const StepLimits& limits) const override {
     return HostDevice::workspace_bytes(limits) + linear_.scratch_size(limits).bytes(threads()) +
+           Shortlist::scratch_size(limits).bytes(threads()) +
            Attention::scratch_size(limits.attention, limits.rows).bytes(threads()) +
            TileAttention::scratch_size().bytes(threads());
   }
@@ -32,12 +37,18 @@ class VectorDevice final : public HostDevice {
   void reserve(const StepLimits& limits) override {
     HostDevice::reserve(limits);
     linear_.reserve(limits);
+    shortlist_.reserve(limits);
     attention_.reserve(limits);
     tile_attention_.reserve();
   }
 
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
-    linear_.run(input, static_cast<const BlockedMatrix&>(matrix), output, options);
+    const auto& blocked = static_cast<const BlockedMatrix&>(matrix);
+    if (options.samples != nullptr && Shortlist::applies(blocked)) {
+      shortlist_.run(input, blocked, output, options);
+    } else {
+      linear_.run(input, blocked, output, options);
+    }
   }
 
   void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope) override {
@@ -58,8 +69,11 @@ class VectorDevice final : public HostDevice {
     kernels_.normalize(input, norm, width, output);
   }
 
-  const Kernels& kernels_;
+  std::size_t head_page_bytes(int head_size) const override { return PageLayout(head_size).bytes(); }
+
+  const Kernels kernels_;
   Linear linear_;
+  Shortlist shortlist_;
   Attention attention_;
   TileAttention tile_attention_;
 };

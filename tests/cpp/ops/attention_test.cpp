@@ -207,7 +207,8 @@ void check_attention(const Target& target, Rig& rig, const AttentionCase& spec) 
     // Rounding the turned queries and keys moves a score in proportion to the scores' deviation. The weights and the
     // output are rounded once each.
     const float score_deviation = kAmplitude * kAmplitude / 3;
-    const float tolerance = (4 * score_deviation + 2) * rounding_error(rig.device().activation_type(compute_type));
+    const float tolerance =
+        (4 * score_deviation + 2) * target.attention_error(rig.device().activation_type(compute_type));
     expect_each(got, wanted, "differs from the plain path", [&](const Table& left, const Table& right) {
       return matches(left, right, Table(right.rows, right.width, tolerance));
     });
@@ -257,6 +258,7 @@ TEST_P(Attention, RopeVariantsOverSeveralLayers) {
 TEST_P(Attention, OddHeadSizes) {
   if (GetParam().cuda) GTEST_SKIP() << "Cards run heads of 64 and 128.";
   for (const int head_size : {2, 16, 20, 80, 256}) {
+    if (kIsEmulated && head_size != 20) continue;
     check_attention(GetParam(), rig(),
                     {"mixed", {2, 6, 2, head_size}, RopePairing::half_split, head_size, false, mixed_steps()});
   }

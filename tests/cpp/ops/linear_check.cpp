@@ -27,8 +27,8 @@ std::string describe(const LinearCase& spec) {
     text += concat(", slice ", slice.stored, '[', slice.first_output, ", +", slice.outputs, ']');
   }
   unsigned flag = 1;
-  for (const char* name :
-       {"gated", "biased", "normed", "accumulated", "f32 output", "planted", "centred", "scaled", "addend"}) {
+  for (const char* name : {"gated", "biased", "normed", "accumulated", "f32 output", "planted", "centred", "scaled",
+                           "addend", "whole steps"}) {
     if ((spec.flags & flag) != 0) text += concat(", ", name);
     flag <<= 1U;
   }
@@ -44,6 +44,20 @@ float activated(Activation activation, double x) {
   if (activation == Activation::gelu_tanh) share = (1 + std::tanh(0.7978845608028654 * x * (1 + 0.044715 * x * x))) / 2;
   if (activation == Activation::quick_gelu) share = (1 + std::tanh(0.851 * x)) / 2;
   return static_cast<float>(x * share);
+}
+
+/// The length of the errors of rounding a row to 8 bits group by group. Spikes must cost their groups nothing.
+float error_in_8_bits(const float* row, int inputs, int group_size) {
+  const auto add_magnitude = [](float sum, float value) { return sum + std::fabs(value); };
+  const float spike = 32 * std::accumulate(row, row + inputs, 0.0F, add_magnitude) / static_cast<float>(inputs);
+  float squares = 0;
+  for (int first = 0; first < inputs; first += group_size) {
+    float peak = 0;
+    for (int i = first; i < first + group_size; ++i)
+      peak = std::max(peak, std::fabs(row[i]) > spike ? 0 : std::fabs(row[i]));
+    squares += static_cast<float>(group_size) * peak * peak / (127 * 127 * 12);
+  }
+  return std::sqrt(squares);
 }
 
 /// One case's data, and its answers.
@@ -67,6 +81,7 @@ class Problem {
         input_.at(row, column) = (input_.at(row, column) + (has(kCentred) ? 5 : 0)) * scale;
     }
     if (!has(kNormed)) input_ = exact_in_every_type(input_);
+    if (has(kWholeSteps)) input_ = exact_in_8_bits(random, kDistinctRows, spec.inputs);
     norm_ = TableNorm(random, spec.inputs, has(kCentred));
     initial_ = random.table(kDistinctRows, source(false).stacked_outputs(), 3);
     const int outputs = initial_.width / (has(kGated) ? 2 : 1);
@@ -158,17 +173,20 @@ class Problem {
 
   /// The output and its tolerances. A device may round each input, scale, weight and sum to the activation type. The
   /// terms' errors add as squares, so the bound goes by the input's length; it is some nine standard deviations.
-  std::pair<Table, Table> expect(const Table& products, DType activation_type) const {
-    const float error = rounding_error(activation_type);
+  std::pair<Table, Table> expect(const Table& products, const Target& target, DType precision) const {
+    const float error = rounding_error(precision);
+    const bool is_in_8_bits = target.is_vector() && spec_.format.group_size > 0 && !has(kWholeSteps);
     const Table input = multiplied_input();
     Table wanted(kDistinctRows, products.width / (has(kGated) ? 2 : 1));
     Table tolerances = wanted;
     for (int row = 0; row < kDistinctRows; ++row) {
       const float* values = &input.at(row, 0);
       const float length = std::sqrt(std::inner_product(values, values + input.width, values, 0.0F));
+      const float lost = is_in_8_bits ? error_in_8_bits(values, input.width, spec_.format.group_size) : 0;
       const auto tolerance_of = [&](float product) {
         const float bias_bound = (has(kBiased) ? 1 : 0) + (has(kAddend) ? kAddendBound : 0);
-        return error * (4 * length * RandomMatrix::weight_bound(input.width) + 2 * std::fabs(product) + bias_bound);
+        return (4 * error * length + 5 * lost) * RandomMatrix::weight_bound(input.width) +
+               error * (2 * std::fabs(product) + bias_bound);
       };
       for (int column = 0; column < wanted.width; ++column) {
         const auto product = [&](int half) {
@@ -217,7 +235,7 @@ class Problem {
 std::vector<int> row_counts(const Target& target, const LinearCase& spec) {
   const double outputs = std::accumulate(spec.stored_outputs.begin(), spec.stored_outputs.end(), 0);
   const double weights = outputs * spec.inputs;
-  const double most_products = target.is_plain() ? 1e8 : 2e9;
+  const double most_products = kIsEmulated ? 4e6 : target.is_plain() ? 1e8 : 2e9;
   constexpr double kMostResults = 4.3e6;
   std::vector<int> counts;
   if (!target.cuda && weights * kDistinctRows > most_products) return counts;
@@ -237,10 +255,14 @@ void check_linear(const Target& target, Rig& rig, const LinearCase& spec) {
   Problem& problem = problems.try_emplace(name, spec).first->second;
   const Table products = target.is_plain() ? problem.defined_products() : problem.plain_products();
 
-  for (const DType compute_type : rig.compute_types()) {
+  // A CPU may have kernels of its own for a bf16 model, which round the normed input.
+  const bool has_bf16_kernels = target.is_vector() && spec.format.group_size == 0 && spec.format.type == DType::bf16;
+  for (const DType compute_type : has_bf16_kernels ? std::vector{DType::f16, DType::bf16} : rig.compute_types()) {
     SCOPED_TRACE(concat(name, ", computed in ", name_of(compute_type)));
     const Problem::Loaded loaded = problem.load(rig, compute_type, counts.back());
-    const auto [wanted, tolerances] = problem.expect(products, loaded.activation_type);
+    const bool is_narrowed = has_bf16_kernels && compute_type == DType::bf16 && problem.has(kNormed);
+    const auto [wanted, tolerances] =
+        problem.expect(products, target, is_narrowed ? DType::bf16 : loaded.activation_type);
     // On a CPU a row's bits depend on neither its batch nor the threads.
     Table same_bits;
     if (!target.cuda) {

@@ -20,6 +20,8 @@ enum LinearFlags : unsigned {
   kCentred = 1U << 6U,
   kScaled = 1U << 7U,
   kAddend = 1U << 8U,
+  /// Rounding the input to 8 bits loses nothing, so no tolerance is given for it.
+  kWholeSteps = 1U << 9U,
 };
 
 struct SliceSpec {

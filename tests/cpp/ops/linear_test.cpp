@@ -86,6 +86,14 @@ TEST_P(Linear, GptqShapes) {
              {kGptq128, {200, 200}, 256, kGated | kBiased}});
 }
 
+TEST_P(Linear, NibblesAreExactOnWholeSteps) {
+  check_all(GetParam(), rig(),
+            {{kAwq32, {40}, 1056, kWholeSteps | kBiased},
+             {kGptq64, {72}, 192, kWholeSteps | kAccumulated},
+             {kAwq128, {136, 136}, 256, kWholeSteps | kGated},
+             {kGptq128, {8}, 4224, kWholeSteps}});
+}
+
 TEST_P(Linear, DenseOptions) { check_options(GetParam(), rig(), kBf16); }
 TEST_P(Linear, AwqOptions) { check_options(GetParam(), rig(), kAwq128); }
 TEST_P(Linear, DenseSlices) { check_slices(GetParam(), rig(), kF16); }

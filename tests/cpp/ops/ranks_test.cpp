@@ -56,7 +56,8 @@ Table table_of(int rank, int rows, int width) { return Random(rank + 1).table(ro
 
 /// `source` is one slice of `stored`.
 void check_product(Rig& rig, const Matrix& matrix, const MatrixSource& source, const RandomMatrix& stored, int rows) {
-  const Table input = exact_in_every_type(Random(rows).table(rows, source.inputs(), 1));
+  Random random(rows);
+  const Table input = exact_in_8_bits(random, rows, source.inputs());
   const MatrixSlice& slice = source.slices.front();
   Table wanted(rows, slice.outputs);
   Table tolerances(rows, slice.outputs);

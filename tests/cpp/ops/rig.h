@@ -12,6 +12,13 @@
 
 namespace tailrace::ops {
 
+#ifdef TAILRACE_EMULATED
+inline constexpr bool kIsEmulated = true;
+#else
+/// Whether the processor is emulated, and so can take only small cases.
+inline constexpr bool kIsEmulated = false;
+#endif
+
 /// A kind of device and one of its kernel paths.
 struct Target {
   bool cuda = false;
@@ -19,6 +26,12 @@ struct Target {
 
   std::string name() const { return (cuda ? "cuda_" : "cpu_") + path; }
   bool is_plain() const { return path == "plain"; }
+  /// Whether it rounds to integers: rows to 8 bits for 4-bit weights, and attention's operands to 16.
+  bool is_vector() const { return !cuda && !is_plain(); }
+  /// Those 16 bits are held to f16's precision.
+  float attention_error(DType activation_type) const {
+    return rounding_error(is_vector() ? DType::f16 : activation_type);
+  }
 };
 
 inline void PrintTo(const Target& target, std::ostream* stream) { *stream << target.name(); }

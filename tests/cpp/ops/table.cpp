@@ -47,6 +47,14 @@ float rounded(float value, DType type) {
   return load_float(&storage, type, 0);
 }
 
+Table exact_in_8_bits(Random& random, int rows, int width) {
+  Table table(rows, width);
+  for (std::size_t i = 0; i < table.values.size(); ++i) {
+    table.values[i] = static_cast<float>(i % 32 == 5 ? random.pick({-127, 127}) : random.below(255) - 127) / 128;
+  }
+  return table;
+}
+
 Table exact_in_every_type(Table table) {
   for (float& value : table.values) value = f16_to_float(float_to_f16(bf16_to_float(float_to_bf16(value))));
   return table;

@@ -54,6 +54,8 @@ float rounding_error(DType type);
 float rounded(float value, DType type);
 /// Rounded so that every activation type holds it exactly, which lets one oracle's answer serve all devices.
 Table exact_in_every_type(Table table);
+/// Values within 1 that also lose nothing as 8-bit integers, in groups of any multiple of 32.
+Table exact_in_8_bits(Random& random, int rows, int width);
 
 /// An RMSNorm or a LayerNorm with random weights.
 struct TableNorm {

@@ -76,6 +76,7 @@ TEST_P(Vision, AttendTiles) {
     cases.insert(cases.end(), {{2, 70, 3, 72}, {2, 5, 2, 10}});
   }
   for (const Tiles& tiles : cases) {
+    if (kIsEmulated && tiles.tokens > 70) continue;
     const Table qkv = random_heads(tiles);
     const Table wanted =
         GetParam().is_plain() ? defined_attention(qkv, tiles) : attend_tiles(oracle(), DType::f16, qkv, tiles);
@@ -84,7 +85,7 @@ TEST_P(Vision, AttendTiles) {
                           tiles.head_size, ", in ", name_of(compute_type)));
       const Table got = attend_tiles(rig(), compute_type, qkv, tiles);
       // The scaled queries, the weights and the result may each be rounded, and scores carry f32's error.
-      const float tolerance = 4 * rounding_error(rig().device().activation_type(compute_type)) + 1e-5F;
+      const float tolerance = 4 * GetParam().attention_error(rig().device().activation_type(compute_type)) + 1e-5F;
       EXPECT_TRUE(matches(got, wanted, Table(wanted.rows, wanted.width, tolerance)));
       const int last = qkv.rows - tiles.tokens;
       const auto last_alone = [&](Rig& on) {

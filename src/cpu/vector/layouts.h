@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "device/batch.h"
+
+// How the operands of integer products lie in memory.
+//
+// A register tile is some rows by a block of columns: two vectors of them. A step takes four bytes of each row (four
+// 8-bit numbers, or a pair of 16-bit ones) and of each column. The columns lie step by step. The rows lie in units of
+// eight steps, as [units, the tile's rows, kUnitBytes].
+namespace tailrace::cpu {
+
+inline constexpr std::size_t kStepBytes = 4;
+inline constexpr std::size_t kUnitSteps = 8;
+inline constexpr std::size_t kUnitBytes = kUnitSteps * kStepBytes;
+inline constexpr int kUnitShorts = kUnitBytes / sizeof(std::int16_t);
+inline constexpr std::size_t kLineBytes = 64;
+
+/// Products with 4-bit weights go through this many inputs at a time, so that a tile's rows stay in the first cache.
+inline constexpr int kChunkInputs = 4096;
+
+/// A block of a 4-bit matrix, group after group. A group has one vector for each step, in which byte i of lane c holds
+/// input i of the step: of output c in its low nibble, and of output `lanes` + c in its high one. Then comes a word
+/// for each output: its scale as a float, whose last byte gives way to the zero point.
+///
+/// Change kNibbleLayoutVersion with any of this, or with how a head is rounded: packed weights are kept on disk.
+struct NibbleLayout {
+  int lanes = 0;
+  int group_size = 0;
+
+  constexpr std::size_t vector_bytes() const { return kStepBytes * lanes; }
+  constexpr std::size_t nibble_bytes() const { return vector_bytes() * (group_size / kStepBytes); }
+  constexpr std::size_t group_bytes() const { return nibble_bytes() + 2 * vector_bytes(); }
+  /// Of a block's first `inputs`.
+  constexpr std::size_t bytes(int inputs) const { return group_bytes() * (inputs / group_size); }
+};
+inline constexpr int kLargestGroup = 128;
+inline constexpr int kNibbleLayoutVersion = 1;
+inline constexpr std::int32_t kZeroPointBits = 0xff;
+
+/// One page of one KV head, in 16-bit integers with a scale for each key and each value. Keys are blocks of tokens,
+/// whose steps are pairs of dimensions. Values are blocks of dimensions, whose steps are pairs of tokens.
+struct PageLayout {
+  /// Whole blocks on every instruction set.
+  static constexpr int kHeadPadding = 32;
+
+  constexpr explicit PageLayout(int head_size) : width(round_up(head_size, kHeadPadding)) {}
+
+  static constexpr std::size_t kKeyScales = 0;
+  static constexpr std::size_t kValueScales = sizeof(float) * kPageTokens;
+  static constexpr std::size_t kKeys = 2 * kValueScales;
+  constexpr std::size_t values() const { return kKeys + sizeof(std::int16_t) * kPageTokens * width; }
+  constexpr std::size_t bytes() const { return 2 * values() - kKeys; }
+
+  /// The head's size, padded.
+  std::size_t width;
+};
+
+}  // namespace tailrace::cpu

@@ -1,0 +1,60 @@
+#include "cpu/vector/nibble_packing.h"
+
+#include <array>
+#include <bit>
+#include <cstring>
+
+namespace tailrace::cpu {
+namespace {
+
+/// One group of a block, with a byte for each weight.
+struct UnpackedGroup {
+  using Outputs = std::array<std::uint32_t, std::size_t{2} * kMostLanes>;
+  std::array<Outputs, kLargestGroup / kStepBytes> steps{};
+  Outputs words{};
+
+  void write(const NibbleLayout& layout, std::byte* destination) const {
+    auto* next = reinterpret_cast<std::uint32_t*>(destination);
+    const int lanes = layout.lanes;
+    for (std::size_t step = 0; step < layout.group_size / kStepBytes; ++step, next += lanes) {
+      for (int lane = 0; lane < lanes; ++lane) next[lane] = steps[step][lane] | steps[step][lanes + lane] << 4U;
+    }
+    std::memcpy(next, words.data(), 2 * layout.vector_bytes());
+  }
+};
+
+}  // namespace
+
+void repack_group(const QuantizedView& view, int first_output, int outputs, const NibbleLayout& layout,
+                  std::byte* destination) {
+  UnpackedGroup group;
+  for (int input = 0; input < layout.group_size; input += kStepBytes) {
+    for (int output = 0; output < outputs; output += 8) {
+      const std::array<std::uint32_t, 8> quads = view.quads(input, first_output + output);
+      for (int i = 0; i < 8; ++i) group.steps[input / kStepBytes][output + i] = quads[i];
+    }
+  }
+  for (int output = 0; output < outputs; ++output) {
+    // A scale of f16 or bf16 loses nothing.
+    const auto scale = std::bit_cast<std::uint32_t>(view.scale(0, first_output + output));
+    group.words[output] = (scale & ~kZeroPointBits) | view.zero(0, first_output + output);
+  }
+  group.write(layout, destination);
+}
+
+void round_block(const Kernels& kernels, const WeightBlock& block, const NibbleLayout& layout, std::byte* destination) {
+  UnpackedGroup group;
+  std::array<std::uint8_t, kLargestGroup> levels{};
+  for (int first = 0; first < block.inputs; first += layout.group_size, destination += layout.group_bytes()) {
+    WeightBlock row = block;
+    for (int output = 0; output < block.outputs; ++output, row.weights += row.row_bytes) {
+      group.words[output] = kernels.round_to_nibbles(row, first, layout.group_size, levels.data());
+      for (int input = 0; input < layout.group_size; input += kStepBytes) {
+        std::memcpy(&group.steps[input / kStepBytes][output], &levels[input], kStepBytes);
+      }
+    }
+    group.write(layout, destination);
+  }
+}
+
+}  // namespace tailrace::cpu

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+
+#include "cpu/vector/kernels.h"
+
+// What attention in a decoder and in a tower share: rounding heads to 16 bits, and taking queries through pages.
+namespace tailrace::cpu {
+
+/// Rounds heads of one size, through one thread's scratch memory.
+class HeadRounder {
+ public:
+  static std::size_t scratch_floats(int head_size) { return 2 * PageLayout(head_size).width; }
+
+  HeadRounder(const Kernels& kernels, int head_size, float* scratch);
+
+  void write_token(const float* key, const float* value, int place, std::byte* page) const;
+  /// Returns the scale.
+  float round(const float* head, std::byte* units, std::size_t unit_stride) const;
+
+ private:
+  const Kernels& kernels_;
+  int head_size_;
+  PageLayout layout_;
+  float* padded_;
+  std::byte* shorts_;
+};
+
+/// Queries that share their keys, on their way through the pages.
+class QueryRun {
+ public:
+  static std::size_t scratch_floats(int head_size, int count);
+
+  QueryRun(const Kernels& kernels, int head_size, int count, float* scratch);
+
+  const HeadRounder& rounder() const { return rounder_; }
+  /// No query sees fewer tokens than the one before.
+  void set_query(int index, const float* head, int visible) const;
+  /// `next_page` is fetched meanwhile.
+  void visit(const std::byte* page, int first_token, const std::byte* next_page) const;
+  /// Zeros for a query that saw nothing.
+  void write_result(int index, float* head) const;
+
+ private:
+  const Kernels& kernels_;
+  int head_size_;
+  int count_;
+  PageLayout layout_;
+  HeadRounder rounder_;
+  float* sums_;
+  std::byte* queries_;
+  SoftmaxState* states_;
+};
+
+}  // namespace tailrace::cpu

@@ -1,0 +1,84 @@
+"""On the CPU, neither the shortlisted head nor the cache of packed weights changes an answer."""
+
+import dataclasses
+import shutil
+import time
+
+import pytest
+
+from support.checkpoints import Recipe, write_checkpoint
+from support.matching import open_engine, random_prompts
+from support.requests import make_request, run
+
+# Just large enough for both.
+RECIPE = Recipe(group_size=128, vocabulary=32003, width=512, tied=True)
+PROMPTS = random_prompts([70, 3, 40, 9], RECIPE.vocabulary)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), RECIPE)
+
+
+def logits_of(folder, **settings):
+    with open_engine(folder, **settings) as engine:
+        return run(engine, make_request(PROMPTS[0], max_new_tokens=2, output_logits="generation"))[0].logits.tobytes()
+
+
+@pytest.mark.parametrize("devices", [[0], [0, 0]], ids=["whole", "cut"])
+def test_tokens_are_those_of_the_whole_head(folder, devices):
+    with open_engine(folder, devices=devices) as engine:
+        [first] = run(engine, make_request(PROMPTS[0], max_new_tokens=1, logprobs=1000))
+        likeliest = [token for token, _ in first.top_logprobs[0]]
+        hot = {"temperature": 50.0}
+        for fields in [
+            {},
+            {"top_k": 50, **hot},
+            {"top_k": 20, "bad_token_ids": likeliest[:20], **hot},
+            # Each of these reaches beyond any shortlist.
+            hot,
+            {"top_k": 2000, **hot},
+            {"bad_token_ids": likeliest},
+            {"logit_bias": {5: 100.0}},
+            {"presence_penalty": -2.0, "repetition_penalty": 0.01},
+        ]:
+            # Logprobs take the whole head, and the two kinds of row take turns in the batch.
+            requests = [
+                make_request(prompt, max_new_tokens=8, seed=7, logprobs=logprobs, **fields)
+                for prompt in PROMPTS[:2]
+                for logprobs in (-1, 0)
+            ]
+            tokens = [update.token_ids for update in run(engine, *requests)]
+            assert tokens[0::2] == tokens[1::2] and len(tokens[0]) == 8, fields
+
+
+def test_the_cache_follows_the_checkpoint(folder, tmp_path, monkeypatch):
+    cache, model = tmp_path / "cache", shutil.copytree(folder, tmp_path / "model")
+    monkeypatch.setenv("TAILRACE_CACHE_DIR", str(cache))
+    first = logits_of(model)
+    [file] = cache.iterdir()
+    written = file.stat().st_ino, file.stat().st_size
+    with file.open("rb"):  # Keeps its number from being used again.
+        assert logits_of(model, num_threads=1) == first
+    assert [(file.stat().st_ino, file.stat().st_size) for file in cache.iterdir()] == [written]
+
+    with file.open("r+b") as damaged:
+        damaged.write(bytes(4096))
+    assert logits_of(model) == first
+
+    # Other weights, of the same size, in the same files.
+    for other in write_checkpoint(tmp_path / "other", dataclasses.replace(RECIPE, spiked=True)).iterdir():
+        (model / other.name).write_bytes(other.read_bytes())
+    changed = logits_of(model)
+    monkeypatch.setenv("TAILRACE_CACHE_GB", "0")
+    assert changed == logits_of(model) != first
+    assert len(list(cache.iterdir())) == 2
+
+
+def test_an_idle_engine_sleeps(folder):
+    with open_engine(folder, num_threads=4) as engine:
+        run(engine, make_request(PROMPTS[0], max_new_tokens=2))
+        time.sleep(0.1)
+        before = time.process_time()
+        time.sleep(0.3)
+        assert time.process_time() - before < 0.03

@@ -60,7 +60,9 @@ def main() -> None:
         network = transformers.Idefics3ForConditionalGeneration.from_pretrained(MODEL, dtype=dtype)
         engines[f"transformers, {dtype}"] = functools.partial(their_answer, processor, network)
 
-    rounds = [[answer(options.photograph, options.tokens) for answer in engines.values()] for _ in range(options.rounds)]
+    rounds = [
+        [answer(options.photograph, options.tokens) for answer in engines.values()] for _ in range(options.rounds)
+    ]
     ours = statistics.median(answers[0][0] for answers in rounds)
     for name, answers in zip(engines, zip(*rounds, strict=True), strict=True):
         seconds, (_, prompt_tokens, text) = statistics.median(answer[0] for answer in answers), answers[0]

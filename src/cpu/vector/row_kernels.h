@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <limits>
 
 #include "cpu/vector/activations.h"
@@ -81,6 +82,11 @@ template <typename Simd>
   constexpr int kBatchRows = 4;
   const int batched = result.outputs == 2 * Simd::kLanes ? result.rows / kBatchRows * kBatchRows : 0;
   for (int row = 0; row < batched; row += kBatchRows) {
+    // Rows lie too far apart for the processor to foresee.
+    for (int later = row + 3 * kBatchRows; later < std::min(row + 4 * kBatchRows, result.rows); ++later) {
+      __builtin_prefetch(result.destination + later * result.destination_stride);
+      __builtin_prefetch(result.destination + later * result.destination_stride + Simd::kLanes);
+    }
     finish_vectors<Simd, 2 * kBatchRows>(result, 2 * row, Simd::kLanes);
   }
   for (int vector = 2 * batched; vector < 2 * result.rows; ++vector) {

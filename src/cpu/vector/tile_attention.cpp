@@ -47,19 +47,29 @@ void TileAttention::attend(const Task& task, float* scratch) const {
   const int tokens = task.qkv.count;
   const std::ptrdiff_t size = task.head_size;
   const auto head_in = [&](const Rows& rows, int token) { return row_of(rows, token) + task.head * size; };
+  // Rows lie too far apart for the processor to foresee.
+  const auto fetching_ahead = [&](const Rows& rows, int token, int column) {
+    constexpr int kRowsAhead = 8;
+    const float* later = head_in(rows, std::min(token + kRowsAhead, tokens - 1)) + column;
+    for (std::ptrdiff_t i = 0; i < size; i += kLineBytes / sizeof(float)) __builtin_prefetch(later + i);
+    return head_in(rows, token) + column;
+  };
+  const int width = task.output.width;
   auto* page = reinterpret_cast<std::byte*>(scratch);
   const QueryRun queries(kernels_, task.head_size, task.count, scratch + kPageFloats);
-  for (int query = 0; query < task.count; ++query)
-    queries.set_query(query, head_in(task.qkv, task.first + query), tokens);
+  for (int query = 0; query < task.count; ++query) {
+    queries.set_query(query, fetching_ahead(task.qkv, task.first + query, 0), tokens);
+  }
   for (int first = 0; first < tokens; first += kPageTokens) {
-    for (int place = 0; place < std::min(kPageTokens, tokens - first); ++place) {
-      const float* key = head_in(task.qkv, first + place) + task.output.width;
-      queries.rounder().write_token(key, key + task.output.width, place, page);
+    for (int token = first; token < std::min(first + kPageTokens, tokens); ++token) {
+      queries.rounder().write_token(fetching_ahead(task.qkv, token, width), fetching_ahead(task.qkv, token, 2 * width),
+                                    token - first, page);
     }
     queries.visit(page, first, page);
   }
-  for (int query = 0; query < task.count; ++query)
-    queries.write_result(query, head_in(task.output, task.first + query));
+  for (int query = 0; query < task.count; ++query) {
+    queries.write_result(query, fetching_ahead(task.output, task.first + query, 0));
+  }
 }
 
 }  // namespace tailrace::cpu

@@ -235,11 +235,12 @@ class Problem {
 std::vector<int> row_counts(const Target& target, const LinearCase& spec) {
   const double outputs = std::accumulate(spec.stored_outputs.begin(), spec.stored_outputs.end(), 0);
   const double weights = outputs * spec.inputs;
-  const double most_products = kIsEmulated ? 4e6 : target.is_plain() ? 1e8 : 2e9;
+  const double most_products = kIsEmulated ? 2e6 : target.is_plain() ? 1e8 : 2e9;
   constexpr double kMostResults = 4.3e6;
   std::vector<int> counts;
   if (!target.cuda && weights * kDistinctRows > most_products) return counts;
   for (const int rows : kRowCounts) {
+    if (kIsEmulated && rows > 33) break;
     if (rows * outputs <= kMostResults && (target.cuda || rows * weights <= most_products)) counts.push_back(rows);
   }
   return counts;

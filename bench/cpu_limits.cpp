@@ -8,8 +8,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <exception>
 #include <functional>
+#include <stdexcept>
 #include <string>
 
 #include "base/thread_pool.h"
@@ -23,7 +23,7 @@ using tailrace::ThreadPool;
 /// Of `work` on every thread at once.
 double best_seconds(ThreadPool& pool, const std::function<void(int)>& work) {
   double best = 1e30;
-  for (int attempt = 0; attempt < 4; ++attempt) {
+  for (int attempt = 0; attempt < 3; ++attempt) {
     const auto start = std::chrono::steady_clock::now();
     pool.for_each(pool.threads(), [&](int task, int /*thread*/) { work(task); });
     best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
@@ -51,9 +51,8 @@ double bytes_a_second(ThreadPool& pool) {
   return static_cast<double>(share) * pool.threads() / best;
 }
 
-/// 0 if the kernel path has no such instructions.
 double products_a_second(ThreadPool& pool, const std::string& path) {
-  constexpr int kRounds = 20'000'000;
+  constexpr int kRounds = 10'000'000;
   // Enough independent sums to hide any latency.
   constexpr double kSums = 12;
   const auto rate = [&](int products, const auto& round) {
@@ -82,7 +81,7 @@ double products_a_second(ThreadPool& pool, const std::string& path) {
     });
   }
 #endif
-  return 0;
+  throw std::runtime_error("This processor runs only the plain kernels, which have no limit to measure.");
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 """Times a 4-bit checkpoint from random_awq.py on the CPU, in turn with the machine's limits and with any peers.
 
 A workload is streams x prompt tokens + steps. It gives tokens/s for decoding, and for prefill if the prompt is long.
-A limit is the best seen in the run; every other figure is a median over the rounds. A peer is a command line of
-llama-batched-bench, from llama.cpp or ik_llama.cpp, with a model of the same shape.
+A shared machine's limits drift, so they are measured before each of our turns. Figures are medians over the rounds.
+A peer is a command line of llama-batched-bench, from llama.cpp or ik_llama.cpp, with a model of the same shape.
 
     cpu_speed.py FOLDER [--workloads 1x512+0 16x8+16 ...] [--peer 'NAME=llama-batched-bench -m MODEL.gguf' ...]
 """
@@ -108,30 +108,32 @@ def main() -> None:
     for work in options.workloads:
         alike[work.prompt, work.steps].append(work)
 
-    figures, limits = defaultdict(lambda: defaultdict(list)), defaultdict(float)
+    figures, readings = defaultdict(lambda: defaultdict(list)), []
     settings = {"num_threads": options.threads, "session_len": max(sum(key) + 2 for key in alike)}
     config = TurbomindEngineConfig(device="cpu", enable_prefix_caching=False, **settings)
     with pipeline(options.folder, config, log_level="ERROR") as pipe:
         # The peers' caches are written before they are timed, so ours is too.
         time_ours(pipe, Workload(max(work.streams for work in options.workloads), 1, 0))
-        for _ in range(options.rounds):
-            for name, rate in json.loads(subprocess.check_output([options.limits, str(options.threads)])).items():
-                limits[name] = max(limits[name], rate)
-            for works in alike.values():
-                timed = {"tailrace": [time_ours(pipe, work) for work in works]}
-                timed |= {peer: time_peer(command, works, options.threads) for peer, command in peers.items()}
-                for engine, all_seconds in timed.items():
-                    for work, seconds in zip(works, all_seconds, strict=True):
-                        for name, rate in work.rates(seconds).items():
-                            figures[name][engine].append(rate)
+        for works in options.rounds * list(alike.values()):
+            for work in works:
+                readings.append(json.loads(subprocess.check_output([options.limits, str(options.threads)])))
+                for name, rate in work.rates(time_ours(pipe, work)).items():
+                    most = ceiling(name, options.folder, readings[-1])
+                    figures[name]["The limit"].append(most)
+                    figures[name]["Our share, %"].append(100 * rate / most)
+                    figures[name]["tailrace"].append(rate)
+            for peer, command in peers.items():
+                for work, seconds in zip(works, time_peer(command, works, options.threads), strict=True):
+                    for name, rate in work.rates(seconds).items():
+                        figures[name][peer].append(rate)
 
-    print(f"{options.threads} threads: {limits['bytes'] / 1e9:.1f} GB/s, {limits['products'] / 1e9:.0f} int8 GMAC/s\n")
-    print("| tokens/s | The limit | Our share | " + " | ".join(["tailrace", *peers]) + " |")
-    print("|---" * (4 + len(peers)) + "|")
-    for name, engines in figures.items():
-        most, rates = ceiling(name, options.folder, limits), [statistics.median(each) for each in engines.values()]
-        share = f"{rates[0] / most:.0%}" if most else ""
-        print(f"| {name} | {most:.1f} | {share} | " + " | ".join(f"{rate:.1f}" for rate in rates) + " |")
+    for name, unit in (("bytes", "GB/s"), ("products", "int8 GMAC/s")):
+        rates = sorted(reading[name] / 1e9 for reading in readings)
+        print(f"{options.threads} threads: {statistics.median(rates):.0f} {unit} ({rates[0]:.0f} to {rates[-1]:.0f})")
+    columns = list(next(iter(figures.values())))
+    print("\n| tokens/s | " + " | ".join(columns) + " |\n" + "|---" * (1 + len(columns)) + "|")
+    for name, row in figures.items():
+        print(f"| {name} | " + " | ".join(f"{statistics.median(row[column]):.1f}" for column in columns) + " |")
 
 
 if __name__ == "__main__":

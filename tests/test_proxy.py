@@ -115,6 +115,12 @@ def test_a_request_that_one_node_does_not_begin_goes_to_another(proxy, bad):
         assert proxy.answer(CHAT, messages=said()) == "good"
 
 
+def test_a_proxy_that_is_its_own_node_says_so(proxy):
+    proxy.answer("/nodes/add", url=proxy.url, status={"models": [MODEL]})
+    assert "remove the node that leads back" in proxy.post(CHAT).json()["message"]
+    assert [model.id for model in proxy.openai("key").models.list()] == [MODEL]
+
+
 @pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
 def test_a_stream_cut_within_an_event_ends_with_a_whole_error(proxy, path):
     with mock_node(cut_stream('data: {"first": 1}\n\ndata: {"sec')) as url:

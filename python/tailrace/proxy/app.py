@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from tailrace.proxy.forwarding import Forwarded, Routed, passed_on, route_of
+from tailrace.proxy.forwarding import Forwarded, Routed, onward_headers, route_of
 from tailrace.proxy.nodes import Node, Nodes, Route
 from tailrace.server.exchange import Exchange
 from tailrace.server.gate import Gate
@@ -62,7 +62,7 @@ async def _gather(request: Request) -> dict[Node, bytes]:
     # Not `request.url`, whose path an older Starlette lets the Host header choose.
     path = Exchange.of(request.scope).path.encode()
     # Prometheus accepts formats that the merging cannot read.
-    headers = [header for header in passed_on(request.scope["headers"]) if header[0] != b"accept"]
+    headers = [header for header in onward_headers(request.scope) if header[0] != b"accept"]
 
     async def ask(node: Node) -> None:
         with contextlib.suppress(OSError):

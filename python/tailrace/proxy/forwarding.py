@@ -17,6 +17,8 @@ from tailrace.server.upstream import Answer, HeaderList
 from tailrace.server.wire import anthropic_failure, error_response, interactive_failure, named_event, openai_failure
 
 _MOST_TRIES = 3  # So that a request which kills its node does not kill them all.
+_MOST_PROXIES = 4
+_VIA = (b"via", b"1.1 tailrace")
 _BUSY_STATUSES = (429, 503)
 _HASHED_ON_THE_LOOP = 2**16
 _MOST_EVENT_BYTES = 2**28
@@ -63,6 +65,14 @@ def passed_on(headers: HeaderList) -> HeaderList:
     return [(name, value) for name, value in headers if name not in _OWN_HEADERS]
 
 
+def onward_headers(scope: Scope) -> HeaderList:
+    headers = passed_on(scope["headers"])
+    if headers.count(_VIA) >= _MOST_PROXIES:
+        raise HttpError(f"the request has passed {_MOST_PROXIES} proxies; remove the node that leads back", status=508)
+    client = scope.get("client")
+    return [*headers, _VIA, *([(b"x-forwarded-for", client[0].encode())] if client else [])]
+
+
 def _last_event(path: str, error: HttpError) -> str:
     if path == _INTERACTIVE:
         return interactive_failure(error)
@@ -84,6 +94,7 @@ class Forwarded(Response):
         self.background = None
         self._nodes, self._route = nodes, route
         self._streaming = False
+        self._status = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange.of(scope)
@@ -109,7 +120,8 @@ class Forwarded(Response):
             node.unfinished += 1
             try:
                 if not (refusal := await self._relay(node, scope, send)):
-                    node.latency.append(time.monotonic() - began)
+                    if self._status == 200:  # A refusal is quick, and says nothing of speed.
+                        node.latency.append(time.monotonic() - began)
                     return
                 if node is keeper and refusal[0]["status"] == 429:
                     break  # Another node would answer without the conversation's history.
@@ -130,10 +142,8 @@ class Forwarded(Response):
         exchange = Exchange.of(scope)
         target = urllib.parse.quote(exchange.path, errors="replace").encode()
         target += b"?" + scope["query_string"] if scope["query_string"] else b""
-        headers = passed_on(scope["headers"])
-        if client := scope.get("client"):
-            headers.append((b"x-forwarded-for", client[0].encode()))
-        async with node.upstream.request(scope["method"], target, headers, exchange.body) as answer:
+        async with node.upstream.request(scope["method"], target, onward_headers(scope), exchange.body) as answer:
+            self._status = answer.status
             if dict(answer.headers).get(b"content-type", b"").startswith(b"text/event-stream"):
                 await self._stream(answer, exchange, send)
                 return None

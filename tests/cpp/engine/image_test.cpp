@@ -80,6 +80,7 @@ TEST_P(Images, GiveTheSameBitsInACrowdChunkedOrCached) {
 
 TEST_P(Images, GiveTheSameBitsWhenPreempted) {
   std::vector<Request> requests;
+  requests.reserve(4);
   for (unsigned seed = 0; seed < 4; ++seed) requests.push_back(request_with({tiles_of({2, 1}, seed)}, 2, 2, 250));
   const std::vector<Update> expected = run_alone_in_step(requests);
   // With few slots, a preempted request must encode its image again.

@@ -108,7 +108,7 @@ TEST_P(Algebra, ReadsRowsOfEveryType) {
 TEST_P(Algebra, PacksLevelsInThePublishedOrders) {
   Workbench bench(rig().device(), {});
   Table levels(8, 8);
-  for (int index = 0; index < 64; ++index) levels.values[index] = static_cast<float>(index / 8 + index % 8);
+  for (int index = 0; index < 64; ++index) levels.values[index] = static_cast<float>((index >> 3) + index % 8);
   const OwnedPanel panel = upload(bench, levels);
   const auto words = bench.array<std::uint32_t>(8);
   for (const bool along_rows : {false, true}) {

@@ -1,6 +1,6 @@
 """Holds the same multi-turn chats with one server and with two replicas, and compares their cached tokens.
 
-It then times many streams from one server, directly and through `serve proxy`, on a model too small to be the limit.
+It then times many streams from one server, directly and through `serve proxy`.
 
     replicas.py [--model FOLDER] [--chats 32] [--turns 4] [FLAG OF api_server...]
 """

@@ -12,7 +12,9 @@ import pytest
 import torch
 
 from support.checkpoints import Recipe, checkpoint_tensors, write_checkpoint, write_tensors
+from support.images import blotches, image_part, user
 from support.quantizing import contents, quantized
+from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from tailrace import CheckpointError, InvalidArgumentError, OutOfMemoryError, TailraceError, Tokenizer, cli, pipeline
 from tailrace.lite import _comparison, _job, _progress, _running, auto_awq, auto_gptq
 from tailrace.lite._documents import read_documents
@@ -164,6 +166,16 @@ def test_other_settings_start_afresh(source, earlier, tmp_path, monkeypatch, cap
     quantized(source, tmp_path, format="gptq")
     assert "starts afresh" in caplog.text
     assert contents(tmp_path) == contents(earlier)
+
+
+@pytest.mark.parametrize("later_image", [0, 1])
+def test_other_pixels_start_afresh(tmp_path, monkeypatch, caplog, later_image):
+    source = write_vision_checkpoint(tmp_path / "source", VisionRecipe("300m", Recipe("internlm2")))
+    (tmp_path / "a.jsonl").write_text(json.dumps([user(image_part("a.png"), "What is this?")]))
+    for layer, image in enumerate((0, later_image), 1):
+        blotches(image).save(tmp_path / "a.png")
+        interrupted(monkeypatch, layer, source, tmp_path / "out", calib_dataset=tmp_path / "a.jsonl")
+    assert ("starts afresh" in caplog.text, "resuming after layer 1" in caplog.text) == (later_image, not later_image)
 
 
 @pytest.mark.parametrize("moves", [0, 1, 4])

@@ -63,6 +63,7 @@ class Picture:
     def __init__(self, pixels: NDArray[np.uint8]) -> None:
         """Copies and hashes [height, width, 3] without the GIL. Any number of requests may then share it."""
 
+    def tobytes(self) -> bytes: ...
     width: int
     height: int
 

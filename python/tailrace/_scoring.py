@@ -1,43 +1,21 @@
 """The logits and the loss of given token ids."""
 
 import contextlib
-import dataclasses
 import math
 from typing import Any
 
 from tailrace import _core
-from tailrace._dispatcher import Job
 from tailrace._options import TOKEN_ID, list_of
+from tailrace._raw_job import Gain, RawJob
 from tailrace._runner import Batch, Runner
 from tailrace._tensors import as_float32, tensor_maker
 from tailrace.text.tokenizer import token_ids
 
 
-@dataclasses.dataclass
-class _Score:
-    index: int
-    finish_reason: str
-    logits: Any = None
-    logprobs: list[float] = dataclasses.field(default_factory=list)
-    error_code: str = ""
-    error_message: str = ""
-
-
-class _Scoring(Job[_Score]):
-    def __init__(self, index: int, ids: list[int]) -> None:
-        request = _core.Request()
-        request.prompt, request.max_new_tokens, request.stream = ids, 0, False
-        super().__init__(index, request)
-
-    def advance(self, update: _core.Update) -> list[_Score]:
-        if update.finish_reason in ("error", "abort"):
-            return [self.fail(update.error_code, update.error_message or "the pipeline was closed")]
-        self.finished = True
-        return [_Score(self.index, "length", update.logits, update.prompt_logprobs)]
-
-    def fail(self, code: str, message: str) -> _Score:
-        self.finished = True
-        return _Score(self.index, "error", error_code=code, error_message=message)
+def _job(index: int, ids: list[int]) -> RawJob:
+    request = _core.Request()
+    request.prompt, request.max_new_tokens, request.stream = ids, 0, False
+    return RawJob(index, request)
 
 
 def _sequences(input_ids: Any, shortest: int) -> list[list[int]]:
@@ -52,7 +30,7 @@ def _sequences(input_ids: Any, shortest: int) -> list[list[int]]:
     return sequences
 
 
-def _scores(runner: Runner, jobs: list[_Scoring]) -> list[_Score]:
+def _scores(runner: Runner, jobs: list[RawJob]) -> list[Gain]:
     scores = []
     with contextlib.closing(Batch(runner, jobs).results()) as results:
         for score in results:
@@ -65,17 +43,17 @@ def _scores(runner: Runner, jobs: list[_Scoring]) -> list[_Score]:
 
 
 def mean_losses(runner: Runner, input_ids: Any) -> list[float]:
-    jobs = [_Scoring(index, ids) for index, ids in enumerate(_sequences(input_ids, shortest=2))]
+    jobs = [_job(index, ids) for index, ids in enumerate(_sequences(input_ids, shortest=2))]
     for job in jobs:
         job.request.prompt_logprobs = True
-    return [-math.fsum(score.logprobs) / len(score.logprobs) for score in _scores(runner, jobs)]
+    return [-math.fsum(score.prompt_logprobs) / len(score.prompt_logprobs) for score in _scores(runner, jobs)]
 
 
 def padded_logits(runner: Runner, input_ids: Any, embeddings: Any, ranges: Any) -> Any:
     import numpy as np
 
     sequences = _sequences(input_ids, shortest=1)
-    jobs = [_Scoring(index, ids) for index, ids in enumerate(sequences)]
+    jobs = [_job(index, ids) for index, ids in enumerate(sequences)]
     for job in jobs:
         job.request.output_logits = "all"
     if embeddings is not None or ranges is not None:
@@ -87,7 +65,7 @@ def padded_logits(runner: Runner, input_ids: Any, embeddings: Any, ranges: Any) 
     return tensor_maker()(logits)
 
 
-def _add_embeddings(jobs: list[_Scoring], embeddings: Any, ranges: Any, width: int) -> None:
+def _add_embeddings(jobs: list[RawJob], embeddings: Any, ranges: Any, width: int) -> None:
     if embeddings is None or ranges is None or not len(embeddings) == len(ranges) == len(jobs):
         raise _core.InvalidArgumentError(
             f"input_embeddings and input_embedding_ranges each need one list (or None) for each of the {len(jobs)} "

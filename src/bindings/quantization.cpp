@@ -36,12 +36,6 @@ void open_job(QuantizationJob* self, const std::filesystem::path& source, const 
   new (self) QuantizationJob(source, *settled, recipe);
 }
 
-std::optional<VisionInfo> vision_of(const QuantizationJob& job) {
-  const std::optional<VisionSpec>& vision = job.model().vision;
-  if (!vision) return {};
-  return VisionInfo{std::string(name_of(vision->compute_type)), vision->layout(), vision->tiling, {}};
-}
-
 void run_job(QuantizationJob& job, const std::vector<Request>& samples, const std::filesystem::path& folder,
              nb::handle layer_done) {
   GilRelease released;
@@ -81,7 +75,7 @@ void bind_quantization(nb::module_& module) {
       .def_prop_ro("variant", [](const Job& self) { return self.model().variant; })
       .def_prop_ro("layers", [](const Job& self) { return self.model().decoder.layers.size(); })
       .def_prop_ro("context_limit", [](const Job& self) { return self.model().context_limit; })
-      .def_prop_ro("vision", vision_of)
+      .def_prop_ro("vision", [](const Job& self) { return vision_info(self.model(), {}); })
       .def_prop_ro("is_on_cpu", [](const Job& self) { return self.devices().is_cpu; })
       .def_prop_ro("notices", [](const Job& self) { return to_texts(self.devices().notices); })
       .def_prop_ro("warnings", [](const Job& self) { return to_texts(self.devices().warnings); })

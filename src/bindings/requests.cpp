@@ -96,6 +96,10 @@ void copy_picture(SharedPicture* self,
 void bind_picture(nb::module_& module) {
   nb::class_<SharedPicture>(module, "Picture")
       .def("__init__", copy_picture, nb::arg("pixels"))
+      .def("tobytes",
+           [](const SharedPicture& self) {
+             return nb::bytes(self.picture->pixels().data(), self.picture->pixels().size());
+           })
       .def_prop_ro("width", [](const SharedPicture& self) { return self.picture->width(); })
       .def_prop_ro("height", [](const SharedPicture& self) { return self.picture->height(); });
 }

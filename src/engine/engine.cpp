@@ -12,15 +12,15 @@
 namespace tailrace {
 namespace {
 
+std::size_t host_bytes() { return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE); }
+
+}  // namespace
+
 std::optional<VisionInfo> vision_info(const Model& model, const TileLimits& limits) {
   if (!model.vision) return {};
   const VisionSpec& vision = *model.vision;
   return VisionInfo{std::string(name_of(vision.compute_type)), vision.layout(), vision.tiling, limits};
 }
-
-std::size_t host_bytes() { return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE); }
-
-}  // namespace
 
 std::unique_ptr<Engine> Engine::open(const std::filesystem::path& folder, const EngineOptions& options,
                                      const LoadProgress& progress) {

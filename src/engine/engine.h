@@ -27,6 +27,9 @@ struct VisionInfo {
   TileLimits limits;
 };
 
+/// Empty for a model without a tower.
+std::optional<VisionInfo> vision_info(const Model& model, const TileLimits& limits);
+
 struct EngineInfo {
   std::string family;
   std::string variant;

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from tailrace._core import InvalidArgumentError, TailraceError
 from tailrace.text import content
+from tailrace.text.files import read_text
 from tailrace.text.templates import Message
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -121,20 +122,17 @@ def _lines(path: Path, text: str) -> Iterator[tuple[str, Any]]:
 
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        text = read_text(path).replace("\r", "\n")
+        bad = text.find("\0")
     except OSError as error:
         raise InvalidArgumentError(f"{path} cannot be read: {error.strerror}; name a text or JSONL file") from error
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-        bad = text.find("\0")
     except UnicodeDecodeError as error:
-        text = error.object[: error.start].decode(encoding, "replace")
+        text = error.object[: error.start].decode(error.encoding, "replace")
         bad = len(text)
     if bad >= 0:
         number = text.count("\n", 0, bad) + 1
         raise InvalidArgumentError(f"{path}, line {number} is not UTF-8 text; save the file as UTF-8, uncompressed")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def _is_chat(value: Any) -> TypeGuard[list[Message]]:

@@ -18,7 +18,7 @@ from tailrace.lite import _comparison, _other_files
 from tailrace.lite._documents import read_documents
 from tailrace.lite._own_text import sample_text
 from tailrace.lite._progress import Progress, duration
-from tailrace.lite._running import Hardware, loaded, request_for
+from tailrace.lite._running import Hardware, loaded, pictures_of, request_for
 from tailrace.lite._samples import Sampler
 from tailrace.lite._work_folder import WorkFolder, read_json, write_json
 from tailrace.text.prompts import TEXT_ONLY, PromptEncoder
@@ -132,7 +132,11 @@ def _fingerprint(source: Path) -> list[list[Any]]:
 
 
 def _digest(samples: list[list[int]] | None) -> str:
-    return hashlib.sha256(repr(samples).encode()).hexdigest()
+    digest = hashlib.sha256(repr(samples).encode())
+    for sample in samples or ():
+        for _, picture in pictures_of(sample):
+            digest.update(picture.tobytes())
+    return digest.hexdigest()
 
 
 def _own_samples(source: Path, folder: WorkFolder, settings: Settings, hardware: Hardware) -> list[list[int]]:

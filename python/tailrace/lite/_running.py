@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tailrace import _core
-from tailrace._dispatcher import Job
 from tailrace._engine_config import TurbomindEngineConfig
 from tailrace._log import notice
+from tailrace._raw_job import Gain, RawJob
 from tailrace._runner import Batch, Runner
 from tailrace.text.prompts import EncodedPrompt
 
@@ -70,39 +70,22 @@ def _load(folder: Path, hardware: Hardware, fields: dict[str, Any], pages: int |
     return runner
 
 
+def pictures_of(sample: Sequence[int]) -> list[tuple[int, _core.Picture]]:
+    return sample.pictures if isinstance(sample, EncodedPrompt) else []
+
+
 def request_for(sample: Sequence[int], **fields: Any) -> _core.Request:
     request = _core.Request()
     for name, value in {"prompt": list(sample), "max_new_tokens": 0, **fields}.items():
         setattr(request, name, value)
-    for first_token, picture in sample.pictures if isinstance(sample, EncodedPrompt) else ():
+    for first_token, picture in pictures_of(sample):
         request.add_image(first_token, picture)
     return request
 
 
-@dataclasses.dataclass
-class Gain:
-    index: int
-    finish_reason: str | None
-    token_ids: list[int] = dataclasses.field(default_factory=list)
-    logits: Any = None
-    error_message: str = ""
-
-
-class _Plain(Job[Gain]):
-    def advance(self, update: _core.Update) -> list[Gain]:
-        if update.finish_reason in ("error", "abort"):
-            return [self.fail(update.error_code, update.error_message or "the engine was closed")]
-        self.finished = update.finish_reason is not None
-        return [Gain(self.index, update.finish_reason, update.token_ids, update.logits)]
-
-    def fail(self, code: str, message: str) -> Gain:
-        self.finished = True
-        return Gain(self.index, "error", error_message=message)
-
-
 def gains(runner: Runner, requests: Sequence[_core.Request]) -> Iterator[Gain]:
     """What the requests gain, as it comes. The first that fails ends them all."""
-    jobs = [_Plain(index, request) for index, request in enumerate(requests)]
+    jobs = [RawJob(index, request) for index, request in enumerate(requests)]
     with contextlib.closing(Batch(runner, jobs).results()) as results:
         for gain in results:
             if gain.finish_reason == "error":

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from tailrace import _core
 from tailrace.lite._documents import Document
-from tailrace.text.prompts import EncodedPrompt, PromptEncoder
+from tailrace.lite._running import pictures_of
+from tailrace.text.prompts import PromptEncoder
 from tailrace.text.vocabulary import Vocabulary
 from tailrace.vision.sources import ImagePolicy
 
@@ -21,12 +22,12 @@ def _spread(items: Sequence[_Item], count: int) -> list[_Item]:
 
 
 def image_rows(sample: list[int], vision: _core.VisionInfo | None) -> list[range]:
-    if vision is None or not isinstance(sample, EncodedPrompt):
+    if vision is None:
         return []
     size = vision.tile_size
     return [
         range(first, first + vision.image_rows(picture.width // size, picture.height // size))
-        for first, picture in sample.pictures
+        for first, picture in pictures_of(sample)
     ]
 
 

@@ -6,7 +6,6 @@
 #include <chrono>
 #include <cstdint>
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <stdexcept>
@@ -87,7 +86,7 @@ double products_a_second(ThreadPool& pool, const std::string& path) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  ThreadPool pool(argc > 1 ? std::atoi(argv[1]) : tailrace::cpu::default_thread_count());
+  ThreadPool pool(argc > 1 ? std::stoi(argv[1]) : tailrace::cpu::default_thread_count());
   const double bytes = bytes_a_second(pool);
   const double products = products_a_second(pool, tailrace::cpu::kernel_paths().front());
   std::printf("{\"bytes\": %.4g, \"products\": %.4g}\n", bytes, products);

@@ -52,7 +52,8 @@ def mean_kl(expected, found):
 
 def text_logits(folder, device):
     """After an image, if the model takes them."""
-    with open_pipeline(folder, device) as pipe:
+    # Under bfloat16 a CPU may round its activations too.
+    with open_pipeline(folder, device, **({"dtype": "float16"} if device == "cpu" else {})) as pipe:
         image = [image_part(blotches(0), max_dynamic_patch=1)] * (pipe._runner.info.vision is not None)
         prompt = [user(*image, "Tell me all that you can of this river, and of the towns along it.")]
         response = pipe(prompt, GenerationConfig(max_new_tokens=1, output_logits="all"))

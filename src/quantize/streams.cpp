@@ -55,7 +55,9 @@ std::vector<Streams::Block> Streams::load(Half half, const std::vector<LayerSpec
   std::vector<MatrixUse> uses;
   for (const LayerSpec& layer : layers) {
     DecoderSpec alone;
-    alone.compute_type = decoder_.compute_type;
+    // A device whose rows are f32 may still round them for a bf16 model, which statistics are better without.
+    const bool has_wide_rows = bench_.device().activation_type(decoder_.compute_type) == DType::f32;
+    alone.compute_type = has_wide_rows ? DType::f16 : decoder_.compute_type;
     alone.norm_epsilon = decoder_.norm_epsilon;
     alone.layers = {layer};
     if (half == Half::attention) {

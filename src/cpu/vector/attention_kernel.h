@@ -66,7 +66,7 @@ class AttentionKernel {
       for (int token = visible_to(row); token < kPageTokens; ++token) scores[row][token] = -INFINITY;
     }
     for (int row = 0; row < rows; ++row) raise_reference(scores[row], states[row], sums + row * width, width);
-    alignas(kLineBytes) std::byte weights[kTileRows * kPageTokens * sizeof(std::int16_t)];
+    alignas(kLineBytes) std::byte weights[sizeof(std::int16_t) * kTileRows * kPageTokens];
     (is_whole ? weigh<true> : weigh<false>)(rows, scores, floats_at(PageLayout::kValueScales), states, scales, weights);
 
     for (std::size_t dimension = 0; dimension < width; dimension += kBlockOutputs) {
@@ -95,7 +95,7 @@ class AttentionKernel {
   static void raise_reference(const float* scores, SoftmaxState& state, float* sums, std::size_t width) {
     const Floats before = Simd::splat(state.reference);
     Floats largest = before;
-    for (int i = 0; i < kVectors; ++i) largest = Simd::max(Simd::load(scores + i * kLanes), largest);
+    for (std::size_t i = 0; i < kVectors; ++i) largest = Simd::max(Simd::load(scores + i * kLanes), largest);
     if (!Simd::any_greater(largest, before + kHeadroom)) return;
     state.reference = largest_lane<Simd>(largest);
     const Floats decay = two_to_the(before - state.reference);
@@ -122,7 +122,7 @@ class AttentionKernel {
         masses[i] = Simd::load(state.masses);
         Floats total = {};
 #pragma GCC unroll 16
-        for (int part = 0; part < kVectors; ++part) {
+        for (std::size_t part = 0; part < kVectors; ++part) {
           const Floats score = Simd::load(scores[row_at(i)] + part * kLanes);
           const auto if_seen = [&](Floats value) { return IsWhole ? value : score == -INFINITY ? Floats{} : value; };
           const Floats mass = two_to_the(score - state.reference);
@@ -139,7 +139,7 @@ class AttentionKernel {
         Simd::store(states[row_at(i)].masses, masses[i]);
         scales[row_at(i)] = row_scales[i];
 #pragma GCC unroll 16
-        for (int part = 0; part < kVectors; ++part) {
+        for (std::size_t part = 0; part < kVectors; ++part) {
           Shorts::store_in_units(Simd::round(weights[i][part] * inverses[i]), part * kLanes,
                                  units + row_at(i) * kUnitBytes, rows * kUnitBytes);
         }

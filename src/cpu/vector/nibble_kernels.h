@@ -86,7 +86,7 @@ class NibbleKernels {
   using Floats = typename Simd::Floats;
   using Ints = typename Simd::Ints;
   static constexpr int kLanes = Simd::kLanes;
-  static constexpr int kBlockOutputs = 2 * kLanes;
+  static constexpr std::ptrdiff_t kBlockOutputs = std::ptrdiff_t{2} * kLanes;
   static constexpr std::size_t kVectorBytes = sizeof(Ints);
   /// Keeps a scale and its inverse normal numbers.
   static constexpr float kLeastPeak = 1e-20F;

@@ -29,7 +29,7 @@ def our_answer(photograph: Path, tokens: int) -> Answer:
     # A new engine has seen no tile.
     with pipeline(MODEL, TurbomindEngineConfig(device="cpu"), log_level="ERROR") as pipe:
         start = time.perf_counter()
-        reply = pipe((QUESTION, str(photograph)), GenerationConfig(max_new_tokens=tokens, ignore_eos=True))
+        reply = pipe((QUESTION, str(photograph)), GenerationConfig(min_new_tokens=tokens, max_new_tokens=tokens))
         return time.perf_counter() - start, reply.input_token_len, reply.text
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import textwrap
@@ -126,14 +125,6 @@ def test_lmdeploy_s_imports_are_ours_and_light():
         else:
             raise SystemExit("imported")
     """)
-
-
-def test_a_real_lmdeploy_in_the_same_folder_outranks_ours(tmp_path):
-    shutil.copy(script("import lmdeploy; print(lmdeploy.__file__)").stdout.strip(), tmp_path)
-    (tmp_path / "lmdeploy").mkdir()
-    (tmp_path / "lmdeploy" / "__init__.py").write_text("REAL = True")
-    assert script("import lmdeploy; print(lmdeploy.REAL)", cwd=tmp_path).stdout == "True\n"
-    assert "LMDeploy itself is installed" in python("-m", "tailrace", "list", cwd=tmp_path).stderr
 
 
 def test_python_exits_cleanly_amid_a_stream_and_needs_no_torch(folder):

@@ -9,7 +9,7 @@ from typing import NoReturn
 from tailrace import _core
 from tailrace._engine_config import EngineConfig, PytorchEngineConfig, TurbomindEngineConfig
 from tailrace._libraries import library_folders
-from tailrace._log import logger, notice
+from tailrace._log import notice, tell
 from tailrace._options import insides_changed
 from tailrace._progress import LoadProgress
 from tailrace.text.vocabulary import Vocabulary, load_vocabulary
@@ -33,7 +33,7 @@ def load(folder: Path, config: EngineConfig) -> tuple[_core.Engine, Vocabulary]:
     if error := vocabulary.exception():
         engine.close()
         raise error
-    _tell(engine.info.notices, engine.info.warnings)
+    tell(engine.info.notices, engine.info.warnings)
     return engine, vocabulary.result()
 
 
@@ -43,7 +43,7 @@ def _follow(folder: Path, options: _core.EngineOptions) -> NoReturn:
 
         def announce(notices: list[str], warnings: list[str]) -> None:
             progress.close()
-            _tell([*notices, f"node {options.node_rank} is ready, and follows node 0 until that closes"], warnings)
+            tell([*notices, f"node {options.node_rank} is ready, and follows node 0 until that closes"], warnings)
 
         _core.follow(str(folder), options, progress.update, announce)
     notice("node 0 has closed")
@@ -52,13 +52,6 @@ def _follow(folder: Path, options: _core.EngineOptions) -> NoReturn:
 
 def _progress(options: _core.EngineOptions) -> "contextlib.closing[LoadProgress]":
     return contextlib.closing(LoadProgress(f"waiting for the other nodes, which meet at {options.dist_init_addr}"))
-
-
-def _tell(notices: list[str], warnings: list[str]) -> None:
-    for warning in warnings:
-        logger.warning("%s", warning)
-    for line in notices:
-        notice(line)
 
 
 def engine_options(config: EngineConfig) -> _core.EngineOptions:

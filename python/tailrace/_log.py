@@ -1,4 +1,4 @@
-"""The `tailrace` logger, which writes to standard error until the program sets up logging of its own."""
+"""What the user is told. The `tailrace` logger writes to standard error until the program sets up its own logging."""
 
 import logging
 import sys
@@ -27,6 +27,24 @@ logger.addHandler(_StandardError())
 def notice(message: str) -> None:
     """Tells of a choice made for the user. It shows whenever warnings do."""
     logger.warning("%s", message, extra={"notice": True})
+
+
+def tell(notices: list[str], warnings: list[str]) -> None:
+    for warning in warnings:
+        logger.warning("%s", warning)
+    for line in notices:
+        notice(line)
+
+
+def show(report: object) -> None:
+    """Prints to standard output. A report may hold letters that the terminal lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(str(report).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def can_draw_bars() -> bool:
+    """True on a terminal or in a notebook."""
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
 def set_level(level: str | int) -> None:

@@ -2,12 +2,11 @@
 
 import contextlib
 import logging
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from tailrace._log import logger, notice
+from tailrace._log import can_draw_bars, logger, notice
 
 _SECONDS_BEFORE_BAR = 0.5
 _SECONDS_BETWEEN_LINES = 3.0
@@ -36,7 +35,7 @@ class LoadProgress:
     def __init__(self, waiting: str = "") -> None:
         """`waiting` is said once, if other nodes hold up the start."""
         self._waiting = waiting
-        self._interactive = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        self._interactive = can_draw_bars()
         self._bar: Any = None
         self._first: tuple[float, int] | None = None  # The time and the bytes at the first report.
         self._busy: tuple[float, float] | None = None  # The time and the busy seconds at the last look.

@@ -3,12 +3,10 @@
 import argparse
 
 from tailrace._hub import model_folder
-from tailrace._log import set_level
+from tailrace._log import set_level, show
 from tailrace._options import integer
 from tailrace.cli.quantize import add_loading_arguments
-from tailrace.lite._comparison import LENGTH, SAMPLES, compare
-from tailrace.lite._progress import show
-from tailrace.lite._running import Hardware
+from tailrace.lite._comparison_size import LENGTH, SAMPLES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    # Imported here, since every command imports this module for its flags.
+    from tailrace.lite._comparison import compare
+    from tailrace.lite._running import Hardware
+
     set_level(arguments.log_level)
     integer(1).check("--samples", arguments.samples)
     integer(2).check("--seqlen", arguments.seqlen)

@@ -2,13 +2,12 @@
 
 import argparse
 import re
-import sys
 from pathlib import Path
 
 from tailrace import _core
 from tailrace._hub import model_folder
 from tailrace._loading import engine_options
-from tailrace._log import set_level
+from tailrace._log import set_level, show
 from tailrace.cli import model_flags
 from tailrace.text.template_config import ChatTemplateConfig, choose_template
 from tailrace.text.templates import MODELS
@@ -52,8 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
         lines += [f"format: {_FORMATS[found.model_format]}, {found.dtype}", f"context: {found.context_limit} tokens"]
     lines += [f"template: {template}", *_plan(found, estimated=bool(arguments.card_memory))]
     lines += [f"problems: {len(problems) or 'none'}", *(f"- {problem}" for problem in problems)]
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+    show("\n".join(lines))
     return int(bool(problems or found.misfit))
 
 

@@ -3,10 +3,7 @@
 import os
 from typing import Any
 
-from tailrace._log import notice
-from tailrace.lite._job import Settings, quantize
-from tailrace.lite._progress import show
-from tailrace.lite._running import Hardware
+from tailrace._log import notice, show
 
 __all__ = ["auto_awq", "auto_gptq"]
 
@@ -67,6 +64,10 @@ def _run(
     search_scale: bool | None = None,
     **settings: Any,
 ) -> None:
+    # Imported here, so that a program that only runs models does not wait for the quantiser.
+    from tailrace.lite._job import Settings, quantize
+    from tailrace.lite._running import Hardware
+
     if batch_size != 1:
         notice("batch_size tunes LMDeploy's insides and has no effect here")
     if search_scale is not None and not search_scale:

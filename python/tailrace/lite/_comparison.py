@@ -10,6 +10,7 @@ from typing import Any
 from tailrace import _core
 from tailrace._generation_config import GenerationConfig
 from tailrace._runner import Runner
+from tailrace.lite._comparison_size import LENGTH, SAMPLES
 from tailrace.lite._documents import read_documents
 from tailrace.lite._own_text import sample_text
 from tailrace.lite._progress import Progress
@@ -19,7 +20,6 @@ from tailrace.text.prompts import Prompt
 from tailrace.text.vocabulary import load_vocabulary
 from tailrace.vision.sources import ImagePolicy
 
-SAMPLES, LENGTH = 8, 256
 _QUESTION = "What is the capital of France?"
 _REPLY_TOKENS = 24
 # A prompt with one image at its least tile budget, and a reply.

@@ -11,7 +11,7 @@ from tailrace import _core
 from tailrace._engine_config import DTYPES
 from tailrace._hub import model_folder
 from tailrace._loading import engine_options
-from tailrace._log import logger, notice
+from tailrace._log import logger, notice, tell
 from tailrace._options import BOOLEAN, TEXT, Options, Rule, integer, one_of, option
 from tailrace._version import __version__
 from tailrace.lite import _comparison, _other_files
@@ -100,10 +100,7 @@ def _open(source: Path, settings: Settings, hardware: Hardware) -> _core.Quantiz
         )
     if settings.calib_dataset is not None and settings.calib_samples == 0:
         raise _core.InvalidArgumentError("--calib-samples is 0, so --calib-dataset would go unused; remove one of them")
-    for warning in job.warnings:
-        logger.warning("%s", warning)
-    for line in job.notices:
-        notice(line)
+    tell(job.notices, job.warnings)
     if settings.w_group_size != 128:
         notice(f"Tailrace runs groups of {settings.w_group_size}, but LMDeploy's TurboMind needs groups of 128")
     return job

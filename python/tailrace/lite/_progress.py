@@ -1,11 +1,10 @@
-"""Shows how a long stage is going, the time that it has left, and the report at the end."""
+"""Shows how a long stage is going, and the time that it has left."""
 
 import logging
-import sys
 import time
 from typing import Any
 
-from tailrace._log import logger, notice
+from tailrace._log import can_draw_bars, logger, notice
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -13,12 +12,6 @@ _SECONDS_BETWEEN_LINES = 5.0
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
-
-
-def show(report: object) -> None:
-    """A model's reply may hold letters that the terminal lacks."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(str(report).encode(encoding, "backslashreplace").decode(encoding))
 
 
 class Progress:
@@ -30,7 +23,7 @@ class Progress:
         self._start_at(0)
         if not logger.isEnabledFor(logging.WARNING):
             return
-        if "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty()):
+        if can_draw_bars():
             from tqdm import tqdm
 
             self._bar = tqdm(desc=activity, total=total, unit=f" {unit}")

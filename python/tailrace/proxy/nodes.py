@@ -94,8 +94,8 @@ class Nodes:
     def serving(self, model: str | None) -> list[Node]:
         return [node for node in self.by_url.values() if model is None or model in node.models]
 
-    def well(self, model: str | None = None) -> list[Node]:
-        return [node for node in self.serving(model) if node.failing_since is None]
+    def well(self) -> list[Node]:
+        return [node for node in self.serving(None) if node.failing_since is None]
 
     def keeper(self, route: Route) -> Node | None:
         """The node that has the request's session."""

@@ -28,6 +28,12 @@ struct LoadOptions {
   /// The KV cache's size. Under 1, its share of the memory left after loading; from 1 up, a count of 64-token pages.
   double cache_max_entry_count = 0.8;
   bool enable_prefix_caching = true;
+  /// 8 or 4: the KV cache keeps that many bits a value. 0: it keeps 16.
+  int quant_policy = 0;
+  /// "fp8": a card that has FP8 rounds the inputs of large products to it. "auto": they keep the model's type.
+  std::string activations = "auto";
+  /// On a card too, a request's logits do not depend on other requests, chunking, the prefix cache or preemption.
+  bool batch_invariant = false;
 };
 
 struct GenerationOptions {

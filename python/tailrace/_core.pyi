@@ -53,6 +53,9 @@ class EngineOptions:
     cache_max_entry_count: float  # Under 1, a share of free memory; from 1 up, a count of pages.
     enable_prefix_caching: bool
     library_folders: list[str]
+    quant_policy: int
+    activations: str
+    batch_invariant: bool
     language_model_only: bool  # Loads neither the tower nor what serves image rows alone.
     max_tile_batch: int  # The most tiles that the tower encodes in one step. 0: chosen for the device.
     tile_cache_size: int  # The encoded tiles kept on the device. 0: chosen for the device.

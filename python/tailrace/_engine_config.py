@@ -23,6 +23,7 @@ from tailrace._options import (
     unsupported,
 )
 
+ACTIVATIONS = ("auto", "fp8")
 DEVICES = ("auto", "cuda", "cpu")
 DTYPES = ("auto", "float16", "bfloat16")
 
@@ -38,6 +39,9 @@ def _is_json_object(value: object) -> bool:
 _CACHE_SIZE = Rule(
     lambda value: is_number(value) and (0 < value < 1 or (1 < value <= INT32_MAX and value == int(value))),
     "a share of the free memory, above 0 and below 1, or a whole number of 64-token pages from 2 up",
+)
+_CACHE_BITS = Rule(
+    lambda value: integer(0).holds(value) and value in (0, 4, 8), "8 or 4 for a KV cache of so many bits, or 0 for 16"
 )
 _CARDS = Rule(
     lambda value: list_of(integer(0)).holds(value) and len(value) > 0, "a list of cards' indices, one for each rank"
@@ -72,11 +76,13 @@ class EngineConfig(Options):
     rope_scaling_factor: float = option(0.0, number(0))
     hf_overrides: dict[str, Any] | None = option(None, Rule(_is_json_object, "a dict of JSON values"))
     language_model_only: bool = option(False, BOOLEAN)
+    quant_policy: int = option(0, _CACHE_BITS)
+    activations: Literal["auto", "fp8"] = option("auto", one_of(*ACTIVATIONS))
+    batch_invariant: bool = option(False, BOOLEAN)
     download_dir: str | os.PathLike[str] | None = option(None, instance((str, os.PathLike), "a folder's path"))
     revision: str | None = option(None, TEXT)
     model_name: str | None = option(None, TEXT)
 
-    quant_policy: int = unsupported(0, "quantised KV cache")
     dp: int = unsupported(1, _RANKS)
     ep: int = unsupported(1, _RANKS)
     attn_tp_size: int | None = unsupported(None, _RANKS, 1)

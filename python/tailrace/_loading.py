@@ -73,6 +73,9 @@ def engine_options(config: EngineConfig) -> _core.EngineOptions:
     options.cache_max_entry_count = float(config.cache_max_entry_count)
     options.enable_prefix_caching = bool(config.enable_prefix_caching)
     options.language_model_only = bool(config.language_model_only)
+    options.quant_policy = int(config.quant_policy)
+    options.activations = config.activations
+    options.batch_invariant = bool(config.batch_invariant)
     options.library_folders = library_folders()
     if isinstance(config, TurbomindEngineConfig):
         options.nnodes, options.node_rank = int(config.nnodes), int(config.node_rank)

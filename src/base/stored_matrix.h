@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <vector>
 
 #include "base/stored_tensor.h"
 
@@ -16,6 +18,12 @@ enum class WeightFormat : std::uint8_t {
   /// `weight` is int32 [inputs / 8, outputs], and nibble i of row r holds input 8r + i. `zeros` and `scales` are as in
   /// AWQ, but nibble i of word c holds output 8c + i. A weight is (nibble - (zero + `zero_offset`)) * scale.
   gptq,
+  /// compressed-tensors' packing. `weight` is int32 [outputs, inputs / 8], and nibble i of word c holds input 8c + i.
+  /// `scales` is float [outputs, groups]. `zeros` is int32 [outputs / 8, groups], where nibble i of row r holds output
+  /// 8r + i; without a source, every zero point is 8. A weight is (nibble - zero) * scale.
+  packed_int4,
+  /// `weight` is E4M3 [outputs, inputs]. `scales` is float, with one for each `scale_outputs` x `scale_inputs` weights.
+  fp8,
 };
 
 /// One linear layer of a checkpoint, its shapes and types already checked.
@@ -32,6 +40,10 @@ struct StoredMatrix {
   StoredTensor scales;
   /// Float [outputs].
   std::optional<StoredTensor> bias;
+  int scale_outputs = 0;
+  int scale_inputs = 0;
+  /// Null if each group's inputs are adjacent. Otherwise [inputs]: the group of each.
+  std::shared_ptr<const std::vector<std::int32_t>> input_groups = nullptr;
 };
 
 }  // namespace tailrace

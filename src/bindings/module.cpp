@@ -101,6 +101,7 @@ void bind_options(nb::module_& module) {
       .def_rw("rope_scaling_factor", &EngineOptions::rope_scaling_factor)
       .def_rw("cache_max_entry_count", &EngineOptions::cache_max_entry_count)
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
+      .def_rw("batch_invariant", &EngineOptions::batch_invariant)
       .def_rw("language_model_only", &EngineOptions::language_model_only)
       .def_prop_rw(
           "library_folders", [](const EngineOptions& self) { return to_texts(self.library_folders); },
@@ -111,6 +112,8 @@ void bind_options(nb::module_& module) {
   def_writable_text(type, "dtype", &EngineOptions::dtype);
   def_writable_text(type, "model_format", &EngineOptions::model_format);
   def_writable_text(type, "config_overrides", &EngineOptions::config_overrides);
+  def_writable_text(type, "activations", &EngineOptions::activations);
+  def_integer(type, "quant_policy", &EngineOptions::quant_policy);
   def_integer(type, "tp", &EngineOptions::tp);
   def_integer(type, "num_threads", &EngineOptions::num_threads);
   def_integer(type, "session_len", &EngineOptions::session_len);

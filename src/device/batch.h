@@ -48,6 +48,9 @@ struct BatchRow {
   std::int32_t embedding_row = -1;
   /// The adapter that applies to this row, or -1.
   std::int32_t adapter = -1;
+  /// See `Rope::axes`. Zero for text.
+  std::int32_t height_offset = 0;
+  std::int32_t width_offset = 0;
 };
 
 constexpr std::int32_t pending_token(int slot) { return -1 - slot; }

@@ -15,7 +15,10 @@
 
 namespace tailrace {
 
+class AdapterOps;
 class Algebra;
+class ExpertOps;
+class GridOps;
 
 /// Owns memory aligned to 64 bytes or more, with undefined contents. It must not outlive its device.
 using Buffer = std::shared_ptr<std::byte>;
@@ -62,6 +65,8 @@ struct LinearOptions {
   /// For a head: null, or device memory that says how each row will be sampled. Where one has `reads_best`, a device
   /// may give the lowest float in place of logits that a rough copy of the head puts far outside that many best.
   const SampleRow* samples = nullptr;
+  /// Marks a product of a decoder's layer, to which `Numerics::fp8_activations` applies.
+  bool may_round_input = false;
 };
 
 /// A matrix that `linear` will be given, and the most rows that it will multiply at once.
@@ -77,6 +82,7 @@ struct StepLimits {
   /// The most rows of logits in one call of `sample`.
   int sample_rows = 0;
   int vocabulary = 0;
+  /// Its numerics rule every op.
   AttentionShape attention;
   /// These need not be loaded yet.
   std::vector<MatrixUse> matrices;
@@ -105,6 +111,10 @@ class Device {
   virtual std::unique_ptr<Fence> create_fence() = 0;
   virtual std::unique_ptr<WeightLoader> create_loader() = 0;
   virtual std::unique_ptr<Algebra> create_algebra() = 0;
+  // The ops that only some models need. They run in order with the device's own, and must not outlive it.
+  virtual std::shared_ptr<AdapterOps> create_adapter_ops() { return nullptr; }
+  virtual std::shared_ptr<ExpertOps> create_expert_ops() { return nullptr; }
+  virtual std::shared_ptr<GridOps> create_grid_ops() { return nullptr; }
   /// One page's size over all layers. Throws CheckpointError for a shape that this device cannot run.
   virtual std::size_t page_bytes(const AttentionShape& shape) const = 0;
   virtual std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) = 0;

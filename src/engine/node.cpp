@@ -52,6 +52,9 @@ Terms terms_of(const Model& model, const EngineOptions& options, bool is_cpu, in
           {"device", is_cpu ? "cpu" : "cuda"},
           {"the count of a node's ranks", concat(local_ranks)},
           {"language_model_only", options.language_model_only ? "set" : "unset"},
+          {"quant_policy", concat(options.quant_policy)},
+          {"activations", options.activations},
+          {"batch_invariant", options.batch_invariant ? "set" : "unset"},
           {"session_len", count(options.session_len)},
           {"max_batch_size", count(options.max_batch_size)},
           {"max_prefill_token_num", count(options.max_prefill_token_num)}};

@@ -32,6 +32,19 @@ void check_ranks(const EngineOptions& options) {
   }
 }
 
+void check_numerics(const EngineOptions& options) {
+  if (options.quant_policy != 0 && options.quant_policy != 4 && options.quant_policy != 8) {
+    throw InvalidArgumentError(concat("quant_policy is ", options.quant_policy, ". Set it to 8 or 4, or leave it 0."));
+  }
+  if (options.activations != "auto" && options.activations != "fp8") {
+    throw InvalidArgumentError(concat("activations is '", options.activations, "'. Set it to 'auto' or 'fp8'."));
+  }
+  if (options.activations == "fp8" && options.batch_invariant) {
+    throw InvalidArgumentError(
+        "activations='fp8' rounds only large batches, so it cannot go with batch_invariant. Leave one of them unset.");
+  }
+}
+
 void check_nodes(const EngineOptions& options) {
   validate(options.nodes);
   const int nodes = options.nodes.count;
@@ -54,7 +67,10 @@ ModelOptions model_options(const EngineOptions& options) {
           .model_format = options.model_format,
           .config_overrides = options.config_overrides,
           .rope_scaling_factor = options.rope_scaling_factor,
-          .language_model_only = options.language_model_only};
+          .language_model_only = options.language_model_only,
+          .numerics = {.cache_bits = options.quant_policy == 0 ? 16 : options.quant_policy,
+                       .fp8_activations = options.activations == "fp8",
+                       .batch_invariant = options.batch_invariant}};
 }
 
 void validate(const EngineOptions& options) {
@@ -64,6 +80,7 @@ void validate(const EngineOptions& options) {
   check_count("max_tile_batch", options.max_tile_batch, kMaxTiles);
   check_count("tile_cache_size", options.tile_cache_size, kMaxTiles);
   check_ranks(options);
+  check_numerics(options);
   check_nodes(options);
   if (options.max_prefill_token_num < 1) {
     throw InvalidArgumentError(

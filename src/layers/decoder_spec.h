@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "base/stored_tensor.h"
@@ -27,6 +28,9 @@ struct AdapterSpec {
   int rank() const { return reduce.stacked_outputs(); }
 };
 
+struct ExpertsSpec;
+struct LoraSpec;
+
 struct AttentionSpec {
   StoredTensor norm;
   /// All the query heads, then the key heads, then the value heads.
@@ -34,6 +38,9 @@ struct AttentionSpec {
   MatrixSource output;
   AdapterSpec qkv_adapter;
   AdapterSpec output_adapter;
+  /// [head_size] each; see `HeadNorms`. Without a source there are none.
+  StoredTensor query_norm = {};
+  StoredTensor key_norm = {};
 };
 
 struct MlpSpec {
@@ -44,12 +51,16 @@ struct MlpSpec {
   AdapterSpec gate_adapter;
   AdapterSpec up_adapter;
   AdapterSpec down_adapter;
+  /// If set, the layer routes each row among these, and `gate_up` and `down` are unused.
+  std::shared_ptr<const ExpertsSpec> experts = nullptr;
 };
 
 /// Every linear of every layer has an adapter, or none has.
 struct LayerSpec {
   AttentionSpec attention;
   MlpSpec mlp;
+  /// The caller's adapters for this layer, or null.
+  std::shared_ptr<const LoraSpec> lora = nullptr;
 };
 
 /// A whole decoder in terms common to all families, checked against its tensors. No weight has been read.
@@ -59,6 +70,9 @@ struct DecoderSpec {
   DType compute_type = DType::f16;
   float norm_epsilon = 0;
   RopeSettings rope;
+  /// As in `AttentionShape`.
+  int window = 0;
+  Numerics numerics;
   MatrixSource embeddings;
   std::vector<LayerSpec> layers;
   StoredTensor final_norm;

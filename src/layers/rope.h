@@ -18,6 +18,8 @@ enum class RopeScaling : std::uint8_t {
   dynamic,
   /// Slow pairs are divided by the factor, fast pairs stay, and those between are blended.
   llama3,
+  /// As llama3, but blended by the pair's index, and with an amplitude.
+  yarn,
 };
 
 struct RopeSettings {
@@ -33,6 +35,11 @@ struct RopeSettings {
   int original_length = 0;
   double slow_turns = 0;
   double fast_turns = 0;
+  /// yarn: whether the blend starts and ends at whole pairs.
+  bool whole_pairs = true;
+  /// These two are as in `Rope`. `axes` is empty without M-RoPE.
+  float amplitude = 1;
+  std::vector<std::int32_t> axes = {};
 
   /// The longest sequence that these settings provide for.
   int context_limit() const;

@@ -124,6 +124,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
                                       folder.string(), " are '", format, "'. Leave model_format unset."));
   }
   decoder.compute_type = half_type_named(options.dtype).value_or(stored_compute_type(decoder, decoder_config));
+  decoder.numerics = options.numerics;
   if (vision) {
     const DType own = vision->tower.patch_projection.slices.front().stored->weight.type;
     vision->compute_type = half_type_named(options.dtype).value_or(own == DType::f32 ? decoder.compute_type : own);

@@ -21,6 +21,7 @@ struct ModelOptions {
   double rope_scaling_factor = 0;
   /// Leaves out all that serves images alone.
   bool language_model_only = false;
+  Numerics numerics = {};
 };
 
 /// A checkpoint whose config agrees with its tensors. It keeps their files open.

@@ -8,6 +8,7 @@ from typing import Any
 
 from tailrace._core import InvalidArgumentError
 from tailrace._engine_config import (
+    ACTIVATIONS,
     DEVICES,
     DTYPES,
     PytorchEngineConfig,
@@ -48,12 +49,14 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--rope-scaling-factor": {"type": float, "help": "dynamic NTK scaling, for prompts past the trained length"},
     "--hf-overrides": {"type": json.loads, "metavar": "JSON", "help": "values that replace those of config.json"},
     "--language-model-only": {"action": "store_true", "help": "leave a vision model's tower unloaded"},
+    "--quant-policy": {"type": policy, "help": "8 or 4: the bits of a value in the KV cache; default: 0, which is 16"},
+    "--activations": {"choices": ACTIVATIONS, "help": "fp8: faster prompts, at some accuracy, on cards that have FP8"},
+    "--batch-invariant": {"action": "store_true", "help": "a request's logits never depend on other requests"},
     "--revision": {"help": "the Hub branch, tag or commit"},
     "--download-dir": {"help": "where downloads are kept"},
 }
 # LMDeploy's other flags are parsed too, so that the config can accept or refuse each by name.
 _OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
-    "--quant-policy": {"type": policy},
     "--adapters": {"nargs": "*"},
     "--async": {"type": int, "dest": "async_"},
     "--cudagraph-capture-batch-sizes": {"type": int, "nargs": "+"},

@@ -9,9 +9,13 @@
 //    i + 4 are inputs 8i + 2t and 8i + 2t + 1. So one 16-byte load gives a lane its part of the A operands of four
 //    tensor-core products, whether by mma.sync or by wgmma, and its sums are of 4 adjacent outputs.
 //  - For each group in the chunk, one word an output: the scale in fp16, and above it 1024 + the zero point in fp16.
+//
+// An FP8 matrix has the same panels and chunks, with 8 steps of 16 inputs. Bytes 1 and 3 of a lane's word are inputs 2t
+// and 2t + 1, and bytes 0 and 2 are those 8 further on. A group's word is its scale in f32.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "base/arithmetic.h"
 #include "device/device.h"
@@ -42,6 +46,9 @@ struct PackedMatrix {
   int inputs = 0;
   /// Zero when dense.
   int group_size = 0;
+  bool fp8 = false;
+  /// Null, or [inputs]: the column of a product's input that each of the matrix's inputs takes, or -1 for zero.
+  std::int32_t* input_order = nullptr;
 
   TAILRACE_HOST_DEVICE bool quantized() const { return group_size != 0; }
   TAILRACE_HOST_DEVICE int panels() const { return ceil_div(outputs, kPanelOutputs); }
@@ -50,9 +57,9 @@ struct PackedMatrix {
 
   /// log2 of the steps in a group.
   TAILRACE_HOST_DEVICE int group_shift() const { return group_size / (2 * kStepInputs); }
-  TAILRACE_HOST_DEVICE int chunk_bytes() const {
-    return kChunkNibbleBytes + (kChunkSteps >> group_shift()) * kGroupBytes;
-  }
+  /// Of a chunk, without its groups' words.
+  TAILRACE_HOST_DEVICE int value_bytes() const { return fp8 ? 2 * kChunkNibbleBytes : kChunkNibbleBytes; }
+  TAILRACE_HOST_DEVICE int chunk_bytes() const { return value_bytes() + (kChunkSteps >> group_shift()) * kGroupBytes; }
 
   TAILRACE_HOST_DEVICE std::byte* chunk(int panel, int index) const {
     return weights + (static_cast<std::size_t>(panel) * chunks() + index) * chunk_bytes();

@@ -57,6 +57,7 @@ void CardQueue::replay(std::uint64_t key, const std::function<void()>& enqueue) 
 
 void CardQueue::launch_with_peers(const std::function<void()>& launch) {
   const bool meets = peers_ && !recording_;
+  launcher_.catch_up();
   if (meets) peers_->arrive();
   launch();
   if (meets) peers_->arrive();
@@ -72,7 +73,9 @@ void CardQueue::record_once(std::uint64_t key, const std::function<void()>& enqu
   recording_ = true;
   try {
     enqueue();
+    launcher_.catch_up();
   } catch (...) {
+    launcher_.cancel_postponed();
     failure = std::current_exception();
   }
   recording_ = false;
@@ -89,6 +92,7 @@ void CardQueue::record_once(std::uint64_t key, const std::function<void()>& enqu
 void CardQueue::drain() {
   // A failure has already been reported to whoever waited.
   cudaSetDevice(card_);
+  launcher_.cancel_postponed();
   cudaStreamSynchronize(stream());
   graphs_.clear();
 }

@@ -23,7 +23,9 @@ class CardQueue {
   ~CardQueue() { drain(); }
 
   int card() const { return card_; }
-  cudaStream_t stream() const { return stream_.get(); }
+  cudaStream_t stream() { return launcher_.stream(); }
+  /// Whether the work so far is done. Any thread may ask.
+  cudaError_t query() const { return cudaStreamQuery(stream_.get()); }
   Launcher& launcher() { return launcher_; }
   const CardLimits& limits() const { return launcher_.limits(); }
 

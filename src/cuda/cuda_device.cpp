@@ -29,10 +29,12 @@ CardLimits read_limits(int card, bool hopper) {
     return value;
   };
   const int block_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
-          .block_shared_bytes = hopper ? block_bytes : std::min(block_bytes, kSm80SharedBytes),
-          .multiprocessor_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-          .hopper = hopper};
+  return {
+      .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+      .block_shared_bytes = hopper ? block_bytes : std::min(block_bytes, kSm80SharedBytes),
+      .multiprocessor_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+      .hopper = hopper,
+      .fp8 = attribute(cudaDevAttrComputeCapabilityMajor) * 10 + attribute(cudaDevAttrComputeCapabilityMinor) >= 89};
 }
 
 class CudaDevice final : public Device {

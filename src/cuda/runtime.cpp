@@ -1,6 +1,7 @@
 #include "cuda/runtime.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 
@@ -53,16 +54,17 @@ int CardLimits::shared_bytes_each(int blocks) const {
 }
 
 void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, const void* arguments) {
+  catch_up();
   if (!configured_kernels_.contains(kernel)) {
     // The attribute is shared by every user of the card, so it gets the card's limit and not this path's.
     int card = 0;
     int most_shared_bytes = 0;
-    cudaFuncAttributes attributes{};
+    cudaFuncAttributes traits{};
     check(cudaGetDevice(&card), "finding the current card");
     check(cudaDeviceGetAttribute(&most_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, card), "reading limits");
-    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    check(cudaFuncGetAttributes(&traits, kernel), "loading a kernel");
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               most_shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+                               most_shared_bytes - static_cast<int>(traits.sharedSizeBytes)),
           "raising a kernel's shared memory");
     // Kernels can only share a multiprocessor if they agree on how it divides its memory.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
@@ -70,16 +72,23 @@ void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, cons
     configured_kernels_.insert(kernel);
   }
 
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned attribute_count = 0;
+  if (limits_.hopper && overlap_next_) {
+    attributes[attribute_count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[attribute_count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster_blocks > 1) {
+    attributes[attribute_count].id = cudaLaunchAttributeClusterDimension;
+    attributes[attribute_count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+  }
   cudaLaunchConfig_t config{};
   config.gridDim = shape.blocks;
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream_;
-  config.attrs = &overlap;
-  config.numAttrs = limits_.hopper && overlap_next_ ? 1 : 0;
+  config.attrs = attributes.data();
+  config.numAttrs = attribute_count;
   void* argument_list = const_cast<void*>(arguments);
   check(cudaLaunchKernelExC(&config, kernel, &argument_list), "launching a kernel");
   overlap_next_ = true;

@@ -3,9 +3,11 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <type_traits>
 #include <unordered_set>
+#include <utility>
 
 #include "device/device.h"
 
@@ -30,6 +32,8 @@ struct CardLimits {
   int multiprocessor_shared_bytes = 0;
   /// The sm90 path: wgmma, bulk copies and dependent launch.
   bool hopper = false;
+  /// Whether the tensor cores multiply FP8.
+  bool fp8 = false;
 
   /// The shared memory that each of `blocks` blocks can have if they are to share a multiprocessor.
   int shared_bytes_each(int blocks) const;
@@ -39,6 +43,8 @@ struct LaunchShape {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
+  /// On Hopper: the blocks, along x, that run together and can reach each other's shared memory.
+  int cluster_blocks = 1;
 };
 
 /// Launches kernels on a stream. On Hopper each may start while the one before it still runs, so every kernel must call
@@ -47,7 +53,11 @@ class Launcher {
  public:
   Launcher(cudaStream_t stream, const CardLimits& limits) : stream_(stream), limits_(limits) {}
 
-  cudaStream_t stream() const { return stream_; }
+  /// For work that follows all the launches so far.
+  cudaStream_t stream() {
+    catch_up();
+    return stream_;
+  }
   const CardLimits& limits() const { return limits_; }
 
   template <typename Arguments>
@@ -57,7 +67,21 @@ class Launcher {
 
   /// The next kernel starts only when all earlier work is complete, so it and those after it may read that work's
   /// results without waiting.
-  void separate() { overlap_next_ = false; }
+  void separate() {
+    catch_up();
+    overlap_next_ = false;
+  }
+
+  /// Holds back `launch` until other work needs the stream, so that the next op may merge it with its own first kernel.
+  void postpone(std::function<void()> launch) {
+    catch_up();
+    postponed_ = std::move(launch);
+  }
+  bool has_postponed() const { return postponed_ != nullptr; }
+  void cancel_postponed() { postponed_ = nullptr; }
+  void catch_up() {
+    if (postponed_) std::exchange(postponed_, nullptr)();
+  }
 
  private:
   void launch_untyped(const void* kernel, const LaunchShape& shape, const void* arguments);
@@ -65,6 +89,7 @@ class Launcher {
   cudaStream_t stream_;
   CardLimits limits_;
   bool overlap_next_ = false;
+  std::function<void()> postponed_;
   std::unordered_set<const void*> configured_kernels_;
 };
 

@@ -59,8 +59,6 @@ struct MlpSpec {
 struct LayerSpec {
   AttentionSpec attention;
   MlpSpec mlp;
-  /// The caller's adapters for this layer, or null.
-  std::shared_ptr<const LoraSpec> lora = nullptr;
 };
 
 /// A whole decoder in terms common to all families, checked against its tensors. No weight has been read.
@@ -78,6 +76,8 @@ struct DecoderSpec {
   StoredTensor final_norm;
   /// Has no slices when the embeddings serve as the head.
   MatrixSource head;
+  /// The caller's adapters, or null.
+  std::shared_ptr<const LoraSpec> lora;
 
   /// 0 without adapters.
   int largest_adapter_rank() const {

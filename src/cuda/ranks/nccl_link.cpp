@@ -51,7 +51,7 @@ void NcclLink::call(const std::function<Nccl::Status(Nccl::Comm*)>& enqueue) {
 void NcclLink::finish_work() {
   const std::lock_guard lock(in_use_);
   settle(Nccl::kInProgress, "testing the links", [this] {
-    const cudaError_t status = cudaStreamQuery(queue_.stream());
+    const cudaError_t status = queue_.query();
     if (status != cudaErrorNotReady) {
       check(status, "testing the links");
       return Nccl::kSuccess;

@@ -33,12 +33,22 @@ bool is_size(const Json& value) {
   return value.is_number_unsigned() && value.get<std::uint64_t>() <= std::numeric_limits<std::int64_t>::max();
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): the parser bounds the depth.
+void list_nulls(const Json& object, const std::string& path, std::set<std::string>& paths) {
+  for (auto field = object.begin(); field != object.end(); ++field) {
+    if (field->is_null()) paths.insert(path + field.key());
+    if (field->is_object()) list_nulls(*field, path + field.key() + ".", paths);
+  }
+}
+
 }  // namespace
 
 struct Config::Document {
   Json root;
   std::string origin;
   std::set<std::string> consulted;
+  /// The paths of the fields that overrides removed.
+  std::set<std::string> removed;
 };
 
 struct Config::Node {
@@ -46,7 +56,7 @@ struct Config::Node {
   const Json* object = nullptr;
 
   static Config top(Json root, const std::string& origin) {
-    const auto whole = std::make_shared<Document>(Document{std::move(root), origin, {}});
+    const auto whole = std::make_shared<Document>(Document{std::move(root), origin, {}, {}});
     return {std::make_shared<Node>(Node{whole, &whole->root}), ""};
   }
 
@@ -82,7 +92,9 @@ Config Config::parse(std::string_view text, const std::string& origin) {
 Config Config::with_overrides(const Config& overrides) const {
   Json merged = *node_->object;
   merged.merge_patch(*overrides.node_->object);
-  return Node::top(std::move(merged), concat(origin(), " with ", overrides.origin()));
+  Config config = Node::top(std::move(merged), concat(origin(), " with ", overrides.origin()));
+  list_nulls(*overrides.node_->object, "", config.node_->document->removed);
+  return config;
 }
 
 const std::string& Config::origin() const { return node_->document->origin; }
@@ -94,6 +106,10 @@ std::vector<std::string> Config::keys() const {
 }
 
 bool Config::has(const std::string& key) const { return !Node::field(*this, key).is_null(); }
+
+bool Config::is_null(const std::string& key) const {
+  return !has(key) && (node_->object->contains(key) || node_->document->removed.contains(path_of(key)));
+}
 
 bool Config::was_consulted(const std::string& key) const { return node_->document->consulted.contains(path_of(key)); }
 

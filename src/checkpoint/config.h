@@ -24,6 +24,8 @@ class Config {
   const std::string& origin() const;
   std::vector<std::string> keys() const;
   bool has(const std::string& key) const;
+  /// Whether the field is written as null or was removed by an override, and is not merely left out.
+  bool is_null(const std::string& key) const;
   /// Whether this field has been asked for, present or not.
   bool was_consulted(const std::string& key) const;
 

@@ -32,6 +32,8 @@ std::string fingerprint(const Model& model) {
   traits.field(decoder.norm_epsilon);
   traits.field(model.context_limit);
   traits.list(decoder.rope.frequencies());
+  traits.field(decoder.rope.amplitude);
+  traits.field(decoder.window);
   for (const auto& [attention, mlp] : decoder.layers) {
     for (const MatrixSource* matrix : {&attention.qkv, &mlp.down}) sample(matrix->slices.front().stored->weight);
   }

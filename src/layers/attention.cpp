@@ -8,6 +8,10 @@ MatrixSource parted_by_heads(MatrixSource source, const DecoderShape& shape) {
   return source;
 }
 
+std::shared_ptr<const Vector> add_any(const StoredTensor& tensor, WeightLoader& loader) {
+  return tensor.source ? loader.add_vector(tensor) : nullptr;
+}
+
 }  // namespace
 
 Attention::Attention(const DecoderSpec& spec, int layer, const Placement& placement, WeightLoader& loader)
@@ -16,6 +20,8 @@ Attention::Attention(const DecoderSpec& spec, int layer, const Placement& placem
       norm_{loader.add_vector(spec.layers[layer].attention.norm), spec.norm_epsilon},
       qkv_(loader.add_matrix(spec.layers[layer].attention.qkv, spec.compute_type)),
       output_(loader.add_matrix(parted_by_heads(spec.layers[layer].attention.output, spec.shape), spec.compute_type)),
+      query_norm_(add_any(spec.layers[layer].attention.query_norm, loader)),
+      key_norm_(add_any(spec.layers[layer].attention.key_norm, loader)),
       qkv_adapter_(spec.layers[layer].attention.qkv_adapter, spec.compute_type, placement, loader),
       output_adapter_(spec.layers[layer].attention.output_adapter, spec.compute_type, placement, loader) {}
 
@@ -23,7 +29,9 @@ void Attention::write_term(const Rows& residual, const AttentionStep& step, cons
   Device& device = placement_.device();
   linear_with_addends(device, residual, *qkv_, step.qkv, adapted.span,
                       {.norm = &norm_, .addend = qkv_adapter_.term(residual, norm_, adapted, adapted.addend)});
-  device.attend(step.qkv, step.batch, step.cache, layer_, step.rope, step.attended);
+  Rope rope = step.rope;
+  rope.norms = {query_norm_.get(), key_norm_.get(), norm_.epsilon};
+  device.attend(step.qkv, step.batch, step.cache, layer_, rope, step.attended);
   placement_.begin_term(step.attended, *output_, residual);
   output_adapter_.add_to(step.attended, adapted, residual);
 }

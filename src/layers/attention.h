@@ -34,6 +34,9 @@ class Attention {
   Norm norm_;
   std::shared_ptr<const Matrix> qkv_;
   std::shared_ptr<const Matrix> output_;
+  /// Null without head norms.
+  std::shared_ptr<const Vector> query_norm_;
+  std::shared_ptr<const Vector> key_norm_;
   Adapter qkv_adapter_;
   Adapter output_adapter_;
 };

@@ -61,7 +61,9 @@ AttentionSpec cut_attention(const AttentionSpec& whole, const DecoderShape& shap
           .qkv = take_outputs(whole.qkv, qkv),
           .output = take_inputs(whole.output, qkv.front()),
           .qkv_adapter = take_outputs(whole.qkv_adapter, qkv),
-          .output_adapter = take_inputs(whole.output_adapter, qkv.front())};
+          .output_adapter = take_inputs(whole.output_adapter, qkv.front()),
+          .query_norm = whole.query_norm,
+          .key_norm = whole.key_norm};
 }
 
 MlpSpec cut_mlp(const MlpSpec& whole, int mlp_width, Share share) {

@@ -54,8 +54,7 @@ Decoder::Decoder(const Placement& placement, const DecoderSpec& part, WeightLoad
                        part.compute_type,
                        part.window,
                        part.numerics},
-      frequencies_(part.rope.frequencies()),
-      rope_{part.rope.pairing, part.rope.dimensions},
+      rope_table_(part.rope),
       adapter_rank_(part.largest_adapter_rank()),
       token_edges_(vocabulary_edges(shape_.vocabulary, placement.ranks())),
       embeddings_(loader.add_matrix(part.head.slices.empty() ? as_head(part.embeddings, part) : part.embeddings,
@@ -100,7 +99,7 @@ Decoder::Activations Decoder::unplaced_activations(const DecoderLimits& limits) 
       .hidden_states = {nullptr, DType::f32, limits.logit_rows, shape_.width},
       .logits = {nullptr, DType::f32, limits.logit_rows, shape_.vocabulary},
       .own_logits = {nullptr, DType::f32, placement_.ranks() > 1 ? limits.logit_rows : 0, head_->outputs()},
-      .frequencies = {nullptr, DType::f32, 1, static_cast<int>(frequencies_.size())},
+      .rope_table = {nullptr, DType::i32, 1, static_cast<int>(rope_table_.words().size())},
       .reduced = {nullptr, type, adapted_rows, adapter_rank_},
       .addend = {nullptr, type, adapted_rows, std::max(attention_shape_.qkv_width(), shape_.mlp_width)},
       .up_addend = {nullptr, type, adapted_rows, shape_.mlp_width},
@@ -115,8 +114,8 @@ void Decoder::allocate(const DecoderLimits& limits) {
   Device& device = placement_.device();
   activations_ = unplaced_activations(limits);
   memory_ = allocate_together(device, activations_.all());
-  device.upload(activations_.frequencies.data, frequencies_.data(), activations_.frequencies.bytes());
-  rope_.frequencies = static_cast<const float*>(activations_.frequencies.data);
+  device.upload(activations_.rope_table.data, rope_table_.words().data(), activations_.rope_table.bytes());
+  rope_ = rope_table_.over(activations_.rope_table.data);
 }
 
 AdapterStep Decoder::adapter_step(const Batch& batch, RowSpan image_rows) const {

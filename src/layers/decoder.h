@@ -13,6 +13,7 @@
 #include "layers/attention.h"
 #include "layers/decoder_spec.h"
 #include "layers/mlp.h"
+#include "layers/rope_table.h"
 
 namespace tailrace {
 
@@ -69,14 +70,14 @@ class Decoder {
     Rows hidden_states;
     Rows logits;
     Rows own_logits;
-    Rows frequencies;
+    Rows rope_table;
     Rows reduced;
     Rows addend;
     Rows up_addend;
 
     std::array<Rows*, 12> all() {
-      return {&residual, &qkv,        &attended,    &gated,   &gathered, &hidden_states,
-              &logits,   &own_logits, &frequencies, &reduced, &addend,   &up_addend};
+      return {&residual, &qkv,        &attended,   &gated,   &gathered, &hidden_states,
+              &logits,   &own_logits, &rope_table, &reduced, &addend,   &up_addend};
     }
   };
 
@@ -90,7 +91,7 @@ class Decoder {
   Placement placement_;
   DecoderShape shape_;
   AttentionShape attention_shape_;
-  std::vector<float> frequencies_;
+  RopeTable rope_table_;
   Rope rope_;
   /// The largest; 0 without adapters.
   int adapter_rank_;

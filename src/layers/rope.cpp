@@ -7,17 +7,37 @@
 namespace tailrace {
 namespace {
 
-double scaled(double frequency, const RopeSettings& rope) {
-  if (rope.scaling == RopeScaling::linear) return frequency / rope.factor;
-  if (rope.scaling != RopeScaling::llama3) return frequency;
+/// The share of a pair's frequency that YaRN leaves as it is.
+double kept_by_yarn(int pair, const RopeSettings& rope) {
+  const auto pair_that_makes = [&](double turns) {
+    return rope.dimensions * std::log(rope.original_length / (turns * 2 * std::numbers::pi)) /
+           (2 * std::log(rope.base));
+  };
+  const double fast = pair_that_makes(rope.fast_turns);
+  const double slow = pair_that_makes(rope.slow_turns);
+  const double first = std::max(rope.whole_pairs ? std::floor(fast) : fast, 0.0);
+  const double last = std::min(rope.whole_pairs ? std::ceil(slow) : slow, rope.dimensions - 1.0);
+  return 1 - std::clamp((pair - first) / (last == first ? 0.001 : last - first), 0.0, 1.0);
+}
+
+double kept_by_llama3(double frequency, const RopeSettings& rope) {
   const double turns = frequency * rope.original_length / (2 * std::numbers::pi);
-  const double kept = std::clamp((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns), 0.0, 1.0);
+  return std::clamp((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns), 0.0, 1.0);
+}
+
+double frequency_of(int pair, const RopeSettings& rope) {
+  const double frequency = std::pow(rope.base, -2.0 * pair / rope.dimensions);
+  if (rope.scaling == RopeScaling::linear) return frequency / rope.factor;
+  if (rope.scaling != RopeScaling::llama3 && rope.scaling != RopeScaling::yarn) return frequency;
+  const double kept = rope.scaling == RopeScaling::yarn ? kept_by_yarn(pair, rope) : kept_by_llama3(frequency, rope);
   return frequency * (kept + (1 - kept) / rope.factor);
 }
 
 }  // namespace
 
 int RopeSettings::context_limit() const {
+  if (scaling == RopeScaling::yarn)
+    return static_cast<int>(std::clamp<double>(original_length * factor, trained_length, kMaxContext));
   if (scaling != RopeScaling::linear && scaling != RopeScaling::dynamic) return trained_length;
   return static_cast<int>(std::min<double>(trained_length * factor, kMaxContext));
 }
@@ -25,7 +45,7 @@ int RopeSettings::context_limit() const {
 std::vector<float> RopeSettings::frequencies() const {
   std::vector<float> table(dimensions / 2);
   for (int pair = 0; pair < dimensions / 2; ++pair) {
-    table[pair] = static_cast<float>(scaled(std::pow(base, -2.0 * pair / dimensions), *this));
+    table[pair] = static_cast<float>(frequency_of(pair, *this));
   }
   return table;
 }

@@ -46,8 +46,8 @@ DecoderReader::DecoderReader(const DecoderSource& source, DecoderSettings settin
   }
 }
 
-StoredTensor DecoderReader::norm(const std::string& name) const {
-  return source_.tensors.take_floats(concat(source_.prefix, name, ".weight"), {settings_.width});
+StoredTensor DecoderReader::norm(const std::string& name, const Extent& width) const {
+  return source_.tensors.take_floats(concat(source_.prefix, name, ".weight"), {width});
 }
 
 MatrixSource DecoderReader::from_residual(const std::string& name, const Extent& outputs, bool biased) const {
@@ -69,6 +69,7 @@ DecoderSpec DecoderReader::read_outer(const OuterNames& names) const {
                 settings_.query_heads.size, settings_.kv_heads.size, settings_.head_size.size};
   spec.norm_epsilon = static_cast<float>(settings_.norm_epsilon);
   spec.rope = settings_.rope;
+  spec.window = settings_.window;
 
   // A tied pair is stored under either name, or under both, and then may have been trained apart.
   const auto is_stored = [&](const std::string& name) {

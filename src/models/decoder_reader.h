@@ -34,6 +34,8 @@ struct DecoderSettings {
   Extent head_size;
   double norm_epsilon = 0;
   RopeSettings rope;
+  /// As in `AttentionShape`.
+  int window = 0;
   bool tied_embeddings = false;
 
   Extent query_width() const;
@@ -53,9 +55,13 @@ class DecoderReader {
  public:
   DecoderReader(const DecoderSource& source, DecoderSettings settings);
 
+  const DecoderSource& source() const { return source_; }
   const DecoderSettings& settings() const { return settings_; }
 
-  StoredTensor norm(const std::string& name) const;
+  StoredTensor norm(const std::string& name) const { return norm(name, settings_.width); }
+  StoredTensor norm(const std::string& name, const Extent& width) const;
+  /// A linear layer in whichever format its tensors show.
+  MatrixSource matrix(const std::string& name, const Extent& outputs, const Extent& inputs, bool biased) const;
   /// A linear layer that reads the residual stream.
   MatrixSource from_residual(const std::string& name, const Extent& outputs, bool biased) const;
   /// A linear layer whose result is added to the residual stream.
@@ -71,7 +77,6 @@ class DecoderReader {
 
  private:
   DecoderSpec read_outer(const OuterNames& names) const;
-  MatrixSource matrix(const std::string& name, const Extent& outputs, const Extent& inputs, bool biased) const;
 
   const DecoderSource& source_;
   DecoderSettings settings_;

@@ -15,11 +15,22 @@ ModelParts text_only(const DecoderSource& source, bool /*language_model_only*/) 
   return {.decoder = Read(source)};
 }
 
+template <LlamaLayout (*Layout)(const Config&)>
+constexpr Family like_llama(std::string_view model_type, std::string_view architecture) {
+  const auto read = [](const DecoderSource& source, bool /*language_model_only*/) {
+    return ModelParts{.decoder = read_llama_layout(source, Layout(source.config))};
+  };
+  return {.name = model_type, .model_type = model_type, .architecture = architecture, .read = read, .layout = Layout};
+}
+
 constexpr Family kXComposer2{"xcomposer2", "internlmxcomposer2", "InternLMXComposer2ForCausalLM", read_xcomposer2};
 constexpr std::array kTextFamilies{
-    Family{"llama", "llama", "LlamaForCausalLM", text_only<read_llama>},
-    Family{"qwen2", "qwen2", "Qwen2ForCausalLM", text_only<read_qwen2>},
+    like_llama<llama_layout>("llama", "LlamaForCausalLM"),
+    like_llama<mistral_layout>("mistral", "MistralForCausalLM"),
+    like_llama<qwen2_layout>("qwen2", "Qwen2ForCausalLM"),
+    like_llama<qwen3_layout>("qwen3", "Qwen3ForCausalLM"),
     Family{"internlm2", "internlm2", "InternLM2ForCausalLM", text_only<read_internlm2>},
+    like_llama<internlm3_layout>("internlm3", "InternLM3ForCausalLM"),
     Family{"glm4", "chatglm", "ChatGLMModel", text_only<read_glm4>},
 };
 constexpr std::array kVisionFamilies{

@@ -6,6 +6,7 @@
 
 #include "layers/vision_spec.h"
 #include "models/decoder_reader.h"
+#include "models/llama.h"
 
 namespace tailrace {
 
@@ -25,6 +26,8 @@ struct Family {
   ModelParts (*read)(const DecoderSource& source, bool language_model_only);
   /// The object that holds the decoder's fields, if they are not at the top.
   std::string_view decoder_config{};
+  /// Of a text family whose tensors have Llama's names, for a vision model that renames them. Otherwise null.
+  LlamaLayout (*layout)(const Config& config) = nullptr;
 };
 
 /// Throws CheckpointError, listing the families, if the config names none of them.
@@ -38,8 +41,6 @@ const Family& confirm_family(const Family& claimed, const TensorSet& tensors);
 Config nested_config(const Config& config, const std::string& key);
 
 // Each is defined in the file of its name.
-DecoderSpec read_llama(const DecoderSource& source);
-DecoderSpec read_qwen2(const DecoderSource& source);
 DecoderSpec read_internlm2(const DecoderSource& source);
 DecoderSpec read_glm4(const DecoderSource& source);
 ModelParts read_xcomposer2(const DecoderSource& source, bool language_model_only);

@@ -1,36 +1,54 @@
 #include "models/llama.h"
 
-#include "models/families.h"
 #include "models/standard_config.h"
 
 namespace tailrace {
+namespace {
 
-LlamaBiases read_llama_biases(const Config& config) {
-  const bool attention_bias = config.flag("attention_bias", false);
-  return {.qkv = attention_bias, .attention_output = attention_bias, .mlp = config.flag("mlp_bias", false)};
+AttentionSpec read_attention(const DecoderReader& reader, const std::string& name, const LlamaLayout& layout) {
+  const DecoderSettings& settings = reader.settings();
+  AttentionSpec attention;
+  attention.norm = reader.norm(name + "input_layernorm");
+  attention.qkv = stacked({reader.from_residual(name + "self_attn.q_proj", settings.query_width(), layout.biases.qkv),
+                           reader.from_residual(name + "self_attn.k_proj", settings.kv_width(), layout.biases.qkv),
+                           reader.from_residual(name + "self_attn.v_proj", settings.kv_width(), layout.biases.qkv)});
+  attention.output =
+      reader.to_residual(name + "self_attn.o_proj", settings.query_width(), layout.biases.attention_output);
+  if (layout.head_norms) {
+    attention.query_norm = reader.norm(name + "self_attn.q_norm", settings.head_size);
+    attention.key_norm = reader.norm(name + "self_attn.k_norm", settings.head_size);
+  }
+  return attention;
 }
 
-DecoderSpec read_llama_layout(const DecoderReader& reader, const LlamaBiases& biases, const std::string& body) {
-  const DecoderSettings& settings = reader.settings();
-  return reader.read({body + "embed_tokens", body + "norm", "lm_head"}, [&](int index) {
-    const std::string name = concat(body, "layers.", index, ".");
+}  // namespace
+
+LlamaLayout llama_layout(const Config& config) {
+  const bool attention_bias = config.flag("attention_bias", false);
+  return {.settings = read_standard_settings(config, {}),
+          .biases = {.qkv = attention_bias, .attention_output = attention_bias, .mlp = config.flag("mlp_bias", false)}};
+}
+
+MlpSpec read_llama_mlp(const DecoderReader& reader, const std::string& name, const Extent& width, bool biased) {
+  MlpSpec mlp;
+  mlp.gate_up = gated(stacked({reader.from_residual(name + "gate_proj", width, biased),
+                               reader.from_residual(name + "up_proj", width, biased)}));
+  mlp.down = reader.to_residual(name + "down_proj", width, biased);
+  return mlp;
+}
+
+DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& layout) {
+  const DecoderReader reader(source, layout.settings);
+  return reader.read({layout.body + "embed_tokens", layout.body + "norm", layout.head}, [&](int index) {
+    const std::string name = concat(layout.body, "layers.", index, ".");
     LayerSpec layer;
-    layer.attention.norm = reader.norm(name + "input_layernorm");
-    layer.attention.qkv = stacked({reader.from_residual(name + "self_attn.q_proj", settings.query_width(), biases.qkv),
-                                   reader.from_residual(name + "self_attn.k_proj", settings.kv_width(), biases.qkv),
-                                   reader.from_residual(name + "self_attn.v_proj", settings.kv_width(), biases.qkv)});
-    layer.attention.output =
-        reader.to_residual(name + "self_attn.o_proj", settings.query_width(), biases.attention_output);
-    layer.mlp.norm = reader.norm(name + "post_attention_layernorm");
-    layer.mlp.gate_up = gated(stacked({reader.from_residual(name + "mlp.gate_proj", settings.mlp_width, biases.mlp),
-                                       reader.from_residual(name + "mlp.up_proj", settings.mlp_width, biases.mlp)}));
-    layer.mlp.down = reader.to_residual(name + "mlp.down_proj", settings.mlp_width, biases.mlp);
+    layer.attention = read_attention(reader, name, layout);
+    const StoredTensor mlp_norm = reader.norm(name + "post_attention_layernorm");
+    layer.mlp = layout.read_mlp ? layout.read_mlp(reader, name, index)
+                                : read_llama_mlp(reader, name + "mlp.", layout.settings.mlp_width, layout.biases.mlp);
+    layer.mlp.norm = mlp_norm;
     return layer;
   });
-}
-
-DecoderSpec read_llama(const DecoderSource& source) {
-  return read_llama_layout({source, read_standard_settings(source.config, {})}, read_llama_biases(source.config));
 }
 
 }  // namespace tailrace

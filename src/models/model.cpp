@@ -85,7 +85,7 @@ DType stored_compute_type(const DecoderSpec& decoder, const Config& config) {
 }
 
 void apply_dynamic_ntk(double factor, RopeSettings& rope) {
-  if (rope.scaling == RopeScaling::linear || rope.scaling == RopeScaling::llama3) {
+  if (rope.scaling != RopeScaling::none && rope.scaling != RopeScaling::dynamic) {
     throw InvalidArgumentError(concat("rope_scaling_factor is ", factor, ", but dynamic NTK would replace the RoPE ",
                                       "scaling that this model was trained with. Leave it at 0."));
   }

@@ -1,12 +1,12 @@
-#include "models/families.h"
 #include "models/llama.h"
 #include "models/standard_config.h"
 
 namespace tailrace {
 
-DecoderSpec read_qwen2(const DecoderSource& source) {
-  const StandardDefaults defaults{.max_positions = 32768, .use_sliding_window = false};
-  return read_llama_layout({source, read_standard_settings(source.config, defaults)}, {.qkv = true});
+LlamaLayout qwen2_layout(const Config& config) {
+  const StandardDefaults defaults{
+      .max_positions = 32768, .window_rule = WindowRule::later_layers, .use_sliding_window = false, .window = 4096};
+  return {.settings = read_standard_settings(config, defaults), .biases = {.qkv = true}};
 }
 
 }  // namespace tailrace

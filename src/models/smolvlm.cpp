@@ -1,7 +1,6 @@
 // The layout of Idefics3: SigLIP, one linear layer, and Llama.
 #include "models/families.h"
 #include "models/llama.h"
-#include "models/standard_config.h"
 #include "models/vision_reader.h"
 
 namespace tailrace {
@@ -22,9 +21,10 @@ DecoderSpec read_decoder(const DecoderSource& whole) {
   if (source.config.text("model_type", "llama") != "llama") {
     source.config.reject("model_type", "Tailrace runs this family with \"llama\" only");
   }
-  DecoderSettings settings = read_standard_settings(source.config, {});
-  settings.tied_embeddings = whole.config.flag("tie_word_embeddings", false) || settings.tied_embeddings;
-  return read_llama_layout({source, settings}, read_llama_biases(source.config), "model.text_model.");
+  LlamaLayout layout = llama_layout(source.config);
+  layout.settings.tied_embeddings |= whole.config.flag("tie_word_embeddings", false);
+  layout.body = "model.text_model.";
+  return read_llama_layout(source, layout);
 }
 
 VisionSpec read_vision(const DecoderSource& source, const Extent& decoder_width) {

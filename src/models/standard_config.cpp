@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <optional>
 
 namespace tailrace {
@@ -15,9 +16,9 @@ std::array<Config, 3> rope_places(const Config& config) {
   return {config, config.object(kOldRope), config.object(kNewRope)};
 }
 
-double read_rope_base(const Config& config) {
+double read_rope_base(const Config& config, double usual) {
   const std::string key = "rope_theta";
-  const auto read = [&](const Config& place) { return place.number(key, 1, 1e18, 10000); };
+  const auto read = [&](const Config& place) { return place.number(key, 1, 1e18, usual); };
   std::optional<Config> first;
   for (const Config& place : rope_places(config)) {
     if (!place.has(key)) continue;
@@ -33,15 +34,53 @@ double read_rope_base(const Config& config) {
 RopeScaling read_scaling_type(const Config& scaling) {
   const std::string key = scaling.has("rope_type") ? "rope_type" : "type";
   if (!scaling.has(key) && !scaling.has("factor")) return RopeScaling::none;
-  const std::string type = scaling.text(key);
-  if (scaling.text("type", type) != type) {
+  // M-RoPE turns text as the default does.
+  const auto plain = [](const std::string& name) { return name == "mrope" ? "default" : name; };
+  const std::string type = plain(scaling.text(key));
+  if (plain(scaling.text("type", type)) != type) {
     scaling.reject("type", concat("`rope_type` is \"", type, "\". Make them equal, or set one to null"));
   }
   if (type == "default") return RopeScaling::none;
   if (type == "linear") return RopeScaling::linear;
   if (type == "dynamic") return RopeScaling::dynamic;
   if (type == "llama3") return RopeScaling::llama3;
-  scaling.reject(key, "Tailrace runs the RoPE scalings default, linear, dynamic and llama3");
+  if (type == "yarn") return RopeScaling::yarn;
+  scaling.reject(key, "Tailrace runs the RoPE scalings default, linear, dynamic, llama3 and yarn");
+}
+
+void read_llama3(const Config& scaling, RopeSettings& rope) {
+  rope.slow_turns = scaling.number("low_freq_factor", 0, kMaxRopeFactor);
+  rope.fast_turns = scaling.number("high_freq_factor", 0, kMaxRopeFactor);
+  if (rope.fast_turns <= rope.slow_turns) {
+    scaling.reject("high_freq_factor", concat("should exceed `low_freq_factor`, which is ", rope.slow_turns));
+  }
+}
+
+void read_yarn(const Config& scaling, RopeSettings& rope) {
+  constexpr double kMaxAmplitude = 100;
+  // transformers takes null and 0 alike for unset.
+  const auto unless_zero = [&](const char* key, double most, double usual) {
+    const double value = scaling.has(key) ? scaling.number(key, 0, most) : 0;
+    return value > 0 ? value : usual;
+  };
+  if (rope.base <= 1) scaling.reject("rope_theta", "YaRN needs one above 1");
+  rope.slow_turns = unless_zero("beta_slow", kMaxRopeFactor, 1);
+  rope.fast_turns = unless_zero("beta_fast", kMaxRopeFactor, 32);
+  if (rope.fast_turns < rope.slow_turns) {
+    scaling.reject("beta_fast", concat("should be at least `beta_slow`, which is ", rope.slow_turns));
+  }
+  rope.whole_pairs = scaling.flag("truncate", true);
+  // The YaRN authors' own fields, which other engines apply and transformers ignores.
+  for (const char* key : {"attn_factor", "extrapolation_factor"}) {
+    if (unless_zero(key, kMaxRopeFactor, 1) != 1) scaling.reject(key, "Tailrace runs YaRN with 1 only");
+  }
+
+  const auto growth = [&](double rate) { return 1 + 0.1 * rate * std::log(rope.factor); };
+  const double above = unless_zero("mscale", kMaxAmplitude, 0);
+  const double below = unless_zero("mscale_all_dim", kMaxAmplitude, 0);
+  const double usual = above > 0 && below > 0 ? growth(above) / growth(below) : growth(1);
+  rope.amplitude = static_cast<float>(
+      scaling.has("attention_factor") ? scaling.number("attention_factor", 0, kMaxAmplitude) : usual);
 }
 
 RopeSettings read_rope(const Config& config, int head_size, const StandardDefaults& defaults) {
@@ -52,27 +91,28 @@ RopeSettings read_rope(const Config& config, int head_size, const StandardDefaul
   }
   RopeSettings rope;
   rope.dimensions = head_size;
-  rope.base = read_rope_base(config);
+  rope.base = read_rope_base(config, defaults.rope_base);
   rope.trained_length = config.integer("max_position_embeddings", 1, kMaxContext, defaults.max_positions);
 
-  // As in transformers 5, the older field wins: it is the one that people add by hand.
-  const Config scaling = config.object(config.object(kOldRope).keys().empty() ? kNewRope : kOldRope);
+  const Config scaling = rope_scaling_of(config);
   if (scaling.has("full_attention")) scaling.reject("full_attention", "this family has one RoPE for all its layers");
   rope.scaling = read_scaling_type(scaling);
-  if (rope.scaling != RopeScaling::none) rope.factor = scaling.number("factor", 1, kMaxRopeFactor);
-  if (rope.scaling == RopeScaling::llama3) {
-    rope.original_length = scaling.integer("original_max_position_embeddings", 1, kMaxContext, rope.trained_length);
-    rope.slow_turns = scaling.number("low_freq_factor", 0, kMaxRopeFactor);
-    rope.fast_turns = scaling.number("high_freq_factor", 0, kMaxRopeFactor);
-    if (rope.fast_turns <= rope.slow_turns) {
-      scaling.reject("high_freq_factor", concat("should exceed `low_freq_factor`, which is ", rope.slow_turns));
-    }
+  if (rope.scaling == RopeScaling::none) return rope;
+  if (rope.scaling == RopeScaling::llama3 || rope.scaling == RopeScaling::yarn) {
+    const std::string key = "original_max_position_embeddings";
+    rope.original_length = (config.has(key) ? config : scaling).integer(key, 1, kMaxContext, rope.trained_length);
   }
+  const bool by_lengths =
+      rope.scaling == RopeScaling::yarn && !scaling.has("factor") && rope.trained_length > rope.original_length;
+  rope.factor =
+      by_lengths ? 1.0 * rope.trained_length / rope.original_length : scaling.number("factor", 1, kMaxRopeFactor);
+  if (rope.scaling == RopeScaling::llama3) read_llama3(scaling, rope);
+  if (rope.scaling == RopeScaling::yarn) read_yarn(scaling, rope);
   return rope;
 }
 
-Extent read_head_size(const Config& config, const Extent& width, const Extent& heads) {
-  if (config.has("head_dim")) return read_extent(config, "head_dim", kMaxCount);
+Extent read_head_size(const Config& config, const Extent& width, const Extent& heads, int usual) {
+  if (config.has("head_dim") || usual > 0) return {config.integer("head_dim", 1, kMaxCount, usual), "head_dim"};
   if (width.size % heads.size != 0 || width.size / heads.size > kMaxCount) {
     config.reject(heads.formula, concat("should divide `", width.formula, "`, which is ", width.size,
                                         ", into heads of at most ", kMaxCount));
@@ -80,25 +120,43 @@ Extent read_head_size(const Config& config, const Extent& width, const Extent& h
   return {width.size / heads.size, concat("(", width.formula, " / ", heads.formula, ")")};
 }
 
-void reject_sliding_window(const Config& config, const DecoderSettings& settings, const StandardDefaults& defaults) {
+int count_sliding_layers(const Config& config, int layers, WindowRule rule) {
   const std::vector<std::string> types = config.texts("layer_types");
-  const auto count = [&](const char* type) { return std::count(types.begin(), types.end(), type); };
-  const auto sliding = count("sliding_attention");
-  if (sliding + count("full_attention") != std::ssize(types)) {
-    config.reject("layer_types", "this family's layers should all be \"full_attention\"");
+  if (types.empty()) {
+    if (rule != WindowRule::later_layers) return layers;
+    return std::max(0, layers - config.integer("max_window_layers", 0, kMaxCount, 28));
   }
-  if (!config.flag("use_sliding_window", defaults.use_sliding_window) || !config.has("sliding_window")) return;
-  const bool slides =
-      types.empty() ? config.integer("max_window_layers", 0, kMaxCount, 0) < settings.layers.size : sliding > 0;
-  const int context = settings.rope.context_limit();
-  if (slides && config.integer("sliding_window", 1, kMaxContext) < context) {
-    config.reject("sliding_window",
-                  concat("Tailrace attends to the whole context of ", context, " tokens. To keep within the window, ",
-                         "set `max_position_embeddings` to its size in hf_overrides"));
+  const auto end = types.begin() + std::min<std::ptrdiff_t>(layers, std::ssize(types));
+  const auto sliding = static_cast<int>(std::count(types.begin(), end, "sliding_attention"));
+  if (sliding + std::count(types.begin(), end, "full_attention") != end - types.begin()) {
+    config.reject("layer_types", R"(Tailrace runs "full_attention" and "sliding_attention")");
   }
+  return sliding;
+}
+
+int read_window(const Config& config, const DecoderSettings& settings, const StandardDefaults& defaults) {
+  const std::string key = "sliding_window";
+  const int layers = settings.layers.size;
+  const int sliding = count_sliding_layers(config, layers, defaults.window_rule);
+  if (!config.flag("use_sliding_window", defaults.use_sliding_window) || config.is_null(key) || sliding == 0) return 0;
+  const int window = config.integer(key, 1, kMaxContext, defaults.window);
+  if (sliding == layers && defaults.window_rule != WindowRule::refused) return window;
+  if (window == 0 || window >= settings.rope.context_limit()) return 0;
+  const std::string objection =
+      sliding == layers
+          ? concat("this family attends to its whole context of ", settings.rope.context_limit(), " tokens")
+          : concat("only ", sliding, " of the ", layers, " layers have it (see `layer_types` and ",
+                   "`max_window_layers`), and Tailrace runs one window for all layers");
+  config.reject(key, concat(objection, ". To keep within the window, set `max_position_embeddings` to ", window,
+                            " in hf_overrides"));
 }
 
 }  // namespace
+
+// As in transformers 5, the older field wins: it is the one that people add by hand.
+Config rope_scaling_of(const Config& config) {
+  return config.object(config.object(kOldRope).keys().empty() ? kNewRope : kOldRope);
+}
 
 DecoderSettings read_standard_settings(const Config& config, const StandardDefaults& defaults) {
   if (const std::string activation = config.text("hidden_act", "silu"); activation != "silu" && activation != "swish") {
@@ -112,11 +170,11 @@ DecoderSettings read_standard_settings(const Config& config, const StandardDefau
   settings.query_heads = read_extent(config, "num_attention_heads", kMaxCount);
   settings.kv_heads =
       config.has("num_key_value_heads") ? read_extent(config, "num_key_value_heads", kMaxCount) : settings.query_heads;
-  settings.head_size = read_head_size(config, settings.width, settings.query_heads);
-  settings.norm_epsilon = config.number("rms_norm_eps", 0, 1, 1e-6);
+  settings.head_size = read_head_size(config, settings.width, settings.query_heads, defaults.head_size);
+  settings.norm_epsilon = config.number("rms_norm_eps", 0, 1, defaults.norm_epsilon);
   settings.rope = read_rope(config, settings.head_size.size, defaults);
   settings.tied_embeddings = config.flag("tie_word_embeddings", false);
-  reject_sliding_window(config, settings, defaults);
+  settings.window = read_window(config, settings, defaults);
   return settings;
 }
 

@@ -1,16 +1,37 @@
 #pragma once
 
+#include <cstdint>
+
 #include "checkpoint/config.h"
 #include "models/decoder_reader.h"
 
 namespace tailrace {
 
+/// Which layers `sliding_window` applies to, if `layer_types` does not say.
+enum class WindowRule : std::uint8_t {
+  /// The family's own code has no window, so one that would matter is refused.
+  refused,
+  all_layers,
+  /// Those from `max_window_layers` on.
+  later_layers,
+};
+
 /// What a family's own config class assumes for a field that config.json leaves out.
 struct StandardDefaults {
   int max_positions = 2048;
+  /// 0 shares the width among the heads.
+  int head_size = 0;
+  double norm_epsilon = 1e-6;
+  double rope_base = 10000;
+  WindowRule window_rule = WindowRule::refused;
   /// Whether `sliding_window` applies when `use_sliding_window` is absent.
   bool use_sliding_window = true;
+  /// 0 is none.
+  int window = 0;
 };
+
+/// `rope_scaling` or `rope_parameters`, whichever counts.
+Config rope_scaling_of(const Config& config);
 
 /// Reads the fields that Llama's config introduced and most families share, as transformers 4 or 5 writes them.
 /// Throws CheckpointError for one that asks for arithmetic that we do not have.

@@ -141,7 +141,7 @@ StepLimits chunk_limits(const ChunkPlan& plan, const DecoderSpec& decoder, std::
           .sequences = plan.sequences,
           .sample_rows = 1,
           .vocabulary = shape.vocabulary,
-          .attention = {1, shape.query_heads, shape.kv_heads, shape.head_size, decoder.compute_type},
+          .attention = {1, shape.query_heads, shape.kv_heads, shape.head_size, decoder.compute_type, decoder.window},
           .matrices = std::move(matrices)};
 }
 

@@ -2,6 +2,7 @@
 
 #include "engine/memory_plan.h"
 #include "layers/activations.h"
+#include "layers/rope_table.h"
 
 namespace tailrace {
 
@@ -20,7 +21,9 @@ Streams::Streams(Workbench& bench, const Placement& placement, const Model& mode
   }
   buffer_ = allocate_together(device, memory_.all());
   cache_ = device.create_cache(limits.attention, plan_.pages);
-  frequencies_ = bench.upload(decoder_.rope.frequencies());
+  const RopeTable table(decoder_.rope);
+  rope_table_ = bench.upload(table.words());
+  rope_ = table.over(rope_table_.data());
   chunks_ = embed_samples(bench, placement, model, plan_, memory_.original);
   plan_.chunks.clear();
   bench.run(Gather{Panel::of(memory_.original), Panel::of(memory_.quantized)});
@@ -84,10 +87,9 @@ Rows Streams::run(const Block& block, const SampleChunk& chunk, const Rows& resi
     mlp->write_term(residual, inner, adapted);
     return inner;
   }
-  const Rope rope{decoder_.rope.pairing, decoder_.rope.dimensions, frequencies_.data()};
-  bench_.device().plan_attention(chunk.batch, *cache_, rope);
+  bench_.device().plan_attention(chunk.batch, *cache_, rope_);
   std::get<Attention>(block).write_term(
-      residual, {chunk.batch, *cache_, rope, first_rows(memory_.qkv, residual.count), inner}, adapted);
+      residual, {chunk.batch, *cache_, rope_, first_rows(memory_.qkv, residual.count), inner}, adapted);
   return inner;
 }
 

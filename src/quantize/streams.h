@@ -70,7 +70,8 @@ class Streams {
   Buffer buffer_;
   std::vector<SampleChunk> chunks_;
   std::unique_ptr<KvCache> cache_;
-  DeviceArray<float> frequencies_;
+  DeviceArray<std::int32_t> rope_table_;
+  Rope rope_;
 };
 
 }  // namespace tailrace

@@ -1,0 +1,11 @@
+#include "models/llama.h"
+#include "models/standard_config.h"
+
+namespace tailrace {
+
+LlamaLayout mistral_layout(const Config& config) {
+  const StandardDefaults defaults{.max_positions = 131072, .window_rule = WindowRule::all_layers, .window = 4096};
+  return {.settings = read_standard_settings(config, defaults)};
+}
+
+}  // namespace tailrace

@@ -4,10 +4,12 @@ if(NOT TAILRACE_HAS_CUDA)
 endif()
 
 set(host_sources
+  adapters/adapters.cpp
   attention/attention.cpp card_queue.cpp cuda_device.cpp libraries.cpp linear/blas.cpp linear/linear.cpp linear/tiling.cpp
   ranks/choice.cpp ranks/copies.cpp ranks/nccl.cpp ranks/nccl_library.cpp ranks/nccl_link.cpp runtime.cpp survey.cpp
   weights/loader.cpp weights/transfer.cpp)
 set(sm80_kernels
+  adapters/kernels.cu
   algebra/algebra.cu
   attention/decode.cu attention/plan.cu attention/prefill_sm80.cu attention/write_cache.cu linear/few_rows.cu
   linear/finish.cu linear/tiles_sm80.cu linear/unpack.cu rows/copy.cu rows/norm.cu sampling/sampler.cu

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "cuda/adapters/adapters.h"
 #include "cuda/algebra/algebra.h"
 #include "cuda/attention/attention.h"
 #include "cuda/card_queue.h"
@@ -75,6 +76,7 @@ class CudaDevice final : public Device {
   std::unique_ptr<Fence> create_fence() override { return queue_.create_fence(); }
   std::unique_ptr<WeightLoader> create_loader() override { return create_card_loader(queue_.card()); }
   std::unique_ptr<Algebra> create_algebra() override { return cuda::create_algebra(queue_); }
+  std::shared_ptr<AdapterOps> create_adapter_ops() override { return cuda::create_adapter_ops(queue_); }
   std::size_t page_bytes(const AttentionShape& shape) const override { return cache_page_bytes(shape); }
 
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override {

@@ -20,6 +20,16 @@ struct RowSpan {
   Rows of(const Rows& rows) const { return rows.slice(first, count); }
 };
 
+class LoraProduct;
+
+/// Those of a layer's products that the caller's adapters touch. The others are null.
+struct LoraLayer {
+  const LoraProduct* qkv = nullptr;
+  const LoraProduct* output = nullptr;
+  const LoraProduct* gate_up = nullptr;
+  const LoraProduct* down = nullptr;
+};
+
 /// What every layer's adapters are given in one step.
 struct AdapterStep {
   /// Holds all the rows that have an adapter, and may hold others. Empty in a step that has none.
@@ -30,6 +40,8 @@ struct AdapterStep {
   Rows reduced;
   Rows addend;
   Rows up_addend;
+  /// Of the layer at hand. Empty in a step in which no row has one of the caller's adapters.
+  LoraLayer lora = {};
 };
 
 /// The low-rank term that one linear layer gains at image rows. It may be absent, and then no step may have a span.

@@ -1,0 +1,336 @@
+#include "cuda/adapters/kernels.h"
+#include "cuda/block.cuh"
+
+namespace tailrace::cuda {
+namespace {
+
+constexpr int kSortThreads = 1024;
+static_assert(kFirstLora == 1 && kMaxLoras < kSortThreads);
+
+constexpr int kThreads = kBandSums;
+constexpr int kWarps = kThreads / kWarpLanes;
+/// Four lanes take this many inputs, or outputs, at a time: a vector each.
+constexpr int kStrip = 4 * kVectorValues;
+constexpr int kWarpStrips = kLoraSplitInputs / kWarps / kStrip;
+/// A warp that expands holds the weights of this many pairs of a strip and a band.
+constexpr int kHeldPieces = 4;
+
+struct SortArguments {
+  const BatchRow* rows;
+  int count;
+  LoraPlan plan;
+};
+
+/// One block, with a thread for each slot. A row's place among its slot's tiles varies, and changes none of its bits.
+__global__ void __launch_bounds__(kSortThreads) sort_kernel(const SortArguments arguments) {
+  __shared__ int places[kSortThreads];
+  LoraTile* tiles = arguments.plan.tiles;
+  const int slot = threadIdx.x;
+  const auto next_place = [&](int row) { return atomicAdd(&places[max(arguments.rows[row].adapter, 0)], 1); };
+  places[slot] = 0;
+  wait_for_inputs();
+  __syncthreads();
+  for (int row = threadIdx.x; row < arguments.count; row += kSortThreads) next_place(row);
+  __syncthreads();
+  const int own_rows = places[slot];
+  const int own_tiles = ceil_div(own_rows, kLoraTileRows);
+  const BlockScan<int> scan = block_scan(own_tiles);
+  places[slot] = scan.before * kLoraTileRows;
+  for (int tile = 0; tile < own_tiles; ++tile) tiles[scan.before + tile].slot = slot;
+  for (int place = own_rows; place < own_tiles * kLoraTileRows; ++place) {
+    tiles[scan.before + own_tiles - 1].rows[place % kLoraTileRows] = -1;
+  }
+  for (int tile = scan.total + threadIdx.x; tile < arguments.plan.tile_count; tile += kSortThreads) {
+    tiles[tile].slot = -1;
+  }
+  __syncthreads();
+  for (int row = threadIdx.x; row < arguments.count; row += kSortThreads) {
+    const int place = next_place(row);
+    tiles[place / kLoraTileRows].rows[place % kLoraTileRows] = row;
+  }
+}
+
+// These are volatile so that they stay ahead of `wait_for_inputs`.
+
+__device__ __forceinline__ void fetch_weights(uint4& value, const void* address) {
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+}
+
+__device__ __forceinline__ void fetch_weights(uint2& value, const void* address) {
+  asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(address));
+}
+
+/// A block with no work leaves at once, but the kernel must not end before the one ahead of it.
+__device__ __forceinline__ void leave_early() {
+  if (blockIdx.x == 0) wait_for_inputs();
+}
+
+/// The rows that a lane meets in a product's first operand and in its sums, then the row whose partial sum the thread
+/// handles. Each may be -1.
+struct ThreadRows {
+  int of_lane[2];
+  int of_thread;
+
+  __device__ explicit ThreadRows(const LoraTile& tile)
+      : of_lane{tile.rows[lane_index() / 4], tile.rows[lane_index() / 4 + 8]},
+        of_thread(tile.rows[threadIdx.x / kBandRanks]) {}
+};
+
+struct ReduceArguments {
+  LoraPlan plan;
+  CardProduct product;
+  const void* input;
+};
+
+/// A block takes one split of one band. Rows and weights go straight to the tensor cores, which permutes the inputs of
+/// both alike.
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 2) reduce_kernel(const __grid_constant__ ReduceArguments arguments) {
+  __shared__ __align__(8) float of_warps[kWarps][kBandSums];
+  let_next_kernel_start();
+  const CardProduct& product = arguments.product;
+  const int split = blockIdx.x % product.splits();
+  const int band = blockIdx.x / product.splits() % product.bands;
+  const int part = blockIdx.x / (product.splits() * product.bands) % product.parts;
+  const LoraTile& tile = arguments.plan.tiles[blockIdx.x / (product.splits() * product.bands * product.parts)];
+  const int slot = tile.slot;
+  const ThreadRows rows(tile);
+  const CardTerm term = product.terms[max(slot, 0) * product.parts + part];
+  if (band * kBandRanks >= term.rank) return leave_early();
+
+  const int warp = threadIdx.x / kWarpLanes;
+  const int lane = lane_index();
+  const int first_input = split * kLoraSplitInputs + warp * kWarpStrips * kStrip + lane % 4 * kVectorValues;
+  const auto for_each_vector = [&](const void* matrix, int row, bool has_row, auto load) {
+    const T* start = static_cast<const T*>(matrix) + static_cast<size_t>(max(row, 0)) * product.inputs + first_input;
+#pragma unroll
+    for (int strip = 0; strip < kWarpStrips; ++strip) {
+      if (has_row && first_input + strip * kStrip < product.inputs) load(strip, start + strip * kStrip);
+    }
+  };
+  uint4 weights[2][kWarpStrips] = {};
+  uint4 values[2][kWarpStrips] = {};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int rank = band * kBandRanks + half * 8 + lane / 4;
+    for_each_vector(term.reduce, rank, rank < term.rank,
+                    [&](int strip, const T* at) { fetch_weights(weights[half][strip], at); });
+  }
+  wait_for_inputs();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    for_each_vector(arguments.input, rows.of_lane[half], rows.of_lane[half] >= 0,
+                    [&](int strip, const T* at) { values[half][strip] = __ldcg(reinterpret_cast<const uint4*>(at)); });
+  }
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float sums[4] = {};
+#pragma unroll
+    for (int strip = 0; strip < kWarpStrips; ++strip) {
+      const uint4 upper = values[0][strip];
+      const uint4 lower = values[1][strip];
+      const uint4 weight = weights[half][strip];
+      multiply_add<T>(sums, {upper.x, lower.x, upper.y, lower.y}, weight.x, weight.y);
+      multiply_add<T>(sums, {upper.z, lower.z, upper.w, lower.w}, weight.z, weight.w);
+    }
+    float* own = &of_warps[warp][lane / 4 * kBandRanks + half * 8 + lane % 4 * 2];
+    *reinterpret_cast<float2*>(own) = {sums[0], sums[1]};
+    *reinterpret_cast<float2*>(own + 8 * kBandRanks) = {sums[2], sums[3]};
+  }
+  __syncthreads();
+  if (rows.of_thread < 0) return;
+  float total = 0;
+#pragma unroll
+  for (int other = 0; other < kWarps; ++other) total += of_warps[other][threadIdx.x];
+  arguments.plan.partial_sums[static_cast<size_t>(blockIdx.x) * kBandSums + threadIdx.x] = total;
+}
+
+struct ExpandArguments {
+  LoraPlan plan;
+  CardProduct product;
+  Rows output;
+  Rows further_output;
+  int tile_blocks;
+};
+
+/// Leaves the tile's reduced rows in `reduced`, as [bands, kLoraTileRows, kBandRanks].
+template <typename T>
+__device__ __forceinline__ void add_up_splits(const float* partial_sums, int bands, int splits, bool has_row,
+                                              T* reduced) {
+  // In batches, so that the loads overlap.
+  constexpr int kBatch = 16;
+#pragma unroll 1
+  for (int band = 0; band < bands; ++band) {
+    float total = 0;
+#pragma unroll 1
+    for (int first = 0; has_row && first < splits; first += kBatch) {
+      const float* sums = partial_sums + (band * splits + first) * kBandSums + threadIdx.x;
+      float parts[kBatch];
+#pragma unroll
+      for (int index = 0; index < kBatch; ++index) {
+        parts[index] = first + index < splits ? __ldcg(sums + index * kBandSums) : 0;
+      }
+#pragma unroll
+      for (const float part : parts) total += part;
+    }
+    reduced[band * kBandSums + threadIdx.x] = static_cast<T>(total);
+  }
+  __syncthreads();
+}
+
+/// A lane's weights for one strip and one band. Its product j takes the strip's outputs in an order that gives the lane
+/// pair j of eight adjacent ones.
+struct Piece {
+  uint2 weights[4] = {};
+
+  __device__ __forceinline__ void fetch(const CardTerm& term, int first_output, int outputs, int band) {
+    const int lane = lane_index();
+    const int pitch = round_up(term.rank, kVectorValues);
+    const int rank = band * kBandRanks + lane % 4 * 4;
+    if (first_output >= outputs || rank >= pitch) return;
+    const size_t output = first_output + lane / 8 * 8 + lane / 4 % 2;
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      fetch_weights(weights[pair], term.expand + ((output + 2 * pair) * pitch + rank) * 2);
+    }
+  }
+
+  template <typename T>
+  __device__ __forceinline__ void multiply(float (&sums)[4][4], const T* reduced, int band) const {
+    const uint2* quads = reinterpret_cast<const uint2*>(reduced + band * kBandSums) + lane_index();
+    const uint2 upper = quads[0];
+    const uint2 lower = quads[kWarpLanes];
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      multiply_add<T>(sums[pair], {upper.x, lower.x, upper.y, lower.y}, weights[pair].x, weights[pair].y);
+    }
+  }
+};
+
+/// A warp takes kStrips strips of one part's outputs. With kAdds the output is f32.
+template <typename T, int kStrips, bool kAdds>
+__global__ void __launch_bounds__(kThreads, 3) expand_kernel(const __grid_constant__ ExpandArguments arguments) {
+  constexpr int kHeldBands = kHeldPieces / kStrips;
+  constexpr int kBlockOutputs = kWarps * kStrips * kStrip;
+  static_assert(!kAdds || kStrips == 1);
+  extern __shared__ __align__(16) std::byte shared[];
+  let_next_kernel_start();
+  const CardProduct& product = arguments.product;
+  const int tile_index = blockIdx.x / arguments.tile_blocks;
+  const LoraTile& tile = arguments.plan.tiles[tile_index];
+  const int slot = tile.slot;
+  const ThreadRows rows(tile);
+  int block = blockIdx.x % arguments.tile_blocks;
+  int part = 0;
+  int part_start = 0;
+  for (; block * kBlockOutputs >= product.part_outputs[part]; ++part) {
+    block -= ceil_div(product.part_outputs[part], kBlockOutputs);
+    part_start += product.part_outputs[part];
+  }
+  const CardTerm term = product.terms[max(slot, 0) * product.parts + part];
+  if (slot < 0 || (kAdds && term.rank == 0)) return leave_early();
+
+  const int outputs = product.part_outputs[part];
+  const int first_output = block * kBlockOutputs + threadIdx.x / kWarpLanes * kStrips * kStrip;
+  const int bands = ceil_div(term.rank, kBandRanks);
+  Piece held[kStrips][kHeldBands];
+#pragma unroll
+  for (int index = 0; index < kHeldPieces; ++index) {
+    const int strip = index / kHeldBands;
+    held[strip][index % kHeldBands].fetch(term, first_output + strip * kStrip, outputs, index % kHeldBands);
+  }
+  // Null where the lane has nothing to store.
+  const auto place_of = [&](int strip, int half) -> std::conditional_t<kAdds, float, T>* {
+    const int output = first_output + strip * kStrip + lane_index() % 4 * kVectorValues;
+    if (output >= outputs || rows.of_lane[half] < 0) return nullptr;
+    const int width = arguments.output.width;
+    const int column = part_start + output;
+    void* start = column < width ? arguments.output.data : arguments.further_output.data;
+    return static_cast<std::conditional_t<kAdds, float, T>*>(start) + static_cast<size_t>(rows.of_lane[half]) * width +
+           (column < width ? column : column - width);
+  };
+  wait_for_inputs();
+  float4 old[2][2] = {};
+  if constexpr (kAdds) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (const auto* quads = reinterpret_cast<const float4*>(place_of(0, half))) {
+        old[half][0] = __ldcg(quads);
+        old[half][1] = __ldcg(quads + 1);
+      }
+    }
+  }
+  T* reduced = reinterpret_cast<T*>(shared);
+  add_up_splits(arguments.plan.partial_sums + product.sums_before(tile_index, part, 0), bands, product.splits(),
+                rows.of_thread >= 0, reduced);
+
+#pragma unroll
+  for (int strip = 0; strip < kStrips; ++strip) {
+    float sums[4][4] = {};
+#pragma unroll
+    for (int band = 0; band < kHeldBands; ++band) {
+      if (band < bands) held[strip][band].multiply(sums, reduced, band);
+    }
+    if constexpr (kStrips == 1) {
+#pragma unroll 2
+      for (int band = kHeldBands; band < bands; ++band) {
+        Piece piece;
+        piece.fetch(term, first_output, outputs, band);
+        piece.multiply(sums, reduced, band);
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      auto* place = place_of(strip, half);
+      if (place == nullptr) continue;
+      const auto quad = [&](int pair) {
+        return float4{sums[pair][2 * half], sums[pair][2 * half + 1], sums[pair + 1][2 * half],
+                      sums[pair + 1][2 * half + 1]} *
+               term.scale;
+      };
+      if constexpr (kAdds) {
+        reinterpret_cast<float4*>(place)[0] = old[half][0] + quad(0);
+        reinterpret_cast<float4*>(place)[1] = old[half][1] + quad(2);
+      } else {
+        const uint2 low = pack_quad<T>(quad(0));
+        const uint2 high = pack_quad<T>(quad(2));
+        *reinterpret_cast<uint4*>(place) = {low.x, low.y, high.x, high.y};
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void sort_into_tiles(Launcher& launcher, const BatchRow* rows, int count, const LoraPlan& plan) {
+  launcher.launch(sort_kernel, {dim3(1), kSortThreads}, {rows, count, plan});
+  launcher.separate();
+}
+
+void reduce_tiles(Launcher& launcher, const LoraPlan& plan, const CardProduct& product, const Rows& input) {
+  const dim3 blocks(plan.tile_count * product.parts * product.bands * product.splits());
+  with_type(product.compute_type, [&]<typename T>(T) {
+    launcher.launch(reduce_kernel<T>, {blocks, kThreads}, {plan, product, input.data});
+  });
+}
+
+void expand_tiles(Launcher& launcher, const LoraPlan& plan, const CardProduct& product, const Rows& output,
+                  const Rows& further_output) {
+  const bool adds = output.type == DType::f32;
+  const int strips = adds || product.bands > 2 ? 1 : kHeldPieces / product.bands;
+  int tile_blocks = 0;
+  for (const int outputs : product.part_outputs) tile_blocks += ceil_div(outputs, kWarps * strips * kStrip);
+  with_type(product.compute_type, [&]<typename T>(T) {
+    const auto kernel = adds          ? expand_kernel<T, 1, true>
+                        : strips == 1 ? expand_kernel<T, 1, false>
+                        : strips == 2 ? expand_kernel<T, 2, false>
+                                      : expand_kernel<T, 4, false>;
+    launcher.launch(kernel, {dim3(plan.tile_count * tile_blocks), kThreads, product.bands * kBandSums * 2},
+                    {plan, product, output, further_output, tile_blocks});
+  });
+}
+
+}  // namespace tailrace::cuda

@@ -54,11 +54,11 @@ std::unique_ptr<Fence> HostDevice::create_fence() { return std::make_unique<Pass
 std::unique_ptr<Algebra> HostDevice::create_algebra() { return cpu::create_algebra(kernel_path_, pool_); }
 
 std::size_t HostDevice::page_bytes(const AttentionShape& shape) const {
-  return head_page_bytes(shape.head_size) * shape.kv_heads * shape.layers;
+  return head_page_bytes(shape) * shape.kv_heads * shape.layers;
 }
 
 std::unique_ptr<KvCache> HostDevice::create_cache(const AttentionShape& shape, int pages) {
-  return std::make_unique<PagePool>(shape, pages, head_page_bytes(shape.head_size));
+  return std::make_unique<PagePool>(shape, pages, head_page_bytes(shape));
 }
 
 std::size_t HostDevice::workspace_bytes(const StepLimits& limits) const {

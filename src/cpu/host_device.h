@@ -54,7 +54,9 @@ class HostDevice : public Device {
   /// `output` may be `input`.
   virtual void normalize_row(const float* input, const RowNorm& norm, int width, float* output) const = 0;
   /// Of one page of one KV head in one layer. Unless a path has its own layout, it holds f32 keys and values.
-  virtual std::size_t head_page_bytes(int head_size) const { return sizeof(float) * 2 * kPageTokens * head_size; }
+  virtual std::size_t head_page_bytes(const AttentionShape& shape) const {
+    return sizeof(float) * 2 * kPageTokens * shape.head_size;
+  }
 
   std::string kernel_path_;
   SummarizeLogits summarize_logits_;

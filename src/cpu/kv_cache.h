@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "cpu/memory.h"
@@ -30,6 +31,11 @@ class PagePool final : public KvCache {
 /// Which of its sequence's tokens a row of the batch is.
 inline int token_index(const BatchSequence& sequence, int row) {
   return sequence.length - sequence.rows + row - sequence.first_row;
+}
+
+/// The earliest token that `token` attends to.
+inline int window_start(const AttentionShape& shape, int token) {
+  return shape.window == 0 ? 0 : std::max(0, token + 1 - shape.window);
 }
 
 inline int page_of(const Batch& batch, const BatchSequence& sequence, int token) {

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "cpu/cache_rounding.h"
+#include "cpu/weights.h"
 #include "device/attention.h"
 #include "device/batch.h"
 
@@ -10,13 +12,15 @@ namespace tailrace::cpu {
 /// Writes the cosine of each pair's angle for one row of the batch, and then each sine: `rope.dimensions` in all.
 inline void compute_turns(const Rope& rope, const Batch& batch, int row, float* turns) {
   const int pairs = rope.dimensions / 2;
-  const auto position = static_cast<float>(batch.rows[row].position);
-  const float log2_stretch = batch.sequences[batch.rows[row].sequence].rope_log2_stretch;
+  const BatchRow& entry = batch.rows[row];
+  const float log2_stretch = batch.sequences[entry.sequence].rope_log2_stretch;
   for (int pair = 0; pair < pairs; ++pair) {
     const float slowing = std::exp2(-log2_stretch * static_cast<float>(2 * pair) / static_cast<float>(rope.dimensions));
-    const float angle = position * (rope.frequencies[pair] * slowing);
-    turns[pair] = std::cos(angle);
-    turns[pairs + pair] = std::sin(angle);
+    const int axis = rope.axes == nullptr ? 0 : rope.axes[pair];
+    const int position = entry.position + (axis == 1 ? entry.height_offset : 0) + (axis == 2 ? entry.width_offset : 0);
+    const float angle = static_cast<float>(position) * (rope.frequencies[pair] * slowing);
+    turns[pair] = std::cos(angle) * rope.amplitude;
+    turns[pairs + pair] = std::sin(angle) * rope.amplitude;
   }
 }
 
@@ -34,6 +38,20 @@ inline void turn_head(const Rope& rope, const float* turns, float* head) {
   } else {
     for (int i = 0; i < 2 * pairs; i += 2) turn(i / 2, head[i], head[i + 1]);
   }
+}
+
+/// All that happens to a query or a key before they meet. `norm` is that kind's weights in `rope.norms`.
+inline void prepare_head(const AttentionShape& shape, const Rope& rope, const Vector* norm, const float* turns,
+                         float* head) {
+  if (norm != nullptr) {
+    double squares = 0;
+    for (int i = 0; i < shape.head_size; ++i) squares += static_cast<double>(head[i]) * head[i];
+    const auto scale = static_cast<float>(1 / std::sqrt(squares / shape.head_size + rope.norms.epsilon));
+    const float* weights = values_of(*norm);
+    for (int i = 0; i < shape.head_size; ++i) head[i] = head[i] * scale * weights[i];
+  }
+  turn_head(rope, turns, head);
+  if (shape.numerics.cache_bits < 16) spread_head(head, shape.head_size);
 }
 
 }  // namespace tailrace::cpu

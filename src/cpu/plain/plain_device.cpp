@@ -59,12 +59,22 @@ struct CachedHead {
   const BatchSequence& sequence;
   int layer;
   int kv_head;
+  /// The token that counts as the first.
+  int start = 0;
 
-  float* key(int token) const {
+  float* key(int index) const {
+    const int token = start + index;
     auto* page = reinterpret_cast<float*>(cache.head(page_of(batch, sequence, token), layer, kv_head));
     return page + std::ptrdiff_t{2} * (token % kPageTokens) * cache.shape().head_size;
   }
-  float* value(int token) const { return key(token) + cache.shape().head_size; }
+  float* value(int index) const { return key(index) + cache.shape().head_size; }
+
+  /// A quantised cache is only imitated: it holds the rounded numbers as floats.
+  void store(float* head, float* place) const {
+    const AttentionShape& shape = cache.shape();
+    const float scale = shape.numerics.cache_bits < 16 ? round_to_levels(shape, head) : 1;
+    std::transform(head, head + shape.head_size, place, [=](float level) { return level * scale; });
+  }
 };
 
 /// One head of one tile's rows.
@@ -157,28 +167,30 @@ class PlainDevice final : public HostDevice {
       std::vector<float> turns(rope.dimensions);
       compute_turns(rope, batch, row, turns.data());
       for (int head = 0; head < shape.query_heads + shape.kv_heads; ++head) {
-        turn_head(rope, turns.data(), head_of(qkv, row, head));
+        const Vector* norm = head < shape.query_heads ? rope.norms.query : rope.norms.key;
+        prepare_head(shape, rope, norm, turns.data(), head_of(qkv, row, head));
       }
       for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
         const CachedHead head = cached(row, kv_head);
         if (head.sequence.length == 0) return;
         const int token = token_index(head.sequence, row);
         const int key_head = shape.query_heads + kv_head;
-        std::copy_n(head_of(qkv, row, key_head), shape.head_size, head.key(token));
-        std::copy_n(head_of(qkv, row, key_head + shape.kv_heads), shape.head_size, head.value(token));
+        head.store(head_of(qkv, row, key_head), head.key(token));
+        head.store(head_of(qkv, row, key_head + shape.kv_heads), head.value(token));
       }
     });
 
     pool().for_each(batch.row_count * shape.query_heads, [&](int task, int /*thread*/) {
       const int row = task / shape.query_heads;
       const int query_head = task % shape.query_heads;
-      const CachedHead head = cached(row, query_head / (shape.query_heads / shape.kv_heads));
+      CachedHead head = cached(row, query_head / (shape.query_heads / shape.kv_heads));
       float* attended = head_of(output, row, query_head);
       if (head.sequence.length == 0) {
         std::fill_n(attended, shape.head_size, 0.0F);
       } else {
-        attend_head(head_of(qkv, row, query_head), head, shape.head_size, token_index(head.sequence, row) + 1,
-                    attended);
+        const int token = token_index(head.sequence, row);
+        head.start = window_start(shape, token);
+        attend_head(head_of(qkv, row, query_head), head, shape.head_size, token + 1 - head.start, attended);
       }
     });
   }

@@ -1,6 +1,7 @@
 #include "cpu/vector/attention.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/rope.h"
 #include "cpu/vector/query_run.h"
@@ -18,6 +19,38 @@ void for_each_row(ThreadPool& pool, int rows, const Body& body) {
   pool.for_each(ceil_div(rows, kTaskRows), [&](int task, int thread) {
     for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) body(row, thread);
   });
+}
+
+/// Rounds one token's key and value, which it overwrites, into a quantised page whose blocks have `columns` columns.
+void write_quantized_token(const AttentionShape& shape, std::size_t columns, float* key, float* value,
+                           std::size_t place, std::byte* page) {
+  reinterpret_cast<float*>(page + PageLayout::kKeyScales)[place] = round_to_levels(shape, key);
+  reinterpret_cast<float*>(page + PageLayout::kValueScales)[place] = round_to_levels(shape, value);
+  const std::size_t width = PageLayout(shape.head_size).width;
+  // `index` counts integers as in a page of 16 bits. A byte's low half is always written before its high half.
+  const auto put = [&](const float* head, std::size_t dimension, std::size_t index, std::size_t distance) {
+    const int level = std::cmp_less(dimension, shape.head_size) ? static_cast<int>(head[dimension]) : 0;
+    if (shape.numerics.cache_bits == 8) {
+      page[PageLayout::kKeys + index] = static_cast<std::byte>(level);
+      return;
+    }
+    // The distance is a power of two.
+    std::byte& both = page[PageLayout::kKeys + (index / 2 & ~(distance - 1)) + (index & (distance - 1))];
+    const auto nibble = static_cast<std::byte>(level & 15);
+    both = (index & distance) == 0 ? nibble : both | nibble << 4U;
+  };
+  const std::size_t step = 2 * columns;
+  const std::size_t keys = place / columns * columns * width + place % columns * 2;
+  for (std::size_t i = 0; i < width; ++i) put(key, i, keys + i / 2 * step + i % 2, step);
+  for (std::size_t first = 0; first < width; first += columns) {
+    const std::size_t values = (width + first) * kPageTokens + place / 2 * step + place % 2;
+    for (std::size_t i = 0; i < columns; ++i) put(value, first + i, values + 2 * i, columns);
+  }
+}
+
+/// The room at the start of a thread's scratch memory for a quantised page to be widened in.
+std::size_t widened_floats(const AttentionShape& shape) {
+  return shape.numerics.cache_bits < 16 ? PageLayout(shape.head_size).bytes() / sizeof(float) : 0;
 }
 
 }  // namespace
@@ -38,7 +71,7 @@ struct Attention::Call {
 ScratchSize Attention::scratch_size(const AttentionShape& shape, int rows) {
   // What is shared is each row's turns.
   return {static_cast<std::size_t>(shape.head_size) * rows,
-          QueryRun::scratch_floats(shape.head_size, kMostQueriesARun)};
+          widened_floats(shape) + QueryRun::scratch_floats(shape.head_size, kMostQueriesARun)};
 }
 
 float* Attention::turns_of(int row, const Rope& rope) const {
@@ -84,9 +117,14 @@ void Attention::store_row(const Call& call, int row, float* scratch) const {
   const HeadRounder rounder(kernels_, shape.head_size, scratch);
   for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
     float* key = call.head_of(call.qkv, row, shape.query_heads + kv_head);
-    turn_head(call.rope, turns_of(row, call.rope), key);
-    rounder.write_token(key, call.head_of(call.qkv, row, shape.query_heads + shape.kv_heads + kv_head),
-                        token % kPageTokens, call.cache.head(page, call.layer, kv_head));
+    float* value = call.head_of(call.qkv, row, shape.query_heads + shape.kv_heads + kv_head);
+    std::byte* cached = call.cache.head(page, call.layer, kv_head);
+    prepare_head(shape, call.rope, call.rope.norms.key, turns_of(row, call.rope), key);
+    if (shape.numerics.cache_bits < 16) {
+      write_quantized_token(shape, kernels_.block_outputs(), key, value, token % kPageTokens, cached);
+    } else {
+      rounder.write_token(key, value, token % kPageTokens, cached);
+    }
   }
 }
 
@@ -99,19 +137,21 @@ void Attention::attend_run(const Call& call, const Queries& run, int kv_head, fl
     return call.head_of(rows, row_of_query(query), kv_head * group + (run.first + query) % group);
   };
   const auto visible_to = [&](int query) { return token_index(sequence, row_of_query(query)) + 1; };
+  const auto hidden_from = [&](int query) { return window_start(shape, visible_to(query) - 1); };
 
-  const QueryRun queries(kernels_, shape.head_size, run.count, scratch);
+  const QueryRun queries(kernels_, shape.head_size, run.count, scratch + widened_floats(shape));
   for (int query = 0; query < run.count; ++query) {
     float* head = head_in(call.qkv, query);
-    turn_head(call.rope, turns_of(row_of_query(query), call.rope), head);
-    queries.set_query(query, head, visible_to(query));
+    prepare_head(shape, call.rope, call.rope.norms.query, turns_of(row_of_query(query), call.rope), head);
+    queries.set_query(query, head, visible_to(query), hidden_from(query));
   }
   const int tokens = visible_to(run.count - 1);
   const auto page_at = [&](int token) {
     return call.cache.head(page_of(call.batch, sequence, std::min(token, tokens - 1)), call.layer, kv_head);
   };
-  for (int token = 0; token < tokens; token += kPageTokens) {
-    queries.visit(page_at(token), token, page_at(token + kPageTokens));
+  for (int token = hidden_from(0) / kPageTokens * kPageTokens; token < tokens; token += kPageTokens) {
+    queries.visit(page_at(token), token, page_at(token + kPageTokens), shape.numerics.cache_bits,
+                  reinterpret_cast<std::byte*>(scratch));
   }
   for (int query = 0; query < run.count; ++query) queries.write_result(query, head_in(call.output, query));
 }

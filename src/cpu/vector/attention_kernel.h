@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 
 #include "cpu/vector/short_kernels.h"
 
@@ -12,9 +13,15 @@ namespace tailrace::cpu {
 template <typename Simd>
 class AttentionKernel {
  public:
-  static void attend_page(const PageVisit& visit) {
+  static void attend_page(const PageVisit& stored) {
+    PageVisit visit = stored;
+    if (visit.bits < 16) {
+      widen(visit);
+      visit.page = visit.widened;
+    }
     // Memory is then busy all the time, however many tiles there are.
-    Lookahead ahead{visit.next_page + PageLayout::kKeys, ceil_div(kBlockBytes, ceil_div(visit.count, kTileRows))};
+    Lookahead ahead{visit.next_page + PageLayout::kKeys,
+                    ceil_div(kBlockBytes * visit.bits / 16, ceil_div(visit.count, kTileRows))};
     for (std::size_t byte = 0; byte < PageLayout::kKeys; byte += kLineBytes) {
       __builtin_prefetch(visit.next_page + byte, 0, 2);
     }
@@ -34,14 +41,43 @@ class AttentionKernel {
   /// How far scores may pass their reference before it is raised, which makes that rare.
   static constexpr float kHeadroom = 8;
 
+  static void widen(const PageVisit& visit) {
+    __builtin_memcpy(visit.widened, visit.page, PageLayout::kKeys);
+    const auto* __restrict bytes = reinterpret_cast<const std::int8_t*>(visit.page + PageLayout::kKeys);
+    auto* __restrict shorts = reinterpret_cast<std::int16_t*>(visit.widened + PageLayout::kKeys);
+    const std::size_t count = visit.layout.width * kPageTokens;
+    if (visit.bits == 8) {
+      // NOLINTNEXTLINE(bugprone-signed-char-misuse): these are numbers.
+      for (std::size_t i = 0; i < 2 * count; ++i) shorts[i] = bytes[i];
+    } else {
+      widen_nibbles<2 * kBlockOutputs>(bytes, shorts, count);
+      widen_nibbles<kBlockOutputs>(bytes + count / 2, shorts + count, count);
+    }
+  }
+
+  /// A byte's halves belong `Distance` integers apart.
+  template <std::size_t Distance>
+  static void widen_nibbles(const std::int8_t* __restrict bytes, std::int16_t* __restrict shorts, std::size_t count) {
+    for (const std::int16_t* end = shorts + count; shorts != end; bytes += Distance, shorts += 2 * Distance) {
+#pragma GCC unroll 1
+      for (std::size_t i = 0; i < Distance; ++i) {
+        shorts[i] = static_cast<std::int16_t>(((bytes[i] & 15) ^ 8) - 8);
+        shorts[Distance + i] = static_cast<std::int16_t>(bytes[i] >> 4);
+      }
+    }
+  }
+
   static void attend_tile(const PageVisit& visit, int first, int rows, Lookahead& ahead) {
     SoftmaxState* states = visit.states + first;
     const auto visible_to = [&](int row) {
       return std::clamp(states[row].visible - visit.first_token, 0, kPageTokens);
     };
+    const auto hidden_from = [&](int row) {
+      return std::clamp(states[row].hidden - visit.first_token, 0, kPageTokens);
+    };
     // Entries beyond these may never have been written.
     const int tokens = visible_to(rows - 1);
-    if (tokens == 0) return;
+    if (tokens <= hidden_from(0)) return;
     const std::size_t width = visit.layout.width;
     const auto floats_at = [&](std::size_t offset) { return reinterpret_cast<const float*>(visit.page + offset); };
 
@@ -61,8 +97,9 @@ class AttentionKernel {
     }
 
     float* sums = visit.sums + first * width;
-    const bool is_whole = visible_to(0) == kPageTokens;
+    const bool is_whole = visible_to(0) == kPageTokens && hidden_from(rows - 1) == 0;
     for (int row = 0; row < rows && !is_whole; ++row) {
+      for (int token = 0; token < hidden_from(row); ++token) scores[row][token] = -INFINITY;
       for (int token = visible_to(row); token < kPageTokens; ++token) scores[row][token] = -INFINITY;
     }
     for (int row = 0; row < rows; ++row) raise_reference(scores[row], states[row], sums + row * width, width);
@@ -127,7 +164,9 @@ class AttentionKernel {
           const auto if_seen = [&](Floats value) { return IsWhole ? value : score == -INFINITY ? Floats{} : value; };
           const Floats mass = two_to_the(score - state.reference);
           masses[i] += if_seen(mass);
-          total += weights[i][part] = if_seen(mass * Simd::load(value_scales + part * kLanes));
+          weights[i][part] = if_seen(mass * Simd::load(value_scales + part * kLanes));
+          // A quantised cache's scales have signs.
+          total += magnitude_of<Simd>(weights[i][part]);
         }
         row_scales[i] = fast_sum<Simd>(total) * (1 / Shorts::kLargest) + kLeastScale;
       }

@@ -129,8 +129,9 @@ struct BlockResult {
 struct alignas(kLineBytes) SoftmaxState {
   /// To be added up at the end.
   float masses[kMostLanes] = {};
-  /// How many of its sequence's tokens it sees.
+  /// It sees its sequence's tokens before number `visible`, bar the first `hidden`.
   int visible = 0;
+  int hidden = 0;
   /// From its integer products to scores.
   float scale = 0;
   /// The score whose mass is 1.
@@ -141,7 +142,7 @@ struct alignas(kLineBytes) SoftmaxState {
 struct PageVisit {
   int count = 0;
   PageLayout layout;
-  /// Tile after tile, all full but the last. No query sees fewer tokens than the one before.
+  /// Tile after tile, all full but the last. No query's tokens start or end before the previous one's.
   const std::byte* queries = nullptr;
   SoftmaxState* states = nullptr;
   /// [count, layout.width]: the weighted sums of values so far.
@@ -150,6 +151,9 @@ struct PageVisit {
   const std::byte* page = nullptr;
   /// The page to fetch meanwhile.
   const std::byte* next_page = nullptr;
+  /// Of the pages' integers. Fewer than 16 are first written to `widened`, which has room for a page of 16.
+  int bits = 16;
+  std::byte* widened = nullptr;
 };
 
 struct DenseKernels {

@@ -43,6 +43,9 @@ inline constexpr std::int32_t kZeroPointBits = 0xff;
 
 /// One page of one KV head, in 16-bit integers with a scale for each key and each value. Keys are blocks of tokens,
 /// whose steps are pairs of dimensions. Values are blocks of dimensions, whose steps are pairs of tokens.
+///
+/// A quantised page has narrower integers in the same order. With 4 bits, a byte holds two of one token's: in its high
+/// half, a key's from the next step, or a value's from the second half of the same step.
 struct PageLayout {
   /// Whole blocks on every instruction set.
   static constexpr int kHeadPadding = 32;
@@ -53,7 +56,7 @@ struct PageLayout {
   static constexpr std::size_t kValueScales = sizeof(float) * kPageTokens;
   static constexpr std::size_t kKeys = 2 * kValueScales;
   constexpr std::size_t values() const { return kKeys + sizeof(std::int16_t) * kPageTokens * width; }
-  constexpr std::size_t bytes() const { return 2 * values() - kKeys; }
+  constexpr std::size_t bytes(int bits = 16) const { return kKeys + width * 2 * kPageTokens * bits / 8; }
 
   /// The head's size, padded.
   std::size_t width;

@@ -67,17 +67,19 @@ QueryRun::QueryRun(const Kernels& kernels, int head_size, int count, float* scra
   std::fill_n(sums_, layout_.width * count, 0.0F);
 }
 
-void QueryRun::set_query(int index, const float* head, int visible) const {
+void QueryRun::set_query(int index, const float* head, int visible, int hidden) const {
   const int first = index / kernels_.tile_rows * kernels_.tile_rows;
   const float scale =
       rounder_.round(head, queries_ + first * layout_.width * kShortBytes + (index - first) * kUnitBytes,
                      kUnitBytes * std::min(kernels_.tile_rows, count_ - first));
   const float to_powers_of_two = std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(head_size_));
-  new (states_ + index) SoftmaxState{.visible = visible, .scale = scale * to_powers_of_two, .reference = -INFINITY};
+  new (states_ + index)
+      SoftmaxState{.visible = visible, .hidden = hidden, .scale = scale * to_powers_of_two, .reference = -INFINITY};
 }
 
-void QueryRun::visit(const std::byte* page, int first_token, const std::byte* next_page) const {
-  kernels_.attend_page({count_, layout_, queries_, states_, sums_, first_token, page, next_page});
+void QueryRun::visit(const std::byte* page, int first_token, const std::byte* next_page, int bits,
+                     std::byte* widened) const {
+  kernels_.attend_page({count_, layout_, queries_, states_, sums_, first_token, page, next_page, bits, widened});
 }
 
 void QueryRun::write_result(int index, float* head) const {

@@ -34,10 +34,11 @@ class QueryRun {
   QueryRun(const Kernels& kernels, int head_size, int count, float* scratch);
 
   const HeadRounder& rounder() const { return rounder_; }
-  /// No query sees fewer tokens than the one before.
-  void set_query(int index, const float* head, int visible) const;
-  /// `next_page` is fetched meanwhile.
-  void visit(const std::byte* page, int first_token, const std::byte* next_page) const;
+  /// It sees the tokens from `hidden` up to `visible`. Neither is less than the previous query's.
+  void set_query(int index, const float* head, int visible, int hidden = 0) const;
+  /// `next_page` is fetched meanwhile. See PageVisit for the rest.
+  void visit(const std::byte* page, int first_token, const std::byte* next_page, int bits = 16,
+             std::byte* widened = nullptr) const;
   /// Zeros for a query that saw nothing.
   void write_result(int index, float* head) const;
 

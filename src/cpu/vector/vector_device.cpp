@@ -69,7 +69,9 @@ class VectorDevice final : public HostDevice {
     kernels_.normalize(input, norm, width, output);
   }
 
-  std::size_t head_page_bytes(int head_size) const override { return PageLayout(head_size).bytes(); }
+  std::size_t head_page_bytes(const AttentionShape& shape) const override {
+    return PageLayout(shape.head_size).bytes(shape.numerics.cache_bits);
+  }
 
   const Kernels kernels_;
   Linear linear_;

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <span>
 
 #include "base/error.h"
 #include "ops/rig.h"
@@ -24,6 +26,11 @@ struct AttentionCase {
   int rope_dimensions = 0;
   bool stretched = false;
   std::vector<Step> steps;
+  float rope_amplitude = 1;
+  bool three_axes = false;
+  bool head_norms = false;
+  /// Every position is zero. Nothing turns, so devices round to a quantised cache from the very same numbers.
+  bool still = false;
 };
 
 /// One table for each layer and sequence, with a row for each token.
@@ -60,10 +67,10 @@ PerSequence random_qkv(const AttentionCase& spec) {
   return qkv;
 }
 
-/// Runs steps of one case over a fresh cache.
+/// Runs steps of one case over a fresh cache, whose first `skipped_pages` stay unused. Its last page is always used.
 class Runner {
  public:
-  Runner(Rig& rig, const AttentionCase& spec, const std::vector<Step>& steps, DType compute_type)
+  Runner(Rig& rig, const AttentionCase& spec, const std::vector<Step>& steps, DType compute_type, int skipped_pages = 0)
       : rig_(rig),
         spec_(spec),
         steps_(steps),
@@ -79,12 +86,15 @@ class Runner {
       limits.sequences = std::max(limits.sequences, static_cast<int>(step.size()));
     }
     rig.device().reserve(limits);
+    add_rope_options();
 
     const std::vector<int> lengths = final_lengths(steps);
     int pages = 2;
     for (const int length : lengths) pages += ceil_div(length, kPageTokens);
-    cache_ = rig.device().create_cache(limits.attention, pages);
-    const std::vector<std::int32_t> order = Random(steps.size()).permutation(pages);
+    cache_ = rig.device().create_cache(limits.attention, skipped_pages + pages);
+    std::vector<std::int32_t> order = Random(steps.size()).permutation(pages);
+    std::iter_swap(order.begin(), std::ranges::max_element(order));
+    for (std::int32_t& page : order) page += skipped_pages;
     auto next = order.begin();
     for (const int length : lengths) {
       pages_.emplace_back(next, next + ceil_div(length, kPageTokens));
@@ -134,12 +144,39 @@ class Runner {
  private:
   static constexpr int kPoisonPages = 8;
 
+  void add_rope_options() {
+    Random random(2);
+    rope_.rope.amplitude = spec_.rope_amplitude;
+    if (spec_.three_axes) {
+      std::vector<std::int32_t> axes(spec_.rope_dimensions / 2);
+      for (std::int32_t& axis : axes) axis = random.below(3);
+      axes_ = rig_.input(axes);
+      rope_.rope.axes = axes_.as<std::int32_t>();
+    }
+    for (int index = 0; spec_.head_norms && index < 2 * spec_.shape.layers; ++index) {
+      const Table weights = exact_in_every_type(random.table(1, spec_.shape.head_size, kAmplitude));
+      norms_.push_back(rig_.load_vector(weights, DType::f32));
+    }
+  }
+
+  Rope rope_of(std::size_t layer) const {
+    Rope rope = rope_.rope;
+    // An epsilon large enough to show.
+    if (spec_.head_norms) rope.norms = {norms_[2 * layer].get(), norms_[2 * layer + 1].get(), 0.25F};
+    return rope;
+  }
+
   void add_part(HostBatch& batch, const Part& part, int done) const {
     if (part.sequence < 0) return batch.add_padding();
     // Stretched angles stay small, since at a large one a last-place difference in exp2 would show.
     const int first_position = part.sequence % 3 * (spec_.stretched ? 20 : 15000);
     batch.add(part.rows, done + part.rows, pages_[part.sequence], first_position);
     if (spec_.stretched) batch.sequences.back().rope_log2_stretch = 0.7F * static_cast<float>(part.sequence % 4);
+    for (BatchRow& row : std::span(batch.rows).last(part.rows)) {
+      row.height_offset = row.position % 7;
+      row.width_offset = row.position % 11 - 3;
+      if (spec_.still) row.position = 0;
+    }
   }
 
   template <typename QkvOfLayer>
@@ -151,7 +188,7 @@ class Runner {
     for (int layer = 0; layer < spec_.shape.layers; ++layer) {
       const Tensor qkv = rig_.input(qkv_of(layer), type_, batch.row_count);
       const Tensor output = rig_.output(batch.row_count, spec_.shape.output_width(), type_);
-      rig_.device().attend(qkv.rows, batch, *cache_, layer, rope_.rope, output.rows);
+      rig_.device().attend(qkv.rows, batch, *cache_, layer, rope_of(layer), output.rows);
       outputs.push_back(rig_.read(output));
     }
     return outputs;
@@ -162,6 +199,8 @@ class Runner {
   std::vector<Step> steps_;
   DType type_;
   DeviceRope rope_;
+  Tensor axes_;
+  std::vector<std::shared_ptr<const Vector>> norms_;
   std::unique_ptr<KvCache> cache_;
   std::vector<std::vector<std::int32_t>> pages_;
 };
@@ -187,33 +226,48 @@ void expect_each(const PerSequence& got, const PerSequence& wanted, const char* 
   }
 }
 
-void check_attention(const Target& target, Rig& rig, const AttentionCase& spec) {
+std::string describe(const AttentionCase& spec) {
   const AttentionShape& shape = spec.shape;
-  const std::string name =
-      concat(spec.name, ": ", shape.query_heads, " query and ", shape.kv_heads, " KV heads of ", shape.head_size, ", ",
-             spec.rope_dimensions, spec.pairing == RopePairing::half_split ? " half-split" : " interleaved",
-             " RoPE dimensions", spec.stretched ? ", stretched" : "");
-  static std::map<std::string, std::pair<PerSequence, PerSequence>> problems;
-  auto& [qkv, wanted] = problems[name];
-  if (wanted.empty()) {
-    qkv = random_qkv(spec);
-    wanted = Runner(oracle(), spec, in_one_step(spec), DType::f16).run(qkv);
-  }
+  return concat(spec.name, ": ", shape.query_heads, " query and ", shape.kv_heads, " KV heads of ", shape.head_size,
+                ", ", spec.rope_dimensions, spec.pairing == RopePairing::half_split ? " half-split" : " interleaved",
+                " RoPE dimensions", spec.stretched ? ", stretched" : "", ", window ", shape.window, ", ",
+                shape.numerics.cache_bits, " bits");
+}
+
+/// The plain path's answer, in one step.
+const PerSequence& wanted_of(const AttentionCase& spec, const PerSequence& qkv, DType compute_type) {
+  // The type matters only to a quantised cache's scales.
+  if (spec.shape.numerics.cache_bits == 16) compute_type = DType::f16;
+  static std::map<std::string, PerSequence> answers;
+  PerSequence& wanted = answers[concat(describe(spec), name_of(compute_type))];
+  if (wanted.empty()) wanted = Runner(oracle(), spec, in_one_step(spec), compute_type).run(qkv);
+  return wanted;
+}
+
+auto within(float tolerance) {
+  return [=](const Table& left, const Table& right) {
+    return matches(left, right, Table(right.rows, right.width, tolerance));
+  };
+}
+
+/// `slack` is added to the tolerance.
+void check_attention(const Target& target, Rig& rig, const AttentionCase& spec, float slack = 0) {
+  const PerSequence qkv = random_qkv(spec);
   for (const DType compute_type : rig.compute_types()) {
-    SCOPED_TRACE(concat(name, ", in ", name_of(compute_type)));
+    SCOPED_TRACE(concat(describe(spec), ", in ", name_of(compute_type)));
     Runner runner(rig, spec, spec.steps, compute_type);
     runner.poison_cache();
     const PerSequence got = runner.run(qkv);
     // Rounding the turned queries and keys moves a score in proportion to the scores' deviation. The weights and the
     // output are rounded once each.
-    const float score_deviation = kAmplitude * kAmplitude / 3;
+    const float score_deviation = kAmplitude * kAmplitude / 3 * spec.rope_amplitude * spec.rope_amplitude;
     const float tolerance =
         (4 * score_deviation + 2) * target.attention_error(rig.device().activation_type(compute_type));
-    expect_each(got, wanted, "differs from the plain path", [&](const Table& left, const Table& right) {
-      return matches(left, right, Table(right.rows, right.width, tolerance));
-    });
+    expect_each(got, wanted_of(spec, qkv, compute_type), "differs from the plain path", within(tolerance + slack));
     if (target.cuda) {
       expect_each(runner.run(qkv), got, "differs when run again", equals);
+      if (!spec.shape.numerics.batch_invariant) continue;
+      expect_each(Runner(rig, spec, in_one_step(spec), compute_type).run(qkv), got, "differs when unchunked", equals);
     } else if (!target.is_plain()) {
       Rig other = rig_with_other_threads(target);
       expect_each(Runner(other, spec, in_one_step(spec), compute_type).run(qkv), got, "differs when unchunked", equals);
@@ -264,7 +318,7 @@ TEST_P(Attention, OddHeadSizes) {
   }
 }
 
-TEST_P(Attention, LongSequenceAmongShortOnes) {
+std::vector<Step> long_steps() {
   std::vector<Step> steps{{{0, 1500}, {1, 5}}, {{1}, {0, 1025}, {2, 300}}, {{0, 530}, {3, 64}}};
   // The long one decodes across a page's edge at 3,072, alone and in company.
   for (int step = 0; step < 12; ++step) {
@@ -272,6 +326,11 @@ TEST_P(Attention, LongSequenceAmongShortOnes) {
     steps.push_back({{1}, {0}, {2}, {3}, kPadding});
   }
   steps.push_back({{0}, {1, 70}});
+  return steps;
+}
+
+TEST_P(Attention, LongSequenceAmongShortOnes) {
+  const std::vector<Step> steps = long_steps();
   check_attention(GetParam(), rig(), {"long", {1, 2, 1, 64}, RopePairing::half_split, 64, false, steps});
   if (GetParam().cuda) {
     check_attention(GetParam(), rig(), {"long", {1, 8, 2, 128}, RopePairing::half_split, 128, false, steps});
@@ -289,6 +348,102 @@ TEST_P(Attention, ManySequences) {
     steps[2].push_back({sequence, sequence < kSequences / 2 ? 1 : 3});
   }
   check_attention(GetParam(), rig(), {"many", {1, 4, 2, 64}, RopePairing::half_split, 64, false, steps});
+}
+
+AttentionCase mixed_case(const std::string& name, const AttentionShape& shape) {
+  return {name, shape, RopePairing::half_split, shape.head_size, false, mixed_steps()};
+}
+
+TEST_P(Attention, Windows) {
+  for (const int window : {1, 17, 64, 65, 100}) {
+    const AttentionShape shape{1, 6, 2, window % 2 == 0 ? 64 : 128, DType::f16, window};
+    check_attention(GetParam(), rig(), mixed_case("mixed", shape));
+  }
+  for (const int window : {200, 700}) {
+    if (window == 700 && !GetParam().cuda) continue;
+    const AttentionShape shape{1, 2, 1, 64, DType::f16, window};
+    check_attention(GetParam(), rig(), {"long", shape, RopePairing::half_split, 64, false, long_steps()});
+  }
+}
+
+TEST_P(Attention, AmplitudeAxesAndHeadNorms) {
+  for (const int head_size : {64, 128}) {
+    for (const int dimensions : {head_size, 20}) {
+      const RopePairing pairing = head_size == 64 ? RopePairing::interleaved : RopePairing::half_split;
+      check_attention(GetParam(), rig(),
+                      {"options", {2, 6, 2, head_size}, pairing, dimensions, false, mixed_steps(), 1.2F, true, true});
+    }
+  }
+}
+
+TEST_P(Attention, QuantizedCache) {
+  for (const int bits : {8, 4}) {
+    for (const auto& [group, head_size, window] : {std::array{4, 128, 0}, {3, 64, 70}, {17, 64, 0}, {2, 20, 0}}) {
+      if (GetParam().cuda ? head_size == 20 : group == 17) continue;
+      AttentionCase spec = mixed_case("still", {2, 2 * group, 2, head_size, DType::f16, window, {.cache_bits = bits}});
+      spec.still = true;
+      check_attention(GetParam(), rig(), spec);
+    }
+  }
+  // Here a last place may tip a number to the next level.
+  AttentionCase spec = mixed_case("normed", {1, 4, 2, 128, DType::f16, 0, {.cache_bits = 8}});
+  spec.head_norms = true;
+  check_attention(GetParam(), rig(), spec, 0.01F);
+}
+
+TEST_P(Attention, QuantizedCacheIsSmallerAndCloseToTheExactOne) {
+  const AttentionCase exact = mixed_case("mixed", {1, 8, 2, 128});
+  const PerSequence qkv = random_qkv(exact);
+  for (const auto& [bits, tolerance] : {std::pair{8, 0.06F}, {4, 0.9F}}) {
+    AttentionCase spec = exact;
+    spec.shape.numerics.cache_bits = bits;
+    expect_each(Runner(rig(), spec, spec.steps, DType::f16).run(qkv), wanted_of(exact, qkv, DType::f16),
+                "strays from the exact cache", within(tolerance));
+    spec.shape.layers = 32;
+    const std::size_t bytes = rig().device().page_bytes(spec.shape);
+    spec.shape.numerics = {};
+    if (GetParam().is_plain()) continue;
+    EXPECT_LT(16 * bytes, (bits + 1) * rig().device().page_bytes(spec.shape));
+  }
+}
+
+TEST_P(Attention, BatchInvariance) {
+  if (!GetParam().cuda) GTEST_SKIP() << "Every other case holds the CPU to this.";
+  for (const auto& [group, head_size, window, bits] :
+       {std::array{4, 128, 0, 16}, {17, 64, 0, 16}, {7, 128, 100, 8}, {2, 64, 0, 4}}) {
+    AttentionCase spec = mixed_case("invariant", {1, 2 * group, 2, head_size, DType::f16, window, {bits, false, true}});
+    spec.head_norms = bits != 4;
+    spec.still = bits == 4;
+    check_attention(GetParam(), rig(), spec, bits == 8 ? 0.01F : 0);
+  }
+  for (const auto& [head_size, window, bits] : {std::array{128, 0, 16}, {64, 700, 8}}) {
+    const AttentionShape shape{1, 2, 1, head_size, DType::f16, window, {bits, false, true}};
+    check_attention(GetParam(), rig(), {"long", shape, RopePairing::interleaved, 64, false, long_steps()},
+                    bits == 8 ? 0.01F : 0);
+  }
+  // More spans of keys than the launch has blocks for.
+  std::vector<Step> steps(2);
+  for (int sequence = 0; sequence < 6; ++sequence) {
+    steps[0].push_back({sequence, 500 + 130 * sequence});
+    steps[1].push_back({sequence});
+  }
+  const AttentionShape wide{1, 40, 40, 64, DType::f16, 0, {.batch_invariant = true}};
+  check_attention(GetParam(), rig(), {"wide", wide, RopePairing::half_split, 64, false, steps});
+}
+
+TEST_P(Attention, LastPagesOfAPoolOfMoreThanFourBillionElements) {
+  if (!GetParam().cuda) GTEST_SKIP() << "It would take too much of the host's address space.";
+  for (const int bits : {16, 4}) {
+    AttentionCase spec = mixed_case("far", {1, 16, 8, 128, DType::f16, 0, {.cache_bits = bits}});
+    spec.still = bits == 4;
+    const int skipped_pages = static_cast<int>((std::size_t{1} << 32U) / (2 * kPageTokens * 8 * 128));
+    if (rig().device().free_bytes() < 2 * rig().device().page_bytes(spec.shape) * skipped_pages) {
+      GTEST_SKIP() << "The card has too little free memory.";
+    }
+    const PerSequence qkv = random_qkv(spec);
+    expect_each(Runner(rig(), spec, spec.steps, DType::f16, skipped_pages).run(qkv),
+                Runner(rig(), spec, spec.steps, DType::f16).run(qkv), "differs at the pool's end", equals);
+  }
 }
 
 }  // namespace

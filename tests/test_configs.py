@@ -37,7 +37,7 @@ from tailrace._generation_config import samples
         (TurbomindEngineConfig, "hf_overrides", {"a": {1}}, "JSON"),
         (TurbomindEngineConfig, "devices", [], "one for each rank"),
         (TurbomindEngineConfig, "quant_policy", 8, "no quantised KV cache"),
-        (PytorchEngineConfig, "adapters", {"a": "b"}, "no LoRA adapters"),
+        (PytorchEngineConfig, "adapters", ["b"], "each adapter's name to its folder"),
         (PytorchEngineConfig, "device_type", "ascend", "'cuda', 'cpu'"),
     ],
 )

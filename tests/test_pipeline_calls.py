@@ -147,7 +147,7 @@ def test_a_bad_prompt_fails_alone(folder, caplog):
         (lambda pipe: pipe(["a"], [SHORT, SHORT]), "2 items for 1 prompts"),
         (lambda pipe: pipe("a", {"top_k": 1}), "set it to None or a GenerationConfig"),
         (lambda pipe: pipe("a", max_new_tokens=1), "set it in gen_config"),
-        (lambda pipe: pipe("a", adapter_name="b"), "no LoRA adapters"),
+        (lambda pipe: pipe("a", adapter_name=3), "adapter_name is 3"),
         (lambda pipe: pipe.stream_infer("a", tool=[]), "did you mean 'tools'"),
         (lambda pipe: pipe.chat(["a", "b"]), "one prompt"),
         (lambda pipe: pipe.get_ppl([5]), "at least 2"),

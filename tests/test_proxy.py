@@ -293,7 +293,7 @@ def test_a_node_needs_a_model_and_a_speed_that_is_not_negative(proxy):
 
 def test_a_server_on_loopback_does_not_give_that_address_to_another_machine(monkeypatch, caplog):
     async def join(membership, listener):
-        joining = asyncio.create_task(membership.join(listener, MODEL))
+        joining = asyncio.create_task(membership.join(listener, [MODEL]))
         while not caplog.text and not joining.done():
             await asyncio.sleep(0.01)
 

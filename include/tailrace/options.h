@@ -34,6 +34,8 @@ struct LoadOptions {
   std::string activations = "auto";
   /// On a card too, a request's logits do not depend on other requests, chunking, the prefix cache or preemption.
   bool batch_invariant = false;
+  /// From a name to the folder of a LoRA adapter that PEFT saved.
+  std::map<std::string, std::string> adapters{};
 };
 
 struct GenerationOptions {
@@ -56,6 +58,8 @@ struct GenerationOptions {
   std::vector<std::int32_t> bad_token_ids{};
   /// Added to the logits of these token ids.
   std::map<std::int32_t, double> logit_bias{};
+  /// One of `LoadOptions::adapters`, or empty for the model alone.
+  std::string adapter_name{};
 };
 
 }  // namespace tailrace

@@ -1,6 +1,7 @@
 """The C++ engine. Private: `tailrace.pipeline` is the interface."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -56,6 +57,7 @@ class EngineOptions:
     quant_policy: int
     activations: str
     batch_invariant: bool
+    adapters: dict[str, Path]
     language_model_only: bool  # Loads neither the tower nor what serves image rows alone.
     max_tile_batch: int  # The most tiles that the tower encodes in one step. 0: chosen for the device.
     tile_cache_size: int  # The encoded tiles kept on the device. 0: chosen for the device.
@@ -94,6 +96,7 @@ class Request:
     output_hidden_states: Literal["none", "generation", "all"]
     stream: bool  # False: one update, at the end.
     first_mask: bytes  # A bit a token, in whole 32-bit words. If given, each later draw waits for `supply_mask`.
+    adapter_name: str  # Empty for none.
     cache_salt: str  # Requests share cached pages only under equal salts.
     def add_embeddings(self, first_token: int, rows: NDArray[np.float32]) -> None:
         """`rows` stand in for the embeddings of the prompt's tokens from `first_token` on."""

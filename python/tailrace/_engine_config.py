@@ -46,6 +46,13 @@ _CACHE_BITS = Rule(
 _CARDS = Rule(
     lambda value: list_of(integer(0)).holds(value) and len(value) > 0, "a list of cards' indices, one for each rank"
 )
+_ADAPTERS = Rule(
+    lambda value: (
+        isinstance(value, dict)
+        and all(isinstance(name, str) and name and isinstance(at, (str, os.PathLike)) for name, at in value.items())
+    ),
+    "a dict from each adapter's name to its folder or Hub id",
+)
 _RANKS = "way to share a model among devices other than tp"
 _DIFFUSION = "diffusion models"
 _SPLIT_SERVING = "split of prefill and decode among servers"
@@ -79,6 +86,7 @@ class EngineConfig(Options):
     quant_policy: int = option(0, _CACHE_BITS)
     activations: Literal["auto", "fp8"] = option("auto", one_of(*ACTIVATIONS))
     batch_invariant: bool = option(False, BOOLEAN)
+    adapters: dict[str, str | os.PathLike[str]] | None = option(None, _ADAPTERS)
     download_dir: str | os.PathLike[str] | None = option(None, instance((str, os.PathLike), "a folder's path"))
     revision: str | None = option(None, TEXT)
     model_name: str | None = option(None, TEXT)
@@ -125,7 +133,6 @@ class PytorchEngineConfig(EngineConfig):
 
     device_type: str = option("cuda", one_of("cuda", "cpu"))
 
-    adapters: dict[str, str] | None = unsupported(None, "LoRA adapters", {})
     dp_rank: int = unsupported(0, _RANKS)
     moe_tp_size: int | None = unsupported(None, _RANKS, 1)
     custom_module_map: Any = unsupported(None, "way to run a model's own code")

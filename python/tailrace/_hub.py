@@ -3,7 +3,7 @@
 import importlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tailrace._core import CheckpointError, InvalidArgumentError
@@ -26,6 +26,8 @@ _TEXT_FILES = [
 ]
 _WEIGHT_FILES = ["*.safetensors", "*.safetensors.index.json"]
 _PICKLED_FILES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # Subfolders and "consolidated" files hold the same weights again, for other engines.
 _COPIES = ["*/*", "consolidated*"]
 _OTHER_HUBS = {"LMDEPLOY_USE_MODELSCOPE": "modelscope", "LMDEPLOY_USE_OPENMIND_HUB": "openmind_hub"}
@@ -43,18 +45,48 @@ def model_folder(
     if not isinstance(model_path, (str, os.PathLike)) or not os.fspath(model_path):
         raise InvalidArgumentError(f"model_path is {model_path!r}; set it to a checkpoint's folder or a Hub id")
     name = os.fspath(model_path)
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises for an unknown user.
-    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for an overlong name.
+    if path := _local_folder(name, "config.json"):
         return path
-    if os.path.lexists(path):
-        raise CheckpointError(f"{name} is not a folder; name the folder that holds config.json")
-    if not _HUB_ID.fullmatch(name):
-        raise CheckpointError(f"there is no folder {name}, and it is not a Hub id of the form owner/name")
     cache = download_dir and os.fspath(download_dir)
     folder = _download(name, [*_TEXT_FILES, *other_files, *_WEIGHT_FILES * weights], cache, revision)
     if weights and not any(folder.glob("*.safetensors")):
         folder = _download(name, _TEXT_FILES + _PICKLED_FILES, cache, revision)
     return folder
+
+
+def adapter_folders(
+    adapters: Mapping[str, str | os.PathLike[str]] | None, download_dir: str | os.PathLike[str] | None = None
+) -> dict[str, Path]:
+    """The model's `revision` names nothing in an adapter's repository, so each comes from its main branch."""
+    cache = download_dir and os.fspath(download_dir)
+    folders = {}
+    for adapter, place in (adapters or {}).items():
+        try:
+            folders[adapter] = _adapter_folder(os.fspath(place), cache)
+        except CheckpointError as error:
+            raise CheckpointError(f"cannot use the adapter {adapter!r}: {error}") from error
+    return folders
+
+
+def _adapter_folder(name: str, cache: str | os.PathLike[str] | None) -> Path:
+    if path := _local_folder(name, _ADAPTER_CONFIG):
+        return path
+    folder = _download(name, [_ADAPTER_CONFIG, _ADAPTER_WEIGHTS], cache, None)
+    if not (folder / _ADAPTER_WEIGHTS).exists():
+        folder = _download(name, [_ADAPTER_CONFIG, "adapter_model.bin"], cache, None)
+    return folder
+
+
+def _local_folder(name: str, config_file: str) -> Path | None:
+    """None for a Hub id."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises for an unknown user.
+    if name and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for an overlong name.
+        return path
+    if name and os.path.lexists(path):
+        raise CheckpointError(f"{name} is not a folder; name the folder that holds {config_file}")
+    if not _HUB_ID.fullmatch(name):
+        raise CheckpointError(f"there is no folder {name}, and it is not a Hub id of the form owner/name")
+    return None
 
 
 def _download(name: str, files: list[str], download_dir: str | os.PathLike[str] | None, revision: str | None) -> Path:

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from tailrace import _core
 from tailrace._engine_config import EngineConfig, PytorchEngineConfig, TurbomindEngineConfig
+from tailrace._hub import adapter_folders
 from tailrace._libraries import library_folders
 from tailrace._log import notice, tell
 from tailrace._options import insides_changed
@@ -76,6 +77,7 @@ def engine_options(config: EngineConfig) -> _core.EngineOptions:
     options.quant_policy = int(config.quant_policy)
     options.activations = config.activations
     options.batch_invariant = bool(config.batch_invariant)
+    options.adapters = adapter_folders(config.adapters, config.download_dir)
     options.library_folders = library_folders()
     if isinstance(config, TurbomindEngineConfig):
         options.nnodes, options.node_rank = int(config.nnodes), int(config.node_rank)

@@ -36,6 +36,7 @@ from tailrace.vision.reader import ImageMemory
 from tailrace.vision.sources import ImagePolicy
 
 Configs = GenerationConfig | list[GenerationConfig] | None
+AdapterNames = str | list[str | None] | None
 
 _ENGINE_CONFIG = optional(instance(EngineConfig, "a TurbomindEngineConfig or PytorchEngineConfig"))
 _TEMPLATE_CONFIG = optional(instance(ChatTemplateConfig, "a ChatTemplateConfig"))
@@ -52,7 +53,6 @@ _TEMPLATE_VARIABLES = ("tools", "enable_thinking", "reasoning_effort")
 _SAMPLING_KEYWORDS = ("request_output_len", "top_k", "top_p", "temperature", "repetition_penalty", "ignore_eos")
 # Keywords that may only be left empty, and what they would need.
 _LACKING = {
-    "adapter_name": "LoRA adapters",
     "speculative_config": "speculative decoding",
     **dict.fromkeys(("media_io_kwargs", "mm_processor_kwargs"), "image options but max_dynamic_patch and detail"),
 }
@@ -148,7 +148,7 @@ class Pipeline:
         prompts: Any,
         gen_config: Configs = None,
         do_preprocess: bool = True,
-        adapter_name: str | None = None,
+        adapter_name: AdapterNames = None,
         use_tqdm: bool = False,
         **keywords: Any,
     ) -> Any:
@@ -185,7 +185,7 @@ class Pipeline:
         sessions: Session | list[Session] | None = None,
         gen_config: Configs = None,
         do_preprocess: bool = True,
-        adapter_name: str | None = None,
+        adapter_name: AdapterNames = None,
         stream_response: bool = True,
         **keywords: Any,
     ) -> Generator[Response, None, None]:
@@ -227,13 +227,22 @@ class Pipeline:
     def session(self) -> Session:
         return Session()
 
-    def get_ppl(self, input_ids: Any) -> list[float]:
+    def get_ppl(self, input_ids: Any, *, adapter_name: str | None = None) -> list[float]:
         """The mean cross-entropy (not its exponential) of a list of ids, or of each of a list of them."""
-        return _scoring.mean_losses(self._runner, input_ids)
+        return _scoring.mean_losses(self._runner, input_ids, _adapter(adapter_name))
 
-    def get_logits(self, input_ids: Any, input_embeddings: Any = None, input_embedding_ranges: Any = None) -> Any:
+    def get_logits(
+        self,
+        input_ids: Any,
+        input_embeddings: Any = None,
+        input_embedding_ranges: Any = None,
+        *,
+        adapter_name: str | None = None,
+    ) -> Any:
         """Logits of shape [sequences, longest, vocabulary], with zeros past each sequence's end."""
-        return _scoring.padded_logits(self._runner, input_ids, input_embeddings, input_embedding_ranges)
+        return _scoring.padded_logits(
+            self._runner, input_ids, input_embeddings, input_embedding_ranges, _adapter(adapter_name)
+        )
 
     def close(self) -> None:
         """Aborts what is running and frees the model's memory."""
@@ -253,6 +262,7 @@ class Pipeline:
         templated: bool,
         memory: ImageMemory | None = None,
         /,
+        adapter_name: AdapterNames = None,
         **keywords: Any,
     ) -> Batch[Response]:
         _refuse_keywords(keywords, known=(*_TEMPLATE_VARIABLES, "chat_template_kwargs"))
@@ -268,6 +278,8 @@ class Pipeline:
         else:
             optional(_GENERATION_CONFIG).check("gen_config", gen_config)
             configs = [gen_config or GenerationConfig()] * len(prompts)
+        adapters = adapter_name if isinstance(adapter_name, list) else [adapter_name] * len(prompts)
+        _one_for_each("adapter_name", adapters, prompts)
         return self._runner.prepare(
             prompts,
             configs,
@@ -275,8 +287,14 @@ class Pipeline:
             templated=bool(templated),
             variables=variables,
             policy=self._image_policy,
+            adapters=list(map(_adapter, adapters)),
             memory=memory,
         )
+
+
+def _adapter(name: str | None) -> str:
+    optional(TEXT).check("adapter_name", name)
+    return name or ""
 
 
 def _one_for_each(name: str, items: Sequence[object], prompts: Sequence[object]) -> None:

@@ -36,6 +36,7 @@ class Runner:
     ) -> None:
         self.engine, self.vocabulary = load(folder, config)
         self.folder = folder
+        self.adapter_names = list(config.adapters or ())
         self.info = self.engine.info
         self.dispatcher = Dispatcher(self.engine)
         self.close = weakref.finalize(self, self.dispatcher.close)
@@ -65,13 +66,15 @@ class Runner:
         templated: bool,
         variables: dict[str, Any],
         policy: ImagePolicy,
+        adapters: Sequence[str] = (),
         memory: ImageMemory | None = None,
     ) -> "Batch[Response]":
         """A bad config raises. A bad prompt gets an error Response, and the rest go on. Images are read later."""
         jobs = self._jobs(configs, stream, templated)
         encode = functools.partial(self.encode, templated=templated, variables=variables, policy=policy, memory=memory)
         texts, late = [], []
-        for job, prompt in zip(jobs, prompts, strict=True):
+        for job, prompt, adapter in zip(jobs, prompts, adapters or [""] * len(jobs), strict=True):
+            job.request.adapter_name = adapter
             if has_images(prompt):
                 late.append((job, functools.partial(lambda kept: encode([kept])[0], snapshot(prompt))))
             else:

@@ -12,9 +12,10 @@ from tailrace._tensors import as_float32, tensor_maker
 from tailrace.text.tokenizer import token_ids
 
 
-def _job(index: int, ids: list[int]) -> RawJob:
+def _job(index: int, ids: list[int], adapter: str) -> RawJob:
     request = _core.Request()
     request.prompt, request.max_new_tokens, request.stream = ids, 0, False
+    request.adapter_name = adapter
     return RawJob(index, request)
 
 
@@ -42,18 +43,18 @@ def _scores(runner: Runner, jobs: list[RawJob]) -> list[Gain]:
     return sorted(scores, key=lambda score: score.index)
 
 
-def mean_losses(runner: Runner, input_ids: Any) -> list[float]:
-    jobs = [_job(index, ids) for index, ids in enumerate(_sequences(input_ids, shortest=2))]
+def mean_losses(runner: Runner, input_ids: Any, adapter: str) -> list[float]:
+    jobs = [_job(index, ids, adapter) for index, ids in enumerate(_sequences(input_ids, shortest=2))]
     for job in jobs:
         job.request.prompt_logprobs = True
     return [-math.fsum(score.prompt_logprobs) / len(score.prompt_logprobs) for score in _scores(runner, jobs)]
 
 
-def padded_logits(runner: Runner, input_ids: Any, embeddings: Any, ranges: Any) -> Any:
+def padded_logits(runner: Runner, input_ids: Any, embeddings: Any, ranges: Any, adapter: str) -> Any:
     import numpy as np
 
     sequences = _sequences(input_ids, shortest=1)
-    jobs = [_job(index, ids) for index, ids in enumerate(sequences)]
+    jobs = [_job(index, ids, adapter) for index, ids in enumerate(sequences)]
     for job in jobs:
         job.request.output_logits = "all"
     if embeddings is not None or ranges is not None:

@@ -85,6 +85,19 @@ void def_integer(nb::class_<EngineOptions>& type, const char* name, int EngineOp
       });
 }
 
+nb::dict adapters_of(const EngineOptions& options) {
+  nb::dict folders;
+  for (const auto& [name, folder] : options.adapters) folders[to_text(name)] = to_text(folder);
+  return folders;
+}
+
+void set_adapters(EngineOptions& options, const nb::dict& folders) {
+  options.adapters.clear();
+  for (const auto [name, folder] : folders) {
+    options.adapters[from_text(nb::str(name))] = nb::cast<std::filesystem::path>(folder).string();
+  }
+}
+
 void bind_options(nb::module_& module) {
   nb::class_<EngineOptions> type(module, "EngineOptions");
   type.def(nb::init<>())
@@ -97,6 +110,7 @@ void bind_options(nb::module_& module) {
       .def_prop_rw(
           "dist_init_addr", [](const EngineOptions& self) { return to_text(self.nodes.address); },
           [](EngineOptions& self, const nb::str& address) { self.nodes.address = from_text(address); })
+      .def_prop_rw("adapters", adapters_of, set_adapters)
       .def_rw("devices", &EngineOptions::devices)
       .def_rw("rope_scaling_factor", &EngineOptions::rope_scaling_factor)
       .def_rw("cache_max_entry_count", &EngineOptions::cache_max_entry_count)

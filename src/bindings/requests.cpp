@@ -146,6 +146,7 @@ void bind_request(nb::module_& module) {
   def_output_rows(type, "output_logits", &Request::output_logits);
   def_output_rows(type, "output_hidden_states", &Request::output_hidden_states);
   def_writable_text(type, "cache_salt", &Request::cache_salt);
+  def_writable_text(type, "adapter_name", &Request::adapter_name);
 }
 
 /// A view that keeps its update alive, or None.

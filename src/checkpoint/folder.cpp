@@ -159,7 +159,8 @@ Config read_config(const fs::path& folder) {
   if (present.contains(kConfigFile)) return Config::read(folder / kConfigFile);
   std::string_view advice = "Give the folder that holds config.json and the weights.";
   if (present.contains("snapshots")) advice = "Give the model's Hub id, or one of the folders under snapshots/.";
-  if (present.contains("adapter_config.json")) advice = "It holds an adapter; merge that into its base model first.";
+  if (present.contains("adapter_config.json"))
+    advice = "It holds an adapter; give its base model, and list this in `adapters`.";
   if (present.contains("triton_models")) advice = "It holds a converted workspace; give the original model instead.";
   if (present.contains("unfinished-quantisation")) advice = "Its quantisation is unfinished; run that command again.";
   throw CheckpointError(concat(folder.string(), " has no config.json. ", advice));

@@ -1,28 +1,30 @@
-#include "cpu/adapters.h"
+// Gathers each adapter's rows and gives them to the device's own products, so it serves every kernel path.
+#include "device/adapters.h"
 
 #include <algorithm>
 #include <cstddef>
 #include <span>
 #include <vector>
 
+#include "cpu/host_device.h"
 #include "cpu/memory.h"
 
 namespace tailrace::cpu {
 namespace {
 
 /// Bounds the scratch memory.
-constexpr int kMostRowsAtOnce = 192;
+constexpr int kMostGatheredRows = 192;
 
-struct Term {
+struct LoadedTerm {
   /// Both are null if the adapter has none.
   std::shared_ptr<const Matrix> reduce;
   std::shared_ptr<const Matrix> expand;
   float scale = 0;
 };
 
-struct Part {
+struct LoadedPart {
   int outputs = 0;
-  std::vector<Term> terms;
+  std::vector<LoadedTerm> terms;
 };
 
 class HostAdapters final : public AdapterOps {
@@ -31,11 +33,11 @@ class HostAdapters final : public AdapterOps {
 
   int add_product(const LoraParts& parts, DType compute_type, WeightLoader& loader) override {
     rows_of_adapter_.resize(parts.front().terms.size());
-    std::vector<Part>& product = products_.emplace_back();
+    std::vector<LoadedPart>& product = products_.emplace_back();
     for (const LoraPart& part : parts) {
       product.push_back({part.outputs, {}});
       for (const LoraTerm& source : part.terms) {
-        Term& term = product.back().terms.emplace_back();
+        LoadedTerm& term = product.back().terms.emplace_back();
         if (source.rank() == 0) continue;
         term = {loader.add_matrix(source.reduce, compute_type), loader.add_matrix(source.expand, compute_type),
                 source.scale};
@@ -48,7 +50,7 @@ class HostAdapters final : public AdapterOps {
   }
 
   void list_matrices(int rows, std::vector<MatrixUse>& uses) const override {
-    for (const Matrix* matrix : matrices_) uses.push_back({matrix, std::min(rows, kMostRowsAtOnce)});
+    for (const Matrix* matrix : matrices_) uses.push_back({matrix, std::min(rows, kMostGatheredRows)});
   }
 
   std::size_t workspace_bytes(int rows) const override {
@@ -97,16 +99,16 @@ class HostAdapters final : public AdapterOps {
   };
 
   static std::size_t scratch_bytes(int rows, int width) {
-    return sizeof(float) * std::min(rows, kMostRowsAtOnce) * std::max(width, 1);
+    return sizeof(float) * std::min(rows, kMostGatheredRows) * std::max(width, 1);
   }
 
-  void add_product_terms(const std::vector<Part>& parts, const Rows& input, const Destination& destination) {
+  void add_product_terms(const std::vector<LoadedPart>& parts, const Rows& input, const Destination& destination) {
     for (std::size_t adapter = 0; adapter < rows_of_adapter_.size(); ++adapter) {
       for (std::span<const int> rest = rows_of_adapter_[adapter]; !rest.empty();) {
-        const std::span<const int> rows = rest.first(std::min<std::size_t>(rest.size(), kMostRowsAtOnce));
+        const std::span<const int> rows = rest.first(std::min<std::size_t>(rest.size(), kMostGatheredRows));
         rest = rest.subspan(rows.size());
         int first_column = 0;
-        for (const Part& part : parts) {
+        for (const LoadedPart& part : parts) {
           if (part.terms[adapter].reduce) add_term(part.terms[adapter], input, rows, destination, first_column);
           first_column += part.outputs;
         }
@@ -114,7 +116,7 @@ class HostAdapters final : public AdapterOps {
     }
   }
 
-  void add_term(const Term& term, const Rows& input, std::span<const int> rows, const Destination& destination,
+  void add_term(const LoadedTerm& term, const Rows& input, std::span<const int> rows, const Destination& destination,
                 int first_column) {
     const auto count = static_cast<int>(rows.size());
     const Rows gathered{wide_.get(), DType::f32, count, input.width};
@@ -130,7 +132,7 @@ class HostAdapters final : public AdapterOps {
 
   Device& device_;
   ThreadPool& pool_;
-  std::vector<std::vector<Part>> products_;
+  std::vector<std::vector<LoadedPart>> products_;
   std::vector<const Matrix*> matrices_;
   int widest_ = 0;
   int largest_rank_ = 0;
@@ -141,8 +143,6 @@ class HostAdapters final : public AdapterOps {
 
 }  // namespace
 
-std::shared_ptr<AdapterOps> create_adapter_ops(Device& device, ThreadPool& pool) {
-  return std::make_shared<HostAdapters>(device, pool);
-}
+std::shared_ptr<AdapterOps> HostDevice::create_adapter_ops() { return std::make_shared<HostAdapters>(*this, pool_); }
 
 }  // namespace tailrace::cpu

@@ -26,6 +26,7 @@ class HostDevice : public Device {
   Buffer allocate_staging(std::size_t bytes) override { return allocate(bytes); }
   std::unique_ptr<Fence> create_fence() override;
   std::unique_ptr<Algebra> create_algebra() override;
+  std::shared_ptr<AdapterOps> create_adapter_ops() override;
   std::size_t page_bytes(const AttentionShape& shape) const override;
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override;
   std::size_t workspace_bytes(const StepLimits& limits) const override;

@@ -8,6 +8,7 @@
 #include "cluster/cluster.h"
 #include "engine/memory_plan.h"
 #include "engine/node.h"
+#include "layers/lora_spec.h"
 
 namespace tailrace {
 namespace {
@@ -78,7 +79,8 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
               .compute_type = model.decoder.compute_type,
               .rope = model.decoder.rope,
               .images = model.vision ? std::optional(model.vision->layout()) : std::nullopt,
-              .picture_area = limits.tiles.picture_area};
+              .picture_area = limits.tiles.picture_area,
+              .adapters = adapter_names(model.decoder)};
   loop_ = std::make_unique<StepLoop>(*runner_, limits, group_->first().device().is_asynchronous(), outbox_);
   if (cluster_) cluster_->on_fault([this](const std::string& fault) { abort(fault); });
 }

@@ -55,8 +55,10 @@ std::vector<std::string> page_contexts(const Request& request, float rope_log2_s
   // Every later page follows from the first, so the request's own traits need go only there.
   std::vector<std::string> contexts(1);
   append_bytes(contexts.front(), rope_log2_stretch);
-  append_bytes(contexts.front(), request.cache_salt.size());
-  contexts.front() += request.cache_salt;
+  for (const std::string* trait : {&request.cache_salt, &request.adapter_name}) {
+    append_bytes(contexts.front(), trait->size());
+    contexts.front() += *trait;
+  }
   const auto context_at = [&](int position) -> std::string& {
     const std::size_t page = position / kPageTokens;
     contexts.resize(std::max(contexts.size(), page + 1));
@@ -84,6 +86,7 @@ std::vector<std::string> page_contexts(const Request& request, float rope_log2_s
 Job::Job(RequestId id, Request request, const RequestContext& context)
     : request_(std::move(request)), compute_type_(context.compute_type) {
   validate(request_, context);
+  adapter_ = adapter_of(request_, context);
   update_.request_id = id;
   const int room = context.session_len - prompt_length();
   max_new_tokens_ = request_.max_new_tokens < 0 ? room : std::min(request_.max_new_tokens, room);

@@ -23,6 +23,8 @@ class Job {
   RequestId id() const { return update_.request_id; }
   const Request& request() const { return request_; }
   float rope_log2_stretch() const { return rope_log2_stretch_; }
+  /// As in `BatchRow`.
+  int adapter() const { return adapter_; }
   /// Indexed as the sequence's are.
   const PictureTile& tile(int index) const { return tiles_[index]; }
   /// Call it once.
@@ -58,6 +60,7 @@ class Job {
   DType compute_type_;
   int max_new_tokens_ = 0;
   float rope_log2_stretch_ = 0;
+  int adapter_ = -1;
   SequenceSpec sequence_;
   std::vector<PictureTile> tiles_;
   SampleRow drawing_row_;

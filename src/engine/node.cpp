@@ -4,12 +4,14 @@
 #include <optional>
 #include <utility>
 
+#include "base/text.h"
 #include "cluster/cluster.h"
 #include "cluster/host_communicator.h"
 #include "cluster/rendezvous.h"
 #include "cluster/watchdog.h"
 #include "engine/sip_hash.h"
 #include "engine/step_message.h"
+#include "layers/lora_spec.h"
 
 namespace tailrace {
 namespace {
@@ -19,14 +21,20 @@ constexpr int kFirstHostChannel = kStepChannel + 1;
 /// Node 0 runs two steps ahead at most, and a rank keeps its last two.
 constexpr std::size_t kMostLiveSteps = 8;
 
+void add_sample(MessageWriter& traits, const StoredTensor& tensor) {
+  std::vector<std::byte> bytes(std::min<std::uint64_t>(tensor.bytes(), 256));
+  tensor.source->read(tensor.offset, bytes);
+  traits.list(bytes);
+}
+
+std::string digest(MessageWriter& traits) {
+  const Message bytes = traits.finish();
+  return concat(std::hex, sip_hash({}, {reinterpret_cast<const std::uint8_t*>(bytes.data()), bytes.size()})[0]);
+}
+
 /// Tells apart checkpoints of one shape, by their settings and the first bytes of some weights in every layer.
 std::string fingerprint(const Model& model) {
   MessageWriter traits;
-  const auto sample = [&](const StoredTensor& tensor) {
-    std::vector<std::byte> bytes(std::min<std::uint64_t>(tensor.bytes(), 256));
-    tensor.source->read(tensor.offset, bytes);
-    traits.list(bytes);
-  };
   const DecoderSpec& decoder = model.decoder;
   traits.field(decoder.shape);
   traits.field(decoder.norm_epsilon);
@@ -35,13 +43,30 @@ std::string fingerprint(const Model& model) {
   traits.field(decoder.rope.amplitude);
   traits.field(decoder.window);
   for (const auto& [attention, mlp] : decoder.layers) {
-    for (const MatrixSource* matrix : {&attention.qkv, &mlp.down}) sample(matrix->slices.front().stored->weight);
+    for (const MatrixSource* matrix : {&attention.qkv, &mlp.down})
+      add_sample(traits, matrix->slices.front().stored->weight);
   }
   if (model.vision) {
-    for (const VisionBlockSpec& block : model.vision->tower.blocks) sample(block.down.slices.front().stored->weight);
+    for (const VisionBlockSpec& block : model.vision->tower.blocks)
+      add_sample(traits, block.down.slices.front().stored->weight);
   }
-  const Message bytes = traits.finish();
-  return concat(std::hex, sip_hash({}, {reinterpret_cast<const std::uint8_t*>(bytes.data()), bytes.size()})[0]);
+  return digest(traits);
+}
+
+std::string describe_adapters(const DecoderSpec& decoder) {
+  constexpr std::size_t kLongestList = 200;
+  if (!decoder.lora) return "unset";
+  MessageWriter traits;
+  for (const Lora& adapter : decoder.lora->adapters) {
+    traits.list(adapter.name);
+    for (const auto& [module, pair] : adapter.pairs) {
+      traits.list(module);
+      traits.field(pair.scale);
+      traits.field(pair.reduce->outputs);
+      for (const auto& half : {pair.reduce, pair.expand}) add_sample(traits, half->weight);
+    }
+  }
+  return concat(join(adapter_names(decoder)).substr(0, kLongestList), " (fingerprint ", digest(traits), ")");
 }
 
 /// The cache's share and the threads may differ, since the machines may.
@@ -50,6 +75,7 @@ Terms terms_of(const Model& model, const EngineOptions& options, bool is_cpu, in
   return {{"Tailrace's release", TAILRACE_VERSION},
           {"the model", concat(model.family, " (", model.format, ", ", model.decoder.layers.size(),
                                " layers, fingerprint ", fingerprint(model), ")")},
+          {"adapters", describe_adapters(model.decoder)},
           {"dtype", std::string(name_of(model.decoder.compute_type))},
           {"device", is_cpu ? "cpu" : "cuda"},
           {"the count of a node's ranks", concat(local_ranks)},
@@ -165,13 +191,13 @@ class Node {
   std::shared_ptr<Cluster> cluster_;
 };
 
-void run_steps(const Node& node, RankGroup& group, const MemoryPlan& plan) {
+void run_steps(const Node& node, RankGroup& group, const MemoryPlan& plan, int loras) {
   std::vector<std::weak_ptr<const StepOrder>> live;
   const WhileWaiting while_waiting = node.while_waiting();
   while (const std::optional<Message> message = node.cluster().next(0, kStepChannel, while_waiting)) {
     std::erase_if(live, [](const auto& step) { return step.expired(); });
     if (live.size() == kMostLiveSteps) reject_message("steps come faster than any can end");
-    const auto order = std::make_shared<const StepOrder>(decode_step(*message, group.first().capacity(), plan));
+    const auto order = std::make_shared<const StepOrder>(decode_step(*message, group.first().capacity(), plan, loras));
     live.push_back(order);
     group.follow(order);
   }
@@ -225,7 +251,7 @@ void follow_node(const std::filesystem::path& folder, const EngineOptions& optio
     node.cluster().allow_messages_of(longest_step_message(group->first().capacity()));
     node.wait_for_all();
     announce(notices, warnings);
-    run_steps(node, *group, plan);
+    run_steps(node, *group, plan, static_cast<int>(options.adapters.size()));
   });
 }
 

@@ -70,7 +70,8 @@ ModelOptions model_options(const EngineOptions& options) {
           .language_model_only = options.language_model_only,
           .numerics = {.cache_bits = options.quant_policy == 0 ? 16 : options.quant_policy,
                        .fp8_activations = options.activations == "fp8",
-                       .batch_invariant = options.batch_invariant}};
+                       .batch_invariant = options.batch_invariant},
+          .adapters = options.adapters};
 }
 
 void validate(const EngineOptions& options) {

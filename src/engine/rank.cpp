@@ -7,6 +7,8 @@ namespace tailrace {
 namespace {
 
 constexpr std::size_t kPageTokenBytes = kPageTokens * sizeof(std::int32_t);
+/// Steps with adapters are recorded apart, so that the others do not pay for them.
+constexpr std::uint64_t kLoraReplayKeys = std::uint64_t{1} << 32U;
 
 DecoderLimits decoder_limits(const StepCapacity& most) { return {most.rows, most.logit_rows}; }
 
@@ -117,14 +119,17 @@ void Rank::run(const StepOrder& order, std::span<const std::byte> staged, const 
   if (index() == 0 && order.image_rows.count == 0) batch.embeddings.count = order.embedding_rows;
   device().upload(inputs_.get(), staged.data(), staged.size());
 
+  const bool has_lora_rows =
+      decoder_.names_a_lora({reinterpret_cast<const BatchRow*>(staged.data()), static_cast<std::size_t>(order.rows)});
   const bool is_plain_decode = order.rows == order.sequences && order.embedding_rows + order.image_rows.count == 0;
   if (is_plain_decode && placement_.communicator().is_replayable()) {
-    device().replay(order.sequences, [&] { decoder_.forward(batch, cache_.get()); });
+    device().replay(order.sequences + (has_lora_rows ? kLoraReplayKeys : 0),
+                    [&] { decoder_.forward(batch, cache_.get(), {}, {}, has_lora_rows); });
   } else {
     // A CPU's rows have the same bits in any company, so it can leave out those that nothing reads.
     std::optional<std::span<const std::int32_t>> read_rows;
     if (!device().is_asynchronous()) read_rows.emplace(at<std::int32_t>(inputs_, layout.output_rows), order.outputs);
-    decoder_.forward(batch, cache_.get(), order.image_rows, read_rows);
+    decoder_.forward(batch, cache_.get(), order.image_rows, read_rows, has_lora_rows);
   }
   run_head(order, batch, reader);
 }

@@ -46,8 +46,8 @@ void require(bool holds, const char* flaw) {
 /// Each check relies on those before it.
 class StepCheck {
  public:
-  StepCheck(const StepOrder& order, const StepCapacity& most, const MemoryPlan& plan)
-      : order_(order), most_(most), plan_(plan), layout_(order) {}
+  StepCheck(const StepOrder& order, const StepCapacity& most, const MemoryPlan& plan, int loras)
+      : order_(order), most_(most), plan_(plan), loras_(loras), layout_(order) {}
 
   void run() const {
     check_counts();
@@ -119,7 +119,7 @@ class StepCheck {
            row.embedding_row < 0 ? most_.vocabulary - 1 : kAny);
     within("a position", row.position, 0, plan_.session_len - 1);
     equal("a row's sequence", row.sequence, sequence);
-    within("an adapter", row.adapter, -1, kImageAdapter);
+    within("an adapter", row.adapter, -1, kImageAdapter + loras_);
   }
 
   void check_passes() const {
@@ -158,6 +158,7 @@ class StepCheck {
   const StepOrder& order_;
   const StepCapacity& most_;
   const MemoryPlan& plan_;
+  int loras_;
   InputLayout layout_;
 };
 
@@ -175,12 +176,12 @@ std::size_t longest_step_message(const StepCapacity& most) {
          sizeof(LogitBias) * most.sequences * most.vocabulary;
 }
 
-StepOrder decode_step(std::string_view message, const StepCapacity& most, const MemoryPlan& plan) {
+StepOrder decode_step(std::string_view message, const StepCapacity& most, const MemoryPlan& plan, int loras) {
   StepOrder order;
   MessageReader reader(message);
   visit_fields(reader, order);
   reader.finish();
-  StepCheck(order, most, plan).run();
+  StepCheck(order, most, plan, loras).run();
   return order;
 }
 

@@ -14,6 +14,6 @@ Message encode_step(const StepOrder& order);
 std::size_t longest_step_message(const StepCapacity& most);
 
 /// Throws DeviceError unless a rank above 0 can run the step within the memory that the plan gave it.
-StepOrder decode_step(std::string_view message, const StepCapacity& most, const MemoryPlan& plan);
+StepOrder decode_step(std::string_view message, const StepCapacity& most, const MemoryPlan& plan, int loras = 0);
 
 }  // namespace tailrace

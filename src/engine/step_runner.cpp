@@ -97,7 +97,7 @@ RowSpan StepRunner::stage_image_rows(Step& step) const {
   for (int row = 0; row < std::ssize(step.plan.image_rows); ++row) {
     if (step.plan.image_rows[row] < 0) continue;
     rows[row].embedding_row = capacity_.rows + step.plan.image_rows[row];
-    rows[row].adapter = kImageAdapter;
+    if (rows[row].adapter < 0) rows[row].adapter = kImageAdapter;
     if (span.count == 0) span.first = row;
     span.count = row + 1 - span.first;
   }
@@ -123,6 +123,7 @@ void StepRunner::stage_batch(Step& step, const InputLayout& layout) {
     staged_sequences[sequence] = {row, chunk.rows, chunk.end(), chunk.first_page, job.rope_log2_stretch()};
     for (int offset = 0; offset < chunk.rows; ++offset) {
       rows[row + offset] = {.token = plan.tokens[row + offset], .position = chunk.start + offset, .sequence = sequence};
+      rows[row + offset].adapter = job.adapter();
     }
     embedding_rows = upload_embeddings(job, chunk, rows + row, embedding_rows);
     row += chunk.rows;

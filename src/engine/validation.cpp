@@ -5,6 +5,8 @@
 #include <iomanip>
 #include <string_view>
 
+#include "base/text.h"
+#include "device/adapters.h"
 #include "engine/memory_plan.h"
 
 namespace tailrace {
@@ -141,6 +143,16 @@ void validate(const Request& request, const RequestContext& context) {
   check_images(request, context, covered);
   check_output_size(request, context);
   if (!request.first_mask.empty()) validate(request.first_mask, context);
+}
+
+int adapter_of(const Request& request, const RequestContext& context) {
+  if (request.adapter_name.empty()) return -1;
+  const std::vector<std::string>& names = context.adapters;
+  const auto found = std::ranges::find(names, request.adapter_name);
+  if (found != names.end()) return kFirstLora + static_cast<int>(found - names.begin());
+  throw InvalidArgumentError(concat("adapter_name is '", request.adapter_name.substr(0, 200), "', but ",
+                                    names.empty() ? "no adapters were loaded" : "the adapters are " + join(names),
+                                    ". List it in `adapters` when loading the model, or leave adapter_name unset."));
 }
 
 void validate(const TokenMask& mask, const RequestContext& context) {

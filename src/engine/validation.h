@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "base/dtype.h"
 #include "base/error.h"
@@ -24,6 +26,8 @@ struct RequestContext {
   std::optional<ImageLayout> images{};
   /// As in `TileLimits`.
   int picture_area = 0;
+  /// The names of the LoRA adapters, in order.
+  std::vector<std::string> adapters{};
 };
 
 class ContextLengthError : public InvalidArgumentError {
@@ -33,6 +37,8 @@ class ContextLengthError : public InvalidArgumentError {
 
 /// Throws ContextLengthError for a prompt too long, and InvalidArgumentError for any other fault.
 void validate(const Request& request, const RequestContext& context);
+/// The request's `BatchRow::adapter`. Throws InvalidArgumentError for an unknown name.
+int adapter_of(const Request& request, const RequestContext& context);
 void validate(const TokenMask& mask, const RequestContext& context);
 
 }  // namespace tailrace

@@ -1,5 +1,7 @@
 #include "layers/attention.h"
 
+#include "layers/lora.h"
+
 namespace tailrace {
 namespace {
 
@@ -27,13 +29,21 @@ Attention::Attention(const DecoderSpec& spec, int layer, const Placement& placem
 
 void Attention::write_term(const Rows& residual, const AttentionStep& step, const AdapterStep& adapted) const {
   Device& device = placement_.device();
-  linear_with_addends(device, residual, *qkv_, step.qkv, adapted.span,
-                      {.norm = &norm_, .addend = qkv_adapter_.term(residual, norm_, adapted, adapted.addend)});
+  if (adapted.lora.qkv != nullptr) {
+    adapted.lora.qkv->linear(residual, norm_, *qkv_, step.qkv);
+  } else {
+    linear_with_addends(device, residual, *qkv_, step.qkv, adapted.span,
+                        {.norm = &norm_, .addend = qkv_adapter_.term(residual, norm_, adapted, adapted.addend)});
+  }
   Rope rope = step.rope;
   rope.norms = {query_norm_.get(), key_norm_.get(), norm_.epsilon};
   device.attend(step.qkv, step.batch, step.cache, layer_, rope, step.attended);
-  placement_.begin_term(step.attended, *output_, residual);
-  output_adapter_.add_to(step.attended, adapted, residual);
+  if (adapted.lora.output != nullptr) {
+    adapted.lora.output->begin_term(step.attended, *output_, residual);
+  } else {
+    placement_.begin_term(step.attended, *output_, residual);
+    output_adapter_.add_to(step.attended, adapted, residual);
+  }
 }
 
 void Attention::list_matrices(int rows, std::vector<MatrixUse>& uses) const {

@@ -5,6 +5,7 @@
 #include "base/memory_source.h"
 #include "layers/activations.h"
 #include "layers/cut.h"
+#include "layers/lora.h"
 
 namespace tailrace {
 namespace {
@@ -65,6 +66,7 @@ Decoder::Decoder(const Placement& placement, const DecoderSpec& part, WeightLoad
     if (shape_.mlp_width > 0) layers_[layer].mlp.emplace(part, layer, placement_, loader);
   }
   if (shape_.query_heads == 0 || shape_.mlp_width == 0) zeros_ = loader.add_vector(zero_row(shape_.width));
+  if (part.lora) loras_ = std::make_shared<Loras>(part, placement_, loader);
   final_norm_ = {loader.add_vector(part.final_norm), part.norm_epsilon};
   head_ = part.head.slices.empty() ? embeddings_ : loader.add_matrix(as_head(part.head, part), part.compute_type);
 }
@@ -75,6 +77,7 @@ std::vector<MatrixUse> Decoder::matrix_uses(const DecoderLimits& limits) const {
     if (layer.attention) layer.attention->list_matrices(limits.rows, uses);
     if (layer.mlp) layer.mlp->list_matrices(limits.rows, uses);
   }
+  if (loras_) loras_->list_matrices(limits.rows, uses);
   uses.push_back({head_.get(), limits.logit_rows});
   return uses;
 }
@@ -107,7 +110,7 @@ Decoder::Activations Decoder::unplaced_activations(const DecoderLimits& limits) 
 }
 
 std::size_t Decoder::activation_bytes(const DecoderLimits& limits) const {
-  return bytes_together(unplaced_activations(limits).all());
+  return bytes_together(unplaced_activations(limits).all()) + (loras_ ? loras_->scratch_bytes(limits.rows) : 0);
 }
 
 void Decoder::allocate(const DecoderLimits& limits) {
@@ -116,6 +119,11 @@ void Decoder::allocate(const DecoderLimits& limits) {
   memory_ = allocate_together(device, activations_.all());
   device.upload(activations_.rope_table.data, rope_table_.words().data(), activations_.rope_table.bytes());
   rope_ = rope_table_.over(activations_.rope_table.data);
+  if (loras_) loras_->allocate(limits.rows);
+}
+
+bool Decoder::names_a_lora(std::span<const BatchRow> rows) const {
+  return loras_ && std::ranges::any_of(rows, [](const BatchRow& row) { return row.adapter >= kFirstLora; });
 }
 
 AdapterStep Decoder::adapter_step(const Batch& batch, RowSpan image_rows) const {
@@ -131,20 +139,23 @@ void Decoder::sum_terms(const Rows& residual, bool has_term) const {
 }
 
 void Decoder::forward(const Batch& batch, KvCache* cache, RowSpan image_rows,
-                      std::optional<std::span<const std::int32_t>> read_rows) {
-  const AdapterStep adapted = adapter_step(batch, image_rows);
+                      std::optional<std::span<const std::int32_t>> read_rows, bool has_lora_rows) {
+  AdapterStep adapted = adapter_step(batch, image_rows);
   const Rows residual = first_rows(activations_.residual, batch.row_count);
   const Rows qkv = first_rows(activations_.qkv, batch.row_count);
   const Rows attended = first_rows(activations_.attended, batch.row_count);
   const Rows gated = first_rows(activations_.gated, batch.row_count);
 
+  if (has_lora_rows) loras_->plan(batch);
   placement_.device().embed(*embeddings_, token_edges_[placement_.rank()], batch, residual);
   placement_.communicator().all_reduce(residual);
   if (cache != nullptr) placement_.device().plan_attention(batch, *cache, rope_);
-  for (const auto& [attention, mlp] : layers_) {
+  for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
+    const auto& [attention, mlp] = layers_[layer];
+    if (has_lora_rows) adapted.lora = loras_->layer(layer);
     if (cache != nullptr) attention->write_term(residual, {batch, *cache, rope_, qkv, attended}, adapted);
     sum_terms(residual, attention.has_value());
-    if (mlp && &mlp == &layers_.back().mlp && read_rows && adapted.span.count == 0) {
+    if (mlp && &mlp == &layers_.back().mlp && read_rows && adapted.span.count == 0 && !has_lora_rows) {
       for (const RowSpan run : runs_around(*read_rows)) mlp->write_term(run.of(residual), run.of(gated), {});
     } else if (mlp) {
       mlp->write_term(residual, gated, adapted);

@@ -17,6 +17,8 @@
 
 namespace tailrace {
 
+class Loras;
+
 /// The most rows in a batch, and in one call of `logits` or `hidden_states`.
 struct DecoderLimits {
   int rows = 0;
@@ -42,10 +44,13 @@ class Decoder {
   void allocate(const DecoderLimits& limits);
 
   /// Runs every layer on the batch, which extends `cache`; that is null on a rank with no heads.
-  /// `image_rows` holds all the rows that name an adapter. Only rank 0's batch has embeddings.
+  /// `image_rows` holds all the rows that name the image adapter. Only rank 0's batch has embeddings.
   /// `read_rows`, in host memory, promises that no others will be read afterwards.
+  /// `has_lora_rows` is what `names_a_lora` says of the batch's rows.
   void forward(const Batch& batch, KvCache* cache, RowSpan image_rows = {},
-               std::optional<std::span<const std::int32_t>> read_rows = {});
+               std::optional<std::span<const std::int32_t>> read_rows = {}, bool has_lora_rows = false);
+  /// Whether any of `rows`, in host memory, has one of the caller's adapters.
+  bool names_a_lora(std::span<const BatchRow> rows) const;
 
   // These two read `count` rows of the last `forward`, at most `logit_rows`; `row_indices` is device memory. Call them
   // again for further chunks. A result is f32 device memory, which only the next call of the same function overwrites.
@@ -101,6 +106,8 @@ class Decoder {
   std::shared_ptr<const Vector> zeros_;
   std::shared_ptr<const Matrix> embeddings_;
   std::vector<Layer> layers_;
+  /// Null if the caller gave no adapters.
+  std::shared_ptr<Loras> loras_;
   Norm final_norm_;
   std::shared_ptr<const Matrix> head_;
 

@@ -39,12 +39,11 @@ bool has_terms(const LoraPart& part) {
 
 }  // namespace
 
-void LoraProduct::linear(const Rows& residual, const Matrix& matrix, const Rows& output, LinearOptions options) const {
+void LoraProduct::linear(const Rows& residual, const Norm& norm, const Matrix& matrix, const Rows& output) const {
   Device& device = bench_->placement.device();
   const Rows normed = first_rows(bench_->normed, residual.count);
-  device.normalize(residual, *options.norm, normed);
-  options.norm = nullptr;
-  options.addend = view(bench_->addend, output.count, output.width);
+  device.normalize(residual, norm, normed);
+  LinearOptions options{.addend = view(bench_->addend, output.count, output.width), .may_round_input = true};
   if (matrix.gated()) options.up_addend = view(bench_->up_addend, output.count, output.width);
   bench_->ops->write_terms(number_, normed, options.addend, options.up_addend);
   device.linear(normed, matrix, output, options);

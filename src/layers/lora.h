@@ -30,8 +30,8 @@ class LoraProduct {
  public:
   LoraProduct(const LoraBench& bench, int number) : bench_(&bench), number_(number) {}
 
-  /// As `Device::linear`, for options with a norm and no addends.
-  void linear(const Rows& residual, const Matrix& matrix, const Rows& output, LinearOptions options) const;
+  /// As `Device::linear`.
+  void linear(const Rows& residual, const Norm& norm, const Matrix& matrix, const Rows& output) const;
   /// As `Placement::begin_term`.
   void begin_term(const Rows& input, const Matrix& matrix, const Rows& residual) const;
 

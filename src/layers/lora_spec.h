@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/stored_matrix.h"
+#include "layers/decoder_spec.h"
 
 namespace tailrace {
 
@@ -27,6 +28,13 @@ struct LoraSpec {
   /// In the order of their `BatchRow::adapter`.
   std::vector<Lora> adapters;
 };
+
+inline std::vector<std::string> adapter_names(const DecoderSpec& decoder) {
+  std::vector<std::string> names;
+  if (!decoder.lora) return names;
+  for (const Lora& adapter : decoder.lora->adapters) names.push_back(adapter.name);
+  return names;
+}
 
 /// "model.layers.0.mlp.up_proj".
 inline std::string module_name(const StoredMatrix& matrix) {

@@ -1,5 +1,7 @@
 #include "layers/mlp.h"
 
+#include "layers/lora.h"
+
 namespace tailrace {
 
 Mlp::Mlp(const DecoderSpec& spec, int layer, const Placement& placement, WeightLoader& loader)
@@ -12,12 +14,20 @@ Mlp::Mlp(const DecoderSpec& spec, int layer, const Placement& placement, WeightL
       down_adapter_(spec.layers[layer].mlp.down_adapter, spec.compute_type, placement, loader) {}
 
 void Mlp::write_term(const Rows& residual, const Rows& gated, const AdapterStep& adapted) const {
-  linear_with_addends(placement_.device(), residual, *gate_up_, gated, adapted.span,
-                      {.norm = &norm_,
-                       .addend = gate_adapter_.term(residual, norm_, adapted, adapted.addend),
-                       .up_addend = up_adapter_.term(residual, norm_, adapted, adapted.up_addend)});
-  placement_.begin_term(gated, *down_, residual);
-  down_adapter_.add_to(gated, adapted, residual);
+  if (adapted.lora.gate_up != nullptr) {
+    adapted.lora.gate_up->linear(residual, norm_, *gate_up_, gated);
+  } else {
+    linear_with_addends(placement_.device(), residual, *gate_up_, gated, adapted.span,
+                        {.norm = &norm_,
+                         .addend = gate_adapter_.term(residual, norm_, adapted, adapted.addend),
+                         .up_addend = up_adapter_.term(residual, norm_, adapted, adapted.up_addend)});
+  }
+  if (adapted.lora.down != nullptr) {
+    adapted.lora.down->begin_term(gated, *down_, residual);
+  } else {
+    placement_.begin_term(gated, *down_, residual);
+    down_adapter_.add_to(gated, adapted, residual);
+  }
 }
 
 void Mlp::list_matrices(int rows, std::vector<MatrixUse>& uses) const {

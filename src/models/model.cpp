@@ -8,6 +8,7 @@
 #include "checkpoint/declared_quantization.h"
 #include "checkpoint/folder.h"
 #include "models/families.h"
+#include "models/lora_reader.h"
 
 namespace tailrace {
 namespace {
@@ -125,6 +126,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   }
   decoder.compute_type = half_type_named(options.dtype).value_or(stored_compute_type(decoder, decoder_config));
   decoder.numerics = options.numerics;
+  decoder.lora = read_loras(options.adapters, decoder);
   if (vision) {
     const DType own = vision->tower.patch_projection.slices.front().stored->weight.type;
     vision->compute_type = half_type_named(options.dtype).value_or(own == DType::f32 ? decoder.compute_type : own);

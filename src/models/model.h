@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,6 +23,8 @@ struct ModelOptions {
   /// Leaves out all that serves images alone.
   bool language_model_only = false;
   Numerics numerics = {};
+  /// The folders of LoRA adapters, by name.
+  std::map<std::string, std::string> adapters{};
 };
 
 /// A checkpoint whose config agrees with its tensors. It keeps their files open.

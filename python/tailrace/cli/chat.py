@@ -30,6 +30,8 @@ def main(arguments: argparse.Namespace) -> int:
     failed = False
     with model_flags.open_pipeline(arguments) as pipe:
         session = pipe.session()
+        if len(adapters := pipe._runner.adapter_names) > 1:
+            notice(f"the replies come from the first adapter, {adapters[0]}")
         if interactive:
             notice("an empty line sends; `end` forgets the conversation; `exit` quits; Ctrl-C stops a reply")
             if pipe._runner.info.vision:
@@ -98,7 +100,9 @@ def _answer(pipe: Pipeline, session: Session, message: str) -> bool:
     if pipe.chat_template.capability == "completion":
         session.close()
     config = GenerationConfig(do_sample=True, max_new_tokens=_MOST_TOKENS)
-    with contextlib.closing(pipe.chat(_with_images(message), session, config, stream_response=True)) as responses:
+    adapter = next(iter(pipe._runner.adapter_names), None)
+    responses = pipe.chat(_with_images(message), session, config, stream_response=True, adapter_name=adapter)
+    with contextlib.closing(responses):
         for response in responses:
             print(response.text, end="", flush=True)
     print(flush=True)

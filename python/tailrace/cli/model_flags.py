@@ -52,12 +52,12 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--quant-policy": {"type": policy, "help": "8 or 4: the bits of a value in the KV cache; default: 0, which is 16"},
     "--activations": {"choices": ACTIVATIONS, "help": "fp8: faster prompts, at some accuracy, on cards that have FP8"},
     "--batch-invariant": {"action": "store_true", "help": "a request's logits never depend on other requests"},
+    "--adapters": {"nargs": "*", "metavar": "NAME=PATH", "help": "LoRA adapters; a lone PATH is named default"},
     "--revision": {"help": "the Hub branch, tag or commit"},
     "--download-dir": {"help": "where downloads are kept"},
 }
 # LMDeploy's other flags are parsed too, so that the config can accept or refuse each by name.
 _OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
-    "--adapters": {"nargs": "*"},
     "--async": {"type": int, "dest": "async_"},
     "--cudagraph-capture-batch-sizes": {"type": int, "nargs": "+"},
     "--dllm-confidence-threshold": {"type": float},
@@ -116,8 +116,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, dest="speculative_config", help=argparse.SUPPRESS)
 
 
+def _named_adapters(words: list[str]) -> dict[str, str]:
+    if len(words) == 1 and ("=" not in words[0] or os.path.lexists(words[0])):
+        return {"default": words[0]}
+    adapters: dict[str, str] = {}
+    for word in words:
+        name, _, place = (part.strip() for part in word.partition("="))
+        if not name or not place:
+            raise InvalidArgumentError(f"--adapters has {word!r}; give one PATH alone, or each adapter as NAME=PATH")
+        if name in adapters:
+            raise InvalidArgumentError(f"--adapters names {name!r} twice; give each adapter a name of its own")
+        adapters[name] = place
+    return adapters
+
+
 def engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
     given = {name: value for name, value in vars(arguments).items() if value is not None}
+    if "adapters" in given:
+        given["adapters"] = _named_adapters(given["adapters"])
     turbomind, pytorch = (
         {field.name: given[field.name] for field in dataclasses.fields(kind) if field.name in given}
         for kind in (TurbomindEngineConfig, PytorchEngineConfig)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tailrace._core import InvalidArgumentError, TailraceError
-from tailrace._hub import model_folder
+from tailrace._hub import adapter_folders, model_folder
 from tailrace._log import LEVELS, logger, notice, set_level
 from tailrace.cli import chat, model_flags
 from tailrace.server.api_client import APIClient
@@ -137,10 +137,15 @@ def _replicas(arguments: argparse.Namespace, listener: socket.socket, settings: 
     replicas.check(wanted, config, settings)
     name = arguments.model_path
     settings.served_name = settings.served_name or name
+    if adapters := config.adapters:
+        config.adapters = {
+            adapter: Path(at).absolute() if Path(at).exists() else at for adapter, at in adapters.items()
+        }
     if wanted.ray_address is None:  # Fetched once, here, where its progress shows.
         arguments.model_path = model_folder(
             name, weights=True, download_dir=config.download_dir, revision=config.revision
         )
+        adapter_folders(config.adapters, config.download_dir)
     elif Path(name).exists():  # A cluster's workers start in another folder.
         arguments.model_path = Path(name).absolute()
     replicas.run(listener, settings, wanted, config, functools.partial(model_flags.open_pipeline, arguments))

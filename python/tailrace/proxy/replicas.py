@@ -134,13 +134,13 @@ def _deployment(wanted: ReplicaSettings, needs: dict[str, float], settings: Serv
 class _Arrivals:
     """Makes a node of each replica that reports for work."""
 
-    def __init__(self, queue: "Queue", nodes: Nodes) -> None:
-        self._queue, self._nodes = queue, nodes
+    def __init__(self, queue: "Queue", nodes: Nodes, adapters: list[str]) -> None:
+        self._queue, self._nodes, self._adapters = queue, nodes, adapters
 
     def _admit(self, arrival: tuple[str, str] | TailraceError) -> None:
         if isinstance(arrival, TailraceError):
             raise arrival
-        self._nodes.add(Node(arrival[0], [arrival[1]]))
+        self._nodes.add(Node(arrival[0], [arrival[1], *self._adapters]))
 
     def wait_for_first(self, count: int, application: str) -> None:
         from ray import serve
@@ -187,7 +187,8 @@ def run(
             Queue(actor_options={"num_cpus": 0, "max_restarts": -1}),
             Nodes("min_expected_latency", _EXPIRY_SECONDS),
         )
-        arrivals, name = _Arrivals(queue, nodes), f"tailrace-{socket.gethostname()}-{listener.getsockname()[1]}"
+        arrivals = _Arrivals(queue, nodes, list(config.adapters or ()))
+        name = f"tailrace-{socket.gethostname()}-{listener.getsockname()[1]}"
         inner = dataclasses.replace(settings, ssl=False)
         application = _deployment(wanted, needs, settings).bind(functools.partial(opener, config), inner, queue)
 

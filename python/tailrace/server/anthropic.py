@@ -160,7 +160,7 @@ def _service(request: Request, model: str) -> Service:
     if not request.headers.get("anthropic-version"):
         raise HttpError("Missing required header: anthropic-version")
     service = Service.of(request)
-    service.check_model(model)
+    service.adapter_for(model)
     return service
 
 
@@ -241,7 +241,7 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
         response_format=wanted
         and {"type": "json_schema", "json_schema": {"name": "reply", "schema": wanted.json_schema}},
     )
-    replies = await service.start(request, body.order(config))
+    replies = await service.start(request, body.order(config), service.adapter_for(body.model))
     [choice] = replies.choices
 
     async def events() -> AsyncGenerator[str, None]:
@@ -265,8 +265,8 @@ async def count_tokens(body: CountRequest, request: Request) -> Response:
 
 @router.get("/anthropic/v1/models")
 async def anthropic_models(request: Request) -> Response:
-    """The served model."""
+    """The served model, then its adapters."""
     service = Service.of(request)
     created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(service.created))
-    model = {"type": "model", "id": service.name, "display_name": service.name, "created_at": created}
-    return json_response({"data": [model], "has_more": False, "first_id": service.name, "last_id": service.name})
+    models = [{"type": "model", "id": name, "display_name": name, "created_at": created} for name in service.models]
+    return json_response({"data": models, "has_more": False, "first_id": service.name, "last_id": service.models[-1]})

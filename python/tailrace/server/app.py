@@ -24,20 +24,20 @@ _control_router = make_router("Server")
 
 @_router.get("/v1/models")
 async def models(request: Request) -> Response:
-    """The served model."""
-    return json_response({"object": "list", "data": [_model_card(Service.of(request))]})
+    """The served model, then its adapters."""
+    service = Service.of(request)
+    return json_response({"object": "list", "data": [_model_card(service, name) for name in service.models]})
 
 
 @_router.get("/v1/models/{model:path}", include_in_schema=False)
 async def model(request: Request) -> Response:
-    service = Service.of(request)
-    service.check_model(request.path_params["model"])
-    return json_response(_model_card(service))
+    return json_response(_model_card(Service.of(request), request.path_params["model"]))
 
 
-def _model_card(service: Service) -> dict[str, object]:
-    card = {"id": service.name, "object": "model", "created": service.created, "owned_by": "lmdeploy"}
-    return card | {"root": service.name, "parent": None, "permission": [], "max_model_len": service.session_len}
+def _model_card(service: Service, name: str) -> dict[str, object]:
+    parent = service.name if service.adapter_for(name) else None
+    card = {"id": name, "object": "model", "created": service.created, "owned_by": "lmdeploy"}
+    return card | {"root": name, "parent": parent, "permission": [], "max_model_len": service.session_len}
 
 
 @_router.get("/health")

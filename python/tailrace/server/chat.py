@@ -122,8 +122,8 @@ def _message(piece: Piece) -> dict[str, Any]:
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
     """A reply to a conversation. A string for `messages` is a prompt with no template."""
     service = Service.of(request)
-    service.check_model(body.model)
-    replies = await service.start(request, body.order())
+    adapter = service.adapter_for(body.model)
+    replies = await service.start(request, body.order(), adapter)
 
     def describe(piece: Piece) -> dict[str, Any]:
         scored = body.logprobs and (piece.token_ids or not body.stream)

@@ -92,8 +92,8 @@ class _Writer:
 async def completions(body: CompletionRequest, request: Request) -> Response:
     """Continues each prompt. Choice j of prompt i has the index i * n + j."""
     service = Service.of(request)
-    service.check_model(body.model)
-    replies = await service.start(request, body.order())
+    adapter = service.adapter_for(body.model)
+    replies = await service.start(request, body.order(), adapter)
     prompts, vocabulary = body.prompts(), service.runner.vocabulary
     writers = [_Writer(body, choice, prompts[choice.index // body.n], vocabulary) for choice in replies.choices]
 

@@ -33,7 +33,7 @@ class InteractiveRequest(Sampling):
     temperature: float | None = Field(0.8, ge=0, le=2)
     top_p: float | None = Field(0.8, gt=0, le=1)
     top_k: int | None = Field(40, ge=0, lt=2**31)
-    adapter_name: str = ""
+    adapter_name: str | None = None
 
     def turn(self) -> list[dict[str, Any]]:
         images = image_parts(self.image_url)
@@ -100,8 +100,7 @@ async def interactive(body: InteractiveRequest, request: Request) -> Response:
     service, exchange = Service.of(request), Exchange.of(request.scope)
     sessions: Sessions = request.app.state.sessions
     key = exchange.owner, body.session_id
-    if body.adapter_name:
-        raise HttpError("adapter_name is set, but this release of Tailrace has no LoRA adapters", "adapter_name")
+    adapter = service.adapter_for(body.adapter_name or service.name, "adapter_name")
     if body.cancel and body.session_id == -1:
         raise HttpError("cancel needs the session_id of the reply to end", "session_id")
     history = sessions.find(key)
@@ -116,7 +115,7 @@ async def interactive(body: InteractiveRequest, request: Request) -> Response:
     messages = history.messages + body.turn()
     config = body.config(body.request_output_len)
     order = Order("prompt", [messages], config, templated=True, parsed=False, session_id=body.session_id)
-    replies = await service.start(request, order)
+    replies = await service.start(request, order, adapter)
     prompt_tokens = len(replies.choices[0].prompt)
     if remembers:
         sessions.check_room(key, len(exchange.body))

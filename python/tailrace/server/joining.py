@@ -20,13 +20,13 @@ class Membership:
         self._proxy_url, self._proxy, self._settings = proxy_url, Upstream(proxy_url), settings
         self._own_url = ""
 
-    async def join(self, listener: socket.socket, model: str) -> None:
+    async def join(self, listener: socket.socket, models: list[str]) -> None:
         """Keeps trying, as the proxy may start later."""
         said = ""
         while True:
             try:
                 url = await asyncio.to_thread(self._url_for_proxy, listener)
-                status, body = await self._post(b"/nodes/add", url=url, status={"models": [model], "role": 1})
+                status, body = await self._post(b"/nodes/add", url=url, status={"models": models, "role": 1})
                 if status == 200:
                     self._own_url = url
                     notice(f"joined the proxy at {self._proxy_url} as {url}")

@@ -74,7 +74,7 @@ class Preparer:
         self._check_text(order, [list(order.prompts)], most)
         return self._encoded(order, self._plan(order)[1])
 
-    def choices(self, order: Order, cache_salt: str) -> list[Choice]:
+    def choices(self, order: Order, cache_salt: str, adapter: str) -> list[Choice]:
         self._check_text(order, order.prompts, self._most_characters)
         if len(order.prompts) > 1 and (size := _characters(list(order.prompts))) > limits.LISTED_CHARACTERS:
             message = f"{order.field} has {size} characters in all; send at most {limits.LISTED_CHARACTERS} at once"
@@ -94,6 +94,7 @@ class Preparer:
         first_seed = int.from_bytes(os.urandom(8), "little") if config.random_seed is None else config.random_seed
         for job in generations:
             job.request.cache_salt, job.request.prompt_logprobs = cache_salt, order.prompt_logprobs
+            job.request.adapter_name = adapter
             job.request.seed = first_seed + (job.index if config.random_seed is None else job.index % order.n)
         return [Choice(job, prompts[job.index], new_parser and new_parser()) for job in generations]
 

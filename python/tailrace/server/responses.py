@@ -254,9 +254,10 @@ class _Writer:
 async def responses(body: ResponsesRequest, request: Request) -> Response:
     """A reply to a conversation, all of which is in `input`."""
     service = Service.of(request)
-    service.check_model(service.name if body.model is None else body.model)
-    replies = await service.start(request, body.order())
-    writer = _Writer(body, service.name, replies.choices[0])
+    model = service.name if body.model is None else body.model
+    adapter = service.adapter_for(model)
+    replies = await service.start(request, body.order(), adapter)
+    writer = _Writer(body, model, replies.choices[0])
 
     async def events() -> AsyncGenerator[str, None]:
         yield writer.begin()

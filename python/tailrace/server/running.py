@@ -39,7 +39,7 @@ class Server(HttpServer):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         if self._membership and sockets:
-            self._joining = asyncio.create_task(self._membership.join(sockets[0], self._service.name))
+            self._joining = asyncio.create_task(self._membership.join(sockets[0], self._service.models))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._membership and self._joining:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from tailrace._core import TailraceError
+from tailrace._core import InvalidArgumentError, TailraceError
 from tailrace._pipeline import Pipeline
 from tailrace.server import limits
 from tailrace.server.errors import HttpError
@@ -38,6 +38,9 @@ class Service:
     def __init__(self, pipe: Pipeline, settings: ServerSettings) -> None:
         self.runner = pipe._runner
         self.name = settings.served_name or pipe.model_name
+        if self.name in self.runner.adapter_names:
+            raise InvalidArgumentError(f"the model and an adapter are both named {self.name!r}; rename one of them")
+        self.models = [self.name, *self.runner.adapter_names]
         self.session_len = pipe.session_len
         self.created = int(time.time())
         self.draining = False
@@ -74,16 +77,18 @@ class Service:
             return "the engine has stopped; restart the server"
         return self.runner.engine.stats().fault
 
-    def check_model(self, name: str) -> None:
-        if name != self.name:
-            raise HttpError(f"The model {name[:200]!r} does not exist.", "model", 404, "model_not_found")
+    def adapter_for(self, model: str, field: str = "model") -> str:
+        """The adapter that a request's `model` names; empty for the model itself."""
+        if model not in self.models:
+            raise HttpError(f"The model {model[:200]!r} does not exist.", field, 404, "model_not_found")
+        return "" if model == self.name else model
 
     async def encode(self, request: Request, order: Order) -> list[list[int]]:
         exchange = Exchange.of(request.scope)
         self._admit(exchange, 1)
         return await self._off_the_loop(exchange, order, functools.partial(self._preparer.encode, order))
 
-    async def start(self, request: Request, order: Order) -> Replies:
+    async def start(self, request: Request, order: Order, adapter: str = "") -> Replies:
         """Returns once the engine has accepted the order. Whatever ends the exchange cancels what is left of it."""
         exchange = Exchange.of(request.scope)
         count = len(order.prompts) * order.n
@@ -101,7 +106,7 @@ class Service:
             await self._image_turns.acquire()
             exchange.cleanup.callback(self._image_turns.release)
 
-        prepare = functools.partial(self._preparer.choices, order, exchange.owner)
+        prepare = functools.partial(self._preparer.choices, order, exchange.owner, adapter)
         choices = await self._off_the_loop(exchange, order, prepare)
         exchange.prompt_tokens = sum(len(choice.prompt) for choice in choices[:: order.n])
         replies = Replies(exchange, choices, order.field)

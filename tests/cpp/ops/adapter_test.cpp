@@ -182,7 +182,6 @@ const std::vector<Case>& cases() {
 TAILRACE_OP_SUITE(Adapters);
 
 TEST_P(Adapters, GiveEachRowItsOwnTermsWhenReplayed) {
-  if (!rig().device().create_adapter_ops()) GTEST_SKIP();
   for (const DType compute_type : rig().compute_types()) {
     for (const Case& shape : cases()) {
       Trial trial(rig(), shape, compute_type);
@@ -201,7 +200,6 @@ TEST_P(Adapters, GiveEachRowItsOwnTermsWhenReplayed) {
 }
 
 TEST_P(Adapters, KeepARowsBitsInAnyCompany) {
-  if (!rig().device().create_adapter_ops()) GTEST_SKIP();
   for (const Case& shape : cases()) {
     Trial trial(rig(), shape, DType::f16);
     Table input = trial.random_rows(shape.inputs);

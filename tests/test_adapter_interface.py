@@ -211,7 +211,7 @@ def test_xcomposer_takes_adapters_only_without_its_own(tmp_path):
     recipe = VisionRecipe("vl", Recipe("internlm2"))
     folder = write_vision_checkpoint(tmp_path / "model", recipe)
     settings = {"adapters": {"mine": write_adapter(tmp_path / "adapter", recipe.decoder, 4)}, **LIMITS}
-    with pytest.raises(CheckpointError, match="adapter 'mine'.*Partial LoRA"):
+    with pytest.raises(CheckpointError, match=r"adapter 'mine'.*Partial LoRA"):
         pipeline(folder, TurbomindEngineConfig(**settings))
     with pipeline(folder, TurbomindEngineConfig(language_model_only=True, **settings)) as pipe:
         assert pipe.get_ppl([5, 6, 7], adapter_name="mine") != pipe.get_ppl([5, 6, 7])

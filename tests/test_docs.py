@@ -18,6 +18,7 @@ import sys
 import pytest
 
 from support import manual
+from support.adapters import write_adapter
 from support.checkpoints import Recipe, write_checkpoint
 from support.images import blotches
 from support.manual import PAGES, ROOT
@@ -28,6 +29,7 @@ from tailrace import cli
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT_MODELS = (SMOLLM2, "internlm/internlm2-chat-7b", "MODEL", "ORIGINAL", "OTHER")
 VISION_MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct", "OpenGVLab/InternVL2-26B")
+ADAPTERS = ("my-sql-adapter", "my-poetry-adapter")
 TINY = {"width": 128, "mlp_width": 128, "layers": 1, "heads": 2, "kv_heads": 1, "positions": 8192}
 PORTS = ("23333", "8000", "29500")
 # Added to a command that would take minutes at the size shown.
@@ -77,7 +79,8 @@ def tiny_models(tmp_path_factory):
     vision = write_vision_checkpoint(
         tmp_path_factory.mktemp("vision"), VisionRecipe("300m", Recipe("internlm2", **TINY))
     )
-    return dict.fromkeys(TEXT_MODELS, text) | dict.fromkeys(VISION_MODELS, vision)
+    adapter = write_adapter(tmp_path_factory.mktemp("adapter"), Recipe(**TINY), rank=4)
+    return dict.fromkeys(ADAPTERS, adapter) | dict.fromkeys(TEXT_MODELS, text) | dict.fromkeys(VISION_MODELS, vision)
 
 
 class Desk:

@@ -19,6 +19,7 @@ STRENGTH = 0.4
 reference_for = functools.cache(reference_model)
 
 
+@functools.cache
 def _numbered_outputs(recipe, name_modules):
     """For each of the layers' linears, its inputs, and a number for each output that is the same in every layout."""
     outer, layers = _random_modules(recipe)
@@ -68,14 +69,13 @@ def weight_changes(folder, prefix=PEFT_PREFIX):
 def changed_reference(recipe, changes):
     """The recipe's reference model, which may name and fuse its linears in another way than `changes` does."""
     stored = _numbered_outputs(recipe, FAMILIES[recipe.family].modules)
-    rows = {
-        int(number): row
-        for name, change in changes.items()
-        for number, row in zip(stored[name][1], change, strict=True)
-    }
+    size = sum(len(numbers) for _, numbers in stored.values())
+    rows = torch.zeros(size, max(inputs for inputs, _ in stored.values()))
+    for name, change in changes.items():
+        inputs, numbers = stored[name]
+        rows[numbers, :inputs] = change
     reference = copy.deepcopy(reference_for(recipe))
     own_layout = layouts.native_glm_modules if recipe.family == "glm4" else layouts.llama_modules
     for name, (inputs, numbers) in _numbered_outputs(recipe, own_layout).items():
-        change = torch.stack([rows.get(number, torch.zeros(inputs)) for number in numbers.tolist()])
-        reference.get_submodule(name).weight.data += change
+        reference.get_submodule(name).weight.data += rows[numbers, :inputs]
     return reference

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "cuda/attention/page_layout.h"
 #include "cuda/weights/packed.h"
 
 // The shapes that a card takes, and their sizes there. It needs no CUDA, so that any build can plan for a card.
@@ -33,7 +34,10 @@ inline std::size_t cache_page_bytes(const AttentionShape& shape) {
     throw CheckpointError(concat("This model's attention heads have ", shape.head_size,
                                  " dimensions, and the CUDA kernels take 64 or 128. Use device='cpu'."));
   }
-  return size_of(shape.compute_type) * 2 * kPageTokens * shape.head_size * shape.kv_heads * shape.layers;
+  const CardPage page{shape.head_size, shape.numerics.cache_bits};
+  // Prompts read a quantised cache through one more layer, of 16 bits.
+  const std::size_t wide_bytes = page.quantized() ? CardPage{shape.head_size, 16}.bytes() : 0;
+  return (static_cast<std::size_t>(page.bytes()) * shape.layers + wide_bytes) * shape.kv_heads;
 }
 
 }  // namespace tailrace::cuda

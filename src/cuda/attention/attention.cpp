@@ -13,7 +13,10 @@ AttentionPlan with_counts(AttentionPlan plan, const CardLimits& card, const Atte
   // Few sequences are cut so as to fill the card. Of many, only those well past the average length are cut.
   const int group = shape.query_heads / shape.kv_heads;
   const int blocks_each = shape.kv_heads * ceil_div(group, kDecodeHeads);
-  plan.even_spans = std::max({1, 2 * card.multiprocessors / blocks_each, decode_sequences / 2});
+  // Restoring a quantised page takes longer than fetching it, so more blocks share the work.
+  const int blocks = card.multiprocessors * (shape.numerics.cache_bits < 16 ? 3 : 2);
+  plan.even_spans = std::max({1, blocks / blocks_each, decode_sequences / 2});
+  plan.least_span_pages = 4;
   plan.span_count = plan.even_spans + decode_sequences;
   plan.tile_count = ceil_div(prefill_rows * group, kTileQueries) + prefill_sequences;
   return plan;
@@ -23,8 +26,9 @@ AttentionPlan with_counts(AttentionPlan plan, const CardLimits& card, const Atte
 
 CardCache::CardCache(const AttentionShape& shape, int pages)
     : KvCache(shape, pages),
-      layer_bytes_(cache_page_bytes(shape) / shape.layers * pages),
-      memory_(allocate_on_card(layer_bytes_ * shape.layers)) {}
+      layer_bytes_(static_cast<std::size_t>(pages) * shape.kv_heads *
+                   CardPage{shape.head_size, shape.numerics.cache_bits}.bytes()),
+      memory_(allocate_on_card(cache_page_bytes(shape) * pages)) {}
 
 AttentionPlan Attention::carve_scratch(Carver& carver, const CardLimits& card, const StepLimits& limits) {
   const AttentionShape& shape = limits.attention;
@@ -34,7 +38,8 @@ AttentionPlan Attention::carve_scratch(Carver& carver, const CardLimits& card, c
   plan.angles = carver.take<float2>(static_cast<std::size_t>(limits.rows) * shape.head_size / 2);
   plan.spans = carver.take<KeySpan>(plan.span_count);
   plan.tiles = carver.take<QueryTile>(plan.tile_count);
-  plan.partials = carver.take<float>(plan.span_count * heads * (shape.head_size + 4));
+  const int partials = shape.numerics.batch_invariant ? limits.sequences * kFixedSpans : plan.span_count;
+  plan.partials = carver.take<float>(partials * heads * (shape.head_size + 4));
   plan.arrivals = carver.take<std::int32_t>(limits.sequences * heads);
   return plan;
 }
@@ -56,11 +61,16 @@ void Attention::attend(const Rows& qkv, const Batch& batch, const CardCache& cac
   AttentionCall call = describe_call(batch, cache.shape(), rope);
   call.qkv = qkv.data;
   call.cache = cache.layer(layer);
+  call.wide_cache = cache.wide_layer(layer);
   call.output = output.data;
+  call.query_norm = values_of(rope.norms.query);
+  call.key_norm = values_of(rope.norms.key);
   if (batch.decode_count > 0) attend_decode(launcher_, call);
   if (batch.row_count == batch.decode_count) return;
   write_prefill_cache(launcher_, call);
-  if (launcher_.limits().hopper) {
+  if (!call.has_simple_queries()) call.rope.dimensions = 0;
+  // Only the sm80 kernel adds in the decode kernel's order.
+  if (launcher_.limits().hopper && !call.shape.numerics.batch_invariant) {
     attend_prefill_sm90(launcher_, describer_, call, cache.pages());
   } else {
     attend_prefill_sm80(launcher_, call);

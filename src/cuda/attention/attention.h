@@ -9,6 +9,8 @@ class CardCache final : public KvCache {
   CardCache(const AttentionShape& shape, int pages);
 
   std::byte* layer(int index) const { return memory_.get() + index * layer_bytes_; }
+  /// See `AttentionCall::wide_cache`. All the layers of a quantised cache share one, which follows them.
+  std::byte* wide_layer(int index) const { return layer(shape().numerics.cache_bits < 16 ? shape().layers : index); }
 
  private:
   std::size_t layer_bytes_;

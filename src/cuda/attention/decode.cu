@@ -1,8 +1,9 @@
 // Attention for one-row sequences, with RoPE and the cache write, in one launch.
 //
-// A block takes one span of keys and the query heads of one KV head. Each warp takes a quarter of every page through a
-// ring of its own, which it fills before the new row exists. The last block of a sequence to finish merges the spans,
-// in order.
+// A block takes one span of keys and the query heads of one KV head, through a ring of pages that it fills before the
+// new row exists. Each warp scores a quarter of a page's keys. Then each weighs them all, and adds up a quarter of the
+// values' dimensions. So a query meets the arithmetic of prefill_sm80.cu, in the same order. The last block of a
+// sequence to finish merges the spans, first to last.
 #include "cuda/attention/heads.cuh"
 #include "cuda/attention/softmax.cuh"
 
@@ -18,116 +19,264 @@ struct Arguments {
   int stages;
 };
 
-/// Four dimensions of attention over some of the keys.
-struct Partial {
-  float4 output{};
-  float largest = kNoScore;
-  float weight = 0;
+/// A page in shared memory. It lies as in the cache, but that each row's vectors are swizzled.
+template <typename T, int kHeadSize, int kBits>
+class StagedPage {
+ public:
+  static constexpr int kBytes = CardPage{kHeadSize, kBits}.bytes();
+  static constexpr int kRowBytes = CardPage{kHeadSize, kBits}.row_bytes();
+  static constexpr int kWarpDimensions = kHeadSize / kWarps;
 
-  /// `stored` is a head's output, then its largest score and its weight.
-  template <int kHeadSize, bool kFromOtherBlock>
-  static __device__ Partial load(const float* stored, int quad) {
-    const auto* output = reinterpret_cast<const float4*>(stored) + quad;
-    const auto* totals = reinterpret_cast<const float2*>(stored + kHeadSize);
-    const float2 both = kFromOtherBlock ? __ldcg(totals) : *totals;
-    return {kFromOtherBlock ? __ldcg(output) : *output, both.x, both.y};
+  __device__ StagedPage(std::byte* memory, int warp) : memory_(memory), warp_(warp) {}
+
+  /// Starts to copy the warp's keys and values. Those from token `cached` on become zero.
+  __device__ __forceinline__ void fetch(const std::byte* page, int cached) const {
+    const int lane = lane_index();
+    const std::byte* own = page + warp_ * kWarpKeys * kRowBytes + lane * 16;
+#pragma unroll
+    for (int first = 0; first < kWarpKeys; first += kWarpLanes / kRowVectors) {
+      const int row = warp_ * kWarpKeys + first + lane / kRowVectors;
+      const uint32_t to = address(row, lane % kRowVectors);
+      copy_async_or_zero(to, own + first * kRowBytes, row < cached);
+      copy_async_or_zero(to + kValuesOffset, own + first * kRowBytes + kValuesOffset, row < cached);
+    }
+    if (kBits < 16 && lane < 4) {
+      const int token = warp_ * kWarpKeys + lane % 2 * kVectorValues;
+      const int offset = kScalesOffset + 2 * (lane / 2 * kPageTokens + token);
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(memory_ + offset)),
+                   "l"(page + offset), "r"(2 * max(0, min(cached - token, kVectorValues)))
+                   : "memory");
+    }
   }
 
-  __device__ void merge(const Partial& other) {
-    const float best = fmaxf(largest, other.largest);
-    const float own_scale = fast_exp2(largest - best);
-    const float other_scale = fast_exp2(other.largest - best);
-    *this = {output * own_scale + other.output * other_scale, best, weight * own_scale + other.weight * other_scale};
+  /// `rows` are a key and a value, and then their scales.
+  __device__ __forceinline__ void insert(int token, const std::byte* rows) const {
+    const int lane = lane_index();
+    if (lane < 2 * kRowVectors) {
+      store_shared(address(token, lane % kRowVectors) + lane / kRowVectors * kValuesOffset,
+                   reinterpret_cast<const uint4*>(rows)[lane]);
+    }
+    if (kBits < 16 && lane < 2)
+      scales()[lane * kPageTokens + token] = reinterpret_cast<const uint16_t*>(rows + 2 * kRowBytes)[lane];
   }
 
-  template <typename T>
-  __device__ void store_normalized(T* head, int quad) const {
-    reinterpret_cast<uint2*>(head)[quad] = pack_quad<T>(output * (weight == 0 ? 0 : 1 / weight));
+  /// Over the warp's keys.
+  __device__ __forceinline__ void add_scores(Scores<kWarpKeys>& scores, const uint4 (&queries)[kHeadSize / 16]) const {
+    const int lane = lane_index();
+    uint32_t key_scales[2] = {};
+#pragma unroll
+    for (int tile = 0; tile < 2 && kBits < 16; ++tile)
+      key_scales[tile] = scales()[warp_ * kWarpKeys + 8 * tile + lane / 4] * 0x10001U;
+#pragma unroll
+    for (int pair = 0; pair < kRowVectors / 2; ++pair) {
+      const uint4 keys = load_matrices(address(warp_ * kWarpKeys + lane / 16 * 8 + lane % 8, 2 * pair + lane / 8 % 2));
+      const uint32_t words[2][2] = {{keys.x, keys.y}, {keys.z, keys.w}};
+#pragma unroll
+      for (int step = 0; step < kFields; ++step) {
+#pragma unroll
+        for (int tile = 0; tile < 2; ++tile) {
+          const auto eight = [&](int index) {
+            return restore_pair<T, kBits>(words[tile][index / kFields], index % kFields, key_scales[tile]);
+          };
+          multiply_add<T>(scores[tile], queries[pair * kFields + step], eight(2 * step), eight(2 * step + 1));
+        }
+      }
+    }
   }
+
+  /// Over the warp's dimensions.
+  __device__ __forceinline__ void add_values(float (&output)[kWarpDimensions / 8][4],
+                                             const Scores<kPageTokens>& weights) const {
+    constexpr int kTiles = kWarpDimensions / 8;
+    constexpr int kOwnFields = kTiles < kFields ? kTiles : kFields;
+    const int lane = lane_index();
+    // Two warps may share a vector.
+    const int shift = kOwnFields < kFields ? warp_ * kTiles % kFields * kBits : 0;
+#pragma unroll
+    for (int first = 0; first < kPageTokens; first += kWarpLanes) {
+      uint32_t value_scales[4] = {};
+#pragma unroll
+      for (int eight = 0; eight < 4 && kBits < 16; ++eight) {
+        value_scales[eight] = reinterpret_cast<const uint32_t*>(scales() + kPageTokens + first + 8 * eight)[lane % 4];
+      }
+      uint4 vectors[kTiles / kOwnFields];
+#pragma unroll
+      for (int vector = 0; vector < kTiles / kOwnFields; ++vector) {
+        vectors[vector] =
+            load_matrices_transposed(address(first + lane, warp_ * kTiles / kFields + vector) + kValuesOffset);
+      }
+#pragma unroll
+      for (int step = 0; step < 2; ++step) {
+        const uint4 operand = weights_operand<T, kPageTokens>(weights, first / 16 + step);
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) {
+          const uint4& words = vectors[tile / kOwnFields];
+          const auto restore = [&](uint32_t word, int eight) {
+            return restore_pair<T, kBits>(word >> shift, tile % kOwnFields, value_scales[2 * step + eight]);
+          };
+          multiply_add<T>(output[tile], operand, restore(step == 0 ? words.x : words.z, 0),
+                          restore(step == 0 ? words.y : words.w, 1));
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kFields = 16 / kBits;
+  static constexpr int kRowVectors = kRowBytes / 16;
+  static constexpr int kValuesOffset = kPageTokens * kRowBytes;
+  static constexpr int kScalesOffset = 2 * kValuesOffset;
+
+  /// A vector of eight rows in a run meets no bank conflict.
+  __device__ uint32_t address(unsigned row, int vector) const {
+    const int twist = kRowVectors >= 8 ? row % 8 : row * kRowVectors / 8 % kRowVectors;
+    return shared_address(memory_) + row * kRowBytes + (vector ^ twist) * 16;
+  }
+
+  __device__ uint16_t* scales() const { return reinterpret_cast<uint16_t*>(memory_ + kScalesOffset); }
+
+  std::byte* memory_;
+  int warp_;
+};
+
+/// What comes before the ring in shared memory.
+template <int kHeadSize>
+struct alignas(128) SharedFront {
+  std::byte queries[kDecodeHeads * kHeadSize * 2];
+  /// The new key and value, as `StagedPage::insert` takes them.
+  std::byte newest[2 * kHeadSize * 2];
+  /// A lane's four scores, for each of its two queries.
+  float4 scores[2][kWarps][kWarpLanes];
 };
 
 template <int kHeadSize>
-struct Layout {
-  static constexpr int kRowBytes = kHeadSize * 2;
-  /// A warp's keys, then its values.
-  static constexpr int kSlotBytes = 2 * kWarpKeys * kRowBytes;
-  static constexpr int kPartialFloats = kHeadSize + 4;
-  /// The queries, then the new key and value, come before the rings.
-  static constexpr int kNewKeyOffset = kDecodeHeads * kRowBytes;
-  static constexpr int kRingsOffset = kNewKeyOffset + 2 * kRowBytes;
+__device__ float* partial_of(const AttentionCall& call, int partial, int head) {
+  return call.plan.partials + (static_cast<size_t>(partial) * call.shape.query_heads + head) * (kHeadSize + 4);
+}
 
-  static constexpr int bytes(int stages) { return kRingsOffset + kWarps * stages * kSlotBytes; }
-  static_assert(kDecodeHeads * kPartialFloats * 4 <= 2 * kSlotBytes, "A warp's result must fit in two stages.");
-};
-
-/// Merges the warps' results, and then the spans' if this block is the last. `of_warps` is [warp, head].
-template <typename T, int kHeadSize>
-__device__ void finish(const AttentionCall& call, const KeySpan& span, const float* of_warps, int first_head,
-                       int head_count) {
-  constexpr int kQuads = kHeadSize / 4;
-  constexpr int kFloats = Layout<kHeadSize>::kPartialFloats;
-  const Heads<T, kHeadSize> heads{call};
-  const int quad = threadIdx.x % kQuads;
-  const auto partial_of = [&](int span_index, int head) {
-    return call.plan.partials +
-           (static_cast<size_t>(span_index) * call.shape.query_heads + first_head + head) * kFloats;
-  };
-
-  for (int head = threadIdx.x / kQuads; head < head_count; head += kThreads / kQuads) {
-    Partial merged;
+/// The warp's dimensions of the output, or of a partial result if the sequence has several.
+template <typename T, int kHeadSize, int kOutputs>
+__device__ __forceinline__ void store_result(const AttentionCall& call, const KeySpan& span, int partial_index,
+                                             int first_head, int head_count,
+                                             const RunningAttention<kHeadSize, kOutputs>& running) {
+  const int warp = threadIdx.x / kWarpLanes;
+  const int lane = lane_index();
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      merged.merge(Partial::load<kHeadSize, false>(of_warps + (warp * kDecodeHeads + head) * kFloats, quad));
+  for (int query = 0; query < 2; ++query) {
+    const float weight = running.total_weight(query);
+    const float scale = weight == 0 ? 0 : 1 / weight;
+    const int head = first_head + lane / 4 + 8 * query;
+    if (head >= first_head + head_count) continue;
+    auto* output = reinterpret_cast<uint32_t*>(Heads<T, kHeadSize>{call}.output(span.sequence, head));
+    auto* partial = reinterpret_cast<float2*>(partial_of<kHeadSize>(call, partial_index, head));
+#pragma unroll
+    for (int tile = 0; tile < kOutputs / 8; ++tile) {
+      const int pair = warp * kOutputs / 2 + 4 * tile + lane % 4;
+      const float2 sums{running.output[tile][2 * query], running.output[tile][2 * query + 1]};
+      if (span.partials == 1) {
+        output[pair] = pack_pair<T>(sums.x * scale, sums.y * scale);
+      } else {
+        partial[pair] = sums;
+      }
     }
-    if (span.spans == 1) {
-      merged.store_normalized(heads.output(span.sequence, first_head + head), quad);
-      continue;
-    }
-    float* stored = partial_of(blockIdx.y, head);
-    reinterpret_cast<float4*>(stored)[quad] = merged.output;
-    if (quad == 0) *reinterpret_cast<float2*>(stored + kHeadSize) = {merged.largest, merged.weight};
+    if (span.partials > 1 && warp == 0 && lane % 4 == 0) partial[kHeadSize / 2] = {running.largest[query], weight};
   }
-  if (span.spans == 1) return;
+}
 
+/// Does nothing unless this block is its sequence's last to finish.
+template <typename T, int kHeadSize>
+__device__ __forceinline__ void merge_spans(const AttentionCall& call, const KeySpan& span, int first_head,
+                                            int head_count) {
   __syncthreads();
   bool last = false;
   if (threadIdx.x == 0) {
     auto* arrivals =
         reinterpret_cast<unsigned*>(call.plan.arrivals) + span.sequence * call.shape.query_heads + first_head;
-    __threadfence();
-    last = atomicInc(arrivals, span.spans - 1) == span.spans - 1;
-    __threadfence();
+    unsigned before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(arrivals), "r"(span.spans - 1)
+                 : "memory");
+    last = before == span.spans - 1;
   }
   if (!__syncthreads_or(last)) return;
 
-  for (int head = threadIdx.x / kQuads; head < head_count; head += kThreads / kQuads) {
-    constexpr int kBatch = 12;
-    Partial merged;
-    for (int first = 0; first < span.spans; first += kBatch) {
-      Partial batch[kBatch];
+  constexpr int kQuads = kHeadSize / 4;
+  constexpr int kBatch = 17;
+  const int quad = threadIdx.x % kQuads;
+  for (int head = first_head + threadIdx.x / kQuads; head < first_head + head_count; head += kThreads / kQuads) {
+    float4 output{};
+    float largest = kNoScore;
+    float weight = 0;
+    for (int first = 0; first < span.partials; first += kBatch) {
+      float4 outputs[kBatch];
+      float2 totals[kBatch];
 #pragma unroll
       for (int index = 0; index < kBatch; ++index) {
-        if (first + index >= span.spans) continue;
-        batch[index] = Partial::load<kHeadSize, true>(partial_of(span.first_span + first + index, head), quad);
+        if (first + index >= span.partials) break;
+        const float* stored = partial_of<kHeadSize>(call, span.first_partial + first + index, head);
+        outputs[index] = __ldcg(reinterpret_cast<const float4*>(stored) + quad);
+        totals[index] = __ldcg(reinterpret_cast<const float2*>(stored + kHeadSize));
       }
 #pragma unroll
-      for (const Partial& partial : batch) merged.merge(partial);
+      for (int index = 0; index < kBatch; ++index) {
+        if (first + index >= span.partials) break;
+        const SpanMerge merge(largest, totals[index].x);
+        const float4& later = outputs[index];
+        output = {merge(output.x, later.x), merge(output.y, later.y), merge(output.z, later.z),
+                  merge(output.w, later.w)};
+        weight = merge(weight, totals[index].y);
+        largest = merge.largest;
+      }
     }
-    merged.store_normalized(heads.output(span.sequence, first_head + head), quad);
+    reinterpret_cast<uint2*>(Heads<T, kHeadSize>{call}.output(span.sequence, head))[quad] =
+        pack_quad<T>(output * (weight == 0 ? 0 : 1 / weight));
   }
 }
 
-template <typename T, int kHeadSize>
-__global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_constant__ Arguments arguments) {
-  using Shared = Layout<kHeadSize>;
+/// Leaves the queries and, given `newest_page`, the new key and value in shared memory. Those also go to that page.
+template <typename T, int kHeadSize, int kBits>
+__device__ __forceinline__ void stage_heads(const AttentionCall& call, const KeySpan& span, int kv_head, int first_head,
+                                            int head_count, std::byte* newest_page, SharedFront<kHeadSize>& front) {
   using Head = Heads<T, kHeadSize>;
-  extern __shared__ __align__(128) std::byte shared[];
-  const AttentionCall& call = arguments.call;
+  constexpr CardPage kLayout{kHeadSize, kBits};
   const Head heads{call};
+  const int vector = threadIdx.x % Head::kVectors;
+  // The rows after the query heads stand for the new key and value.
+  const int rows = head_count + (newest_page == nullptr ? 0 : 2);
+  for (int first = warp_index() * kWarpLanes / Head::kVectors; first < rows; first += kThreads / Head::kVectors) {
+    const int row = first + lane_index() / Head::kVectors;
+    const int extra = row - head_count;
+    const int head = extra < 0 ? first_head + row : extra == 0 ? heads.key_head(kv_head) : heads.value_head(kv_head);
+    const Part part = heads.load_prepared(span.sequence, head, vector);
+    const CacheRow<T> rounded = round_for_cache<T, kHeadSize>(part, kBits);
+    if (extra < 0) {
+      store_shared(shared_address(front.queries) + swizzled_offset<kHeadSize * 2>(row, vector), part.pack<T>());
+    } else if (row < rows) {
+      if (vector % kLayout.fields() == 0) {
+        *reinterpret_cast<uint4*>(front.newest + extra * kLayout.row_bytes() + vector * kBits) = rounded.vector;
+      }
+      if (kBits < 16 && vector == 0)
+        reinterpret_cast<T*>(front.newest + 2 * kLayout.row_bytes())[extra] = rounded.scale;
+      if (first_head == kv_head * call.group()) {
+        store_row(kLayout, newest_page, extra * kPageTokens + (span.length - 1) % kPageTokens, vector, rounded);
+      }
+    }
+  }
+}
+
+template <typename T, int kHeadSize, int kBits>
+__global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(128) std::byte shared[];
+  using Page = StagedPage<T, kHeadSize, kBits>;
+  constexpr CardPage kLayout{kHeadSize, kBits};
+  constexpr int kVectors = kHeadSize / kVectorValues;
+  const AttentionCall& call = arguments.call;
   let_next_kernel_start();
   const KeySpan span = call.plan.spans[blockIdx.y];
   if (span.sequence < 0) return;  // The first span always exists, so the launch as a whole still waits.
 
+  auto& front = *reinterpret_cast<SharedFront<kHeadSize>*>(shared);
   const int warp = warp_index();
   const int lane = lane_index();
   const int kv_head = blockIdx.x % call.shape.kv_heads;
@@ -136,110 +285,109 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
   const int head_count = min(kDecodeHeads, call.group() - earlier_heads);
   const int32_t* pages = call.batch.pages + span.page_list;
   const int newest = span.length - 1;
-  const uint32_t queries = shared_address(shared);
-  const uint32_t ring = queries + Shared::kRingsOffset + warp * arguments.stages * Shared::kSlotBytes;
-  const auto first_key_of = [&](int page) { return page * kPageTokens + warp * kWarpKeys; };
+  const auto staged = [&](int stage) { return Page(shared + sizeof(front) + stage * Page::kBytes, warp); };
   const auto look_up = [&](int page) { return page < span.end_page ? pages[page] : 0; };
 
   // The next page's number is loaded a turn ahead.
   int ahead = span.first_page;
   int ahead_in_pool = look_up(ahead);
-  const auto fetch_next = [&](uint32_t slot) {
-    const int cached = newest - first_key_of(ahead);
-    const T* keys = heads.keys(ahead_in_pool, kv_head) + warp * kWarpKeys * kHeadSize + lane * kVectorValues;
-    if (ahead < span.end_page && cached >= 0) {
-#pragma unroll
-      for (int first_row = 0; first_row < kWarpKeys; first_row += kWarpLanes / Head::kVectors) {
-        const int row = first_row + lane / Head::kVectors;
-        const uint32_t to = slot + swizzled_offset<Shared::kRowBytes>(row, lane % Head::kVectors);
-        copy_async_or_zero(to, keys + first_row * kHeadSize, row < cached);
-        copy_async_or_zero(to + Shared::kSlotBytes / 2, keys + Head::kValuesOffset + first_row * kHeadSize,
-                           row < cached);
-      }
-    }
+  const auto fetch_next = [&](int stage) {
+    const std::byte* page = call.page(call.cache, kLayout, ahead_in_pool, kv_head);
+    ahead_in_pool = look_up(ahead + 1);
+    if (ahead < span.end_page) staged(stage).fetch(page, newest - ahead * kPageTokens);
     commit_copies();
-    ahead_in_pool = look_up(++ahead);
+    ++ahead;
   };
-  for (int stage = 0; stage < arguments.stages; ++stage) fetch_next(ring + stage * Shared::kSlotBytes);
+#pragma unroll 1
+  for (int stage = 0; stage < arguments.stages; ++stage) fetch_next(stage);
   const bool has_newest = span.length > 0 && newest / kPageTokens < span.end_page;
-  const int newest_page = has_newest ? pages[newest / kPageTokens] : 0;
-  const int vector = threadIdx.x % Head::kVectors;
-  for (int row = head_count + threadIdx.x / Head::kVectors; row < kDecodeHeads; row += kThreads / Head::kVectors) {
-    store_shared(queries + swizzled_offset<Shared::kRowBytes>(row, vector), {});
+  std::byte* newest_page = has_newest ? call.page(call.cache, kLayout, pages[newest / kPageTokens], kv_head) : nullptr;
+  for (int row = head_count + threadIdx.x / kVectors; row < kDecodeHeads; row += kThreads / kVectors) {
+    store_shared(shared_address(front.queries) + swizzled_offset<kHeadSize * 2>(row, threadIdx.x % kVectors), {});
   }
 
   wait_for_inputs();
-  // The rows after the query heads stand for the new key and value.
-  for (int row = threadIdx.x / Head::kVectors; row < head_count + (has_newest ? 2 : 0);
-       row += kThreads / Head::kVectors) {
-    const int extra = row - head_count;
-    const uint4 values =
-        extra == 1 ? heads.load(span.sequence, heads.value_head(kv_head), vector)
-                   : heads.load_turned(span.sequence, extra == 0 ? heads.key_head(kv_head) : first_head + row, vector);
-    if (extra < 0) {
-      store_shared(queries + swizzled_offset<Shared::kRowBytes>(row, vector), values);
-      continue;
-    }
-    store_shared(queries + Shared::kNewKeyOffset + extra * Shared::kRowBytes + vector * 16, values);
-    T* cached = heads.keys(newest_page, kv_head) + extra * Head::kValuesOffset + newest % kPageTokens * kHeadSize;
-    if (earlier_heads == 0) reinterpret_cast<uint4*>(cached)[vector] = values;
-  }
+  stage_heads<T, kHeadSize, kBits>(call, span, kv_head, first_head, head_count, newest_page, front);
   __syncthreads();
+  uint4 queries[kHeadSize / 16];
+#pragma unroll
+  for (int step = 0; step < kHeadSize / 16; ++step)
+    queries[step] = load_queries<kHeadSize>(shared_address(front.queries), step);
 
-  RunningAttention<kHeadSize> running[1];
+  RunningAttention<kHeadSize, Page::kWarpDimensions> running;
+  const int window_start = call.window_start(newest);
   int stage = 0;
-  for (int page = span.first_page; page < span.end_page && first_key_of(page) <= newest; ++page) {
-    const uint32_t slot = ring + stage * Shared::kSlotBytes;
-    const int visible = span.length - first_key_of(page);
+  int partial = span.own_partial;
+  int fixed_end = fixed_span_start(span.fixed_span + 1);
+  for (int index = span.first_page; index < span.end_page; ++index) {
+    if (index == fixed_end) {
+      store_result<T>(call, span, partial++, first_head, head_count, running);
+      running = {};
+      fixed_end = fixed_span_start(span.fixed_span + partial - span.own_partial + 1);
+    }
+    const Page page = staged(stage);
+    const int first_key = index * kPageTokens + warp * kWarpKeys;
+    const int visible = span.length - first_key;
     wait_for_copies(arguments.stages - 1);
     __syncwarp();
-    if (visible <= kWarpKeys) {
-      if (lane < 2 * Head::kVectors) {
-        const int offset = swizzled_offset<Shared::kRowBytes>(visible - 1, lane % Head::kVectors);
-        store_shared(slot + lane / Head::kVectors * (Shared::kSlotBytes / 2) + offset,
-                     load_shared(queries + Shared::kNewKeyOffset + lane * 16));
-      }
+    if (visible > 0 && visible <= kWarpKeys) {
+      page.insert(newest % kPageTokens, front.newest);
       __syncwarp();
     }
-    Scores<kWarpKeys> scores[1] = {};
-    add_scores<T, kHeadSize, kWarpKeys>(scores, queries, slot);
-    mask_scores<kWarpKeys>(scores[0], {visible, visible});
-    running[0].template weigh<kWarpKeys>(scores[0]);
-    running[0].rescale_output();
-    add_values<T, kHeadSize, kWarpKeys>(running, scores, slot + Shared::kSlotBytes / 2);
-    __syncwarp();
-    fetch_next(slot);
+    Scores<kWarpKeys> own = {};
+    page.add_scores(own, queries);
+    mask_scores<kWarpKeys>(own, {visible, visible});
+    mask_early_scores<kWarpKeys>(own, {window_start - first_key, window_start - first_key});
+    front.scores[0][warp][lane] = {own[0][0], own[0][1], own[1][0], own[1][1]};
+    if (head_count > 8) front.scores[1][warp][lane] = {own[0][2], own[0][3], own[1][2], own[1][3]};
+    __syncthreads();
+
+    Scores<kPageTokens> scores = {};
+    running.shrink[1] = 0;
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      if (query == 1 && head_count <= 8) break;
+#pragma unroll
+      for (int quarter = 0; quarter < kWarps; ++quarter) {
+        const float4 four = front.scores[query][quarter][lane];
+        scores[2 * quarter][2 * query] = four.x;
+        scores[2 * quarter][2 * query + 1] = four.y;
+        scores[2 * quarter + 1][2 * query] = four.z;
+        scores[2 * quarter + 1][2 * query + 1] = four.w;
+      }
+      running.template weigh_query<kPageTokens>(scores, query);
+    }
+    running.rescale_output();
+    page.add_values(running.output, scores);
+    __syncthreads();
+    fetch_next(stage);
     if (++stage == arguments.stages) stage = 0;
   }
 
-  __syncthreads();
-  float* of_warps = reinterpret_cast<float*>(shared + Shared::kRingsOffset);
-#pragma unroll
-  for (int query = 0; query < 2; ++query) {
-    const float weight = running[0].total_weight(query);
-    const int head = lane / 4 + 8 * query;
-    if (head >= head_count) continue;
-    float2* stored = reinterpret_cast<float2*>(of_warps + (warp * kDecodeHeads + head) * Shared::kPartialFloats);
-#pragma unroll
-    for (int tile = 0; tile < kHeadSize / 8; ++tile) {
-      stored[4 * tile + lane % 4] = {running[0].output[tile][2 * query], running[0].output[tile][2 * query + 1]};
-    }
-    if (lane % 4 == 0) stored[kHeadSize / 2] = {running[0].largest[query], weight};
-  }
-  __syncthreads();
-  finish<T, kHeadSize>(call, span, of_warps, first_head, head_count);
+  store_result<T>(call, span, partial, first_head, head_count, running);
+  if (span.partials > 1) merge_spans<T, kHeadSize>(call, span, first_head, head_count);
+}
+
+template <typename T, int kHeadSize, int kBits>
+void launch(Launcher& launcher, const AttentionCall& call) {
+  constexpr int kPageBytes = CardPage{kHeadSize, kBits}.bytes();
+  // A deeper ring hides latency when there are few blocks, but lets fewer share a multiprocessor.
+  const bool deep = launcher.limits().hopper && call.batch.decode_count <= 4;
+  const int stages = deep || kPageBytes < 32 * 1024 ? 3 : 2;
+  const dim3 blocks(call.shape.kv_heads * ceil_div(call.group(), kDecodeHeads), call.plan.span_count);
+  const int shared_bytes = sizeof(SharedFront<kHeadSize>) + stages * kPageBytes;
+  launcher.launch(decode_kernel<T, kHeadSize, kBits>, {blocks, kThreads, shared_bytes}, {call, stages});
 }
 
 }  // namespace
 
 void attend_decode(Launcher& launcher, const AttentionCall& call) {
-  // A deeper ring hides latency when there are few blocks, but lets fewer share a multiprocessor.
-  const bool deep = launcher.limits().hopper && call.batch.decode_count <= 4;
   with_heads(call.shape.compute_type, call.shape.head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
-    const int stages = HeadSize::value == 64 ? 4 : deep ? 3 : 2;
-    const dim3 blocks(call.shape.kv_heads * ceil_div(call.group(), kDecodeHeads), call.plan.span_count);
-    launcher.launch(decode_kernel<T, HeadSize::value>, {blocks, kThreads, Layout<HeadSize::value>::bytes(stages)},
-                    {call, stages});
+    constexpr int kHeadSize = HeadSize::value;
+    const int bits = call.shape.numerics.cache_bits;
+    (bits == 16  ? launch<T, kHeadSize, 16>
+     : bits == 8 ? launch<T, kHeadSize, 8>
+                 : launch<T, kHeadSize, 4>)(launcher, call);
   });
 }
 

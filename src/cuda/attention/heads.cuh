@@ -2,92 +2,142 @@
 #pragma once
 
 #include "cuda/attention/kernels.h"
-#include "cuda/primitives.cuh"
+#include "cuda/attention/levels.cuh"
 
 namespace tailrace::cuda {
 
 template <typename T, int kHeadSize>
 struct Heads {
   static constexpr int kVectors = kHeadSize / kVectorValues;
-  static constexpr int kRowBytes = kHeadSize * 2;
-  /// From a page's keys to its values.
-  static constexpr int kValuesOffset = kPageTokens * kHeadSize;
 
   const AttentionCall& call;
 
   __device__ int key_head(int kv_head) const { return call.shape.query_heads + kv_head; }
   __device__ int value_head(int kv_head) const { return key_head(kv_head) + call.shape.kv_heads; }
 
-  __device__ const T* input(int row, int head) const {
-    return static_cast<const T*>(call.qkv) +
-           (static_cast<size_t>(row) * value_head(call.shape.kv_heads) + head) * kHeadSize;
+  __device__ T* input(int row, int head) const {
+    return static_cast<T*>(call.qkv) + (static_cast<size_t>(row) * value_head(call.shape.kv_heads) + head) * kHeadSize;
   }
 
   __device__ T* output(int row, int head) const {
     return static_cast<T*>(call.output) + (static_cast<size_t>(row) * call.shape.query_heads + head) * kHeadSize;
   }
 
-  __device__ T* keys(int page, int kv_head) const {
-    return static_cast<T*>(call.cache) +
-           (static_cast<size_t>(page) * call.shape.kv_heads + kv_head) * 2 * kValuesOffset;
+  __device__ Part load(int row, int head, int vector) const {
+    return Part::unpack<T>(reinterpret_cast<const uint4*>(input(row, head))[vector]);
   }
 
-  __device__ uint4 load(int row, int head, int vector) const {
-    return reinterpret_cast<const uint4*>(input(row, head))[vector];
+  /// One vector of a query or key as they meet: normed, turned and, for a quantised cache, spread. A value stays as it
+  /// is. The whole warp calls this, with a head in each kVectors lanes. Every rounding is spelt out, so that all
+  /// kernels get the same bits.
+  __device__ __forceinline__ Part load_prepared(int row, int head, int vector) const {
+    const float* norm = head < call.shape.query_heads ? call.query_norm : call.key_norm;
+    const Part own = load(row, head, vector);
+    Part part = turn(own, row, head, vector, norm);
+    if (call.query_norm != nullptr) {
+      float squares = 0;
+#pragma unroll
+      for (const float value : own.values) squares = fmaf(value, value, squares);
+#pragma unroll
+      for (int distance = 1; distance < kVectors; distance *= 2)
+        squares += __shfl_xor_sync(kAllLanes, squares, distance);
+      const float scale = rsqrtf(fmaf(squares, 1.0F / kHeadSize, call.rope.norms.epsilon));
+#pragma unroll
+      for (float& value : part.values) value = __fmul_rn(value, scale);
+    }
+    if (call.shape.numerics.cache_bits < 16) part = spread<kHeadSize>(part);
+    return head < value_head(0) ? part : own;
   }
 
-  /// One vector of a query or key, after RoPE.
-  __device__ uint4 load_turned(int row, int head, int vector) const {
-    const uint4 own = load(row, head, vector);
+  /// The same for a query, if `call.has_simple_queries()`.
+  __device__ __forceinline__ Part load_simple_query(int row, int head, int vector) const {
+    return turn_halves(load(row, head, vector), row, head, vector, nullptr);
+  }
+
+ private:
+  static __device__ __forceinline__ Part weighted(Part part, const float* norm, int vector) {
+    if (norm == nullptr) return part;
+    const float4 quads[2] = {reinterpret_cast<const float4*>(norm)[2 * vector],
+                             reinterpret_cast<const float4*>(norm)[2 * vector + 1]};
+    const Part weights = bits_as<Part>(quads);
+#pragma unroll
+    for (int i = 0; i < kVectorValues; ++i) part.values[i] = __fmul_rn(part.values[i], weights.values[i]);
+    return part;
+  }
+
+  /// `partner` is negated for the first of a pair.
+  static __device__ __forceinline__ float turned(float value, float partner, float2 angle) {
+    return fmaf(value, angle.x, __fmul_rn(partner, angle.y));
+  }
+
+  /// RoPE, after the norm's weights. The norm's own factor can follow.
+  __device__ __forceinline__ Part turn(Part own, int row, int head, int vector, const float* norm) const {
     const int first = vector * kVectorValues;
     const int pairs = call.rope.dimensions / 2;
     const bool interleaved = call.rope.pairing == RopePairing::interleaved;
     const float2* angles = call.plan.angles + static_cast<size_t>(row) * (kHeadSize / 2);
-    if (first >= 2 * pairs) return own;
-    if (pairs % kVectorValues != 0) return turn_singly(input(row, head), first, angles, pairs, interleaved);
+    if (pairs % kVectorValues != 0) return turn_singly(input(row, head), first, angles, pairs, interleaved, norm);
+    if (!interleaved) return turn_halves(own, row, head, vector, norm);
+    if (first >= 2 * pairs) return weighted(own, norm, vector);
 
-    uint32_t words[4] = {own.x, own.y, own.z, own.w};
-    if (interleaved) {
+    const float4* twos = reinterpret_cast<const float4*>(angles + first / 2);
+    const float4 both[2] = {twos[0], twos[1]};
+    own = weighted(own, norm, vector);
+    Part part;
 #pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        const float2 angle = angles[first / 2 + word];
-        const float2 value = unpack_pair<T>(words[word]);
-        words[word] = pack_pair<T>(value.x * angle.x - value.y * angle.y, value.y * angle.x + value.x * angle.y);
-      }
-    } else {
-      const bool upper = first >= pairs;
-      const float sign = upper ? 1 : -1;
-      const uint4 other = load(row, head, vector + (upper ? -pairs : pairs) / kVectorValues);
-      const uint32_t partners[4] = {other.x, other.y, other.z, other.w};
-#pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        const float4 two = reinterpret_cast<const float4*>(angles + (upper ? first - pairs : first))[word];
-        const float2 value = unpack_pair<T>(words[word]);
-        const float2 partner = unpack_pair<T>(partners[word]);
-        words[word] =
-            pack_pair<T>(value.x * two.x + sign * partner.x * two.y, value.y * two.z + sign * partner.y * two.w);
-      }
+    for (int i = 0; i < kVectorValues; ++i) {
+      part.values[i] =
+          turned(own.values[i], i % 2 == 0 ? -own.values[i ^ 1] : own.values[i ^ 1], half_of(both[i / 4], i / 2));
     }
-    return {words[0], words[1], words[2], words[3]};
+    return part;
   }
 
- private:
-  /// For the rare rotary width whose halves are not whole vectors.
-  static __device__ uint4 turn_singly(const T* head, int first, const float2* angles, int pairs, bool interleaved) {
-    const auto turned = [&](int index) {
-      const float value = static_cast<float>(head[index]);
-      if (index >= 2 * pairs) return value;
-      const bool upper = interleaved ? index % 2 == 1 : index >= pairs;
-      const float2 angle = angles[interleaved ? index / 2 : index - (upper ? pairs : 0)];
-      const float partner = static_cast<float>(head[index + (upper ? -1 : 1) * (interleaved ? 1 : pairs)]);
-      return value * angle.x + (upper ? partner : -partner) * angle.y;
-    };
-    uint4 result{};
-#pragma unroll 1
-    for (int index = first; index < first + kVectorValues; index += 2) {
-      result = {result.y, result.z, result.w, pack_pair<T>(turned(index), turned(index + 1))};
+  /// Without a norm it has no branch, so the loads of several calls overlap.
+  __device__ __forceinline__ Part turn_halves(Part own, int row, int head, int vector, const float* norm) const {
+    const int half = call.rope.dimensions / (2 * kVectorValues);
+    const bool turns = vector < 2 * half;
+    const bool upper = vector >= half;
+    const int other_vector = !turns ? vector : upper ? vector - half : vector + half;
+    const float4* twos =
+        reinterpret_cast<const float4*>(call.plan.angles + static_cast<size_t>(row) * (kHeadSize / 2)) +
+        (turns ? 4 * min(vector, other_vector) : 0);
+    const float4 all[4] = {twos[0], twos[1], twos[2], twos[3]};
+    const Part other = weighted(load(row, head, other_vector), norm, other_vector);
+    own = weighted(own, norm, vector);
+#pragma unroll
+    for (int i = 0; i < kVectorValues; ++i) {
+      const float value = turned(own.values[i], upper ? other.values[i] : -other.values[i], half_of(all[i / 2], i));
+      own.values[i] = turns ? value : own.values[i];
     }
-    return result;
+    return own;
+  }
+
+  static __device__ __forceinline__ float2 half_of(float4 two, int index) {
+    return index % 2 == 0 ? float2{two.x, two.y} : float2{two.z, two.w};
+  }
+
+  /// For the rare rotary width whose halves are not whole vectors.
+  static __device__ Part turn_singly(const T* head, int first, const float2* angles, int pairs, bool interleaved,
+                                     const float* norm) {
+    const auto at = [&](int index) {
+      return __fmul_rn(static_cast<float>(head[index]), norm == nullptr ? 1 : norm[index]);
+    };
+    Part part{};
+#pragma unroll 1
+    for (int index = first; index < first + kVectorValues; ++index) {
+      float value = at(index);
+      if (index < 2 * pairs) {
+        const bool upper = interleaved ? index % 2 == 1 : index >= pairs;
+        const float partner = at(index + (upper ? -1 : 1) * (interleaved ? 1 : pairs));
+        value =
+            turned(value, upper ? partner : -partner, angles[interleaved ? index / 2 : index - (upper ? pairs : 0)]);
+      }
+      // Shifting keeps the part in registers.
+#pragma unroll
+      for (int i = 1; i < kVectorValues; ++i) part.values[i - 1] = part.values[i];
+      part.values[kVectorValues - 1] = value;
+    }
+    return part;
   }
 };
 

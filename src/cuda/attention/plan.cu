@@ -5,31 +5,58 @@ namespace tailrace::cuda {
 namespace {
 
 constexpr int kThreads = 512;
-/// Merging spans costs about as much as attending over this many pages.
-constexpr int kMinSpanPages = 4;
+
+/// The pages that a one-row sequence reads.
+struct PageRange {
+  int first;
+  int end;
+
+  __device__ PageRange(const AttentionCall& call, int length)
+      : first(call.first_page_seen(length - 1)), end(ceil_div(length, kPageTokens)) {}
+  __device__ int count() const { return end - first; }
+};
 
 __device__ void list_spans(const AttentionCall& call) {
   const Batch& batch = call.batch;
   const AttentionPlan& plan = call.plan;
+  const bool fixed = call.shape.numerics.batch_invariant;
   int own_pages = 0;
   for (int index = threadIdx.x; index < batch.decode_count; index += kThreads) {
-    own_pages += ceil_div(batch.sequences[index].length, kPageTokens);
+    own_pages += PageRange(call, batch.sequences[index].length).count();
   }
-  const int span_pages = max(kMinSpanPages, ceil_div(block_sum(own_pages), plan.even_spans));
+  const int span_pages = max(plan.least_span_pages, ceil_div(block_sum(own_pages), plan.even_spans));
 
   int listed = 0;
+  int listed_partials = 0;
   for (int first = 0; first < batch.decode_count; first += kThreads) {
     const int index = first + threadIdx.x;
     const BatchSequence sequence = index < batch.decode_count ? batch.sequences[index] : BatchSequence{};
-    const int pages = ceil_div(sequence.length, kPageTokens);
-    const int spans = index < batch.decode_count ? max(1, ceil_div(pages, span_pages)) : 0;
+    const PageRange pages(call, sequence.length);
+    const int first_fixed = fixed ? fixed_span_of(pages.first) : kFixedSpans;
+    const int even = index < batch.decode_count ? max(1, ceil_div(pages.count(), span_pages)) : 0;
+    const int partials = fixed && even > 0 ? fixed_span_of(pages.end - 1) + 1 - first_fixed : even;
+    const int spans = min(even, partials);
+    const auto start_of = [&](int partial) {
+      if (fixed) return min(max(fixed_span_start(first_fixed + partial), pages.first), pages.end);
+      return pages.first + partial * pages.count() / partials;
+    };
     const BlockScan<int> scan = block_scan(spans);
-    const int first_span = listed + scan.before;
+    const BlockScan<int> partial_scan = block_scan(partials);
+    const int first_partial = listed_partials + partial_scan.before;
     for (int span = 0; span < spans; ++span) {
-      plan.spans[first_span + span] = {
-          index, sequence.length, sequence.first_page, span * pages / spans, (span + 1) * pages / spans, first_span,
-          spans};
+      const int partial = span * partials / spans;
+      plan.spans[listed + scan.before + span] = {.sequence = index,
+                                                 .length = sequence.length,
+                                                 .page_list = sequence.first_page,
+                                                 .first_page = start_of(partial),
+                                                 .end_page = start_of((span + 1) * partials / spans),
+                                                 .spans = spans,
+                                                 .first_partial = first_partial,
+                                                 .partials = partials,
+                                                 .own_partial = first_partial + partial,
+                                                 .fixed_span = first_fixed + partial};
     }
+    listed_partials += partial_scan.total;
     listed += scan.total;
   }
   for (int span = listed + threadIdx.x; span < plan.span_count; span += kThreads) plan.spans[span].sequence = -1;
@@ -61,9 +88,11 @@ __device__ void compute_angle(const AttentionCall& call, int index) {
   // Rounded once, as a far position magnifies the last bit.
   if (stretch != 0)
     frequency *= static_cast<float>(exp2(static_cast<double>(-stretch * (2 * pair) / call.rope.dimensions)));
+  const int axis = call.rope.axes == nullptr ? 0 : call.rope.axes[pair];
+  const int position = entry.position + (axis == 1 ? entry.height_offset : 0) + (axis == 2 ? entry.width_offset : 0);
   float2 angle;
-  sincosf(entry.position * frequency, &angle.y, &angle.x);
-  call.plan.angles[index] = angle;
+  sincosf(position * frequency, &angle.y, &angle.x);
+  call.plan.angles[index] = {angle.x * call.rope.amplitude, angle.y * call.rope.amplitude};
 }
 
 __global__ void __launch_bounds__(kThreads) plan_kernel(const __grid_constant__ AttentionCall call) {

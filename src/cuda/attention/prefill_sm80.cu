@@ -24,6 +24,40 @@ __device__ __forceinline__ void fetch_page(uint32_t destination, const KeyPage<T
   commit_copies();
 }
 
+/// Attention over the fixed spans that are finished.
+template <int kHeadSize>
+struct EarlierSpans {
+  float output[kHeadSize / 2];
+  float largest[2];
+  float weight[2];
+
+  __device__ __forceinline__ void take(RunningAttention<kHeadSize>& running) {
+#pragma unroll
+    for (int index = 0; index < kHeadSize / 2; ++index) output[index] = running.output[index / 4][index % 4];
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      largest[query] = running.largest[query];
+      weight[query] = running.total_weight(query);
+    }
+    running = {};
+  }
+
+  __device__ __forceinline__ void merge_into(RunningAttention<kHeadSize>& running) const {
+    const SpanMerge merges[2] = {{largest[0], running.largest[0]}, {largest[1], running.largest[1]}};
+#pragma unroll
+    for (int index = 0; index < kHeadSize / 2; ++index) {
+      float& sum = running.output[index / 4][index % 4];
+      sum = merges[index / 2 % 2](output[index], sum);
+    }
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      const float total = merges[query](weight[query], running.total_weight(query));
+      running.weight_sums[query] = lane_index() % 4 == 0 ? total : 0;
+      running.largest[query] = merges[query].largest;
+    }
+  }
+};
+
 template <typename Tile>
 __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_constant__ typename Tile::Call call) {
   using T = typename Tile::T;
@@ -46,6 +80,10 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
   for (int set = 0; set < kSets; ++set) Staging(tile, shared, first_query + 16 * set).load();
 
   RunningAttention<kHeadSize> running[kSets];
+  EarlierSpans<kHeadSize> in_local_memory[kSets];
+  EarlierSpans<kHeadSize>* earlier = in_local_memory;
+  bool has_earlier = false;
+  int span_end = tile.span_end(0);
   for (int index = 0; index < pages; ++index) {
     wait_for_copies<0>();
     __syncthreads();
@@ -58,12 +96,14 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
     __syncthreads();
     if (index + 1 < pages) fetch_page<kHeadSize>(keys, page, page.keys);
     const int first_key = index * kPageTokens;
-    if (first_key + kPageTokens > seen_by_all) {
+    const int passed = first_key + tile.window();
+    if (first_key + kPageTokens > seen_by_all || (tile.window() != 0 && passed < seen_by_all + kTileQueries)) {
 #pragma unroll
       for (int set = 0; set < kSets; ++set) {
         const int query = first_query + 16 * set + lane_index() / 4;
-        mask_scores<kPageTokens>(scores[set],
-                                 {tile.visible_keys(query) - first_key, tile.visible_keys(query + 8) - first_key});
+        const int visible[2] = {tile.visible_keys(query), tile.visible_keys(query + 8)};
+        mask_scores<kPageTokens>(scores[set], {visible[0] - first_key, visible[1] - first_key});
+        if (tile.window() != 0) mask_early_scores<kPageTokens>(scores[set], {visible[0] - passed, visible[1] - passed});
       }
     }
 #pragma unroll
@@ -72,6 +112,16 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
       running[set].rescale_output();
     }
     add_values<T, kHeadSize, kPageTokens>(running, scores, values);
+
+    if (span_end < 0 || (index + 1 < span_end && index + 1 < pages)) continue;
+    asm("" : "+l"(earlier));  // Hiding the address keeps these out of the registers.
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) {
+      if (has_earlier) earlier[set].merge_into(running[set]);
+      if (index + 1 < pages) earlier[set].take(running[set]);
+    }
+    has_earlier = true;
+    span_end = tile.span_end(index + 1);
   }
 
 #pragma unroll

@@ -108,6 +108,8 @@ __device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int
     pin(scores);
     if (first_key + kRunKeys > seen_by_all)
       mask_scores<kRunKeys>(scores, {visible[0] - first_key, visible[1] - first_key});
+    if (const int passed = first_key + tile.window(); tile.window() != 0 && passed < seen_by_all + 16)
+      mask_early_scores<kRunKeys>(scores, {visible[0] - passed, visible[1] - passed});
     running.template weigh<kRunKeys>(scores);
   };
   const auto pack_weights = [&] {
@@ -189,7 +191,7 @@ void launch(Launcher& launcher, DType type, int head_size, const CUtensorMap& ke
 
 void attend_prefill_sm90(Launcher& launcher, BoxDescriber& describer, const AttentionCall& call, int cache_pages) {
   const AttentionShape& shape = call.shape;
-  const CUtensorMap cache = describer.describe_matrices(call.cache, cache_pages * shape.kv_heads * 2, kPageTokens,
+  const CUtensorMap cache = describer.describe_matrices(call.wide_cache, cache_pages * shape.kv_heads * 2, kPageTokens,
                                                         shape.head_size, kPageTokens);
   launch<PromptTile>(launcher, shape.compute_type, shape.head_size, cache, call);
 }

@@ -16,7 +16,7 @@ struct KeyPage {
   int rows;
 };
 
-/// Part of a prompt, with causal attention over the cache.
+/// Part of a prompt, with causal attention over the cache. Its keys and pages count from the first page that it reads.
 template <typename Element, int kSize>
 class PromptTile {
  public:
@@ -27,17 +27,28 @@ class PromptTile {
   __device__ explicit PromptTile(const Call& call)
       : heads_{call},
         tile_(call.plan.tiles[blockIdx.x / call.shape.kv_heads]),
-        kv_head_(blockIdx.x % call.shape.kv_heads) {}
+        kv_head_(blockIdx.x % call.shape.kv_heads),
+        first_page_(call.first_page_seen(tile_.sequence.length - tile_.sequence.rows + token_of(0))) {}
 
   __device__ bool unused() const { return tile_.sequence.rows == 0; }
 
   /// A query past the sequence's end stands for its last token.
   __device__ int visible_keys(int query) const {
-    return tile_.sequence.length - tile_.sequence.rows + token_of(query) + 1;
+    return tile_.sequence.length - tile_.sequence.rows + token_of(query) + 1 - first_page_ * kPageTokens;
+  }
+
+  /// Zero for none.
+  __device__ int window() const { return heads_.call.shape.window; }
+
+  /// Where the fixed span that holds a page ends, if spans are fixed.
+  __device__ int span_end(int page) const {
+    if (!heads_.call.shape.numerics.batch_invariant) return -1;
+    return fixed_span_start(fixed_span_of(first_page_ + page) + 1) - first_page_;
   }
 
   __device__ uint4 load_query(int query, int vector) const {
-    return heads_.load_turned(tile_.sequence.first_row + token_of(query), head_of(query), vector);
+    return heads_.load_simple_query(tile_.sequence.first_row + token_of(query), head_of(query), vector)
+        .template pack<T>();
   }
 
   /// Null for a query past the end.
@@ -47,8 +58,9 @@ class PromptTile {
   }
 
   __device__ KeyPage<T> page(int index) const {
-    const T* keys = heads_.keys(pool_page(index), kv_head_);
-    return {keys, keys + heads_.kValuesOffset, kHeadSize, kPageTokens};
+    const Call& call = heads_.call;
+    const T* keys = reinterpret_cast<const T*>(call.page(call.wide_cache, {kHeadSize, 16}, pool_page(index), kv_head_));
+    return {keys, keys + kPageTokens * kHeadSize, kHeadSize, kPageTokens};
   }
 
   /// For the copy engine, the cache is matrices of one page's keys or values.
@@ -58,7 +70,9 @@ class PromptTile {
   __device__ BoxPlace value_box(BoxPlace keys) const { return {0, 0, keys.matrix + 1}; }
 
  private:
-  __device__ int pool_page(int index) const { return heads_.call.batch.pages[tile_.sequence.first_page + index]; }
+  __device__ int pool_page(int index) const {
+    return heads_.call.batch.pages[tile_.sequence.first_page + first_page_ + index];
+  }
 
   __device__ int token_of(int query) const {
     return min(static_cast<int>(static_cast<unsigned>(tile_.first_query + query) / heads_.call.group()),
@@ -72,6 +86,7 @@ class PromptTile {
   Heads<T, kHeadSize> heads_;
   QueryTile tile_;
   int kv_head_;
+  int first_page_;
 };
 
 /// Part of an image's tile, whose queries see all its keys, straight from the rows.
@@ -90,6 +105,8 @@ class PictureTile {
 
   __device__ bool unused() const { return false; }
   __device__ int visible_keys(int) const { return call_.tokens; }
+  __device__ int window() const { return 0; }
+  __device__ int span_end(int) const { return -1; }
 
   __device__ uint4 load_query(int query, int vector) const {
     return reinterpret_cast<const uint4*>(row_of(call_.qkv, min(first_query_ + query, call_.tokens - 1)))[vector];

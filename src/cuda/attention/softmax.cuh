@@ -25,6 +25,36 @@ __device__ __forceinline__ void mask_scores(Scores<kKeys>& scores, const int (&v
   }
 }
 
+/// Hides the keys before number `start[query]`.
+template <int kKeys>
+__device__ __forceinline__ void mask_early_scores(Scores<kKeys>& scores, const int (&start)[2]) {
+#pragma unroll
+  for (int query = 0; query < 2; ++query) {
+    const int limit = start[query] - lane_index() % 4 * 2;
+#pragma unroll
+    for (int tile = 0; tile < kKeys / 8; ++tile) {
+      if (8 * tile < limit) scores[tile][2 * query] = -INFINITY;
+      if (8 * tile + 1 < limit) scores[tile][2 * query + 1] = -INFINITY;
+    }
+  }
+}
+
+/// Brings the sums over two spans of keys, given their largest scores, to one scale. An empty span changes no bit.
+struct SpanMerge {
+  float largest;
+  float earlier_scale;
+  float later_scale;
+
+  __device__ SpanMerge(float earlier, float later)
+      : largest(fmaxf(earlier, later)),
+        earlier_scale(fast_exp2(earlier - largest)),
+        later_scale(fast_exp2(later - largest)) {}
+
+  __device__ float operator()(float earlier, float later) const {
+    return fmaf(earlier, earlier_scale, __fmul_rn(later, later_scale));
+  }
+};
+
 /// The weights of 16 keys, as an A operand.
 template <typename T, int kKeys>
 __device__ __forceinline__ uint4 weights_operand(const Scores<kKeys>& weights, int step) {
@@ -34,13 +64,16 @@ __device__ __forceinline__ uint4 weights_operand(const Scores<kKeys>& weights, i
           pack_pair<T>(high[2], high[3])};
 }
 
-template <int kHeadSize>
+/// The warp adds up kOutputs of the dimensions.
+template <int kHeadSize, int kOutputs = kHeadSize>
 struct RunningAttention {
   /// log2(e) / sqrt(head size): scores are kept as powers of two.
-  static constexpr float kScoreScale = kLog2E * (kHeadSize == 64 ? 0.125F : 0.08838834764831845F);
-  static_assert(kHeadSize == 64 || kHeadSize == 128);
+  static constexpr float kScoreScale = kLog2E * (kHeadSize == 64   ? 0.125F
+                                                 : kHeadSize == 80 ? 0.11180339887498948F
+                                                                   : 0.08838834764831845F);
+  static_assert(kHeadSize == 64 || kHeadSize == 80 || kHeadSize == 128);
 
-  float output[kHeadSize / 8][4] = {};
+  float output[kOutputs / 8][4] = {};
   float largest[2] = {kNoScore, kNoScore};
   /// This lane's share of the sum of weights.
   float weight_sums[2] = {};
@@ -51,34 +84,38 @@ struct RunningAttention {
   template <int kKeys>
   __device__ __forceinline__ void weigh(Scores<kKeys>& scores) {
 #pragma unroll
-    for (int query = 0; query < 2; ++query) {
-      float best = fmaxf(scores[0][2 * query], scores[0][2 * query + 1]);
+    for (int query = 0; query < 2; ++query) weigh_query<kKeys>(scores, query);
+  }
+
+  /// Every rounding is spelt out, so that all kernels get the same bits.
+  template <int kKeys>
+  __device__ __forceinline__ void weigh_query(Scores<kKeys>& scores, int query) {
+    float best = fmaxf(scores[0][2 * query], scores[0][2 * query + 1]);
 #pragma unroll
-      for (int tile = 1; tile < kKeys / 8; ++tile) {
-        best = fmaxf(best, fmaxf(scores[tile][2 * query], scores[tile][2 * query + 1]));
-      }
-      best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 1));
-      best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 2));
-      best = fmaxf(best * kScoreScale, largest[query]);
-      shrink[query] = fast_exp2(largest[query] - best);
-      largest[query] = best;
-      float sum = weight_sums[query] * shrink[query];
-#pragma unroll
-      for (int tile = 0; tile < kKeys / 8; ++tile) {
-        float& even = scores[tile][2 * query];
-        float& odd = scores[tile][2 * query + 1];
-        even = fast_exp2(even * kScoreScale - best);
-        odd = fast_exp2(odd * kScoreScale - best);
-        sum += even + odd;
-      }
-      weight_sums[query] = sum;
+    for (int tile = 1; tile < kKeys / 8; ++tile) {
+      best = fmaxf(best, fmaxf(scores[tile][2 * query], scores[tile][2 * query + 1]));
     }
+    best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 1));
+    best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 2));
+    best = fmaxf(best * kScoreScale, largest[query]);
+    shrink[query] = fast_exp2(largest[query] - best);
+    largest[query] = best;
+    float sum = __fmul_rn(weight_sums[query], shrink[query]);
+#pragma unroll
+    for (int tile = 0; tile < kKeys / 8; ++tile) {
+      float& even = scores[tile][2 * query];
+      float& odd = scores[tile][2 * query + 1];
+      even = fast_exp2(fmaf(even, kScoreScale, -best));
+      odd = fast_exp2(fmaf(odd, kScoreScale, -best));
+      sum += even + odd;
+    }
+    weight_sums[query] = sum;
   }
 
   /// Comes after `weigh`, and before its weights' values are added.
   __device__ __forceinline__ void rescale_output() {
 #pragma unroll
-    for (int index = 0; index < kHeadSize / 2; ++index) output[index / 4][index % 4] *= shrink[index / 2 % 2];
+    for (int index = 0; index < kOutputs / 2; ++index) output[index / 4][index % 4] *= shrink[index / 2 % 2];
   }
 
   __device__ __forceinline__ float total_weight(int query) const {

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "cuda/attention/heads.cuh"
 
 namespace tailrace::cuda {
@@ -14,31 +16,89 @@ __global__ void __launch_bounds__(kThreads) write_cache_kernel(const __grid_cons
   const int row = call.batch.decode_count + blockIdx.x;
   const BatchSequence sequence = call.batch.sequences[call.batch.rows[row].sequence];
   const int place = sequence.length - sequence.rows + row - sequence.first_row;
-  const int page = sequence.length == 0 ? 0 : call.batch.pages[sequence.first_page + place / kPageTokens];
+  const int pool_page = sequence.length == 0 ? 0 : call.batch.pages[sequence.first_page + place / kPageTokens];
   wait_for_inputs();
   if (sequence.length == 0) return;
 
+  const CardPage layout{kHeadSize, call.shape.numerics.cache_bits};
   const int vector = threadIdx.x % Head::kVectors;
-  for (int kv_head = threadIdx.x / Head::kVectors; kv_head < call.shape.kv_heads;
-       kv_head += kThreads / Head::kVectors) {
-    const uint4 value = heads.load(row, heads.value_head(kv_head), vector);
-    const uint4 key = heads.load_turned(row, heads.key_head(kv_head), vector);
-    uint4* keys = reinterpret_cast<uint4*>(heads.keys(page, kv_head)) + vector;
-    uint4* values = keys + kPageTokens * Head::kVectors;
-    keys[place % kPageTokens * Head::kVectors] = key;
-    values[place % kPageTokens * Head::kVectors] = value;
+  // Each turn takes some keys with their values, or later some queries.
+  const int kv_heads = call.shape.kv_heads;
+  const int count = kv_heads + (call.has_simple_queries() ? 0 : call.shape.query_heads);
+  for (int first = warp_index() * kWarpLanes / Head::kVectors; first < count; first += kThreads / Head::kVectors) {
+    const int index = first + lane_index() / Head::kVectors;
+    const int head = index < kv_heads ? heads.key_head(index) : index < count ? index - kv_heads : heads.value_head(0);
+    const Part value_part = heads.load(row, heads.value_head(min(index, kv_heads - 1)), vector);
+    const Part part = heads.load_prepared(row, head, vector);
+    __syncwarp();
+    if (head < call.shape.query_heads) reinterpret_cast<uint4*>(heads.input(row, head))[vector] = part.pack<T>();
+    if (first >= kv_heads) continue;
+    const CacheRow<T> key = round_for_cache<T, kHeadSize>(part, layout.bits);
+    const CacheRow<T> value = round_for_cache<T, kHeadSize>(value_part, layout.bits);
+    if (index >= kv_heads) continue;
+    std::byte* page = call.page(call.cache, layout, pool_page, index);
+    store_row(layout, page, place % kPageTokens, vector, key);
+    store_row(layout, page, kPageTokens + place % kPageTokens, vector, value);
     if (place != sequence.length - 1) continue;
-    // Whole pages are multiplied, and a stale NaN would survive its weight of zero.
-    for (int unused = place % kPageTokens + 1; unused < kPageTokens; ++unused) values[unused * Head::kVectors] = {};
+      // Whole pages are multiplied, and a stale NaN would survive its weight of zero.
+#pragma unroll 1
+    for (int unused = place % kPageTokens + 1; unused < kPageTokens; ++unused) {
+      store_row(layout, page, kPageTokens + unused, vector, CacheRow<T>{{}, T(0.0F)});
+    }
+  }
+}
+
+/// A row of blocks takes one sequence, and a block one page of one KV head at a time.
+template <typename T, int kHeadSize>
+__global__ void __launch_bounds__(kThreads) widen_kernel(const __grid_constant__ AttentionCall call) {
+  constexpr int kVectors = kHeadSize / kVectorValues;
+  constexpr int kBatch = 8;
+  let_next_kernel_start();
+  const BatchSequence sequence = call.batch.sequences[call.batch.decode_count + blockIdx.y];
+  const CardPage layout{kHeadSize, call.shape.numerics.cache_bits};
+  const int kv_heads = call.shape.kv_heads;
+  const int first = call.first_page_seen(sequence.length - sequence.rows) * kv_heads;
+  const int shift = threadIdx.x * layout.bits % 16;
+  wait_for_inputs();
+
+  for (int item = first + blockIdx.x; item < ceil_div(sequence.length, kPageTokens) * kv_heads; item += gridDim.x) {
+    const int pool_page = call.batch.pages[sequence.first_page + item / kv_heads];
+    const std::byte* page = call.page(call.cache, layout, pool_page, item % kv_heads);
+    auto* wide = reinterpret_cast<uint4*>(call.page(call.wide_cache, {kHeadSize, 16}, pool_page, item % kv_heads));
+    for (int start = threadIdx.x; start < 2 * kPageTokens * kVectors; start += kBatch * kThreads) {
+      uint4 vectors[kBatch];
+      uint32_t scales[kBatch];
+#pragma unroll
+      for (int turn = 0; turn < kBatch; ++turn) {
+        const int index = start + turn * kThreads;
+        vectors[turn] = reinterpret_cast<const uint4*>(page)[index * layout.bits / 16];
+        scales[turn] = reinterpret_cast<const uint16_t*>(page + layout.scales_offset())[index / kVectors] * 0x10001U;
+      }
+#pragma unroll
+      for (int turn = 0; turn < kBatch; ++turn) {
+        const auto restore = [&](uint32_t word) {
+          return layout.bits == 8 ? restore_pair<T, 8>(word >> shift, 0, scales[turn])
+                                  : restore_pair<T, 4>(word >> shift, 0, scales[turn]);
+        };
+        const uint4 vector = vectors[turn];
+        wide[start + turn * kThreads] = {restore(vector.x), restore(vector.y), restore(vector.z), restore(vector.w)};
+      }
+    }
   }
 }
 
 }  // namespace
 
 void write_prefill_cache(Launcher& launcher, const AttentionCall& call) {
+  const Batch& batch = call.batch;
   with_heads(call.shape.compute_type, call.shape.head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
-    launcher.launch(write_cache_kernel<T, HeadSize::value>,
-                    {dim3(call.batch.row_count - call.batch.decode_count), kThreads}, call);
+    launcher.launch(write_cache_kernel<T, HeadSize::value>, {dim3(batch.row_count - batch.decode_count), kThreads},
+                    call);
+    if (call.wide_cache == call.cache) return;
+    const int sequences = batch.sequence_count - batch.decode_count;
+    const int multiprocessors = launcher.limits().multiprocessors;
+    const dim3 blocks(std::max(multiprocessors, 8 * multiprocessors / sequences), sequences);
+    launcher.launch(widen_kernel<T, HeadSize::value>, {blocks, kThreads}, call);
   });
 }
 

@@ -1,13 +1,24 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
-#include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/config.h"
+#include "checkpoint/quantization_notes.h"
 
 namespace tailrace {
+
+/// The values of `model_format`, which are LMDeploy's. All but the first are values of `quant_method` too.
+inline constexpr std::array<std::string_view, 5> kFormatNames{"hf", "awq", "gptq", "compressed-tensors", "fp8"};
+
+/// One of kFormatNames. A checkpoint that mixes formats goes by its 4-bit one.
+std::string format_name(const FoundQuantization& found);
+
+/// Whether `name` may stand for these tensors. compressed-tensors stores FP8 too.
+bool goes_by(const FoundQuantization& found, std::string_view name);
 
 /// What a checkpoint's configs say of its quantisation.
 class DeclaredQuantization {
@@ -16,16 +27,24 @@ class DeclaredQuantization {
   /// CheckpointError if they declare a format that we do not run.
   DeclaredQuantization(const std::filesystem::path& folder, const std::vector<Config>& configs);
 
-  int gptq_zero_offset() const { return gptq_zero_offset_; }
+  const QuantizationHints& hints() const { return hints_; }
 
-  /// Throws CheckpointError if the configs contradict what was found in the tensors. `format` is "hf", "awq" or "gptq".
-  void check_agrees(const std::string& format, const std::set<int>& group_sizes) const;
+  /// Throws CheckpointError if the configs contradict what was found in the tensors.
+  void check_agrees(const FoundQuantization& found) const;
 
  private:
+  void read(const Config& quantization);
+  void read_group_size(const Config& fields);
+  void read_block(const Config& fields, const std::string& key);
   void read_gptq(const Config& quantization);
+  void read_fp8(const Config& quantization);
+  void read_compressed_tensors(const Config& quantization);
+  void read_scheme(const Config& scheme);
 
   std::vector<Config> declarations_;
-  int gptq_zero_offset_ = 1;
+  /// Objects whose `group_size` some 4-bit tensors must have.
+  std::vector<Config> grouped_;
+  QuantizationHints hints_;
 };
 
 }  // namespace tailrace

@@ -1,5 +1,7 @@
 #include "checkpoint/matrices.h"
 
+#include <algorithm>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -11,79 +13,206 @@ namespace tailrace {
 namespace {
 
 constexpr int kNibblesInWord = 8;
+/// The groups of the devices' layouts.
+constexpr int kSmallestGroup = 32;
+constexpr int kLargestGroup = 128;
 
-/// Recognises it by its tensors, since older checkpoints do not declare their format.
-void reject_compressed_tensors(TensorSet& tensors, const std::string& name) {
-  if (!tensors.contains(name + ".weight_packed")) return;
-  throw tensor_error(tensors.take(name + ".weight_packed", DType::i32),
-                     concat("belongs to compressed-tensors. ", kFormatsRun));
-}
+/// Takes the tensors of one linear layer.
+class LinearReader {
+ public:
+  LinearReader(TensorSet& tensors, const std::string& name, const Extent& outputs, const Extent& inputs,
+               StoredMatrix& matrix)
+      : tensors_(tensors), hints_(tensors.hints()), name_(name), outputs_(outputs), inputs_(inputs), matrix_(matrix) {}
 
-WeightFormat format_of(const StoredTensor& weight, const Extent& outputs, const Extent& inputs) {
-  if (outputs.size % kNibblesInWord == 0) {
-    if (weight.shape == Shape{inputs.size, outputs.size / kNibblesInWord}) return WeightFormat::awq;
-    if (weight.shape == Shape{inputs.size / kNibblesInWord, outputs.size}) return WeightFormat::gptq;
+  void take_weights() {
+    if (has(".qweight")) {
+      take_awq_or_gptq();
+    } else if (has(".weight_packed")) {
+      take_packed_int4();
+    } else if (has(".weight_scale_inv") || has(".weight_scale")) {
+      take_fp8();
+    } else {
+      matrix_.weight = tensors_.take_floats(name_ + ".weight", {outputs_, inputs_});
+      return;
+    }
+    tensors_.found().formats.insert(matrix_.format);
   }
-  const bool is_gemv = weight.shape == Shape{outputs.size, inputs.size / kNibblesInWord};
-  throw tensor_error(
-      weight,
-      concat("has shape ", describe(weight.shape), ", but the config gives [", inputs.formula, ", (", outputs.formula,
-             ") / 8] = [", inputs.size, ", ", outputs.size, " / 8] for AWQ, or [", inputs.size, " / 8, ", outputs.size,
-             "] for GPTQ. ", is_gemv ? "That is AWQ's GEMV layout. " : "", is_gemv ? kFormatsRun : kCheckConfig));
-}
 
-int group_size_of(const StoredTensor& scales, int outputs, int inputs) {
-  for (const int group_size : {32, 64, 128}) {
-    if (inputs % group_size == 0 && scales.shape == Shape{inputs / group_size, outputs}) return group_size;
+  /// AutoGPTQ stores a bias of zeros for a linear that has none.
+  void drop_empty_bias() {
+    if (!has(".bias")) return;
+    const StoredTensor bias = tensors_.take_floats(name_ + ".bias", {outputs_});
+    if (is_stand_in(bias)) return;
+    std::vector<std::byte> bytes(bias.bytes());
+    bias.source->read(bias.offset, bytes);
+    for (int output = 0; output < outputs_.size; ++output) {
+      if (load_float(bytes.data(), bias.type, output) == 0) continue;
+      throw tensor_error(bias, concat("is not zero, but the config gives this linear no bias. ", kCheckConfig));
+    }
   }
-  throw tensor_error(scales, concat("has shape ", describe(scales.shape), ", but should be [", inputs,
-                                    " / group size, ", outputs, "]. ", kFormatsRun));
-}
 
-void check_groups_are_in_order(const StoredTensor& groups, const StoredMatrix& matrix) {
-  if (groups.shape != Shape{matrix.inputs}) {
-    throw tensor_error(groups, concat("has shape ", describe(groups.shape), ", but should be [", matrix.inputs, "]"));
-  }
-  std::vector<std::int32_t> group_of(matrix.inputs);
-  groups.source->read(groups.offset, std::as_writable_bytes(std::span(group_of)));
-  for (int input = 0; input < matrix.inputs; ++input) {
-    if (group_of[input] == input / matrix.group_size) continue;
-    throw tensor_error(groups,
-                       "scatters the inputs among the groups, as GPTQ does under `desc_act`, which Tailrace "
-                       "does not run. Use a release without `desc_act`, or run `tailrace quantize` on the "
-                       "original model");
-  }
-}
+ private:
+  bool has(const char* part) const { return tensors_.contains(name_ + part); }
+  const StoredTensor& take(const char* part, DType type) { return tensors_.take(name_ + part, type); }
+  int groups() const { return ceil_div(inputs_.size, matrix_.scale_inputs); }
 
-/// AutoGPTQ stores a bias of zeros for a linear that has none.
-void drop_empty_bias(TensorSet& tensors, const std::string& name, const Extent& outputs) {
-  if (!tensors.contains(name)) return;
-  const StoredTensor bias = tensors.take_floats(name, {outputs});
-  if (is_stand_in(bias)) return;
-  std::vector<std::byte> bytes(bias.bytes());
-  bias.source->read(bias.offset, bytes);
-  for (int output = 0; output < outputs.size; ++output) {
-    if (load_float(bytes.data(), bias.type, output) == 0) continue;
-    throw tensor_error(bias, concat("is not zero, but the config gives this linear no bias. ", kCheckConfig));
+  void take_awq_or_gptq() {
+    matrix_.weight = take(".qweight", DType::i32);
+    matrix_.format = layout_of_qweight();
+    check_sides();
+    matrix_.scales = take(".scales", DType::f16);
+    find_group_size(
+        [&](int groups) {
+          return Shape{groups, outputs_.size};
+        },
+        concat("[", inputs_.size, " / group size, ", outputs_.size, "]"));
+    take_zeros(".qzeros", {groups(), outputs_.size / kNibblesInWord});
+    if (matrix_.format != WeightFormat::gptq) return;
+    matrix_.zero_offset = hints_.gptq_zero_offset;
+    if (has(".g_idx") || (hints_.needs_group_indices && groups() > 1)) read_groups(take(".g_idx", DType::i32));
   }
-}
 
-void take_packed(TensorSet& tensors, const std::string& name, const Extent& outputs, const Extent& inputs,
-                 StoredMatrix& matrix) {
-  matrix.weight = tensors.take(name + ".qweight", DType::i32);
-  matrix.format = format_of(matrix.weight, outputs, inputs);
-  matrix.scales = tensors.take(name + ".scales", DType::f16);
-  matrix.group_size = group_size_of(matrix.scales, outputs.size, inputs.size);
-  matrix.zeros = tensors.take(name + ".qzeros", DType::i32);
-  const Shape expected{inputs.size / matrix.group_size, outputs.size / kNibblesInWord};
-  if (matrix.zeros.shape != expected) {
-    throw tensor_error(matrix.zeros, concat("has shape ", describe(matrix.zeros.shape), ", but its scales call for ",
-                                            describe(expected), ". ", kFormatsRun));
+  void take_packed_int4() {
+    matrix_.format = WeightFormat::packed_int4;
+    matrix_.weight = take(".weight_packed", DType::i32);
+    check_weight_shape({outputs_.size, ceil_div(inputs_.size, kNibblesInWord)}, " / 8");
+    check_sides();
+    matrix_.scales = take(".weight_scale", DType::f16);
+    find_group_size(
+        [&](int groups) {
+          return Shape{outputs_.size, groups};
+        },
+        concat("[", outputs_.size, ", ", inputs_.size, " / group size]"));
+    if (has(".weight_zero_point") || hints_.needs_zero_points) {
+      take_zeros(".weight_zero_point", {outputs_.size / kNibblesInWord, groups()});
+    }
+    if (has(".weight_g_idx")) read_groups(take(".weight_g_idx", DType::i32));
+    tensors_.ignore(name_ + ".weight_shape");
   }
-  if (matrix.format != WeightFormat::gptq) return;
-  matrix.zero_offset = tensors.gptq_zero_offset();
-  if (tensors.contains(name + ".g_idx")) check_groups_are_in_order(tensors.take(name + ".g_idx", DType::i32), matrix);
-}
+
+  void take_fp8() {
+    matrix_.format = WeightFormat::fp8;
+    matrix_.weight = take(".weight", DType::f8_e4m3);
+    check_weight_shape({outputs_.size, inputs_.size}, "");
+    check_sides();
+    // Despite the first name, both multiply.
+    matrix_.scales = take(has(".weight_scale_inv") ? ".weight_scale_inv" : ".weight_scale", DType::f32);
+    find_blocks();
+    // Activations are never rounded by a stored scale.
+    for (const char* part : {".input_scale", ".activation_scale"}) tensors_.ignore(name_ + part);
+  }
+
+  WeightFormat layout_of_qweight() const {
+    const Shape& shape = matrix_.weight.shape;
+    const int outputs = outputs_.size;
+    const int inputs = inputs_.size;
+    if (outputs % kNibblesInWord == 0) {
+      if (shape == Shape{inputs, outputs / kNibblesInWord}) return WeightFormat::awq;
+      if (shape == Shape{inputs / kNibblesInWord, outputs}) return WeightFormat::gptq;
+    }
+    const bool is_gemv = shape == Shape{outputs, inputs / kNibblesInWord};
+    throw tensor_error(
+        matrix_.weight,
+        concat("has shape ", describe(shape), ", but the config gives [", inputs_.formula, ", (", outputs_.formula,
+               ") / 8] = [", inputs, ", ", outputs, " / 8] for AWQ, or [", inputs, " / 8, ", outputs, "] for GPTQ. ",
+               is_gemv ? "That is AWQ's GEMV layout. " : "", is_gemv ? kFormatsRun : kCheckConfig));
+  }
+
+  void check_weight_shape(const Shape& expected, const char* divisor) const {
+    if (matrix_.weight.shape == expected) return;
+    throw tensor_error(matrix_.weight, concat("has shape ", describe(matrix_.weight.shape), ", but the config gives [",
+                                              outputs_.formula, ", ", inputs_.formula, divisor,
+                                              "] = ", describe(expected), ". ", kCheckConfig));
+  }
+
+  void check_sides() const {
+    if (outputs_.size % kNibblesInWord == 0 && inputs_.size % kSmallestGroup == 0) return;
+    throw tensor_error(
+        matrix_.weight,
+        concat("has ", outputs_.size, " outputs and ", inputs_.size, " inputs, but Tailrace runs quantised ",
+               "linears with multiples of 8 and 32. Use a release that leaves this one unquantised"));
+  }
+
+  void set_span(int outputs, int inputs) {
+    matrix_.scale_outputs = outputs;
+    matrix_.scale_inputs = inputs == kOneGroup ? inputs_.size : std::min(inputs, inputs_.size);
+    matrix_.group_size = std::gcd(std::gcd(matrix_.scale_inputs, inputs_.size), kLargestGroup);
+  }
+
+  /// Those that the config declares, then those that no shape leaves in doubt.
+  std::vector<int> likely_group_sizes() const {
+    std::vector<int> sizes(hints_.group_sizes.begin(), hints_.group_sizes.end());
+    for (int size = kSmallestGroup; inputs_.size % size == 0; size *= 2) sizes.push_back(size);
+    sizes.push_back(kOneGroup);
+    return sizes;
+  }
+
+  /// `shape_of(groups)` is the scales' shape, which `formula` describes.
+  template <typename ShapeOf>
+  void find_group_size(const ShapeOf& shape_of, const std::string& formula) {
+    for (const int size : likely_group_sizes()) {
+      set_span(1, size);
+      if (matrix_.scales.shape != shape_of(groups())) continue;
+      tensors_.found().group_sizes.insert(size);
+      return;
+    }
+    reject_scales(formula);
+  }
+
+  void find_blocks() {
+    const Shape& shape = matrix_.scales.shape;
+    const auto fits = [&](int outputs, int inputs) {
+      set_span(outputs, inputs);
+      return shape == Shape{ceil_div(outputs_.size, outputs), groups()};
+    };
+    if (matrix_.scales.elements() == 1) return set_span(outputs_.size, kOneGroup);
+    if (shape == Shape{outputs_.size}) return set_span(1, kOneGroup);
+    if (fits(hints_.block_outputs, hints_.block_inputs)) return;
+    if (std::ranges::any_of(likely_group_sizes(), [&](int size) { return fits(1, size); })) return;
+    reject_scales(concat("one number, one for each of the ", outputs_.size, " outputs, or one for each block of ",
+                         hints_.block_outputs, " x ", hints_.block_inputs, " weights"));
+  }
+
+  [[noreturn]] void reject_scales(const std::string& expected) const {
+    throw tensor_error(matrix_.scales, concat("has shape ", describe(matrix_.scales.shape), ", but should be ",
+                                              expected, ". ", kFormatsRun));
+  }
+
+  void take_zeros(const char* part, const Shape& expected) {
+    matrix_.zeros = take(part, DType::i32);
+    if (matrix_.zeros.shape == expected) return;
+    throw tensor_error(matrix_.zeros, concat("has shape ", describe(matrix_.zeros.shape), ", but its scales call for ",
+                                             describe(expected), ". ", kFormatsRun));
+  }
+
+  void read_groups(const StoredTensor& indices) {
+    if (indices.shape != Shape{inputs_.size}) {
+      throw tensor_error(indices,
+                         concat("has shape ", describe(indices.shape), ", but should be [", inputs_.size, "]"));
+    }
+    std::vector<std::int32_t> group_of(inputs_.size);
+    indices.source->read(indices.offset, std::as_writable_bytes(std::span(group_of)));
+    const auto [least, most] = std::ranges::minmax(group_of);
+    // compressed-tensors' mark for indices that were never set.
+    if (matrix_.format == WeightFormat::packed_int4 && least == -1 && most == -1) return;
+    if (least < 0 || most >= groups()) {
+      throw tensor_error(indices, concat("names group ", least < 0 ? least : most, ", but its scales have groups 0 to ",
+                                         groups() - 1, ". The file is damaged; download it again"));
+    }
+    for (int input = 0; input < inputs_.size; ++input) {
+      if (group_of[input] == input / matrix_.scale_inputs) continue;
+      matrix_.input_groups = std::make_shared<const std::vector<std::int32_t>>(std::move(group_of));
+      return;
+    }
+  }
+
+  TensorSet& tensors_;
+  const QuantizationHints& hints_;
+  const std::string& name_;
+  const Extent& outputs_;
+  const Extent& inputs_;
+  StoredMatrix& matrix_;
+};
 
 }  // namespace
 
@@ -95,13 +224,9 @@ std::shared_ptr<const StoredMatrix> take_matrix(TensorSet& tensors, const std::s
   // XComposer2's GPTQ releases wrap each linear in another.
   const std::string stem = tensors.contains(name + ".linear.qweight") ? name + ".linear" : name;
   const auto take_weights = [&] {
-    reject_compressed_tensors(tensors, stem);
-    if (tensors.contains(stem + ".qweight")) {
-      take_packed(tensors, stem, outputs, inputs, *matrix);
-    } else {
-      matrix->weight = tensors.take_floats(stem + ".weight", {outputs, inputs});
-    }
-    if (!biased && matrix->format == WeightFormat::gptq) drop_empty_bias(tensors, stem + ".bias", outputs);
+    LinearReader reader(tensors, stem, outputs, inputs, *matrix);
+    reader.take_weights();
+    if (!biased && matrix->format == WeightFormat::gptq) reader.drop_empty_bias();
   };
   if (!passes(tensors.problems(), take_weights)) matrix->weight = tensors.stand_in(name, {outputs.size, inputs.size});
   if (is_stand_in(matrix->weight)) tensors.ignore_containing(name + ".");

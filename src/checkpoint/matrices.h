@@ -8,7 +8,7 @@
 
 namespace tailrace {
 
-/// Takes the linear layer `name`, dense, AWQ or GPTQ as its own tensors show, with its bias if `biased`.
+/// Takes the linear layer `name`, in whichever format its own tensors show, with its bias if `biased`.
 std::shared_ptr<const StoredMatrix> take_matrix(TensorSet& tensors, const std::string& name, const Extent& outputs,
                                                 const Extent& inputs, bool biased);
 

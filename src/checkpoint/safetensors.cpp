@@ -28,6 +28,7 @@ DType type_named(const std::string& name) {
   if (name == "F32") return DType::f32;
   if (name == "F16") return DType::f16;
   if (name == "BF16") return DType::bf16;
+  if (name == "F8_E4M3") return DType::f8_e4m3;
   return name == "I32" ? DType::i32 : DType::other;
 }
 

@@ -45,7 +45,7 @@ const StoredTensor& TensorSet::take(const std::string& name, DType type) {
   Entry& entry = found->second;
   entry.taken = true;
   if (is_float(type) ? !is_float(entry.tensor.type) : entry.tensor.type != type) {
-    const std::string_view expected = is_float(type) ? "F16, BF16 or F32" : "I32";
+    const std::string_view expected = is_float(type) ? "F16, BF16 or F32" : type == DType::i32 ? "I32" : "F8_E4M3";
     throw tensor_error(entry.tensor,
                        concat("has type ", entry.stored_type, ", but should be ", expected, ". ", kFormatsRun));
   }
@@ -67,6 +67,10 @@ StoredTensor TensorSet::take_floats(const std::string& name, const std::vector<E
                                       "] = ", describe(expected), ". ", kCheckConfig));
   };
   return passes(problems_, check) ? tensor : stand_in(name, expected);
+}
+
+void TensorSet::ignore(const std::string& name) {
+  if (const auto found = entries_.find(name); found != entries_.end()) found->second.taken = true;
 }
 
 void TensorSet::ignore_ending_with(const std::string& suffix) {

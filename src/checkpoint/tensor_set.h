@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/stored_tensor.h"
 #include "checkpoint/problems.h"
+#include "checkpoint/quantization_notes.h"
 
 namespace tailrace {
 
@@ -38,9 +39,9 @@ class TensorSet {
   void expect_gaps() { has_gaps_ = true; }
   StoredTensor stand_in(const std::string& name, Shape shape) const;
 
-  /// What to add to GPTQ's stored zero points. Only a config can tell that it is not 1.
-  int gptq_zero_offset() const { return gptq_zero_offset_; }
-  void set_gptq_zero_offset(int offset) { gptq_zero_offset_ = offset; }
+  const QuantizationHints& hints() const { return hints_; }
+  void set_hints(QuantizationHints hints) { hints_ = std::move(hints); }
+  FoundQuantization& found() { return found_; }
 
   /// `stored_type` is the file's own name for the type.
   void add(StoredTensor tensor, std::string stored_type);
@@ -49,10 +50,12 @@ class TensorSet {
   /// Taken or not.
   std::vector<StoredTensor> all() const;
 
-  /// `type` is DType::i32, or any float type to accept them all.
+  /// `type` is DType::i32, DType::f8_e4m3, or any float type to accept them all.
   const StoredTensor& take(const std::string& name, DType type);
   /// A float tensor of the shape that the config gives.
   StoredTensor take_floats(const std::string& name, const std::vector<Extent>& extents);
+  /// If it is there.
+  void ignore(const std::string& name);
   /// For buffers that a checkpoint may hold but that are not weights.
   void ignore_ending_with(const std::string& suffix);
   /// For weights that go unused.
@@ -71,7 +74,8 @@ class TensorSet {
   std::string origin_;
   Problems* problems_;
   bool has_gaps_ = false;
-  int gptq_zero_offset_ = 1;
+  QuantizationHints hints_;
+  FoundQuantization found_;
   std::map<std::string, Entry> entries_;
 };
 

@@ -7,6 +7,7 @@
 #include "base/arithmetic.h"
 #include "base/half.h"
 #include "base/read_ahead.h"
+#include "cpu/quantized_view.h"
 
 namespace tailrace::cpu {
 namespace {
@@ -14,8 +15,10 @@ namespace {
 TensorPlace place_of(const StoredTensor& tensor) { return {tensor.source.get(), tensor.offset}; }
 
 std::size_t whole_bytes(const StoredMatrix& stored) {
-  const bool is_packed = stored.format != WeightFormat::dense;
-  return stored.weight.bytes() + (is_packed ? stored.zeros.bytes() + stored.scales.bytes() : 0);
+  std::size_t bytes = 0;
+  for (const StoredTensor* tensor : {&stored.weight, &stored.zeros, &stored.scales})
+    bytes += tensor->source ? tensor->bytes() : 0;
+  return bytes;
 }
 
 std::size_t slice_bytes(const MatrixSlice& slice, int inputs) {
@@ -112,7 +115,7 @@ class Loader final : public WeightLoader {
       read.add(tensor);
       report(read.total());
     }
-    for (const auto& matrix : matrices_) matrix->read_biases(floats);
+    for (const auto& matrix : matrices_) matrix->read_floats(floats);
     // A share may fall back, when the cache fails and packing starts again.
     double furthest = 0;
     provide_packed(packed, pool_, [&](double share) {
@@ -128,7 +131,10 @@ class Loader final : public WeightLoader {
   std::vector<std::pair<StoredTensor, std::shared_ptr<FloatVector>>> vectors_;
 };
 
-const std::byte* mapped_bytes(const StoredTensor& tensor) { return tensor.source->map().data() + tensor.offset; }
+float e4m3_to_float(std::byte stored) {
+  const auto bits = std::to_integer<unsigned>(stored);
+  return 256 * f16_to_float(static_cast<std::uint16_t>((bits & 0x80U) << 8U | (bits & 0x7fU) << 7U));
+}
 
 }  // namespace
 
@@ -140,22 +146,6 @@ const std::vector<float>& FloatReader::read(const StoredTensor& tensor) {
   values.resize(tensor.elements());
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = load_float(bytes.data(), tensor.type, i);
   return values;
-}
-
-QuantizedView::QuantizedView(const MatrixSlice& slice, int first_input)
-    : weight_(mapped_bytes(slice.stored->weight)),
-      zeros_(mapped_bytes(slice.stored->zeros)),
-      scales_(mapped_bytes(slice.stored->scales)),
-      scale_type_(slice.stored->scales.type),
-      stored_outputs_(slice.stored->outputs),
-      first_output_(slice.first_output),
-      first_input_(first_input),
-      group_size_(slice.stored->group_size),
-      is_gptq_(slice.stored->format == WeightFormat::gptq),
-      zero_offset_(slice.stored->zero_offset) {}
-
-float QuantizedView::scale(int input, int output) const {
-  return load_float(scales_, scale_type_, index(group_of(input), output));
 }
 
 const std::byte* dense_row(const MatrixSlice& slice, int output, int first_input) {
@@ -174,20 +164,20 @@ std::vector<ByteRange> MappedMatrix::stored_ranges() const {
   std::vector<ByteRange> ranges;
   for (const MatrixSlice& slice : slices()) {
     const StoredMatrix& stored = *slice.stored;
-    if (is_dense()) {
-      const std::uint64_t row_bytes = stored.weight.bytes() / stored.outputs;
-      ranges.push_back({stored.weight.source.get(), stored.weight.offset + row_bytes * slice.first_output,
-                        row_bytes * slice.outputs});
-      continue;
-    }
+    const std::uint64_t row_bytes = stored.weight.bytes() / stored.outputs;
     for (const StoredTensor* tensor : {&stored.weight, &stored.zeros, &stored.scales}) {
-      ranges.push_back({tensor->source.get(), tensor->offset, tensor->bytes()});
+      if (tensor == &stored.weight && !is_4_bit()) {
+        ranges.push_back(
+            {tensor->source.get(), tensor->offset + row_bytes * slice.first_output, row_bytes * slice.outputs});
+      } else if (tensor->source) {
+        ranges.push_back({tensor->source.get(), tensor->offset, tensor->bytes()});
+      }
     }
   }
   return ranges;
 }
 
-void MappedMatrix::read_biases(FloatReader& floats) {
+void MappedMatrix::read_floats(FloatReader& floats) {
   biases_.clear();
   for (const MatrixSlice& slice : slices()) {
     const StoredMatrix& stored = *slice.stored;
@@ -216,12 +206,15 @@ void MappedMatrix::read_weights(int stacked_output, float* weights) const {
     return;
   }
   const QuantizedView view(slice, source_.first_input);
-  const int group_size = source_.group_size();
-  for (int first = 0; first < inputs(); first += group_size) {
-    const int zero = view.zero(first, output);
-    const float scale = view.scale(first, output);
-    for (int input = first; input < first + group_size; ++input) {
-      weights[input] = static_cast<float>(view.value(input, output) - zero) * scale;
+  const std::byte* bytes = is_fp8() ? dense_row(slice, output, source_.first_input) : nullptr;
+  const int run = stored.input_groups ? 1 : source_.group_size();
+  for (int first = 0; first < inputs(); first += run) {
+    const int group = view.group_of(first);
+    const int zero = view.zero(group, output);
+    const float scale = view.scale(group, output);
+    for (int input = first; input < first + run; ++input) {
+      weights[input] = scale * (bytes != nullptr ? e4m3_to_float(bytes[input])
+                                                 : static_cast<float>(view.value(input, output) - zero));
     }
   }
 }

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <functional>
 #include <map>
 #include <memory>
@@ -16,82 +14,7 @@
 
 namespace tailrace::cpu {
 
-/// Which nibble of an AWQ word holds this output.
-constexpr int awq_nibble_of(int output) { return output % 8 / 2 + output % 2 * 4; }
-
-/// A slice of an AWQ or GPTQ matrix in its mapped file. Outputs count from the slice's first, and inputs from
-/// `first_input`.
-class QuantizedView {
- public:
-  QuantizedView(const MatrixSlice& slice, int first_input);
-
-  int value(int input, int output) const {
-    const int stored_input = first_input_ + input;
-    if (is_gptq_) return static_cast<int>((gptq_word(stored_input, output) >> (4 * (stored_input % 8))) & 15U);
-    return nibble(word_at(weight_, stored_input, output), output);
-  }
-  /// For eight outputs, the values of four inputs, a byte each. Both start at a multiple of their count.
-  std::array<std::uint32_t, 8> quads(int input, int output) const;
-  /// From 0 to 16.
-  int zero(int input, int output) const {
-    const std::uint32_t bits = word_at(zeros_, group_of(input), output);
-    return is_gptq_ ? static_cast<int>((bits >> (4 * (output % 8))) & 15U) + zero_offset_ : nibble(bits, output);
-  }
-  float scale(int input, int output) const;
-
- private:
-  static int nibble(std::uint32_t bits, int output) { return (bits >> (4 * awq_nibble_of(output))) & 15U; }
-  int group_of(int input) const { return (first_input_ + input) / group_size_; }
-  std::size_t index(int row, int output) const { return row * stored_outputs_ + first_output_ + output; }
-  std::uint32_t word_at(const std::byte* words, int row, int output) const {
-    std::uint32_t bits = 0;
-    std::memcpy(&bits, words + index(row, output) / 8 * sizeof bits, sizeof bits);
-    return bits;
-  }
-  std::uint32_t gptq_word(int stored_input, int output) const {
-    std::uint32_t bits = 0;
-    std::memcpy(&bits, weight_ + index(stored_input / 8, output) * sizeof bits, sizeof bits);
-    return bits;
-  }
-
-  const std::byte* weight_;
-  const std::byte* zeros_;
-  const std::byte* scales_;
-  DType scale_type_;
-  std::size_t stored_outputs_;
-  std::size_t first_output_;
-  int first_input_;
-  int group_size_;
-  bool is_gptq_;
-  int zero_offset_;
-};
-
-inline std::array<std::uint32_t, 8> QuantizedView::quads(int input, int output) const {
-  const int stored_input = first_input_ + input;
-  std::array<std::uint32_t, 8> result{};
-  if (is_gptq_) {
-    for (int i = 0; i < 8; ++i) {
-      const std::uint32_t four = (gptq_word(stored_input, output + i) >> (4 * (stored_input % 8))) & 0xffffU;
-      const std::uint32_t pairs = (four | four << 8U) & 0x00ff00ffU;
-      result[i] = (pairs | pairs << 4U) & 0x0f0f0f0fU;
-    }
-    return result;
-  }
-  std::array<std::uint32_t, 4> words{};
-  for (int i = 0; i < 4; ++i) words[i] = word_at(weight_, stored_input + i, output);
-  // Transposes the four words' bytes.
-  const auto swap_corners = [&](int first, int second, unsigned shift, std::uint32_t mask) {
-    const std::uint32_t difference = ((words[first] >> shift) ^ words[second]) & mask;
-    words[first] ^= difference << shift;
-    words[second] ^= difference;
-  };
-  for (int i = 0; i < 2; ++i) swap_corners(i, i + 2, 16, 0x0000ffffU);
-  for (int i = 0; i < 4; i += 2) swap_corners(i, i + 1, 8, 0x00ff00ffU);
-  for (int i = 0; i < 8; ++i) result[i] = (words[awq_nibble_of(i) / 2] >> (4 * (awq_nibble_of(i) % 2))) & 0x0f0f0f0fU;
-  return result;
-}
-
-/// The mapped bytes of a dense slice's row, from one input on.
+/// The mapped bytes of a dense or FP8 slice's row, from one input on.
 const std::byte* dense_row(const MatrixSlice& slice, int output, int first_input);
 
 /// Tells one stored tensor from another.
@@ -117,10 +40,13 @@ class MappedMatrix : public Matrix {
   virtual std::size_t resident_bytes() const { return stored_bytes(); }
   /// Null if it has no packed form.
   virtual Packable* packable() { return nullptr; }
-  void read_biases(FloatReader& floats);
+  /// Reads all that it keeps in f32.
+  virtual void read_floats(FloatReader& floats);
 
   const MatrixSource& source() const { return source_; }
   bool is_dense() const { return slices().front().stored->format == WeightFormat::dense; }
+  bool is_fp8() const { return slices().front().stored->format == WeightFormat::fp8; }
+  bool is_4_bit() const { return !is_dense() && !is_fp8(); }
   /// The mapped bytes of its weights, with any scales and zero points.
   std::vector<ByteRange> stored_ranges() const;
 

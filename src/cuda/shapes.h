@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "cuda/attention/page_layout.h"
 #include "cuda/weights/packed.h"
+#include "device/input_order.h"
 
 // The shapes that a card takes, and their sizes there. It needs no CUDA, so that any build can plan for a card.
 
@@ -15,12 +16,20 @@ inline constexpr int kInputMultiple = 8;
 
 /// Points to no memory yet.
 inline PackedMatrix packed_shape(const MatrixSource& source, DType compute_type) {
-  const bool is_dense = source.slices.front().stored->format == WeightFormat::dense;
+  const WeightFormat format = source.slices.front().stored->format;
+  const InputOrder order(source);
+  const int group_size = order.empty() ? source.group_size() : order.group_size();
   return {.compute_type = compute_type,
           .gated = source.gated,
           .outputs = source.stacked_outputs(),
-          .inputs = round_up(source.inputs(), kInputMultiple),
-          .group_size = is_dense ? 0 : source.group_size()};
+          .inputs = order.empty() ? round_up(source.inputs(), kInputMultiple) : order.inputs(),
+          .group_size = format == WeightFormat::dense ? 0 : group_size,
+          .fp8 = format == WeightFormat::fp8};
+}
+
+/// Of a scattered matrix: its `input_order`, then each slice's stored groups, which loading reads.
+inline std::size_t order_words(const MatrixSource& source, const PackedMatrix& packed) {
+  return packed.inputs + source.slices.size() * (packed.inputs / packed.group_size);
 }
 
 inline bool has_bias(const MatrixSource& source) {

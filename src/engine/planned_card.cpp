@@ -29,6 +29,7 @@ class PlannedLoader final : public WeightLoader {
     matrix->packed = cuda::packed_shape(source, compute_type);
     take(matrix->packed.weight_bytes());
     if (cuda::has_bias(source)) take(sizeof(float) * matrix->packed.padded_outputs());
+    if (is_scattered(source)) take(sizeof(std::int32_t) * cuda::order_words(source, matrix->packed));
     return matrix;
   }
 

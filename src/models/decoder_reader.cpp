@@ -13,8 +13,11 @@ Extent times(const Extent& left, const Extent& right) {
 
 std::string storage_of(const StoredMatrix& matrix) {
   if (matrix.format == WeightFormat::dense) return "unquantised";
-  return concat("quantised in groups of ", matrix.group_size,
-                matrix.format == WeightFormat::awq ? " by AWQ" : " by GPTQ");
+  if (matrix.format == WeightFormat::fp8) return concat("FP8 with a scale for every ", matrix.scale_inputs, " inputs");
+  return concat("quantised in groups of ", matrix.scale_inputs, " by ",
+                matrix.format == WeightFormat::awq    ? "AWQ"
+                : matrix.format == WeightFormat::gptq ? "GPTQ"
+                                                      : "compressed-tensors");
 }
 
 }  // namespace

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <optional>
-#include <set>
 
+#include "base/text.h"
 #include "checkpoint/advice.h"
 #include "checkpoint/declared_quantization.h"
 #include "checkpoint/folder.h"
@@ -26,9 +26,9 @@ void check_options(const ModelOptions& options) {
         concat("dtype is '", options.dtype, "', but should be 'auto', 'float16' or 'bfloat16'."));
   }
   const std::string& format = options.model_format;
-  if (!format.empty() && format != "hf" && format != "awq" && format != "gptq") {
-    throw InvalidArgumentError(
-        concat("model_format is '", format, "', but should be 'hf', 'awq', 'gptq' or unset. ", kFormatsRun, "."));
+  if (!format.empty() && std::ranges::find(kFormatNames, format) == kFormatNames.end()) {
+    throw InvalidArgumentError(concat("model_format is '", format, "', but should be unset or one of ",
+                                      join(kFormatNames), ". ", kFormatsRun, "."));
   }
   const double factor = options.rope_scaling_factor;
   if (factor != 0 && !(factor >= 1 && factor <= kMaxRopeFactor)) {
@@ -54,27 +54,6 @@ void reject_unknown_overrides(const Config& overrides, const Config& stored, con
     throw InvalidArgumentError(concat("hf_overrides sets `", key, "`, which is not in ", stored.origin(),
                                       " and means nothing to ", family.name, ". Check its spelling, or remove it."));
   }
-}
-
-struct Storage {
-  std::string format = "hf";
-  std::set<int> group_sizes;
-};
-
-Storage storage_of(const DecoderSpec& decoder) {
-  Storage storage;
-  const auto note = [&](const MatrixSource& matrix) {
-    for (const MatrixSlice& slice : matrix.slices) {
-      if (slice.stored->format == WeightFormat::dense) continue;
-      storage.format = slice.stored->format == WeightFormat::awq ? "awq" : "gptq";
-      storage.group_sizes.insert(slice.stored->group_size);
-    }
-  };
-  note(decoder.head);
-  for (const auto& [attention, mlp] : decoder.layers) {
-    for (const MatrixSource* matrix : {&attention.qkv, &attention.output, &mlp.gate_up, &mlp.down}) note(*matrix);
-  }
-  return storage;
 }
 
 /// The tensors' own type counts for more than the config's, which conversions leave stale.
@@ -111,16 +90,16 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   const DeclaredQuantization declared(folder, {config, decoder_config});
 
   TensorSet tensors = listed ? std::move(*listed) : read_tensors(folder);
-  tensors.set_gptq_zero_offset(declared.gptq_zero_offset());
+  tensors.set_hints(declared.hints());
   const Family& family = confirm_family(claimed, tensors);
   found = family.name;
   auto [decoder, vision, variant] = family.read({config, tensors, ""}, options.language_model_only);
   tensors.reject_leftovers(concat(decoder.layers.size(), "-layer ", family.name));
   if (problems != nullptr && !problems->empty()) return {};
 
-  const auto [format, group_sizes] = storage_of(decoder);
-  declared.check_agrees(format, group_sizes);
-  if (!options.model_format.empty() && options.model_format != format) {
+  declared.check_agrees(tensors.found());
+  const std::string format = format_name(tensors.found());
+  if (!options.model_format.empty() && !goes_by(tensors.found(), options.model_format)) {
     throw InvalidArgumentError(concat("model_format is '", options.model_format, "', but the tensors in ",
                                       folder.string(), " are '", format, "'. Leave model_format unset."));
   }

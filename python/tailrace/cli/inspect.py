@@ -14,7 +14,13 @@ from tailrace.text.templates import MODELS
 from tailrace.text.vocabulary import load_vocabulary
 
 _UNITS = {"": 10**9, "g": 10**9, "gb": 10**9, "gib": 2**30, "mb": 10**6, "mib": 2**20}
-_FORMATS = {"hf": "unquantised", "awq": "4-bit AWQ", "gptq": "4-bit GPTQ"}
+_FORMATS = {
+    "hf": "unquantised",
+    "awq": "4-bit AWQ",
+    "gptq": "4-bit GPTQ",
+    "compressed-tensors": "4-bit compressed-tensors",
+    "fp8": "FP8",
+}
 
 
 def size(text: str) -> int:

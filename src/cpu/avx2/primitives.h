@@ -31,6 +31,12 @@ struct Avx2 {
     return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_half(source)), to_high_halves));
   }
 
+  /// Too small by kE4m3Shortfall.
+  static Floats load_e4m3(const void* source) {
+    const __m128i widened = _mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(source)));
+    return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), _mm_slli_epi16(widened, 7)));
+  }
+
   /// Rounds once.
   static Floats multiply_add(Floats left, Floats right, Floats addend) { return _mm256_fmadd_ps(left, right, addend); }
   /// Both pass on a NaN in `second`.

@@ -26,6 +26,10 @@ struct Avx512 {
   static void store(float* destination, Floats values) { _mm512_storeu_ps(destination, values); }
   static Floats load_f16(const void* source) { return _mm512_cvtph_ps(load_half(source)); }
   static Floats load_bf16(const void* source) { return Floats(Ints(_mm512_cvtepu16_epi32(load_half(source))) << 16); }
+  static Floats load_e4m3(const void* source) {
+    const __m256i widened = _mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(source)));
+    return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), _mm256_slli_epi16(widened, 7)));
+  }
 
   static Floats multiply_add(Floats left, Floats right, Floats addend) { return _mm512_fmadd_ps(left, right, addend); }
   static Floats max(Floats first, Floats second) { return _mm512_max_ps(first, second); }

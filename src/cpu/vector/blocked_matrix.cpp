@@ -1,6 +1,7 @@
 #include "cpu/vector/blocked_matrix.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <string_view>
 
@@ -17,7 +18,8 @@ bool is_all_bf16(const MatrixSource& source) {
 }
 
 int nibble_group_size(const MappedMatrix& matrix) {
-  if (!matrix.is_dense())
+  if (matrix.is_fp8()) return 0;
+  if (matrix.is_4_bit())
     return std::gcd(matrix.source().group_size(), std::lcm(matrix.source().input_unit, int{kUnitBytes}));
   const bool is_worth_it = matrix.source().shortlisted && Shortlist::length(1, matrix.outputs()) > 0;
   return is_worth_it && matrix.inputs() % kUnitBytes == 0 ? std::gcd(matrix.inputs(), kLargestGroup) : 0;
@@ -30,6 +32,11 @@ std::size_t hash_of_a_sample(const StoredTensor& tensor) {
   return std::hash<std::string>()(sample);
 }
 
+std::size_t hash_of(const std::vector<std::int32_t>& groups) {
+  return std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(groups.data()), groups.size() * sizeof groups[0]});
+}
+
 }  // namespace
 
 BlockedMatrix::BlockedMatrix(const MatrixSource& source, DType compute_type, const Kernels& kernels)
@@ -37,7 +44,8 @@ BlockedMatrix::BlockedMatrix(const MatrixSource& source, DType compute_type, con
       kernels_(kernels),
       is_paired_(kernels.bf16_pairs != nullptr && compute_type == DType::bf16 && is_all_bf16(source) &&
                  inputs() % 2 == 0),
-      nibble_layout_{kernels.lanes, nibble_group_size(*this)} {
+      order_(source),
+      nibble_layout_{kernels.lanes, order_.empty() ? nibble_group_size(*this) : order_.group_size()} {
   const auto room_at = [&](int stacked_output) {
     const Place place = locate(stacked_output);
     return std::min(kernels.block_outputs(), slices()[place.slice].outputs - place.output);
@@ -47,10 +55,42 @@ BlockedMatrix::BlockedMatrix(const MatrixSource& source, DType compute_type, con
     blocks_.push_back({first, count});
     if (gated()) blocks_.push_back({outputs() + first, count});
   }
+  if (is_fp8()) place_scales();
+}
+
+void BlockedMatrix::place_scales() {
+  constexpr int kWholeRow = 30;
+  const bool rows_are_whole = std::ranges::all_of(
+      slices(), [](const MatrixSlice& slice) { return slice.stored->scale_inputs >= slice.stored->inputs; });
+  scale_shift_ = rows_are_whole ? kWholeRow : std::countr_zero(static_cast<unsigned>(source().group_size()));
+  for (Block& block : blocks_) {
+    const auto [index, output] = locate(block.first_stacked);
+    const int span = slices()[index].stored->scale_outputs;
+    const bool is_shared = (slices()[index].first_output + output) % span + block.outputs <= span;
+    block.first_scale = scale_count_;
+    block.scale_stride = is_shared ? 0 : scales_an_output();
+    scale_count_ += scales_an_output() + block.scale_stride * (block.outputs - 1);
+  }
+}
+
+void BlockedMatrix::read_floats(FloatReader& floats) {
+  MappedMatrix::read_floats(floats);
+  if (!is_fp8()) return;
+  scales_.clear();
+  scales_.reserve(scale_count_);
+  for (const Block& block : blocks_) {
+    const auto [index, first] = locate(block.first_stacked);
+    const QuantizedView view(slices()[index], source().first_input);
+    for (int output = first; output < first + (block.scale_stride > 0 ? block.outputs : 1); ++output) {
+      for (int run = 0; run < scales_an_output(); ++run) {
+        scales_.push_back(kE4m3Shortfall * view.scale(view.group_of(run << scale_shift_), output));
+      }
+    }
+  }
 }
 
 std::size_t BlockedMatrix::resident_bytes() const {
-  return (is_dense() ? stored_bytes() : 0) + (has_nibbles() ? packed_bytes() : 0);
+  return (is_4_bit() ? 0 : stored_bytes()) + sizeof(float) * scale_count_ + (has_nibbles() ? packed_bytes() : 0);
 }
 
 WeightBlock BlockedMatrix::stored_weights(const Block& block) const {
@@ -60,7 +100,8 @@ WeightBlock BlockedMatrix::stored_weights(const Block& block) const {
           .outputs = block.outputs,
           .inputs = inputs(),
           .weights = dense_row(slices()[index], output, source().first_input),
-          .row_bytes = size_of(stored.weight.type) * stored.inputs};
+          .row_bytes = size_of(stored.weight.type) * stored.inputs,
+          .scales = {scales_.data() + block.first_scale, block.scale_stride, scale_shift_}};
 }
 
 WeightBlock BlockedMatrix::dense_weights(const Block& block) const {
@@ -79,12 +120,14 @@ std::string BlockedMatrix::recipe() const {
                    stored.group_size, ' ', stored.zero_offset, " outputs ", slice.first_output, '+', slice.outputs);
     if (std::exchange(sampled, &stored) == &stored) continue;
     for (const StoredTensor* tensor : {&stored.weight, &stored.zeros, &stored.scales}) {
-      if (is_dense() && tensor != &stored.weight) break;
+      if (!tensor->source) continue;
       const std::string file = tensor->source->identity();
       if (file.empty()) return {};
       text += concat(", ", name_of(tensor->type), " at ", tensor->offset, " of ", file);
     }
     text += concat(", sample ", hash_of_a_sample(stored.weight));
+    if (stored_group_size(stored) != stored.group_size) text += concat(", stored groups of ", stored.scale_inputs);
+    if (stored.input_groups) text += concat(", scattered ", hash_of(*stored.input_groups));
   }
   return text;
 }
@@ -102,11 +145,15 @@ void BlockedMatrix::pack(int first_block, int count, std::byte* destination, Thr
     return;
   }
   // Neighbouring blocks share the stored rows' cache lines, so a task is one group of them all.
-  pool.for_each(inputs() / nibble_layout_.group_size, [&](int group, int /*thread*/) {
+  pool.for_each(nibble_inputs() / nibble_layout_.group_size, [&](int group, int /*thread*/) {
+    const int first = group * nibble_layout_.group_size;
     for (int index = 0; index < count; ++index) {
       const auto [slice, output] = locate(blocks[index].first_stacked);
-      repack_group(QuantizedView(slices()[slice], source().first_input + group * nibble_layout_.group_size), output,
-                   blocks[index].outputs, nibble_layout_,
+      const QuantizedView view(slices()[slice], source().first_input);
+      const GroupSource place = order_.empty()
+                                    ? GroupSource{view.group_of(first), first}
+                                    : GroupSource{order_.stored_group(slice, group), 0, &order_.columns()[first]};
+      repack_group(view, place, output, blocks[index].outputs, nibble_layout_,
                    destination + index * block_bytes() + group * nibble_layout_.group_bytes());
     }
   });

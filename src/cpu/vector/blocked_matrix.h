@@ -6,28 +6,36 @@
 
 #include "cpu/vector/kernels.h"
 #include "cpu/weights.h"
+#include "device/input_order.h"
 
 namespace tailrace::cpu {
 
-/// A matrix cut into the blocks that the product kernels take. Dense weights stay in their mapped file. 4-bit weights
-/// are packed as NibbleLayout says, and so is the rough copy of a shortlisted head.
+/// A matrix cut into the blocks that the product kernels take. Dense and FP8 weights stay in their mapped file.
+/// 4-bit weights are packed as NibbleLayout says, and so is the rough copy of a shortlisted head.
 class BlockedMatrix final : public MappedMatrix, private Packable {
  public:
   /// A run of outputs within one slice. In a gated matrix each of the gate's is followed by the up projection's.
   struct Block {
     int first_stacked = 0;
     int outputs = 0;
+    /// Of FP8 weights: where its scales start, and how far apart its outputs' are.
+    std::size_t first_scale = 0;
+    std::size_t scale_stride = 0;
   };
 
   BlockedMatrix(const MatrixSource& source, DType compute_type, const Kernels& kernels);
 
   std::size_t resident_bytes() const override;
   Packable* packable() override { return has_nibbles() ? this : nullptr; }
+  void read_floats(FloatReader& floats) override;
 
   const std::vector<Block>& blocks() const { return blocks_; }
 
   bool has_nibbles() const { return nibble_layout_.group_size > 0; }
   const NibbleLayout& nibble_layout() const { return nibble_layout_; }
+  /// Empty if the nibbles take a row's inputs as they come.
+  const InputOrder& input_order() const { return order_; }
+  int nibble_inputs() const { return order_.empty() ? inputs() : order_.inputs(); }
   const std::byte* nibbles(int block) const { return packed_.get() + block * block_bytes(); }
 
   const DenseKernels& dense_kernels() const { return is_paired_ ? *kernels_.bf16_pairs : kernels_.floats; }
@@ -37,20 +45,27 @@ class BlockedMatrix final : public MappedMatrix, private Packable {
 
  private:
   int block_count() const override { return static_cast<int>(blocks_.size()); }
-  std::size_t block_bytes() const override { return nibble_layout_.bytes(inputs()); }
+  std::size_t block_bytes() const override { return nibble_layout_.bytes(nibble_inputs()); }
   std::string recipe() const override;
   std::vector<ByteRange> consumed_ranges() const override;
   void pack(int first_block, int count, std::byte* destination, ThreadPool& pool) const override;
   void adopt(std::shared_ptr<const std::byte> packed) override { packed_ = std::move(packed); }
 
   WeightBlock stored_weights(const Block& block) const;
+  void place_scales();
+  int scales_an_output() const { return ((inputs() - 1) >> scale_shift_) + 1; }
 
   const Kernels& kernels_;
   bool is_paired_;
+  InputOrder order_;
   /// Its group size is 0 if there are no nibbles.
   NibbleLayout nibble_layout_;
   std::vector<Block> blocks_;
   std::shared_ptr<const std::byte> packed_;
+  /// Of FP8 weights, as in WeightBlock.
+  int scale_shift_ = 0;
+  std::size_t scale_count_ = 0;
+  std::vector<float> scales_;
 };
 
 }  // namespace tailrace::cpu

@@ -6,7 +6,7 @@
 
 namespace tailrace::cpu {
 
-/// Products with dense weights.
+/// Products with weights that are floats, FP8 included.
 template <typename Simd>
 class DenseProducts {
  public:
@@ -115,18 +115,18 @@ class DenseProducts {
     if constexpr (!kIsPaired) {
       if (block.type == DType::f16) return body(std::integral_constant<DType, DType::f16>());
       if (block.type == DType::bf16) return body(std::integral_constant<DType, DType::bf16>());
+      if (block.type == DType::f8_e4m3) return body(std::integral_constant<DType, DType::f8_e4m3>());
     }
     body(std::integral_constant<DType, DType::f32>());
   }
 
-  static constexpr std::size_t step_bytes(DType type) {
-    return (type == DType::f32 ? sizeof(float) : sizeof(std::uint16_t)) * kLanes;
-  }
+  static constexpr std::size_t step_bytes(DType type) { return size_of(type) * kLanes; }
 
   template <DType Type>
   static Floats load_weights(const std::byte* source) {
     if constexpr (Type == DType::f32) return Simd::load(source);
     if constexpr (Type == DType::f16) return Simd::load_f16(source);
+    if constexpr (Type == DType::f8_e4m3) return Simd::load_e4m3(source);
     return Simd::load_bf16(source);
   }
 
@@ -139,6 +139,18 @@ class DenseProducts {
       rows[i] = block.weights + std::min(first + i, block.outputs - 1) * block.row_bytes;
     }
     const std::size_t whole_steps = block.inputs / kLanes;
+    if constexpr (Type == DType::f8_e4m3) {
+      // Its inputs are whole vectors.
+      const float* scales[Outputs];
+      for (int i = 0; i < Outputs; ++i)
+        scales[i] = block.scales.first + std::min(first + i, block.outputs - 1) * block.scales.stride;
+      const int shift = block.scales.shift;
+      for (std::size_t step = 0; step < whole_steps; ++step) {
+        visit(step,
+              [&](int i) { return load_weights<Type>(rows[i] + step * kLanes) * scales[i][step * kLanes >> shift]; });
+      }
+      return;
+    }
     const std::size_t tail_bytes = block.inputs % kLanes * size_of(Type);
     // This comes first, since a call would spill the visitor's sums.
     std::byte tails[Outputs][step_bytes(Type)];

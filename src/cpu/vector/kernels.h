@@ -18,6 +18,16 @@ namespace tailrace::cpu {
 
 inline constexpr int kMostLanes = 16;
 
+/// E4M3's bits, moved under f16's wider exponent, read as this many times too small, subnormals included.
+inline constexpr float kE4m3Shortfall = 256;
+
+/// Of FP8 weights, times kE4m3Shortfall. That of an output's input i is `first[output * stride + (i >> shift)]`.
+struct WeightScales {
+  const float* first = nullptr;
+  std::size_t stride = 0;
+  int shift = 0;
+};
+
 /// Up to two vectors' worth of a dense matrix's outputs, each a row of weights. Kernels of pairs see two bf16 inputs as
 /// one of f32.
 struct WeightBlock {
@@ -29,6 +39,7 @@ struct WeightBlock {
   std::size_t row_bytes = 0;
   /// The weights of a block to fetch meanwhile.
   const std::byte* upcoming = nullptr;
+  WeightScales scales = {};
 };
 
 /// The sizes, in floats, of what products of floats keep in scratch memory.

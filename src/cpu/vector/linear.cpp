@@ -31,9 +31,9 @@ std::size_t Linear::sum_floats(int rows) const {
 ScratchSize Linear::scratch_size(const BlockedMatrix& matrix, int rows) const {
   rows = std::clamp(rows, 1, kMostRowsAtOnce);
   // A thread has its sums, and room for a tile of staged rows or for panels.
-  ScratchSize size{0, staging_floats(matrix)};
+  ScratchSize size{0, staging_floats(matrix) + matrix.input_order().inputs()};
   if (matrix.has_nibbles()) size.shared = RoundedRows(kernels_, matrix, rows, nullptr).floats();
-  if (matrix.is_dense()) {
+  if (!matrix.is_4_bit()) {
     const ProductLayout layout = matrix.dense_layout();
     size.shared = std::max(size.shared, layout.tile() * ceil_div(rows, layout.tile_rows) + staging_floats(matrix));
     size.per_thread = layout.panel() * dense_panel_blocks(layout);
@@ -170,6 +170,11 @@ void Linear::multiply_nibbles(const Call& call) {
       if (call.options.norm != nullptr) {
         kernels_.normalize(row, RowNorm(*call.options.norm), call.input.width, scratch_.of_thread(thread));
         row = scratch_.of_thread(thread);
+      }
+      if (const InputOrder& order = call.matrix.input_order(); !order.empty()) {
+        float* sorted = scratch_.of_thread(thread) + staging_floats(call.matrix);
+        std::ranges::transform(order.columns(), sorted, [&](int column) { return column < 0 ? 0 : row[column]; });
+        row = sorted;
       }
       rounded.round(row, tile, index);
     }

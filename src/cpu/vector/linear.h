@@ -18,7 +18,7 @@ class Linear {
 
   /// With the weights as they are stored.
   void run(const Rows& input, const BlockedMatrix& matrix, const Rows& output, const LinearOptions& options) {
-    run_in_parts({input, matrix, output, options}, matrix.is_dense());
+    run_in_parts({input, matrix, output, options}, !matrix.is_4_bit());
   }
   /// With the 4-bit ones, even if they are only a copy.
   void run_nibbles(const Rows& input, const BlockedMatrix& matrix, const Rows& output, const LinearOptions& options) {

@@ -25,19 +25,22 @@ struct UnpackedGroup {
 
 }  // namespace
 
-void repack_group(const QuantizedView& view, int first_output, int outputs, const NibbleLayout& layout,
-                  std::byte* destination) {
+void repack_group(const QuantizedView& view, const GroupSource& source, int first_output, int outputs,
+                  const NibbleLayout& layout, std::byte* destination) {
   UnpackedGroup group;
+  if (source.stored_group < 0) outputs = 0;
   for (int input = 0; input < layout.group_size; input += kStepBytes) {
     for (int output = 0; output < outputs; output += 8) {
-      const std::array<std::uint32_t, 8> quads = view.quads(input, first_output + output);
+      const Quads quads = source.columns != nullptr
+                              ? view.scattered_quads(source.columns + input, first_output + output)
+                              : view.quads(source.first_input + input, first_output + output);
       for (int i = 0; i < 8; ++i) group.steps[input / kStepBytes][output + i] = quads[i];
     }
   }
   for (int output = 0; output < outputs; ++output) {
     // A scale of f16 or bf16 loses nothing.
-    const auto scale = std::bit_cast<std::uint32_t>(view.scale(0, first_output + output));
-    group.words[output] = (scale & ~kZeroPointBits) | view.zero(0, first_output + output);
+    const auto scale = std::bit_cast<std::uint32_t>(view.scale(source.stored_group, first_output + output));
+    group.words[output] = (scale & ~kZeroPointBits) | view.zero(source.stored_group, first_output + output);
   }
   group.write(layout, destination);
 }

@@ -22,9 +22,9 @@ RoundedRow RoundedRows::place_of(int first_input, int tile, int index) const {
 }
 
 void RoundedRows::round(const float* row, int tile, int index) const {
-  const float threshold = kernels_.spike_threshold(row, matrix_.inputs());
-  for (int first = 0; first < matrix_.inputs(); first += kChunkInputs) {
-    kernels_.round_to_bytes(row + first, std::min(kChunkInputs, matrix_.inputs() - first),
+  const float threshold = kernels_.spike_threshold(row, matrix_.nibble_inputs());
+  for (int first = 0; first < matrix_.nibble_inputs(); first += kChunkInputs) {
+    kernels_.round_to_bytes(row + first, std::min(kChunkInputs, matrix_.nibble_inputs() - first),
                             matrix_.nibble_layout().group_size, threshold, place_of(first, tile, index));
   }
 }
@@ -34,15 +34,15 @@ void RoundedRows::multiply(int first_block, int count, int fetch_end, float* sum
   constexpr std::size_t kStreamLead = 4096;
   const NibbleLayout& layout = matrix_.nibble_layout();
   const std::size_t unit_fetch = ceil_div(layout.group_bytes() / (layout.group_size / kUnitBytes), tiles_);
-  for (int first = 0; first < matrix_.inputs(); first += kChunkInputs) {
-    const int inputs = std::min(kChunkInputs, matrix_.inputs() - first);
+  for (int first = 0; first < matrix_.nibble_inputs(); first += kChunkInputs) {
+    const int inputs = std::min(kChunkInputs, matrix_.nibble_inputs() - first);
     const std::size_t offset = layout.bytes(first);
     const std::size_t bytes = layout.bytes(inputs);
     // The tiles take turns to fetch what each block's place will hold next.
     const auto upcoming_for = [&](int block) {
       const std::byte* weights = matrix_.nibbles(block) + offset;
       if (tiles_ == 1) return weights + kStreamLead;
-      if (first + inputs < matrix_.inputs()) return weights + bytes;
+      if (first + inputs < matrix_.nibble_inputs()) return weights + bytes;
       return block + count < fetch_end ? matrix_.nibbles(block + count) : weights;
     };
     for (int tile = 0; tile < tiles_; ++tile) {

@@ -10,7 +10,9 @@ class RoundedRows {
   /// `memory` holds `floats()`.
   RoundedRows(const Kernels& kernels, const BlockedMatrix& matrix, int rows, float* memory);
 
-  std::size_t floats() const { return row_bytes_ * rows_ * ceil_div(matrix_.inputs(), kChunkInputs) / sizeof(float); }
+  std::size_t floats() const {
+    return row_bytes_ * rows_ * ceil_div(matrix_.nibble_inputs(), kChunkInputs) / sizeof(float);
+  }
   int tiles() const { return tiles_; }
   int first_row(int tile) const { return tile * rows_ / tiles_; }
   int height(int tile) const { return first_row(tile + 1) - first_row(tile); }

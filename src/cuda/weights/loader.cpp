@@ -45,23 +45,67 @@ struct TransferList {
     const auto by = [&](Repack repack) {
       return [placement, repack](const StagedRows& staged, cudaStream_t stream) { repack(staged, placement, stream); };
     };
-    const RowRange outputs{placement.first_stored, placement.first_stored + placement.count};
-    if (stored.format != WeightFormat::dense) {
+    // For a tensor whose rows each cover `span` outputs.
+    const auto by_outputs = [&](const StoredTensor& tensor, int span, Repack repack) {
+      const RowRange rows{placement.first_stored / span, ceil_div(placement.first_stored + placement.count, span)};
+      if (tensor.source) add(tensor, ceil_div(stored.outputs, span), 1, rows, by(repack));
+    };
+    if (has_output_rows(stored.format)) {
+      const Repack of_quantized = placement.matrix.fp8 ? repack_fp8_weights : repack_int4_weights;
+      by_outputs(stored.weight, 1, placement.matrix.quantized() ? of_quantized : repack_dense);
+      by_outputs(stored.zeros, 8, repack_zeros);
+      by_outputs(stored.scales, placement.scale_outputs, repack_scales);
+    } else {
       const RowRange inputs{placement.first_input, placement.first_input + placement.inputs};
-      const RowRange groups{inputs.first / stored.group_size, ceil_div(inputs.end, stored.group_size)};
       const bool is_awq = stored.format == WeightFormat::awq;
       const int row_inputs = is_awq ? 1 : kGptqRowInputs;
       add(stored.weight, stored.inputs / row_inputs, kStepInputs / row_inputs,
           {inputs.first / row_inputs, inputs.end / row_inputs}, by(is_awq ? repack_awq_weights : repack_gptq_weights));
-      add(stored.zeros, stored.inputs / stored.group_size, 1, groups,
-          by(is_awq ? repack_awq_zeros : repack_gptq_zeros));
-      add(stored.scales, stored.inputs / stored.group_size, 1, groups, by(repack_scales));
-    } else {
-      add(stored.weight, stored.outputs, 1, outputs, by(repack_dense));
+      const int span = placement.scale_inputs;
+      const int groups = ceil_div(stored.inputs, span);
+      const RowRange wanted =
+          stored.input_groups ? RowRange{0, groups} : RowRange{inputs.first / span, ceil_div(inputs.end, span)};
+      add(stored.zeros, groups, 1, wanted, by(repack_zeros));
+      add(stored.scales, groups, 1, wanted, by(repack_scales));
     }
-    if (stored.bias && placement.matrix.bias != nullptr) add(*stored.bias, stored.outputs, 1, outputs, by(repack_bias));
+    if (stored.bias && placement.matrix.bias != nullptr) by_outputs(*stored.bias, 1, repack_bias);
+  }
+
+  void add(const MatrixSource& source, const PackedMatrix& packed) const {
+    const std::int32_t* stored_groups = packed.input_order != nullptr ? packed.input_order + packed.inputs : nullptr;
+    int stacked = 0;
+    for (const MatrixSlice& slice : source.slices) {
+      const StoredMatrix& stored = *slice.stored;
+      add(stored, {.matrix = packed,
+                   .first_stored = slice.first_output,
+                   .first_stacked = stacked,
+                   .count = slice.outputs,
+                   .first_input = source.first_input,
+                   .inputs = source.inputs(),
+                   .format = stored.format,
+                   .scale_outputs = std::max(stored.scale_outputs, 1),
+                   .scale_inputs = stored_group_size(stored),
+                   .zero_offset = stored.zero_offset,
+                   .is_symmetric = !stored.zeros.source,
+                   .stored_groups = stored_groups});
+      stacked += slice.outputs;
+      if (stored_groups != nullptr) stored_groups += packed.inputs / packed.group_size;
+    }
   }
 };
+
+/// Fills the words that `order_words` counts.
+void upload_order(const MatrixSource& source, const PackedMatrix& packed, cudaStream_t stream) {
+  const InputOrder order(source);
+  std::vector<std::int32_t> words = order.columns();
+  for (std::size_t slice = 0; slice < source.slices.size(); ++slice) {
+    for (int group = 0; group < order.groups(); ++group) words.push_back(order.stored_group(slice, group));
+  }
+  // A copy from pageable memory has read its source when it returns.
+  check(
+      cudaMemcpyAsync(packed.input_order, words.data(), words.size() * sizeof words[0], cudaMemcpyHostToDevice, stream),
+      "copying the order of a matrix's inputs");
+}
 
 class CardLoader final : public WeightLoader {
  public:
@@ -96,17 +140,13 @@ class CardLoader final : public WeightLoader {
     lay_out(memory);
     const OwnedStream stream = create_stream();
     check(cudaMemsetAsync(memory.get(), 0, bytes, stream.get()), "clearing the weights' padding");
+    for (const auto& [matrix, source] : matrices_) {
+      if (is_scattered(source)) upload_order(source, matrix->packed, stream.get());
+    }
     check(cudaStreamSynchronize(stream.get()), "clearing the weights' padding");
 
     const TransferList list{card_, transfers};
-    for (const auto& [matrix, source] : matrices_) {
-      int stacked = 0;
-      for (const MatrixSlice& slice : source.slices) {
-        list.add(*slice.stored, {matrix->packed, slice.first_output, stacked, slice.outputs, source.first_input,
-                                 source.inputs(), slice.stored->group_size, slice.stored->zero_offset});
-        stacked += slice.outputs;
-      }
-    }
+    for (const auto& [matrix, source] : matrices_) list.add(source, matrix->packed);
     for (const auto& [vector, tensor] : vectors_) {
       const auto size = static_cast<int>(tensor.elements());
       list.add(tensor, size, 1, {0, size}, [values = vector->values](const StagedRows& staged, cudaStream_t on) {
@@ -122,6 +162,7 @@ class CardLoader final : public WeightLoader {
       PackedMatrix& packed = matrix->packed;
       packed.weights = carver.take<std::byte>(packed.weight_bytes());
       if (has_bias(source)) packed.bias = carver.take<float>(packed.padded_outputs());
+      if (is_scattered(source)) packed.input_order = carver.take<std::int32_t>(order_words(source, packed));
       matrix->memory = memory;
     }
     for (const auto& [vector, tensor] : vectors_) {

@@ -22,18 +22,36 @@ __device__ uint32_t staged_word(const StagedRows& staged, int row, int column) {
 
 __device__ uint32_t awq_nibble(uint32_t word, int output) { return (word >> (4 * (output / 2 + output % 2 * 4))) & 15; }
 
-/// The word of one output that one lane of a quad reads in a step.
+/// The word of one output that one lane of a quad reads in a step. An FP8 matrix has twice the steps.
 __device__ uint32_t& step_word(const PackedMatrix& matrix, int step, int place, int quad_lane) {
+  const int chunk_steps = matrix.value_bytes() / kStepBytes;
   const int lane = place % kPanelOutputs / 4 * 4 + quad_lane;
-  std::byte* chunk = matrix.chunk(place / kPanelOutputs, step / kChunkSteps);
-  return reinterpret_cast<uint32_t*>(chunk + step % kChunkSteps * kStepBytes)[lane * 4 + place % 4];
+  std::byte* chunk = matrix.chunk(place / kPanelOutputs, step / chunk_steps);
+  return reinterpret_cast<uint32_t*>(chunk + step % chunk_steps * kStepBytes)[lane * 4 + place % 4];
 }
 
-/// The scale, then the zero point, of one group and output.
+/// The word of one group and output: as halves, the scale and then the zero point.
 __device__ half* group_entry(const PackedMatrix& matrix, int group, int place) {
   const int chunk_groups = kChunkInputs / matrix.group_size;
-  std::byte* groups = matrix.chunk(place / kPanelOutputs, group / chunk_groups) + kChunkNibbleBytes;
+  std::byte* groups = matrix.chunk(place / kPanelOutputs, group / chunk_groups) + matrix.value_bytes();
   return reinterpret_cast<half*>(groups + group % chunk_groups * kGroupBytes) + place % kPanelOutputs * 2;
+}
+
+__device__ half zero_entry(int zero_point) { return __float2half_rn(1024.0F + zero_point); }
+
+/// A `step_word` of 4-bit weights. `word_of(row)` is the word of the stored inputs 8 * row to 8 * row + 7.
+template <typename WordOf>
+__device__ uint32_t gather_nibbles(const Placement& placement, int step, int quad_lane, WordOf word_of) {
+  const int32_t* order = placement.matrix.input_order;
+  uint32_t word = 0;
+  for (int nibble = 0; nibble < 8; ++nibble) {
+    const int packed = step * kStepInputs + nibble % 4 * 8 + 2 * quad_lane + nibble / 4;
+    const int column = order == nullptr ? packed : order[packed];
+    if (column < 0) continue;
+    const int input = placement.first_input + column;
+    word |= ((word_of(input / 8) >> (4 * (input % 8))) & 15) << (4 * nibble);
+  }
+  return word;
 }
 
 /// Calls `visit(row, column)` once for each cell.
@@ -50,19 +68,25 @@ void for_each_cell(int rows, int columns, cudaStream_t stream, Visit visit) {
   check(cudaGetLastError(), "repacking weights");
 }
 
-/// Sets half number `field` of each group's entries to `value_of(staged row, stored output)`.
-template <typename ValueOf>
-void repack_groups(const StagedRows& staged, const Placement& placement, int field, cudaStream_t stream,
-                   ValueOf value_of) {
-  const int groups = placement.inputs / placement.matrix.group_size;
+/// Calls `write(entry, staged row, column, stored output)` for each `group_entry` that `staged` has a value for. Along
+/// the axis of outputs, each of the tensor's elements covers `element_outputs`.
+template <typename Write>
+void repack_groups(const StagedRows& staged, const Placement& placement, int element_outputs, cudaStream_t stream,
+                   Write write) {
+  const int groups = placement.matrix.inputs / placement.matrix.group_size;
   for_each_cell(
-      groups, placement.count, stream, [staged, placement, field, value_of] __device__(int group, int output) {
-        const int row =
-            (placement.first_input + group * placement.matrix.group_size) / placement.stored_group_size - staged.first;
+      groups, placement.count, stream, [staged, placement, element_outputs, write] __device__(int group, int index) {
+        const int stored_group =
+            placement.stored_groups != nullptr
+                ? placement.stored_groups[group]
+                : (placement.first_input + group * placement.matrix.group_size) / placement.scale_inputs;
+        if (stored_group < 0) return;
+        const int output = placement.first_stored + index;
+        const bool by_outputs = has_output_rows(placement.format);
+        const int row = (by_outputs ? output / element_outputs : stored_group) - staged.first;
         if (row < 0 || row >= staged.count) return;
-        const int place = placement.matrix.place_of(placement.first_stacked + output);
-        group_entry(placement.matrix, group, place)[field] =
-            __float2half_rn(value_of(row, placement.first_stored + output));
+        write(group_entry(placement.matrix, group, placement.matrix.place_of(placement.first_stacked + index)), row,
+              by_outputs ? stored_group : output / element_outputs, output);
       });
 }
 
@@ -75,6 +99,19 @@ Placement overlap(const StagedRows& staged, const Placement& placement) {
   part.first_stacked += first - placement.first_stored;
   part.count = end - first;
   return part;
+}
+
+/// Any packed word may take some of its nibbles from the staged rows, and the others from rows on other streams.
+void repack_scattered_gptq(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
+  const int words = placement.matrix.inputs / kStepInputs * 4;
+  for_each_cell(words, placement.count, stream, [staged, placement] __device__(int index, int output) {
+    const uint32_t word = gather_nibbles(placement, index / 4, index % 4, [&](int stored_row) {
+      const int row = stored_row - staged.first;
+      return row >= 0 && row < staged.count ? staged_word(staged, row, placement.first_stored + output) : 0U;
+    });
+    const int place = placement.matrix.place_of(placement.first_stacked + output);
+    if (word != 0) atomicOr(&step_word(placement.matrix, index / 4, place, index % 4), word);
+  });
 }
 
 }  // namespace
@@ -125,6 +162,7 @@ void repack_awq_weights(const StagedRows& staged, const Placement& placement, cu
 }
 
 void repack_gptq_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
+  if (placement.matrix.input_order != nullptr) return repack_scattered_gptq(staged, placement, stream);
   constexpr int kStepRows = kStepInputs / kGptqRowInputs;
   // A cell is one output and one lane of a quad, which takes one byte of each of the step's rows.
   const int columns = placement.count * 4;
@@ -143,23 +181,54 @@ void repack_gptq_weights(const StagedRows& staged, const Placement& placement, c
   });
 }
 
-void repack_awq_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
-  repack_groups(staged, placement, 1, stream, [staged] __device__(int row, int output) {
-    return 1024.0F + awq_nibble(staged_word(staged, row, output / kWordOutputs), output % kWordOutputs);
+void repack_int4_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
+  const Placement part = overlap(staged, placement);
+  for_each_cell(
+      part.count, part.matrix.inputs / kStepInputs * 4, stream, [staged, part] __device__(int output, int index) {
+        const int row = part.first_stored - staged.first + output;
+        step_word(part.matrix, index / 4, part.matrix.place_of(part.first_stacked + output), index % 4) =
+            gather_nibbles(part, index / 4, index % 4, [&](int column) { return staged_word(staged, row, column); });
+      });
+}
+
+void repack_fp8_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
+  constexpr int kFp8StepInputs = kStepInputs / 2;
+  const Placement part = overlap(staged, placement);
+  for_each_cell(part.count, part.inputs / 4, stream, [staged, part] __device__(int output, int index) {
+    const size_t row = part.first_stored - staged.first + output;
+    const int step = index / 4;
+    const int quad_lane = index % 4;
+    const auto* pairs =
+        reinterpret_cast<const uint16_t*>(staged.data + row * staged.width + part.first_input + step * kFp8StepInputs);
+    step_word(part.matrix, step, part.matrix.place_of(part.first_stacked + output), quad_lane) =
+        __byte_perm(pairs[quad_lane], pairs[4 + quad_lane], 0x1504);
   });
 }
 
-void repack_gptq_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
+void repack_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
   const int offset = placement.zero_offset;
-  repack_groups(staged, placement, 1, stream, [staged, offset] __device__(int row, int output) {
-    return 1024.0F + offset + ((staged_word(staged, row, output / kWordOutputs) >> (4 * (output % kWordOutputs))) & 15);
-  });
+  const bool is_awq = placement.format == WeightFormat::awq;
+  repack_groups(staged, placement, kWordOutputs, stream,
+                [staged, offset, is_awq] __device__(half * entry, int row, int column, int output) {
+                  const uint32_t word = staged_word(staged, row, column);
+                  const int index = output % kWordOutputs;
+                  entry[1] = zero_entry(offset + (is_awq ? awq_nibble(word, index) : (word >> (4 * index)) & 15));
+                });
 }
 
 void repack_scales(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
-  repack_groups(staged, placement, 0, stream, [staged] __device__(int row, int output) {
-    return staged_value(staged, static_cast<size_t>(row) * staged.width + output);
-  });
+  const bool is_fp8 = placement.matrix.fp8;
+  const bool is_symmetric = placement.is_symmetric;
+  repack_groups(staged, placement, placement.scale_outputs, stream,
+                [staged, is_fp8, is_symmetric] __device__(half * entry, int row, int column, int) {
+                  const float scale = staged_value(staged, static_cast<size_t>(row) * staged.width + column);
+                  if (is_fp8) {
+                    *reinterpret_cast<float*>(entry) = scale;
+                    return;
+                  }
+                  entry[0] = __float2half_rn(scale);
+                  if (is_symmetric) entry[1] = zero_entry(8);
+                });
 }
 
 void widen_vector(const StagedRows& staged, float* vector, cudaStream_t stream) {

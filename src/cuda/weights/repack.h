@@ -9,6 +9,11 @@ namespace tailrace::cuda {
 /// The inputs in one row of GPTQ's weights.
 inline constexpr int kGptqRowInputs = 8;
 
+/// Whether the rows of a format's tensors belong to outputs, rather than to inputs or groups.
+TAILRACE_HOST_DEVICE inline bool has_output_rows(WeightFormat format) {
+  return format != WeightFormat::awq && format != WeightFormat::gptq;
+}
+
 /// Consecutive rows of a stored tensor, copied to the card as they are.
 struct StagedRows {
   const std::byte* data = nullptr;
@@ -28,9 +33,15 @@ struct Placement {
   /// The stored inputs that `matrix` takes.
   int first_input = 0;
   int inputs = 0;
-  /// A multiple of the matrix's own.
-  int stored_group_size = 0;
+  WeightFormat format = WeightFormat::dense;
+  /// The stored outputs and inputs that share a scale.
+  int scale_outputs = 1;
+  int scale_inputs = 0;
   int zero_offset = 0;
+  /// Every zero point is 8, and none is stored.
+  bool is_symmetric = false;
+  /// With `PackedMatrix::input_order`: on the card, `InputOrder::stored_group` of each group.
+  const std::int32_t* stored_groups = nullptr;
 };
 
 /// Moves what `staged` holds of `placement` into the packed layout.
@@ -38,11 +49,12 @@ using Repack = void (*)(const StagedRows& staged, const Placement& placement, cu
 
 void repack_dense(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
 void repack_bias(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
-/// Of weights, `staged` holds whole steps.
+/// For these two, `staged` holds whole steps.
 void repack_awq_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
 void repack_gptq_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
-void repack_awq_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
-void repack_gptq_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+void repack_int4_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+void repack_fp8_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+void repack_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
 void repack_scales(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
 
 /// `staged` has rows of one element, and `vector` is the whole destination.

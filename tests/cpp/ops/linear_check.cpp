@@ -19,9 +19,8 @@ constexpr int kDistinctRows = 61;
 constexpr float kAddendBound = 2;
 
 std::string describe(const LinearCase& spec) {
-  const char* const packing = spec.format.packing == WeightFormat::awq ? "AWQ" : "GPTQ";
-  std::string text = concat(spec.format.group_size == 0 ? "dense" : concat(packing, " group ", spec.format.group_size),
-                            " stored as ", name_of(spec.format.type), ", inputs ", spec.inputs, ", stored outputs");
+  std::string text =
+      concat(describe(spec.format), ", inputs ", spec.inputs, " from ", spec.first_input, ", stored outputs");
   for (const int outputs : spec.stored_outputs) text += concat(' ', outputs);
   for (const SliceSpec& slice : spec.slices) {
     text += concat(", slice ", slice.stored, '[', slice.first_output, ", +", slice.outputs, ']');
@@ -66,7 +65,8 @@ class Problem {
   explicit Problem(const LinearCase& spec) : spec_(spec), slices_(spec.slices) {
     for (const int outputs : spec.stored_outputs) {
       const auto index = static_cast<int>(matrices_.size());
-      matrices_.emplace_back(spec.format, outputs, spec.inputs, has(kBiased) && index != 1, index + 1);
+      matrices_.emplace_back(spec.format, outputs, std::max(spec.inputs, spec.stored_inputs),
+                             has(kBiased) && index != 1, index + 1);
       if (spec.slices.empty()) slices_.push_back({index, 0, outputs});
     }
     Random random(spec.inputs);
@@ -94,7 +94,7 @@ class Problem {
   bool has(unsigned flags) const { return (spec_.flags & flags) != 0; }
 
   MatrixSource source(bool gated) const {
-    MatrixSource source{.slices = {}, .gated = gated};
+    MatrixSource source{.slices = {}, .gated = gated, .first_input = spec_.first_input, .input_count = spec_.inputs};
     for (const SliceSpec& slice : slices_) {
       source.slices.push_back({matrices_[slice.stored].stored(), slice.first_output, slice.outputs});
     }
@@ -159,7 +159,8 @@ class Problem {
       test_threads().for_each(slice.outputs, [&](int index, int /*thread*/) {
         const RandomMatrix& matrix = matrices_[slice.stored];
         std::vector<double> weights(input.width);
-        for (int i = 0; i < input.width; ++i) weights[i] = matrix.weight(slice.first_output + index, i);
+        for (int i = 0; i < input.width; ++i)
+          weights[i] = matrix.weight(slice.first_output + index, spec_.first_input + i);
         for (int row = 0; row < kDistinctRows; ++row) {
           const double bias = matrix.bias(slice.first_output + index);
           products.at(row, column + index) =
@@ -175,14 +176,16 @@ class Problem {
   /// terms' errors add as squares, so the bound goes by the input's length; it is some nine standard deviations.
   std::pair<Table, Table> expect(const Table& products, const Target& target, DType precision) const {
     const float error = rounding_error(precision);
-    const bool is_in_8_bits = target.is_vector() && spec_.format.group_size > 0 && !has(kWholeSteps);
+    const bool is_in_8_bits = target.is_vector() && spec_.format.group_size > 0 &&
+                              spec_.format.packing != WeightFormat::fp8 && !has(kWholeSteps);
     const Table input = multiplied_input();
+    const int rounded_together = spec_.format.scatter == Scatter::none ? source(false).group_size() : input.width;
     Table wanted(kDistinctRows, products.width / (has(kGated) ? 2 : 1));
     Table tolerances = wanted;
     for (int row = 0; row < kDistinctRows; ++row) {
       const float* values = &input.at(row, 0);
       const float length = std::sqrt(std::inner_product(values, values + input.width, values, 0.0F));
-      const float lost = is_in_8_bits ? error_in_8_bits(values, input.width, spec_.format.group_size) : 0;
+      const float lost = is_in_8_bits ? error_in_8_bits(values, input.width, rounded_together) : 0;
       const auto tolerance_of = [&](float product) {
         const float bias_bound = (has(kBiased) ? 1 : 0) + (has(kAddend) ? kAddendBound : 0);
         return (4 * error * length + 5 * lost) * RandomMatrix::weight_bound(input.width) +

@@ -39,6 +39,9 @@ struct LinearCase {
   /// Empty for each stored matrix whole.
   std::vector<SliceSpec> slices = {};
   Activation activation = Activation::none;
+  /// As in MatrixSource, of stored matrices with `stored_inputs`. 0 is just `inputs`.
+  int first_input = 0;
+  int stored_inputs = 0;
 };
 
 /// Checks one matrix at row counts on both sides of every tile's edge. The plain path is held to the definition in

@@ -11,6 +11,20 @@ constexpr Format kAwq64{DType::f16, 64};
 constexpr Format kAwq128{DType::f16, 128};
 constexpr Format kGptq64{DType::f16, 64, WeightFormat::gptq, 1};
 constexpr Format kGptq128{DType::f16, 128, WeightFormat::gptq, 1};
+constexpr int kWhole = 1 << 20;
+constexpr Format kInt4{DType::bf16, 128, WeightFormat::packed_int4};
+constexpr Format kFp8Blocks{DType::f32, 128, WeightFormat::fp8, 0, 128};
+constexpr Format kFp8Rows{DType::bf16, kWhole, WeightFormat::fp8};
+constexpr Format kFp8Tensor{DType::f32, kWhole, WeightFormat::fp8, 0, kWhole};
+
+constexpr Format symmetric_int4(int group_size) {
+  return {.type = DType::f16, .group_size = group_size, .packing = WeightFormat::packed_int4, .symmetric = true};
+}
+
+constexpr Format scattered(Format format, Scatter scatter = Scatter::alike) {
+  format.scatter = scatter;
+  return format;
+}
 
 TAILRACE_OP_SUITE(Linear);
 
@@ -82,8 +96,51 @@ TEST_P(Linear, GptqShapes) {
             {{{DType::f16, 32, WeightFormat::gptq, 0}, {24}, 96},
              {{DType::bf16, 128, WeightFormat::gptq, 1}, {200}, 896},
              {kGptq64, {8}, 64},
+             {kGptq128, {40}, 416},
+             {{DType::f16, kWhole, WeightFormat::gptq, 1}, {72}, 576},
              {kGptq64, {512}, 192, kBiased, {{0, 168, 24}, {0, 8, 72}}},
              {kGptq128, {200, 200}, 256, kGated | kBiased}});
+}
+
+TEST_P(Linear, PackedInt4Shapes) {
+  check_all(GetParam(), rig(),
+            {{kInt4, {200}, 896, kNormed},
+             {kInt4, {512}, 416, kBiased, {{0, 168, 24}, {0, 8, 72}}},
+             {symmetric_int4(32), {8}, 32},
+             {symmetric_int4(256), {72, 72}, 512, kGated | kBiased},
+             {symmetric_int4(kWhole), {24}, 576, kAccumulated}});
+}
+
+TEST_P(Linear, ScatteredGroups) {
+  check_all(GetParam(), rig(),
+            {{scattered(kGptq128), {72}, 896, kAccumulated},
+             {scattered(kGptq64), {40, 8, 24}, 416, kBiased | kNormed},
+             {scattered(kGptq64, Scatter::apart), {40, 8, 24}, 192, kBiased | kNormed},
+             {scattered(kGptq128), {8}, 4352, kPlanted},
+             {scattered(kInt4), {144}, 256, kGated | kNormed, {{0, 72, 72}, {0, 0, 72}}},
+             {scattered(symmetric_int4(32), Scatter::apart), {72, 72}, 96, kGated}});
+}
+
+TEST_P(Linear, Fp8Shapes) {
+  check_all(GetParam(), rig(),
+            {{kFp8Blocks, {8}, 32},
+             {kFp8Blocks, {264}, 416, kNormed | kWideOutput},
+             {kFp8Blocks, {400}, 256, kGated | kBiased, {{0, 304, 88}, {0, 104, 88}}},
+             {kFp8Blocks, {24}, 13696, kAccumulated},
+             {kFp8Rows, {136}, 576, kAddend},
+             {kFp8Rows, {24}, 4096, kPlanted | kNormed},
+             {kFp8Tensor, {72, 8, 40}, 384, kBiased | kNormed},
+             {{DType::f32, 64, WeightFormat::fp8}, {40, 40}, 192, kGated}});
+}
+
+TEST_P(Linear, RunsOfInputs) {
+  for (const Format format :
+       {kInt4, symmetric_int4(kWhole), scattered(kGptq128), scattered(kInt4), kFp8Blocks, kFp8Rows}) {
+    for (const auto& [first, count] : {std::pair{96, 160}, {384, 512}, {864, 32}}) {
+      check_linear(GetParam(), rig(),
+                   {format, {144}, count, kAccumulated, {{0, 112, 24}}, Activation::none, first, 896});
+    }
+  }
 }
 
 TEST_P(Linear, NibblesAreExactOnWholeSteps) {
@@ -152,7 +209,11 @@ TEST_P(Linear, LargeMatrices) {
   check_all(GetParam(), rig(),
             {{kF16, {4096}, 4096, kNormed | kWideOutput},
              {kF32, {6000}, 1024, kGated | kBiased, {{0, 3000, 3000}, {0, 0, 3000}}},
+             {kAwq128, {4096}, 4096, kAccumulated},
              {kGptq128, {4096}, 4096, kAccumulated},
+             {scattered(kGptq128), {2560}, 4096, kNormed},
+             {kInt4, {2560}, 4096},
+             {kFp8Blocks, {2560}, 4096, kGated | kNormed},
              {kAwq128, {4096}, 13696, kAccumulated},
              {kAwq128, {13696}, 4096, kGated | kNormed}});
 }

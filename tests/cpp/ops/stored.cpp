@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "base/half.h"
 #include "base/memory_source.h"
@@ -31,7 +32,33 @@ StoredTensor build_floats(DType type, int rows, int width, const Value& value) {
   });
 }
 
+/// `value(row, column, place)` is one nibble of a word.
+template <typename Value>
+StoredTensor build_nibbles(int rows, int width, const Value& value) {
+  return build_tensor(DType::i32, rows, width, [&](std::byte* bytes, int row, int column, std::size_t index) {
+    std::uint32_t word = 0;
+    for (int place = 0; place < 8; ++place)
+      word |= static_cast<std::uint32_t>(value(row, column, place)) << (4 * place);
+    std::memcpy(bytes + index * sizeof word, &word, sizeof word);
+  });
+}
+
+float e4m3_value(int bits) {
+  const int exponent = bits / 8 % 16;
+  const float magnitude = std::ldexp(static_cast<float>(bits % 8 + (exponent > 0 ? 8 : 0)), std::max(exponent, 1) - 10);
+  return bits < 128 ? magnitude : -magnitude;
+}
+
 }  // namespace
+
+std::string describe(const Format& format) {
+  static constexpr std::array kPackings{"dense", "AWQ", "GPTQ", "packed int4", "FP8"};
+  static constexpr std::array kScatters{"", ", scattered", ", scattered apart"};
+  if (format.group_size == 0) return concat("dense ", name_of(format.type));
+  return concat(kPackings[static_cast<int>(format.packing)], " with a ", name_of(format.type), " scale for ",
+                format.scale_outputs, " x ", format.group_size, format.zero_offset > 0 ? ", offset" : "",
+                format.symmetric ? ", symmetric" : "", kScatters[static_cast<int>(format.scatter)]);
+}
 
 ThreadPool& test_threads() {
   static ThreadPool pool(cpu::default_thread_count());
@@ -60,14 +87,27 @@ RandomMatrix::RandomMatrix(Format format, int outputs, int inputs, bool biased, 
         build_floats(format.type, outputs, inputs, [&](int output, int input) { return weight(output, input); });
     return;
   }
-  const int groups = inputs / format.group_size;
   stored_->format = format.packing;
   stored_->zero_offset = format.zero_offset;
-  stored_->group_size = format.group_size;
-  stored_->weight = format.packing == WeightFormat::awq ? pack_nibbles(Part::weight, inputs) : pack_gptq_weights();
-  stored_->zeros = pack_nibbles(Part::zero, groups);
-  stored_->scales =
-      build_floats(format.type, groups, outputs, [&](int group, int output) { return scale(output, group); });
+  stored_->group_size = std::gcd(std::gcd(std::min(format.group_size, inputs), inputs), 128);
+  stored_->scale_outputs = format.scale_outputs;
+  stored_->scale_inputs = std::min(format.group_size, inputs);
+  if (format.scatter != Scatter::none) scatter_groups();
+  if (format.packing == WeightFormat::awq || format.packing == WeightFormat::gptq) {
+    store_by_inputs(ceil_div(inputs, format.group_size));
+  } else {
+    store_by_outputs(ceil_div(inputs, format.group_size));
+  }
+}
+
+void RandomMatrix::scatter_groups() {
+  Random random(format_.scatter == Scatter::apart ? seed_ : 0);
+  std::vector<std::int32_t> groups(stored_->inputs);
+  for (int input = 0; input < stored_->inputs; ++input) {
+    groups[input] = input / format_.group_size;
+    std::swap(groups[input], groups[random.below(input + 1)]);
+  }
+  stored_->input_groups = std::make_shared<const std::vector<std::int32_t>>(std::move(groups));
 }
 
 Random RandomMatrix::random_for(Part part, int output, int index) const {
@@ -75,42 +115,64 @@ Random RandomMatrix::random_for(Part part, int output, int index) const {
 }
 
 float RandomMatrix::scale(int output, int group) const {
-  const auto most_steps = static_cast<float>(15 + format_.zero_offset);
-  return rounded(random_for(Part::scale, output, group).uniform(0.5F, 0.99F) * bound_ / most_steps, format_.type);
+  const auto largest = static_cast<float>(format_.packing == WeightFormat::fp8 ? 448 : 15 + format_.zero_offset);
+  Random random = random_for(Part::scale, output / format_.scale_outputs, group);
+  return rounded(random.uniform(0.5F, 0.99F) * bound_ / largest, format_.type);
+}
+
+/// Any number, but half of them among the largest, as when weights are rounded.
+std::uint8_t RandomMatrix::fp8_bits(int output, int input) const {
+  Random random = random_for(Part::weight, output, input);
+  const int magnitude = 126 - random.below(random.below(2) == 0 ? 16 : 127);
+  return static_cast<std::uint8_t>(128 * random.below(2) + magnitude);
 }
 
 float RandomMatrix::weight(int output, int input) const {
-  Random random = random_for(Part::weight, output, input);
-  if (format_.group_size == 0) return rounded(random.uniform(-0.99F, 0.99F) * bound_, format_.type);
-  const int group = input / format_.group_size;
-  const int zero = random_for(Part::zero, output, group).below(16) + format_.zero_offset;
-  return static_cast<float>(random.below(16) - zero) * scale(output, group);
+  if (format_.group_size == 0) {
+    return rounded(random_for(Part::weight, output, input).uniform(-0.99F, 0.99F) * bound_, format_.type);
+  }
+  const int group = stored_->input_groups ? (*stored_->input_groups)[input] : input / format_.group_size;
+  if (format_.packing == WeightFormat::fp8) return e4m3_value(fp8_bits(output, input)) * scale(output, group);
+  const int zero = format_.symmetric ? 8 : nibble(Part::zero, output, group) + format_.zero_offset;
+  return static_cast<float>(nibble(Part::weight, output, input) - zero) * scale(output, group);
 }
 
-StoredTensor RandomMatrix::pack_nibbles(Part part, int rows) const {
-  static constexpr std::array<int, 8> kOutputOfNibble{0, 2, 4, 6, 1, 3, 5, 7};
-  const int words = stored_->outputs / 8;
-  return build_tensor(DType::i32, rows, words, [&](std::byte* bytes, int row, int column, std::size_t index) {
-    std::uint32_t word = 0;
-    for (int nibble = 0; nibble < 8; ++nibble) {
-      const int output = 8 * column + (format_.packing == WeightFormat::awq ? kOutputOfNibble[nibble] : nibble);
-      const std::uint32_t value = random_for(part, output, row).below(16);
-      word |= value << (4 * nibble);
-    }
-    std::memcpy(bytes + index * sizeof word, &word, sizeof word);
-  });
-}
-
-StoredTensor RandomMatrix::pack_gptq_weights() const {
-  const auto write = [&](std::byte* bytes, int row, int output, std::size_t index) {
-    std::uint32_t word = 0;
-    for (int nibble = 0; nibble < 8; ++nibble) {
-      const std::uint32_t value = random_for(Part::weight, output, 8 * row + nibble).below(16);
-      word |= value << (4 * nibble);
-    }
-    std::memcpy(bytes + index * sizeof word, &word, sizeof word);
+void RandomMatrix::store_by_inputs(int groups) {
+  static constexpr std::array<int, 8> kAwqOutputs{0, 2, 4, 6, 1, 3, 5, 7};
+  const bool is_awq = format_.packing == WeightFormat::awq;
+  const auto along_outputs = [&](Part part, int rows) {
+    return build_nibbles(rows, stored_->outputs / 8, [&](int row, int column, int place) {
+      return nibble(part, 8 * column + (is_awq ? kAwqOutputs[place] : place), row);
+    });
   };
-  return build_tensor(DType::i32, stored_->inputs / 8, stored_->outputs, write);
+  const auto along_inputs = [&](int row, int output, int place) {
+    return nibble(Part::weight, output, 8 * row + place);
+  };
+  stored_->weight = is_awq ? along_outputs(Part::weight, stored_->inputs)
+                           : build_nibbles(stored_->inputs / 8, stored_->outputs, along_inputs);
+  stored_->zeros = along_outputs(Part::zero, groups);
+  stored_->scales =
+      build_floats(format_.type, groups, stored_->outputs, [&](int group, int output) { return scale(output, group); });
+}
+
+void RandomMatrix::store_by_outputs(int groups) {
+  const int span = format_.scale_outputs;
+  stored_->scales = build_floats(format_.type, ceil_div(stored_->outputs, span), groups,
+                                 [&](int row, int group) { return scale(row * span, group); });
+  if (format_.packing == WeightFormat::fp8) {
+    stored_->weight = build_tensor(DType::f8_e4m3, stored_->outputs, stored_->inputs,
+                                   [&](std::byte* bytes, int output, int input, std::size_t index) {
+                                     bytes[index] = std::byte{fp8_bits(output, input)};
+                                   });
+    return;
+  }
+  stored_->weight = build_nibbles(stored_->outputs, stored_->inputs / 8, [&](int output, int column, int place) {
+    return nibble(Part::weight, output, 8 * column + place);
+  });
+  if (format_.symmetric) return;
+  stored_->zeros = build_nibbles(stored_->outputs / 8, groups, [&](int row, int group, int place) {
+    return nibble(Part::zero, 8 * row + place, group);
+  });
 }
 
 }  // namespace tailrace::ops

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "base/stored_matrix.h"
 #include "base/thread_pool.h"
@@ -15,14 +16,24 @@ ThreadPool& test_threads();
 /// Rounds `table` to `type` and stores it at an odd address.
 StoredTensor store(const Table& table, DType type);
 
+/// Whether groups are scattered among the inputs: alike in every matrix of one width, or in each matrix its own way.
+enum class Scatter : std::uint8_t { none, alike, apart };
+
 struct Format {
-  /// Of the dense weights, or of the 4-bit weights' scales.
+  /// Of the dense weights, or of the quantised weights' scales.
   DType type = DType::f16;
-  /// 0 for dense.
+  /// The inputs that share a scale; the last group may be short. 0 for dense.
   int group_size = 0;
   WeightFormat packing = WeightFormat::awq;
   int zero_offset = 0;
+  /// Of FP8: the outputs that share a scale.
+  int scale_outputs = 1;
+  /// Of packed_int4: no zero points are stored.
+  bool symmetric = false;
+  Scatter scatter = Scatter::none;
 };
+
+std::string describe(const Format& format);
 
 /// A random stored matrix that also knows its weights without reading their bytes.
 class RandomMatrix {
@@ -41,8 +52,11 @@ class RandomMatrix {
 
   Random random_for(Part part, int output, int index) const;
   float scale(int output, int group) const;
-  StoredTensor pack_nibbles(Part part, int rows) const;
-  StoredTensor pack_gptq_weights() const;
+  int nibble(Part part, int output, int index) const { return random_for(part, output, index).below(16); }
+  std::uint8_t fp8_bits(int output, int input) const;
+  void scatter_groups();
+  void store_by_inputs(int groups);
+  void store_by_outputs(int groups);
 
   Format format_;
   std::uint64_t seed_;

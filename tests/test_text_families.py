@@ -1,0 +1,125 @@
+"""Checkpoints that transformers saves give its logits: Qwen3, Mistral, Llama 3 and InternLM3, with YaRN and windows."""
+
+import functools
+import json
+
+import pytest
+import torch
+
+from support.matching import (
+    MEAN_KL_LIMITS,
+    assert_match,
+    divergences,
+    generate,
+    kl_limit,
+    open_engine,
+    random_prompts,
+)
+from support.saved_models import AWKWARD, save_model, sharp_model
+from tailrace import CheckpointError
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+LLAMA3 = YARN | {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+TUNED_YARN = YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}
+MODELS = {
+    "qwen3": ("qwen3", torch.bfloat16, {"head_dim": 128, "tie_word_embeddings": True}),
+    "qwen3-yarn": (
+        "qwen3",
+        torch.float16,
+        {"attention_bias": True, "rope_parameters": YARN, "max_position_embeddings": 80},
+    ),
+    "qwen2-tuned-yarn": ("qwen2", torch.float16, {"rope_parameters": TUNED_YARN, "max_position_embeddings": 256}),
+    "qwen2-window": (
+        "qwen2",
+        torch.float16,
+        {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 0},
+    ),
+    "mistral-window": ("mistral", torch.float16, {"sliding_window": 37}),
+    "mistral": ("mistral", torch.bfloat16, {"sliding_window": None, "head_dim": 128}),
+    "llama3": ("llama", torch.bfloat16, {"hidden_size": 336, "rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.cache
+    def model_and_folder(name):
+        model_type, dtype, fields = MODELS[name]
+        model = sharp_model(model_type, dtype, **fields)
+        return model, save_model(model, tmp_path_factory.mktemp(name), dtype)
+
+    return model_and_folder
+
+
+def run(engine):
+    return generate(engine, random_prompts([50, 110], AWKWARD["vocab_size"]))
+
+
+def check(model, folder, device, **settings):
+    with open_engine(folder, device, **settings) as engine:
+        assert_match(model, run(engine), kl_limit(engine, device))
+        return engine.info
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_what_transformers_saves(name, device, saved):
+    assert check(*saved(name), device).family == MODELS[name][0]
+
+
+@pytest.mark.parametrize("name", ["qwen3-yarn", "mistral-window"])
+def test_matches_on_three_ranks_in_short_steps(name, device, saved):
+    check(*saved(name), device, tp=3, devices=[0, 0, 0], max_prefill_token_num=23)
+
+
+@pytest.mark.parametrize(("qkv_bias", "bias"), [(True, False), (False, True)])
+def test_internlm3_is_a_llama_with_other_switches(qkv_bias, bias, device, tmp_path):
+    dynamic = {"rope_type": "dynamic", "factor": 6.0, "rope_theta": 5e7}
+    sizes = {"hidden_size": 336, "max_position_embeddings": 64}
+    model = sharp_model("llama", attention_bias=True, mlp_bias=bias, rope_parameters=dynamic, **sizes)
+    for layer in model.model.layers:
+        for letter in "o" if qkv_bias else "qkv":
+            getattr(layer.self_attn, f"{letter}_proj").bias = None
+    save_model(model, tmp_path)
+    config = AWKWARD | sizes | {"model_type": "internlm3", "qkv_bias": qkv_bias, "bias": bias, "rope_theta": 5e7}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_scaling": {"rope_type": "dynamic", "factor": 6}}))
+    assert check(model, tmp_path, device).family == "internlm3"
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("mistral-window", {"sliding_window": None}),
+        ("mistral-window", {"sliding_window": 38}),
+        ("qwen3-yarn", {"rope_parameters": {"attention_factor": 1.0}}),
+        ("qwen2-tuned-yarn", {"rope_parameters": {"truncate": True}}),
+    ],
+    ids=str,
+)
+def test_each_field_counts(name, overrides, saved):
+    model, folder = saved(name)
+    with open_engine(folder, config_overrides=json.dumps(overrides)) as engine:
+        assert all(rows.mean() > MEAN_KL_LIMITS["bfloat16"] for rows in divergences(model, run(engine)))
+
+
+def test_yarn_extends_the_context(saved):
+    with open_engine(saved("qwen3-yarn")[1], session_len=0) as engine:
+        assert engine.info.session_len == 256
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message"),
+    [
+        ("qwen2-window", {"layer_types": ["full_attention", "sliding_attention"]}, "only 1 of the 2 layers"),
+        ("qwen2-window", {"layer_types": None, "max_window_layers": 1}, "one window for all layers"),
+        ("qwen3-yarn", {"rope_parameters": {"attn_factor": 0.8}}, "attn_factor` is 0.8"),
+        ("qwen3-yarn", {"rope_parameters": {"beta_fast": 0.5}}, "at least `beta_slow`"),
+        ("qwen3", {"model_type": "gemma3"}, r"gemma3.*mistral \(MistralForCausalLM\).*qwen3"),
+        ("qwen3", {"model_type": "mistral"}, "k_norm.weight` and 3 more have no place"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(name, overrides, message, saved):
+    with (
+        pytest.raises(CheckpointError, match=message),
+        open_engine(saved(name)[1], config_overrides=json.dumps(overrides)),
+    ):
+        pass

@@ -1,8 +1,8 @@
-"""Times a vision tower against transformers', and the first token of the full-size 4-bit XComposer2-4KHD.
+"""Times vision towers against transformers', and the first token of the full-size 4-bit XComposer2-4KHD.
 
-Both checkpoints are random, and written on the card. Each figure is a median, with a new image each time.
+The checkpoints are random, and written on the card. Each figure is a median, with a new image each time.
 
-    vision.py [--only tower|first-token] [--tiny]
+    vision.py [--only tower|qwen|first-token] [--tiny]
 """
 
 import argparse
@@ -79,6 +79,38 @@ def tower(folder: Path, tiny: bool) -> None:
     print(f"  {'transformers with SDPA, tiles already on the card':50}{theirs:8.1f} ms   {theirs / ours:.2f}x ours")
 
 
+@torch.inference_mode()
+def qwen(folder: Path, tiny: bool) -> None:
+    """Each side is timed as for `tower`."""
+    import transformers
+
+    sizes = {"hidden_size": 160, "num_heads": 2, "depth": 2} if tiny else {"hidden_size": 1280}
+    text = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=text | {"num_key_value_heads": 1}, vision_config=sizes | {"out_hidden_size": 128}
+    )
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()
+    model.save_pretrained(folder)
+    generator = np.random.default_rng(0)
+
+    def times(engine: _core.Engine, across: int, down: int) -> tuple[float, float]:
+        requests = [make_request([0] * (across * down + 1), max_new_tokens=1) for _ in range(WARM_UP + 3)]
+        for request in requests:
+            request.add_image(0, _core.Picture(generator.integers(0, 256, (28 * down, 28 * across, 3), np.uint8)))
+        patches = torch.randn(4 * across * down, 1176, dtype=torch.bfloat16, device=DEVICE)
+        grid = torch.tensor([[1, 2 * down, 2 * across]], device=DEVICE)
+        return median_ms(lambda request: run(engine, request), requests), median_ms(
+            lambda _: model.model.visual(patches, grid).pooler_output[0, 0].item(), requests
+        )
+
+    print("Qwen2.5-VL's tower and merger, bfloat16: Tailrace with a stub decoder, and transformers with SDPA")
+    with open_engine(folder, DEVICE, session_len=8192, cache_max_entry_count=128) as engine:
+        for across, down in [(5, 3)] if tiny else [(16, 16), (46, 26), (69, 39)]:
+            ours, theirs = times(engine, across, down)
+            print(f"  {f'{28 * across} x {28 * down}':14}{ours:8.1f} ms{theirs:8.1f} ms   {theirs / ours:.2f}x ours")
+
+
 def first_token(folder: Path, tiny: bool) -> None:
     """From a JPEG's bytes to the pipeline's Response, with the default settings."""
     recipe = (
@@ -102,7 +134,7 @@ def first_token(folder: Path, tiny: bool) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {"tower": tower, "first-token": first_token}
+    benchmarks = {"tower": tower, "qwen": qwen, "first-token": first_token}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=benchmarks)
     parser.add_argument("--tiny", action="store_true", help="small models, to try the script itself on a CPU")

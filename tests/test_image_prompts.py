@@ -18,6 +18,7 @@ from support.images import blotches, data_url, encode, image_part, open_pipeline
 from support.vision_checkpoints import XCOMPOSER_TILES, VisionRecipe, write_vision_checkpoint
 from support.vision_references import internvl_tiles, xcomposer_picture
 from tailrace import ChatTemplateConfig, GenerationConfig, InvalidArgumentError, VisionConfig, pipeline
+from tailrace.text.content import ImagePart
 from tailrace.text.prompts import PromptEncoder
 from tailrace.text.template_config import choose_template
 from tailrace.text.vocabulary import load_vocabulary
@@ -207,8 +208,8 @@ def test_the_pipelines_image_options(pipe_for, caplog, monkeypatch):
 @given(st.sampled_from(list(XCOMPOSER_TILES)), SIZES, st.integers(1, 9))
 def test_xcomposers_pixels(kind, size, budget):
     image, tile = blotches(0, size), XCOMPOSER_TILES[kind]
-    [picture] = tiling_for("xcomposer2", kind, types.SimpleNamespace(tile_size=tile), None).lay_out(
-        image, budget, False
+    [picture] = tiling_for("xcomposer2", kind, types.SimpleNamespace(tile_size=tile), None, 0).lay_out(
+        image, ImagePart(image, budget), False
     )
     np.testing.assert_array_equal(picture, xcomposer_picture(kind, tile, image, budget))
 
@@ -217,7 +218,7 @@ def test_xcomposers_pixels(kind, size, budget):
 @given(SIZES | st.tuples(*[st.sampled_from([100, 200, 300, 600])] * 2), st.integers(1, 24))
 def test_internvls_pixels_are_those_of_transformers(pipe_for, size, budget):
     image = blotches(0, size)
-    _, *pictures, _ = pipe_for("300m")._runner.encoder._images.tiling.lay_out(image, budget, False)
+    _, *pictures, _ = pipe_for("300m")._runner.encoder._images.tiling.lay_out(image, ImagePart(image, budget), False)
     lines = [line for picture in pictures for line in torch.tensor(np.array(picture)).split(112)]
     tiles = torch.stack([tile for line in lines for tile in line.split(112, 1)])
     normalised = (tiles / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])

@@ -15,6 +15,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from support.images import blotches, encode, image_part, open_pipeline, photograph, user
 from support.matching import DECODE_STEPS, Run, assert_match, kl_limit
 from tailrace import GenerationConfig
+from tailrace.text.content import ImagePart
 
 SUBJECTS = {"chelsea.png": "cat", "coffee.png": "cup", "motorcycle_left.png": "motorcycle"}
 
@@ -67,7 +68,7 @@ def test_token_ids_are_the_processors(pipe, processor):
 @given(st.tuples(st.integers(1, 2500), st.integers(1, 700)), st.booleans())
 def test_pixels_are_the_processors(pipe, processor, size, upright):
     image = blotches(0, size[::-1] if upright else size)
-    layout = pipe._runner.encoder._images.tiling.lay_out(image, None, False)
+    layout = pipe._runner.encoder._images.tiling.lay_out(image, ImagePart(image), False)
     tiles = np.stack([piece for piece in layout if not isinstance(piece, str)]).transpose(0, 3, 1, 2)
     expected = processor.image_processor([image], do_rescale=False, do_normalize=False, do_pad=False).pixel_values[0]
     np.testing.assert_array_equal(tiles, expected)

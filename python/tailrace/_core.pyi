@@ -128,7 +128,7 @@ class Update:
 class VisionInfo:
     dtype: str  # The tower's.
     tile_size: int  # Pixels a side.
-    tile_rows: int  # The prompt's tokens that one tile fills.
+    tile_rows: int  # The prompt's tokens that one tile fills: 1 where the tower takes pictures whole.
     # InternVL2's config, with 1, 1 and False where it does not tile. Other families leave them at 0, 0 and False.
     min_dynamic_patch: int
     max_dynamic_patch: int
@@ -140,8 +140,8 @@ class VisionInfo:
         """The prompt's tokens that a picture of so many tiles across and down fills."""
 
 class EngineInfo:
-    family: str  # llama, qwen2, internlm2, glm4, xcomposer2, internvl2 or smolvlm.
-    variant: str  # Of xcomposer2: vl, 4khd or 2.5. Of internvl2: its decoder's family. Otherwise empty.
+    family: str  # Such as llama, internvl2 or qwen2_5_vl.
+    variant: str  # Of xcomposer2: vl, 4khd or 2.5. Of InternVL: its decoder's family. Otherwise empty.
     vision: VisionInfo | None  # None for a text model, and under `language_model_only`.
     model_format: str  # hf, awq or gptq.
     dtype: str

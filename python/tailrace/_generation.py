@@ -17,7 +17,7 @@ from tailrace.text.grammar import Grammar, constrains
 from tailrace.text.prompts import EncodedPrompt
 from tailrace.text.reply import ReplyText
 from tailrace.text.vocabulary import Vocabulary
-from tailrace.vision.reader import TooManyRowsError
+from tailrace.vision.tiling import TooManyRowsError
 
 if TYPE_CHECKING:
     from tailrace.text.token_masks import TokenMasks

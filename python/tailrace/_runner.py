@@ -20,6 +20,7 @@ from tailrace._log import logger
 from tailrace._response import Response
 from tailrace.text.prompts import TEXT_ONLY, EncodedPrompt, Prompt, PromptEncoder, has_images, snapshot
 from tailrace.text.template_config import ChatTemplateConfig, choose_template
+from tailrace.vision.processors import check_processor
 from tailrace.vision.reader import ImageMemory, ImageReader
 from tailrace.vision.sources import ImagePolicy
 from tailrace.vision.tiling import tiling_for
@@ -34,6 +35,8 @@ class Runner:
     def __init__(
         self, folder: Path, config: EngineConfig, template_config: ChatTemplateConfig | None, max_log_len: int | None
     ) -> None:
+        if not config.language_model_only:
+            check_processor(folder)
         self.engine, self.vocabulary = load(folder, config)
         self.folder = folder
         self.adapter_names = list(config.adapters or ())
@@ -54,7 +57,7 @@ class Runner:
         vision = self.info.vision
         if vision is None:
             return "language_model_only is set" if config.language_model_only else TEXT_ONLY
-        tiling = tiling_for(self.info.family, self.info.variant, vision, folder)
+        tiling = tiling_for(self.info.family, self.info.variant, vision, folder, self.info.session_len)
         return ImageReader(tiling, self.info.session_len)
 
     def prepare(

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "cpu/algebra.h"
+#include "cpu/grid_ops.h"
 #include "cpu/kv_cache.h"
 #include "cpu/machine.h"
 #include "cpu/memory.h"
@@ -52,6 +53,8 @@ Buffer HostDevice::allocate(std::size_t bytes) { return allocate_pages(bytes); }
 std::unique_ptr<Fence> HostDevice::create_fence() { return std::make_unique<PassedFence>(); }
 
 std::unique_ptr<Algebra> HostDevice::create_algebra() { return cpu::create_algebra(kernel_path_, pool_); }
+
+std::shared_ptr<GridOps> HostDevice::create_grid_ops() { return cpu::create_grid_ops(*this, pool_); }
 
 std::size_t HostDevice::page_bytes(const AttentionShape& shape) const {
   return head_page_bytes(shape) * shape.kv_heads * shape.layers;

@@ -17,6 +17,14 @@ void check_inputs(std::initializer_list<const MatrixSource*> matrices) {
   }
 }
 
+/// Such a tower pads its other widths.
+void check_grid_heads(const VisionShape& shape) {
+  const int size = shape.width / shape.heads;
+  if (size == 64 || size == 80 || size == 128) return;
+  throw CheckpointError(concat("The vision tower's heads have ", size,
+                               " dimensions, and the CUDA kernels take 64, 80 or 128. Use device='cpu'."));
+}
+
 }  // namespace
 
 // The matrices left out read whole heads, or rows as wide as one of these does. Cuts among ranks keep the multiple.
@@ -26,6 +34,10 @@ void check_card_widths(const Model& model) {
                   &mlp.gate_adapter.expand, &mlp.up_adapter.expand, &mlp.down_adapter.expand});
   }
   if (!model.vision) return;
+  if (model.vision->tower.grid) {
+    check_grid_heads(model.vision->tower.shape);
+    return;
+  }
   for (const VisionBlockSpec& block : model.vision->tower.blocks) check_inputs({&block.down});
 }
 

@@ -69,7 +69,7 @@ void Follower::launch(std::shared_ptr<const StepOrder> order) {
   Slot& slot = slots_[launched_++ % slots_.size()];
   slot.order = std::move(order);
   std::ranges::copy(slot.order->inputs, slot.inputs.get());
-  if (slot.order->tiles > 0) rank_.encoder()->assist(slot.order->tiles);
+  if (!slot.order->tiles.empty()) rank_.encoder()->assist(slot.order->tiles);
   rank_.run(*slot.order, {slot.inputs.get(), slot.order->inputs.size()}, nullptr);
   slot.fence->record();
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -9,8 +9,8 @@
 #include "device/device.h"
 #include "engine/picture.h"
 #include "engine/tile_pool.h"
-#include "layers/projector.h"
-#include "layers/vision_tower.h"
+#include "layers/placement.h"
+#include "layers/vision_spec.h"
 
 namespace tailrace {
 
@@ -22,6 +22,8 @@ struct PictureTile {
   int top = 0;
   /// The whole picture, resized.
   bool global = false;
+  /// More than one tile if the tower takes the picture whole.
+  TileGrid grid = {1, 1};
 };
 
 /// In the order in which `ImageLayout::arrange` expects them.
@@ -36,33 +38,27 @@ struct TileOrder {
 /// It is set up as a `Decoder` is. Rank 0 alone has the pixels and the table; the others only run their blocks.
 class ImageEncoder {
  public:
-  ImageEncoder(const VisionSpec& spec, const Placement& placement, WeightLoader& loader);
+  virtual ~ImageEncoder() = default;
 
-  int tokens() const { return tower_.tokens(); }
-  std::size_t passed_values(const TileLimits& limits) const { return tower_.passed_values(limits.batch); }
-  void list_matrices(const TileLimits& limits, std::vector<MatrixUse>& uses) const;
+  /// A tile's rows in the tower.
+  virtual int tokens() const = 0;
+  virtual std::size_t passed_values(const TileLimits& limits) const = 0;
+  virtual void list_matrices(const TileLimits& limits, std::vector<MatrixUse>& uses) const = 0;
   /// The size of the staging memory that `encode` needs.
-  std::size_t input_bytes(const TileLimits& limits) const;
+  virtual std::size_t input_bytes(const TileLimits& limits) const = 0;
   /// What `allocate` takes.
-  std::size_t activation_bytes(const TileLimits& limits) const;
+  virtual std::size_t activation_bytes(const TileLimits& limits) const = 0;
   /// The f32 `table` must outlive the encoder's work.
-  void allocate(const TileLimits& limits, const Rows& table);
+  virtual void allocate(const TileLimits& limits, const Rows& table) = 0;
 
   /// Enqueues one upload and the tower for one step's tiles. The pictures are no longer needed when it returns, but
   /// `staging` is, until a later fence has passed.
-  void encode(std::span<const TileOrder> orders, std::byte* staging);
-  /// What the other ranks call meanwhile.
-  void assist(int tiles) { tower_.forward(nullptr, tiles); }
-
- private:
-  std::size_t stage(std::span<const TileOrder> orders, std::byte* staging) const;
-
-  Placement placement_;
-  ImageLayout layout_;
-  VisionTower tower_;
-  std::optional<Projector> projector_;
-  Buffer inputs_;
-  Rows table_;
+  virtual void encode(std::span<const TileOrder> orders, std::byte* staging) = 0;
+  /// What the other ranks call meanwhile, with each order's `PictureTile::grid`.
+  virtual void assist(std::span<const TileGrid> grids) = 0;
 };
+
+std::unique_ptr<ImageEncoder> create_image_encoder(const VisionSpec& spec, const Placement& placement,
+                                                   WeightLoader& loader);
 
 }  // namespace tailrace

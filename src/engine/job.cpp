@@ -96,7 +96,7 @@ Job::Job(RequestId id, Request request, const RequestContext& context)
                .prompt_outputs = request_.prompt_logprobs || request_.output_logits == OutputRows::all ||
                                  request_.output_hidden_states == OutputRows::all,
                .page_contexts = page_contexts(request_, rope_log2_stretch_)};
-  for (const ImageSpan& image : request_.images) add_image(image, context.images.value());
+  if (!request_.images.empty()) add_images(context.images.value());
   mask_ = request_.first_mask;
   sequence_.masked = !mask_.empty();
   request_.stream |= sequence_.masked;
@@ -106,18 +106,22 @@ Job::Job(RequestId id, Request request, const RequestContext& context)
   std::ranges::sort(request_.stop_token_ids);
 }
 
-void Job::add_image(const ImageSpan& image, const ImageLayout& layout) {
-  const Picture& picture = *image.picture;
-  const TileGrid grid = layout.grid_of(picture.width(), picture.height());
-  const auto first_tile = static_cast<int>(tiles_.size());
-  sequence_.image_rows.resize(prompt_length(), -1);
-  layout.arrange(grid, first_tile, std::span(sequence_.image_rows).subspan(image.first_token, layout.rows(grid)));
-
-  for (const PictureTile& tile : tiles_of(picture, layout)) {
-    std::string key = picture.fingerprint();
-    append_bytes(key, tiles_.size() - first_tile);
-    sequence_.tiles.push_back({key + request_.cache_salt, tile.global ? grid.columns * grid.rows : 1});
-    tiles_.push_back(tile);
+void Job::add_images(const ImageLayout& layout) {
+  positions_ = RopePositions(request_.images, layout);
+  sequence_.image_rows.assign(prompt_length(), -1);
+  int next_tile = 0;
+  for (const auto& [first_token, picture] : request_.images) {
+    const TileGrid grid = layout.grid_of(picture->width(), picture->height());
+    const int first_tile = next_tile;
+    layout.arrange(grid, first_tile, std::span(sequence_.image_rows).subspan(first_token, layout.rows(grid)));
+    for (const PictureTile& tile : tiles_of(*picture, layout)) {
+      std::string key = picture->fingerprint();
+      append_bytes(key, next_tile - first_tile);
+      const auto tiles = static_cast<int>(tile.grid.tiles());
+      sequence_.tiles.push_back({key + request_.cache_salt, tile.global ? grid.columns * grid.rows : tiles, tiles});
+      tiles_.push_back(tile);
+      next_tile += tiles;
+    }
   }
 }
 

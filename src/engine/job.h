@@ -8,6 +8,7 @@
 #include "device/sampling.h"
 #include "engine/image_encoder.h"
 #include "engine/request.h"
+#include "engine/rope_positions.h"
 #include "engine/scheduler.h"
 #include "engine/validation.h"
 
@@ -25,6 +26,7 @@ class Job {
   float rope_log2_stretch() const { return rope_log2_stretch_; }
   /// As in `BatchRow`.
   int adapter() const { return adapter_; }
+  const RopePositions& positions() const { return positions_; }
   /// Indexed as the sequence's are.
   const PictureTile& tile(int index) const { return tiles_[index]; }
   /// Call it once.
@@ -53,7 +55,7 @@ class Job {
   int prompt_length() const { return static_cast<int>(request_.prompt.size()); }
   /// How many tokens are drawn before this position's; negative if it draws none.
   int draw_at(int position) const { return max_new_tokens_ == 0 ? -1 : position - (prompt_length() - 1); }
-  void add_image(const ImageSpan& image, const ImageLayout& layout);
+  void add_images(const ImageLayout& layout);
   void fail(int position, std::int32_t failure);
 
   Request request_;
@@ -61,6 +63,7 @@ class Job {
   int max_new_tokens_ = 0;
   float rope_log2_stretch_ = 0;
   int adapter_ = -1;
+  RopePositions positions_;
   SequenceSpec sequence_;
   std::vector<PictureTile> tiles_;
   SampleRow drawing_row_;

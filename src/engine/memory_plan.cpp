@@ -25,6 +25,8 @@ constexpr double kMaxPages = 1 << 24;
 // The tower's rows in one step. A card takes an image of any usual tile budget at once; a CPU soon returns to decoding.
 constexpr int kCpuTowerRows = 2048;
 constexpr int kCardTowerRows = 18432;
+// The tiles of the largest picture that is encoded whole: Qwen's own `max_pixels`.
+constexpr int kWholePictureTiles = 16384;
 // The rows of encoded tiles that are kept.
 constexpr int kTileCacheRows = 1 << 15;
 // Above 4KHD's largest budget, 55.
@@ -56,7 +58,9 @@ struct Budget {
 
 TileLimits tile_limits(const MemoryFacts& facts, int batch, int slots) {
   if (facts.tower_tokens == 0) return {};
-  return {slots, facts.images.tile_rows(), std::min(batch, slots), facts.images.stitched ? kPictureArea : 0};
+  batch = std::min(batch, slots);
+  const ImageLayout& layout = facts.images;
+  return {slots, layout.tile_rows(), batch, layout.whole ? batch : layout.stitched ? kPictureArea : 0};
 }
 
 /// Halves the counts of tiles that the options leave open until they fit their share.
@@ -64,13 +68,16 @@ TileLimits plan_tiles(const MemoryFacts& facts, const EngineOptions& options, Sc
   if (facts.tower_tokens == 0) return {};
   const Budget text{facts, static_cast<double>(facts.step_bytes(limits, session_len))};
   int batch = std::max((facts.is_cpu ? kCpuTowerRows : kCardTowerRows) / facts.tower_tokens, 1);
+  if (facts.images.whole) batch = std::min(kWholePictureTiles, session_len);
   int slots = std::max(kTileCacheRows / facts.images.tile_rows(), batch);
-  for (;; batch = ceil_div(batch, 2), slots = ceil_div(slots, 2)) {
+  for (;; slots = ceil_div(slots, 2)) {
     limits.tiles =
         tile_limits(facts, options.max_tile_batch > 0 ? options.max_tile_batch : batch,
                     options.tile_cache_size > 0 ? options.tile_cache_size : std::max(slots, options.max_tile_batch));
     const double bytes = static_cast<double>(facts.step_bytes(limits, session_len)) - text.step_bytes;
     if (bytes <= kImageShare * text.left() || slots == 1) return limits.tiles;
+    // A smaller cache costs only time, but a smaller batch shrinks whole pictures.
+    batch = facts.images.whole ? std::min(batch, ceil_div(slots, 2)) : ceil_div(batch, 2);
   }
 }
 

@@ -32,7 +32,7 @@ Rank::Rank(const Model& model, const Placement& placement)
       images_(model.vision ? model.vision->layout() : ImageLayout{}),
       loader_(placement.device().create_loader()),
       decoder_(model.decoder, placement, *loader_) {
-  if (model.vision) encoder_.emplace(*model.vision, placement, *loader_);
+  if (model.vision) encoder_ = create_image_encoder(*model.vision, placement, *loader_);
 }
 
 StepLimits Rank::step_limits(const StepCapacity& most) const {

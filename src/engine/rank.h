@@ -30,7 +30,7 @@ class Rank {
   Device& device() const { return placement_.device(); }
   Decoder& decoder() { return decoder_; }
   /// Null for a model of text alone.
-  ImageEncoder* encoder() { return encoder_ ? &*encoder_ : nullptr; }
+  ImageEncoder* encoder() { return encoder_.get(); }
 
   // These two serve until `allocate`.
   MemoryFacts facts(bool is_cpu) const;
@@ -62,7 +62,7 @@ class Rank {
   ImageLayout images_;
   std::unique_ptr<WeightLoader> loader_;
   Decoder decoder_;
-  std::optional<ImageEncoder> encoder_;
+  std::unique_ptr<ImageEncoder> encoder_;
 
   std::optional<StepCapacity> capacity_;
   /// Null without heads.

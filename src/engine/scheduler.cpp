@@ -38,6 +38,8 @@ void Scheduler::add(RequestId id, SequenceSpec spec) {
   sequence.prompt_length = sequence.length();
   sequence.next_output = sequence.prompt_outputs ? 0 : sequence.prompt_length - 1;
   sequence.final_length = sequence.prompt_length + std::max(sequence.max_new_tokens - 1, 0);
+  int tiles = 0;
+  for (const TileNeed& need : sequence.tiles) sequence.first_tiles.push_back(std::exchange(tiles, tiles + need.tiles));
   sequence.tile_slots.assign(sequence.tiles.size(), -1);
   waiting_.push_back(&sequence);
 }
@@ -162,13 +164,19 @@ bool Scheduler::admit_next(int& spare_pages_owed) {
   return true;
 }
 
+// The entry of the sequence's `tiles` that makes a row of its table.
+int Scheduler::tile_of_row(const Sequence& sequence, int row) const {
+  const auto next = std::ranges::upper_bound(sequence.first_tiles, (row - kSeparatorRows) / limits_.tiles.rows);
+  return static_cast<int>(next - sequence.first_tiles.begin()) - 1;
+}
+
 // Returns how many of the sequence's next `rows` have their tiles in this step.
 int Scheduler::claim_tiles(Sequence& sequence, int rows, StepPlan& step) {
   int last_tile = -1;
   for (int offset = 0; offset < rows; ++offset) {
     const int row = sequence.image_row(sequence.computed + offset);
     if (row < kSeparatorRows) continue;
-    const int tile = (row - kSeparatorRows) / limits_.tiles.rows;
+    const int tile = tile_of_row(sequence, row);
     if (std::exchange(last_tile, tile) == tile) continue;
     const auto claim = tile_pool_.claim(sequence.tiles[tile]);
     if (!claim) return offset;
@@ -186,8 +194,8 @@ int Scheduler::claim_tiles(Sequence& sequence, int rows, StepPlan& step) {
 std::int32_t Scheduler::device_image_row(const Sequence& sequence, int position) const {
   const int row = sequence.image_row(position);
   if (row < kSeparatorRows) return row;
-  const int tile = (row - kSeparatorRows) / limits_.tiles.rows;
-  return row + (sequence.tile_slots[tile] - tile) * limits_.tiles.rows;
+  const int tile = tile_of_row(sequence, row);
+  return row + (sequence.tile_slots[tile] - sequence.first_tiles[tile]) * limits_.tiles.rows;
 }
 
 void Scheduler::write_chunk(const Share& share, StepPlan& step) {

@@ -88,7 +88,8 @@ class Scheduler {
     /// The leading pages that came from the index or were offered to it, and the prefix that they make.
     int indexed_pages = 0;
     PrefixId prefix = kEmptyPrefix;
-    /// By tile: where it was when last claimed, or -1.
+    /// By entry of `tiles`: its first tile's place in the sequence's own table, and its slot when last claimed, or -1.
+    std::vector<std::int32_t> first_tiles;
     std::vector<std::int32_t> tile_slots;
 
     int image_row(int position) const { return position < std::ssize(image_rows) ? image_rows[position] : -1; }
@@ -107,6 +108,7 @@ class Scheduler {
   void retire_completed();
   bool grow_running();
   bool admit_next(int& spare_pages_owed);
+  int tile_of_row(const Sequence& sequence, int row) const;
   int claim_tiles(Sequence& sequence, int rows, StepPlan& step);
   std::int32_t device_image_row(const Sequence& sequence, int position) const;
   void write_chunk(const Share& share, StepPlan& step);

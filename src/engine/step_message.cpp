@@ -23,7 +23,7 @@ void visit_fields(Coder& coder, Order& order) {
   coder.field(order.page_entries);
   coder.field(order.outputs);
   coder.field(order.mask_words);
-  coder.field(order.tiles);
+  coder.list(order.tiles);
   coder.field(order.embedding_rows);
   coder.field(order.image_rows);
   coder.list(order.passes);
@@ -76,7 +76,11 @@ class StepCheck {
     within("the count of pages", order_.page_entries, 0, most_.page_entries);
     within("the count of outputs", order_.outputs, 0, order_.rows);
     within("the masks' size", order_.mask_words, 0, std::int64_t{most_.sequences} * mask_words(most_.vocabulary));
-    within("the count of tiles", order_.tiles, 0, most_.tiles.batch);
+    std::int64_t tiles = 0;
+    for (const TileGrid grid : order_.tiles) {
+      for (const int side : {grid.columns, grid.rows}) within("a picture's side", side, 1, most_.tiles.batch);
+      within("the count of tiles", tiles += grid.tiles(), 0, most_.tiles.batch);
+    }
     within("the count of embeddings", order_.embedding_rows, 0, order_.rows);
     within("the first image row", order_.image_rows.first, 0, order_.rows);
     within("the count of image rows", order_.image_rows.count, 0, order_.rows - order_.image_rows.first);
@@ -118,6 +122,9 @@ class StepCheck {
     within("a token", row.token, pending_token(most_.sequences - 1),
            row.embedding_row < 0 ? most_.vocabulary - 1 : kAny);
     within("a position", row.position, 0, plan_.session_len - 1);
+    for (const int offset : {row.height_offset, row.width_offset}) {
+      within("a position's offset", offset, 0, plan_.session_len - 1 - row.position);
+    }
     equal("a row's sequence", row.sequence, sequence);
     within("an adapter", row.adapter, -1, kImageAdapter + loras_);
   }
@@ -172,7 +179,7 @@ Message encode_step(const StepOrder& order) {
 
 std::size_t longest_step_message(const StepCapacity& most) {
   // Each sequence draws once at most, and may bias every token.
-  return sizeof(StepOrder) + most.input_bytes() + sizeof(HeadPass) * most.rows +
+  return sizeof(StepOrder) + most.input_bytes() + sizeof(HeadPass) * most.rows + sizeof(TileGrid) * most.tiles.batch +
          sizeof(LogitBias) * most.sequences * most.vocabulary;
 }
 

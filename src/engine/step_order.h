@@ -7,6 +7,7 @@
 #include "device/device.h"
 #include "engine/scheduler.h"
 #include "layers/adapter.h"
+#include "layers/image_layout.h"
 
 namespace tailrace {
 
@@ -46,8 +47,8 @@ struct StepOrder {
   std::size_t page_entries = 0;
   int outputs = 0;
   std::size_t mask_words = 0;
-  /// Tiles for the tower to encode first.
-  int tiles = 0;
+  /// What the tower encodes first: single tiles, or whole pictures.
+  std::vector<TileGrid> tiles;
   /// Rows of embeddings that requests brought, which rank 0 alone is given.
   int embedding_rows = 0;
   /// From the first row that takes an image's features to the last.

@@ -40,9 +40,10 @@ void StepRunner::launch() {
   const std::size_t staged_biases = order.biases.size() <= capacity_.biases ? order.biases.size() : 0;
   std::copy_n(order.biases.begin(), staged_biases, at<LogitBias>(step.inputs_, layout.biases));
   const std::span<const std::byte> staged(step.inputs_.get(), layout.biases + staged_biases * sizeof(LogitBias));
+  const std::vector<TileOrder> tiles = order_tiles(step);
 
   if (group_.ranks() > 1) share(order, staged);
-  encode_tiles(step);
+  if (!tiles.empty()) rank_.encoder()->encode(tiles, step.pixels_.get());
   rank_.run(order, staged, [&](const HeadPass& pass, const Rows& logits, const std::int32_t* rows) {
     download_rows(logits, pass.first_output, step.logits_);
     if (step.hidden_states_.empty()) return;
@@ -62,7 +63,6 @@ void StepRunner::size_order(Step& step) const {
   order.sequences = decode_only ? device_.padded_decode_count(chunks) : chunks;
   order.rows = static_cast<int>(plan.tokens.size()) + order.sequences - chunks;
   order.page_entries = plan.pages.size();
-  order.tiles = static_cast<int>(plan.tiles.size());
   order.outputs = 0;
   order.mask_words = 0;
   for (int index = 0; index < chunks; ++index) {
@@ -79,15 +79,16 @@ void StepRunner::share(const StepOrder& order, std::span<const std::byte> staged
   group_.follow(whole);
 }
 
-void StepRunner::encode_tiles(const Step& step) {
-  if (step.plan.tiles.empty()) return;
+std::vector<TileOrder> StepRunner::order_tiles(Step& step) {
+  step.order_.tiles.clear();
   std::vector<TileOrder> orders;
   for (const PlannedTile& planned : step.plan.tiles) {
     const auto owner =
         std::find_if(step.jobs.begin(), step.jobs.end(), [&](const auto& job) { return job->id() == planned.request; });
     orders.push_back({(*owner)->tile(planned.tile), planned.slot});
+    step.order_.tiles.push_back(orders.back().tile.grid);
   }
-  rank_.encoder()->encode(orders, step.pixels_.get());
+  return orders;
 }
 
 // Points the staged rows at their image features. Returns the span from the first such row to the last.
@@ -124,6 +125,7 @@ void StepRunner::stage_batch(Step& step, const InputLayout& layout) {
     for (int offset = 0; offset < chunk.rows; ++offset) {
       rows[row + offset] = {.token = plan.tokens[row + offset], .position = chunk.start + offset, .sequence = sequence};
       rows[row + offset].adapter = job.adapter();
+      job.positions().place(rows[row + offset]);
     }
     embedding_rows = upload_embeddings(job, chunk, rows + row, embedding_rows);
     row += chunk.rows;

@@ -69,7 +69,7 @@ class StepRunner {
 
  private:
   void size_order(Step& step) const;
-  void encode_tiles(const Step& step);
+  static std::vector<TileOrder> order_tiles(Step& step);
   void stage_batch(Step& step, const InputLayout& layout);
   RowSpan stage_image_rows(Step& step) const;
   int upload_embeddings(const Job& job, const Chunk& chunk, BatchRow* rows, int first_free);

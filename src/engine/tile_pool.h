@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <list>
+#include <map>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -14,7 +14,7 @@ struct TileLimits {
   int rows = 0;
   /// The most tiles that one step encodes.
   int batch = 0;
-  /// The largest picture, in tiles, whose global view can be made; 0 for a model that has none.
+  /// The largest picture, in tiles, that can be encoded whole or given a global view; 0 for a model that does neither.
   int picture_area = 0;
 
   /// The pixels that one step may upload, in tiles.
@@ -26,6 +26,8 @@ struct TileNeed {
   std::string key;
   /// The pixels that encoding it reads, in tiles.
   int area = 1;
+  /// More than 1 for a picture that is encoded whole. Its tiles take adjacent slots, and come and go together.
+  int tiles = 1;
 };
 
 /// Decides which encoded tiles the device holds. Steps run in order, so a tile is needed only while a step that reads
@@ -47,15 +49,19 @@ class TilePool {
  private:
   struct Entry {
     std::string key;
-    std::int32_t slot = 0;
-    std::int64_t last_step = 0;
+    int tiles = 0;
+    /// Claims are numbered from 1.
+    std::int64_t last_claim = 0;
   };
 
+  std::optional<std::int32_t> choose_slots(int tiles) const;
+
   TileLimits limits_;
-  /// Longest unused first.
-  std::list<Entry> entries_;
-  std::unordered_map<std::string, std::list<Entry>::iterator> places_;
-  std::int64_t step_ = 0;
+  /// By first slot.
+  std::map<std::int32_t, Entry> entries_;
+  std::unordered_map<std::string, std::int32_t> places_;
+  std::int64_t claims_ = 0;
+  std::int64_t claims_before_step_ = 0;
   int tiles_left_ = 0;
   int area_left_ = 0;
 };

@@ -88,10 +88,13 @@ void check_images(const Request& request, const RequestContext& context, std::ve
                                         layout.tile_size, "."));
     }
     const TileGrid grid = layout.grid_of(width, height);
-    if (layout.adds_global_tile(grid) && grid.tiles() > context.picture_area) {
-      throw InvalidArgumentError(concat("An image has ", grid.columns, " x ", grid.rows, " = ", grid.tiles(),
-                                        " tiles, but the memory set aside for one image holds ", context.picture_area,
-                                        ". Lower max_dynamic_patch to that or less."));
+    if ((layout.whole || layout.adds_global_tile(grid)) && grid.tiles() > context.picture_area) {
+      throw InvalidArgumentError(concat(
+          "An image has ", grid.columns, " x ", grid.rows, " = ", grid.tiles(),
+          " tiles, but the memory set aside for one image holds ", context.picture_area,
+          layout.whole ? concat(". Lower max_pixels to ",
+                                std::int64_t{context.picture_area} * layout.tile_size * layout.tile_size, " or less.")
+                       : ". Lower max_dynamic_patch to that or less."));
     }
     cover(covered, image.first_token, layout.rows(grid), [&](const auto&... fault) {
       throw InvalidArgumentError(

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "device/grid.h"
+
 namespace tailrace {
 
 std::int64_t ImageLayout::rows(TileGrid grid) const {
@@ -11,6 +13,14 @@ std::int64_t ImageLayout::rows(TileGrid grid) const {
 
 void ImageLayout::arrange(TileGrid grid, int first_tile, std::span<std::int32_t> table_rows) const {
   const int first_row = kSeparatorRows + first_tile * tile_rows();
+  if (whole) {
+    const PatchGrid order{grid.columns, grid.rows, window};
+    for (int feature = 0; feature < order.features(); ++feature) {
+      const GridPlace place = order.feature_place(feature);
+      table_rows[place.y * grid.columns + place.x] = first_row + feature;
+    }
+    return;
+  }
   if (!stitched) {
     std::iota(table_rows.begin(), table_rows.end(), first_row);
     return;

@@ -26,6 +26,10 @@ struct ImageLayout {
   /// False: tile after tile. True: the lines of a global view, the view separator, then lines that run across the whole
   /// picture, with the line separator after every line.
   bool stitched = false;
+  /// A tile is one feature, the tower takes all of a picture's at once, and the decoder places them by M-RoPE.
+  bool whole = false;
+  /// As in `PatchGrid`, whose order a whole picture's rows have in the table.
+  int window = 0;
 
   int tile_rows() const { return side * side; }
   TileGrid grid_of(int width, int height) const { return {width / tile_size, height / tile_size}; }

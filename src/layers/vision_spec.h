@@ -40,6 +40,17 @@ struct VisionBlockSpec {
   MatrixSource up;
   MatrixSource down;
   std::optional<StoredTensor> mlp_scale;
+  /// See `GridSettings::window`.
+  bool windowed = false;
+};
+
+/// Of a tower that takes each picture whole, and places its patches by RoPE. Its tile is one feature.
+struct GridSettings {
+  /// The patch projection is a video's, and sees a picture this many times.
+  int frames = 1;
+  /// Features a side of the squares within which a windowed block attends, or 0.
+  int window = 0;
+  float rope_base = 0;
 };
 
 struct TowerSpec {
@@ -52,6 +63,8 @@ struct TowerSpec {
   std::optional<NormSpec> first_norm;
   Activation activation = Activation::gelu;
   std::vector<VisionBlockSpec> blocks;
+  /// With it there are no `positions`.
+  std::optional<GridSettings> grid;
 };
 
 struct ProjectorSpec {
@@ -84,7 +97,8 @@ struct VisionSpec {
   TilingSettings tiling;
 
   ImageLayout layout() const {
-    return {tower.shape.tile_size, tower.shape.grid_side() / projector.merge, !projector.separators.empty()};
+    return {tower.shape.tile_size, tower.shape.grid_side() / projector.merge, !projector.separators.empty(),
+            tower.grid.has_value(), tower.grid ? tower.grid->window : 0};
   }
 };
 

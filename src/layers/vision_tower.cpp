@@ -49,18 +49,23 @@ VisionBlock::VisionBlock(const VisionSpec& vision, const VisionBlockSpec& spec, 
       mlp_scale_(add_if_stored(spec.mlp_scale, loader)) {}
 
 void VisionBlock::add_to(const Rows& residual, int tokens, const Scratch& scratch) const {
-  Device& device = placement_.device();
-  device.linear(residual, *qkv_, scratch.qkv, {.norm = &attention_norm_});
-  if (query_norm_.weight) {
-    const int width = scratch.attended.width;
-    device.normalize_columns(scratch.qkv, 0, width, query_norm_);
-    device.normalize_columns(scratch.qkv, width, width, key_norm_);
-  }
-  device.attend_tiles(scratch.qkv, tokens, heads_, scratch.attended);
-  placement_.add_product(scratch.attended, *attention_output_, residual, attention_scale_.get());
+  write_qkv(residual, scratch.qkv);
+  placement_.device().attend_tiles(scratch.qkv, tokens, heads_, scratch.attended);
+  finish(scratch.attended, scratch.hidden, residual);
+}
 
-  device.linear(residual, *up_, scratch.hidden, {.norm = &mlp_norm_, .activation = activation_});
-  placement_.add_product(scratch.hidden, *down_, residual, mlp_scale_.get());
+void VisionBlock::write_qkv(const Rows& residual, const Rows& qkv) const {
+  Device& device = placement_.device();
+  device.linear(residual, *qkv_, qkv, {.norm = &attention_norm_});
+  if (!query_norm_.weight) return;
+  device.normalize_columns(qkv, 0, residual.width, query_norm_);
+  device.normalize_columns(qkv, residual.width, residual.width, key_norm_);
+}
+
+void VisionBlock::finish(const Rows& attended, const Rows& hidden, const Rows& residual) const {
+  placement_.add_product(attended, *attention_output_, residual, attention_scale_.get());
+  placement_.device().linear(residual, *up_, hidden, {.norm = &mlp_norm_, .activation = activation_});
+  placement_.add_product(hidden, *down_, residual, mlp_scale_.get());
 }
 
 void VisionBlock::list_matrices(int rows, std::vector<MatrixUse>& uses) const {

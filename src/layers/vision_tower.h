@@ -26,6 +26,9 @@ class VisionBlock {
 
   /// `residual` holds `tokens` rows for each tile.
   void add_to(const Rows& residual, int tokens, const Scratch& scratch) const;
+  // What comes before attention and after it, which treat each row alone.
+  void write_qkv(const Rows& residual, const Rows& qkv) const;
+  void finish(const Rows& attended, const Rows& hidden, const Rows& residual) const;
   void list_matrices(int rows, std::vector<MatrixUse>& uses) const;
 
  private:

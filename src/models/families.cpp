@@ -36,6 +36,9 @@ constexpr std::array kTextFamilies{
 constexpr std::array kVisionFamilies{
     kXComposer2,
     Family{"internvl2", "internvl_chat", "InternVLChatModel", read_internvl2, "llm_config"},
+    Family{"internvl", "internvl", "InternVLForConditionalGeneration", read_internvl, "text_config"},
+    Family{"qwen2_vl", "qwen2_vl", "Qwen2VLForConditionalGeneration", read_qwen2_vl, "text_config"},
+    Family{"qwen2_5_vl", "qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", read_qwen2_5_vl, "text_config"},
     Family{"smolvlm", "idefics3", "Idefics3ForConditionalGeneration", read_smolvlm, "text_config"},
 };
 

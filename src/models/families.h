@@ -45,6 +45,9 @@ DecoderSpec read_internlm2(const DecoderSource& source);
 DecoderSpec read_glm4(const DecoderSource& source);
 ModelParts read_xcomposer2(const DecoderSource& source, bool language_model_only);
 ModelParts read_internvl2(const DecoderSource& source, bool language_model_only);
+ModelParts read_internvl(const DecoderSource& source, bool language_model_only);
+ModelParts read_qwen2_vl(const DecoderSource& source, bool language_model_only);
+ModelParts read_qwen2_5_vl(const DecoderSource& source, bool language_model_only);  // In qwen2_vl.cpp.
 ModelParts read_smolvlm(const DecoderSource& source, bool language_model_only);
 
 /// XComposer's mark.

@@ -1,8 +1,8 @@
+// InternVL 2 to 3.5 as its authors lay it out.
 #include <algorithm>
-#include <cmath>
 
 #include "models/families.h"
-#include "models/vision_reader.h"
+#include "models/intern_vit.h"
 
 namespace tailrace {
 namespace {
@@ -16,9 +16,7 @@ constexpr TowerDefaults kDefaults{.width = 3200,
                                   .activation = "gelu"};
 
 VisionBlockSpec read_block(const VisionReader& reader, const Config& config, int layer) {
-  const std::string norm_type = config.text("norm_type", "rms_norm");
-  const bool layer_norm = norm_type == "layer_norm";
-  if (!layer_norm && norm_type != "rms_norm") config.reject("norm_type", "should be \"layer_norm\" or \"rms_norm\"");
+  const bool layer_norm = has_layer_norms(config, "rms_norm");
   const std::string name = concat("vision_model.encoder.layers.", layer, ".");
   const Extent& width = reader.settings().width;
   VisionBlockSpec block = reader.start_block(name, reader.norm(name + "norm2", layer_norm));
@@ -36,42 +34,25 @@ VisionBlockSpec read_block(const VisionReader& reader, const Config& config, int
 }
 
 TowerSpec read_tower(const VisionReader& reader, const Config& config) {
-  const TowerSettings& settings = reader.settings();
-  const Extent one{1, "1"};
-  TowerSpec tower = reader.start_tower("vision_model.embeddings.patch_embedding", true);
-  tower.mean = {0.485F, 0.456F, 0.406F};
-  tower.deviation = {0.229F, 0.224F, 0.225F};
-  tower.class_token = reader.tensor("vision_model.embeddings.class_embedding", {one, one, settings.width});
-  tower.positions =
-      reader.tensor("vision_model.embeddings.position_embedding", {one, settings.tokens(true), settings.width});
+  const std::string name = "vision_model.embeddings.";
+  TowerSpec tower =
+      start_intern_vit(reader, {name + "patch_embedding", name + "class_embedding", name + "position_embedding"});
   if (config.integer("force_image_size", 1, kMaxTileSize, tower.shape.tile_size) != tower.shape.tile_size) {
     config.reject("force_image_size", concat("the tower's positions are for ", tower.shape.tile_size,
                                              " pixels, and Tailrace does not resize them"));
   }
-  for (int layer = 0; layer < settings.layers; ++layer) {
+  for (int layer = 0; layer < reader.settings().layers; ++layer) {
     tower.blocks.push_back(read_block(reader, config.object("vision_config"), layer));
   }
-  // An index into the first block's input and every block's output. Later blocks are never loaded.
-  const int selected = config.integer("select_layer", -settings.layers - 1, settings.layers, -1);
-  tower.blocks.resize(selected < 0 ? settings.layers + 1 + selected : selected);
+  keep_selected_blocks(config, "select_layer", tower);
   return tower;
 }
 
 ProjectorSpec read_projector(const VisionReader& reader, const Config& config, const Extent& decoder_width) {
-  ProjectorSpec projector;
-  const double ratio = config.number("downsample_ratio", 1.0 / kMaxMerge, 1, 0.5);
-  const int grid_side = reader.settings().grid_side.size;
-  projector.merge = static_cast<int>(std::lround(1 / ratio));
-  if (projector.merge * ratio != 1 || grid_side % projector.merge != 0) {
-    config.reject("downsample_ratio", concat("should be 1 over a divisor of a tile's ", grid_side, " patches a side"));
-  }
+  ProjectorSpec projector = read_intern_projector(reader, config, {"mlp1.0", "mlp1.1", "mlp1.3"}, decoder_width);
   const std::string version = config.text("ps_version", "v1");
   if (version != "v1" && version != "v2") config.reject("ps_version", "should be \"v1\" or \"v2\"");
   projector.transposed = version == "v1";
-  const Extent features = reader.settings().merged_width(projector.merge);
-  projector.norm = {reader.tensor("mlp1.0.weight", {features}), reader.tensor("mlp1.0.bias", {features}), 1e-5F};
-  projector.hidden = reader.linear("mlp1.1", decoder_width, features);
-  projector.output = reader.linear("mlp1.3", decoder_width, decoder_width);
   return projector;
 }
 

@@ -29,9 +29,9 @@ struct ModelOptions {
 
 /// A checkpoint whose config agrees with its tensors. It keeps their files open.
 struct Model {
-  /// "llama", "qwen2", "internlm2", "glm4", "xcomposer2", "internvl2" or "smolvlm".
+  /// A `Family::name`.
   std::string family;
-  /// Of xcomposer2: "vl", "4khd" or "2.5". Of internvl2: its decoder's family. Otherwise empty.
+  /// Of xcomposer2: "vl", "4khd" or "2.5". Of InternVL: its decoder's family. Otherwise empty.
   std::string variant;
   /// "awq" or "gptq" if any linear is quantised, else "hf".
   std::string format;

@@ -5,12 +5,13 @@
 namespace tailrace {
 namespace {
 
-Activation read_activation(const Config& config, const char* fallback) {
-  const std::string name = config.text("hidden_act", fallback);
-  if (name == "gelu") return Activation::gelu;
-  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::gelu_tanh;
-  if (name == "quick_gelu") return Activation::quick_gelu;
-  config.reject("hidden_act", "Tailrace runs towers with gelu, gelu_pytorch_tanh, gelu_new and quick_gelu");
+bool is_pair_of_equals(const Config& config, const std::string& key, int most) {
+  try {
+    const std::vector<std::int64_t> sides = config.sizes(key);
+    return sides.size() == 2 && sides[0] == sides[1] && sides[0] >= 1 && sides[0] <= most;
+  } catch (const CheckpointError&) {
+    return false;
+  }
 }
 
 MatrixSource dense(StoredTensor weight, std::optional<StoredTensor> bias) {
@@ -34,15 +35,26 @@ Extent TowerSettings::merged_width(int merge) const {
   return {merge * merge * width.size, concat(merge * merge, " * ", width.formula)};
 }
 
+Extent tower_extent(const Config& config, const std::string& key, int most, int fallback) {
+  const bool is_square = (key == "patch_size" || key == "image_size") && is_pair_of_equals(config, key, most);
+  return {is_square ? static_cast<int>(config.sizes(key).front()) : config.integer(key, 1, most, fallback),
+          config.path_of(key)};
+}
+
+Activation read_activation(const Config& config, const char* fallback) {
+  const std::string name = config.text("hidden_act", fallback);
+  if (name == "gelu") return Activation::gelu;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::gelu_tanh;
+  if (name == "quick_gelu") return Activation::quick_gelu;
+  config.reject("hidden_act", "Tailrace runs towers with gelu, gelu_pytorch_tanh, gelu_new and quick_gelu");
+}
+
 TowerSettings read_tower_settings(const Config& config, const TowerDefaults& defaults) {
-  const auto extent = [&](const std::string& key, int most, int fallback) {
-    return Extent{config.integer(key, 1, most, fallback), config.path_of(key)};
-  };
   TowerSettings settings;
-  settings.width = extent("hidden_size", kMaxTowerWidth, defaults.width);
-  settings.mlp_width = extent("intermediate_size", kMaxWidth, defaults.mlp_width);
-  settings.patch_size = extent("patch_size", kMaxPatchSize, defaults.patch_size);
-  const Extent tile_size = extent("image_size", kMaxTileSize, defaults.tile_size);
+  settings.width = tower_extent(config, "hidden_size", kMaxTowerWidth, defaults.width);
+  settings.mlp_width = tower_extent(config, "intermediate_size", kMaxWidth, defaults.mlp_width);
+  settings.patch_size = tower_extent(config, "patch_size", kMaxPatchSize, defaults.patch_size);
+  const Extent tile_size = tower_extent(config, "image_size", kMaxTileSize, defaults.tile_size);
   settings.grid_side = {tile_size.size / settings.patch_size.size,
                         concat(tile_size.formula, " / ", settings.patch_size.formula)};
   if (tile_size.size % settings.patch_size.size != 0 || settings.grid_side.size > kMaxGridSide) {
@@ -73,12 +85,22 @@ NormSpec VisionReader::norm(const std::string& name, bool biased) const {
 
 MatrixSource VisionReader::linear(const std::string& name, const Extent& outputs, const Extent& inputs,
                                   bool biased) const {
-  if (tensors_.contains(name + ".qweight")) {
-    throw tensor_error(tensors_.take(name + ".qweight", DType::i32),
+  for (const auto& [part, type] : {std::pair{".qweight", DType::i32},
+                                   {".weight_packed", DType::i32},
+                                   {".weight_scale", DType::f32},
+                                   {".weight_scale_inv", DType::f32}}) {
+    if (!tensors_.contains(name + part)) continue;
+    throw tensor_error(tensors_.take(name + part, type),
                        "is quantised, but Tailrace runs towers and projectors unquantised. Quantise the decoder alone");
   }
   StoredTensor weight = tensor(name + ".weight", {outputs, inputs});
   return dense(std::move(weight), biased ? std::optional(tensor(name + ".bias", {outputs})) : std::nullopt);
+}
+
+MatrixSource VisionReader::convolution(const std::string& name, std::vector<Extent> kernel, bool biased) const {
+  kernel.insert(kernel.begin(), settings_.width);
+  StoredTensor weight = tensor(name + ".weight", kernel);
+  return dense(std::move(weight), biased ? std::optional(tensor(name + ".bias", {settings_.width})) : std::nullopt);
 }
 
 TowerSpec VisionReader::start_tower(const std::string& name, bool biased) const {
@@ -88,9 +110,7 @@ TowerSpec VisionReader::start_tower(const std::string& name, bool biased) const 
   tower.shape = {settings_.grid_side.size * patch.size, patch.size, width.size, settings_.mlp_width.size,
                  settings_.heads};
   tower.activation = settings_.activation;
-  StoredTensor weight = tensor(name + ".weight", {width, {3, "3"}, patch, patch});
-  tower.patch_projection =
-      dense(std::move(weight), biased ? std::optional(tensor(name + ".bias", {width})) : std::nullopt);
+  tower.patch_projection = convolution(name, {{3, "3"}, patch, patch}, biased);
   return tower;
 }
 

@@ -45,6 +45,9 @@ struct TowerDefaults {
   const char* activation = "";
 };
 
+/// Reads a size from 1 to `most`. A square's side may be given twice, as a list.
+Extent tower_extent(const Config& config, const std::string& key, int most, int fallback);
+Activation read_activation(const Config& config, const char* fallback);
 TowerSettings read_tower_settings(const Config& config, const TowerDefaults& defaults);
 
 /// Takes the tensors of a tower and its projector, checking each against the settings. Names lack `.weight`.
@@ -59,6 +62,9 @@ class VisionReader {
   /// Of the tower's width: LayerNorm if `biased`, else RMSNorm.
   NormSpec norm(const std::string& name, bool biased = true) const;
   MatrixSource linear(const std::string& name, const Extent& outputs, const Extent& inputs, bool biased = true) const;
+
+  /// One whose stride is its `kernel`, as a matrix to the tower's width.
+  MatrixSource convolution(const std::string& name, std::vector<Extent> kernel, bool biased) const;
 
   /// A tower with its shape, its activation and the convolution `name`.
   TowerSpec start_tower(const std::string& name, bool biased) const;

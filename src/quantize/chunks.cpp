@@ -1,10 +1,13 @@
 #include "quantize/chunks.h"
 
 #include <limits>
+#include <memory>
 #include <numeric>
 #include <optional>
+#include <utility>
 
 #include "engine/image_encoder.h"
+#include "engine/rope_positions.h"
 #include "layers/adapter.h"
 
 namespace tailrace {
@@ -15,19 +18,22 @@ constexpr int kChunkRows = 2048;
 constexpr int kTilesAtOnce = 4;
 
 int length_of(const CalibrationSample& sample) { return static_cast<int>(sample.tokens.size()); }
+int tiles_in(const PictureTile& tile) { return static_cast<int>(tile.grid.tiles()); }
 
 /// Encodes one chunk's pictures at a time, into one table.
 class Pictures {
  public:
   Pictures(Workbench& bench, const Placement& placement, const VisionSpec& vision, const ChunkPlan& plan,
            WeightLoader& loader)
-      : bench_(bench), layout_(vision.layout()), encoder_(vision, placement, loader) {
+      : bench_(bench), layout_(vision.layout()), encoder_(create_image_encoder(vision, placement, loader)) {
     limits_ = {.rows = layout_.tile_rows(), .batch = kTilesAtOnce};
     for (const auto& samples : plan.chunks) {
       int slots = 0;
       for (const CalibrationSample& sample : samples) {
         for (const ImageSpan& image : sample.images) {
-          const auto tiles = static_cast<int>(tiles_of(*image.picture, layout_).size());
+          int tiles = 0;
+          for (const PictureTile& tile : tiles_of(*image.picture, layout_)) tiles += tiles_in(tile);
+          if (layout_.whole) limits_.batch = std::max(limits_.batch, tiles);
           slots += tiles;
           limits_.picture_area = std::max(limits_.picture_area, tiles);
         }
@@ -36,14 +42,15 @@ class Pictures {
     }
   }
 
-  void list_matrices(std::vector<MatrixUse>& uses) const { encoder_.list_matrices(limits_, uses); }
+  void list_matrices(std::vector<MatrixUse>& uses) const { encoder_->list_matrices(limits_, uses); }
 
   void allocate(int width) {
     table_ = bench_.panel(kSeparatorRows + limits_.slots * limits_.rows, width);
-    staging_ = bench_.device().allocate_staging(encoder_.input_bytes(limits_));
-    encoder_.allocate(limits_, table());
+    staging_ = bench_.device().allocate_staging(encoder_->input_bytes(limits_));
+    encoder_->allocate(limits_, table());
   }
 
+  const ImageLayout& layout() const { return layout_; }
   Rows table() const { return {table_.data, DType::f32, table_.rows, table_.columns}; }
   void begin_chunk() { next_slot_ = 0; }
 
@@ -57,10 +64,12 @@ class Pictures {
       rows++->adapter = kImageAdapter;
     }
     std::vector<TileOrder> orders;
-    for (const PictureTile& tile : tiles_of(picture, layout_)) orders.push_back({tile, next_slot_++});
+    for (const PictureTile& tile : tiles_of(picture, layout_)) {
+      orders.push_back({tile, std::exchange(next_slot_, next_slot_ + tiles_in(tile))});
+    }
     for (std::size_t first = 0; first < orders.size(); first += kTilesAtOnce) {
       bench_.poll();
-      encoder_.encode({&orders[first], std::min<std::size_t>(kTilesAtOnce, orders.size() - first)}, staging_.get());
+      encoder_->encode({&orders[first], std::min<std::size_t>(kTilesAtOnce, orders.size() - first)}, staging_.get());
       bench_.finish();
     }
   }
@@ -68,7 +77,7 @@ class Pictures {
  private:
   Workbench& bench_;
   ImageLayout layout_;
-  ImageEncoder encoder_;
+  std::unique_ptr<ImageEncoder> encoder_;
   TileLimits limits_;
   OwnedPanel table_;
   Buffer staging_;
@@ -88,7 +97,10 @@ SampleChunk make_chunk(Workbench& bench, std::span<const CalibrationSample> samp
     const auto sequence = static_cast<int>(sequences.size());
     sequences.push_back({first_row, length, length, static_cast<int>(pages.size()), rope.log2_stretch(length)});
     pages.resize(pages.size() + ceil_div(length, kPageTokens));
-    for (int position = 0; position < length; ++position) rows.push_back({sample.tokens[position], position, sequence});
+    const RopePositions positions = pictures ? RopePositions(sample.images, pictures->layout()) : RopePositions();
+    for (int index = 0; index < length; ++index) {
+      positions.place(rows.emplace_back(BatchRow{sample.tokens[index], index, sequence}));
+    }
     for (const ImageSpan& image : sample.images) pictures->add(*image.picture, &rows[first_row + image.first_token]);
     chunk.has_images |= !sample.images.empty();
   }

@@ -188,9 +188,9 @@ def _internvl_config(recipe, decoder):
     }
 
 
-def _add_internvl_tokens(folder):
+def add_special_tokens(folder, texts):
     path, first = folder / "tokenizer_config.json", Tokenizer(folder).vocab_size
-    added = {str(token): {"content": text, "special": True} for token, text in enumerate(INTERNVL_TOKENS, first)}
+    added = {str(token): {"content": text, "special": True} for token, text in enumerate(texts, first)}
     edit_json(path, added_tokens_decoder=json.loads(path.read_text())["added_tokens_decoder"] | added)
 
 
@@ -205,7 +205,7 @@ def write_vision_text_files(folder, recipe):
         edit_json(folder / "tokenizer_config.json", added_tokens_decoder={}, chat_template=None)
     else:
         config = _internvl_config(recipe, decoder)
-        _add_internvl_tokens(folder)
+        add_special_tokens(folder, INTERNVL_TOKENS)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 

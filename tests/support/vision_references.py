@@ -16,7 +16,7 @@ from support.checkpoints import reference_model
 from support.vision_checkpoints import CLIP, PATCH, image_tensors
 
 _CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-_IMAGENET_COLOURS = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+IMAGENET_COLOURS = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _INTERNVL_NAMES = {
     r"^vision_model\.": "vision_tower.",
     r"class_embedding$": "cls_token",
@@ -91,7 +91,7 @@ class XComposerTower:
 
 def internvl_tiles(tile, image, budget):
     """Normalised, with the thumbnail last."""
-    processor = transformers.GotOcr2ImageProcessorPil(size={"height": tile, "width": tile}, **_IMAGENET_COLOURS)
+    processor = transformers.GotOcr2ImageProcessorPil(size={"height": tile, "width": tile}, **IMAGENET_COLOURS)
     return processor([image], crop_to_patches=True, max_patches=budget, return_tensors="pt").pixel_values
 
 

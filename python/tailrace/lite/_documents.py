@@ -159,6 +159,6 @@ def _with_images_from(folder: Path, message: Message) -> Message:
     def located(image: content.ImagePart) -> dict[str, Any]:
         beside = isinstance(image.source, str) and os.path.isfile(folder / image.source)  # noqa: PTH113
         source = folder / image.source if beside else image.source
-        return {"type": "image", "image": source, "max_dynamic_patch": image.most_tiles}
+        return {"type": "image", "image": source, "max_dynamic_patch": image.most_tiles, **image.pixels._asdict()}
 
     return message | {"content": [part if isinstance(part, str) else located(part) for part in parts]}

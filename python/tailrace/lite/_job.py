@@ -112,7 +112,8 @@ def _given_samples(job: _core.QuantizationJob, source: Path, settings: Settings)
     if settings.calib_dataset is None:
         return None if settings.calib_samples else []
     documents, vision = read_documents(settings.calib_dataset), job.vision
-    images = vision and ImageReader(tiling_for(job.family, job.variant, vision, source), job.context_limit)
+    longest = job.context_limit
+    images = vision and ImageReader(tiling_for(job.family, job.variant, vision, source, longest), longest)
     encoder = PromptEncoder(vocabulary, choose_template(None, job.family, vocabulary, job.variant), images or TEXT_ONLY)
     sampler = Sampler(vocabulary, encoder, vision, lambda sample: job.check(request_for(sample)))
     samples = sampler.samples(documents, settings.calib_samples, settings.calib_seqlen)

@@ -12,6 +12,11 @@ from tailrace.text.files import read_text
 HUB_FILES = ("*.py", "*.tiktoken", "LICENSE*")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".index.json", ".part")
 _NOT_COPIED = ("config.json", "quantize_config.json", "README.md", RECORD)
+_UNQUANTISED_MODULES = {
+    "smolvlm": ("vision_model", "connector"),
+    "internvl": ("vision_tower", "multi_modal_projector"),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), ("visual",)),
+}
 
 
 def files_to_copy(source: Path) -> list[Path]:
@@ -34,8 +39,8 @@ def write_other_files(source: Path, folder: Path, family: str, format: str, grou
     decoder = config["llm_config"] if family == "internvl2" else config
     if format != "unrounded":
         decoder["quantization_config"] = _declaration(format, group_size)
-        if family == "smolvlm":
-            decoder["quantization_config"]["modules_to_not_convert"] = ["vision_model", "connector", "lm_head"]
+        if family in _UNQUANTISED_MODULES:
+            decoder["quantization_config"]["modules_to_not_convert"] = [*_UNQUANTISED_MODULES[family], "lm_head"]
     if dtype != "auto":
         for part in (config, decoder):
             part["dtype" if "dtype" in part else "torch_dtype"] = dtype

@@ -12,16 +12,26 @@ _MOST_TILES = 128
 _DETAIL_TILES = {"auto": None, "low": 6, "medium": 12, "high": 24}
 _IMAGE_KINDS = ("image_url", "image_data", "image")
 _SOURCE_KEYS = ("url", "data")
-_IMAGE_OPTIONS = ("max_dynamic_patch", "detail")
+_MOST_PIXELS = 1 << 30
 
 
 class UnsupportedPromptError(InvalidArgumentError):
     pass
 
 
+class PixelOptions(NamedTuple):
+    """For a model that takes an image at any size."""
+
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    resized_width: int | None = None
+    resized_height: int | None = None
+
+
 class ImagePart(NamedTuple):
     source: Any
     most_tiles: int | None = None
+    pixels: PixelOptions = PixelOptions()
 
 
 Part = str | ImagePart
@@ -79,17 +89,30 @@ def _image(part: dict[str, Any]) -> ImagePart:
     """The source and its options stand in a dict under the part's type, or in the part itself."""
     inner = part.get(part["type"])
     fields = part | (inner if isinstance(inner, dict) else {} if inner is None else {"url": inner})
-    known = [*_SOURCE_KEYS, *_IMAGE_OPTIONS]
+    known = [*_SOURCE_KEYS, "max_dynamic_patch", "detail", *PixelOptions._fields]
     for name, value in inner.items() if isinstance(inner, dict) else ():
         if name not in known and value is not None:
             raise InvalidArgumentError(f"an image has no option {name!r}{suggestion(str(name), known)}")
     source = next((fields[key] for key in _SOURCE_KEYS if fields.get(key) is not None), None)
     if source is None:
         raise InvalidArgumentError(f"a part of type {part['type']} names no image; give it a url")
-    most_tiles, detail = map(fields.get, _IMAGE_OPTIONS)
+    most_tiles, detail = fields.get("max_dynamic_patch"), fields.get("detail")
     optional(integer(1, _MOST_TILES)).check("max_dynamic_patch", most_tiles)
     optional(one_of(*_DETAIL_TILES)).check("detail", detail)
-    return ImagePart(source, most_tiles or _DETAIL_TILES.get(detail or "auto"))
+    return ImagePart(source, most_tiles or _DETAIL_TILES.get(detail or "auto"), _pixel_options(fields))
+
+
+def _pixel_options(fields: dict[str, Any]) -> PixelOptions:
+    for name in PixelOptions._fields:
+        optional(integer(1, _MOST_PIXELS)).check(name, fields.get(name))
+    options = PixelOptions(*(None if fields.get(name) is None else int(fields[name]) for name in PixelOptions._fields))
+    if (options.min_pixels or 1) > (options.max_pixels or _MOST_PIXELS):
+        raise InvalidArgumentError(
+            f"min_pixels is {options.min_pixels}; keep it within max_pixels, {options.max_pixels}"
+        )
+    if (options.resized_width is None) != (options.resized_height is None):
+        raise InvalidArgumentError("an image has only one of resized_width and resized_height; give both, or neither")
+    return options
 
 
 def at_placeholders(parts: list[Part], role: str, own_placeholder: str) -> list[Part] | None:

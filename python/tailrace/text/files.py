@@ -53,6 +53,7 @@ class TextSettings:
     legacy: bool
     templates: dict[str, str]  # Jinja, by name; "default" serves unless there are tools and a "tool_use".
     eos_ids: list[int]
+    conversation: str = ""  # The template of its authors' code that an InternVL's config names.
 
 
 @contextlib.contextmanager
@@ -113,6 +114,7 @@ def read_settings(folder: Path) -> TextSettings:
         legacy=values.get("legacy") is not False,
         templates=_templates(folder, values.get("chat_template")),
         eos_ids=_eos_ids(folder / "generation_config.json") + _eos_ids(folder / "config.json"),
+        conversation=str(read_object(folder / "config.json", {}).get("template") or ""),
     )
 
 

@@ -21,6 +21,7 @@ _OUR_TEMPLATES = {
     "xcomposer2": ("internlm-xcomposer2", "[UNUSED_TOKEN_146]"),
     "xcomposer2 2.5": ("internlm-xcomposer2d5", "[UNUSED_TOKEN_146]"),
     "internvl2": ("internvl2-internlm2", "<|im_start|>"),
+    "internvl2 internvl2_5": ("internvl2_5", "<|im_start|>"),
 }
 _CAPABILITY = Rule(one_of("chat", "completion").holds, "'chat' or 'completion', the two that this release has")
 
@@ -73,7 +74,8 @@ def choose_template(
     config: ChatTemplateConfig | None, family: str, vocabulary: Vocabulary, variant: str = ""
 ) -> BaseChatTemplate:
     has_jinja = "default" in vocabulary.settings.templates
-    ours, needed = _OUR_TEMPLATES.get(f"{family} {variant}") or _OUR_TEMPLATES.get(family, ("", ""))
+    release = vocabulary.settings.conversation if family == "internvl2" else variant
+    ours, needed = _OUR_TEMPLATES.get(f"{family} {release}") or _OUR_TEMPLATES.get(family, ("", ""))
     name = ours if needed in vocabulary.control_ids else "hf" if has_jinja else "base"
     fields: dict[str, Any] = {}
     if config is None:

@@ -196,6 +196,16 @@ class _InternVl2(_ChatMl):
     separator = ""
 
 
+@MODELS.register_module("internvl2_5")
+class _InternVl2d5(_ChatMl):
+    """The authors' chat() of 2.5, 3 and 3.5 has a default system message, which their Jinja may lack."""
+
+    meta_instruction = (
+        "你是书生·万象，英文名是InternVL，是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
+    )
+    tool = "<|im_start|>environment\n"
+
+
 @MODELS.register_module("glm4")
 class _Glm4(BaseChatTemplate):
     """A turn has no closing marker. The model itself writes the newline after the last one."""

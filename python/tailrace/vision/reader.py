@@ -3,10 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tailrace._core import InvalidArgumentError, Picture
+from tailrace._core import Picture
 from tailrace.text.content import ImagePart
 from tailrace.vision.sources import ImagePolicy
-from tailrace.vision.tiling import Tiling
+from tailrace.vision.tiling import Tiling, TooManyRowsError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -15,15 +15,6 @@ _MOST_AT_ONCE = 8  # Of one prompt.
 
 # By its place in a conversation, each image's source and what that held when it was first read.
 ImageMemory = dict[int, tuple[Any, "Image"]]
-
-
-class TooManyRowsError(InvalidArgumentError):
-    def __init__(self, rows: int, session_len: int) -> None:
-        super().__init__(
-            f"the prompt's images take at least {rows} tokens, but session_len is {session_len}; send fewer, lower "
-            "their max_dynamic_patch, or raise session_len"
-        )
-        self.rows = rows
 
 
 class ImageRows(NamedTuple):
@@ -48,15 +39,16 @@ class ImageReader:
         def check_room() -> None:
             """A tiny file becomes megabytes of tiles, so no more are made for a prompt that cannot fit."""
             if (rows := sum(lengths)) >= self._session_len:
-                raise TooManyRowsError(rows, self._session_len)
+                raise TooManyRowsError(rows, self._session_len, self.tiling.budget_option)
 
         def read_one(place: int, part: ImagePart) -> TiledImage:
+            self.tiling.check(part)
             check_room()
             earlier, kept = (memory or {}).get(place, (None, part.source))
             with loaded(kept if earlier is part.source else part.source, policy) as image:
                 if memory is not None:
                     memory[place] = part.source, image
-                layout = self.tiling.lay_out(image, part.most_tiles, several=len(parts) > 1)
+                layout = self.tiling.lay_out(image, part, several=len(parts) > 1)
                 tiled = [piece if isinstance(piece, str) else self._rows(piece) for piece in layout]
             lengths.extend(piece.length for piece in tiled if isinstance(piece, ImageRows))
             return tiled

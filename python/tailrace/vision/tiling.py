@@ -8,9 +8,12 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from tailrace._core import VisionInfo
+from tailrace._core import InvalidArgumentError, VisionInfo
+from tailrace._log import notice
 from tailrace._options import BOOLEAN, Rule, integer
+from tailrace.text.content import ImagePart, PixelOptions
 from tailrace.text.files import read_object
+from tailrace.vision.processors import InternVlProcessor, QwenProcessor, read_internvl_processor, read_qwen_processor
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -30,17 +33,33 @@ _PROCESSOR_RULES = {
 }
 
 
+class TooManyRowsError(InvalidArgumentError):
+    def __init__(self, rows: int, session_len: int, option: str) -> None:
+        super().__init__(
+            f"the prompt's images take at least {rows} tokens, but session_len is {session_len}; send fewer, lower "
+            f"their {option}, or raise session_len"
+        )
+        self.rows = rows
+
+
 class Tiling(abc.ABC):
     placeholder = "<image>"  # The authors' own.
     after_image = ""  # Follows an image that no placeholder has placed.
+    budget_option = "max_dynamic_patch"
 
     def __init__(self, vision: VisionInfo) -> None:
         self.vision = vision
         self._tile = vision.tile_size
 
     @abc.abstractmethod
-    def lay_out(self, image: "Image", most_tiles: int | None, several: bool) -> Layout:
+    def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
         """What takes the image's place: texts, and pictures of whole tiles. `several`: the prompt has other images."""
+
+    def check(self, part: ImagePart) -> None:
+        """Refuses options that mean nothing to this model."""
+        for name, value in part.pixels._asdict().items():
+            if value is not None:
+                raise InvalidArgumentError(f"an image has {name}, but this model takes tiles; use max_dynamic_patch")
 
     def _resized(self, image: "Image", grid: Size, resample: int = _BICUBIC) -> "Image":
         return image.resize((grid[0] * self._tile, grid[1] * self._tile), resample)
@@ -49,7 +68,7 @@ class Tiling(abc.ABC):
 class _XComposerVl(Tiling):
     placeholder = "<ImageHere>"
 
-    def lay_out(self, image: "Image", most_tiles: int | None, several: bool) -> Layout:
+    def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
         return [self._resized(image, (1, 1))]
 
 
@@ -58,13 +77,13 @@ class _XComposer4khd(Tiling):
 
     placeholder = "<ImageHere>"
 
-    def lay_out(self, image: "Image", most_tiles: int | None, several: bool) -> Layout:
+    def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
         from PIL import Image
 
         # Pillow rounds between its two passes, so resizing an upright image as it stands gives other pixels.
         upright = image.width < image.height
         lying = image.transpose(Image.Transpose.TRANSPOSE) if upright else image
-        width = self._tiles_across(lying.size, most_tiles, several) * self._tile
+        width = self._tiles_across(lying.size, part.most_tiles, several) * self._tile
         height = max(_short_side(lying.size, width), 1)
         padding = -height % self._tile
         page = Image.new("RGB", (width, height + padding), "white")
@@ -95,14 +114,26 @@ class _InternVl(Tiling):
 
     after_image = "\n"
 
-    def lay_out(self, image: "Image", most_tiles: int | None, several: bool) -> Layout:
-        grid = self._nearest_grid(image.size, most_tiles or self.vision.max_dynamic_patch)
-        thumbnails = [self._resized(image, (1, 1))] if self.vision.use_thumbnail and grid != (1, 1) else []
-        return ["<img>", self._resized(image, grid), *thumbnails, "</img>"]
+    def __init__(self, vision: VisionInfo, processor: InternVlProcessor | None = None) -> None:
+        """The authors' layout has no processor: its config tells all."""
+        super().__init__(vision)
+        self._thumbnail = vision.use_thumbnail or processor is not None
+        self._least, self._most, self._resample = processor or (
+            vision.min_dynamic_patch,
+            vision.max_dynamic_patch,
+            _BICUBIC,
+        )
+        if processor:
+            self.placeholder = "<IMG_CONTEXT>"
+
+    def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
+        grid = self._nearest_grid(image.size, part.most_tiles or self._most)
+        grids = [grid, (1, 1)] if self._thumbnail and grid != (1, 1) else [grid]
+        return ["<img>", *(self._resized(image, each, self._resample) for each in grids), "</img>"]
 
     def _nearest_grid(self, size: Size, most: int) -> Size:
         best, least = (1, 1), math.inf
-        for count in range(min(self.vision.min_dynamic_patch, most), most + 1):
+        for count in range(min(self._least, most), most + 1):
             half_filled = 2 * size[0] * size[1] > count * self._tile**2
             for grid in ((across, count // across) for across in range(1, count + 1) if count % across == 0):
                 miss = abs(size[0] / size[1] - grid[0] / grid[1])
@@ -125,9 +156,9 @@ class _SmolVlm(Tiling):
         self._splits = config.get("do_image_splitting") is not False
         self._resample: int = _LANCZOS if config.get("resample") is None else config["resample"]
 
-    def lay_out(self, image: "Image", most_tiles: int | None, several: bool) -> Layout:
+    def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
         size, grid = self._sizes(image.size, self._edge)
-        while most_tiles and math.prod(grid) > most_tiles:
+        while part.most_tiles and math.prod(grid) > part.most_tiles:
             size, grid = self._sizes(image.size, (max(grid) - 1) * self._tile)
         whole = self._resized(image.resize(size, self._resample), grid, self._resample)
         layout: Layout = []
@@ -152,13 +183,70 @@ class _SmolVlm(Tiling):
         return first, (long_tiles, short_tiles) if first[0] >= first[1] else (short_tiles, long_tiles)
 
 
+class _QwenVl(Tiling):
+    """A tile is one token, so an image keeps nearly its own size and shape, within bounds on its area."""
+
+    placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
+    budget_option = "max_pixels"
+    _BUDGET_TILE_PIXELS = 448 * 448  # What `max_dynamic_patch` counts in.
+    _LONGEST_SHAPE = 200
+
+    def __init__(self, vision: VisionInfo, processor: QwenProcessor, session_len: int) -> None:
+        super().__init__(vision)
+        self._least, self._most, self._resample = processor
+        self._session_len = session_len
+        room = vision.max_picture_tiles * self._tile**2
+        if 0 < vision.max_picture_tiles < session_len and room < self._most:
+            notice(
+                f"images are shrunk to {room} pixels, all that the tower's memory holds; the model allows {self._most}"
+            )
+            self._most = room
+
+    def check(self, part: ImagePart) -> None:
+        """Every option means something here."""
+
+    def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
+        grid = self._grid(image.size, part.pixels, part.most_tiles)
+        if math.prod(grid) >= self._session_len:  # Before the pixels are made, as an option may ask for billions.
+            raise TooManyRowsError(math.prod(grid), self._session_len, self.budget_option)
+        return ["<|vision_start|>", self._resized(image, grid, self._resample), "<|vision_end|>"]
+
+    def _grid(self, size: Size, options: PixelOptions, most_tiles: int | None) -> Size:
+        """With the processor's own order of operations, as their rounding decides a tile."""
+        width, height = options.resized_width or size[0], options.resized_height or size[1]
+        if max(width, height) > self._LONGEST_SHAPE * min(width, height):
+            raise InvalidArgumentError(
+                f"an image is {width} x {height} pixels, but this model takes none over {self._LONGEST_SHAPE} times "
+                "as long as it is broad; crop or pad it"
+            )
+        most = options.max_pixels or max(self._most, options.min_pixels or 0)
+        if most_tiles:
+            most = min(most, most_tiles * self._BUDGET_TILE_PIXELS)
+        least = min(options.min_pixels or self._least, most)
+        grid = round(width / self._tile), round(height / self._tile)
+        pixels = math.prod(grid) * self._tile**2
+        if pixels > most:
+            excess = math.sqrt(height * width / most)
+            across, down = (max(math.floor(side / excess / self._tile), 1) for side in (width, height))
+        elif pixels < least:
+            growth = math.sqrt(least / (height * width))
+            across, down = (math.ceil(side * growth / self._tile) for side in (width, height))
+        else:
+            return grid
+        return across, down
+
+
 def _short_side(size: Size, long_side: int) -> int:
     """With the authors' own divisions, as their rounding decides a pixel."""
     aspect = size[0] / size[1]
     return int(long_side / aspect if size[0] >= size[1] else long_side * aspect)
 
 
-def tiling_for(family: str, variant: str, vision: VisionInfo, folder: Path) -> Tiling:
+def tiling_for(family: str, variant: str, vision: VisionInfo, folder: Path, session_len: int) -> Tiling:
+    if family in ("qwen2_vl", "qwen2_5_vl"):
+        return _QwenVl(vision, read_qwen_processor(folder), session_len)
+    if family == "internvl":
+        return _InternVl(vision, read_internvl_processor(folder))
     if family == "smolvlm":
         return _SmolVlm(vision, folder)
     if family == "internvl2":

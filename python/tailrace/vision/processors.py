@@ -1,0 +1,107 @@
+"""The settings of transformers' image processors, for the families that are resized by them."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tailrace._options import BOOLEAN, Rule, instance, integer, optional
+from tailrace.text.files import read_object, reading
+
+_BICUBIC = 3
+_OBJECT = instance(dict, "an object")
+# As the engine has them: the mean, then the deviation.
+_CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_IMAGENET_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_QWEN_TYPES = ("qwen2_vl", "qwen2_5_vl")
+
+
+class QwenProcessor(NamedTuple):
+    min_pixels: int
+    max_pixels: int
+    resample: int
+
+
+class InternVlProcessor(NamedTuple):
+    min_patches: int
+    max_patches: int
+    resample: int
+
+
+def _only(expected: Any) -> Rule:
+    def holds(value: Any, wanted: Any = expected) -> bool:
+        if isinstance(wanted, tuple):
+            return isinstance(value, list) and len(value) == len(wanted) and all(map(holds, value, wanted))
+        if isinstance(wanted, float):
+            return isinstance(value, float) and math.isclose(value, wanted, rel_tol=1e-4)
+        return bool(value == wanted)
+
+    return Rule(holds, f"{list(expected) if isinstance(expected, tuple) else expected}, which Tailrace runs here")
+
+
+def _read(folder: Path, colours: tuple[tuple[float, ...], ...], rules: dict[str, Rule]) -> dict[str, Any]:
+    """transformers 5 nests them in the whole processor's file, and prefers that."""
+    path = folder / "processor_config.json"
+    values: dict[str, Any] | None = read_object(path, {"image_processor": _OBJECT}).get("image_processor")
+    if values is None:
+        path = folder / "preprocessor_config.json"
+        values = read_object(path, {})
+    common = {
+        **dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), _only(True)),
+        "rescale_factor": _only(1 / 255),
+        "image_mean": _only(colours[0]),
+        "image_std": _only(colours[1]),
+        "resample": integer(0, 5),
+    }
+    with reading(path):
+        for key, rule in (common | rules).items():
+            Rule(optional(rule).holds, rule.expected).check(key, values.get(key))
+    return {"resample": _BICUBIC} | {key: value for key, value in values.items() if value is not None}
+
+
+def _tower_config(folder: Path) -> dict[str, Any]:
+    return read_object(folder / "config.json", {"vision_config": _OBJECT}).get("vision_config") or {}
+
+
+def read_qwen_processor(folder: Path) -> QwenProcessor:
+    pixels, tower = integer(1), _tower_config(folder)
+    rules = {
+        "min_pixels": pixels,
+        "max_pixels": pixels,
+        "size": Rule(
+            lambda size: isinstance(size, dict) and all(map(optional(pixels).holds, size.values())),
+            "an object of pixel counts",
+        ),
+        "patch_size": _only(tower.get("patch_size", 14)),
+        "merge_size": _only(tower.get("spatial_merge_size", 2)),
+        "temporal_patch_size": _only(tower.get("temporal_patch_size", 2)),
+    }
+    values = _read(folder, _CLIP_COLOURS, rules)
+    size = values.get("size", {})
+    return QwenProcessor(
+        values.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or 56 * 56,
+        values.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels") or 28 * 28 * 1280,
+        values["resample"],
+    )
+
+
+def read_internvl_processor(folder: Path) -> InternVlProcessor:
+    """InternVL's processor tiles whatever its image processor's `crop_to_patches` says."""
+    side = _tower_config(folder).get("image_size", 448)
+    side = side[0] if isinstance(side, list) and side else side
+    rules = {
+        "min_patches": integer(1, 128),
+        "max_patches": integer(1, 128),
+        "size": _only({"height": side, "width": side}),
+        "crop_to_patches": BOOLEAN,
+    }
+    values = _read(folder, _IMAGENET_COLOURS, rules)
+    return InternVlProcessor(values.get("min_patches", 1), values.get("max_patches", 12), values["resample"])
+
+
+def check_processor(folder: Path) -> None:
+    """Raises CheckpointError for a setting that we cannot follow, so that it need not wait for the weights."""
+    model_type = read_object(folder / "config.json", {}).get("model_type")
+    if model_type in _QWEN_TYPES:
+        read_qwen_processor(folder)
+    elif model_type == "internvl":
+        read_internvl_processor(folder)

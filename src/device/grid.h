@@ -1,0 +1,125 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "device/batch.h"
+
+namespace tailrace {
+
+struct GridPlace {
+  int x = 0;
+  int y = 0;
+};
+
+/// Windows of one size, whose features follow one another. All figures count features.
+struct WindowRun {
+  int first = 0;
+  GridPlace corner;
+  int width = 0;
+  int height = 0;
+  /// Windows side by side, and in all.
+  int across = 0;
+  int windows = 0;
+};
+
+/// The order of a picture's rows in a tower that takes it whole. A feature is a square of patches, a row for each.
+///
+/// A window's rows are adjacent, and so are windows of one size: the whole ones, those that the right edge cuts, those
+/// that the bottom edge cuts, and the corner. Windows, their features and a feature's patches go line by line.
+struct PatchGrid {
+  static constexpr int kRuns = 4;
+
+  /// In features.
+  int columns = 0;
+  int rows = 0;
+  /// Features a side of a window; 0 makes the picture one window.
+  int window = 0;
+  /// Patches a side of a feature.
+  int merge = 1;
+
+  TAILRACE_HOST_DEVICE int features() const { return columns * rows; }
+  TAILRACE_HOST_DEVICE int feature_patches() const { return merge * merge; }
+  TAILRACE_HOST_DEVICE int patches() const { return features() * feature_patches(); }
+
+  /// It may have no windows.
+  TAILRACE_HOST_DEVICE WindowRun run(int index) const {
+    const int side = window > 0 ? window : columns + rows;
+    const Band horizontal(columns, side, index % 2 == 1);
+    const Band vertical(rows, side, index / 2 == 1);
+    return {vertical.start * columns + horizontal.start * vertical.size * vertical.windows,
+            {horizontal.start, vertical.start},
+            horizontal.size,
+            vertical.size,
+            horizontal.windows,
+            horizontal.windows * vertical.windows};
+  }
+
+  TAILRACE_HOST_DEVICE GridPlace feature_place(int feature) const {
+    const int left_run = feature < run(2).first ? 0 : 2;
+    const WindowRun own = run(feature < run(left_run + 1).first ? left_run : left_run + 1);
+    const int in_run = (feature - own.first) / (own.width * own.height);
+    const int in_window = (feature - own.first) % (own.width * own.height);
+    return {own.corner.x + in_run % own.across * own.width + in_window % own.width,
+            own.corner.y + in_run / own.across * own.height + in_window / own.width};
+  }
+
+  /// In patches.
+  TAILRACE_HOST_DEVICE GridPlace patch_place(int row) const {
+    const GridPlace feature = feature_place(row / feature_patches());
+    return {feature.x * merge + row % merge, feature.y * merge + row / merge % merge};
+  }
+
+ private:
+  /// Along one axis: the whole windows, or what is left beyond them.
+  struct Band {
+    int start;
+    int size;
+    int windows;
+
+    TAILRACE_HOST_DEVICE Band(int length, int side, bool rest)
+        : start(rest ? length - length % side : 0),
+          size(rest ? length % side : side),
+          windows(rest ? (size > 0 ? 1 : 0) : length / side) {}
+  };
+};
+
+/// A patch's row is its values (pixel / 255 - mean) / deviation as [channel, frame, y, x]. All frames are alike.
+struct PatchFormat {
+  int patch_size = 0;
+  int frames = 1;
+  std::array<float, 3> mean{};
+  std::array<float, 3> deviation{};
+};
+
+struct GridAttention {
+  PatchGrid grid;
+  int heads = 0;
+  /// Pair i of a head is dimensions i and i + 2q, where q is a quarter of its size. For i below q it turns by
+  /// y * rope_base^(-i / q), and pair q + i turns likewise by x.
+  float rope_base = 0;
+  /// Whether a row sees its window alone, rather than the whole picture.
+  bool windowed = false;
+};
+
+/// The ops of a tower that takes pictures of any size. They follow the rules of `Device`'s.
+class GridOps {
+ public:
+  virtual ~GridOps() = default;
+
+  /// The width of the rows that `linear` takes for a dense matrix of so many inputs. The spare columns count for
+  /// nothing, if they are finite.
+  virtual int input_width(int inputs) const = 0;
+
+  /// Writes the picture's rows from `first_row` on to `patches`, which have the activation type.
+  /// `pixels` is device memory, [height, width, 3].
+  virtual void cut_patches(const std::uint8_t* pixels, const PatchGrid& grid, const PatchFormat& format, int first_row,
+                           const Rows& patches) = 0;
+
+  /// Turns the queries and keys in place, then attends as `Device::attend_tiles` does. The rows are one picture's.
+  /// On a card a head has 64, 80 or 128 dimensions.
+  virtual void attend(const Rows& qkv, const GridAttention& attention, const Rows& output) = 0;
+};
+
+}  // namespace tailrace

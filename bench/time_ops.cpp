@@ -1,6 +1,6 @@
 // Times the CUDA ops at InternLM2-7B's shapes, to show where a step's time goes.
 //
-//     time_ops [sm80|sm90] [dense] < cases
+//     time_ops [sm80|sm90] [dense] [fp8] [invariant] < cases
 //
 // A case is a line: qkv, output, gate_up, down or head and a number of rows; attention or layer and
 // SEQUENCES ROWS_EACH LENGTH; greedy, top_k, top_p or unfiltered and a number of rows; or, for InternViT-300M,
@@ -103,7 +103,8 @@ Rows reshaped(const Rows& buffer, int count, int width) {
 
 class Bench {
  public:
-  Bench(const std::string& kernel_path, bool dense) : device_(cuda::create_device(0, kernel_path, {})) {
+  Bench(const std::string& kernel_path, bool dense, const Numerics& numerics)
+      : device_(cuda::create_device(0, kernel_path, {})) {
     const std::map<std::string, MatrixSource> sources{{"qkv", random_matrix(kShape.qkv_width(), kWidth, dense)},
                                                       {"output", random_matrix(kWidth, kWidth, dense)},
                                                       {"gate_up", random_matrix(2 * kMlpWidth, kWidth, dense, true)},
@@ -115,6 +116,7 @@ class Bench {
                                                       {"tower_down", tower_matrix(kTowerWidth, 4 * kTowerWidth)}};
     const auto loader = device_->create_loader();
     StepLimits limits{kMaxRows, kMaxSequences, kMaxSequences, kVocabulary, kShape, {}};
+    limits.attention.numerics = numerics;
     for (const auto& [name, source] : sources) {
       for (int layer = 0; layer < (name == "head" ? 1 : kLayers); ++layer) {
         matrices_[name].push_back(loader->add_matrix(source, DType::f16));
@@ -129,12 +131,13 @@ class Bench {
     layer_scale_ = tower_vector(0.1F);
     loader->load({});
     device_->reserve(limits);
-    cache_ = device_->create_cache(kShape, kPages);
+    cache_ = device_->create_cache(limits.attention, kPages);
     residual_ = random_rows(DType::f32, kMaxRows, kWidth);
     qkv_ = random_rows(DType::f16, kMaxRows, kShape.qkv_width());
     attended_ = random_rows(DType::f16, kMaxRows, kWidth);
     gated_ = random_rows(DType::f16, kMaxRows, kMlpWidth);
     logits_ = random_rows(DType::f32, kMaxSequences, kVocabulary);
+    greedy_ = on_card(std::vector(kMaxSequences, SampleRow{.reads_best = 1}));
     rope_ = {RopePairing::half_split, kShape.head_size, on_card(std::vector<float>(kShape.head_size / 2, 0.01F))};
     for (int page = 0; page < kPages; page += kMaxRows / kPageTokens) {
       const Batch batch = make_batch(1, kMaxRows, kMaxRows, page);
@@ -217,7 +220,10 @@ class Bench {
     if (rows > output.count) throw InvalidArgumentError(concat(name, " takes at most ", output.count, " rows."));
     const auto& layers = matrices_.at(name);
     device_->linear(input.slice(0, rows), *layers[layer % layers.size()], output.slice(0, rows),
-                    {accumulates ? nullptr : &norm_, accumulates});
+                    {.norm = accumulates ? nullptr : &norm_,
+                     .accumulate = accumulates,
+                     .samples = name == "head" ? greedy_ : nullptr,
+                     .may_round_input = true});
   }
 
   void run_tower(const std::string& name, int layer, int tiles) {
@@ -280,6 +286,7 @@ class Bench {
   Norm norm_;
   Norm tower_norm_;
   std::shared_ptr<const Vector> layer_scale_;
+  const SampleRow* greedy_ = nullptr;
   Rope rope_;
   Rows residual_;
   Rows qkv_;
@@ -293,7 +300,11 @@ class Bench {
 }  // namespace tailrace
 
 int main(int count, char** arguments) try {
-  tailrace::Bench bench(count > 1 ? arguments[1] : "", count > 2 && std::string_view(arguments[2]) == "dense");
+  const auto has = [&](std::string_view word) {
+    return std::find(arguments, arguments + count, word) != arguments + count;
+  };
+  tailrace::Bench bench(count > 1 ? arguments[1] : "", has("dense"),
+                        {.fp8_activations = has("fp8"), .batch_invariant = has("invariant")});
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);
     std::string name;

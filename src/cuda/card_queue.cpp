@@ -3,6 +3,7 @@
 #include <exception>
 
 #include "base/error.h"
+#include "cuda/rows/shuttle.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -27,11 +28,27 @@ class QueueFence final : public Fence {
   OwnedEvent event_ = create_event();
 };
 
+/// Whether a copy is of a few whole words, and has pinned memory at one end.
+bool suits_shuttle(const void* to, const void* from, std::size_t bytes) {
+  constexpr std::size_t kMostBytes = std::size_t{64} << 10U;
+  const auto is_pinned = [](const void* memory) {
+    cudaPointerAttributes attributes{};
+    check(cudaPointerGetAttributes(&attributes, memory), "finding where memory lies");
+    return attributes.type == cudaMemoryTypeHost && attributes.devicePointer == memory;
+  };
+  const std::uintptr_t all_bits = reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from) | bytes;
+  return bytes <= kMostBytes && all_bits % 4 == 0 && (is_pinned(from) || is_pinned(to));
+}
+
 }  // namespace
 
 void CardQueue::copy(void* to, const void* from, std::size_t bytes) {
   select();
-  if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copying to or from the card");
+  if (bytes > 0 && suits_shuttle(to, from, bytes)) {
+    shuttle_words(launcher_, to, from, static_cast<int>(bytes / 4));
+  } else if (bytes > 0) {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copying to or from the card");
+  }
   launcher_.separate();
 }
 

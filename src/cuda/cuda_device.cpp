@@ -124,7 +124,7 @@ class CudaDevice final : public Device {
   }
 
   void normalize(const Rows& input, const Norm& norm, const Rows& output) override {
-    if (select_for(input.count)) cuda::normalize(launcher_, input, norm, output);
+    if (select_for(input.count)) linear_.normalize(input, norm, output);
   }
 
   void normalize_columns(const Rows& rows, int first_column, int columns, const Norm& norm) override {
@@ -171,7 +171,7 @@ class CudaDevice final : public Device {
 
  private:
   struct Scratch {
-    Linear::Scratch linear;
+    LinearScratch linear;
     AttentionPlan attention;
     SamplerScratch sampler;
     std::size_t bytes;
@@ -179,7 +179,7 @@ class CudaDevice final : public Device {
 
   Scratch carve_scratch(std::byte* memory, const StepLimits& limits) const {
     Carver carver(memory);
-    return {Linear::carve_scratch(carver, launcher_.limits(), limits),
+    return {carve_linear_scratch(carver, launcher_.limits(), limits),
             Attention::carve_scratch(carver, launcher_.limits(), limits), carve_sampler_scratch(carver, limits),
             carver.bytes()};
   }

@@ -85,10 +85,11 @@ CUtensorMap BoxDescriber::describe_matrices(const void* data, int matrices, int 
 }
 
 CUtensorMap BoxDescriber::describe_chunks(const PackedMatrix& matrix, int box_panels) {
-  // A box's row has at most 256 elements, so a chunk is two rows of the widest type.
-  const int columns = matrix.chunk_bytes() / 2 / 8;
-  return describe(matrix.weights, CU_TENSOR_MAP_DATA_TYPE_UINT64, 8, {columns, 2 * matrix.chunks(), matrix.panels()},
-                  {columns, 2, box_panels}, CU_TENSOR_MAP_SWIZZLE_NONE);
+  // A box's row has at most 256 elements, so a chunk is several rows of the widest type.
+  const int rows = matrix.value_bytes() / 1024;
+  const int columns = matrix.chunk_bytes() / rows / 8;
+  return describe(matrix.weights, CU_TENSOR_MAP_DATA_TYPE_UINT64, 8, {columns, rows * matrix.chunks(), matrix.panels()},
+                  {columns, rows, box_panels}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 CUtensorMap BoxDescriber::describe(const void* data, CUtensorMapDataType type, int element_bytes,

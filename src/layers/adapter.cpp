@@ -37,7 +37,8 @@ void Adapter::list_matrices(int rows, std::vector<MatrixUse>& uses) const {
 
 void linear_with_addends(Device& device, const Rows& input, const Matrix& matrix, const Rows& output, RowSpan span,
                          const LinearOptions& options) {
-  const auto multiply = [&](RowSpan part, const LinearOptions& with) {
+  const auto multiply = [&](RowSpan part, LinearOptions with) {
+    with.may_round_input = true;
     if (part.count > 0) device.linear(part.of(input), matrix, part.of(output), with);
   };
   multiply({0, span.first}, {.norm = options.norm});

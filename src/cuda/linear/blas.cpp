@@ -15,6 +15,7 @@ namespace {
 
 cudaDataType_t blas_type(DType type) {
   if (type == DType::f32) return CUDA_R_32F;
+  if (type == DType::f8_e4m3) return CUDA_R_8F_E4M3;
   return type == DType::f16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 

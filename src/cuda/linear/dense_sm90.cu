@@ -1,6 +1,6 @@
-// 16-bit products by wgmma, for those with work to do after the sums, which cuBLASLt would leave to a second pass.
-// Two warpgroups take a block's tiles in turn, so that one has the tensor cores while the other stores.
-// Blocks run in pairs on tiles of the same outputs, and each fetches half of the weights for both.
+// 16-bit and FP8 products by wgmma, for those with work to do after the sums, which cuBLASLt would leave to a second
+// pass. Two warpgroups take a block's tiles in turn, so that one has the tensor cores while the other stores. Blocks
+// run in pairs on tiles of the same outputs, and each fetches half of the weights for both.
 #include <algorithm>
 
 #include "cuda/hopper.cuh"
@@ -78,7 +78,19 @@ __device__ void prefetch_old_values(const Destination& to, const Tile& tile) {
   }
 }
 
-template <typename T>
+/// Starts sums (64 x 128) += a (64 x 32 bytes) * b.
+template <typename T, bool kFp8>
+__device__ __forceinline__ void multiply_step(HalfSums& sums, uint64_t a, uint64_t b) {
+  if constexpr (kFp8) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" TAILRACE_LIST_16 "}, %64, %65, 1, 1, 1;"
+                 : TAILRACE_SUMS_16(0)
+                 : "l"(a), "l"(b));
+  } else {
+    multiply_add_async<T>(sums, a, b);
+  }
+}
+
+template <typename T, bool kFp8>
 __device__ void consume(const Arguments& arguments, uint32_t stages, StageRing ring, int warp) {
   const int warpgroup = warp / kWarpgroupWarps;
   const Turns turns(warpgroup);
@@ -98,8 +110,8 @@ __device__ void consume(const Arguments& arguments, uint32_t stages, StageRing r
       begin_products();
 #pragma unroll
       for (int offset = 0; offset < kBoxColumns * 2; offset += 32) {
-        multiply_add_async<T>(sums[0], input + offset / 16, weights + offset / 16);
-        multiply_add_async<T>(sums[1], input + (kBoxBytes / 2 + offset) / 16, weights + offset / 16);
+        multiply_step<T, kFp8>(sums[0], input + offset / 16, weights + offset / 16);
+        multiply_step<T, kFp8>(sums[1], input + (kBoxBytes / 2 + offset) / 16, weights + offset / 16);
       }
       commit_products();
       wait_for_products<1>();
@@ -123,7 +135,7 @@ __device__ void consume(const Arguments& arguments, uint32_t stages, StageRing r
   }
 }
 
-template <typename T>
+template <typename T, bool kFp8>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
     dense_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
@@ -143,7 +155,7 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kConsumerThreads + k
     if (warp == kConsumerThreads / kWarpLanes && elect_one()) produce(arguments, shared_address(shared), ring);
   } else {
     take_registers<232>();
-    consume<T>(arguments, shared_address(shared), ring, warp);
+    consume<T, kFp8>(arguments, shared_address(shared), ring, warp);
   }
   synchronize_cluster();  // The other block may still signal this one's barriers.
 }
@@ -154,15 +166,19 @@ bool dense_fills_card(const CardLimits& limits, const PackedMatrix& matrix, int 
   return rows > kSide && 4 * ceil_div(rows, kSide) * ceil_div(matrix.outputs, kSide) >= 3 * limits.multiprocessors;
 }
 
-void multiply_dense_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const PackedMatrix& matrix,
-                         const Destination& destination) {
+void multiply_dense_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const std::byte* weights,
+                         const PackedMatrix& matrix, const Destination& destination) {
   const TileList tiles({kSide, kSide / kPanelOutputs}, matrix, round_up(input.count, 2 * kSide));
-  const Arguments arguments{describer.describe_matrices(input.data, 1, input.count, input.width, kSide),
-                            describer.describe_matrices(matrix.weights, 1, matrix.outputs, matrix.inputs, kHalfRows),
-                            destination, tiles, ceil_div(matrix.inputs, kBoxColumns)};
+  // The copy engine takes two FP8 values for one column.
+  const auto columns = static_cast<int>(input.row_bytes() / 2);
+  const Arguments arguments{describer.describe_matrices(input.data, 1, input.count, columns, kSide),
+                            describer.describe_matrices(weights, 1, matrix.outputs, columns, kHalfRows), destination,
+                            tiles, ceil_div(columns, kBoxColumns)};
   const LaunchShape shape{dim3(std::min(tiles.size(), launcher.limits().multiprocessors / 2 * 2)),
                           kConsumerThreads + kWarpgroupThreads, kStages * kStageBytes + StageRing::kBarrierBytes};
-  with_type(matrix.compute_type, [&]<typename T>(T) { launcher.launch(dense_kernel<T>, shape, arguments); });
+  with_type(matrix.compute_type, [&]<typename T>(T) {
+    launcher.launch(input.type == DType::f8_e4m3 ? dense_kernel<T, true> : dense_kernel<T, false>, shape, arguments);
+  });
 }
 
 }  // namespace tailrace::cuda

@@ -67,6 +67,9 @@ using StepOperands = uint4[2][2];
 template <typename T, bool kOneGroup>
 class ChunkReader {
  public:
+  using Element = T;
+  static constexpr int kValueBytes = kChunkNibbleBytes;
+
   __device__ ChunkReader(uint32_t chunk, int group_shift) : chunk_(chunk), group_shift_(group_shift) {}
 
   /// Steps must be read in order.
@@ -106,17 +109,85 @@ class ChunkReader {
   Group<T> groups_[4];
 };
 
+/// A word of an FP8 matrix as two pairs of T, times the group's scale.
+template <typename T>
+class Fp8Group {
+ public:
+  Fp8Group() = default;
+  __device__ explicit Fp8Group(uint32_t word) {
+    const float scale = __uint_as_float(word) * kExponentGap;
+    scale_ = pack_pair<T>(scale, scale);
+  }
+
+  __device__ __forceinline__ uint32_t pair(uint32_t word, int index) const {
+    const uint32_t bits = word << (8 * index);
+    const uint32_t value = (bits & 0x80008000U) | ((bits & 0x7f007f00U) >> (kIsHalf<T> ? 1 : 4));
+    return bits_as<uint32_t>(__hmul2(bits_as<Pair>(value), bits_as<Pair>(scale_)));
+  }
+
+ private:
+  using Pair = std::conditional_t<kIsHalf<T>, half2, __nv_bfloat162>;
+  /// E4M3's bits, moved under a wider exponent, read as this many times too small, subnormals included.
+  static constexpr float kExponentGap = kIsHalf<T> ? 0x1p8F : 0x1p120F;
+
+  uint32_t scale_;
+};
+
+/// As ChunkReader, for an FP8 matrix.
+template <typename T>
+class Fp8Reader {
+ public:
+  using Element = T;
+  static constexpr int kValueBytes = 2 * kChunkNibbleBytes;
+
+  __device__ Fp8Reader(uint32_t chunk, int group_shift) : chunk_(chunk), group_shift_(group_shift) {}
+
+  template <bool kScaled>
+  __device__ __forceinline__ void read(int step, StepOperands& operands) {
+    static_assert(kScaled, "In bf16, unscaled weights are too small to add up.");
+    const uint4 scales =
+        load_shared(chunk_ + kValueBytes + (step >> group_shift_) * kGroupBytes + lane_index() / 4 * 16);
+    const Fp8Group<T> groups[4] = {Fp8Group<T>(scales.x), Fp8Group<T>(scales.y), Fp8Group<T>(scales.z),
+                                   Fp8Group<T>(scales.w)};
+#pragma unroll
+    for (int half_step = 0; half_step < 2; ++half_step) {
+      const uint4 words = load_shared(chunk_ + (2 * step + half_step) * kStepBytes + lane_index() * 16);
+      operands[0][half_step] = {groups[0].pair(words.x, 0), groups[1].pair(words.y, 0), groups[0].pair(words.x, 1),
+                                groups[1].pair(words.y, 1)};
+      operands[1][half_step] = {groups[2].pair(words.z, 0), groups[3].pair(words.w, 0), groups[2].pair(words.z, 1),
+                                groups[3].pair(words.w, 1)};
+    }
+  }
+
+ private:
+  uint32_t chunk_;
+  int group_shift_;
+};
+
 /// A warp starts copying a chunk to shared memory. `source` is the lane's first 16 bytes.
+template <int kValueBytes = kChunkNibbleBytes>
 __device__ __forceinline__ void copy_chunk_async(uint32_t destination, const std::byte* source, int chunk_bytes) {
   destination += lane_index() * 16;
 #pragma unroll
-  for (int step = 0; step < kChunkSteps; ++step)
-    copy_async(destination + step * kStepBytes, source + step * kStepBytes);
-  if (kChunkNibbleBytes + lane_index() * 16 < chunk_bytes)
-    copy_async(destination + kChunkNibbleBytes, source + kChunkNibbleBytes);
+  for (int offset = 0; offset < kValueBytes; offset += kStepBytes) copy_async(destination + offset, source + offset);
+  if (kValueBytes + lane_index() * 16 < chunk_bytes) copy_async(destination + kValueBytes, source + kValueBytes);
 }
 
-/// Calls `function` with a value of the matrix's compute type, and with whether a chunk is one group.
+/// Calls `function` with a null pointer to the type that reads the chunks of a 4-bit or FP8 matrix.
+template <typename Function>
+void with_reader(const PackedMatrix& matrix, Function function) {
+  with_type(matrix.compute_type, [&]<typename T>(T) {
+    if (matrix.fp8) {
+      function(static_cast<Fp8Reader<T>*>(nullptr));
+    } else if (matrix.group_size == kChunkInputs) {
+      function(static_cast<ChunkReader<T, true>*>(nullptr));
+    } else {
+      function(static_cast<ChunkReader<T, false>*>(nullptr));
+    }
+  });
+}
+
+/// Calls `function` with a value of a 4-bit matrix's compute type, and with whether a chunk is one group.
 template <typename Function>
 void with_quantization(const PackedMatrix& matrix, Function function) {
   with_type(matrix.compute_type, [&](auto type) {

@@ -78,6 +78,11 @@ __device__ __forceinline__ void complete_quads(const Destination& to, float4 (&q
     const auto value = [&](int output) { return has_output(to, output) ? values[output] : 0; };
     return float4{value(at.output), value(at.output + 1), value(at.output + 2), value(at.output + 3)};
   };
+  if (kDense && to.row_scales != nullptr) {
+    update([&](float4 quad, const QuadPlace& at) {
+      return quad * of_output(to.weight_scales, at) * __ldg(to.row_scales + min(at.row, to.rows.count - 1));
+    });
+  }
   if (to.bias != nullptr) update([&](float4 quad, const QuadPlace& at) { return quad + of_output(to.bias, at); });
   if (to.addend.data != nullptr) {
     update([&](float4 quad, const QuadPlace& at) {

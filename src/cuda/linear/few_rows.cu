@@ -274,7 +274,9 @@ void multiply_few_rows(Launcher& launcher, const Rows& input, const Norm* norm, 
     arguments.norm_weight = values_of(norm->weight.get());
     arguments.norm_epsilon = norm->epsilon;
   }
-  if (matrix.quantized()) {
+  if (matrix.fp8) {
+    with_type(matrix.compute_type, [&]<typename T>(T) { launch<T, Fp8Weights<T>>(launcher, arguments); });
+  } else if (matrix.quantized()) {
     with_quantization(matrix, [&]<typename T, typename OneGroup>(T, OneGroup) {
       launch<T, std::conditional_t<OneGroup::value, WholeGroupWeights<T>, SmallGroupWeights<T>>>(launcher, arguments);
     });

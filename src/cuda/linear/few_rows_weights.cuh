@@ -11,7 +11,7 @@ namespace tailrace::cuda {
 
 inline constexpr int kPanelQuads = kPanelOutputs / 4;
 
-template <bool kOneGroup>
+template <bool kOneGroup, int kValueBytes = kChunkNibbleBytes>
 struct QuantizedWeights {
   static constexpr int kInputs = kChunkInputs;
 
@@ -25,7 +25,7 @@ struct QuantizedWeights {
   }
 
   static __device__ void fetch(uint32_t slot, const PackedMatrix& matrix, const std::byte* source, int /*piece*/) {
-    copy_chunk_async(slot, source, bytes(matrix));
+    copy_chunk_async<kValueBytes>(slot, source, bytes(matrix));
   }
 };
 
@@ -105,6 +105,26 @@ struct WholeGroupWeights : QuantizedWeights<true> {
         const float upper = raw[output / 2][1][index];
         const float total = kIsHalf<T> ? lower * 0x1p24F + upper * 0x1p20F : lower + upper;
         sums[output / 2][0][index] += (total + minus_zero * input_sums[row]) * group.x;
+      }
+    }
+  }
+};
+
+template <typename T>
+struct Fp8Weights : QuantizedWeights<false, Fp8Reader<T>::kValueBytes> {
+  static __device__ int input_vector(int operand) { return operand; }
+
+  static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix& matrix, uint32_t input) {
+    Fp8Reader<T> reader(slot, matrix.group_shift());
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      StepOperands weights;
+      reader.template read<true>(step, weights);
+      const uint4 values = load_matrices(input + step * kStepInputs * 2);
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        multiply_add<T>(sums[part][0], weights[part][0], values.x, values.y);
+        multiply_add<T>(sums[part][0], weights[part][1], values.z, values.w);
       }
     }
   }

@@ -1,3 +1,4 @@
+// Adds up the sums of a product whose inputs were split, or that cuBLASLt left bare, and stores them.
 #include <algorithm>
 
 #include "cuda/linear/epilogue.cuh"
@@ -6,53 +7,143 @@ namespace tailrace::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kMaxRowThreads = 1024;
+constexpr int kHeldQuads = 2;
+constexpr int kMaxRowBlocks = 4;
 
-struct Arguments {
-  Rows sums;
-  int splits;
-  Destination destination;
-};
+/// The splits' sums of one quad, added in order.
+__device__ __forceinline__ float4 total_of(const Finish& finish, int row, int quad) {
+  const size_t row_quads = finish.sums.width / 4;
+  const size_t first = row * row_quads + quad;
+  if (finish.sums.type != DType::f32) {
+    const uint2 bits = static_cast<const uint2*>(finish.sums.data)[first];
+    return finish.sums.type == DType::f16 ? unpack_quad<half>(bits) : unpack_quad<bfloat16>(bits);
+  }
+  // In batches, so that the loads overlap.
+  constexpr int kBatch = 8;
+  float4 total{};
+  for (int split = 0; split < finish.splits; split += kBatch) {
+    float4 parts[kBatch];
+#pragma unroll
+    for (int index = 0; index < kBatch; ++index) {
+      const size_t at = first + (split + index) * row_quads * finish.destination.rows.count;
+      parts[index] = split + index < finish.splits ? static_cast<const float4*>(finish.sums.data)[at] : float4{};
+    }
+#pragma unroll
+    for (const float4 part : parts) total = total + part;
+  }
+  return total;
+}
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant__ Finish finish) {
   let_next_kernel_start();
   wait_for_inputs();
-  const Destination& to = arguments.destination;
+  const Destination& to = finish.destination;
   const int quad = blockIdx.x * kThreads + threadIdx.x;
   if (!has_output(to, 4 * quad)) return;
-  const size_t row_quads = arguments.sums.width / 4;
   for (int row = blockIdx.y; row < to.rows.count; row += gridDim.y) {
     const QuadStore<T> result(to, row, 4 * quad);
-    const size_t first = row * row_quads + quad;
-    float4 total{};
-    if (arguments.sums.type == DType::f32) {
-      // In batches, so that the loads overlap.
-      constexpr int kBatch = 8;
-      for (int split = 0; split < arguments.splits; split += kBatch) {
-        float4 parts[kBatch];
-#pragma unroll
-        for (int index = 0; index < kBatch; ++index) {
-          const size_t at = first + (split + index) * row_quads * to.rows.count;
-          parts[index] =
-              split + index < arguments.splits ? static_cast<const float4*>(arguments.sums.data)[at] : float4{};
-        }
-#pragma unroll
-        for (const float4 part : parts) total = total + part;
-      }
-    } else {
-      total = unpack_quad<T>(static_cast<const uint2*>(arguments.sums.data)[first]);
-    }
-    result.store(total);
+    result.store(total_of(finish, row, quad));
   }
 }
 
+struct NormArguments {
+  Finish finish;
+  const float4* weight;
+  float epsilon;
+  uint2* normed;
+};
+
+/// The sum over the threads of a row's blocks, which are a cluster if there are several.
+__device__ __forceinline__ float sum_over_row(float value) {
+  __shared__ float of_warps[kMaxRowThreads / kWarpLanes];
+  const int warps = blockDim.x / kWarpLanes;
+  float* own = of_warps + blockIdx.x * warps + threadIdx.x / kWarpLanes;
+  value = warp_sum(value);
+  if (gridDim.x == 1) {
+    if (lane_index() == 0) *own = value;
+    __syncthreads();
+  } else {
+#if __CUDA_ARCH__ >= 900
+    if (lane_index() < gridDim.x) {
+      asm volatile(
+          "{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1; st.shared::cluster.f32 [theirs], %2; }" ::"r"(
+              shared_address(own)),
+          "r"(lane_index()), "f"(value)
+          : "memory");
+    }
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+  }
+  return warp_sum(lane_index() < gridDim.x * warps ? of_warps[lane_index()] : 0);
+}
+
+/// The blocks along x take one row, and apply the next product's norm to it too.
+template <typename T>
+__global__ void __launch_bounds__(kMaxRowThreads) finish_norm_kernel(const __grid_constant__ NormArguments arguments) {
+  const Destination& to = arguments.finish.destination;
+  const int row = blockIdx.y;
+  const int quads = to.rows.width / 4;
+  const auto quad_of = [](int held) {
+    return static_cast<int>((held * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x);
+  };
+  let_next_kernel_start();
+  float4 weighted[kHeldQuads];
+#pragma unroll
+  for (int held = 0; held < kHeldQuads; ++held) weighted[held] = arguments.weight[min(quad_of(held), quads - 1)];
+#if __CUDA_ARCH__ >= 900
+  // No block may write to another's shared memory before that one has started.
+  if (gridDim.x > 1) asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+  wait_for_inputs();
+
+  float squares = 0;
+  float4 values[kHeldQuads] = {};
+#pragma unroll
+  for (int held = 0; held < kHeldQuads; ++held) {
+    if (quad_of(held) >= quads) continue;
+    const float4 old = *reinterpret_cast<const float4*>(element_at<float>(to.rows, row, 4 * quad_of(held)));
+    values[held] = total_of(arguments.finish, row, quad_of(held)) + old;
+    squares += sum_of_squares(values[held]);
+  }
+  const float scale = rsqrtf(sum_over_row(squares) / to.rows.width + arguments.epsilon);
+#pragma unroll
+  for (int held = 0; held < kHeldQuads; ++held) {
+    if (quad_of(held) >= quads) continue;
+    *reinterpret_cast<float4*>(element_at<float>(to.rows, row, 4 * quad_of(held))) = values[held];
+    arguments.normed[static_cast<size_t>(row) * quads + quad_of(held)] =
+        pack_quad<T>(values[held] * scale * weighted[held]);
+  }
+}
+
+constexpr int kMaxGridRows = 65535;
+
 }  // namespace
 
-void finish_sums(Launcher& launcher, const Rows& sums, int splits, DType compute_type, const Destination& destination) {
-  constexpr int kMaxGridRows = 65535;
-  const dim3 blocks(ceil_div(sums.width / 4, kThreads), std::min(destination.rows.count, kMaxGridRows));
-  with_type(compute_type, [&]<typename T>(T) {
-    launcher.launch(finish_kernel<T>, {blocks, kThreads}, {sums, splits, destination});
+void finish_sums(Launcher& launcher, const Finish& finish) {
+  const dim3 blocks(ceil_div(finish.sums.width / 4, kThreads), std::min(finish.destination.rows.count, kMaxGridRows));
+  with_type(finish.compute_type, [&]<typename T>(T) { launcher.launch(finish_kernel<T>, {blocks, kThreads}, finish); });
+}
+
+bool can_normalize(const Finish& finish, const Rows& input, const Norm& norm) {
+  const Destination& to = finish.destination;
+  return to.accumulate && to.takes_bare_sums() && to.rows.data == input.data && to.rows.count == input.count &&
+         to.rows.width == input.width && input.width <= 4 * kHeldQuads * kMaxRowThreads &&
+         input.count <= kMaxGridRows && norm.bias == nullptr;
+}
+
+void finish_and_normalize(Launcher& launcher, const Finish& finish, const Norm& norm, const Rows& normed) {
+  // With few rows, one multiprocessor would take too long to read all of a row's sums.
+  const CardLimits& limits = launcher.limits();
+  const bool is_few = normed.count <= limits.multiprocessors;
+  const int blocks = limits.hopper && is_few ? kMaxRowBlocks : 1;
+  const int row_threads = std::min(ceil_div(normed.width / 4, is_few ? 1 : kHeldQuads), kMaxRowThreads);
+  const LaunchShape shape{dim3(blocks, normed.count), round_up(ceil_div(row_threads, blocks), kWarpLanes), 0, blocks};
+  with_type(normed.type, [&]<typename T>(T) {
+    launcher.launch(finish_norm_kernel<T>, shape,
+                    {finish, quads_of(norm.weight.get()), norm.epsilon, static_cast<uint2*>(normed.data)});
   });
 }
 

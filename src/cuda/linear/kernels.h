@@ -19,19 +19,26 @@ struct Destination {
   const float* scale = nullptr;
   Rows addend = {};
   Rows up_addend = {};
+  /// For operands that were rounded to FP8: the scale of each row and of each output, which come before the bias.
+  const float* row_scales = nullptr;
+  const float* weight_scales = nullptr;
 
   /// Whether a row is a multiple of 4 outputs before gating, which allows vector accesses.
   TAILRACE_HOST_DEVICE bool has_whole_quads() const { return rows.width % (gated ? 2 : 4) == 0; }
 
   bool takes_bare_sums() const {
-    return bias == nullptr && !gated && activation == Activation::none && scale == nullptr && addend.data == nullptr;
+    return bias == nullptr && !gated && activation == Activation::none && scale == nullptr && addend.data == nullptr &&
+           row_scales == nullptr;
   }
+
+  bool suits_tiles() const { return has_whole_quads() && activation == Activation::none && scale == nullptr; }
 
   Destination slice(int first, int count) const {
     Destination part = *this;
     for (Rows* each : {&part.rows, &part.addend, &part.up_addend}) {
       if (each->data != nullptr) *each = each->slice(first, count);
     }
+    if (row_scales != nullptr) part.row_scales += first;
     return part;
   }
 };
@@ -46,39 +53,71 @@ bool few_rows_can_normalize(const Rows& input, const Norm& norm);
 void multiply_few_rows(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix,
                        const Destination& destination);
 
-/// How a 4-bit product is cut among blocks.
+/// How a product is cut among blocks.
 struct Tiling {
   int rows = 0;
   /// One a warp.
   int panels = 0;
   /// Parts of the inputs. Split s writes its sums for row r to the destination's row s * input.count + r.
   int splits = 1;
+  /// The blocks that share a multiprocessor.
+  int sharers = 1;
 
-  /// Short tiles run best as two narrow blocks to a multiprocessor.
+  static constexpr int kDensePanels = 4;
   static constexpr int most_panels(int tile_rows) { return tile_rows <= 32 ? 4 : 8; }
-  int sharers() const { return panels == 4 && rows <= 64 ? 2 : 1; }
+  static constexpr int sm80_panels(int tile_rows) { return tile_rows <= 64 ? 4 : 8; }
 
-  int stage_bytes(const PackedMatrix& matrix) const { return rows * kChunkInputs * 2 + panels * matrix.chunk_bytes(); }
+  static TAILRACE_HOST_DEVICE int chunk_bytes(const PackedMatrix& matrix) {
+    return matrix.quantized() ? matrix.chunk_bytes() : kPanelOutputs * kChunkInputs * 2;
+  }
+  int stage_bytes(const PackedMatrix& matrix) const { return rows * kChunkInputs * 2 + panels * chunk_bytes(matrix); }
 };
 
-/// Tiles have 16, 32, 64 or 128 rows and 4 or 8 panels, and two stages must fit a block's shared memory.
+// These two take a tiling from `choose_tiling`, and a destination that `suits_tiles`.
 void multiply_tiles_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix, const Tiling& tiling,
                          const Destination& destination);
-/// Tiles have 16, 32, 64, 96 or 128 rows and 4 or 8 panels.
 void multiply_tiles_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const PackedMatrix& matrix,
                          const Tiling& tiling, const Destination& destination);
 
 /// Whether multiply_dense_sm90, which never splits the inputs, would have enough tiles.
 bool dense_fills_card(const CardLimits& limits, const PackedMatrix& matrix, int rows);
-/// The destination has whole quads.
-void multiply_dense_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const PackedMatrix& matrix,
-                         const Destination& destination);
+/// `weights` has a row for each output, of the input's type, which may be FP8. The destination has whole quads.
+void multiply_dense_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const std::byte* weights,
+                         const PackedMatrix& matrix, const Destination& destination);
 
-/// Adds up the `splits` equal runs of rows of `sums`, in order, and sends them to `destination`.
-/// `sums` is as wide as the matrix's padded outputs.
-void finish_sums(Launcher& launcher, const Rows& sums, int splits, DType compute_type, const Destination& destination);
+/// The last part of a product: to add up the `splits` equal runs of rows of `sums`, in order, and store them.
+struct Finish {
+  /// As wide as the matrix's padded outputs.
+  Rows sums;
+  int splits = 1;
+  DType compute_type = DType::f16;
+  Destination destination;
+};
 
-/// Writes a 4-bit matrix in the dense layout.
+void finish_sums(Launcher& launcher, const Finish& finish);
+/// Whether `finish` stores `input`, and can apply `norm` to it in the same launch.
+bool can_normalize(const Finish& finish, const Rows& input, const Norm& norm);
+void finish_and_normalize(Launcher& launcher, const Finish& finish, const Norm& norm, const Rows& normed);
+
+/// Writes a 4-bit or FP8 matrix in the dense layout.
 void unpack_matrix(Launcher& launcher, const PackedMatrix& matrix, std::byte* dense);
+
+/// Column i of `output` becomes column `order[i]` of `input`, after any norm, or zero for -1.
+void reorder_columns(Launcher& launcher, const Rows& input, const Norm* norm, const std::int32_t* order,
+                     const Rows& output);
+
+/// Rows of E4M3, and the scale of each. Their width is a multiple of kFp8Multiple.
+struct Fp8Rows {
+  std::byte* values = nullptr;
+  float* scales = nullptr;
+};
+inline constexpr int kFp8Multiple = 16;
+
+/// `input` is f32 if there is a norm, which is an RMSNorm.
+void round_rows_to_fp8(Launcher& launcher, const Rows& input, const Norm* norm, const Fp8Rows& rounded);
+/// Gives a row for each padded output.
+void round_matrix_to_fp8(Launcher& launcher, const PackedMatrix& matrix, const Fp8Rows& rounded);
+/// The part of that for a packed matrix whose scales are known.
+void unpack_matrix_to_fp8(Launcher& launcher, const PackedMatrix& matrix, const Fp8Rows& rounded);
 
 }  // namespace tailrace::cuda

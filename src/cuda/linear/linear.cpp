@@ -1,60 +1,22 @@
 #include "cuda/linear/linear.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
+#include "cuda/linear/routes.h"
+#include "cuda/linear/shortlist.h"
 #include "cuda/linear/tiling.h"
 #include "cuda/rows/rows.h"
 
 namespace tailrace::cuda {
-namespace {
 
-/// Past this, cuBLASLt multiplies in several runs of rows.
-constexpr std::size_t kMaxSumsBytes = std::size_t{256} << 20U;
-
-/// Whether enough rows share a matrix to repay writing it out in 16 bits for cuBLASLt.
-bool is_unpacked(const CardLimits& card, const PackedMatrix& matrix, int rows) {
-  constexpr int kRowsToUnpack = 448;
-  return matrix.quantized() && !card.hopper && rows >= kRowsToUnpack;
-}
-
-}  // namespace
-
-Linear::Scratch Linear::carve_scratch(Carver& carver, const CardLimits& card, const StepLimits& limits) {
-  std::size_t normed_bytes = 0;
-  std::size_t sums_bytes = 0;
-  std::size_t unpacked_bytes = 0;
-  for (const MatrixUse& use : limits.matrices) {
-    const PackedMatrix& matrix = packed_of(*use.matrix);
-    const std::size_t rows = use.rows;
-    const bool unpacked = is_unpacked(card, matrix, use.rows);
-    normed_bytes = std::max(normed_bytes, rows * matrix.inputs * 2);
-    if (matrix.quantized()) sums_bytes = std::max(sums_bytes, kSplitSumsBytes);
-    if (unpacked) unpacked_bytes = std::max(unpacked_bytes, matrix.dense_bytes());
-    if (unpacked || !matrix.quantized()) {
-      sums_bytes = std::max(sums_bytes, std::min(kMaxSumsBytes, rows * matrix.padded_outputs() * sizeof(float)));
-    }
-  }
-  return {.normed = carver.take<std::byte>(normed_bytes),
-          .sums = carver.take<std::byte>(sums_bytes),
-          .sums_bytes = sums_bytes,
-          .unpacked = carver.take<std::byte>(unpacked_bytes),
-          .blas = carver.take<std::byte>(Blas::kWorkspaceBytes)};
+void Linear::use_scratch(const LinearScratch& scratch) {
+  scratch_ = scratch;
+  if (scratch.head != nullptr) round_to_nibbles(launcher_, *scratch.head, scratch.rough_head);
 }
 
 void Linear::run(Rows input, const PackedMatrix& matrix, const Rows& output, const LinearOptions& options) {
-  if (input.width != matrix.inputs) {
-    throw CheckpointError(concat("A matrix of this model has ", input.width,
-                                 " inputs, and the CUDA kernels need a multiple of 8. Use device='cpu'."));
-  }
-  const Norm* norm = options.norm;
-  if (norm != nullptr && !few_rows_can_normalize(input, *norm)) {
-    const Rows normed = spare_input(matrix, input.count);
-    normalize(launcher_, input, *norm, normed);
-    input = normed;
-    norm = nullptr;
-  }
-
   const Destination destination{output,
                                 matrix.bias,
                                 matrix.gated,
@@ -63,53 +25,127 @@ void Linear::run(Rows input, const PackedMatrix& matrix, const Rows& output, con
                                 values_of(options.output_scale),
                                 options.addend,
                                 options.up_addend};
-  if (input.count <= kFewRows) {
-    multiply_few_rows(launcher_, input, norm, matrix, destination);
-  } else if (!matrix.quantized()) {
-    multiply_dense(input, matrix, matrix.weights, destination);
-  } else if (is_unpacked(launcher_.limits(), matrix, input.count)) {
-    unpack_matrix(launcher_, matrix, scratch_.unpacked);
-    multiply_dense(input, matrix, scratch_.unpacked, destination);
+  const Norm* norm = options.norm;
+  if (matrix.input_order != nullptr) {
+    const Rows reordered = spare_input(matrix, input.count);
+    reorder_columns(launcher_, input, std::exchange(norm, nullptr), matrix.input_order, reordered);
+    input = reordered;
+  }
+  if (input.width != matrix.inputs) {
+    throw CheckpointError(concat("A matrix of this model has ", input.width,
+                                 " inputs, and the CUDA kernels need a multiple of 8. Use device='cpu'."));
+  }
+
+  if (options.may_round_input && is_rounded(scratch_.numerics, matrix, input.count)) {
+    if (norm != nullptr && norm->bias != nullptr) input = normalized(input, std::exchange(norm, nullptr), matrix);
+    multiply_in_fp8(input, norm, matrix, destination);
+  } else if (options.samples != nullptr && &matrix == scratch_.head && input.count <= kMostShortlistedRows) {
+    input = normalized(input, norm, matrix);
+    multiply(input, nullptr, scratch_.rough_head, destination);
+    rescore_best(launcher_, input, matrix, options.samples, scratch_.bars, output);
   } else {
-    multiply_tiles(input, matrix, destination);
+    multiply(input, norm, matrix, destination);
   }
 }
 
-void Linear::multiply_tiles(const Rows& input, const PackedMatrix& matrix, const Destination& destination) {
-  const Tiling tiling = choose_tiling(launcher_.limits(), matrix, input.count);
-  const Rows sums{scratch_.sums, DType::f32, tiling.splits * input.count, matrix.padded_outputs()};
-  const Destination first = tiling.splits == 1 ? destination : Destination{sums};
-  if (launcher_.limits().hopper) {
-    multiply_tiles_sm90(launcher_, describer_, input, matrix, tiling, first);
-  } else {
-    multiply_tiles_sm80(launcher_, input, matrix, tiling, first);
+Rows Linear::normalized(const Rows& input, const Norm* norm, const PackedMatrix& matrix) {
+  if (norm == nullptr) return input;
+  const Rows normed = spare_input(matrix, input.count);
+  normalize(input, *norm, normed);
+  return normed;
+}
+
+void Linear::multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, const Destination& destination) {
+  const Numerics& numerics = scratch_.numerics;
+  const bool has_few_rows = is_few(numerics, input.count);
+  if (norm != nullptr && !(has_few_rows && few_rows_can_normalize(input, *norm))) {
+    input = normalized(input, std::exchange(norm, nullptr), matrix);
   }
-  if (tiling.splits > 1) finish_sums(launcher_, sums, tiling.splits, matrix.compute_type, destination);
+  if (has_few_rows) {
+    multiply_few_rows(launcher_, input, norm, matrix, destination);
+  } else if (is_unpacked(launcher_.limits(), numerics, matrix, input.count)) {
+    unpack_matrix(launcher_, matrix, scratch_.unpacked);
+    multiply_dense(input, matrix, scratch_.unpacked, destination);
+  } else if (is_tiled(launcher_.limits(), numerics, matrix, input.count, destination)) {
+    multiply_tiles(input, matrix, destination);
+  } else {
+    multiply_dense(input, matrix, matrix.weights, destination);
+  }
+}
+
+void Linear::normalize(const Rows& input, const Norm& norm, const Rows& output) {
+  // Merged, the order of adding up the squares depends on the number of rows.
+  if (launcher_.has_postponed() && !scratch_.numerics.batch_invariant && output.type != DType::f32 &&
+      can_normalize(postponed_, input, norm)) {
+    launcher_.cancel_postponed();
+    finish_and_normalize(launcher_, postponed_, norm, output);
+  } else {
+    cuda::normalize(launcher_, input, norm, output);
+  }
+}
+
+void Linear::multiply_in_fp8(const Rows& input, const Norm* norm, const PackedMatrix& matrix, Destination destination) {
+  round_rows_to_fp8(launcher_, input, norm, scratch_.fp8_input);
+  round_matrix_to_fp8(launcher_, matrix, {scratch_.unpacked, scratch_.fp8_weight_scales});
+  destination.row_scales = scratch_.fp8_input.scales;
+  destination.weight_scales = scratch_.fp8_weight_scales;
+  multiply_dense({scratch_.fp8_input.values, DType::f8_e4m3, input.count, input.width}, matrix, scratch_.unpacked,
+                 destination);
+}
+
+void Linear::multiply_tiles(const Rows& input, const PackedMatrix& matrix, const Destination& destination) {
+  const int splits = scratch_.numerics.batch_invariant ? invariant_splits(matrix) : 0;
+  const auto multiply = [&](const Rows& rows, const Destination& to) {
+    const Tiling tiling = choose_tiling(launcher_.limits(), matrix, rows.count, splits);
+    const bool is_direct = tiling.splits == 1 && to.suits_tiles();
+    const Rows sums{scratch_.sums, DType::f32, tiling.splits * rows.count, matrix.padded_outputs()};
+    if (launcher_.limits().hopper) {
+      multiply_tiles_sm90(launcher_, describer_, rows, matrix, tiling, is_direct ? to : Destination{sums});
+    } else {
+      multiply_tiles_sm80(launcher_, rows, matrix, tiling, is_direct ? to : Destination{sums});
+    }
+    if (is_direct) return;
+    // A norm of these rows often comes next, and can then share the launch.
+    postponed_ = {sums, tiling.splits, matrix.compute_type, to};
+    launcher_.postpone([this] { finish_sums(launcher_, postponed_); });
+  };
+  const int least_sums = splits > 1 ? splits : destination.suits_tiles() ? 0 : 1;
+  in_runs(input, destination, sizeof(float) * least_sums * matrix.padded_outputs(), multiply);
 }
 
 void Linear::multiply_dense(const Rows& input, const PackedMatrix& matrix, const std::byte* weights,
                             const Destination& destination) {
+  const CardLimits& limits = launcher_.limits();
+  const bool is_invariant = scratch_.numerics.batch_invariant;
   const auto multiply = [&](const Rows& rows, const Rows& output, bool accumulate) {
     blas_.multiply(rows, weights, output, accumulate, scratch_.blas, launcher_.stream());
     launcher_.separate();
   };
-  if (destination.takes_bare_sums() && matrix.outputs % 8 == 0) {
+  if (!is_invariant && destination.takes_bare_sums() && matrix.outputs % 8 == 0) {
     multiply(input, destination.rows, destination.accumulate);
     return;
   }
-  const CardLimits& limits = launcher_.limits();
-  if (limits.hopper && !matrix.quantized() && destination.has_whole_quads() &&
-      dense_fills_card(limits, matrix, input.count)) {
-    multiply_dense_sm90(launcher_, describer_, input, matrix, destination);
+  if (limits.hopper && destination.has_whole_quads() &&
+      (is_invariant || dense_fills_card(limits, matrix, input.count))) {
+    multiply_dense_sm90(launcher_, describer_, input, weights, matrix, destination);
     return;
   }
-  Rows sums{scratch_.sums, destination.rows.type, 0, matrix.padded_outputs()};
-  const int runs = ceil_div(input.count, scratch_.sums_bytes / sums.row_bytes());
+  // Sums of FP8 values that lack their scales would overflow fp16.
+  const DType type = input.type == DType::f8_e4m3 ? DType::bf16 : destination.rows.type;
+  in_runs(input, destination, size_of(type) * matrix.padded_outputs(), [&](const Rows& rows, const Destination& to) {
+    const Rows sums{scratch_.sums, type, rows.count, matrix.padded_outputs()};
+    multiply(rows, sums, false);
+    finish_sums(launcher_, {sums, 1, matrix.compute_type, to});
+  });
+}
+
+template <typename Multiply>
+void Linear::in_runs(const Rows& input, const Destination& destination, std::size_t row_sums_bytes, Multiply multiply) {
+  const int runs = row_sums_bytes == 0 ? 1 : ceil_div(input.count, scratch_.sums_bytes / row_sums_bytes);
   const int run_rows = ceil_div(input.count, runs);
   for (int first = 0; first < input.count; first += run_rows) {
-    sums.count = std::min(run_rows, input.count - first);
-    multiply(input.slice(first, sums.count), sums, false);
-    finish_sums(launcher_, sums, 1, matrix.compute_type, destination.slice(first, sums.count));
+    const int count = std::min(run_rows, input.count - first);
+    multiply(input.slice(first, count), destination.slice(first, count));
   }
 }
 

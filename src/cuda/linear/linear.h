@@ -2,7 +2,7 @@
 
 #include "cuda/libraries.h"
 #include "cuda/linear/blas.h"
-#include "cuda/linear/kernels.h"
+#include "cuda/linear/scratch.h"
 #include "cuda/runtime.h"
 
 namespace tailrace::cuda {
@@ -10,37 +10,38 @@ namespace tailrace::cuda {
 /// The `linear` op: chooses a kernel by the matrix's format and the number of rows.
 class Linear {
  public:
-  struct Scratch {
-    std::byte* normed = nullptr;
-    /// Sums that still need adding up, a bias or gating.
-    std::byte* sums = nullptr;
-    std::size_t sums_bytes = 0;
-    std::byte* unpacked = nullptr;
-    std::byte* blas = nullptr;
-  };
-
-  static Scratch carve_scratch(Carver& carver, const CardLimits& card, const StepLimits& limits);
-
   Linear(Launcher& launcher, int card, const std::string& cublas_path)
       : launcher_(launcher), blas_(card, cublas_path) {}
 
-  void use_scratch(const Scratch& scratch) { scratch_ = scratch; }
+  /// The weights must be loaded.
+  void use_scratch(const LinearScratch& scratch);
   /// Scratch rows that may be the input of the next `run`, if that has no norm.
   Rows spare_input(const PackedMatrix& matrix, int rows) const {
     return {scratch_.normed, matrix.compute_type, rows, matrix.inputs};
   }
 
   void run(Rows input, const PackedMatrix& matrix, const Rows& output, const LinearOptions& options);
+  /// As Device::normalize. It may share a launch with the end of the product that made `input`.
+  void normalize(const Rows& input, const Norm& norm, const Rows& output);
 
  private:
+  void multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, const Destination& destination);
+  /// `input` itself without a norm.
+  Rows normalized(const Rows& input, const Norm* norm, const PackedMatrix& matrix);
+  void multiply_in_fp8(const Rows& input, const Norm* norm, const PackedMatrix& matrix, Destination destination);
   void multiply_tiles(const Rows& input, const PackedMatrix& matrix, const Destination& destination);
   void multiply_dense(const Rows& input, const PackedMatrix& matrix, const std::byte* weights,
                       const Destination& destination);
+  /// Calls `multiply(rows, destination)` for as few runs of rows as have room for their sums.
+  template <typename Multiply>
+  void in_runs(const Rows& input, const Destination& destination, std::size_t row_sums_bytes, Multiply multiply);
 
   Launcher& launcher_;
   Blas blas_;
   BoxDescriber describer_;
-  Scratch scratch_;
+  LinearScratch scratch_;
+  /// What the launcher holds back, if it does.
+  Finish postponed_;
 };
 
 }  // namespace tailrace::cuda

@@ -19,7 +19,7 @@ __device__ __forceinline__ float4 lane_quad(const PanelSums<kRows>& sums, int in
 
 __device__ __forceinline__ int lane_row(int index) { return index / 2 * 8 + lane_index() % 4 * 2 + index % 2; }
 
-/// Stores the first `rows` rows of a panel of a 4-bit matrix, whose outputs are always whole quads.
+/// Stores the first `rows` rows of a panel, to a destination that `suits_tiles`.
 template <typename T, int kRows>
 __device__ __forceinline__ void store_panel(const Destination& to, int first_row, int rows, int panel,
                                             PanelSums<kRows>& sums) {

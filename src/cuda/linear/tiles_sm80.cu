@@ -1,17 +1,17 @@
-// 4-bit products by mma.sync. A block takes one tile; each warp unpacks one panel and multiplies it by all the tile's
-// rows.
+// Products by mma.sync. A block takes one tile; each warp unpacks one panel and multiplies it by all the tile's rows.
 #include <algorithm>
 
-#include "cuda/linear/dequantize.cuh"
+#include "cuda/linear/dense_reader.cuh"
 #include "cuda/linear/panel_sums.cuh"
 #include "cuda/linear/tiles.cuh"
 
 namespace tailrace::cuda {
 namespace {
 
-constexpr int kMaxThreads = 8 * kWarpLanes;
 constexpr int kInputRowBytes = kChunkInputs * 2;
 constexpr int kInputRowVectors = kChunkInputs / kVectorValues;
+
+constexpr int threads_of(int rows) { return Tiling::sm80_panels(rows) * kWarpLanes; }
 
 struct Arguments {
   PackedMatrix matrix;
@@ -22,91 +22,153 @@ struct Arguments {
   int stage_bytes;
 };
 
-/// A stage holds a chunk of every row, then a chunk of each warp's panel.
-template <typename T, int kRows, bool kOneGroup>
-__global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes)
+/// As copy_async_or_zero if `wanted`, with no branch that would keep products from moving past it.
+__device__ __forceinline__ void copy_async_if(bool wanted, uint32_t destination, const void* source,
+                                              bool present = true) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %3, 0; @wanted cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(
+          destination),
+      "l"(source), "r"(present ? 16 : 0), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
+/// A thread's share of the copies into a stage, which holds a chunk of every row, then a chunk of each panel.
+/// All its addresses are worked out once, since the tensor cores idle while a warp counts.
+template <typename Reader, int kRows>
+class StageCopies {
+ public:
+  __device__ StageCopies(const Arguments& arguments, const Tile& tile, int rows)
+      : row_bytes_(arguments.matrix.inputs * 2),
+        chunk_bytes_(arguments.matrix.chunk_bytes()),
+        end_chunk_(tile.end_chunk),
+        rows_left_(rows - threadIdx.x / kInputRowVectors) {
+    const PackedMatrix& matrix = arguments.matrix;
+    const int own_row = threadIdx.x / kInputRowVectors;
+    const int vector = threadIdx.x % kInputRowVectors;
+    chunks_present_ = ceil_div(matrix.inputs - vector * kVectorValues, kChunkInputs);
+    const int own_bytes = min(vector * 16, row_bytes_ - 16);
+    input_ = static_cast<const std::byte*>(arguments.input.data) +
+             static_cast<size_t>(tile.first_row + own_row) * row_bytes_ + own_bytes;
+    input_place_ = swizzled_offset<kInputRowBytes>(own_row, vector);
+    // A warp past the last panel repeats it, and stores nothing.
+    const int panel = min(tile.first_panel + warp_index(), matrix.panels() - 1);
+    weights_place_ = kRows * kInputRowBytes + warp_index() * panel_stride<Reader>(matrix);
+    if constexpr (kReadsDense<Reader>) {
+      weights_ = matrix.weights + static_cast<size_t>(panel * kPanelOutputs + own_row % 2) * row_bytes_ + own_bytes;
+      weights_place_ += (vector / 8 * 4 + own_row % 2) * Reader::kBoxBytes;
+    } else {
+      weights_ = matrix.chunk(panel, 0) + lane_index() * 16;
+      weights_place_ += lane_index() * 16;
+    }
+  }
+
+  __device__ __forceinline__ void fetch_weights(uint32_t stage, int chunk) const {
+    const bool wanted = chunk < end_chunk_;
+    if constexpr (kReadsDense<Reader>) {
+      const bool present = chunk < chunks_present_;
+      const std::byte* source = weights_ + (present ? chunk * kInputRowBytes : 0);
+#pragma unroll
+      for (int output = 0; output < kPanelOutputs; output += 2) {
+        const int place =
+            output % 4 * Reader::kBoxBytes + swizzled_offset<Reader::kRowBytes>(output / 4, lane_index() % 8);
+        copy_async_if(wanted, stage + weights_place_ + place, source + output * row_bytes_, present);
+      }
+    } else {
+      const std::byte* source = weights_ + chunk * chunk_bytes_;
+#pragma unroll
+      for (int offset = 0; offset <= Reader::kValueBytes; offset += kStepBytes) {
+        const bool is_within = offset < Reader::kValueBytes || offset + lane_index() * 16 < chunk_bytes_;
+        copy_async_if(wanted && is_within, stage + weights_place_ + offset, source + offset);
+      }
+    }
+  }
+
+  /// Rows past the last keep what they held, which reaches no stored sum.
+  __device__ __forceinline__ void fetch_input(uint32_t stage, int chunk) const {
+    constexpr int kTurnRows = threads_of(kRows) / kInputRowVectors;
+    const bool present = chunk < chunks_present_;
+    const int rows = chunk < end_chunk_ ? rows_left_ : 0;
+    const std::byte* source = input_ + (present ? chunk * kInputRowBytes : 0);
+#pragma unroll
+    for (int row = 0; row < kRows; row += kTurnRows) {
+      copy_async_if(row < rows, stage + input_place_ + row * kInputRowBytes, source + row * row_bytes_, present);
+    }
+  }
+
+ private:
+  int row_bytes_;
+  int chunk_bytes_;
+  int end_chunk_;
+  int rows_left_;
+  /// The chunks in which the thread's vector lies within a row.
+  int chunks_present_;
+  const std::byte* input_;
+  const std::byte* weights_;
+  int input_place_;
+  int weights_place_;
+};
+
+template <typename Reader, int kRows>
+__global__ void __launch_bounds__(threads_of(kRows), kRows <= 64 ? 2 : 1)
     tiles_kernel(const __grid_constant__ Arguments arguments) {
+  using T = typename Reader::Element;
   extern __shared__ __align__(128) std::byte shared[];
   const PackedMatrix& matrix = arguments.matrix;
   const Tile tile = arguments.tiles[blockIdx.x];
   const int lane = lane_index();
-  const int panel = tile.first_panel + warp_index();
   const int rows = min(kRows, arguments.input.count - tile.first_row);
-  const int chunk_bytes = matrix.chunk_bytes();
-  const int own_weights = kRows * kInputRowBytes + warp_index() * chunk_bytes;
-  // A warp past the last panel repeats it, and stores nothing.
-  const std::byte* panel_chunks = matrix.chunk(min(panel, matrix.panels() - 1), 0);
-  const T* tile_input =
-      static_cast<const T*>(arguments.input.data) + static_cast<size_t>(tile.first_row) * matrix.inputs;
-
-  const auto stage_at = [&](int stage) { return shared_address(shared) + stage * arguments.stage_bytes; };
-  const auto fetch_weights = [&](int stage, int chunk) {
-    copy_chunk_async(stage_at(stage) + own_weights, panel_chunks + chunk * chunk_bytes + lane * 16, chunk_bytes);
-  };
-  const auto fetch_input = [&](int stage, int chunk) {
-    const int vector = threadIdx.x % kInputRowVectors;
-    const int input = chunk * kChunkInputs + vector * kVectorValues;
-    const bool present = input < matrix.inputs;
-    // Rows past the last keep what they held, which reaches no stored sum.
-    constexpr int kTurnRows = kMaxThreads / kInputRowVectors;
-#pragma unroll 1
-    for (int own = threadIdx.x / kInputRowVectors; own < kTurnRows; own += blockDim.x / kInputRowVectors) {
-      const uint32_t destination = stage_at(stage) + swizzled_offset<kInputRowBytes>(own, vector);
-      const T* source = tile_input + own * matrix.inputs + (present ? input : 0);
-#pragma unroll
-      for (int first = 0; first < kRows; first += kTurnRows) {
-        if (first + own < rows)
-          copy_async_or_zero(destination + first * kInputRowBytes, source + first * matrix.inputs, present);
-      }
-    }
-  };
+  const int own_weights = kRows * kInputRowBytes + warp_index() * panel_stride<Reader>(matrix);
+  const StageCopies<Reader, kRows> copies(arguments, tile, rows);
+  const uint32_t first_stage = shared_address(shared);
+  const int lead = arguments.stages - 1;
+  const uint32_t last_stage = first_stage + lead * arguments.stage_bytes;
 
   let_next_kernel_start();
-  const int lead = arguments.stages - 1;
-  for (int stage = 0; stage < lead && tile.first_chunk + stage < tile.end_chunk; ++stage) {
-    fetch_weights(stage, tile.first_chunk + stage);
-  }
   wait_for_inputs();
+#pragma unroll 1
   for (int stage = 0; stage < lead; ++stage) {
-    if (tile.first_chunk + stage < tile.end_chunk) fetch_input(stage, tile.first_chunk + stage);
+    copies.fetch_weights(first_stage + stage * arguments.stage_bytes, tile.first_chunk + stage);
+    copies.fetch_input(first_stage + stage * arguments.stage_bytes, tile.first_chunk + stage);
     commit_copies();
   }
 
   PanelSums<kRows> sums = {};
-  int stage = 0;
+  uint32_t stage = first_stage;
+  uint32_t drained = last_stage;
+#pragma unroll 1
   for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk) {
     wait_for_copies(lead - 1);
     __syncthreads();
-    if (chunk + lead < tile.end_chunk) {
-      const int drained = stage == 0 ? lead : stage - 1;
-      fetch_weights(drained, chunk + lead);
-      fetch_input(drained, chunk + lead);
-    }
-    commit_copies();
-
-    ChunkReader<T, kOneGroup> reader(stage_at(stage) + own_weights, matrix.group_shift());
+    Reader reader(stage + own_weights, matrix.group_shift());
+    // Each step's weights are unpacked under the products of the step before.
+    StepOperands weights[2];
+    reader.template read<true>(0, weights[0]);
 #pragma unroll
     for (int step = 0; step < kChunkSteps; ++step) {
-      StepOperands weights;
-      reader.template read<true>(step, weights);
+      if (step + 1 < kChunkSteps) reader.template read<true>(step + 1, weights[(step + 1) % 2]);
 #pragma unroll
       for (int half_step = 0; half_step < 2; ++half_step) {
-        const uint32_t input = stage_at(stage) + swizzled_offset<kInputRowBytes>(
-                                                     lane / 16 * 8 + lane % 8, 4 * step + 2 * half_step + lane / 8 % 2);
+        const uint32_t input =
+            stage + swizzled_offset<kInputRowBytes>(lane / 16 * 8 + lane % 8, 4 * step + 2 * half_step + lane / 8 % 2);
 #pragma unroll
         for (int row_tile = 0; row_tile < kRows / 8; row_tile += 2) {
           const uint4 values = load_matrices(input + row_tile * 8 * kInputRowBytes);
 #pragma unroll
           for (int part = 0; part < 2; ++part) {
-            multiply_add<T>(sums[part][row_tile], weights[part][half_step], values.x, values.y);
-            multiply_add<T>(sums[part][row_tile + 1], weights[part][half_step], values.z, values.w);
+            multiply_add<T>(sums[part][row_tile], weights[step % 2][part][half_step], values.x, values.y);
+            multiply_add<T>(sums[part][row_tile + 1], weights[step % 2][part][half_step], values.z, values.w);
           }
         }
+        if (step == 0 && half_step == 0) copies.fetch_weights(drained, chunk + lead);
+        if (step == 0 && half_step == 1) copies.fetch_input(drained, chunk + lead);
       }
+      if (step == 0) commit_copies();
     }
-    stage = stage == lead ? 0 : stage + 1;
+    drained = stage;
+    stage = stage == last_stage ? first_stage : stage + arguments.stage_bytes;
   }
-  store_panel<T, kRows>(arguments.destination, tile.split * arguments.input.count + tile.first_row, rows, panel, sums);
+  store_panel<T, kRows>(arguments.destination, tile.split * arguments.input.count + tile.first_row, rows,
+                        tile.first_panel + warp_index(), sums);
 }
 
 }  // namespace
@@ -114,14 +176,18 @@ __global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes)
 void multiply_tiles_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix, const Tiling& tiling,
                          const Destination& destination) {
   const int stage_bytes = tiling.stage_bytes(matrix);
-  const int stages = std::clamp(launcher.limits().shared_bytes_each(tiling.sharers()) / stage_bytes, 2, kMaxCopyStages);
+  const int stages = std::clamp(launcher.limits().shared_bytes_each(tiling.sharers) / stage_bytes, 2, kMaxCopyStages);
   const TileList tiles(tiling, matrix, input.count);
-  with_quantization(matrix, [&]<typename T, typename OneGroup>(T, OneGroup) {
-    const auto kernel = tiling.rows == 16   ? tiles_kernel<T, 16, OneGroup::value>
-                        : tiling.rows == 32 ? tiles_kernel<T, 32, OneGroup::value>
-                        : tiling.rows == 64 ? tiles_kernel<T, 64, OneGroup::value>
-                                            : tiles_kernel<T, 128, OneGroup::value>;
-    launcher.launch(kernel, {dim3(tiles.size()), tiling.panels * kWarpLanes, stages * stage_bytes},
+  with_any_reader(matrix, [&]<typename Reader>(Reader*) {
+    auto kernel = tiles_kernel<Reader, 64>;
+    if constexpr (!kReadsDense<Reader>) {
+      if (tiling.rows == 16) kernel = tiles_kernel<Reader, 16>;
+      if (tiling.rows == 32) kernel = tiles_kernel<Reader, 32>;
+      if constexpr (Reader::kValueBytes == kChunkNibbleBytes) {
+        if (tiling.rows == 128) kernel = tiles_kernel<Reader, 128>;
+      }
+    }
+    launcher.launch(kernel, {dim3(tiles.size()), threads_of(tiling.rows), stages * stage_bytes},
                     {matrix, destination, tiles, input, stages, stage_bytes});
   });
 }

@@ -1,10 +1,10 @@
-// 4-bit products by wgmma. One producer thread keeps the copy engine busy. Each consumer warp unpacks one panel into
+// Products by wgmma. One producer thread keeps the copy engine busy. Each consumer warp unpacks one panel into
 // registers, as the A operand, while the tensor cores work on its last step. Blocks stay resident and walk the tiles,
 // so the next tile loads while this one is stored.
 #include <algorithm>
 
 #include "cuda/hopper.cuh"
-#include "cuda/linear/dequantize.cuh"
+#include "cuda/linear/dense_reader.cuh"
 #include "cuda/linear/panel_sums.cuh"
 #include "cuda/linear/tiles.cuh"
 
@@ -43,11 +43,23 @@ struct Stages {
   __device__ uint32_t barriers() const { return weights(count); }
 };
 
-template <int kRows>
+template <typename Reader, int kRows>
 __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages, StageRing ring) {
+  const PackedMatrix& matrix = arguments.matrix;
   const auto fetch_weights = [&](const StageRing& at, const Tile& tile, int chunk) {
     at.expect(stages.kInputBytes + stages.weight_bytes);
-    copy_box(stages.weights(at.stage()), arguments.weights, {0, 2 * chunk, tile.first_panel}, at.full_barrier());
+    if constexpr (kReadsDense<Reader>) {
+      // Past its inputs, an output's box holds the next output's weights, which meet zeros.
+#pragma unroll
+      for (int box = 0; box < Reader::kBoxes; ++box) {
+        const int column = box / 2 * matrix.inputs + chunk * kChunkInputs + box % 2 * kBoxColumns;
+        copy_box(stages.weights(at.stage()) + (box % 2 * 4 + box / 2) * Reader::kBoxBytes, arguments.weights,
+                 {column, tile.first_panel * kPanelOutputs / 4, 0}, at.full_barrier());
+      }
+    } else {
+      copy_box(stages.weights(at.stage()), arguments.weights, {0, Reader::kValueBytes / 1024 * chunk, tile.first_panel},
+               at.full_barrier());
+    }
   };
 
   const Tile first = arguments.tiles[blockIdx.x];
@@ -79,8 +91,9 @@ __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages,
   }
 }
 
-template <typename T, int kRows, bool kOneGroup>
+template <typename Reader, int kRows>
 __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages, StageRing ring, int warp) {
+  using T = typename Reader::Element;
   const PackedMatrix& matrix = arguments.matrix;
   wait_for_inputs();
   for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
@@ -91,8 +104,7 @@ __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages,
 #pragma unroll 1
     for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
       ring.wait_until_full();
-      ChunkReader<T, kOneGroup> reader(stages.weights(ring.stage()) + warp * matrix.chunk_bytes(),
-                                       matrix.group_shift());
+      Reader reader(stages.weights(ring.stage()) + warp * panel_stride<Reader>(matrix), matrix.group_shift());
       const uint64_t input = describe_operand(stages.input(ring.stage()));
 #pragma unroll
       for (int step = 0; step < kChunkSteps; ++step) {
@@ -121,12 +133,12 @@ __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages,
   }
 }
 
-template <typename T, int kRows, bool kOneGroup>
+template <typename Reader, int kRows>
 __global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes + producer_threads(kRows),
                                   kRows <= 32 ? 3 : 1) tiles_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
   const Stages<kRows> stages{shared_address(shared), arguments.stages,
-                             arguments.tile_panels * arguments.matrix.chunk_bytes()};
+                             arguments.tile_panels * Tiling::chunk_bytes(arguments.matrix)};
   const StageRing ring(stages.barriers(), stages.count);
   const int warp = warp_index();
   let_next_kernel_start();
@@ -135,10 +147,10 @@ __global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes + prod
 
   if (warp >= arguments.tile_panels) {
     if constexpr (trades_registers(kRows)) give_up_registers<40>();
-    if (warp == arguments.tile_panels && elect_one()) produce(arguments, stages, ring);
+    if (warp == arguments.tile_panels && elect_one()) produce<Reader>(arguments, stages, ring);
   } else {
     if constexpr (trades_registers(kRows)) take_registers<232>();
-    consume<T, kRows, kOneGroup>(arguments, stages, ring, warp);
+    consume<Reader, kRows>(arguments, stages, ring, warp);
   }
 }
 
@@ -147,22 +159,29 @@ __global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes + prod
 void multiply_tiles_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const PackedMatrix& matrix,
                          const Tiling& tiling, const Destination& destination) {
   const CardLimits& limits = launcher.limits();
-  const int sharers = tiling.sharers();
+  const int sharers = tiling.sharers;
   const int stage_bytes = tiling.stage_bytes(matrix);
-  const int stages =
-      std::min((limits.shared_bytes_each(sharers) - StageRing::kBarrierBytes) / stage_bytes, StageRing::kMaxStages);
+  // The small kernels that follow need some shared memory to start early in, and more stages would only delay their
+  // loads behind the next product's.
+  constexpr int kSpareBytes = 3072;
+  constexpr int kMostStages = 7;
+  const int ring_bytes = limits.shared_bytes_each(sharers) - StageRing::kBarrierBytes - (sharers > 1 ? kSpareBytes : 0);
+  const int stages = std::min(ring_bytes / stage_bytes, kMostStages);
   const TileList tiles(tiling, matrix, input.count);
   const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors * sharers)),
                           tiling.panels * kWarpLanes + producer_threads(tiling.rows),
                           stages * stage_bytes + StageRing::kBarrierBytes};
   const CUtensorMap boxes = describer.describe_matrices(input.data, 1, input.count, input.width, tiling.rows);
-  const CUtensorMap chunks = describer.describe_chunks(matrix, tiling.panels);
-  with_quantization(matrix, [&]<typename T, typename OneGroup>(T, OneGroup) {
-    const auto kernel = tiling.rows == 16   ? tiles_kernel<T, 16, OneGroup::value>
-                        : tiling.rows == 32 ? tiles_kernel<T, 32, OneGroup::value>
-                        : tiling.rows == 64 ? tiles_kernel<T, 64, OneGroup::value>
-                        : tiling.rows == 96 ? tiles_kernel<T, 96, OneGroup::value>
-                                            : tiles_kernel<T, 128, OneGroup::value>;
+  const CUtensorMap chunks = matrix.quantized()
+                                 ? describer.describe_chunks(matrix, tiling.panels)
+                                 : describer.describe_matrices(matrix.weights, 1, matrix.padded_outputs() / 4,
+                                                               4 * matrix.inputs, tiling.panels * kPanelOutputs / 4);
+  with_any_reader(matrix, [&]<typename Reader>(Reader*) {
+    const auto kernel = tiling.rows == 16   ? tiles_kernel<Reader, 16>
+                        : tiling.rows == 32 ? tiles_kernel<Reader, 32>
+                        : tiling.rows == 64 ? tiles_kernel<Reader, 64>
+                        : tiling.rows == 96 ? tiles_kernel<Reader, 96>
+                                            : tiles_kernel<Reader, 128>;
     launcher.launch(kernel, shape, {boxes, chunks, matrix, destination, tiles, input.count, tiling.panels, stages});
   });
 }

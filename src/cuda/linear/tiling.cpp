@@ -8,36 +8,55 @@ namespace {
 
 constexpr int kMaxSplits = 16;
 
+bool has_kernel(const CardLimits& limits, const PackedMatrix& matrix, const Tiling& tiling) {
+  if (2 * tiling.stage_bytes(matrix) > limits.block_shared_bytes) return false;
+  if (!matrix.quantized() && tiling.panels != Tiling::kDensePanels) return false;
+  if (limits.hopper) return tiling.panels <= Tiling::most_panels(tiling.rows);
+  return tiling.panels == Tiling::sm80_panels(tiling.rows) && tiling.rows != 96 &&
+         (matrix.quantized() || tiling.rows == 64);
+}
+
+/// Short tiles run best as two narrow blocks to a multiprocessor.
+int sharers_of(const CardLimits& limits, const PackedMatrix& matrix, const Tiling& tiling) {
+  const bool is_short = tiling.panels == 4 && tiling.rows <= 64;
+  const int least_stages = limits.hopper ? 3 : 2;
+  return is_short && least_stages * tiling.stage_bytes(matrix) < limits.shared_bytes_each(2) ? 2 : 1;
+}
+
 /// Microseconds on an H100. Other cards are slower throughout, which changes the ranking little.
 double estimate_time(const CardLimits& limits, const PackedMatrix& matrix, int rows, const Tiling& tiling) {
   const int tiles = ceil_div(rows, tiling.rows) * ceil_div(matrix.panels(), tiling.panels) * tiling.splits;
   // For 8 panels on one multiprocessor: unpacking, then multiplying. Half as many leave it partly idle.
   const double full_chunk = limits.hopper ? 0.28 + 0.0089 * tiling.rows : 0.45 + 0.0185 * tiling.rows;
-  const double read_chunk = 0.6;
-  const double chunk_time = std::max(read_chunk, full_chunk * (tiling.panels * tiling.sharers() == 8 ? 1 : 0.6));
+  const int panels_together = tiling.panels * tiling.sharers;
+  const double read_chunk = std::max(0.6, panels_together * Tiling::chunk_bytes(matrix) / 30e3);
+  const double chunk_time = std::max(read_chunk, full_chunk * (panels_together == 8 ? 1 : 0.6));
   const double store_tile = 1.5 + 0.002 * tiling.rows * tiling.panels;
   const double tile_time = ceil_div(matrix.chunks(), tiling.splits) * chunk_time + store_tile;
   const double sums_bytes = 4.0 * tiling.splits * rows * matrix.padded_outputs();
   const double finish_time = tiling.splits == 1 ? 0 : 2 + sums_bytes / 3e6;
-  return ceil_div(tiles, limits.multiprocessors * tiling.sharers()) * tile_time + finish_time;
+  const double read_time = static_cast<double>(matrix.weight_bytes()) / 22e3 / limits.multiprocessors;
+  return std::max(read_time, ceil_div(tiles, limits.multiprocessors * tiling.sharers) * tile_time) + finish_time;
 }
 
 }  // namespace
 
-Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int rows) {
+Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int rows, int splits) {
   const std::size_t sums_bytes = sizeof(float) * rows * matrix.padded_outputs();
-  const int most_splits =
-      std::clamp(static_cast<int>(kSplitSumsBytes / sums_bytes), 1, std::min(kMaxSplits, matrix.chunks()));
+  const int fitting_splits = std::clamp(static_cast<int>(kSplitSumsBytes / sums_bytes), 1, kMaxSplits);
+  const int most_splits = splits > 0 ? splits : std::min(fitting_splits, matrix.chunks());
   Tiling best;
   double best_time = std::numeric_limits<double>::infinity();
-  for (const int tile_rows : {128, 96, 64, 32, 16}) {
-    if (tile_rows == 96 && !limits.hopper) continue;
-    if (tile_rows > 16 && tile_rows >= 2 * rows) continue;
-    for (const int panels : {8, 4}) {
-      if (panels > Tiling::most_panels(tile_rows)) continue;
-      for (Tiling tiling{tile_rows, panels, 1}; tiling.splits <= most_splits; ++tiling.splits) {
-        if (2 * tiling.stage_bytes(matrix) > limits.block_shared_bytes) break;
-        const double time = estimate_time(limits, matrix, rows, tiling);
+  for (const int tile_rows : {16, 32, 64, 96, 128}) {
+    if (best.rows > 0 && tile_rows >= 2 * rows) break;
+    for (const int panels : {4, 8}) {
+      Tiling tiling{tile_rows, panels, std::max(splits, 1)};
+      if (!has_kernel(limits, matrix, tiling)) continue;
+      tiling.sharers = sharers_of(limits, matrix, tiling);
+      for (; tiling.splits <= most_splits; ++tiling.splits) {
+        // Of two that are both bound by memory, the one with fewer rows of tiles reads the weights fewer times.
+        const double time =
+            estimate_time(limits, matrix, rows, tiling) * (1 + 1e-4 * std::min(ceil_div(rows, tile_rows), 16));
         if (time < best_time) {
           best_time = time;
           best = tiling;
@@ -46,6 +65,13 @@ Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int r
     }
   }
   return best;
+}
+
+// Splitting costs many rows a little, and only a matrix that is long and narrow gains much from it with few. Many rows
+// of a dense matrix go to a kernel that cannot split.
+int invariant_splits(const PackedMatrix& matrix) {
+  if (!matrix.quantized() || matrix.inputs < 2 * matrix.outputs) return 1;
+  return std::clamp(matrix.chunks() / 16, 1, 4);
 }
 
 }  // namespace tailrace::cuda

@@ -8,6 +8,10 @@ namespace tailrace::cuda {
 inline constexpr std::size_t kSplitSumsBytes = std::size_t{64} << 20U;
 
 /// The tiling that a simple model of the card expects to be fastest. Nothing is timed, so the choice repeats.
-Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int rows);
+/// `splits` is 0 to leave their number to it too.
+Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int rows, int splits);
+
+/// The splits of a product whose bits must not depend on its number of rows.
+int invariant_splits(const PackedMatrix& matrix);
 
 }  // namespace tailrace::cuda

@@ -1,60 +1,96 @@
+// Writes a 4-bit or FP8 matrix out in the dense layout, for the products that take many rows.
 #include "cuda/linear/dequantize.cuh"
+#include "cuda/linear/fp8.cuh"
 #include "cuda/linear/kernels.h"
 
 namespace tailrace::cuda {
 namespace {
 
+constexpr int kThreads = kChunkSteps * kWarpLanes;
+constexpr int kRowVectors = kChunkInputs / kVectorValues;
+
 struct Arguments {
   PackedMatrix matrix;
   std::byte* dense;
+  const float* fp8_scales;
 };
 
-/// A block takes one chunk and a warp one step. The values turn in shared memory, so that whole lines are written.
+using ChunkValues = uint4[kPanelOutputs][kRowVectors];
+
+/// Vector v of output o lands at [o][v ^ (o / 4)].
 template <typename T>
-__global__ void __launch_bounds__(kChunkSteps* kWarpLanes) unpack_kernel(const __grid_constant__ Arguments arguments) {
-  constexpr int kRowVectors = kChunkInputs / kVectorValues;
-  __shared__ uint4 tile[kPanelOutputs][kRowVectors];
-  const PackedMatrix& matrix = arguments.matrix;
-  const int panel = blockIdx.x / matrix.chunks();
-  const int chunk_index = blockIdx.x % matrix.chunks();
-  const std::byte* chunk = matrix.chunk(panel, chunk_index);
+__device__ __forceinline__ void unpack_chunk(const PackedMatrix& matrix, const std::byte* chunk, ChunkValues& values) {
   const int step = threadIdx.x / kWarpLanes;
   const int quad = lane_index() / 4;
-
-  const uint4 words = reinterpret_cast<const uint4*>(chunk)[threadIdx.x];
-  const uint4 groups =
-      reinterpret_cast<const uint4*>(chunk + kChunkNibbleBytes + (step >> matrix.group_shift()) * kGroupBytes)[quad];
-  const uint32_t word_of[4] = {words.x, words.y, words.z, words.w};
-  const uint32_t group_of[4] = {groups.x, groups.y, groups.z, groups.w};
+  const auto words_at = [&](int offset, int index, uint32_t(&words)[4]) {
+    const uint4 loaded = reinterpret_cast<const uint4*>(chunk + offset)[index];
+    memcpy(words, &loaded, sizeof(loaded));
+  };
+  uint32_t groups[4];
+  uint32_t words[2][4] = {};
+  words_at(matrix.value_bytes() + (step >> matrix.group_shift()) * kGroupBytes, quad, groups);
+  words_at((matrix.fp8 ? 2 * step : step) * kStepBytes, lane_index(), words[0]);
+  if (matrix.fp8) words_at((2 * step + 1) * kStepBytes, lane_index(), words[1]);
 #pragma unroll
   for (int index = 0; index < 4; ++index) {
     uint32_t pairs[4];
-    Group<T>(group_of[index]).template unpack<true>(word_of[index], pairs);
+    if (matrix.fp8) {
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair)
+        pairs[pair] = Fp8Group<T>(groups[index]).pair(words[pair / 2][index], pair % 2);
+    } else {
+      Group<T>(groups[index]).template unpack<true>(words[0][index], pairs);
+    }
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      reinterpret_cast<uint32_t*>(&tile[4 * quad + index][(4 * step + pair) ^ quad])[lane_index() % 4] = pairs[pair];
+      reinterpret_cast<uint32_t*>(&values[4 * quad + index][(4 * step + pair) ^ quad])[lane_index() % 4] = pairs[pair];
     }
   }
+}
+
+/// A block takes one chunk and a warp one step. The values turn in shared memory, so that whole lines are written.
+template <typename T, bool kToFp8>
+__global__ void __launch_bounds__(kThreads) unpack_kernel(const __grid_constant__ Arguments arguments) {
+  __shared__ ChunkValues values;
+  const PackedMatrix& matrix = arguments.matrix;
+  const int panel = blockIdx.x / matrix.chunks();
+  const int chunk = blockIdx.x % matrix.chunks();
+  unpack_chunk<T>(matrix, matrix.chunk(panel, chunk), values);
   __syncthreads();
 
   wait_for_inputs();
-  const int vector = threadIdx.x % kRowVectors;
-  const int input = chunk_index * kChunkInputs + vector * kVectorValues;
+  constexpr int kOwnVectors = kToFp8 ? 2 : 1;
+  constexpr int kRowThreads = kRowVectors / kOwnVectors;
+  const int vector = threadIdx.x % kRowThreads * kOwnVectors;
+  const int input = chunk * kChunkInputs + vector * kVectorValues;
   if (input >= matrix.inputs) return;
-  for (int row = threadIdx.x / kRowVectors; row < kPanelOutputs; row += blockDim.x / kRowVectors) {
-    T* values =
-        reinterpret_cast<T*>(arguments.dense) + static_cast<size_t>(panel * kPanelOutputs + row) * matrix.inputs;
-    *reinterpret_cast<uint4*>(values + input) = tile[row][vector ^ (row / 4)];
+#pragma unroll
+  for (int first = 0; first < kPanelOutputs; first += kThreads / kRowThreads) {
+    const int row = first + threadIdx.x / kRowThreads;
+    const size_t at = static_cast<size_t>(panel * kPanelOutputs + row) * matrix.inputs + input;
+    if constexpr (kToFp8) {
+      const Fp8Rounding rounding(arguments.fp8_scales[panel * kPanelOutputs + row]);
+      const uint2 low = rounding.of_halves(values[row][vector ^ (row / 4)]);
+      const uint2 high = rounding.of_halves(values[row][(vector + 1) ^ (row / 4)]);
+      *reinterpret_cast<uint4*>(arguments.dense + at) = {low.x, low.y, high.x, high.y};
+    } else {
+      *reinterpret_cast<uint4*>(arguments.dense + 2 * at) = values[row][vector ^ (row / 4)];
+    }
   }
 }
+
+LaunchShape shape_of(const PackedMatrix& matrix) { return {dim3(matrix.panels() * matrix.chunks()), kThreads}; }
 
 }  // namespace
 
 void unpack_matrix(Launcher& launcher, const PackedMatrix& matrix, std::byte* dense) {
   with_type(matrix.compute_type, [&]<typename T>(T) {
-    launcher.launch(unpack_kernel<T>, {dim3(matrix.panels() * matrix.chunks()), kChunkSteps * kWarpLanes},
-                    {matrix, dense});
+    launcher.launch(unpack_kernel<T, false>, shape_of(matrix), {matrix, dense, nullptr});
   });
+}
+
+void unpack_matrix_to_fp8(Launcher& launcher, const PackedMatrix& matrix, const Fp8Rows& rounded) {
+  launcher.launch(unpack_kernel<half, true>, shape_of(matrix), {matrix, rounded.values, rounded.scales});
 }
 
 }  // namespace tailrace::cuda

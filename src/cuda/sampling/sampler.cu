@@ -7,7 +7,7 @@ namespace tailrace::cuda {
 namespace {
 
 constexpr int kScanThreads = 256;
-constexpr int kThreadTokens = 8;
+constexpr int kThreadTokens = 16;
 constexpr int kSliceTokens = kScanThreads * kThreadTokens;
 
 struct Arguments {
@@ -103,14 +103,18 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constan
   mass = block_sum(mass);
 
   if (is_adjusted(row)) adjust(arguments, row, first_token, logits);
-  uint64_t best = 0;
+  float own_best = logits[0];
+  int own_token = token_at(0);
 #pragma unroll
   for (int held = 0; held < kThreadTokens; ++held) {
     if (token_at(held) >= arguments.vocabulary) continue;
-    best = max(best, ranked(logits[held], token_at(held)));
+    if (logits[held] > own_best) {
+      own_best = logits[held];
+      own_token = token_at(held);
+    }
     if (is_adjusted(row) && !is_greedy(row)) arguments.scratch.adjusted[row_start + token_at(held)] = logits[held];
   }
-  best = block_max(best, uint64_t{0});
+  const uint64_t best = block_max(own_token < arguments.vocabulary ? ranked(own_best, own_token) : 0, uint64_t{0});
   if (threadIdx.x == 0) arguments.scratch.summaries[blockIdx.x * gridDim.y + blockIdx.y] = {largest, mass, best};
 }
 

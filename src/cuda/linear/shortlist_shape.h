@@ -1,0 +1,23 @@
+// When a head is shortlisted, and what that takes. It needs no CUDA, so that any build can plan for a card.
+#pragma once
+
+#include "cuda/weights/packed.h"
+
+namespace tailrace::cuda {
+
+/// The most `SampleRow::reads_best` that a shortlist serves.
+inline constexpr int kMostShortlistedRead = 64;
+/// Past this many rows, the true logits cost more than the copy saves.
+inline constexpr int kMostShortlistedRows = 64;
+
+/// Whether a head has enough tokens to choose among.
+inline bool suits_shortlist(const PackedMatrix& head) { return !head.quantized() && head.outputs >= 8192; }
+
+/// Its copy, with no weights yet.
+inline PackedMatrix rough_shape(PackedMatrix head) {
+  head.weights = nullptr;
+  head.group_size = kChunkInputs;
+  return head;
+}
+
+}  // namespace tailrace::cuda

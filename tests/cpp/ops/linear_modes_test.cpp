@@ -1,0 +1,233 @@
+// What only a card does to products: batch invariance as a mode, FP8 activations, a shortlisted head, and merged
+// launches. The ordinary mode, which linear_test.cpp holds to the plain path, is the reference here.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "base/error.h"
+#include "ops/rig.h"
+#include "ops/stored.h"
+
+namespace tailrace::ops {
+namespace {
+
+constexpr int kDistinctRows = 61;
+constexpr Format kDense{DType::f16};
+constexpr Format kAwq64{DType::f16, 64};
+constexpr Format kAwq128{DType::f16, 128};
+
+TAILRACE_OP_SUITE(LinearModes);
+
+enum class Role : std::uint8_t { normed, gated, accumulated, head };
+
+/// One of a decoder's products, with rows whose sizes differ ten thousandfold.
+class Product {
+ public:
+  Product(Rig& rig, DType type, Format format, int outputs, int inputs, Role role)
+      : rig_(rig), type_(type), role_(role) {
+    const RandomMatrix stored(format, outputs, inputs, role == Role::normed, 1);
+    matrix_ = rig.load({{{stored.stored(), 0, outputs}}, role == Role::gated}, type);
+    Random random(inputs);
+    input_ = random.table(kDistinctRows, inputs, 1);
+    for (int row = 0; row < kDistinctRows; ++row) {
+      const float size = random.pick({0.01F, 1.0F, 100.0F});
+      for (int column = 0; column < inputs; ++column) input_.at(row, column) *= size;
+    }
+    norm_ = rig.load_norm(TableNorm(random, inputs, false), DType::f32);
+    initial_ = random.table(kDistinctRows, outputs, 0.001F);
+  }
+
+  void use(const Numerics& numerics, int rows) {
+    StepLimits limits = small_limits(rows, type_);
+    limits.attention.numerics = numerics;
+    limits.matrices = {{matrix_.get(), rows}};
+    rig_.device().reserve(limits);
+  }
+
+  Table run(int rows, bool may_round_input = true) {
+    const bool accumulates = role_ == Role::accumulated;
+    const Tensor input = rig_.input(input_, accumulates ? type_ : DType::f32, rows);
+    const Tensor output = accumulates ? rig_.output(initial_, DType::f32, rows)
+                                      : rig_.output(rows, matrix_->outputs(), role_ == Role::head ? DType::f32 : type_);
+    rig_.device().linear(
+        input.rows, *matrix_, output.rows,
+        {.norm = accumulates ? nullptr : &norm_, .accumulate = accumulates, .may_round_input = may_round_input});
+    return rig_.read(output);
+  }
+
+ private:
+  Rig& rig_;
+  DType type_;
+  Role role_;
+  std::shared_ptr<const Matrix> matrix_;
+  Norm norm_;
+  Table input_;
+  Table initial_;
+};
+
+/// `share` of each element's size and of its row's root mean square.
+Table tolerances_of(const Table& wanted, float share) {
+  Table tolerances = wanted;
+  for (int row = 0; row < wanted.rows; ++row) {
+    double squares = 0;
+    for (int column = 0; column < wanted.width; ++column) squares += std::pow(wanted.at(row, column), 2);
+    const auto typical = static_cast<float>(std::sqrt(squares / wanted.width));
+    for (int column = 0; column < wanted.width; ++column) {
+      tolerances.at(row, column) = share * (typical + std::fabs(wanted.at(row, column)));
+    }
+  }
+  return tolerances;
+}
+
+/// The length of the errors over that of the values, in the row where that is largest.
+double worst_row_error(const Table& got, const Table& wanted) {
+  double worst = 0;
+  for (int row = 0; row < got.rows; ++row) {
+    double errors = 0;
+    double values = 0;
+    for (int column = 0; column < got.width; ++column) {
+      const double value = wanted.at(row % wanted.rows, column);
+      errors += std::pow(got.at(row, column) - value, 2);
+      values += value * value;
+    }
+    if (!(errors <= worst * worst * values)) worst = std::sqrt(errors / values);
+  }
+  return worst;
+}
+
+struct Case {
+  Format format;
+  int outputs;
+  int inputs;
+  Role role;
+
+  std::string name(DType type) const {
+    return concat(name_of(type), ", group ", format.group_size, ", ", outputs, " x ", inputs);
+  }
+};
+
+TEST_P(LinearModes, InvariantRowsIgnoreTheirBatch) {
+  if (!GetParam().cuda) GTEST_SKIP() << "A CPU's rows always do, as the Linear tests check.";
+  for (const DType type : rig().compute_types()) {
+    for (const Case& spec : {Case{kAwq128, 776, 4096, Role::normed}, Case{kAwq128, 2000, 896, Role::gated},
+                             Case{kAwq64, 576, 1600, Role::accumulated}, Case{kAwq128, 2056, 8320, Role::accumulated},
+                             Case{kDense, 776, 2048, Role::normed}, Case{kDense, 2000, 200, Role::gated},
+                             Case{kDense, 576, 1544, Role::accumulated}, Case{kDense, 1001, 576, Role::head}}) {
+      SCOPED_TRACE(spec.name(type));
+      Product product(rig(), type, spec.format, spec.outputs, spec.inputs, spec.role);
+      product.use({}, kDistinctRows);
+      const Table ordinary = product.run(kDistinctRows);
+      product.use({.batch_invariant = true}, 2049);
+      const Table wanted = product.run(kDistinctRows);
+      EXPECT_TRUE(matches(wanted, ordinary, tolerances_of(ordinary, 16 * rounding_error(type))));
+      for (const int rows : {1, 4, 9, 17, 33, 96, 128, 129, 600, 2049}) {
+        EXPECT_TRUE(equals(product.run(rows), wanted)) << rows << " rows";
+      }
+    }
+  }
+}
+
+TEST_P(LinearModes, Fp8LosesNoMoreThanItsRounding) {
+  if (!GetParam().cuda) GTEST_SKIP() << "A CPU has no FP8.";
+  for (const DType type : rig().compute_types()) {
+    for (const Case& spec : {Case{kAwq128, 3208, 896, Role::normed}, Case{kAwq64, 3200, 576, Role::gated},
+                             Case{kAwq128, 2560, 14336, Role::accumulated}, Case{kAwq64, 200, 8256, Role::normed},
+                             Case{kDense, 3208, 208, Role::normed}, Case{kDense, 200, 16400, Role::accumulated}}) {
+      SCOPED_TRACE(spec.name(type));
+      Product product(rig(), type, spec.format, spec.outputs, spec.inputs, spec.role);
+      product.use({}, 650);
+      const Table exact = product.run(650);
+      try {
+        product.use({.fp8_activations = true}, 650);
+      } catch (const InvalidArgumentError& error) {
+        GTEST_SKIP() << error.what();
+      }
+      EXPECT_TRUE(equals(product.run(650, false), exact));
+      // Rounding to 3 bits errs by 2.6% on average, in each operand and in each half of a gated product.
+      const double expected = 0.026 * (spec.role == Role::gated ? 2.2 : 1.42);
+      const Table got = product.run(650);
+      const double error = worst_row_error(got, exact);
+      EXPECT_LT(error, 1.35 * expected);
+      EXPECT_GT(error, 0.5 * expected);
+      EXPECT_TRUE(matches(got, exact, tolerances_of(exact, spec.role == Role::gated ? 1.5F : 0.25F)));
+    }
+  }
+}
+
+TEST_P(LinearModes, AShortlistHoldsTheBestLogits) {
+  if (!GetParam().cuda) GTEST_SKIP() << "The CPU's shortlist has tests of its own.";
+  constexpr int kTokens = 20003;
+  constexpr int kWidth = 584;
+  const RandomMatrix stored(kDense, kTokens, kWidth, true, 1);
+  Random random(1);
+  const Norm norm = rig().load_norm(TableNorm(random, kWidth, false), DType::f32);
+  for (const DType type : rig().compute_types()) {
+    const auto head = rig().load({.slices = {{stored.stored(), 0, kTokens}}, .shortlisted = true}, type);
+    StepLimits limits = small_limits(64, type);
+    limits.matrices = {{head.get(), 64}};
+    rig().device().reserve(limits);
+    for (const int rows : {1, 7, 20, 64}) {
+      std::vector<SampleRow> samples(rows);
+      for (int row = 0; row < rows; ++row) samples[row].reads_best = std::array{1, 40, 64, 0, 65}[row % 5];
+      const Tensor sample_rows = rig().input(samples);
+      const Tensor input = rig().input(random.table(rows, kWidth, 1), DType::f32);
+      const auto logits = [&](const SampleRow* sampled) {
+        const Tensor output = rig().output(rows, kTokens, DType::f32);
+        rig().device().linear(input.rows, *head, output.rows, {.norm = &norm, .samples = sampled});
+        return rig().read(output);
+      };
+      const Table whole = logits(nullptr);
+      const Table listed = logits(sample_rows.as<SampleRow>());
+      for (int row = 0; row < rows; ++row) {
+        SCOPED_TRACE(concat(name_of(type), ", row ", row, " of ", rows));
+        const int reads = samples[row].reads_best;
+        const bool reads_few = reads > 0 && reads <= 64;
+        std::vector<float> in_order = whole.slice(row, 1).values;
+        std::ranges::sort(in_order, std::greater());
+        int kept = 0;
+        for (int token = 0; token < kTokens; ++token) {
+          const bool is_read = !reads_few || whole.at(row, token) >= in_order[reads - 1];
+          if (!is_read && listed.at(row, token) == std::numeric_limits<float>::lowest()) continue;
+          ASSERT_NEAR(listed.at(row, token), whole.at(row, token), 2 * rounding_error(type)) << "token " << token;
+          ++kept;
+        }
+        EXPECT_GE(kept, 256);
+        EXPECT_LE(kept, reads_few ? 1024 : kTokens);
+      }
+    }
+  }
+}
+
+TEST_P(LinearModes, ANormSeesTheProductBeforeIt) {
+  if (!GetParam().cuda) GTEST_SKIP() << "A CPU finishes each op before the next.";
+  for (const DType type : rig().compute_types()) {
+    for (const int width : {200, 4096, 6144, 8200}) {
+      const RandomMatrix stored(kAwq128, width, 2048, false, 1);
+      const auto matrix = rig().load({{{stored.stored(), 0, width}}}, type);
+      Random random(width);
+      const TableNorm table_norm(random, width, false);
+      const Norm norm = rig().load_norm(table_norm, DType::f32);
+      StepLimits limits = small_limits(160, type);
+      limits.matrices = {{matrix.get(), 160}};
+      rig().device().reserve(limits);
+      for (const int rows : {9, 64, 160}) {
+        SCOPED_TRACE(concat(name_of(type), ", ", rows, " x ", width));
+        const Tensor input = rig().input(random.table(rows, 2048, 1), type);
+        const Table initial = random.table(rows, width, 2);
+        const Tensor alone = rig().output(initial, DType::f32);
+        const Tensor residual = rig().output(initial, DType::f32);
+        const Tensor normed = rig().output(rows, width, type);
+        rig().device().linear(input.rows, *matrix, alone.rows, {.accumulate = true});
+        rig().device().linear(input.rows, *matrix, residual.rows, {.accumulate = true});
+        rig().device().normalize(residual.rows, norm, normed.rows);
+        const Table wanted = rig().read(alone);
+        EXPECT_TRUE(equals(rig().read(residual), wanted));
+        EXPECT_TRUE(matches_rounded(rig().read(normed), table_norm.apply(wanted), type, 2));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tailrace::ops

@@ -2,10 +2,14 @@
 
 import functools
 import json
+import shutil
 
 import pytest
+import sentencepiece
 import torch
 
+from support import checkpoint_tokenizers as tiny
+from support.images import encode, open_pipeline
 from support.matching import (
     MEAN_KL_LIMITS,
     assert_match,
@@ -15,8 +19,10 @@ from support.matching import (
     open_engine,
     random_prompts,
 )
+from support.quantizing import quantized
 from support.saved_models import AWKWARD, save_model, sharp_model
-from tailrace import CheckpointError
+from support.text_folders import edit_json
+from tailrace import CheckpointError, GenerationConfig
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 LLAMA3 = YARN | {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -99,6 +105,44 @@ def test_each_field_counts(name, overrides, saved):
     model, folder = saved(name)
     with open_engine(folder, config_overrides=json.dumps(overrides)) as engine:
         assert all(rows.mean() > MEAN_KL_LIMITS["bfloat16"] for rows in divergences(model, run(engine)))
+
+
+def test_internlm3_chats_through_its_sentencepiece_model(saved, tmp_path):
+    shutil.copytree(saved("llama3")[1], tmp_path, dirs_exist_ok=True)
+    tiny.write_sentencepiece(tmp_path, vocab_size=340, user_defined_symbols=["<|im_end|>", "<|im_start|>"])
+    pieces = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+    start, end = pieces.piece_to_id(["<|im_start|>", "<|im_end|>"])
+    edit_json(tmp_path / "config.json", model_type="internlm3")
+    edit_json(tmp_path / "generation_config.json", eos_token_id=[2, end])
+    edit_json(
+        tmp_path / "tokenizer_config.json",
+        tokenizer_class="InternLM3Tokenizer",
+        add_bos_token=True,
+        add_prefix_space=True,
+        bos_token="<s>",
+        additional_special_tokens=["<|im_start|>", "<|im_end|>"],
+        chat_template="{{ bos_token }}" + tiny.CHATML,
+    )
+    with open_pipeline(tmp_path, session_len=128) as pipe:
+        # The authors' tokenizer encodes each text between special tokens by itself.
+        user, newline, assistant = pieces.encode(["user\nDescribe a river.", "\n", "assistant\n"])
+        assert encode(pipe, "Describe a river.") == [1, start, *user, end, *newline, start, *assistant]
+        response = pipe("Describe a river.", GenerationConfig(max_new_tokens=4, logit_bias={end: 100}))
+        assert (response.finish_reason, response.text) == ("stop", "")
+
+
+def test_the_quantiser_calibrates_with_the_window_and_the_amplitude(device, tmp_path):
+    window = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0, "num_hidden_layers": 1}
+    source = save_model(sharp_model("qwen3", rope_parameters=YARN, **window), tmp_path / "source")
+    tiny.write_byte_level(source)
+    (tmp_path / "text.txt").write_text(" ".join(tiny.CORPUS * 20))
+    settings = {"w_group_size": 32, "calib_samples": 4, "calib_dataset": str(tmp_path / "text.txt")}
+    written = set()
+    for step, fields in enumerate([{}, {"sliding_window": 4096}, {"rope_parameters": YARN | {"attention_factor": 1}}]):
+        edit_json(source / "config.json", **fields)
+        quantized(source, tmp_path / str(step), device, **settings)
+        written.add(b"".join(file.read_bytes() for file in sorted((tmp_path / str(step)).glob("*.safetensors"))))
+    assert len(written) == 3
 
 
 def test_yarn_extends_the_context(saved):

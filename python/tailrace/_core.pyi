@@ -143,7 +143,7 @@ class EngineInfo:
     family: str  # Such as llama, internvl2 or qwen2_5_vl.
     variant: str  # Of xcomposer2: vl, 4khd or 2.5. Of InternVL: its decoder's family. Otherwise empty.
     vision: VisionInfo | None  # None for a text model, and under `language_model_only`.
-    model_format: str  # hf, awq or gptq.
+    model_format: str  # hf, awq, gptq, compressed-tensors or fp8.
     dtype: str
     device: str
     vocab_size: int

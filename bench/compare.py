@@ -3,7 +3,7 @@
 LMDeploy is taken from Python's path, and from each folder given to --peer, such as one made by
 `pip install --target FOLDER lmdeploy`. A MODEL that does not exist is first written with random weights.
 
-    compare.py MODEL [--peer FOLDER ...] [--kernels sm90 sm80] [--only NAME ...]
+    compare.py MODEL [--peer FOLDER ...] [--kernels sm90 sm80] [--only NAME ...] [--set KEY=JSON ...] [--chart FILE]
 """
 
 import argparse
@@ -17,8 +17,11 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 
-def time_engine(engine: str, model: Path, only: list[str], environment: dict[str, str]) -> dict[str, float]:
+def time_engine(
+    engine: str, model: Path, only: list[str], environment: dict[str, str], settings: list[str]
+) -> dict[str, float]:
     command = [sys.executable, str(HERE / "workloads.py"), str(model), "--engine", engine]
+    command += ["--set", *settings] if settings else []
 
     def run(names: list[str]) -> dict[str, float]:
         selection = ["--only", *names] if names else []
@@ -59,18 +62,30 @@ def main() -> None:
     parser.add_argument("--peer", nargs="+", type=Path, default=[], help="folders that each hold an LMDeploy")
     parser.add_argument("--kernels", nargs="+", default=[""], help="our kernel paths; by default the card's best")
     parser.add_argument("--only", nargs="+", default=[], help="the workloads to run")
+    parser.add_argument("--set", nargs="+", default=[], help="settings of Tailrace alone")
+    parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw the figures in; needs matplotlib")
     arguments = parser.parse_args()
+    if arguments.chart and not importlib.util.find_spec("matplotlib"):
+        parser.error("--chart needs matplotlib; install it with pip")
     if not arguments.model.exists():
         subprocess.run([sys.executable, HERE / "random_awq.py", arguments.model], check=True)
 
     peers = {"LMDeploy": {}} if has_real_lmdeploy() else {}
     peers |= {folder.name: {"PYTHONPATH": str(folder)} for folder in arguments.peer}
     columns = {
-        f"Tailrace {path}".strip(): time_engine("tailrace", arguments.model, arguments.only, {"TAILRACE_KERNELS": path})
+        f"Tailrace {path}".strip(): time_engine(
+            "tailrace", arguments.model, arguments.only, {"TAILRACE_KERNELS": path}, arguments.set
+        )
         for path in arguments.kernels
     }
-    columns |= {name: time_engine("lmdeploy", arguments.model, arguments.only, paths) for name, paths in peers.items()}
+    columns |= {
+        name: time_engine("lmdeploy", arguments.model, arguments.only, paths, []) for name, paths in peers.items()
+    }
     print_table(columns, list(peers))
+    if arguments.chart:
+        from chart import draw
+
+        draw(columns, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,14 @@ import pytest
 import torch
 
 from support.checkpoints import Recipe, reference_model, write_checkpoint
-from support.matching import WORST_ROW_FACTOR, kl_limit, open_engine, random_prompts
+from support.matching import WORST_ROW_FACTOR, divergences, generate, kl_limit, open_engine, random_prompts
 from support.requests import make_request, run
+from tailrace import InvalidArgumentError
 
 RECIPES = {"fp16": Recipe(), "awq": Recipe("internlm2", group_size=128)}
 NEW_TOKENS = 90
+# These models' sharp attention magnifies a rounding of 4%. A wrong scale or order would pass 1.
+FP8_KL_LIMIT = 0.25
 ROOMY = {"session_len": 320, "cache_max_entry_count": 64, "max_batch_size": 8}
 SETTINGS = {
     "alone": {"max_batch_size": 1},
@@ -70,6 +73,12 @@ def assert_close(expected, found, limit):
     assert divergence.max() < WORST_ROW_FACTOR * limit
 
 
+def assert_answers_are_right(reference, updates, limit):
+    for request, update in zip(crowd(), updates, strict=True):
+        text = torch.tensor([request.prompt + update.token_ids[:-1]])
+        assert_close(reference(text).logits[0, -NEW_TOKENS:], update.logits, limit)
+
+
 @pytest.mark.parametrize("name", SETTINGS)
 def test_answers_are_right(folder, reference, bits_alone, device, name):
     updates, limit = run_crowd(folder, device, **SETTINGS[name])
@@ -77,9 +86,19 @@ def test_answers_are_right(folder, reference, bits_alone, device, name):
         assert bits(updates) == bits_alone
         if name != "alone":
             return
-    for request, update in zip(crowd(), updates, strict=True):
-        text = torch.tensor([request.prompt + update.token_ids[:-1]])
-        assert_close(reference(text).logits[0, -NEW_TOKENS:], update.logits, limit)
+    assert_answers_are_right(reference, updates, limit)
+
+
+@pytest.mark.parametrize("quant_policy", [0, 8])
+def test_batch_invariance_keeps_every_bit(folder, reference, device, quant_policy):
+    if device == "cpu" and quant_policy == 0:
+        pytest.skip("the test above holds the CPU to this")
+    fixed = {"batch_invariant": True, "quant_policy": quant_policy}
+    alone, limit = run_crowd(folder, device, **SETTINGS["alone"], **fixed)
+    for name in ["all"] if device == "cpu" else list(SETTINGS)[1:]:
+        assert bits(run_crowd(folder, device, **SETTINGS[name], **fixed)[0]) == bits(alone), name
+    if quant_policy == 0:
+        assert_answers_are_right(reference, alone, limit)
 
 
 @pytest.mark.parametrize("threads", [2, 3, 5])
@@ -101,6 +120,19 @@ def test_running_ahead_gives_the_tokens_of_running_in_step(folder, device):
             request.output_logits = "none"
         for found, expected in zip(run(engine, *requests), in_step, strict=True):
             assert (found.token_ids, found.logprobs) == (expected.token_ids, expected.logprobs)
+
+
+def test_fp8_activations_round_long_prompts_alone(folder, reference, device):
+    settings = {"session_len": 640, "activations": "fp8"}
+    if device == "cpu":
+        with pytest.raises(InvalidArgumentError, match="activations is 'fp8', which needs a card"):
+            open_engine(folder, device, **settings).__enter__()
+        return
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    with open_engine(folder, device, **settings) as engine:
+        short, long = (divergences(reference, generate(engine, random_prompts([n], 515)))[0].mean() for n in (400, 600))
+        assert short < kl_limit(engine, device) < long < FP8_KL_LIMIT
 
 
 def test_prompt_outputs_span_chunks_and_passes_of_the_head(folder, reference, device):

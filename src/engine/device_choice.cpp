@@ -165,6 +165,10 @@ ChosenDevices choose_devices(const EngineOptions& options, const World& world, c
           "The device is cuda, but no NVIDIA card is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or set the "
           "device to cpu.");
     }
+    if (options.activations == "fp8") {
+      throw InvalidArgumentError(concat("activations is 'fp8', which needs a card, but the device is the CPU. Leave ",
+                                        "activations unset, or run `tailrace check_env` if there is a card."));
+    }
     open_cpu(options, paths.cpu, chosen);
   }
   chosen.communicators = join_ranks(chosen, options, world, cards, join_cpus);

@@ -27,15 +27,14 @@ SampleRow drawing_row(const Request& request, int vocabulary) {
           .top_count = std::clamp(request.logprobs, 0, vocabulary)};
 }
 
-/// 0 if any logit may matter.
+/// Leaves aside tokens that biases lower. 0 if any logit may matter.
 std::int32_t best_logits_read(const Request& request, const SampleRow& row, std::span<const LogitBias> biases) {
   const bool shows_logits = request.logprobs >= 0 || request.output_logits != OutputRows::none;
   const bool is_reordered = !request.first_mask.empty() || row.repetition_penalty != 1 || row.presence_penalty != 0 ||
                             row.frequency_penalty != 0 ||
                             std::ranges::any_of(biases, [](const LogitBias& entry) { return entry.bias > 0; });
-  const std::int32_t kept = row.temperature == 0 ? 1 : row.top_k;
-  // Each token that a bias lowers lets one more in.
-  return shows_logits || is_reordered || kept == 0 ? 0 : kept + row.bias_count;
+  if (shows_logits || is_reordered) return 0;
+  return row.temperature == 0 ? 1 : row.top_k;
 }
 
 std::vector<LogitBias> merged_biases(const Request& request, std::span<const std::int32_t> also_banned) {
@@ -102,6 +101,7 @@ Job::Job(RequestId id, Request request, const RequestContext& context)
   request_.stream |= sequence_.masked;
   drawing_row_ = drawing_row(request_, context.vocabulary);
   biases_ = merged_biases(request_, {});
+  drawing_row_.reads_best = best_logits_read(request_, drawing_row_, biases_);
   if (request_.min_new_tokens > 0) early_biases_ = merged_biases(request_, request_.stop_token_ids);
   std::ranges::sort(request_.stop_token_ids);
 }
@@ -133,7 +133,7 @@ SampleRow Job::sample_row(int position) const {
   SampleRow row = drawing_row_;
   row.draw = draw_at(position);
   row.bias_count = static_cast<std::int32_t>(biases(position).size());
-  row.reads_best = best_logits_read(request_, row, biases(position));
+  if (row.reads_best > 0) row.reads_best += row.bias_count;  // Each token that a bias lowers lets one more in.
   return row;
 }
 

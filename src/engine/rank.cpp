@@ -1,7 +1,10 @@
 #include "engine/rank.h"
 
+#include <algorithm>
 #include <exception>
 #include <utility>
+
+#include "cuda/linear/shortlist_shape.h"
 
 namespace tailrace {
 namespace {
@@ -131,11 +134,12 @@ void Rank::run(const StepOrder& order, std::span<const std::byte> staged, const 
     if (!device().is_asynchronous()) read_rows.emplace(at<std::int32_t>(inputs_, layout.output_rows), order.outputs);
     decoder_.forward(batch, cache_.get(), order.image_rows, read_rows, has_lora_rows);
   }
-  run_head(order, batch, reader);
+  run_head(order, staged, batch, reader);
 }
 
 // Every rank samples, from the same logits, so that each has the tokens for its next step without asking.
-void Rank::run_head(const StepOrder& order, const Batch& batch, const PassReader& reader) {
+void Rank::run_head(const StepOrder& order, std::span<const std::byte> staged, const Batch& batch,
+                    const PassReader& reader) {
   const InputLayout layout(order);
   for (const HeadPass& pass : order.passes) {
     auto* biases = at<LogitBias>(inputs_, layout.biases);
@@ -146,7 +150,11 @@ void Rank::run_head(const StepOrder& order, const Batch& batch, const PassReader
     }
     const auto* rows = at<std::int32_t>(inputs_, layout.output_rows) + pass.first_output;
     const auto* samples = at<SampleRow>(inputs_, layout.sample_rows) + pass.first_output;
-    const Rows logits = decoder_.logits(rows, pass.outputs, samples);
+    // A card's shortlist pays only if it serves every row.
+    const std::span staged_samples(
+        reinterpret_cast<const SampleRow*>(staged.data() + layout.sample_rows) + pass.first_output, pass.outputs);
+    const bool may_shortlist = !device().is_asynchronous() || std::ranges::all_of(staged_samples, cuda::reads_few);
+    const Rows logits = decoder_.logits(rows, pass.outputs, may_shortlist ? samples : nullptr);
     device().sample(logits, batch,
                     {.rows = samples,
                      .biases = biases,

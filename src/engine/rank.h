@@ -54,7 +54,8 @@ class Rank {
   Rows unplaced_embeddings(const StepCapacity& most) const;
   std::size_t step_bytes(const StepCapacity& most) const;
   bool has_heads() const { return decoder_.attention_shape().query_heads > 0; }
-  void run_head(const StepOrder& order, const Batch& batch, const PassReader& reader);
+  void run_head(const StepOrder& order, std::span<const std::byte> staged, const Batch& batch,
+                const PassReader& reader);
 
   Placement placement_;
   DecoderShape shape_;

@@ -81,7 +81,7 @@ constexpr int kHands = 1024;
 __global__ void __launch_bounds__(kHands) set_bar_kernel(const __grid_constant__ Arguments arguments) {
   let_next_kernel_start();
   wait_for_inputs();
-  const int reads = arguments.samples[blockIdx.x].reads_best;
+  const SampleRow& sample = arguments.samples[blockIdx.x];
   const float* logits = arguments.logits_of(blockIdx.x);
   float best = -INFINITY;
 #pragma unroll 32
@@ -90,14 +90,13 @@ __global__ void __launch_bounds__(kHands) set_bar_kernel(const __grid_constant__
   // Flipped so, floats order as unsigned integers. The bar's last bits stay clear, which only lowers it.
   const uint32_t bits = __float_as_uint(best);
   const uint32_t key = bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
-  const int length = max(256, 8 * reads);
+  const int length = max(256, 8 * sample.reads_best);
   uint32_t bar = 0;
   for (uint32_t bit = 1U << 31; bit >= 1U << 11; bit >>= 1) {
     if (__syncthreads_count(key >= (bar | bit)) >= length) bar |= bit;
   }
-  const bool reads_few = reads > 0 && reads <= kMostShortlistedRead;
   if (threadIdx.x == 0)
-    arguments.bars[blockIdx.x] = reads_few ? __uint_as_float(bar >> 31 != 0 ? bar << 1 >> 1 : ~bar) : -INFINITY;
+    arguments.bars[blockIdx.x] = reads_few(sample) ? __uint_as_float(bar >> 31 != 0 ? bar << 1 >> 1 : ~bar) : -INFINITY;
 }
 
 constexpr int kOwnTokens = 4;

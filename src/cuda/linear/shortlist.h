@@ -10,7 +10,7 @@ namespace tailrace::cuda {
 void round_to_nibbles(Launcher& launcher, const PackedMatrix& head, const PackedMatrix& rough);
 
 /// Replaces the best of the rough `logits` by their true values, and the rest by the lowest float. `bars` is scratch
-/// for a float a row. A row whose sample reads more than kMostShortlistedRead logits has all replaced, slowly.
+/// for a float a row. A row that `reads_few` turns down has all replaced, slowly.
 void rescore_best(Launcher& launcher, const Rows& input, const PackedMatrix& head, const SampleRow* samples,
                   float* bars, const Rows& logits);
 

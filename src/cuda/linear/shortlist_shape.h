@@ -5,8 +5,9 @@
 
 namespace tailrace::cuda {
 
-/// The most `SampleRow::reads_best` that a shortlist serves.
-inline constexpr int kMostShortlistedRead = 64;
+/// Whether a shortlist serves this row.
+TAILRACE_HOST_DEVICE inline bool reads_few(const SampleRow& row) { return row.reads_best > 0 && row.reads_best <= 64; }
+
 /// Past this many rows, the true logits cost more than the copy saves.
 inline constexpr int kMostShortlistedRows = 64;
 

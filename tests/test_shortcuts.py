@@ -1,4 +1,4 @@
-"""On the CPU, neither the shortlisted head nor the cache of packed weights changes an answer."""
+"""Neither the shortlisted head nor the CPU's cache of packed weights changes an answer."""
 
 import dataclasses
 import shutil
@@ -50,6 +50,18 @@ def test_tokens_are_those_of_the_whole_head(folder, devices):
             ]
             tokens = [update.token_ids for update in run(engine, *requests)]
             assert tokens[0::2] == tokens[1::2] and len(tokens[0]) == 8, fields
+
+
+def test_tokens_are_those_of_the_whole_head_in_batches_of_their_own(folder, device):
+    """A card shortlists only a batch in which no row needs the whole head."""
+    with open_engine(folder, device, max_batch_size=12) as engine:
+        for fields in [{}, {"top_k": 50, "temperature": 50.0}, {"top_k": 2000, "temperature": 50.0}]:
+            for prompts in (PROMPTS[:1], PROMPTS * 3):
+                listed, whole = (
+                    run(engine, *(make_request(p, max_new_tokens=4, seed=7, logprobs=n, **fields) for p in prompts))
+                    for n in (-1, 0)
+                )
+                assert [update.token_ids for update in listed] == [update.token_ids for update in whole], fields
 
 
 def test_the_cache_follows_the_checkpoint(folder, tmp_path, monkeypatch):

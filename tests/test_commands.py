@@ -59,7 +59,7 @@ def test_chat_keeps_the_conversation_until_told_to_end(folder):
     [
         (["--session-len", "32"], "word " * 50, "prompt 0 failed"),
         ([], "/image a.png\nwhat is it?", "reads only text"),
-        (["--quant-policy", "int8"], "", "no quantised KV cache"),
+        (["--quant-policy", "fp8"], "", "8 or 4 for a KV cache"),
         (["--backend", "pytorch", "--adapters", "a=b", "c"], "", "each adapter as NAME=PATH"),
         (["--speculative-algorithm", "eagle"], "", "no speculative decoding"),
         (["--chat-template", "absent"], "", "neither a file nor one of"),

@@ -36,7 +36,7 @@ from tailrace._generation_config import samples
         (TurbomindEngineConfig, "dtype", "fp16", "'float16'"),
         (TurbomindEngineConfig, "hf_overrides", {"a": {1}}, "JSON"),
         (TurbomindEngineConfig, "devices", [], "one for each rank"),
-        (TurbomindEngineConfig, "quant_policy", 8, "no quantised KV cache"),
+        (TurbomindEngineConfig, "quant_policy", 16, "8 or 4 for a KV cache"),
         (PytorchEngineConfig, "adapters", ["b"], "each adapter's name to its folder"),
         (PytorchEngineConfig, "device_type", "ascend", "'cuda', 'cpu'"),
     ],

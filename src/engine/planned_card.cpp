@@ -67,7 +67,9 @@ class PlannedCard final : public cpu::HostDevice {
       normed = std::max(normed, size_of(DType::f16) * rows * packed.inputs);
       if (packed.quantized()) unpacked = std::max(unpacked, packed.dense_bytes());
     }
-    const std::size_t partial_attention = sizeof(float) * 2 * limits.sequences * limits.attention.output_width();
+    const int spans_each = limits.attention.numerics.batch_invariant ? cuda::kFixedSpans : 2;
+    const std::size_t partial_attention =
+        sizeof(float) * spans_each * limits.sequences * limits.attention.output_width();
     const std::size_t adjusted_logits = sizeof(float) * limits.sample_rows * limits.vocabulary;
     return kFixedScratchBytes + normed + unpacked + partial_attention + adjusted_logits;
   }

@@ -17,7 +17,7 @@ _LACKING = {
     "serve gradio": "Tailrace has no web page of its own; point any OpenAI chat front end at `serve api_server`",
     "lite calibrate": "`lite auto_awq` calibrates by itself, and needs no file of statistics",
     "lite smooth_quant": "this release of Tailrace has no 8-bit weights; use `lite auto_awq`",
-    "lite kv_qparams": "this release of Tailrace has no quantised KV cache",
+    "lite kv_qparams": "`--quant-policy 8` or `4` scales each token as it is cached, and needs no statistics",
     "convert": "Tailrace runs published checkpoints as they are; give `chat` or `pipeline` the model's own folder",
 }
 

@@ -2,7 +2,7 @@ tailrace_library(cpu
   SOURCES
     adapters.cpp cache_folder.cpp communicator.cpp cpu_device.cpp host_device.cpp machine.cpp memory.cpp
     grid_ops.cpp packed_weights.cpp patches.cpp sampler.cpp weights.cpp
-    plain/plain_device.cpp
+    experts.cpp plain/plain_device.cpp
     vector/attention.cpp vector/blocked_matrix.cpp vector/linear.cpp vector/nibble_packing.cpp vector/query_run.cpp
     vector/rounded_rows.cpp vector/shortlist.cpp vector/tile_attention.cpp vector/vector_device.cpp
   NEEDS tailrace_base)

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "cpu/algebra.h"
+#include "cpu/experts.h"
 #include "cpu/grid_ops.h"
 #include "cpu/kv_cache.h"
 #include "cpu/machine.h"
@@ -55,6 +56,8 @@ std::unique_ptr<Fence> HostDevice::create_fence() { return std::make_unique<Pass
 std::unique_ptr<Algebra> HostDevice::create_algebra() { return cpu::create_algebra(kernel_path_, pool_); }
 
 std::shared_ptr<GridOps> HostDevice::create_grid_ops() { return cpu::create_grid_ops(*this, pool_); }
+
+std::shared_ptr<ExpertOps> HostDevice::create_expert_ops() { return cpu::create_expert_ops(*this, pool_); }
 
 std::size_t HostDevice::page_bytes(const AttentionShape& shape) const {
   return head_page_bytes(shape) * shape.kv_heads * shape.layers;

@@ -28,6 +28,7 @@ class HostDevice : public Device {
   std::unique_ptr<Algebra> create_algebra() override;
   std::shared_ptr<AdapterOps> create_adapter_ops() override;
   std::shared_ptr<GridOps> create_grid_ops() override;
+  std::shared_ptr<ExpertOps> create_expert_ops() override;
   std::size_t page_bytes(const AttentionShape& shape) const override;
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override;
   std::size_t workspace_bytes(const StepLimits& limits) const override;

@@ -7,6 +7,7 @@
 #include "cuda/algebra/algebra.h"
 #include "cuda/attention/attention.h"
 #include "cuda/card_queue.h"
+#include "cuda/experts/experts.h"
 #include "cuda/linear/linear.h"
 #include "cuda/rows/rows.h"
 #include "cuda/runtime.h"
@@ -77,6 +78,7 @@ class CudaDevice final : public Device {
   std::unique_ptr<WeightLoader> create_loader() override { return create_card_loader(queue_.card()); }
   std::unique_ptr<Algebra> create_algebra() override { return cuda::create_algebra(queue_); }
   std::shared_ptr<AdapterOps> create_adapter_ops() override { return cuda::create_adapter_ops(queue_); }
+  std::shared_ptr<ExpertOps> create_expert_ops() override { return cuda::create_expert_ops(queue_); }
   std::size_t page_bytes(const AttentionShape& shape) const override { return cache_page_bytes(shape); }
 
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override {

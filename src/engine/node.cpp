@@ -11,6 +11,7 @@
 #include "cluster/watchdog.h"
 #include "engine/sip_hash.h"
 #include "engine/step_message.h"
+#include "layers/experts_spec.h"
 #include "layers/lora_spec.h"
 
 namespace tailrace {
@@ -43,7 +44,11 @@ std::string fingerprint(const Model& model) {
   traits.field(decoder.rope.amplitude);
   traits.field(decoder.window);
   for (const auto& [attention, mlp] : decoder.layers) {
-    for (const MatrixSource* matrix : {&attention.qkv, &mlp.down})
+    if (mlp.experts) {
+      traits.field(mlp.experts->routing.chosen);
+      traits.field(mlp.experts->routing.renormalized ? 1 : 0);
+    }
+    for (const MatrixSource* matrix : {&attention.qkv, &typical_down(mlp)})
       add_sample(traits, matrix->slices.front().stored->weight);
   }
   if (model.vision) {

@@ -1,9 +1,12 @@
 #include "layers/cut.h"
 
 #include <algorithm>
+#include <memory>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "layers/experts_spec.h"
 
 namespace tailrace {
 namespace {
@@ -13,6 +16,8 @@ constexpr int kOutputUnit = 8;
 constexpr int kInputUnit = 32;
 // Whole tiles for a card's kernels.
 constexpr int kDenseMlpUnit = 64;
+// Whole groups and blocks in every format.
+constexpr int kExpertUnit = 128;
 
 bool is_quantised(const MatrixSource& source) { return source.slices.front().stored->format != WeightFormat::dense; }
 
@@ -76,6 +81,52 @@ MlpSpec cut_mlp(const MlpSpec& whole, int mlp_width, Share share) {
           .down_adapter = take_inputs(whole.down_adapter, share)};
 }
 
+/// Cutting every expert by width loads the ranks evenly whatever the routing. Whole experts suit those too narrow to
+/// cut nearly evenly, and those under `desc_act`, whose parts would differ in size.
+bool cuts_experts_by_width(const DecoderSpec& spec, int ranks) {
+  return std::ranges::all_of(spec.layers, [&](const LayerSpec& layer) {
+    return !layer.mlp.experts || std::ranges::all_of(layer.mlp.experts->downs, [&](const MatrixSource& down) {
+      return (down.inputs() % (kExpertUnit * ranks) == 0 || down.inputs() >= 4 * kExpertUnit * ranks) &&
+             !down.slices.front().stored->input_groups;
+    });
+  });
+}
+
+void cut_by_width(MatrixSource& gate_up, MatrixSource& down, int rank, int ranks) {
+  MlpSpec mlp;
+  mlp.gate_up = gate_up;
+  mlp.down = down;
+  mlp = cut_mlp(mlp, down.inputs(), share_of(down.inputs(), kExpertUnit, rank, ranks));
+  gate_up = std::move(mlp.gate_up);
+  down = std::move(mlp.down);
+}
+
+/// Every rank routes for itself.
+MlpSpec cut_experts(MlpSpec mlp, bool by_width, int rank, int ranks) {
+  const auto part = std::make_shared<ExpertsSpec>(*mlp.experts);
+  if (!part->shared_down.slices.empty()) cut_by_width(part->shared_gate_up, part->shared_down, rank, ranks);
+  if (by_width) {
+    for (int expert = 0; expert < part->routing.experts; ++expert) {
+      cut_by_width(part->gate_ups[expert], part->downs[expert], rank, ranks);
+    }
+  } else {
+    const Share own = share_of(part->routing.experts, 1, rank, ranks);
+    part->first = own.first;
+    for (std::vector<MatrixSource>* all : {&part->gate_ups, &part->downs}) {
+      *all = std::vector(all->begin() + own.first, all->begin() + own.end());
+    }
+  }
+  mlp.experts = part;
+  return mlp;
+}
+
+Share mlp_share(const DecoderSpec& spec, int rank, int ranks) {
+  const auto dense = std::ranges::find_if(spec.layers, [](const LayerSpec& layer) { return !layer.mlp.experts; });
+  if (dense == spec.layers.end()) return {};
+  const MatrixSource& down = dense->mlp.down;
+  return share_of(spec.shape.mlp_width, is_quantised(down) ? down.group_size() : kDenseMlpUnit, rank, ranks);
+}
+
 /// All the ranks, unless quantised heads are of a size that cannot be cut everywhere.
 int attention_ranks(const DecoderSpec& spec, int ranks) {
   const bool quantised = std::ranges::any_of(spec.layers, [](const LayerSpec& layer) {
@@ -132,15 +183,17 @@ DecoderSpec cut_decoder(const DecoderSpec& whole, int rank, int ranks) {
   const DecoderShape& shape = whole.shape;
   const int holders = attention_ranks(whole, ranks);
   const HeadShare heads = rank < holders ? head_share(shape, rank, holders) : HeadShare{};
-  const MatrixSource& down = whole.layers.front().mlp.down;
-  const Share mlp = share_of(shape.mlp_width, is_quantised(down) ? down.group_size() : kDenseMlpUnit, rank, ranks);
+  const Share mlp = mlp_share(whole, rank, ranks);
+  const bool by_width = cuts_experts_by_width(whole, ranks);
   const Share tokens = share_of(shape.vocabulary, kOutputUnit, rank, ranks);
 
   part.shape.query_heads = heads.query.count;
   part.shape.kv_heads = heads.kv.count;
   part.shape.mlp_width = mlp.count;
   for (LayerSpec& layer : part.layers) {
-    layer = {cut_attention(layer.attention, shape, heads), cut_mlp(layer.mlp, shape.mlp_width, mlp)};
+    layer = {cut_attention(layer.attention, shape, heads), layer.mlp.experts
+                                                               ? cut_experts(layer.mlp, by_width, rank, ranks)
+                                                               : cut_mlp(layer.mlp, shape.mlp_width, mlp)};
   }
   part.embeddings = take_outputs(whole.embeddings, {tokens});
   part.head = take_outputs(whole.head, {tokens});

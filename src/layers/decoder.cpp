@@ -5,6 +5,7 @@
 #include "base/memory_source.h"
 #include "layers/activations.h"
 #include "layers/cut.h"
+#include "layers/experts.h"
 #include "layers/lora.h"
 
 namespace tailrace {
@@ -21,7 +22,7 @@ StoredTensor zero_row(int width) {
 /// Beside 4-bit layers, a 16-bit head is a large share of all that a token reads.
 MatrixSource as_head(MatrixSource source, const DecoderSpec& part) {
   source.shortlisted = std::ranges::any_of(part.layers, [](const LayerSpec& layer) {
-    const std::vector<MatrixSlice>& slices = layer.mlp.down.slices;
+    const std::vector<MatrixSlice>& slices = typical_down(layer.mlp).slices;
     return !slices.empty() && slices.front().stored->format != WeightFormat::dense;
   });
   return source;
@@ -60,10 +61,11 @@ Decoder::Decoder(const Placement& placement, const DecoderSpec& part, WeightLoad
       token_edges_(vocabulary_edges(shape_.vocabulary, placement.ranks())),
       embeddings_(loader.add_matrix(part.head.slices.empty() ? as_head(part.embeddings, part) : part.embeddings,
                                     part.compute_type)),
-      layers_(part.layers.size()) {
+      layers_(part.layers.size()),
+      experts_(std::make_shared<Experts>(part, placement_, loader)) {
   for (int layer = 0; layer < attention_shape_.layers; ++layer) {
     if (shape_.query_heads > 0) layers_[layer].attention.emplace(part, layer, placement_, loader);
-    if (shape_.mlp_width > 0) layers_[layer].mlp.emplace(part, layer, placement_, loader);
+    if (shape_.mlp_width > 0 && !experts_->serve(layer)) layers_[layer].mlp.emplace(part, layer, placement_, loader);
   }
   if (shape_.query_heads == 0 || shape_.mlp_width == 0) zeros_ = loader.add_vector(zero_row(shape_.width));
   if (part.lora) loras_ = std::make_shared<Loras>(part, placement_, loader);
@@ -78,6 +80,7 @@ std::vector<MatrixUse> Decoder::matrix_uses(const DecoderLimits& limits) const {
     if (layer.mlp) layer.mlp->list_matrices(limits.rows, uses);
   }
   if (loras_) loras_->list_matrices(limits.rows, uses);
+  experts_->list_matrices(limits.rows, uses);
   uses.push_back({head_.get(), limits.logit_rows});
   return uses;
 }
@@ -110,7 +113,8 @@ Decoder::Activations Decoder::unplaced_activations(const DecoderLimits& limits) 
 }
 
 std::size_t Decoder::activation_bytes(const DecoderLimits& limits) const {
-  return bytes_together(unplaced_activations(limits).all()) + (loras_ ? loras_->scratch_bytes(limits.rows) : 0);
+  return bytes_together(unplaced_activations(limits).all()) + experts_->activation_bytes(limits.rows) +
+         (loras_ ? loras_->scratch_bytes(limits.rows) : 0);
 }
 
 void Decoder::allocate(const DecoderLimits& limits) {
@@ -119,6 +123,7 @@ void Decoder::allocate(const DecoderLimits& limits) {
   memory_ = allocate_together(device, activations_.all());
   device.upload(activations_.rope_table.data, rope_table_.words().data(), activations_.rope_table.bytes());
   rope_ = rope_table_.over(activations_.rope_table.data);
+  experts_->allocate(limits.rows);
   if (loras_) loras_->allocate(limits.rows);
 }
 
@@ -155,12 +160,18 @@ void Decoder::forward(const Batch& batch, KvCache* cache, RowSpan image_rows,
     if (has_lora_rows) adapted.lora = loras_->layer(layer);
     if (cache != nullptr) attention->write_term(residual, {batch, *cache, rope_, qkv, attended}, adapted);
     sum_terms(residual, attention.has_value());
-    if (mlp && &mlp == &layers_.back().mlp && read_rows && adapted.span.count == 0 && !has_lora_rows) {
-      for (const RowSpan run : runs_around(*read_rows)) mlp->write_term(run.of(residual), run.of(gated), {});
-    } else if (mlp) {
-      mlp->write_term(residual, gated, adapted);
+    const bool is_routed = experts_->serve(layer);
+    const bool skips_rows = layer + 1 == layers_.size() && read_rows && adapted.span.count == 0 && !has_lora_rows;
+    const auto write_mlp_term = [&](RowSpan run) {
+      if (is_routed) experts_->write_term(layer, run.of(residual));
+      if (layers_[layer].mlp) layers_[layer].mlp->write_term(run.of(residual), run.of(gated), adapted);
+    };
+    if (skips_rows) {
+      std::ranges::for_each(runs_around(*read_rows), write_mlp_term);
+    } else {
+      write_mlp_term({0, batch.row_count});
     }
-    sum_terms(residual, mlp.has_value());
+    sum_terms(residual, is_routed || mlp.has_value());
   }
 }
 

@@ -17,6 +17,7 @@
 
 namespace tailrace {
 
+class Experts;
 class Loras;
 
 /// The most rows in a batch, and in one call of `logits` or `hidden_states`.
@@ -106,6 +107,8 @@ class Decoder {
   std::shared_ptr<const Vector> zeros_;
   std::shared_ptr<const Matrix> embeddings_;
   std::vector<Layer> layers_;
+  /// They stand in for the MLP of some layers, or all, or none.
+  std::shared_ptr<Experts> experts_;
   /// Null if the caller gave no adapters.
   std::shared_ptr<Loras> loras_;
   Norm final_norm_;

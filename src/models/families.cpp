@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/text.h"
+#include "models/experts_reader.h"
 
 namespace tailrace {
 namespace {
@@ -27,8 +28,11 @@ constexpr Family kXComposer2{"xcomposer2", "internlmxcomposer2", "InternLMXCompo
 constexpr std::array kTextFamilies{
     like_llama<llama_layout>("llama", "LlamaForCausalLM"),
     like_llama<mistral_layout>("mistral", "MistralForCausalLM"),
+    like_llama<mixtral_layout>("mixtral", "MixtralForCausalLM"),
     like_llama<qwen2_layout>("qwen2", "Qwen2ForCausalLM"),
+    like_llama<qwen2_moe_layout>("qwen2_moe", "Qwen2MoeForCausalLM"),
     like_llama<qwen3_layout>("qwen3", "Qwen3ForCausalLM"),
+    like_llama<qwen3_moe_layout>("qwen3_moe", "Qwen3MoeForCausalLM"),
     Family{"internlm2", "internlm2", "InternLM2ForCausalLM", text_only<read_internlm2>},
     like_llama<internlm3_layout>("internlm3", "InternLM3ForCausalLM"),
     Family{"glm4", "chatglm", "ChatGLMModel", text_only<read_glm4>},

@@ -7,6 +7,7 @@
 #include "checkpoint/advice.h"
 #include "checkpoint/declared_quantization.h"
 #include "checkpoint/folder.h"
+#include "layers/experts_spec.h"
 #include "models/families.h"
 #include "models/lora_reader.h"
 
@@ -58,7 +59,7 @@ void reject_unknown_overrides(const Config& overrides, const Config& stored, con
 
 /// The tensors' own type counts for more than the config's, which conversions leave stale.
 DType stored_compute_type(const DecoderSpec& decoder, const Config& config) {
-  const StoredMatrix& matrix = *decoder.layers.front().mlp.down.slices.front().stored;
+  const StoredMatrix& matrix = *typical_down(decoder.layers.front().mlp).slices.front().stored;
   const DType stored = matrix.format == WeightFormat::dense ? matrix.weight.type : matrix.scales.type;
   if (stored != DType::f32) return stored;
   return half_type_named(config.text("dtype", config.text("torch_dtype", ""))).value_or(DType::f16);

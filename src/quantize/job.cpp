@@ -49,6 +49,11 @@ Model open_source(const fs::path& source, const EngineOptions& options, const Re
     throw InvalidArgumentError(concat(source.string(), " is already quantised (", model.format,
                                       "). Run it as it is, or quantise the original 16-bit model."));
   }
+  if (std::ranges::any_of(model.decoder.layers, [](const LayerSpec& layer) { return layer.mlp.experts != nullptr; })) {
+    throw InvalidArgumentError(concat(source.string(), " is a mixture of experts (", model.family,
+                                      "), and the quantiser takes only dense models. Run it as it is, or use a "
+                                      "release in AWQ, GPTQ or FP8."));
+  }
   check_group_size(model.decoder.shape, recipe.group_size);
   return model;
 }

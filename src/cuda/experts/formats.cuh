@@ -1,0 +1,51 @@
+// Lets one kernel serve every format of weights: those of linear/few_rows_weights.cuh fetch the pieces, and a
+// PieceReader turns one into operands.
+#pragma once
+
+#include "cuda/linear/few_rows_weights.cuh"
+
+namespace tailrace::cuda {
+
+/// Calls `function` with a value of the matrix's compute type, and one of its format.
+template <typename Function>
+void with_weights(const PackedMatrix& matrix, Function function) {
+  with_type(matrix.compute_type, [&]<typename T>(T type) {
+    if (!matrix.quantized()) {
+      function(type, DenseWeights<T>{});
+    } else if (matrix.fp8) {
+      function(type, Fp8Weights<T>{});
+    } else if (matrix.group_size == kChunkInputs) {
+      function(type, WholeGroupWeights<T>{});
+    } else {
+      function(type, SmallGroupWeights<T>{});
+    }
+  });
+}
+
+/// As ChunkReader, for a piece of a dense panel.
+template <typename T>
+class DenseReader {
+ public:
+  __device__ DenseReader(uint32_t piece, int /*group_shift*/) : piece_(piece) {}
+
+  template <bool kScaled>
+  __device__ __forceinline__ void read(int step, StepOperands& operands) const {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const int row = index / 2 * 16 + lane_index() % 16;
+      const int vector = 4 * step + index % 2 * 2 + lane_index() / 16;
+      operands[index / 2][index % 2] = load_matrices(piece_ + swizzled_offset<DenseWeights<T>::kRowBytes>(row, vector));
+    }
+  }
+
+ private:
+  uint32_t piece_;
+};
+
+template <typename T, typename Weights>
+using PieceReader =
+    std::conditional_t<std::is_same_v<Weights, DenseWeights<T>>, DenseReader<T>,
+                       std::conditional_t<std::is_same_v<Weights, Fp8Weights<T>>, Fp8Reader<T>,
+                                          ChunkReader<T, std::is_same_v<Weights, WholeGroupWeights<T>>>>>;
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,60 @@
+// The kernels behind ExpertOps. experts.cpp chooses among them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/runtime.h"
+#include "cuda/weights/packed.h"
+#include "device/experts.h"
+
+namespace tailrace::cuda {
+
+/// Matrices of one shape, which lie evenly spaced.
+struct MatrixBank {
+  PackedMatrix first;
+  std::size_t stride = 0;
+};
+
+/// One call of `mix`, in the terms that a kernel can take.
+struct Mixture {
+  Rows residual;
+  Routing routing;
+  int first_expert = 0;
+  int held = 0;
+  Rows scores;
+  const float4* norm_weight = nullptr;
+  float norm_epsilon = 0;
+  Rows shared;
+  bool accumulate = false;
+  ExpertScratch scratch;
+
+  int pairs() const { return residual.count * routing.chosen; }
+};
+
+/// All of `mix` in two launches, for rows so few that they seldom share an expert.
+void mix_few_rows(Launcher& launcher, const Mixture& mixture, const MatrixBank& gate_ups, const MatrixBank& downs);
+
+/// Fills the scratch's normed rows, choices, members and counts.
+void route_rows(Launcher& launcher, const Mixture& mixture);
+/// Sums each row's terms into the residual, and clears the counts.
+void combine_terms(Launcher& launcher, const Mixture& mixture);
+
+/// Multiplies each pair's row of input by its expert's matrix, into its own row of output.
+struct GroupedProduct {
+  MatrixBank bank;
+  Rows input;
+  /// How many consecutive pairs share a row of input.
+  int sharers = 1;
+  Rows output;
+};
+
+/// Writes each pair's row of input to its own row of `ordered`, in its matrix's `input_order`. They may be the same.
+/// The matrix has no padding among its inputs, and a row fits in shared memory.
+void order_inputs(Launcher& launcher, const Mixture& mixture, const GroupedProduct& product, const Rows& ordered);
+
+// Neither splits a sum, so a row's bits ignore its batch.
+void multiply_groups_sm80(Launcher& launcher, const Mixture& mixture, const GroupedProduct& product);
+void multiply_groups_sm90(Launcher& launcher, const Mixture& mixture, const GroupedProduct& product);
+
+}  // namespace tailrace::cuda

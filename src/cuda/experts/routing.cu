@@ -1,0 +1,111 @@
+// The passes over rows around the grouped products.
+#include "cuda/experts/routing.cuh"
+
+namespace tailrace::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpLanes;
+
+/// A block takes one row. The order of an expert's members varies from run to run, and no result depends on it.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__ Mixture mixture) {
+  const ExpertScratch& scratch = mixture.scratch;
+  const int row = blockIdx.x;
+  let_next_kernel_start();
+  wait_for_inputs();
+  if (warp_index() > 0) {
+    normalize_row<T, kWarps>(mixture, row, reinterpret_cast<uint2*>(element_at<T>(scratch.normed, row, 0)),
+                             mixture.residual.width / 4);
+    return;
+  }
+  const ExpertChoice choice = choose_experts(mixture, row);
+  const int pair = row * mixture.routing.chosen + lane_index();
+  if (lane_index() < mixture.routing.chosen) static_cast<ExpertChoice*>(scratch.choices.data)[pair] = choice;
+  if (choice.expert < 0) return;
+  const int place = atomicAdd(element_at<int>(scratch.counts, 0, choice.expert), 1);
+  *element_at<int>(scratch.members, choice.expert, place) = pair;
+}
+
+/// A thread takes one quad of one row.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Mixture mixture) {
+  static_assert(kMaxExperts <= kThreads);
+  constexpr int kTurnChoices = 8;
+  const ExpertScratch& scratch = mixture.scratch;
+  const int row = blockIdx.x;
+  const int column = 4 * (blockIdx.y * kThreads + threadIdx.x);
+  const int chosen = mixture.routing.chosen;
+  let_next_kernel_start();
+  wait_for_inputs();
+  if (row == 0 && column / 4 < mixture.held) *element_at<int>(scratch.counts, 0, column / 4) = 0;
+  if (column >= mixture.residual.width) return;
+  float4 sum = first_term(mixture, row, column);
+#pragma unroll 1
+  for (int first = 0; first < chosen; first += kTurnChoices) {
+    ExpertChoice choices[kTurnChoices];
+    uint2 terms[kTurnChoices];
+    // Terms are loaded before it is known which are this rank's, so that the two loads overlap.
+#pragma unroll
+    for (int index = 0; index < kTurnChoices; ++index) {
+      const int pair = row * chosen + first + index;
+      if (first + index >= chosen) continue;
+      choices[index] = static_cast<const ExpertChoice*>(scratch.choices.data)[pair];
+      terms[index] = *reinterpret_cast<const uint2*>(element_at<T>(scratch.terms, pair, column));
+    }
+#pragma unroll
+    for (int index = 0; index < kTurnChoices; ++index) {
+      if (choices[index].expert >= 0) sum = sum + unpack_quad<T>(terms[index]) * choices[index].weight;
+    }
+  }
+  *reinterpret_cast<float4*>(element_at<float>(mixture.residual, row, column)) = sum;
+}
+
+struct OrderArguments {
+  GroupedProduct product;
+  const ExpertChoice* choices;
+  Rows ordered;
+};
+
+/// A block takes one pair.
+__global__ void __launch_bounds__(kThreads) order_kernel(const __grid_constant__ OrderArguments arguments) {
+  extern __shared__ __align__(16) uint16_t row[];
+  const auto& [bank, input, sharers, output] = arguments.product;
+  const int pair = blockIdx.x;
+  let_next_kernel_start();
+  wait_for_inputs();
+  const int expert = arguments.choices[pair].expert;
+  if (expert < 0) return;
+  const auto* vectors = reinterpret_cast<const uint4*>(element_at<uint16_t>(input, pair / sharers, 0));
+  for (int vector = threadIdx.x; vector < input.width / kVectorValues; vector += kThreads) {
+    reinterpret_cast<uint4*>(row)[vector] = vectors[vector];
+  }
+  __syncthreads();
+  const int32_t* order = bank.first.input_order + expert * (bank.stride / sizeof(int32_t));
+#pragma unroll 4
+  for (int column = threadIdx.x; column < input.width; column += kThreads) {
+    *element_at<uint16_t>(arguments.ordered, pair, column) = row[__ldg(order + column)];
+  }
+}
+
+}  // namespace
+
+void route_rows(Launcher& launcher, const Mixture& mixture) {
+  with_type(mixture.scratch.normed.type, [&]<typename T>(T) {
+    launcher.launch(route_kernel<T>, {dim3(mixture.residual.count), kThreads}, mixture);
+  });
+}
+
+void combine_terms(Launcher& launcher, const Mixture& mixture) {
+  const dim3 blocks(mixture.residual.count, ceil_div(mixture.residual.width / 4, kThreads));
+  with_type(mixture.scratch.terms.type, [&]<typename T>(T) {
+    launcher.launch(combine_kernel<T>, {blocks, kThreads}, mixture);
+  });
+}
+
+void order_inputs(Launcher& launcher, const Mixture& mixture, const GroupedProduct& product, const Rows& ordered) {
+  launcher.launch(order_kernel, {dim3(mixture.pairs()), kThreads, static_cast<int>(product.input.row_bytes())},
+                  {product, static_cast<const ExpertChoice*>(mixture.scratch.choices.data), ordered});
+}
+
+}  // namespace tailrace::cuda

@@ -20,6 +20,7 @@ from support.cards import needs_card
 from support.checkpoints import Recipe, write_checkpoint
 from support.matching import open_engine, random_prompts
 from support.requests import make_request, run
+from support.saved_vision_models import QwenRecipe, write_qwen
 from support.servers import environment, wait_for
 from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from tailrace import DeviceError, GenerationConfig, InvalidArgumentError, TurbomindEngineConfig, pipeline
@@ -199,8 +200,11 @@ def test_a_stopped_process_is_an_error_on_the_other(victim, deadline, cause, nod
     assert cause in follower.log
 
 
-def test_three_nodes_of_two_ranks_describe_an_image_as_one_rank_does(node, address, tmp_path):
-    model = write_vision_checkpoint(tmp_path / "model", VisionRecipe("300m", layers=7))
+@pytest.mark.parametrize(
+    ("write", "recipe"), [(write_vision_checkpoint, VisionRecipe("300m", layers=7)), (write_qwen, QwenRecipe())]
+)
+def test_three_nodes_of_two_ranks_describe_an_image_as_one_rank_does(node, address, tmp_path, write, recipe):
+    model = write(tmp_path / "model", recipe)
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (112, 336, 3), dtype=np.uint8))
 
     def answer(settings):

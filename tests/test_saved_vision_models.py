@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import shutil
+import types
 
 import numpy as np
 import pytest
@@ -11,9 +12,11 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from support.saved_models import sharp_model
 
 from support.checkpoints import Recipe
+from support.expert_checkpoints import routed_model
 from support.images import blotches, encode, image_part, open_pipeline, user
 from support.matching import DECODE_STEPS, MEAN_KL_LIMITS, Run, assert_match, divergences, kl_limit, open_engine
 from support.quantizing import quantized
@@ -32,6 +35,8 @@ from support.saved_vision_models import (
 from support.text_folders import edit_json
 from support.vision_checkpoints import VisionRecipe
 from tailrace import CheckpointError, GenerationConfig, _core
+from tailrace.text.content import ImagePart
+from tailrace.vision.tiling import tiling_for
 
 DECODER = QwenRecipe().decoder
 WIDE_HEADS = dataclasses.replace(DECODER, head_size=128, heads=2, kv_heads=1)
@@ -49,11 +54,15 @@ IMAGES = [blotches(seed, size) for seed, size in enumerate([(278, 182), (90, 260
 SMALL_TOWER = VisionRecipe("300m", Recipe("qwen2", width=320))
 LARGE_TOWER = VisionRecipe("6b", Recipe("qwen2", width=320), width=256, layers=3, select_layer=-2)
 INTERNLM3 = {"model_type": "internlm3", "architectures": ["InternLM3ForCausalLM"], "bias": False, "qkv_bias": False}
+# Every expert is chosen, since rounding would turn an image row's near tie into another choice.
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
 # The layout, the tower, the decoder's type and its fields.
 INTERNVLS = {
     "hf-qwen2": ("published", SMALL_TOWER, "qwen2", {"tie_word_embeddings": True}),
     "hf-qwen3": ("nested", LARGE_TOWER, "qwen3", {}),
     "hf-llama": ("published", LARGE_TOWER, "llama", {"num_attention_heads": 4}),
+    "hf-qwen3-moe": ("published", SMALL_TOWER, "qwen3_moe", EXPERTS),
+    "qwen3-moe": ("authors", SMALL_TOWER, "qwen3_moe", EXPERTS),
     "qwen3": ("authors", SMALL_TOWER, "qwen3", {}),
     "llama": ("authors", LARGE_TOWER, "llama", {"num_attention_heads": 4}),
     "internlm3": ("authors", SMALL_TOWER, "llama", {"num_attention_heads": 4}),
@@ -76,7 +85,8 @@ def internvl(tmp_path_factory):
     @functools.cache
     def folder_and_model(name):
         layout, recipe, model_type, fields = INTERNVLS[name]
-        folder, decoder = tmp_path_factory.mktemp("internvl"), sharp_model(model_type, **fields)
+        folder = tmp_path_factory.mktemp("internvl")
+        decoder = (routed_model if fields is EXPERTS else sharp_model)(model_type, torch.float16, **fields)
         model = internvl_model(recipe, decoder)
         if layout == "authors":
             return write_authors_internvl(folder, recipe, decoder, **(INTERNLM3 if name == "internlm3" else {})), model
@@ -187,6 +197,13 @@ def test_qwens_pixels_are_the_processors(qwen_pipe, size, options):
 )
 def test_other_options_of_an_image(qwen_pipe, options, tokens):
     assert encode(qwen_pipe, [user(image_part(blotches(0, (1000, 700)), **options))]).count(IMAGE_ID) == tokens
+
+
+def test_the_default_size_gives_way_to_the_towers_memory(qwen_folder, caplog):
+    vision = types.SimpleNamespace(tile_size=28, max_picture_tiles=24)
+    _, picture, _ = tiling_for("qwen2_vl", "", vision, qwen_folder(), 4096).lay_out(IMAGES[0], ImagePart(None), False)
+    assert picture.size == (6 * 28, 3 * 28)
+    assert f"shrunk to {24 * 28 * 28} pixels" in caplog.text
 
 
 def prompt_text(pipe, prompt):

@@ -8,7 +8,7 @@ set(host_sources
   attention/attention.cpp card_queue.cpp cuda_device.cpp libraries.cpp linear/blas.cpp linear/linear.cpp
   linear/scratch.cpp linear/tiling.cpp
   ranks/choice.cpp ranks/copies.cpp ranks/nccl.cpp ranks/nccl_library.cpp ranks/nccl_link.cpp runtime.cpp survey.cpp
-  weights/loader.cpp weights/transfer.cpp)
+  vision/grid_ops.cpp weights/loader.cpp weights/transfer.cpp)
 set(sm80_kernels
   adapters/kernels.cu
   algebra/algebra.cu
@@ -16,7 +16,7 @@ set(sm80_kernels
   attention/decode.cu attention/plan.cu attention/prefill_sm80.cu attention/write_cache.cu linear/few_rows.cu
   linear/finish.cu linear/tiles_sm80.cu linear/unpack.cu
   linear/reorder.cu linear/round_to_fp8.cu linear/shortlist.cu rows/shuttle.cu rows/copy.cu rows/norm.cu sampling/sampler.cu
-  vision/patches.cu weights/repack.cu)
+  vision/grid_attention.cu vision/grid_rows.cu vision/patches.cu weights/repack.cu)
 set(sm90_kernels attention/prefill_sm90.cu experts/groups_sm90.cu linear/dense_sm90.cu linear/tiles_sm90.cu)
 
 tailrace_library(cuda SOURCES ${host_sources} ${sm80_kernels} ${sm90_kernels}

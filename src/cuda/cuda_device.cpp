@@ -13,6 +13,7 @@
 #include "cuda/runtime.h"
 #include "cuda/sampling/sampler.h"
 #include "cuda/shapes.h"
+#include "cuda/vision/grid_ops.h"
 #include "cuda/vision/patches.h"
 #include "cuda/weights/loader.h"
 
@@ -79,6 +80,7 @@ class CudaDevice final : public Device {
   std::unique_ptr<Algebra> create_algebra() override { return cuda::create_algebra(queue_); }
   std::shared_ptr<AdapterOps> create_adapter_ops() override { return cuda::create_adapter_ops(queue_); }
   std::shared_ptr<ExpertOps> create_expert_ops() override { return cuda::create_expert_ops(queue_); }
+  std::shared_ptr<GridOps> create_grid_ops() override { return cuda::create_grid_ops(queue_); }
   std::size_t page_bytes(const AttentionShape& shape) const override { return cache_page_bytes(shape); }
 
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override {

@@ -12,6 +12,7 @@ from tailrace.cli import model_flags
 from tailrace.text.template_config import ChatTemplateConfig, choose_template
 from tailrace.text.templates import MODELS
 from tailrace.text.vocabulary import load_vocabulary
+from tailrace.vision.processors import check_processor
 
 _UNITS = {"": 10**9, "g": 10**9, "gb": 10**9, "gib": 2**30, "mb": 10**6, "mib": 2**20}
 _FORMATS = {
@@ -51,6 +52,11 @@ def main(arguments: argparse.Namespace) -> int:
     found = _core.inspect(str(folder), options, arguments.card_memory)
     problems = _grouped(found.problems)
     template = _template(folder, model_flags.template_config(arguments), found, problems)
+    if not (found.problems or config.language_model_only):
+        try:
+            check_processor(folder)
+        except _core.CheckpointError as error:
+            problems.append(str(error))
 
     lines = [f"model: {folder}", f"family: {' '.join(filter(None, (found.family, found.variant))) or 'unknown'}"]
     if found.model_format:

@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tailrace._options import BOOLEAN, Rule, instance, integer, optional
+from tailrace._core import CheckpointError
+from tailrace._options import Rule, instance, integer, optional
 from tailrace.text.files import read_object, reading
 
 _BICUBIC = 3
@@ -92,7 +93,6 @@ def read_internvl_processor(folder: Path) -> InternVlProcessor:
         "min_patches": integer(1, 128),
         "max_patches": integer(1, 128),
         "size": _only({"height": side, "width": side}),
-        "crop_to_patches": BOOLEAN,
     }
     values = _read(folder, _IMAGENET_COLOURS, rules)
     return InternVlProcessor(values.get("min_patches", 1), values.get("max_patches", 12), values["resample"])
@@ -100,7 +100,10 @@ def read_internvl_processor(folder: Path) -> InternVlProcessor:
 
 def check_processor(folder: Path) -> None:
     """Raises CheckpointError for a setting that we cannot follow, so that it need not wait for the weights."""
-    model_type = read_object(folder / "config.json", {}).get("model_type")
+    try:
+        model_type = read_object(folder / "config.json", {}).get("model_type")
+    except CheckpointError:
+        return  # The engine explains a damaged config better.
     if model_type in _QWEN_TYPES:
         read_qwen_processor(folder)
     elif model_type == "internvl":

@@ -228,6 +228,25 @@ TEST(TilePool, EvictsTheTileUnusedLongestButNoneOfThisStep) {
   EXPECT_THAT((std::array{claim("a"), claim("c"), claim("b")}), ElementsAre("old 0", "new 1", "none"));
 }
 
+TEST(TilePool, GivesAWholePictureTheRunOfSlotsUnusedLongest) {
+  TilePool pool({.slots = 10, .rows = 1, .batch = 9, .picture_area = 9});
+  const auto step = [&](std::initializer_list<std::pair<const char*, int>> pictures) {
+    pool.begin_step();
+    std::string found;
+    for (const auto& [key, tiles] : pictures) {
+      const auto result = pool.claim({key, tiles, tiles});
+      found += result ? concat(result->is_new ? "+" : "=", result->slot) : "-";
+    }
+    return found;
+  };
+  EXPECT_EQ(step({{"a", 3}, {"b", 2}, {"c", 4}, {"d", 1}}), "+0+3+5-");
+  // "b" parts the free slots, and a refusal evicts nothing.
+  EXPECT_EQ(step({{"b", 2}, {"e", 6}, {"a", 3}}), "=3-=0");
+  EXPECT_EQ(step({{"f", 5}, {"b", 2}}), "+5=3");
+  EXPECT_EQ(step({{"g", 9}}), "+0");
+  EXPECT_EQ(step({{"d", 1}, {"f", 5}, {"g", 9}}), "+9+0-");
+}
+
 // The expected values are OpenSSL's.
 TEST(SipHash, GivesTheKnownValues) {
   const auto hash_of_first = [](int count) {

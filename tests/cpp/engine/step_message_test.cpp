@@ -78,6 +78,8 @@ TEST_F(StepMessage, EachIndexIsHeldToItsCapacity) {
   expect_limit(offsetof(BatchRow, token), kTinyVocabulary - 1, kTinyVocabulary);
   expect_limit(offsetof(BatchRow, token), pending_token(2), pending_token(3));
   expect_limit(offsetof(BatchRow, position), 127, 128);
+  expect_limit(offsetof(BatchRow, height_offset), 127, 128);
+  expect_limit(offsetof(BatchRow, width_offset), 0, -1);
   expect_limit(offsetof(BatchRow, adapter), 0, 1);
   expect_limit(layout.pages, 3, 4);
   expect_limit(layout.pages, 0, -1);

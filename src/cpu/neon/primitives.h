@@ -20,8 +20,8 @@ struct Neon {
   static Floats load_f16(const void* source) { return vcvt_f32_f16(read<float16x4_t>(source)); }
   static Floats load_bf16(const void* source) { return Floats(vshll_n_u16(read<uint16x4_t>(source), 16)); }
   static Floats load_e4m3(const void* source) {
-    const int16x4_t shifted = vget_low_s16(vshll_n_s8(int8x8_t(vdup_n_s32(read<std::int32_t>(source))), 7));
-    return vcvt_f32_f16(float16x4_t(vbic_s16(shifted, vdup_n_s16(0x4000))));
+    const int16x4_t shifted = vget_low_s16(vshll_n_s8(vreinterpret_s8_s32(vdup_n_s32(read<std::int32_t>(source))), 7));
+    return vcvt_f32_f16(vreinterpret_f16_s16(vbic_s16(shifted, vdup_n_s16(0x4000))));
   }
 
   static Floats multiply_add(Floats left, Floats right, Floats addend) { return vfmaq_f32(addend, left, right); }

@@ -3,17 +3,21 @@
 import copy
 import functools
 import json
+import re
 import shutil
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from support.adapters import PEFT_PREFIX, random_half
 from support.checkpoint_tokenizers import write_byte_level
 from support.expert_checkpoints import Awq, routed_model, save_routed
 from support.matching import (
     MEAN_KL_LIMITS,
+    Run,
     assert_match,
     divergences,
     generate,
@@ -23,6 +27,7 @@ from support.matching import (
 )
 from support.quantized_models import Fp8, Int4
 from support.quantizing import quantized
+from support.requests import make_request, run
 from support.saved_models import AWKWARD
 from tailrace import _core
 
@@ -165,3 +170,57 @@ def test_the_quantiser_refuses_experts_by_name(saved, tmp_path):
     write_byte_level(source)
     with pytest.raises(_core.InvalidArgumentError, match=r"mixture of experts \(qwen2_moe\)"):
         quantized(source, tmp_path / "out")
+
+
+def adapter_on(linear, shape, folder):
+    """Its options, and what it adds to the linear's weight."""
+    generator = torch.Generator().manual_seed(0)
+    reduce, expand = (random_half(size, 1, generator) for size in ((4, shape[1]), (shape[0], 4)))
+    halves = {f"{PEFT_PREFIX}{linear}.lora_A.weight": reduce, f"{PEFT_PREFIX}{linear}.lora_B.weight": expand}
+    save_file(halves, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": [linear.rpartition(".")[2]]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return {"adapters": {"own": folder}}, expand @ reduce
+
+
+def test_an_adapter_may_change_attention_but_no_expert(saved, tmp_path):
+    folder, reference = saved("qwen2-fp16")
+    reference, linear = copy.deepcopy(reference), "model.layers.1.self_attn.v_proj"
+    weight = reference.get_submodule(linear).weight
+    options, change = adapter_on(linear, weight.shape, tmp_path)
+    weight += change
+    [prompt] = random_prompts([50], VOCABULARY)
+    with open_engine(folder, **options) as engine:
+        [update] = run(engine, make_request(prompt, adapter_name="own", max_new_tokens=1, output_logits="all"))
+    assert divergences(reference, [Run(50, prompt, np.array(update.logits))])[0].mean() < MEAN_KL_LIMITS["float16"]
+
+    options, _ = adapter_on("model.layers.1.mlp.experts.0.up_proj", (88, weight.shape[1]), tmp_path)
+    with pytest.raises(_core.CheckpointError, match=r"experts\.0\.up_proj"):
+        open_engine(folder, **options).__enter__()
+
+
+def inspect(folder, **settings):
+    """For a card, which it need not have."""
+    options = _core.EngineOptions()
+    for name, value in settings.items():
+        setattr(options, name, value)
+    return _core.inspect(str(folder), options, 24 * 10**9)
+
+
+def test_inspecting_plans_for_the_experts_and_lists_a_layer_of_them_once(saved):
+    folder = saved("mixtral-fp16-fused")[0]
+    found = inspect(folder, tp=2)
+    assert (found.misfit, found.problems) == ("", [])
+    stored = (folder / "model.safetensors").stat().st_size
+    assert sum(rank.weight_bytes for rank in found.ranks) == pytest.approx(stored, rel=0.05)
+    wrong = inspect(saved("qwen3-bf16")[0], config_overrides=json.dumps({"moe_intermediate_size": 80}))
+    assert 0 < len(wrong.problems) <= 2 * 3  # Two layers, of three linears.
+
+
+def test_a_card_refuses_an_expert_that_is_ordered_unlike_the_rest(saved, tmp_path):
+    folder = shutil.copytree(saved("qwen3-desc_act")[0], tmp_path / "model")
+    assert inspect(folder).misfit == ""
+    tensors = load_file(saved("qwen3-desc_act")[0] / "model.safetensors")
+    name = "model.layers.1.mlp.experts.3.up_proj.g_idx"
+    save_file(tensors | {name: tensors[name].roll(1)}, folder / "model.safetensors")
+    assert re.search(r"layers\.1\.mlp\.experts\.3\..*cannot reorder.*device='cpu'", inspect(folder).misfit)

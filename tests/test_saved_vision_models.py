@@ -13,14 +13,13 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.saved_models import sharp_model
-
 from support.checkpoints import Recipe
 from support.expert_checkpoints import routed_model
 from support.images import blotches, encode, image_part, open_pipeline, user
 from support.matching import DECODE_STEPS, MEAN_KL_LIMITS, Run, assert_match, divergences, kl_limit, open_engine
 from support.quantizing import quantized
 from support.requests import make_request, run
+from support.saved_models import sharp_model
 from support.saved_vision_models import (
     IMAGE_ID,
     QwenRecipe,

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "layers/activations.h"
 #include "layers/cut.h"
 
@@ -25,16 +24,11 @@ MatrixSource widened(const MatrixSource& source, int outputs) {
   return wide;
 }
 
-std::shared_ptr<GridOps> grid_ops_of(Device& device) {
-  if (auto ops = device.create_grid_ops()) return ops;
-  throw CheckpointError(concat("This model's vision tower cannot run on ", device.description(), "."));
-}
-
 }  // namespace
 
 GridTower::GridTower(const VisionSpec& spec, const Placement& placement, WeightLoader& loader)
     : placement_(placement),
-      ops_(grid_ops_of(placement.device())),
+      ops_(placement.device().create_grid_ops()),
       shape_(spec.tower.shape),
       settings_(spec.tower.grid.value()),
       merge_(spec.projector.merge),

@@ -35,7 +35,7 @@ inline float round_to_levels(const AttentionShape& shape, float* head) {
   std::uint32_t peak = 0;
   for (int i = 0; i < shape.head_size; ++i) peak = std::max(peak, std::rotl(std::bit_cast<std::uint32_t>(head[i]), 1));
   const auto lowest = -static_cast<float>(1U << (shape.numerics.cache_bits - 1));
-  std::uint16_t stored = 0;
+  std::uint32_t stored = 0;  // Room for any type.
   store_float(&stored, shape.compute_type, 0, std::bit_cast<float>(std::rotr(peak, 1)) / lowest);
   const float scale = load_float(&stored, shape.compute_type, 0);
   if (scale == 0 || !std::isfinite(scale)) {

@@ -46,17 +46,18 @@ __device__ __forceinline__ float value_at(const Rows& rows, int row, int column)
   return column < rows.width ? static_cast<float>(*element_at<Element>(rows, row, column)) : 0;
 }
 
+/// With whole quads it has no branch, so that a thread's loads overlap: a quad that does not exist reads the first.
 template <typename T, bool kWholeQuads>
 __device__ __forceinline__ float4 load_addends(const Destination& to, const QuadPlace& at) {
   if constexpr (kWholeQuads) {
-    if (!to.gated) return unpack_quad<T>(*reinterpret_cast<const uint2*>(element_at<T>(to.addend, at.row, at.output)));
-    const auto pair = [&](const Rows& rows) {
-      return unpack_pair<T>(*reinterpret_cast<const uint32_t*>(element_at<T>(rows, at.row, at.output / 2)));
-    };
-    const float2 gates = pair(to.addend);
-    const float2 ups = pair(to.up_addend);
-    return {gates.x, ups.x, gates.y, ups.y};
+    const size_t start = at.exists ? static_cast<size_t>(at.row) * to.addend.width + (at.output >> to.gated) : 0;
+    const T* firsts = static_cast<const T*>(to.addend.data);
+    const T* seconds = to.gated ? static_cast<const T*>(to.up_addend.data) : firsts + 2;
+    const float2 first = unpack_pair<T>(*reinterpret_cast<const uint32_t*>(firsts + start));
+    const float2 second = unpack_pair<T>(*reinterpret_cast<const uint32_t*>(seconds + start));
+    return {first.x, to.gated ? second.x : first.y, to.gated ? first.y : second.x, second.y};
   } else {
+    if (!at.exists) return {};
     const auto value = [&](int output) {
       return value_at<T>(to.gated && output % 2 == 1 ? to.up_addend : to.addend, at.row,
                          to.gated ? output / 2 : output);
@@ -85,9 +86,7 @@ __device__ __forceinline__ void complete_quads(const Destination& to, float4 (&q
   }
   if (to.bias != nullptr) update([&](float4 quad, const QuadPlace& at) { return quad + of_output(to.bias, at); });
   if (to.addend.data != nullptr) {
-    update([&](float4 quad, const QuadPlace& at) {
-      return at.exists ? quad + load_addends<T, kWholeQuads>(to, at) : quad;
-    });
+    update([&](float4 quad, const QuadPlace& at) { return quad + load_addends<T, kWholeQuads>(to, at); });
   }
   if constexpr (kDense) {
     const auto activate = [&](auto f) {

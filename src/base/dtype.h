@@ -7,11 +7,10 @@
 namespace tailrace {
 
 /// `other` stands for any stored type that no op reads, so that a file may hold such tensors unused.
-enum class DType : std::uint8_t { f32, f16, bf16, i32, other, f8_e4m3, i64 };
+enum class DType : std::uint8_t { f32, f16, bf16, i32, other, f8_e4m3 };
 
 constexpr std::size_t size_of(DType type) {
   if (type == DType::other || type == DType::f8_e4m3) return 1;
-  if (type == DType::i64) return 8;
   return type == DType::f16 || type == DType::bf16 ? 2 : 4;
 }
 
@@ -27,8 +26,6 @@ constexpr std::string_view name_of(DType type) {
       return "bfloat16";
     case DType::i32:
       return "int32";
-    case DType::i64:
-      return "int64";
     case DType::f8_e4m3:
       return "float8_e4m3fn";
     case DType::other:

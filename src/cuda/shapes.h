@@ -24,7 +24,8 @@ inline PackedMatrix packed_shape(const MatrixSource& source, DType compute_type)
           .outputs = source.stacked_outputs(),
           .inputs = order.empty() ? round_up(source.inputs(), kInputMultiple) : order.inputs(),
           .group_size = format == WeightFormat::dense ? 0 : group_size,
-          .fp8 = format == WeightFormat::fp8};
+          .fp8 = format == WeightFormat::fp8,
+          .shortlisted = source.shortlisted};
 }
 
 /// Of a scattered matrix: its `input_order`, then each slice's stored groups, which loading reads.

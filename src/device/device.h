@@ -112,9 +112,9 @@ class Device {
   virtual std::unique_ptr<WeightLoader> create_loader() = 0;
   virtual std::unique_ptr<Algebra> create_algebra() = 0;
   // The ops that only some models need. They run in order with the device's own, and must not outlive it.
-  virtual std::shared_ptr<AdapterOps> create_adapter_ops() { return nullptr; }
-  virtual std::shared_ptr<ExpertOps> create_expert_ops() { return nullptr; }
-  virtual std::shared_ptr<GridOps> create_grid_ops() { return nullptr; }
+  virtual std::shared_ptr<AdapterOps> create_adapter_ops() = 0;
+  virtual std::shared_ptr<ExpertOps> create_expert_ops() = 0;
+  virtual std::shared_ptr<GridOps> create_grid_ops() = 0;
   /// One page's size over all layers. Throws CheckpointError for a shape that this device cannot run.
   virtual std::size_t page_bytes(const AttentionShape& shape) const = 0;
   virtual std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) = 0;

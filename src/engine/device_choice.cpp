@@ -186,6 +186,13 @@ ChosenDevices choose_devices(const EngineOptions& options, const World& world, c
                                     ranks == 1 ? "one that is " : concat(ranks, " that are "),
                                     options.devices.empty() ? "present." : "listed."));
   }
+  const int all_ranks = chosen.communicators.ranks.front()->ranks();
+  const bool shares_one_card = std::ranges::count(chosen.places, chosen.places.front()) == all_ranks;
+  if (options.batch_invariant && !chosen.is_cpu && all_ranks > 2 && !shares_one_card) {
+    chosen.warnings.emplace_back(
+        "batch_invariant cannot fix the order in which NCCL adds three or more ranks' sums, so logits may still vary "
+        "in their last bits. Use tp=1 or 2 where they must not.");
+  }
   if (!chosen.communicators.warning.empty()) chosen.warnings.push_back(chosen.communicators.warning);
   return chosen;
 }

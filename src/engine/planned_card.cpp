@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "cpu/cpu_device.h"
 #include "cpu/host_device.h"
+#include "cuda/linear/shortlist_shape.h"
 #include "cuda/shapes.h"
 #include "engine/memory_plan.h"
 
@@ -62,16 +63,21 @@ class PlannedCard final : public cpu::HostDevice {
   std::size_t workspace_bytes(const StepLimits& limits) const override {
     std::size_t normed = 0;
     std::size_t unpacked = 0;
+    std::size_t rough_head = 0;
+    const Numerics& numerics = limits.attention.numerics;
     for (const auto& [matrix, rows] : limits.matrices) {
       const cuda::PackedMatrix& packed = cuda::packed_of(*matrix);
       normed = std::max(normed, size_of(DType::f16) * rows * packed.inputs);
       if (packed.quantized()) unpacked = std::max(unpacked, packed.dense_bytes());
+      if (numerics.fp8_activations) unpacked = std::max(unpacked, packed.dense_bytes() / 2);
+      if (cuda::has_shortlist(packed, numerics)) rough_head = cuda::rough_shape(packed).weight_bytes();
     }
+    if (numerics.fp8_activations) normed += normed / 2;
     const int spans_each = limits.attention.numerics.batch_invariant ? cuda::kFixedSpans : 2;
     const std::size_t partial_attention =
         sizeof(float) * spans_each * limits.sequences * limits.attention.output_width();
     const std::size_t adjusted_logits = sizeof(float) * limits.sample_rows * limits.vocabulary;
-    return kFixedScratchBytes + normed + unpacked + partial_attention + adjusted_logits;
+    return kFixedScratchBytes + normed + unpacked + rough_head + partial_attention + adjusted_logits;
   }
 
   void linear(const Rows&, const Matrix&, const Rows&, const LinearOptions&) override { cannot_run(); }

@@ -39,11 +39,7 @@ LinearScratch carve_linear_scratch(Carver& carver, const CardLimits& card, const
     if (unpacked || rounded || !matrix.quantized()) {
       sums_bytes = std::max(sums_bytes, std::min(kMaxSumsBytes, rows * matrix.padded_outputs() * sizeof(float)));
     }
-    if (matrix.outputs > 9000 && matrix.outputs != 27392 && matrix.outputs != 28672 &&
-        (limits.matrices.size() == 1 ||
-         std::ranges::any_of(limits.matrices, [](const MatrixUse& u) { return packed_of(*u.matrix).quantized(); })) &&
-        suits_shortlist(matrix) && !numerics.batch_invariant)
-      head = &matrix;
+    if (has_shortlist(matrix, numerics)) head = &matrix;
     if (rounded) {
       rounded_rows = std::max(rounded_rows, rows);
       rounded_outputs = std::max<std::size_t>(rounded_outputs, matrix.padded_outputs());

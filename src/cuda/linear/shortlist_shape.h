@@ -11,8 +11,10 @@ TAILRACE_HOST_DEVICE inline bool reads_few(const SampleRow& row) { return row.re
 /// Past this many rows, the true logits cost more than the copy saves.
 inline constexpr int kMostShortlistedRows = 64;
 
-/// Whether a head has enough tokens to choose among.
-inline bool suits_shortlist(const PackedMatrix& head) { return !head.quantized() && head.outputs >= 8192; }
+inline bool has_shortlist(const PackedMatrix& matrix, const Numerics& numerics) {
+  constexpr int kLeastTokens = 8192;
+  return matrix.shortlisted && !matrix.quantized() && matrix.outputs >= kLeastTokens && !numerics.batch_invariant;
+}
 
 /// Its copy, with no weights yet.
 inline PackedMatrix rough_shape(PackedMatrix head) {

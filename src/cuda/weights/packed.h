@@ -47,6 +47,8 @@ struct PackedMatrix {
   /// Zero when dense.
   int group_size = 0;
   bool fp8 = false;
+  /// As in MatrixSource.
+  bool shortlisted = false;
   /// Null, or [inputs]: the column of a product's input that each of the matrix's inputs takes, or -1 for zero.
   std::int32_t* input_order = nullptr;
 

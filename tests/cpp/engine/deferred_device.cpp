@@ -37,6 +37,9 @@ class DeferredDevice final : public Device {
   std::unique_ptr<Fence> create_fence() override { return std::make_unique<QueueFence>(*this); }
   std::unique_ptr<WeightLoader> create_loader() override { return cpu_->create_loader(); }
   std::unique_ptr<Algebra> create_algebra() override { throw DeviceError("Nothing is quantised here."); }
+  std::shared_ptr<AdapterOps> create_adapter_ops() override { throw DeviceError("No adapter runs here."); }
+  std::shared_ptr<ExpertOps> create_expert_ops() override { throw DeviceError("No expert runs here."); }
+  std::shared_ptr<GridOps> create_grid_ops() override { throw DeviceError("No grid of patches runs here."); }
   std::size_t page_bytes(const AttentionShape& shape) const override { return cpu_->page_bytes(shape); }
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override {
     probe_.bytes_allocated += page_bytes(shape) * pages;

@@ -37,7 +37,7 @@ class DeviceChoice : public testing::Test {
   }
 
   ChosenDevices choose(const std::string& device, const std::vector<int>& devices = {}, int tp = 1) {
-    EngineOptions options;
+    EngineOptions options = base;
     options.device = device;
     options.devices = devices;
     options.tp = tp;
@@ -56,6 +56,7 @@ class DeviceChoice : public testing::Test {
                            }});
   }
 
+  EngineOptions base;
   cuda::Survey survey;
   std::string card_path = "no card was opened";
 
@@ -105,6 +106,14 @@ TEST_F(DeviceChoice, UsesAtMostTpCardsOrThoseListed) {
   EXPECT_THAT([&] { choose("cuda", {0, 1, 2}, 2); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("tp is 2")));
   EXPECT_THAT([&] { choose("cuda", {0, -1}); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("-1")));
   EXPECT_THAT([&] { choose("cuda", {0, 3}); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("no card 3")));
+}
+
+TEST_F(DeviceChoice, WarnsWhereNcclMayBreakBatchInvariance) {
+  for (int card = 0; card < 3; ++card) add_card();
+  base.batch_invariant = true;
+  EXPECT_THAT(choose("cuda", {}, 3).warnings, ElementsAre(HasSubstr("batch_invariant"), "The links are slow."));
+  EXPECT_THAT(choose("cuda", {}, 2).warnings, ElementsAre("The links are slow."));
+  EXPECT_THAT(choose("cuda", {1, 1, 1}).warnings, ElementsAre("The links are slow."));
 }
 
 TEST_F(DeviceChoice, GivesAKernelPathOnlyToItsOwnKindOfDevice) {

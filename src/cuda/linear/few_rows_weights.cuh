@@ -152,8 +152,11 @@ struct DenseWeights {
     if (!present) source = matrix.weights;
 #pragma unroll
     for (int quad = 0; quad < kPanelQuads; ++quad) {
-      copy_async_or_zero(slot + swizzled_offset<kRowBytes>(lane_index() / 8 * 8 + quad, vector),
-                         source + 4 * quad * matrix.inputs * 2, present);
+      // As copy_async_or_zero, but L2 fetches the next warp's piece with it, which memory serves faster.
+      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(
+                       slot + swizzled_offset<kRowBytes>(lane_index() / 8 * 8 + quad, vector)),
+                   "l"(source + 4 * quad * matrix.inputs * 2), "r"(present ? 16 : 0)
+                   : "memory");
     }
   }
 

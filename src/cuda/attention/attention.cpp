@@ -7,16 +7,27 @@
 namespace tailrace::cuda {
 namespace {
 
+struct DecodeShape {
+  int blocks_a_multiprocessor;
+  int stages;
+};
+
+/// A deeper ring hides latency when there are few blocks, but leaves less room for other blocks and the next kernel's.
+DecodeShape decode_shape(const CardLimits& card, const AttentionShape& shape, int sequences) {
+  if (shape.numerics.cache_bits < 16) return {2, 2};
+  if (shape.head_size == 64) return {2, 4};
+  if (!card.hopper || sequences > 4) return {2, 2};
+  return sequences > 1 ? DecodeShape{2, 3} : DecodeShape{1, 4};
+}
+
 /// `plan` with its counts filled in: bounds that hold whatever the sequences' lengths are.
 AttentionPlan with_counts(AttentionPlan plan, const CardLimits& card, const AttentionShape& shape, int decode_sequences,
                           int prefill_sequences, int prefill_rows) {
   // Few sequences are cut so as to fill the card. Of many, only those well past the average length are cut.
   const int group = shape.query_heads / shape.kv_heads;
   const int blocks_each = shape.kv_heads * ceil_div(group, kDecodeHeads);
-  // Restoring a quantised page takes longer than fetching it, so more blocks share the work.
-  const int blocks = card.multiprocessors * (shape.numerics.cache_bits < 16 ? 3 : 2);
+  const int blocks = card.multiprocessors * decode_shape(card, shape, decode_sequences).blocks_a_multiprocessor;
   plan.even_spans = std::max({1, blocks / blocks_each, decode_sequences / 2});
-  plan.least_span_pages = 4;
   plan.span_count = plan.even_spans + decode_sequences;
   plan.tile_count = ceil_div(prefill_rows * group, kTileQueries) + prefill_sequences;
   return plan;
@@ -65,7 +76,8 @@ void Attention::attend(const Rows& qkv, const Batch& batch, const CardCache& cac
   call.output = output.data;
   call.query_norm = values_of(rope.norms.query);
   call.key_norm = values_of(rope.norms.key);
-  if (batch.decode_count > 0) attend_decode(launcher_, call);
+  if (batch.decode_count > 0)
+    attend_decode(launcher_, call, decode_shape(launcher_.limits(), call.shape, batch.decode_count).stages);
   if (batch.row_count == batch.decode_count) return;
   write_prefill_cache(launcher_, call);
   if (!call.has_simple_queries()) call.rope.dimensions = 0;

@@ -29,22 +29,40 @@ class StagedPage {
 
   __device__ StagedPage(std::byte* memory, int warp) : memory_(memory), warp_(warp) {}
 
+  /// What a lane copies of every page, as offsets in it.
+  struct Share {
+    int row;
+    uint32_t from;
+    uint32_t to;
+    /// For the lanes that copy scales.
+    int scales_token;
+    uint32_t scales;
+
+    __device__ explicit Share(int warp) {
+      const int lane = lane_index();
+      row = warp * kWarpKeys + lane / kRowVectors;
+      from = warp * kWarpKeys * kRowBytes + lane * 16;
+      to = offset(row, lane % kRowVectors);
+      scales_token = warp * kWarpKeys + lane % 2 * kVectorValues;
+      scales = kScalesOffset + 2 * (lane / 2 * kPageTokens + scales_token);
+    }
+  };
+
   /// Starts to copy the warp's keys and values. Those from token `cached` on become zero.
-  __device__ __forceinline__ void fetch(const std::byte* page, int cached) const {
-    const int lane = lane_index();
-    const std::byte* own = page + warp_ * kWarpKeys * kRowBytes + lane * 16;
+  __device__ __forceinline__ void fetch(const std::byte* page, const Share& share, int cached) const {
+    const uint32_t base = shared_address(memory_);
+    const std::byte* own = page + share.from;
+    asm("" : "+l"(own));  // Or each copy's address would be worked out from the start.
 #pragma unroll
     for (int first = 0; first < kWarpKeys; first += kWarpLanes / kRowVectors) {
-      const int row = warp_ * kWarpKeys + first + lane / kRowVectors;
-      const uint32_t to = address(row, lane % kRowVectors);
-      copy_async_or_zero(to, own + first * kRowBytes, row < cached);
-      copy_async_or_zero(to + kValuesOffset, own + first * kRowBytes + kValuesOffset, row < cached);
+      const uint32_t to = base + (share.to ^ twist(first) * 16) + first * kRowBytes;
+      const bool present = first < cached - share.row;
+      copy_async_or_zero(to, own + first * kRowBytes, present);
+      copy_async_or_zero(to + kValuesOffset, own + first * kRowBytes + kValuesOffset, present);
     }
-    if (kBits < 16 && lane < 4) {
-      const int token = warp_ * kWarpKeys + lane % 2 * kVectorValues;
-      const int offset = kScalesOffset + 2 * (lane / 2 * kPageTokens + token);
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(memory_ + offset)),
-                   "l"(page + offset), "r"(2 * max(0, min(cached - token, kVectorValues)))
+    if (kBits < 16 && lane_index() < 4) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(base + share.scales), "l"(page + share.scales),
+                   "r"(2 * max(0, min(cached - share.scales_token, kVectorValues)))
                    : "memory");
     }
   }
@@ -84,9 +102,9 @@ class StagedPage {
     }
   }
 
-  /// Over the warp's dimensions.
+  /// Over the warp's dimensions. The lane has a pair of `weights` for each eight keys and each of its queries.
   __device__ __forceinline__ void add_values(float (&output)[kWarpDimensions / 8][4],
-                                             const Scores<kPageTokens>& weights) const {
+                                             const uint32_t (&weights)[kPageTokens / 8][2]) const {
     constexpr int kTiles = kWarpDimensions / 8;
     constexpr int kOwnFields = kTiles < kFields ? kTiles : kFields;
     const int lane = lane_index();
@@ -107,7 +125,8 @@ class StagedPage {
       }
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
-        const uint4 operand = weights_operand<T, kPageTokens>(weights, first / 16 + step);
+        const auto* pairs = weights + first / 8 + 2 * step;
+        const uint4 operand{pairs[0][0], pairs[0][1], pairs[1][0], pairs[1][1]};
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
           const uint4& words = vectors[tile / kOwnFields];
@@ -127,11 +146,12 @@ class StagedPage {
   static constexpr int kValuesOffset = kPageTokens * kRowBytes;
   static constexpr int kScalesOffset = 2 * kValuesOffset;
 
-  /// A vector of eight rows in a run meets no bank conflict.
-  __device__ uint32_t address(unsigned row, int vector) const {
-    const int twist = kRowVectors >= 8 ? row % 8 : row * kRowVectors / 8 % kRowVectors;
-    return shared_address(memory_) + row * kRowBytes + (vector ^ twist) * 16;
+  /// With this swizzle, one vector of eight rows in a run meets no bank conflict.
+  static __device__ uint32_t twist(unsigned row) {
+    return kRowVectors >= 8 ? row % 8 : row * kRowVectors / 8 % kRowVectors;
   }
+  static __device__ uint32_t offset(int row, int vector) { return row * kRowBytes + (vector ^ twist(row)) * 16; }
+  __device__ uint32_t address(int row, int vector) const { return shared_address(memory_) + offset(row, vector); }
 
   __device__ uint16_t* scales() const { return reinterpret_cast<uint16_t*>(memory_ + kScalesOffset); }
 
@@ -211,10 +231,10 @@ __device__ __forceinline__ void merge_spans(const AttentionCall& call, const Key
     for (int first = 0; first < span.partials; first += kBatch) {
       float4 outputs[kBatch];
       float2 totals[kBatch];
+      const float* stored = partial_of<kHeadSize>(call, span.first_partial + first, head);
 #pragma unroll
-      for (int index = 0; index < kBatch; ++index) {
+      for (int index = 0; index < kBatch; ++index, stored += call.shape.query_heads * (kHeadSize + 4)) {
         if (first + index >= span.partials) break;
-        const float* stored = partial_of<kHeadSize>(call, span.first_partial + first + index, head);
         outputs[index] = __ldcg(reinterpret_cast<const float4*>(stored) + quad);
         totals[index] = __ldcg(reinterpret_cast<const float2*>(stored + kHeadSize));
       }
@@ -286,22 +306,31 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
   const int32_t* pages = call.batch.pages + span.page_list;
   const int newest = span.length - 1;
   const auto staged = [&](int stage) { return Page(shared + sizeof(front) + stage * Page::kBytes, warp); };
-  const auto look_up = [&](int page) { return page < span.end_page ? pages[page] : 0; };
 
-  // The next page's number is loaded a turn ahead.
+  // The warp looks pages up a lane each, long before it needs them.
+  const auto look_up = [&](int first) { return first + lane < span.end_page ? pages[first + lane] : 0; };
+  int in_pool = look_up(span.first_page);
+  int later_in_pool = look_up(span.first_page + kWarpLanes);
+  const bool has_newest = span.length > 0 && newest / kPageTokens < span.end_page;
+  const int newest_in_pool = has_newest ? pages[newest / kPageTokens] : 0;
+  const typename Page::Share share(warp);
   int ahead = span.first_page;
-  int ahead_in_pool = look_up(ahead);
   const auto fetch_next = [&](int stage) {
-    const std::byte* page = call.page(call.cache, kLayout, ahead_in_pool, kv_head);
-    ahead_in_pool = look_up(ahead + 1);
-    if (ahead < span.end_page) staged(stage).fetch(page, newest - ahead * kPageTokens);
+    if (ahead < span.end_page) {
+      const int place = static_cast<unsigned>(ahead - span.first_page) % kWarpLanes;
+      const std::byte* page = call.page(call.cache, kLayout, __shfl_sync(kAllLanes, in_pool, place), kv_head);
+      staged(stage).fetch(page, share, newest - ahead * kPageTokens);
+      ++ahead;
+      if (place == kWarpLanes - 1) {
+        in_pool = later_in_pool;
+        later_in_pool = look_up(ahead + kWarpLanes);
+      }
+    }
     commit_copies();
-    ++ahead;
   };
 #pragma unroll 1
   for (int stage = 0; stage < arguments.stages; ++stage) fetch_next(stage);
-  const bool has_newest = span.length > 0 && newest / kPageTokens < span.end_page;
-  std::byte* newest_page = has_newest ? call.page(call.cache, kLayout, pages[newest / kPageTokens], kv_head) : nullptr;
+  std::byte* newest_page = has_newest ? call.page(call.cache, kLayout, newest_in_pool, kv_head) : nullptr;
   for (int row = head_count + threadIdx.x / kVectors; row < kDecodeHeads; row += kThreads / kVectors) {
     store_shared(shared_address(front.queries) + swizzled_offset<kHeadSize * 2>(row, threadIdx.x % kVectors), {});
   }
@@ -316,6 +345,7 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
 
   RunningAttention<kHeadSize, Page::kWarpDimensions> running;
   const int window_start = call.window_start(newest);
+  uint32_t weights[kPageTokens / 8][2] = {};
   int stage = 0;
   int partial = span.own_partial;
   int fixed_end = fixed_span_start(span.fixed_span + 1);
@@ -336,17 +366,18 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
     }
     Scores<kWarpKeys> own = {};
     page.add_scores(own, queries);
-    mask_scores<kWarpKeys>(own, {visible, visible});
-    mask_early_scores<kWarpKeys>(own, {window_start - first_key, window_start - first_key});
+    if (visible < kWarpKeys || first_key < window_start) {
+      mask_scores<kWarpKeys>(own, {visible, visible});
+      mask_early_scores<kWarpKeys>(own, {window_start - first_key, window_start - first_key});
+    }
     front.scores[0][warp][lane] = {own[0][0], own[0][1], own[1][0], own[1][1]};
     if (head_count > 8) front.scores[1][warp][lane] = {own[0][2], own[0][3], own[1][2], own[1][3]};
     __syncthreads();
 
-    Scores<kPageTokens> scores = {};
-    running.shrink[1] = 0;
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
       if (query == 1 && head_count <= 8) break;
+      Scores<kPageTokens> scores;
 #pragma unroll
       for (int quarter = 0; quarter < kWarps; ++quarter) {
         const float4 four = front.scores[query][quarter][lane];
@@ -356,9 +387,17 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
         scores[2 * quarter + 1][2 * query + 1] = four.w;
       }
       running.template weigh_query<kPageTokens>(scores, query);
+#pragma unroll
+      for (int tile = 0; tile < kPageTokens / 8; ++tile) {
+        weights[tile][query] = pack_pair<T>(scores[tile][2 * query], scores[tile][2 * query + 1]);
+      }
+#pragma unroll
+      for (float(&sums)[4] : running.output) {
+        sums[2 * query] *= running.shrink[query];
+        sums[2 * query + 1] *= running.shrink[query];
+      }
     }
-    running.rescale_output();
-    page.add_values(running.output, scores);
+    page.add_values(running.output, weights);
     __syncthreads();
     fetch_next(stage);
     if (++stage == arguments.stages) stage = 0;
@@ -369,11 +408,8 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
 }
 
 template <typename T, int kHeadSize, int kBits>
-void launch(Launcher& launcher, const AttentionCall& call) {
+void launch(Launcher& launcher, const AttentionCall& call, int stages) {
   constexpr int kPageBytes = CardPage{kHeadSize, kBits}.bytes();
-  // A deeper ring hides latency when there are few blocks, but lets fewer share a multiprocessor.
-  const bool deep = launcher.limits().hopper && call.batch.decode_count <= 4;
-  const int stages = deep || kPageBytes < 32 * 1024 ? 3 : 2;
   const dim3 blocks(call.shape.kv_heads * ceil_div(call.group(), kDecodeHeads), call.plan.span_count);
   const int shared_bytes = sizeof(SharedFront<kHeadSize>) + stages * kPageBytes;
   launcher.launch(decode_kernel<T, kHeadSize, kBits>, {blocks, kThreads, shared_bytes}, {call, stages});
@@ -381,13 +417,13 @@ void launch(Launcher& launcher, const AttentionCall& call) {
 
 }  // namespace
 
-void attend_decode(Launcher& launcher, const AttentionCall& call) {
+void attend_decode(Launcher& launcher, const AttentionCall& call, int stages) {
   with_heads(call.shape.compute_type, call.shape.head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
     constexpr int kHeadSize = HeadSize::value;
     const int bits = call.shape.numerics.cache_bits;
     (bits == 16  ? launch<T, kHeadSize, 16>
      : bits == 8 ? launch<T, kHeadSize, 8>
-                 : launch<T, kHeadSize, 4>)(launcher, call);
+                 : launch<T, kHeadSize, 4>)(launcher, call, stages);
   });
 }
 

@@ -52,7 +52,6 @@ struct AttentionPlan {
   std::int32_t* arrivals = nullptr;
   /// Keys are cut into about this many spans, and each sequence may add one.
   int even_spans = 0;
-  int least_span_pages = 0;
   int span_count = 0;
   int tile_count = 0;
 };
@@ -108,8 +107,8 @@ struct PictureAttentionCall {
 /// Needs only the call's shape, batch, rope and plan.
 void make_attention_plan(Launcher& launcher, const AttentionCall& call);
 
-/// All of `attend` for the one-row sequences.
-void attend_decode(Launcher& launcher, const AttentionCall& call);
+/// All of `attend` for the one-row sequences. A block fetches `stages` pages ahead.
+void attend_decode(Launcher& launcher, const AttentionCall& call, int stages);
 
 /// For the other sequences: turns their keys and caches them with their values, which are zero to the page's end.
 /// Then fills `wide_cache`, if that is not the cache.

@@ -5,6 +5,8 @@ namespace tailrace::cuda {
 namespace {
 
 constexpr int kThreads = 512;
+/// Merging spans costs about as much as attending over this many pages.
+constexpr int kMinSpanPages = 4;
 
 /// The pages that a one-row sequence reads.
 struct PageRange {
@@ -24,7 +26,7 @@ __device__ void list_spans(const AttentionCall& call) {
   for (int index = threadIdx.x; index < batch.decode_count; index += kThreads) {
     own_pages += PageRange(call, batch.sequences[index].length).count();
   }
-  const int span_pages = max(plan.least_span_pages, ceil_div(block_sum(own_pages), plan.even_spans));
+  const int span_pages = max(kMinSpanPages, ceil_div(block_sum(own_pages), plan.even_spans));
 
   int listed = 0;
   int listed_partials = 0;

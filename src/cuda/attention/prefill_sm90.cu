@@ -12,6 +12,8 @@ constexpr int kConsumerWarps = kTileQueries / 16;
 constexpr int kConsumerThreads = kConsumerWarps * kWarpLanes;
 constexpr int kRunPages = 2;
 constexpr int kRunKeys = kRunPages * kPageTokens;
+/// A last run of up to this many keys gets narrow products. An image's class token leaves a run of one.
+constexpr int kTailKeys = 16;
 /// Keys and values take turns in one ring.
 constexpr int kStages = 6;
 constexpr int kBoxRowBytes = kBoxColumns * 2;
@@ -57,8 +59,9 @@ __device__ void produce(const CUtensorMap& map, const Tile& tile, uint32_t stage
   }
 }
 
+/// Unless `paired`, the second warpgroup has no queries and has left.
 template <typename Tile>
-__device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int pages, int warp) {
+__device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int warp, bool paired) {
   using T = typename Tile::T;
   constexpr int kHeadSize = Tile::kHeadSize;
   using Shared = Layout<kHeadSize>;
@@ -81,7 +84,7 @@ __device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int
     ring.advance();
     return stage;
   };
-  const auto start_scores = [&](int stage) {
+  const auto start_scores = [&](auto& scores, int stage) {
     const uint64_t keys = describe_operand(shared_address(shared) + stage * Shared::kStageBytes);
     pin(scores);
     begin_products();
@@ -93,24 +96,24 @@ __device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int
     }
     commit_products();
   };
-  const auto start_values = [&](int stage) {
+  const auto start_values = [&](int stage, int keys = kRunKeys) {
     const uint64_t values = describe_operand(shared_address(shared) + stage * Shared::kStageBytes, kColumnBytes);
     pin(running.output);
     pin(weights);
     begin_products();
 #pragma unroll
-    for (int step = 0; step < kRunKeys / 16; ++step) {
+    for (int step = 0; step < keys / 16; ++step) {
       multiply_add_async<T, true, true>(running.output, weights[step], values + 16 * step * kBoxRowBytes / 16);
     }
     commit_products();
   };
-  const auto weigh = [&](int first_key) {
+  const auto weigh = [&](auto& scores, int first_key) {
+    constexpr int kKeys = 8 * std::extent_v<std::remove_reference_t<decltype(scores)>>;
     pin(scores);
-    if (first_key + kRunKeys > seen_by_all)
-      mask_scores<kRunKeys>(scores, {visible[0] - first_key, visible[1] - first_key});
+    if (first_key + kKeys > seen_by_all) mask_scores<kKeys>(scores, {visible[0] - first_key, visible[1] - first_key});
     if (const int passed = first_key + tile.window(); tile.window() != 0 && passed < seen_by_all + 16)
-      mask_early_scores<kRunKeys>(scores, {visible[0] - passed, visible[1] - passed});
-    running.template weigh<kRunKeys>(scores);
+      mask_early_scores<kKeys>(scores, {visible[0] - passed, visible[1] - passed});
+    running.template weigh<kKeys>(scores);
   };
   const auto pack_weights = [&] {
 #pragma unroll
@@ -119,22 +122,24 @@ __device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int
 
   const Turns turns(warp / kWarpgroupWarps);
   int key_stage = take_stage();
-  start_scores(key_stage);
+  start_scores(scores, key_stage);
   wait_for_products<0>();
   ring.release(key_stage);
-  weigh(0);
+  weigh(scores, 0);
   pack_weights();
   int value_stage = take_stage();
 
-  for (int first_key = kRunKeys; first_key < pages * kPageTokens; first_key += kRunKeys) {
+  const int key_count = tile.visible_keys(kTileQueries - 1);
+  int first_key = kRunKeys;
+  for (; first_key + kTailKeys < key_count; first_key += kRunKeys) {
     key_stage = take_stage();
-    turns.take();
-    start_scores(key_stage);
+    if (paired) turns.take();
+    start_scores(scores, key_stage);
     start_values(value_stage);
-    turns.pass();
+    if (paired) turns.pass();
     wait_for_products<1>();
     ring.release(key_stage);
-    weigh(first_key);
+    weigh(scores, first_key);
     pin(scores);
     // Waiting here also keeps the assembler from moving the wait for the values ahead of the softmax.
     const int next_value_stage = take_stage();
@@ -150,7 +155,19 @@ __device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int
   start_values(value_stage);
   wait_for_products<0>();
   pin(running.output);
-  if (warp < kWarpgroupWarps) turns.take();  // The turn that would be left over.
+  pin(weights);
+  if (first_key < key_count) {
+    Scores<kTailKeys> tail;
+    start_scores(tail, take_stage());
+    wait_for_products<0>();
+    weigh(tail, first_key);
+    running.rescale_output();
+    weights[0] = weights_operand<T, kTailKeys>(tail, 0);
+    start_values(take_stage(), kTailKeys);
+    wait_for_products<0>();
+    pin(running.output);
+  }
+  if (paired && warp < kWarpgroupWarps) turns.take();  // The turn that would be left over.
   staging.store(running);
 }
 
@@ -161,7 +178,9 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
   const Tile tile(arguments.call);
   const StageRing ring(shared_address(shared) + Layout<Tile::kHeadSize>::kBarriersOffset, kStages);
   let_next_kernel_start();
-  if (threadIdx.x == 0) ring.initialize(kConsumerWarps);
+  if (threadIdx.x == kConsumerThreads) prefetch_map(arguments.keys_and_values);
+  const bool paired = tile.output(kTileQueries / 2) != nullptr;
+  if (threadIdx.x == 0) ring.initialize(paired ? kConsumerWarps : kWarpgroupWarps);
   __syncthreads();
   wait_for_inputs();
   if (tile.unused()) return;
@@ -172,9 +191,9 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
     give_up_registers<24>();
     if (warp == kConsumerWarps && elect_one())
       produce(arguments.keys_and_values, tile, shared_address(shared), ring, pages);
-  } else {
+  } else if (paired || warp < kWarpgroupWarps) {
     take_registers<240>();
-    consume(tile, shared, ring, pages, warp);
+    consume(tile, shared, ring, warp, paired);
   }
 }
 

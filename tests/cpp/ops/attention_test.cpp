@@ -436,7 +436,7 @@ TEST_P(Attention, LastPagesOfAPoolOfMoreThanFourBillionElements) {
   for (const int bits : {16, 4}) {
     AttentionCase spec = mixed_case("far", {1, 16, 8, 128, DType::f16, 0, {.cache_bits = bits}});
     spec.still = bits == 4;
-    const int skipped_pages = static_cast<int>((std::size_t{1} << 32U) / (2 * kPageTokens * 8 * 128));
+    const int skipped_pages = static_cast<int>((std::size_t{1} << 32U) / (std::size_t{2} * kPageTokens * 8 * 128));
     if (rig().device().free_bytes() < 2 * rig().device().page_bytes(spec.shape) * skipped_pages) {
       GTEST_SKIP() << "The card has too little free memory.";
     }

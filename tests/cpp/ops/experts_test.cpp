@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "ops/rig.h"
@@ -129,7 +130,7 @@ class RandomLayer {
     const float* scores = &scores_.at(row, 0);
     std::vector<int> order(case_.routing.experts);
     std::iota(order.begin(), order.end(), 0);
-    std::stable_sort(order.begin(), order.end(), [&](int left, int right) { return scores[left] > scores[right]; });
+    std::ranges::sort(order, {}, [&](int other) { return std::pair(-scores[other], other); });
     if (std::find(order.begin(), order.end(), expert) - order.begin() >= case_.routing.chosen) return 0;
     if (case_.routing.renormalized) order.resize(case_.routing.chosen);
     double mass = 0;

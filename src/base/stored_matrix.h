@@ -31,7 +31,7 @@ struct StoredMatrix {
   WeightFormat format = WeightFormat::dense;
   int outputs = 0;
   int inputs = 0;
-  /// Inputs that share a scale and a zero point: 32, 64 or 128, and it divides `inputs`. Unused when dense.
+  /// The groups to pack in: 32, 64 or 128, and it divides `inputs` and `scale_inputs`. Unused when dense.
   int group_size = 0;
   /// 1 in GPTQ's first format, whose zero points therefore run from 1 to 16.
   int zero_offset = 0;
@@ -40,8 +40,8 @@ struct StoredMatrix {
   StoredTensor scales;
   /// Float [outputs].
   std::optional<StoredTensor> bias;
-  int scale_outputs = 0;
-  int scale_inputs = 0;
+  int scale_outputs = 0;  // The outputs that share a stored scale; the last run may be short. 0 stands for 1.
+  int scale_inputs = 0;   // Likewise the inputs. 0 stands for `group_size`.
   /// Null if each group's inputs are adjacent. Otherwise [inputs]: the group of each.
   std::shared_ptr<const std::vector<std::int32_t>> input_groups = nullptr;
 };

@@ -98,6 +98,8 @@ __device__ __forceinline__ void multiply_tile(const GroupArguments& arguments, c
 #pragma unroll 1
   for (int done = 0; done < matrix.inputs; done += Weights::kInputs, ring.advance()) {
     ring.wait_until_full();
+    // wgmma reads by another route than cp.async wrote.
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     PieceReader<T, Weights> reader(stages.weights(ring.stage(), warp), matrix.group_shift());
     const uint64_t input = describe_operand(stages.input(ring.stage()));
 #pragma unroll

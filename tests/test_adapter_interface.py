@@ -174,7 +174,12 @@ def pair(module, outputs=384, inputs=256, rank=4):
         ({"init_lora_weights": "pissa"}, {}, "changes the base model's weights"),
         ({"lora_alpha": "large"}, {}, "`lora_alpha`.*should be a number"),
         ({"rank_pattern": {"(": 4}}, {}, "regular expression"),
-        ({"rank_pattern": {"up_proj": 5}}, {}, r"should be \[5, 256\], since `rank_pattern.up_proj` is 5"),
+        ({"alpha_pattern": {"(.?){30000}": 4}}, {}, "large repeats"),
+        (
+            {"rank_pattern": {"(.*.*)*x": 4, "up_proj": 5}},
+            {},
+            r"should be \[5, 256\], since `rank_pattern.up_proj` is 5",
+        ),
         ({}, pair(UP, inputs=512), r"has shape \[4, 512\].*trained on this model"),
         ({}, pair(UP, outputs=100), r"lora_B.weight` has shape \[100, 4\]"),
         ({"rank_pattern": {"0.mlp.up_proj": 1025}}, pair(UP, rank=1025), "has rank 1025, and the most is 1024"),

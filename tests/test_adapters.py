@@ -17,8 +17,20 @@ from support.adapters import (
 )
 from support.checkpoints import Recipe, write_checkpoint
 from support.images import blotches, encode, image_part, open_pipeline, user
-from support.matching import DECODE_STEPS, Run, assert_match, divergences, kl_limit, open_engine, random_prompts
+from support.matching import (
+    DECODE_STEPS,
+    MEAN_KL_LIMITS,
+    Run,
+    assert_match,
+    divergences,
+    kl_limit,
+    open_engine,
+    random_prompts,
+)
+from support.quantized_models import Fp8, Int4, save_quantized
 from support.requests import make_request, run
+from support.saved_models import sharp_model
+from support.saved_vision_models import QwenRecipe, qwen_model, write_qwen
 from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from support.vision_references import VisionReference
 from tailrace import GenerationConfig
@@ -95,6 +107,31 @@ def test_adapters_that_peft_saves_give_its_logits(tmp_path):
     for model, adapted in zip(models.values(), runs, strict=True):
         assert_match(model, [adapted], limit)
         assert divergences(base, [adapted])[0].mean() > 100 * limit
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [Int4("gptq", scatter="alike"), Int4("compressed-tensors", 32), Fp8("fp8", "block")],
+    ids=["desc_act", "compressed", "fp8"],
+)
+def test_other_weight_formats_take_adapters(scheme, tmp_path):
+    base = sharp_model("qwen3")
+    folder = save_quantized(base, tmp_path, scheme, torch.float16)
+    model = trained(base, r=6, target_modules="all-linear")
+    model.save_pretrained(tmp_path / "adapter")
+    with open_engine(folder, adapters={"a": tmp_path / "adapter"}, devices=[0, 0]) as engine:
+        limit = MEAN_KL_LIMITS["float16"] if isinstance(scheme, Fp8) else kl_limit(engine, "cpu")
+        assert_match(model, generate(engine, ["a"], [40]), limit)
+
+
+def test_peft_may_nest_a_vision_models_decoder_in_another_way_than_its_files(tmp_path):
+    recipe = QwenRecipe()
+    model = trained(qwen_model(recipe), r=4, target_modules=r".*language_model.*_proj")
+    model.save_pretrained(tmp_path / "adapter")
+    with open_engine(write_qwen(tmp_path / "model", recipe), adapters={"a": tmp_path / "adapter"}) as engine:
+        [adapted] = generate(engine, ["a"], [40])
+    expected = model(input_ids=torch.tensor([adapted.tokens])).logits[0].detach()
+    np.testing.assert_allclose(adapted.logits, expected, atol=0.05)
 
 
 @pytest.mark.parametrize("recipe", [Recipe("internlm2", width=384, heads=6), Recipe("glm4")], ids=["wqkv", "glm4"])

@@ -23,6 +23,13 @@ constexpr int kMaxStatedRank = 1 << 24;
 constexpr double kMaxAlpha = 1e9;
 constexpr std::size_t kLongestPattern = 1024;
 
+#ifdef __GLIBCXX__
+/// Without backtracking, which some patterns would never finish.
+constexpr auto kSyntax = std::regex::ECMAScript | std::regex_constants::__polynomial;
+#else
+constexpr auto kSyntax = std::regex::ECMAScript;
+#endif
+
 /// Fields that are read below, that the tensors speak for, or that matter only to training. PEFT keeps gaining
 /// variants, so any other field must be switched off.
 constexpr std::string_view kKnownFields =
@@ -87,8 +94,11 @@ PeftConfig::Pattern::Pattern(const Config& patterns, std::string text) : key(std
     return std::isalnum(letter) != 0 || letter == '_' || letter == '.';
   };
   if (std::ranges::all_of(key, is_plain)) return;
+  // Each counted repeat is written out in full, and matching recurses through it.
+  static const std::regex kLargeRepeat(R"([)}?*+]\{|\{[\d,]*\d\d)");
+  if (std::regex_search(key, kLargeRepeat)) patterns.reject(key, "its key counts large repeats. Use * or + instead");
   try {
-    expression = [compiled = std::regex(concat("(?:.*\\.)?(?:", key, ")"))](const std::string& module) {
+    expression = [compiled = std::regex(concat("(?:.*\\.)?(?:", key, ")"), kSyntax)](const std::string& module) {
       return std::regex_match(module, compiled);
     };
   } catch (const std::regex_error&) {

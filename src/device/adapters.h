@@ -52,7 +52,7 @@ class AdapterOps {
   /// Once a step, before the others: sorts the rows by adapter. `rows` is device memory.
   virtual void plan(const BatchRow* rows, int count) = 0;
 
-  // Both take all the planned rows, in the activation type.
+  // Both take all the planned rows, in the activation type. A product runs at most once for each `plan`.
 
   /// Writes the terms as `LinearOptions` takes them; a row that has none gets zeros. `up_addend` is empty unless the
   /// product is gated.

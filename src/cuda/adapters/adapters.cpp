@@ -44,6 +44,7 @@ class CardAdapters final : public AdapterOps {
     slots_ = kFirstLora + static_cast<int>(parts.front().terms.size());
     Product& product = products_.emplace_back();
     CardProduct& shape = product.shape;
+    shape.tag = products_.size();
     shape.compute_type = compute_type;
     shape.parts = static_cast<int>(parts.size());
     product.terms.resize(slots_ * parts.size());
@@ -97,8 +98,7 @@ class CardAdapters final : public AdapterOps {
   void write_terms(int product, const Rows& input, const Rows& addend, const Rows& up_addend) override {
     if (input.count == 0) return;
     queue_.select();
-    reduce_tiles(queue_.launcher(), plan_, products_[product].shape, input);
-    expand_tiles(queue_.launcher(), plan_, products_[product].shape, addend, up_addend);
+    adapt_tiles(queue_.launcher(), plan_, products_[product].shape, input, addend, up_addend);
   }
 
   // The kernel tells the two apart by the output's type.
@@ -118,12 +118,13 @@ class CardAdapters final : public AdapterOps {
     std::size_t sums = 0;
     std::size_t terms = 0;
     for (const Product& product : products_) {
-      sums = std::max(sums, product.shape.sums_before(tiles, 0, 0));
+      sums = std::max(sums, product.shape.sums_before(1, 0, 0));
       terms += product.terms.size();
     }
     Carver carver(memory);
-    return {
-        {carver.take<LoraTile>(tiles), tiles, carver.take<float>(sums)}, carver.take<CardTerm>(terms), carver.bytes()};
+    return {{carver.take<LoraTile>(tiles), tiles, carver.take<TaggedSum>(tiles * sums), sums},
+            carver.take<CardTerm>(terms),
+            carver.bytes()};
   }
 
   CardQueue& queue_;

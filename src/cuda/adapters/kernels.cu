@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "cuda/adapters/kernels.h"
 #include "cuda/block.cuh"
 
@@ -21,7 +23,8 @@ struct SortArguments {
   LoraPlan plan;
 };
 
-/// One block, with a thread for each slot. A row's place among its slot's tiles varies, and changes none of its bits.
+/// The first block sorts, with a thread for each slot. A row's place among its slot's tiles varies, and changes none of
+/// its bits. Each further block clears one tile's tags.
 __global__ void __launch_bounds__(kSortThreads) sort_kernel(const SortArguments arguments) {
   __shared__ int places[kSortThreads];
   LoraTile* tiles = arguments.plan.tiles;
@@ -29,6 +32,11 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const SortArguments 
   const auto next_place = [&](int row) { return atomicAdd(&places[max(arguments.rows[row].adapter, 0)], 1); };
   places[slot] = 0;
   wait_for_inputs();
+  if (blockIdx.x > 0) {
+    TaggedSum* sums = arguments.plan.partial_sums + (blockIdx.x - 1) * arguments.plan.tile_sums;
+    for (size_t index = threadIdx.x; index < arguments.plan.tile_sums; index += kSortThreads) sums[index] = {};
+    return;
+  }
   __syncthreads();
   for (int row = threadIdx.x; row < arguments.count; row += kSortThreads) next_place(row);
   __syncthreads();
@@ -50,7 +58,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const SortArguments 
   }
 }
 
-// These are volatile so that they stay ahead of `wait_for_inputs`.
+// These are volatile so that they keep their order, and their side of `wait_for_inputs`.
 
 __device__ __forceinline__ void fetch_weights(uint4& value, const void* address) {
   asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -60,6 +68,30 @@ __device__ __forceinline__ void fetch_weights(uint4& value, const void* address)
 
 __device__ __forceinline__ void fetch_weights(uint2& value, const void* address) {
   asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(address));
+}
+
+__device__ __forceinline__ void fetch_values(uint4& value, const void* address) {
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+}
+
+__device__ __forceinline__ TaggedSum poll(const TaggedSum* address) {
+  uint64_t bits;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(bits) : "l"(address));
+  return bits_as<TaggedSum>(bits);
+}
+
+__device__ __forceinline__ void publish(TaggedSum* address, TaggedSum sum) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(bits_as<uint64_t>(sum)) : "memory");
+}
+
+/// The block's threads bring one of `shares` parts of some bytes into L2.
+__device__ __forceinline__ void prefetch_share(const std::byte* start, size_t bytes, int share, int shares) {
+  constexpr int kLineBytes = 128;
+  for (size_t at = (share * kThreads + threadIdx.x) * kLineBytes; at < bytes; at += shares * kThreads * kLineBytes) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+  }
 }
 
 /// A block with no work leaves at once, but the kernel must not end before the one ahead of it.
@@ -78,24 +110,29 @@ struct ThreadRows {
         of_thread(tile.rows[threadIdx.x / kBandRanks]) {}
 };
 
-struct ReduceArguments {
+struct Arguments {
   LoraPlan plan;
   CardProduct product;
   const void* input;
+  Rows output;
+  Rows further_output;
+  int reducing_blocks;
+  /// For each tile.
+  int expanding_blocks;
 };
 
 /// A block takes one split of one band. Rows and weights go straight to the tensor cores, which permutes the inputs of
 /// both alike.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 2) reduce_kernel(const __grid_constant__ ReduceArguments arguments) {
-  __shared__ __align__(8) float of_warps[kWarps][kBandSums];
-  let_next_kernel_start();
+__device__ __forceinline__ void reduce(const Arguments& arguments, float (*of_warps)[kBandSums]) {
   const CardProduct& product = arguments.product;
   const int split = blockIdx.x % product.splits();
   const int band = blockIdx.x / product.splits() % product.bands;
   const int part = blockIdx.x / (product.splits() * product.bands) % product.parts;
-  const LoraTile& tile = arguments.plan.tiles[blockIdx.x / (product.splits() * product.bands * product.parts)];
+  const int tile_index = blockIdx.x / (product.splits() * product.bands * product.parts);
+  const LoraTile& tile = arguments.plan.tiles[tile_index];
   const int slot = tile.slot;
+  const bool is_first_of_slot = tile_index == 0 || arguments.plan.tiles[tile_index - 1].slot != slot;
   const ThreadRows rows(tile);
   const CardTerm term = product.terms[max(slot, 0) * product.parts + part];
   if (band * kBandRanks >= term.rank) return leave_early();
@@ -118,11 +155,17 @@ __global__ void __launch_bounds__(kThreads, 2) reduce_kernel(const __grid_consta
     for_each_vector(term.reduce, rank, rank < term.rank,
                     [&](int strip, const T* at) { fetch_weights(weights[half][strip], at); });
   }
+  // The blocks that expand may find no room until the product ahead has ended.
+  if (is_first_of_slot) {
+    const size_t bytes = sizeof(T) * product.part_outputs[part] * round_up(term.rank, kVectorValues);
+    prefetch_share(term.expand, bytes, band * product.splits() + split,
+                   ceil_div(term.rank, kBandRanks) * product.splits());
+  }
   wait_for_inputs();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     for_each_vector(arguments.input, rows.of_lane[half], rows.of_lane[half] >= 0,
-                    [&](int strip, const T* at) { values[half][strip] = __ldcg(reinterpret_cast<const uint4*>(at)); });
+                    [&](int strip, const T* at) { fetch_values(values[half][strip], at); });
   }
 
 #pragma unroll
@@ -145,36 +188,34 @@ __global__ void __launch_bounds__(kThreads, 2) reduce_kernel(const __grid_consta
   float total = 0;
 #pragma unroll
   for (int other = 0; other < kWarps; ++other) total += of_warps[other][threadIdx.x];
-  arguments.plan.partial_sums[static_cast<size_t>(blockIdx.x) * kBandSums + threadIdx.x] = total;
+  publish(arguments.plan.partial_sums + static_cast<size_t>(blockIdx.x) * kBandSums + threadIdx.x,
+          {total, product.tag});
 }
 
-struct ExpandArguments {
-  LoraPlan plan;
-  CardProduct product;
-  Rows output;
-  Rows further_output;
-  int tile_blocks;
-};
-
-/// Leaves the tile's reduced rows in `reduced`, as [bands, kLoraTileRows, kBandRanks].
-template <typename T>
-__device__ __forceinline__ void add_up_splits(const float* partial_sums, int bands, int splits, bool has_row,
-                                              T* reduced) {
-  // In batches, so that the loads overlap.
-  constexpr int kBatch = 16;
+/// Waits for the partial sums, kBatch at a time. Leaves the tile's reduced rows in `reduced`, as [bands, kLoraTileRows,
+/// kBandRanks].
+template <typename T, int kBatch>
+__device__ __forceinline__ void add_up_splits(const CardProduct& product, const TaggedSum* partial_sums, int bands,
+                                              bool has_row, T* reduced) {
+  const int splits = product.splits();
 #pragma unroll 1
   for (int band = 0; band < bands; ++band) {
     float total = 0;
 #pragma unroll 1
     for (int first = 0; has_row && first < splits; first += kBatch) {
-      const float* sums = partial_sums + (band * splits + first) * kBandSums + threadIdx.x;
-      float parts[kBatch];
+      const TaggedSum* sums = partial_sums + (band * splits + first) * kBandSums + threadIdx.x;
+      TaggedSum parts[kBatch];
+      for (bool complete = false; !complete;) {
 #pragma unroll
-      for (int index = 0; index < kBatch; ++index) {
-        parts[index] = first + index < splits ? __ldcg(sums + index * kBandSums) : 0;
+        for (int index = 0; index < kBatch; ++index) {
+          parts[index] = first + index < splits ? poll(sums + index * kBandSums) : TaggedSum{0, product.tag};
+        }
+        complete = true;
+#pragma unroll
+        for (const TaggedSum& part : parts) complete &= part.tag == product.tag;
       }
 #pragma unroll
-      for (const float part : parts) total += part;
+      for (const TaggedSum& part : parts) total += part.value;
     }
     reduced[band * kBandSums + threadIdx.x] = static_cast<T>(total);
   }
@@ -212,18 +253,18 @@ struct Piece {
 
 /// A warp takes kStrips strips of one part's outputs. With kAdds the output is f32.
 template <typename T, int kStrips, bool kAdds>
-__global__ void __launch_bounds__(kThreads, 3) expand_kernel(const __grid_constant__ ExpandArguments arguments) {
-  constexpr int kHeldBands = kHeldPieces / kStrips;
+__device__ __forceinline__ void expand(const Arguments& arguments, int block, T* reduced) {
+  // Products that add have the most splits, and need registers for those and for the old values.
+  constexpr int kHeldBands = kAdds ? 2 : kHeldPieces / kStrips;
+  constexpr int kPolledSplits = kAdds ? 14 : 8;
   constexpr int kBlockOutputs = kWarps * kStrips * kStrip;
   static_assert(!kAdds || kStrips == 1);
-  extern __shared__ __align__(16) std::byte shared[];
-  let_next_kernel_start();
   const CardProduct& product = arguments.product;
-  const int tile_index = blockIdx.x / arguments.tile_blocks;
+  const int tile_index = block / arguments.expanding_blocks;
   const LoraTile& tile = arguments.plan.tiles[tile_index];
   const int slot = tile.slot;
   const ThreadRows rows(tile);
-  int block = blockIdx.x % arguments.tile_blocks;
+  block %= arguments.expanding_blocks;
   int part = 0;
   int part_start = 0;
   for (; block * kBlockOutputs >= product.part_outputs[part]; ++part) {
@@ -238,7 +279,7 @@ __global__ void __launch_bounds__(kThreads, 3) expand_kernel(const __grid_consta
   const int bands = ceil_div(term.rank, kBandRanks);
   Piece held[kStrips][kHeldBands];
 #pragma unroll
-  for (int index = 0; index < kHeldPieces; ++index) {
+  for (int index = 0; index < kStrips * kHeldBands; ++index) {
     const int strip = index / kHeldBands;
     held[strip][index % kHeldBands].fetch(term, first_output + strip * kStrip, outputs, index % kHeldBands);
   }
@@ -263,9 +304,8 @@ __global__ void __launch_bounds__(kThreads, 3) expand_kernel(const __grid_consta
       }
     }
   }
-  T* reduced = reinterpret_cast<T*>(shared);
-  add_up_splits(arguments.plan.partial_sums + product.sums_before(tile_index, part, 0), bands, product.splits(),
-                rows.of_thread >= 0, reduced);
+  add_up_splits<T, kPolledSplits>(product, arguments.plan.partial_sums + product.sums_before(tile_index, part, 0),
+                                  bands, rows.of_thread >= 0, reduced);
 
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
@@ -303,33 +343,41 @@ __global__ void __launch_bounds__(kThreads, 3) expand_kernel(const __grid_consta
   }
 }
 
+template <typename T, int kStrips, bool kAdds>
+__global__ void __launch_bounds__(kThreads, 3) adapt_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(16) std::byte shared[];
+  let_next_kernel_start();
+  const int block = static_cast<int>(blockIdx.x) - arguments.reducing_blocks;
+  if (block < 0) {
+    reduce<T>(arguments, reinterpret_cast<float(*)[kBandSums]>(shared));
+  } else {
+    expand<T, kStrips, kAdds>(arguments, block, reinterpret_cast<T*>(shared));
+  }
+}
+
 }  // namespace
 
 void sort_into_tiles(Launcher& launcher, const BatchRow* rows, int count, const LoraPlan& plan) {
-  launcher.launch(sort_kernel, {dim3(1), kSortThreads}, {rows, count, plan});
+  launcher.launch(sort_kernel, {dim3(1 + plan.tile_count), kSortThreads}, {rows, count, plan});
   launcher.separate();
 }
 
-void reduce_tiles(Launcher& launcher, const LoraPlan& plan, const CardProduct& product, const Rows& input) {
-  const dim3 blocks(plan.tile_count * product.parts * product.bands * product.splits());
-  with_type(product.compute_type, [&]<typename T>(T) {
-    launcher.launch(reduce_kernel<T>, {blocks, kThreads}, {plan, product, input.data});
-  });
-}
-
-void expand_tiles(Launcher& launcher, const LoraPlan& plan, const CardProduct& product, const Rows& output,
-                  const Rows& further_output) {
+void adapt_tiles(Launcher& launcher, const LoraPlan& plan, const CardProduct& product, const Rows& input,
+                 const Rows& output, const Rows& further_output) {
   const bool adds = output.type == DType::f32;
   const int strips = adds || product.bands > 2 ? 1 : kHeldPieces / product.bands;
-  int tile_blocks = 0;
-  for (const int outputs : product.part_outputs) tile_blocks += ceil_div(outputs, kWarps * strips * kStrip);
+  const int reducing_blocks = plan.tile_count * product.parts * product.bands * product.splits();
+  int expanding_blocks = 0;
+  for (const int outputs : product.part_outputs) expanding_blocks += ceil_div(outputs, kWarps * strips * kStrip);
+  const LaunchShape shape{dim3(reducing_blocks + plan.tile_count * expanding_blocks), kThreads,
+                          kBandSums * std::max(kWarps * 4, product.bands * 2)};
   with_type(product.compute_type, [&]<typename T>(T) {
-    const auto kernel = adds          ? expand_kernel<T, 1, true>
-                        : strips == 1 ? expand_kernel<T, 1, false>
-                        : strips == 2 ? expand_kernel<T, 2, false>
-                                      : expand_kernel<T, 4, false>;
-    launcher.launch(kernel, {dim3(plan.tile_count * tile_blocks), kThreads, product.bands * kBandSums * 2},
-                    {plan, product, output, further_output, tile_blocks});
+    const auto kernel = adds          ? adapt_kernel<T, 1, true>
+                        : strips == 1 ? adapt_kernel<T, 1, false>
+                        : strips == 2 ? adapt_kernel<T, 2, false>
+                                      : adapt_kernel<T, 4, false>;
+    launcher.launch(kernel, shape,
+                    {plan, product, input.data, output, further_output, reducing_blocks, expanding_blocks});
   });
 }
 

@@ -1,7 +1,8 @@
 // The kernels behind AdapterOps. A step's rows are sorted into tiles that have one adapter each. A product then takes
-// two launches: `reduce_tiles` leaves partial sums, and `expand_tiles` adds them up and expands them.
+// one launch: its first blocks leave partial sums, for which its later blocks wait, to add them up and expand them.
+// Blocks start in order, so none waits for one that cannot run.
 //
-// Both hold their weights in registers, which they fill while earlier kernels still run, and take so little shared
+// All hold their weights in registers, which they fill while earlier kernels still run, and take so little shared
 // memory that they fit beside a base product. The order of every sum follows from the product's shape alone.
 #pragma once
 
@@ -43,8 +44,16 @@ struct alignas(32) CardTerm {
   float scale = 0;
 };
 
+/// A partial sum, and the product that wrote it. One access moves both, so a reader that finds its tag needs no fence.
+struct alignas(8) TaggedSum {
+  float value;
+  std::uint32_t tag;
+};
+
 /// What the kernels need to know of a product.
 struct CardProduct {
+  /// Its own, and not 0.
+  std::uint32_t tag = 0;
   DType compute_type = DType::f16;
   int inputs = 0;
   int parts = 0;
@@ -64,16 +73,16 @@ struct CardProduct {
 struct LoraPlan {
   LoraTile* tiles = nullptr;
   int tile_count = 0;
-  float* partial_sums = nullptr;
+  TaggedSum* partial_sums = nullptr;
+  /// The most that any product writes for one tile.
+  std::size_t tile_sums = 0;
 };
 
-/// Later kernels may read the tiles without waiting.
+/// Also clears the last step's tags. Later kernels may read the tiles without waiting.
 void sort_into_tiles(Launcher& launcher, const BatchRow* rows, int count, const LoraPlan& plan);
 
-void reduce_tiles(Launcher& launcher, const LoraPlan& plan, const CardProduct& product, const Rows& input);
-
 /// Adds to an f32 `output`, and overwrites any other. Outputs past its width go to `further_output`.
-void expand_tiles(Launcher& launcher, const LoraPlan& plan, const CardProduct& product, const Rows& output,
-                  const Rows& further_output);
+void adapt_tiles(Launcher& launcher, const LoraPlan& plan, const CardProduct& product, const Rows& input,
+                 const Rows& output, const Rows& further_output);
 
 }  // namespace tailrace::cuda

@@ -314,6 +314,6 @@ def test_replicas_are_still_admitted_after_their_queue_has_failed(monkeypatch, c
     monkeypatch.setattr(replicas, "_HEALTH_SECONDS", 0)
     nodes = Nodes("random", 90)
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(replicas._Arrivals(types.SimpleNamespace(get_async=get_async), nodes).admit_the_rest())
+        asyncio.run(replicas._Arrivals(types.SimpleNamespace(get_async=get_async), nodes, []).admit_the_rest())
     assert list(nodes.by_url) == ["http://a.test"]
     assert "the actor died" in caplog.text

@@ -54,7 +54,10 @@ _SAMPLING_KEYWORDS = ("request_output_len", "top_k", "top_p", "temperature", "re
 # Keywords that may only be left empty, and what they would need.
 _LACKING = {
     "speculative_config": "speculative decoding",
-    **dict.fromkeys(("media_io_kwargs", "mm_processor_kwargs"), "image options but those beside each url"),
+    **dict.fromkeys(
+        ("media_io_kwargs", "mm_processor_kwargs"),
+        "image options but those beside each url, such as max_dynamic_patch and max_pixels",
+    ),
 }
 
 

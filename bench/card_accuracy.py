@@ -10,24 +10,25 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from cpu_accuracy import report_shortlist
 from quantize import held_out_texts
-from tailrace import GenerationConfig, TurbomindEngineConfig, pipeline
+from tailrace import GenerationConfig, Tokenizer, TurbomindEngineConfig, pipeline
 
 
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("original", help="a folder or Hub id")
-    parser.add_argument("quantized")
+    parser.add_argument("quantized", help="a folder")
     parser.add_argument("--tokens", type=int, default=2048, help="of each text")
     parser.add_argument("--text", type=Path, nargs="+", default=[], help="default: technical prose and licences")
     options = parser.parse_args()
-    tokenizer = AutoTokenizer.from_pretrained(options.original)
+    # The engine's own, since transformers cuts some texts differently from the checkpoint's tokenizer.json.
+    tokenizer = Tokenizer(options.quantized)
     texts = {
-        name: tokenizer.decode(tokenizer.encode(text[: 16 * options.tokens], verbose=False)[: options.tokens])
+        name: tokenizer.decode(tokenizer.encode(text[: 16 * options.tokens])[: options.tokens])
         for name, text in held_out_texts(options.text).items()
     }
     network = AutoModelForCausalLM.from_pretrained(options.original, dtype=torch.float32).cuda()

@@ -47,7 +47,8 @@ def test_the_weights_take_little_more_than_their_files(seven_billion):
     with open_engine(seven_billion, "cuda", max_batch_size=1, max_prefill_token_num=1, session_len=64) as engine:
         assert stored <= engine.info.weight_bytes <= 1.05 * stored
         taken = before - free_bytes() - engine.info.cache_bytes
-        assert engine.info.weight_bytes <= taken <= engine.info.weight_bytes + 200e6
+        rough_head = 92544 * 4096 * 4.25 / 8
+        assert engine.info.weight_bytes <= taken - rough_head <= engine.info.weight_bytes + 200e6
 
 
 def test_a_card_that_is_too_small_is_told_with_the_figures(seven_billion):

@@ -5,12 +5,11 @@
 #include <cstdint>
 
 #include "cpu/memory.h"
+#include "cpu/patches.h"
 #include "device/grid.h"
 
 namespace tailrace::cpu {
 namespace {
-
-constexpr int kChannels = 3;
 
 class HostGridOps final : public GridOps {
  public:

@@ -7,7 +7,6 @@
 namespace tailrace::cpu {
 namespace {
 
-constexpr int kChannels = 3;
 using Colour = std::array<float, kChannels>;
 
 struct Tap {

@@ -14,7 +14,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import tailrace
-from workloads import Generate, workloads
+from workloads import PIPELINE_DEFAULTS, Generate, read_settings, workloads
 
 
 def write_adapter(folder: Path, model: Path, rank: int, seed: int) -> Path:
@@ -55,8 +55,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=["decode_16x64", "decode_64x64", "mix"], metavar="NAME")
     parser.add_argument("--set", nargs="+", default=[], help="engine settings")
     arguments = parser.parse_args()
-    settings = {"session_len": 32768, "max_batch_size": 256, "enable_prefix_caching": False}
-    settings |= {key: json.loads(value) for key, _, value in (item.partition("=") for item in arguments.set)}
+    settings = PIPELINE_DEFAULTS | read_settings(arguments.set)
     with tempfile.TemporaryDirectory() as scratch:
         names = [f"adapter-{number}" for number in range(arguments.adapters)]
         adapters = {

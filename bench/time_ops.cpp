@@ -137,7 +137,6 @@ class Bench {
     attended_ = random_rows(DType::f16, kMaxRows, kWidth);
     gated_ = random_rows(DType::f16, kMaxRows, kMlpWidth);
     logits_ = random_rows(DType::f32, kMaxSequences, kVocabulary);
-    greedy_ = on_card(std::vector(kMaxSequences, SampleRow{.reads_best = 1}));
     rope_ = {RopePairing::half_split, kShape.head_size, on_card(std::vector<float>(kShape.head_size / 2, 0.01F))};
     for (int page = 0; page < kPages; page += kMaxRows / kPageTokens) {
       const Batch batch = make_batch(1, kMaxRows, kMaxRows, page);
@@ -220,10 +219,7 @@ class Bench {
     if (rows > output.count) throw InvalidArgumentError(concat(name, " takes at most ", output.count, " rows."));
     const auto& layers = matrices_.at(name);
     device_->linear(input.slice(0, rows), *layers[layer % layers.size()], output.slice(0, rows),
-                    {.norm = accumulates ? nullptr : &norm_,
-                     .accumulate = accumulates,
-                     .samples = name == "head" ? greedy_ : nullptr,
-                     .may_round_input = true});
+                    {.norm = accumulates ? nullptr : &norm_, .accumulate = accumulates, .may_round_input = true});
   }
 
   void run_tower(const std::string& name, int layer, int tiles) {
@@ -286,7 +282,6 @@ class Bench {
   Norm norm_;
   Norm tower_norm_;
   std::shared_ptr<const Vector> layer_scale_;
-  const SampleRow* greedy_ = nullptr;
   Rope rope_;
   Rows residual_;
   Rows qkv_;

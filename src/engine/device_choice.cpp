@@ -166,8 +166,9 @@ ChosenDevices choose_devices(const EngineOptions& options, const World& world, c
           "device to cpu.");
     }
     if (options.activations == "fp8") {
-      throw InvalidArgumentError(concat("activations is 'fp8', which needs a card, but the device is the CPU. Leave ",
-                                        "activations unset, or run `tailrace check_env` if there is a card."));
+      throw InvalidArgumentError(
+          "activations is 'fp8', which needs a card, but the device is the CPU. Leave activations unset, or run "
+          "`tailrace check_env` if there is a card.");
     }
     open_cpu(options, paths.cpu, chosen);
   }

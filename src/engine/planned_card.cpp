@@ -73,7 +73,7 @@ class PlannedCard final : public cpu::HostDevice {
       if (cuda::has_shortlist(packed, numerics)) rough_head = cuda::rough_shape(packed).weight_bytes();
     }
     if (numerics.fp8_activations) normed += normed / 2;
-    const int spans_each = limits.attention.numerics.batch_invariant ? cuda::kFixedSpans : 2;
+    const int spans_each = numerics.batch_invariant ? cuda::kFixedSpans : 2;
     const std::size_t partial_attention =
         sizeof(float) * spans_each * limits.sequences * limits.attention.output_width();
     const std::size_t adjusted_logits = sizeof(float) * limits.sample_rows * limits.vocabulary;

@@ -24,9 +24,9 @@ void with_weights(const PackedMatrix& matrix, Function function) {
 
 /// As ChunkReader, for a piece of a dense panel.
 template <typename T>
-class DenseReader {
+class DensePieceReader {
  public:
-  __device__ DenseReader(uint32_t piece, int /*group_shift*/) : piece_(piece) {}
+  __device__ DensePieceReader(uint32_t piece, int /*group_shift*/) : piece_(piece) {}
 
   template <bool kScaled>
   __device__ __forceinline__ void read(int step, StepOperands& operands) const {
@@ -44,7 +44,7 @@ class DenseReader {
 
 template <typename T, typename Weights>
 using PieceReader =
-    std::conditional_t<std::is_same_v<Weights, DenseWeights<T>>, DenseReader<T>,
+    std::conditional_t<std::is_same_v<Weights, DenseWeights<T>>, DensePieceReader<T>,
                        std::conditional_t<std::is_same_v<Weights, Fp8Weights<T>>, Fp8Reader<T>,
                                           ChunkReader<T, std::is_same_v<Weights, WholeGroupWeights<T>>>>>;
 

@@ -1,8 +1,8 @@
-// Times the CUDA ops at InternLM2-7B's shapes, to show where a step's time goes.
+// Times the CUDA ops at InternLM2-7B's shapes, or GLM-4-9B's, to show where a step's time goes.
 //
-//     time_ops [sm80|sm90] [dense] [fp8] [invariant] < cases
+//     time_ops [sm80|sm90] [glm] [dense] [fp8] [invariant] < cases
 //
-// A case is a line: qkv, output, gate_up, down or head and a number of rows; attention or layer and
+// A case is a line: qkv, output, gate_up, down, head or shortlist and a number of rows; attention or layer and
 // SEQUENCES ROWS_EACH LENGTH; greedy, top_k, top_p or unfiltered and a number of rows; or, for InternViT-300M,
 // tower_layer, tower_qkv, tower_attention, tower_output, tower_up or tower_down and a number of tiles. Each runs as a
 // replayed chain over the weights of many layers, so that they come from memory and not from L2.
@@ -26,8 +26,6 @@ namespace {
 
 constexpr int kLayers = 16;
 constexpr int kWidth = 4096;
-constexpr int kMlpWidth = 14336;
-constexpr int kVocabulary = 92544;
 constexpr int kGroupSize = 128;
 constexpr int kMaxRows = 8192;
 constexpr int kMaxSequences = 256;
@@ -36,7 +34,15 @@ constexpr int kTowerWidth = 1024;
 constexpr int kTowerHeads = 16;
 constexpr int kTileTokens = 1025;
 constexpr int kMaxTiles = 13;
-constexpr AttentionShape kShape{kLayers, 32, 8, 128, DType::f16};
+
+struct DecoderShape {
+  AttentionShape attention;
+  int mlp_width;
+  int vocabulary;
+};
+
+constexpr DecoderShape kInternLm2{{kLayers, 32, 8, 128, DType::f16}, 14336, 92544};
+constexpr DecoderShape kGlm4{{kLayers, 32, 2, 128, DType::f16}, 13696, 151552};
 
 /// A short random pattern, repeated: real bits make the card draw its real power.
 template <typename Draw>
@@ -88,6 +94,12 @@ MatrixSource random_matrix(int outputs, int inputs, bool dense, bool gated = fal
   return {{{stored, 0, outputs}}, gated};
 }
 
+MatrixSource head_matrix(int vocabulary) {
+  MatrixSource head = random_matrix(vocabulary, kWidth, true);
+  head.shortlisted = true;
+  return head;
+}
+
 MatrixSource tower_matrix(int outputs, int inputs) {
   auto stored = std::make_shared<StoredMatrix>(*random_matrix(outputs, inputs, true).slices.front().stored);
   stored->bias = random_tensor(DType::f32, {outputs}, normal_floats(0, 0.1F));
@@ -103,19 +115,20 @@ Rows reshaped(const Rows& buffer, int count, int width) {
 
 class Bench {
  public:
-  Bench(const std::string& kernel_path, bool dense, const Numerics& numerics)
+  Bench(const std::string& kernel_path, const DecoderShape& shape, bool dense, const Numerics& numerics)
       : device_(cuda::create_device(0, kernel_path, {})) {
-    const std::map<std::string, MatrixSource> sources{{"qkv", random_matrix(kShape.qkv_width(), kWidth, dense)},
-                                                      {"output", random_matrix(kWidth, kWidth, dense)},
-                                                      {"gate_up", random_matrix(2 * kMlpWidth, kWidth, dense, true)},
-                                                      {"down", random_matrix(kWidth, kMlpWidth, dense)},
-                                                      {"head", random_matrix(kVocabulary, kWidth, true)},
-                                                      {"tower_qkv", tower_matrix(3 * kTowerWidth, kTowerWidth)},
-                                                      {"tower_output", tower_matrix(kTowerWidth, kTowerWidth)},
-                                                      {"tower_up", tower_matrix(4 * kTowerWidth, kTowerWidth)},
-                                                      {"tower_down", tower_matrix(kTowerWidth, 4 * kTowerWidth)}};
+    const std::map<std::string, MatrixSource> sources{
+        {"qkv", random_matrix(shape.attention.qkv_width(), kWidth, dense)},
+        {"output", random_matrix(kWidth, kWidth, dense)},
+        {"gate_up", random_matrix(2 * shape.mlp_width, kWidth, dense, true)},
+        {"down", random_matrix(kWidth, shape.mlp_width, dense)},
+        {"head", head_matrix(shape.vocabulary)},
+        {"tower_qkv", tower_matrix(3 * kTowerWidth, kTowerWidth)},
+        {"tower_output", tower_matrix(kTowerWidth, kTowerWidth)},
+        {"tower_up", tower_matrix(4 * kTowerWidth, kTowerWidth)},
+        {"tower_down", tower_matrix(kTowerWidth, 4 * kTowerWidth)}};
     const auto loader = device_->create_loader();
-    StepLimits limits{kMaxRows, kMaxSequences, kMaxSequences, kVocabulary, kShape, {}};
+    StepLimits limits{kMaxRows, kMaxSequences, kMaxSequences, shape.vocabulary, shape.attention, {}};
     limits.attention.numerics = numerics;
     for (const auto& [name, source] : sources) {
       for (int layer = 0; layer < (name == "head" ? 1 : kLayers); ++layer) {
@@ -133,11 +146,12 @@ class Bench {
     device_->reserve(limits);
     cache_ = device_->create_cache(limits.attention, kPages);
     residual_ = random_rows(DType::f32, kMaxRows, kWidth);
-    qkv_ = random_rows(DType::f16, kMaxRows, kShape.qkv_width());
+    qkv_ = random_rows(DType::f16, kMaxRows, shape.attention.qkv_width());
     attended_ = random_rows(DType::f16, kMaxRows, kWidth);
-    gated_ = random_rows(DType::f16, kMaxRows, kMlpWidth);
-    logits_ = random_rows(DType::f32, kMaxSequences, kVocabulary);
-    rope_ = {RopePairing::half_split, kShape.head_size, on_card(std::vector<float>(kShape.head_size / 2, 0.01F))};
+    gated_ = random_rows(DType::f16, kMaxRows, shape.mlp_width);
+    logits_ = random_rows(DType::f32, kMaxSequences, shape.vocabulary);
+    rope_ = {RopePairing::half_split, shape.attention.head_size,
+             on_card(std::vector<float>(shape.attention.head_size / 2, 0.01F))};
     for (int page = 0; page < kPages; page += kMaxRows / kPageTokens) {
       const Batch batch = make_batch(1, kMaxRows, kMaxRows, page);
       device_->plan_attention(batch, *cache_, rope_);
@@ -156,6 +170,7 @@ class Bench {
     if (name == "tower_attention" || (name.starts_with("tower_") && matrices_.contains(name)))
       return time([&](int layer) { run_tower(name, layer, count); });
     if (matrices_.contains(name)) return time([&](int layer) { multiply(name, layer, count); });
+    if (name == "shortlist") return time_shortlist(count);
     if (name != "attention" && name != "layer") return time_sampling(name, count);
     const Batch batch = make_batch(count, rows_each, length);
     device_->plan_attention(batch, *cache_, rope_);
@@ -212,14 +227,17 @@ class Bench {
     device_->attend(qkv_.slice(0, batch.row_count), batch, *cache_, layer, rope_, attended_.slice(0, batch.row_count));
   }
 
-  void multiply(const std::string& name, int layer, int rows) {
+  void multiply(const std::string& name, int layer, int rows, const SampleRow* samples = nullptr) {
     const bool accumulates = name == "output" || name == "down";
     const Rows& input = name == "output" ? attended_ : name == "down" ? gated_ : residual_;
     const Rows& output = accumulates ? residual_ : name == "qkv" ? qkv_ : name == "head" ? logits_ : gated_;
     if (rows > output.count) throw InvalidArgumentError(concat(name, " takes at most ", output.count, " rows."));
     const auto& layers = matrices_.at(name);
     device_->linear(input.slice(0, rows), *layers[layer % layers.size()], output.slice(0, rows),
-                    {.norm = accumulates ? nullptr : &norm_, .accumulate = accumulates, .may_round_input = true});
+                    {.norm = accumulates ? nullptr : &norm_,
+                     .accumulate = accumulates,
+                     .samples = samples,
+                     .may_round_input = true});
   }
 
   void run_tower(const std::string& name, int layer, int tiles) {
@@ -236,6 +254,11 @@ class Bench {
       return device_->linear(residual, matrix, widened, {.norm = &tower_norm_, .activation = Activation::gelu});
     device_->linear(name == "tower_down" ? widened : attended, matrix, residual,
                     {.accumulate = true, .output_scale = layer_scale_.get()});
+  }
+
+  double time_shortlist(int rows) {
+    const SampleRow* greedy = on_card(std::vector(std::max(rows, 1), SampleRow{.reads_best = 1}));
+    return time([&](int) { multiply("head", 0, rows, greedy); });
   }
 
   double time_sampling(const std::string& name, int rows) {
@@ -298,8 +321,8 @@ int main(int count, char** arguments) try {
   const auto has = [&](std::string_view word) {
     return std::find(arguments, arguments + count, word) != arguments + count;
   };
-  tailrace::Bench bench(count > 1 ? arguments[1] : "", has("dense"),
-                        {.fp8_activations = has("fp8"), .batch_invariant = has("invariant")});
+  tailrace::Bench bench(count > 1 ? arguments[1] : "", has("glm") ? tailrace::kGlm4 : tailrace::kInternLm2,
+                        has("dense"), {.fp8_activations = has("fp8"), .batch_invariant = has("invariant")});
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);
     std::string name;
@@ -309,6 +332,7 @@ int main(int count, char** arguments) try {
     if (!(words >> name >> size)) continue;
     words >> rows_each >> length;
     std::printf("%-28s %9.2f us\n", line.c_str(), bench.run(name, size, rows_each, length));
+    std::fflush(stdout);
   }
   return 0;
 } catch (const std::exception& error) {

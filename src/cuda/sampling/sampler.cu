@@ -1,5 +1,7 @@
 // Two launches. The first spreads each row over many blocks, applies penalties and biases, and settles all that a
 // greedy row needs. The second has one block a row, which finds the filters' thresholds and draws.
+#include <cfloat>
+
 #include "cuda/sampling/sampler.h"
 #include "cuda/sampling/select.cuh"
 
@@ -79,41 +81,51 @@ __device__ void adjust(const Arguments& arguments, const SampleRow& row, int fir
   }
 }
 
-__global__ void __launch_bounds__(kScanThreads) scan_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kScanThreads, 5) scan_kernel(const __grid_constant__ Arguments arguments) {
   let_next_kernel_start();
   wait_for_inputs();
   const SampleRow row = arguments.sampling.rows[blockIdx.x];
   const size_t row_start = static_cast<size_t>(blockIdx.x) * arguments.vocabulary;
   const int first_token = blockIdx.y * kSliceTokens;
-  const auto token_at = [&](int held) { return first_token + held * kScanThreads + static_cast<int>(threadIdx.x); };
+  const int own_first = first_token + threadIdx.x;
+  const auto exists = [left = arguments.vocabulary - own_first](int held) { return held * kScanThreads < left; };
 
+  const float* own_logits = arguments.logits + row_start + own_first;
   float logits[kThreadTokens];
   float largest = -INFINITY;
   float mass = 0;
 #pragma unroll
-  for (int held = 0; held < kThreadTokens; ++held) {
-    const bool exists = token_at(held) < arguments.vocabulary;
-    logits[held] = exists ? arguments.logits[row_start + token_at(held)] : -INFINITY;
-    largest = fmaxf(largest, logits[held]);
-    if (exists && !isfinite(logits[held])) mass = NAN;
+  for (int held = 0; held < kThreadTokens; ++held)
+    logits[held] = exists(held) ? own_logits[held * kScanThreads] : -FLT_MAX;
+#pragma unroll
+  for (const float logit : logits) {
+    largest = fmaxf(largest, logit);
+    mass = fmaf(logit, 0, mass);  // NaN unless the logit is finite.
   }
   largest = block_max(largest, -INFINITY);
 #pragma unroll
-  for (const float logit : logits) mass += __expf(logit - largest);
+  for (const float logit : logits) mass += fast_exp2((logit - largest) * kLog2E);
   mass = block_sum(mass);
 
-  if (is_adjusted(row)) adjust(arguments, row, first_token, logits);
-  float own_best = logits[0];
-  int own_token = token_at(0);
+  if (is_adjusted(row)) {
+    adjust(arguments, row, first_token, logits);
 #pragma unroll
-  for (int held = 0; held < kThreadTokens; ++held) {
-    if (token_at(held) >= arguments.vocabulary) continue;
+    for (int held = 0; held < kThreadTokens; ++held) {
+      if (!exists(held)) logits[held] = -INFINITY;
+      if (exists(held) && !is_greedy(row))
+        arguments.scratch.adjusted[row_start + own_first + held * kScanThreads] = logits[held];
+    }
+  }
+  float own_best = logits[0];
+  int best_held = 0;
+#pragma unroll
+  for (int held = 1; held < kThreadTokens; ++held) {
     if (logits[held] > own_best) {
       own_best = logits[held];
-      own_token = token_at(held);
+      best_held = held;
     }
-    if (is_adjusted(row) && !is_greedy(row)) arguments.scratch.adjusted[row_start + token_at(held)] = logits[held];
   }
+  const int own_token = own_first + best_held * kScanThreads;
   const uint64_t best = block_max(own_token < arguments.vocabulary ? ranked(own_best, own_token) : 0, uint64_t{0});
   if (threadIdx.x == 0) arguments.scratch.summaries[blockIdx.x * gridDim.y + blockIdx.y] = {largest, mass, best};
 }

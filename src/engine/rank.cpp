@@ -4,7 +4,7 @@
 #include <exception>
 #include <utility>
 
-#include "cuda/linear/shortlist_shape.h"
+#include "device/shortlist.h"
 
 namespace tailrace {
 namespace {
@@ -153,7 +153,7 @@ void Rank::run_head(const StepOrder& order, std::span<const std::byte> staged, c
     // A card's shortlist pays only if it serves every row.
     const std::span staged_samples(
         reinterpret_cast<const SampleRow*>(staged.data() + layout.sample_rows) + pass.first_output, pass.outputs);
-    const bool may_shortlist = !device().is_asynchronous() || std::ranges::all_of(staged_samples, cuda::reads_few);
+    const bool may_shortlist = !device().is_asynchronous() || std::ranges::all_of(staged_samples, reads_few);
     const Rows logits = decoder_.logits(rows, pass.outputs, may_shortlist ? samples : nullptr);
     device().sample(logits, batch,
                     {.rows = samples,

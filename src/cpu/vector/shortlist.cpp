@@ -4,6 +4,8 @@
 #include <functional>
 #include <limits>
 
+#include "device/shortlist.h"
+
 namespace tailrace::cpu {
 namespace {
 
@@ -36,7 +38,7 @@ std::pair<int, int> span_of(int rows, const std::function<bool(int)>& is_wanted)
 int Shortlist::length(int reads_best, int outputs) {
   constexpr int kMostRead = 128;
   if (reads_best <= 0 || reads_best > kMostRead) return 0;
-  const int wanted = std::max(256, 8 * reads_best);
+  const int wanted = shortlist_length(reads_best);
   return 2 * wanted * kHandTokens <= outputs ? wanted : 0;
 }
 

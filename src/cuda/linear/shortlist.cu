@@ -1,7 +1,8 @@
 #include <cfloat>
 
 #include "cuda/linear/shortlist.h"
-#include "cuda/primitives.cuh"
+#include "cuda/sampling/select.cuh"
+#include "device/shortlist.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -87,16 +88,14 @@ __global__ void __launch_bounds__(kHands) set_bar_kernel(const __grid_constant__
 #pragma unroll 32
   for (int token = threadIdx.x; token < arguments.logits.width; token += kHands) best = fmaxf(best, logits[token]);
 
-  // Flipped so, floats order as unsigned integers. The bar's last bits stay clear, which only lowers it.
-  const uint32_t bits = __float_as_uint(best);
-  const uint32_t key = bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
-  const int length = max(256, 8 * sample.reads_best);
+  // The bar's last bits stay clear, which only lowers it.
+  const uint32_t key = order_key(best);
+  const int length = shortlist_length(sample.reads_best);
   uint32_t bar = 0;
   for (uint32_t bit = 1U << 31; bit >= 1U << 11; bit >>= 1) {
     if (__syncthreads_count(key >= (bar | bit)) >= length) bar |= bit;
   }
-  if (threadIdx.x == 0)
-    arguments.bars[blockIdx.x] = reads_few(sample) ? __uint_as_float(bar >> 31 != 0 ? bar << 1 >> 1 : ~bar) : -INFINITY;
+  if (threadIdx.x == 0) arguments.bars[blockIdx.x] = reads_few(sample) ? value_of_key(bar) : -INFINITY;
 }
 
 constexpr int kOwnTokens = 4;

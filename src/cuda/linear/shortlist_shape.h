@@ -5,9 +5,6 @@
 
 namespace tailrace::cuda {
 
-/// Whether a shortlist serves this row.
-TAILRACE_HOST_DEVICE inline bool reads_few(const SampleRow& row) { return row.reads_best > 0 && row.reads_best <= 64; }
-
 /// Past this many rows, the true logits cost more than the copy saves.
 inline constexpr int kMostShortlistedRows = 64;
 

@@ -244,7 +244,7 @@ class Bench {
     if (tiles > kMaxTiles) throw InvalidArgumentError(concat("A case has at most ", kMaxTiles, " tiles."));
     const int rows = tiles * kTileTokens;
     const Rows residual = reshaped(residual_, rows, kTowerWidth);
-    const Rows qkv = reshaped(qkv_, rows, 3 * kTowerWidth);
+    const Rows qkv = reshaped(gated_, rows, 3 * kTowerWidth);
     const Rows attended = reshaped(attended_, rows, kTowerWidth);
     const Rows widened = reshaped(gated_, rows, 4 * kTowerWidth);
     if (name == "tower_attention") return device_->attend_tiles(qkv, kTileTokens, kTowerHeads, attended);

@@ -80,7 +80,8 @@ void* find_symbol(void* library, const char* name) {
 }
 
 CUtensorMap BoxDescriber::describe_matrices(const void* data, int matrices, int rows, int columns, int box_rows) {
-  return describe(data, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, {columns, rows, matrices}, {kBoxColumns, box_rows, 1},
+  const std::size_t row = columns;
+  return describe(data, 2, {{columns, kBoxColumns, 1}, {rows, box_rows, row}, {matrices, 1, rows * row}},
                   CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
@@ -88,28 +89,45 @@ CUtensorMap BoxDescriber::describe_chunks(const PackedMatrix& matrix, int box_pa
   // A box's row has at most 256 elements, so a chunk is several rows of the widest type.
   const int rows = matrix.value_bytes() / 1024;
   const int columns = matrix.chunk_bytes() / rows / 8;
-  return describe(matrix.weights, CU_TENSOR_MAP_DATA_TYPE_UINT64, 8, {columns, rows * matrix.chunks(), matrix.panels()},
-                  {columns, rows, box_panels}, CU_TENSOR_MAP_SWIZZLE_NONE);
+  const int panel_rows = rows * matrix.chunks();
+  const std::size_t row = columns;
+  return describe(matrix.weights, 8,
+                  {{columns, columns, 1}, {panel_rows, rows, row}, {matrix.panels(), box_panels, panel_rows * row}},
+                  CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
-CUtensorMap BoxDescriber::describe(const void* data, CUtensorMapDataType type, int element_bytes,
-                                   const BoxPlace& extents, const BoxPlace& box, CUtensorMapSwizzle swizzle) {
+CUtensorMap BoxDescriber::describe_quads(const void* weights, int panels, int columns, int box_panels) {
+  constexpr int kQuads = kPanelOutputs / 4;
+  const std::size_t row = columns;
+  return describe(
+      weights, 2,
+      {{columns, kBoxColumns, 1}, {kQuads, kQuads, 4 * row}, {4, 2, row}, {panels, box_panels, kPanelOutputs * row}},
+      CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+CUtensorMap BoxDescriber::describe(const void* data, int element_bytes, std::initializer_list<Dimension> dimensions,
+                                   CUtensorMapSwizzle swizzle) {
   if (encode_ == nullptr) {
     encode_ = reinterpret_cast<decltype(encode_)>(find_symbol(open_library("libcuda.so.1"), "cuTensorMapEncodeTiled"));
   }
-  const std::array<cuuint64_t, 3> sizes{static_cast<cuuint64_t>(extents.column), static_cast<cuuint64_t>(extents.row),
-                                        static_cast<cuuint64_t>(extents.matrix)};
-  const std::array<cuuint64_t, 2> strides{sizes[0] * element_bytes, sizes[0] * sizes[1] * element_bytes};
-  const std::array<cuuint32_t, 3> box_sizes{static_cast<cuuint32_t>(box.column), static_cast<cuuint32_t>(box.row),
-                                            static_cast<cuuint32_t>(box.matrix)};
-  const std::array<cuuint32_t, 3> steps{1, 1, 1};
+  std::array<cuuint64_t, 4> sizes{};
+  std::array<cuuint64_t, 4> strides{};
+  std::array<cuuint32_t, 4> box_sizes{};
+  const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  cuuint32_t rank = 0;
+  for (const Dimension& dimension : dimensions) {
+    sizes[rank] = dimension.extent;
+    strides[rank] = dimension.stride * element_bytes;
+    box_sizes[rank++] = dimension.box;
+  }
   CUtensorMap map;
-  const CUresult status = encode_(&map, type, 3, const_cast<void*>(data), sizes.data(), strides.data(),
-                                  box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode_(
+      &map, element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT64, rank,
+      const_cast<void*>(data), sizes.data(), &strides[1], box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    throw DeviceError(concat("The driver refused to describe ", extents.matrix, " matrices of ", extents.row, " x ",
-                             extents.column, " (error ", status, "). TAILRACE_KERNELS=sm80 avoids this call."));
+    throw DeviceError(concat("The driver refused to describe a matrix of ", sizes[0], " x ", sizes[1], " x ", sizes[2],
+                             " (error ", status, "). TAILRACE_KERNELS=sm80 avoids this call."));
   }
   return map;
 }

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <cstddef>
+#include <initializer_list>
 #include <string>
 #include <vector>
 
@@ -33,7 +34,8 @@ struct BoxPlace {
   int matrix;
 };
 
-/// Describes lists of row-major matrices to Hopper's copy engine. A box is zero where it passes an edge.
+/// Describes lists of row-major matrices to Hopper's copy engine. A box is zero where it passes an edge, and rows past
+/// an edge are slower to fill than real ones.
 class BoxDescriber {
  public:
   /// For 16-bit values. A box is `box_rows` by kBoxColumns, and lands in shared memory as `swizzled_offset<128>` has
@@ -43,9 +45,20 @@ class BoxDescriber {
   /// For a 4-bit matrix. A box is one chunk of each of `box_panels` panels, and starts at {0, 2 * chunk, panel}.
   CUtensorMap describe_chunks(const PackedMatrix& matrix, int box_panels);
 
+  /// For dense weights with `columns` 16-bit values an output. A box is kBoxColumns of two outputs from every quad of
+  /// `box_panels` panels. Each panel's lie as wgmma wants a warp's 16 rows: the first of its 8 quads', then the second.
+  CUtensorMap describe_quads(const void* weights, int panels, int columns, int box_panels);
+
  private:
-  CUtensorMap describe(const void* data, CUtensorMapDataType type, int element_bytes, const BoxPlace& extents,
-                       const BoxPlace& box, CUtensorMapSwizzle swizzle);
+  struct Dimension {
+    int extent;
+    int box;
+    /// In elements.
+    std::size_t stride;
+  };
+
+  CUtensorMap describe(const void* data, int element_bytes, std::initializer_list<Dimension> dimensions,
+                       CUtensorMapSwizzle swizzle);
 
   decltype(&cuTensorMapEncodeTiled) encode_ = nullptr;
 };

@@ -292,7 +292,6 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
   constexpr CardPage kLayout{kHeadSize, kBits};
   constexpr int kVectors = kHeadSize / kVectorValues;
   const AttentionCall& call = arguments.call;
-  let_next_kernel_start();
   const KeySpan span = call.plan.spans[blockIdx.y];
   if (span.sequence < 0) return;  // The first span always exists, so the launch as a whole still waits.
 
@@ -336,6 +335,7 @@ __global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_consta
   }
 
   wait_for_inputs();
+  let_next_kernel_start();  // Its first weights then load while this kernel leaves the memory idle.
   stage_heads<T, kHeadSize, kBits>(call, span, kv_head, first_head, head_count, newest_page, front);
   __syncthreads();
   uint4 queries[kHeadSize / 16];

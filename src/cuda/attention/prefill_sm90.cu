@@ -3,7 +3,7 @@
 // the two take turns to start their products, so that one's softmax falls under the other's products.
 #include "cuda/attention/query_tiles.cuh"
 #include "cuda/attention/staging.cuh"
-#include "cuda/hopper.cuh"
+#include "cuda/wgmma.cuh"
 
 namespace tailrace::cuda {
 namespace {

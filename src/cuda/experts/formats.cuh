@@ -6,22 +6,6 @@
 
 namespace tailrace::cuda {
 
-/// Calls `function` with a value of the matrix's compute type, and one of its format.
-template <typename Function>
-void with_weights(const PackedMatrix& matrix, Function function) {
-  with_type(matrix.compute_type, [&]<typename T>(T type) {
-    if (!matrix.quantized()) {
-      function(type, DenseWeights<T>{});
-    } else if (matrix.fp8) {
-      function(type, Fp8Weights<T>{});
-    } else if (matrix.group_size == kChunkInputs) {
-      function(type, WholeGroupWeights<T>{});
-    } else {
-      function(type, SmallGroupWeights<T>{});
-    }
-  });
-}
-
 /// As ChunkReader, for a piece of a dense panel.
 template <typename T>
 class DensePieceReader {

@@ -9,10 +9,9 @@
 
 namespace tailrace::cuda {
 
-/// The 16-bit values in a row of a box, which is the unit of the inputs' layout in shared memory.
-inline constexpr int kBoxValues = 64;
-inline constexpr int kBoxRowBytes = kBoxValues * 2;
-inline constexpr int kBoxRowVectors = kBoxValues / kVectorValues;
+/// Inputs lie in shared memory as boxes, even where no copy engine brings them.
+inline constexpr int kBoxRowBytes = kBoxColumns * 2;
+inline constexpr int kBoxRowVectors = kBoxColumns / kVectorValues;
 
 struct GroupArguments {
   GroupedProduct product;

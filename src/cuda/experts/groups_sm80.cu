@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpLanes, 2)
       StepOperands operands;
       reader.template read<true>(step, operands);
       const int vector = 4 * step + lane / 8;
-      const uint32_t input = stage_at(stage) + step * kStepInputs / kBoxValues * kTileRows * kBoxRowBytes +
+      const uint32_t input = stage_at(stage) + step * kStepInputs / kBoxColumns * kTileRows * kBoxRowBytes +
                              swizzled_offset<kBoxRowBytes>(lane % 8, vector % kBoxRowVectors);
 #pragma unroll
       for (int first = 0; first < kTileRows; first += 16) {

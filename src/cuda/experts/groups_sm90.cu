@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cuda/experts/groups.cuh"
-#include "cuda/hopper.cuh"
+#include "cuda/wgmma.cuh"
 
 namespace tailrace::cuda {
 namespace {
@@ -110,7 +110,7 @@ __device__ __forceinline__ void multiply_tile(const GroupArguments& arguments, c
       begin_products();
 #pragma unroll
       for (int column = step * kStepInputs; column < (step + 1) * kStepInputs; column += 16) {
-        const uint64_t rows = input + (column / kBoxValues * arguments.box_bytes() + column % kBoxValues * 2) / 16U;
+        const uint64_t rows = input + (column / kBoxColumns * arguments.box_bytes() + column % kBoxColumns * 2) / 16U;
         multiply_add_async<T>(sums(0), operands[0][column / 16 % 2], rows);
         multiply_add_async<T>(sums(1), operands[1][column / 16 % 2], rows);
       }

@@ -22,17 +22,31 @@ class DenseReader {
   /// `rows` is the panel's part of the first box.
   __device__ DenseReader(uint32_t rows, int /*group_shift*/) : rows_(rows + lane_index() / 8 % 2 * kBoxBytes) {}
 
+  struct Loaded {
+    StepOperands operands;
+  };
+
   template <bool kScaled>
   __device__ __forceinline__ void read(int step, StepOperands& operands) const {
+    unpack<kScaled>(step, load(step), operands);
+  }
+
+  __device__ __forceinline__ Loaded load(int step, uint32_t offset = 0) const {
+    Loaded loaded;
 #pragma unroll
-    for (int part = 0; part < 2; ++part) {
-#pragma unroll
-      for (int half_step = 0; half_step < 2; ++half_step) {
-        const int vector = step % 2 * 4 + 2 * half_step + lane_index() / 16;
-        operands[part][half_step] = load_matrices(rows_ + (step / 2 * 4 + 2 * part) * kBoxBytes +
-                                                  swizzled_offset<kRowBytes>(lane_index() % 8, vector));
-      }
+    for (int index = 0; index < 4; ++index) {
+      const int vector = step % 2 * 4 + index % 2 * 2 + lane_index() / 16;
+      loaded.operands[index / 2][index % 2] =
+          load_matrices(rows_ + offset + (step / 2 * 4 + index / 2 * 2) * kBoxBytes +
+                        swizzled_offset<kRowBytes>(lane_index() % 8, vector));
     }
+    return loaded;
+  }
+
+  template <bool kScaled>
+  __device__ __forceinline__ void unpack(int /*step*/, const Loaded& loaded, StepOperands& operands) const {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) operands[index / 2][index % 2] = loaded.operands[index / 2][index % 2];
   }
 
  private:

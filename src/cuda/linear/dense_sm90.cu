@@ -1,160 +1,158 @@
-// 16-bit and FP8 products by wgmma, for those with work to do after the sums, which cuBLASLt would leave to a second
-// pass. Two warpgroups take a block's tiles in turn, so that one has the tensor cores while the other stores. Blocks
-// run in pairs on tiles of the same outputs, and each fetches half of the weights for both.
+// 16-bit and FP8 products of many rows by wgmma, for those with work to do after the sums, which cuBLASLt would leave
+// to a second pass. Weights are the A operand, so a tile can have any multiple of 16 rows. Blocks run in pairs on tiles
+// of the same outputs, and each fetches half of the weights for both.
+//
+// A warpgroup takes four panels. Two share a tile of eight, which reads the least. Or they take tiles of four in turn,
+// so that one has the tensor cores while the other stores.
 #include <algorithm>
 
-#include "cuda/hopper.cuh"
-#include "cuda/linear/epilogue.cuh"
+#include "cuda/linear/panel_sums.cuh"
 #include "cuda/linear/tiles.cuh"
+#include "cuda/wgmma.cuh"
 
 namespace tailrace::cuda {
 namespace {
 
-constexpr int kSide = 128;
-constexpr int kHalfRows = kSide / 2;
-constexpr int kBoxBytes = kSide * kBoxColumns * 2;
-/// A box of input, then one of weights.
-constexpr int kStageBytes = 2 * kBoxBytes;
-constexpr int kStages = 7;
-constexpr int kConsumerThreads = 2 * kWarpgroupThreads;
+constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
+constexpr int kBoxRowBytes = kBoxColumns * 2;
+constexpr int kHalfPanelBytes = kPanelOutputs / 2 * kBoxRowBytes;
 
+/// A stage holds the first half of each panel's quads, then the second, then the input.
 struct Arguments {
   CUtensorMap input;
   CUtensorMap weights;
   Destination destination;
   TileList tiles;
+  Tiling tiling;
   int boxes;
+  int stages;
+  /// Whether the weights are older than the kernel before, and so can be fetched while it runs.
+  bool has_old_weights;
+
+  __host__ __device__ int half_weights_bytes() const { return tiling.panels * kHalfPanelBytes; }
+  __host__ __device__ int stage_bytes() const { return 2 * half_weights_bytes() + tiling.rows * kBoxRowBytes; }
+  __device__ bool takes_turns() const { return tiling.panels == kWarpgroupWarps; }
 };
 
-using HalfSums = float[kSide / 8][4];
+using Sums = PanelSums<Tiling::kMostRows>;
 
 __device__ void produce(const Arguments& arguments, uint32_t stages, StageRing ring) {
+  const int half_bytes = arguments.half_weights_bytes();
+  const auto fetch_weights = [&](const StageRing& at, int panel, int box) {
+    const int half = blockIdx.x % 2;
+    at.expect(2 * half_bytes + arguments.tiles.most_rows() * kBoxRowBytes);
+    copy_half_quads_to_pair(stages + at.stage() * arguments.stage_bytes() + half * half_bytes, arguments.weights,
+                            box * kBoxColumns, half, panel, at.full_barrier());
+  };
+
+  const Tile first = arguments.tiles[blockIdx.x];
+  int fetched_early = arguments.has_old_weights ? min(arguments.stages, arguments.boxes) : 0;
+  StageRing early = ring;
+#pragma unroll 1
+  for (int index = 0; index < fetched_early; ++index, early.advance()) {
+    fetch_weights(early, first.first_panel, index);
+  }
+  wait_for_inputs();
+
   for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
     const Tile tile = arguments.tiles[index];
 #pragma unroll 1
     for (int box = 0; box < arguments.boxes; ++box, ring.advance()) {
-      const uint32_t stage = stages + ring.stage() * kStageBytes;
-      ring.wait_until_empty();
-      ring.expect(kStageBytes);
-      copy_box(stage, arguments.input, {box * kBoxColumns, tile.first_row, 0}, ring.full_barrier());
-      const int share = blockIdx.x % 2;
-      copy_box_to_pair(stage + kBoxBytes + share * (kBoxBytes / 2), arguments.weights,
-                       {box * kBoxColumns, tile.first_panel * kPanelOutputs + share * kHalfRows, 0},
-                       ring.full_barrier());
+      if (fetched_early > 0) {
+        --fetched_early;
+      } else {
+        ring.wait_until_empty();
+        fetch_weights(ring, tile.first_panel, box);
+      }
+      copy_box(stages + ring.stage() * arguments.stage_bytes() + 2 * half_bytes, arguments.input,
+               {box * kBoxColumns, tile.first_row, 0}, ring.full_barrier());
     }
   }
 }
 
-/// Stores a warp's 16 rows. Neighbouring lanes trade pairs of sums, so that each has whole quads.
-template <typename T>
-__device__ __forceinline__ void store_rows(const Destination& to, int first_row, int first_output,
-                                           const HalfSums& sums) {
-  const int lane = lane_index();
-  const bool odd = lane % 2 == 1;
-  float4 quads[kSide / 8];
+/// Multiplies a tile's boxes at the narrowest width that holds its rows, and calls `started` once all are under way.
+template <typename T, bool kFp8, int kRows, typename Started>
+__device__ __forceinline__ void multiply_tile(const Arguments& arguments, uint32_t stages, int own_weights,
+                                              StageRing& ring, Sums& sums, Started started) {
+  if constexpr (kRows < Tiling::kMostRows) {
+    if (arguments.tiling.rows > kRows) {
+      return multiply_tile<T, kFp8, kRows + Tiling::kRowStep>(arguments, stages, own_weights, ring, sums, started);
+    }
+  }
+  const int half_bytes = arguments.half_weights_bytes();
+  int previous_stage = -1;
+  pin(sums);
+#pragma unroll 1
+  for (int box = 0; box < arguments.boxes; ++box, ring.advance()) {
+    ring.wait_until_full();
+    const uint32_t stage = stages + ring.stage() * arguments.stage_bytes();
+    const uint64_t weights[2] = {describe_operand(stage + own_weights),
+                                 describe_operand(stage + own_weights + half_bytes)};
+    const uint64_t input = describe_operand(stage + 2 * half_bytes);
+    begin_products();
 #pragma unroll
-  for (int index = 0; index < kSide / 8; ++index) {
-    const float* even_tile = sums[index / 2 * 2] + index % 2 * 2;
-    const float* odd_tile = sums[index / 2 * 2 + 1] + index % 2 * 2;
-    const float first = __shfl_xor_sync(kAllLanes, odd ? even_tile[0] : odd_tile[0], 1);
-    const float second = __shfl_xor_sync(kAllLanes, odd ? even_tile[1] : odd_tile[1], 1);
-    quads[index] =
-        odd ? float4{first, second, odd_tile[0], odd_tile[1]} : float4{even_tile[0], even_tile[1], first, second};
+    for (int offset = 0; offset < kBoxRowBytes; offset += 32) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        multiply_add_shared_async<T, kFp8, kRows>(sums[half], weights[half] + offset / 16, input + offset / 16);
+      }
+    }
+    commit_products();
+    wait_for_products<1>();
+    if (previous_stage >= 0) ring.release_in_pair(previous_stage);
+    previous_stage = ring.stage();
   }
-  store_quads<T, true>(to, quads, [&](int index) {
-    const int row = first_row + lane / 4 + index % 2 * 8;
-    const int output = first_output + index / 2 * 16 + (odd ? 8 : 0) + lane / 2 % 2 * 4;
-    return QuadPlace{row, output, row < to.rows.count && has_output(to, output)};
-  });
-}
-
-/// Each thread asks L2 for one row of what the tile will add to.
-__device__ void prefetch_old_values(const Destination& to, const Tile& tile) {
-  const int row = tile.first_row + threadIdx.x % kWarpgroupThreads;
-  const int output = tile.first_panel * kPanelOutputs;
-  if (row >= to.rows.count) return;
-  for (int column = output; column < min(output + kSide, to.rows.width); column += 32) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(element_at<float>(to.rows, row, column)));
-  }
-}
-
-/// Starts sums (64 x 128) += a (64 x 32 bytes) * b.
-template <typename T, bool kFp8>
-__device__ __forceinline__ void multiply_step(HalfSums& sums, uint64_t a, uint64_t b) {
-  if constexpr (kFp8) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" TAILRACE_LIST_16 "}, %64, %65, 1, 1, 1;"
-                 : TAILRACE_SUMS_16(0)
-                 : "l"(a), "l"(b));
-  } else {
-    multiply_add_async<T>(sums, a, b);
-  }
+  started();
+  wait_for_products<0>();
+  pin(sums);
+  ring.release_in_pair(previous_stage);
 }
 
 template <typename T, bool kFp8>
 __device__ void consume(const Arguments& arguments, uint32_t stages, StageRing ring, int warp) {
   const int warpgroup = warp / kWarpgroupWarps;
-  const Turns turns(warpgroup);
-  if (warpgroup == 1) ring.skip(arguments.boxes);
-  for (int index = blockIdx.x + warpgroup * gridDim.x; index < arguments.tiles.size(); index += 2 * gridDim.x) {
+  const bool takes_turns = arguments.takes_turns();
+  const int own_panel = takes_turns ? warp % kWarpgroupWarps : warp;
+  const int own_weights = own_panel / kWarpgroupWarps * kWarpgroupWarps * kHalfPanelBytes;
+  const Turns turns(takes_turns ? warpgroup : 0);
+  wait_for_inputs();
+  bool is_own = !takes_turns || warpgroup == 0;
+  for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x, is_own ^= takes_turns) {
+    if (!is_own) {
+      ring.skip(arguments.boxes);
+      continue;
+    }
     const Tile tile = arguments.tiles[index];
-    HalfSums sums[2] = {};
-    pin(sums);
-    turns.take();
-    if (arguments.destination.accumulate) prefetch_old_values(arguments.destination, tile);
-    int previous_stage = -1;
-#pragma unroll 1
-    for (int box = 0; box < arguments.boxes; ++box, ring.advance()) {
-      ring.wait_until_full();
-      const uint64_t input = describe_operand(stages + ring.stage() * kStageBytes);
-      const uint64_t weights = input + kBoxBytes / 16;
-      begin_products();
-#pragma unroll
-      for (int offset = 0; offset < kBoxColumns * 2; offset += 32) {
-        multiply_step<T, kFp8>(sums[0], input + offset / 16, weights + offset / 16);
-        multiply_step<T, kFp8>(sums[1], input + (kBoxBytes / 2 + offset) / 16, weights + offset / 16);
-      }
-      commit_products();
-      wait_for_products<1>();
-      if (previous_stage >= 0) ring.release_in_pair(previous_stage);
-      previous_stage = ring.stage();
-    }
-    if (index + gridDim.x < arguments.tiles.size()) turns.pass();
-    wait_for_products<0>();
-    pin(sums);
-    ring.release_in_pair(previous_stage);
-    ring.skip(arguments.boxes);
-
-    // Moving the second half down lets the loop stay rolled, which keeps the code small.
-#pragma unroll 1
-    for (int first_row = 0; first_row < kSide; first_row += kHalfRows) {
-      store_rows<T>(arguments.destination, tile.first_row + first_row + warp % kWarpgroupWarps * 16,
-                    tile.first_panel * kPanelOutputs, sums[0]);
-#pragma unroll
-      for (int sum = 0; sum < kSide / 2; ++sum) sums[0][sum / 4][sum % 4] = sums[1][sum / 4][sum % 4];
-    }
+    const int panel = tile.first_panel + own_panel;
+    if (takes_turns) turns.take();
+    prefetch_panel(arguments.destination, tile.first_row, tile.rows, panel);
+    Sums sums = {};
+    multiply_tile<T, kFp8, Tiling::kLeastPairedRows>(arguments, stages, own_weights, ring, sums, [&] {
+      if (takes_turns && index + gridDim.x < arguments.tiles.size()) turns.pass();
+    });
+    store_panel<T, Tiling::kMostRows, true>(arguments.destination, tile.first_row, tile.rows, panel, sums);
   }
 }
 
 template <typename T, bool kFp8>
-__global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
+__global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kConsumerWarps* kWarpLanes + kWarpgroupThreads, 1)
     dense_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
-  const StageRing ring(shared_address(shared) + kStages * kStageBytes, kStages);
+  const StageRing ring(shared_address(shared) + arguments.stages * arguments.stage_bytes(), arguments.stages);
   let_next_kernel_start();
   if (threadIdx.x == 0) {
-    ring.initialize(2 * kWarpgroupWarps);
+    ring.initialize(2 * arguments.tiling.panels);
     prefetch_map(arguments.input);
     prefetch_map(arguments.weights);
   }
   synchronize_cluster();
-  wait_for_inputs();
 
   const int warp = warp_index();
-  if (warp >= kConsumerThreads / kWarpLanes) {
-    give_up_registers<40>();
-    if (warp == kConsumerThreads / kWarpLanes && elect_one()) produce(arguments, shared_address(shared), ring);
+  if (warp >= kConsumerWarps) {
+    give_up_registers<24>();
+    if (warp == kConsumerWarps && elect_one()) produce(arguments, shared_address(shared), ring);
   } else {
-    take_registers<232>();
+    take_registers<240>();
     consume<T, kFp8>(arguments, shared_address(shared), ring, warp);
   }
   synchronize_cluster();  // The other block may still signal this one's barriers.
@@ -162,20 +160,24 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kConsumerThreads + k
 
 }  // namespace
 
-bool dense_fills_card(const CardLimits& limits, const PackedMatrix& matrix, int rows) {
-  return rows > kSide && 4 * ceil_div(rows, kSide) * ceil_div(matrix.outputs, kSide) >= 3 * limits.multiprocessors;
-}
-
 void multiply_dense_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const std::byte* weights,
-                         const PackedMatrix& matrix, const Destination& destination) {
-  const TileList tiles({kSide, kSide / kPanelOutputs}, matrix, round_up(input.count, 2 * kSide));
+                         const PackedMatrix& matrix, const Tiling& tiling, const Destination& destination) {
+  const CardLimits& limits = launcher.limits();
+  const TileList tiles(tiling, matrix, input.count);
   // The copy engine takes two FP8 values for one column.
   const auto columns = static_cast<int>(input.row_bytes() / 2);
-  const Arguments arguments{describer.describe_matrices(input.data, 1, input.count, columns, kSide),
-                            describer.describe_matrices(weights, 1, matrix.outputs, columns, kHalfRows), destination,
-                            tiles, ceil_div(columns, kBoxColumns)};
-  const LaunchShape shape{dim3(std::min(tiles.size(), launcher.limits().multiprocessors / 2 * 2)),
-                          kConsumerThreads + kWarpgroupThreads, kStages * kStageBytes + StageRing::kBarrierBytes};
+  Arguments arguments{.input = describer.describe_matrices(input.data, 1, input.count, columns, tiles.most_rows()),
+                      .weights = describer.describe_quads(weights, matrix.panels(), columns, tiling.panels),
+                      .destination = destination,
+                      .tiles = tiles,
+                      .tiling = tiling,
+                      .boxes = ceil_div(columns, kBoxColumns),
+                      .has_old_weights = weights == matrix.weights};
+  arguments.stages =
+      std::min((limits.block_shared_bytes - StageRing::kBarrierBytes) / arguments.stage_bytes(), StageRing::kMaxStages);
+  const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors / 2 * 2)),
+                          kConsumerWarps * kWarpLanes + kWarpgroupThreads,
+                          arguments.stages * arguments.stage_bytes() + StageRing::kBarrierBytes};
   with_type(matrix.compute_type, [&]<typename T>(T) {
     launcher.launch(input.type == DType::f8_e4m3 ? dense_kernel<T, true> : dense_kernel<T, false>, shape, arguments);
   });

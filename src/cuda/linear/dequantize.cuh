@@ -62,7 +62,7 @@ class Group {
 /// The A operands of one step: [half of the lane's quad][16 inputs].
 using StepOperands = uint4[2][2];
 
-/// Reads a lane's part of a chunk in shared memory, a step at a time.
+/// Reads a lane's part of a chunk in shared memory, a step at a time: `read`, or `load` and some time later `unpack`.
 /// With kOneGroup the chunk has one group; otherwise the matrix says how many.
 template <typename T, bool kOneGroup>
 class ChunkReader {
@@ -70,15 +70,34 @@ class ChunkReader {
   using Element = T;
   static constexpr int kValueBytes = kChunkNibbleBytes;
 
+  struct Loaded {
+    uint4 nibbles;
+    uint4 groups;
+  };
+
   __device__ ChunkReader(uint32_t chunk, int group_shift) : chunk_(chunk), group_shift_(group_shift) {}
 
-  /// Steps must be read in order.
   template <bool kScaled>
   __device__ __forceinline__ void read(int step, StepOperands& operands) {
-    const uint4 words = load_shared(chunk_ + step * kStepBytes + lane_index() * 16);
+    unpack<kScaled>(step, load(step), operands);
+  }
+
+  /// From the chunk that lies `offset` bytes further on.
+  __device__ __forceinline__ Loaded load(int step, uint32_t offset = 0) const {
+    Loaded loaded{load_shared(chunk_ + lane_index() * 16 + offset + step * kStepBytes), {}};
     if (step == 0 || !kOneGroup) {
       const int group = kOneGroup ? 0 : step >> group_shift_;
-      group_words_ = load_shared(chunk_ + kChunkNibbleBytes + group * kGroupBytes + lane_index() / 4 * 16);
+      loaded.groups = load_shared(chunk_ + lane_index() / 4 * 16 + offset + kChunkNibbleBytes + group * kGroupBytes);
+    }
+    return loaded;
+  }
+
+  /// Steps must come in order.
+  template <bool kScaled>
+  __device__ __forceinline__ void unpack(int step, const Loaded& loaded, StepOperands& operands) {
+    const uint4& words = loaded.nibbles;
+    if (step == 0 || !kOneGroup) {
+      group_words_ = loaded.groups;
       groups_[0] = Group<T>(group_words_.x);
       groups_[1] = Group<T>(group_words_.y);
       groups_[2] = Group<T>(group_words_.z);
@@ -140,18 +159,33 @@ class Fp8Reader {
   using Element = T;
   static constexpr int kValueBytes = 2 * kChunkNibbleBytes;
 
+  struct Loaded {
+    uint4 scales;
+    uint4 halves[2];
+  };
+
   __device__ Fp8Reader(uint32_t chunk, int group_shift) : chunk_(chunk), group_shift_(group_shift) {}
 
   template <bool kScaled>
-  __device__ __forceinline__ void read(int step, StepOperands& operands) {
+  __device__ __forceinline__ void read(int step, StepOperands& operands) const {
+    unpack<kScaled>(step, load(step), operands);
+  }
+
+  __device__ __forceinline__ Loaded load(int step, uint32_t offset = 0) const {
+    const uint32_t values = chunk_ + lane_index() * 16 + offset + 2 * step * kStepBytes;
+    return {load_shared(chunk_ + lane_index() / 4 * 16 + offset + kValueBytes + (step >> group_shift_) * kGroupBytes),
+            {load_shared(values), load_shared(values + kStepBytes)}};
+  }
+
+  template <bool kScaled>
+  __device__ __forceinline__ void unpack(int /*step*/, const Loaded& loaded, StepOperands& operands) const {
     static_assert(kScaled, "In bf16, unscaled weights are too small to add up.");
-    const uint4 scales =
-        load_shared(chunk_ + kValueBytes + (step >> group_shift_) * kGroupBytes + lane_index() / 4 * 16);
+    const uint4& scales = loaded.scales;
     const Fp8Group<T> groups[4] = {Fp8Group<T>(scales.x), Fp8Group<T>(scales.y), Fp8Group<T>(scales.z),
                                    Fp8Group<T>(scales.w)};
 #pragma unroll
     for (int half_step = 0; half_step < 2; ++half_step) {
-      const uint4 words = load_shared(chunk_ + (2 * step + half_step) * kStepBytes + lane_index() * 16);
+      const uint4& words = loaded.halves[half_step];
       operands[0][half_step] = {groups[0].pair(words.x, 0), groups[1].pair(words.y, 0), groups[0].pair(words.x, 1),
                                 groups[1].pair(words.y, 1)};
       operands[1][half_step] = {groups[2].pair(words.z, 0), groups[3].pair(words.w, 0), groups[2].pair(words.z, 1),
@@ -183,18 +217,6 @@ void with_reader(const PackedMatrix& matrix, Function function) {
       function(static_cast<ChunkReader<T, true>*>(nullptr));
     } else {
       function(static_cast<ChunkReader<T, false>*>(nullptr));
-    }
-  });
-}
-
-/// Calls `function` with a value of a 4-bit matrix's compute type, and with whether a chunk is one group.
-template <typename Function>
-void with_quantization(const PackedMatrix& matrix, Function function) {
-  with_type(matrix.compute_type, [&](auto type) {
-    if (matrix.group_size == kChunkInputs) {
-      function(type, std::true_type{});
-    } else {
-      function(type, std::false_type{});
     }
   });
 }

@@ -25,15 +25,17 @@ struct Arguments {
   float norm_epsilon;
   int rows;
   int stages;
+  /// The pieces past its ring that a warp asks L2 for, to keep the memory busy while the input arrives.
+  int prefetches;
   int slot_bytes;
   /// From one row of input to the next in shared memory.
   int input_pitch;
 };
 
 /// Waits for the input, and leaves it normalised in `resident`, zero up to its pitch. `scratch` holds kRows x
-/// kWarps.
-template <typename T, int kRows>
-__device__ void normalize_input(const Arguments& arguments, std::byte* resident, float* scratch) {
+/// kWarps. `meanwhile` runs once the input has been asked for.
+template <typename T, int kRows, typename Meanwhile>
+__device__ void normalize_input(const Arguments& arguments, std::byte* resident, float* scratch, Meanwhile meanwhile) {
   constexpr int kQuads = kHeldQuads / kRows;
   const int quads = arguments.matrix.inputs / 4;
   float4 weights[kQuads];
@@ -53,6 +55,7 @@ __device__ void normalize_input(const Arguments& arguments, std::byte* resident,
       values[row][held] = present ? static_cast<const float4*>(arguments.input)[row * quads + quad] : float4{};
     }
   }
+  meanwhile();
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     float squares = 0;
@@ -102,6 +105,14 @@ class Fetcher {
 
   __device__ __forceinline__ void fetch_weights(uint32_t slot) const {
     Weights::fetch(slot, arguments_.matrix, weights_, piece_);
+  }
+
+  __device__ __forceinline__ void prefetch_weights() const {
+    Fetcher far = *this;
+#pragma unroll 1
+    for (int index = 0; index < arguments_.prefetches && !far.done(); ++index, far.advance()) {
+      Weights::prefetch(arguments_.matrix, far.weights_);
+    }
   }
 
   /// This piece of every row of input.
@@ -174,10 +185,11 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows_kernel(const __grid_cons
     if (kNormed) commit_copies();
   }
   if constexpr (kNormed) {
+    const auto prefetch = [&] { ahead.prefetch_weights(); };
     if (matrix.inputs <= kThreads * kHeldQuads) {
-      normalize_input<T, 4>(arguments, resident, reinterpret_cast<float*>(warp_sums));
+      normalize_input<T, 4>(arguments, resident, reinterpret_cast<float*>(warp_sums), prefetch);
     } else {
-      normalize_input<T, 2>(arguments, resident, reinterpret_cast<float*>(warp_sums));
+      normalize_input<T, 2>(arguments, resident, reinterpret_cast<float*>(warp_sums), prefetch);
     }
     // A ring that was not filled has fewer groups than the loop below counts on.
     if (ahead.done()) wait_for_copies<0>();
@@ -189,6 +201,7 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows_kernel(const __grid_cons
       if (!behind.done()) behind.fetch_input(ring + stage * arguments.slot_bytes + weight_bytes);
       commit_copies();
     }
+    ahead.prefetch_weights();
   }
 
   // Columns of the product past the last row repeat that row.
@@ -246,18 +259,13 @@ void launch(Launcher& launcher, Arguments arguments) {
   // Half of a multiprocessor is left for the next kernel to start in.
   const int budget = limits.hopper ? limits.shared_bytes_each(2) : limits.block_shared_bytes;
   arguments.stages = std::min((budget - fixed_bytes) / stage_bytes, kMaxCopyStages);
+  // More would delay the input, and with more rows even this does.
+  constexpr int kPrefetchBytes = 4096;
+  if (limits.hopper && arguments.rows <= 4)
+    arguments.prefetches = ceil_div(kPrefetchBytes, Weights::bytes(arguments.matrix));
   const int blocks = std::min(arguments.matrix.panels(), 2 * limits.multiprocessors);
   launcher.launch(few_rows_kernel<T, Weights, kNormed>,
                   {dim3(blocks), kThreads, fixed_bytes + arguments.stages * stage_bytes}, arguments);
-}
-
-template <typename T, typename Weights>
-void launch(Launcher& launcher, const Arguments& arguments) {
-  if (arguments.norm_weight != nullptr) {
-    launch<T, Weights, true>(launcher, arguments);
-  } else {
-    launch<T, Weights, false>(launcher, arguments);
-  }
 }
 
 }  // namespace
@@ -274,15 +282,9 @@ void multiply_few_rows(Launcher& launcher, const Rows& input, const Norm* norm, 
     arguments.norm_weight = values_of(norm->weight.get());
     arguments.norm_epsilon = norm->epsilon;
   }
-  if (matrix.fp8) {
-    with_type(matrix.compute_type, [&]<typename T>(T) { launch<T, Fp8Weights<T>>(launcher, arguments); });
-  } else if (matrix.quantized()) {
-    with_quantization(matrix, [&]<typename T, typename OneGroup>(T, OneGroup) {
-      launch<T, std::conditional_t<OneGroup::value, WholeGroupWeights<T>, SmallGroupWeights<T>>>(launcher, arguments);
-    });
-  } else {
-    with_type(matrix.compute_type, [&]<typename T>(T) { launch<T, DenseWeights<T>>(launcher, arguments); });
-  }
+  with_weights(matrix, [&]<typename T, typename Weights>(T, Weights) {
+    (norm != nullptr ? launch<T, Weights, true> : launch<T, Weights, false>)(launcher, arguments);
+  });
 }
 
 }  // namespace tailrace::cuda

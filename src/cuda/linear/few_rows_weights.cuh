@@ -1,6 +1,7 @@
 // How the few-rows kernel fetches and multiplies one piece of a panel, for each format. A format has:
 //  - kInputs and bytes(): a piece's inputs, and its size in shared memory;
 //  - locate() and stride(): where a lane's part of a panel's first piece lies, and the bytes on to the next piece;
+//  - fetch() and prefetch(): start copying a piece to shared memory, or only to L2;
 //  - input_vector(): which 8 of a step's inputs it wants as each matrix of `load_matrices`.
 #pragma once
 
@@ -26,6 +27,13 @@ struct QuantizedWeights {
 
   static __device__ void fetch(uint32_t slot, const PackedMatrix& matrix, const std::byte* source, int /*piece*/) {
     copy_chunk_async<kValueBytes>(slot, source, bytes(matrix));
+  }
+
+  static __device__ void prefetch([[maybe_unused]] const PackedMatrix& matrix,
+                                  [[maybe_unused]] const std::byte* source) {
+#if __CUDA_ARCH__ >= 900
+    if (lane_index() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes(matrix)));
+#endif
   }
 };
 
@@ -160,6 +168,11 @@ struct DenseWeights {
     }
   }
 
+  /// A lane takes an output.
+  static __device__ void prefetch(const PackedMatrix& matrix, const std::byte* source) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(source + lane_index() % 8 * (4 * matrix.inputs * 2 - 16)));
+  }
+
   static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix&, uint32_t input) {
 #pragma unroll
     for (int step = 0; step < kInputs / kStepInputs; ++step) {
@@ -176,5 +189,21 @@ struct DenseWeights {
     }
   }
 };
+
+/// Calls `function` with a value of the matrix's compute type, and one of its format.
+template <typename Function>
+void with_weights(const PackedMatrix& matrix, Function function) {
+  with_type(matrix.compute_type, [&]<typename T>(T type) {
+    if (!matrix.quantized()) {
+      function(type, DenseWeights<T>{});
+    } else if (matrix.fp8) {
+      function(type, Fp8Weights<T>{});
+    } else if (matrix.group_size == kChunkInputs) {
+      function(type, WholeGroupWeights<T>{});
+    } else {
+      function(type, SmallGroupWeights<T>{});
+    }
+  });
+}
 
 }  // namespace tailrace::cuda

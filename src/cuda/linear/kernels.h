@@ -62,13 +62,26 @@ struct Tiling {
   int splits = 1;
   /// The blocks that share a multiprocessor.
   int sharers = 1;
+  /// For multiply_dense_sm90, whose blocks work in pairs on two tiles of rows.
+  bool paired = false;
 
+  static constexpr int kRowStep = 16;
+  static constexpr int kMostRows = 160;
+  static constexpr int kLeastPairedRows = 64;
   static constexpr int kDensePanels = 4;
+  /// Each height is a kernel to compile, so multiply_tiles_sm90 has them all only for 4-bit matrices.
+  static constexpr bool is_common(int tile_rows) {
+    return tile_rows == 16 || (tile_rows % 32 == 0 && tile_rows <= 128);
+  }
   static constexpr int most_panels(int tile_rows) { return tile_rows <= 32 ? 4 : 8; }
   static constexpr int sm80_panels(int tile_rows) { return tile_rows <= 64 ? 4 : 8; }
 
   static TAILRACE_HOST_DEVICE int chunk_bytes(const PackedMatrix& matrix) {
     return matrix.quantized() ? matrix.chunk_bytes() : kPanelOutputs * kChunkInputs * 2;
+  }
+  int row_tiles(int input_rows) const { return round_up(ceil_div(input_rows, rows), paired ? 2 : 1); }
+  int tiles(const PackedMatrix& matrix, int input_rows) const {
+    return row_tiles(input_rows) * ceil_div(matrix.panels(), panels) * splits;
   }
   int stage_bytes(const PackedMatrix& matrix) const { return rows * kChunkInputs * 2 + panels * chunk_bytes(matrix); }
 };
@@ -79,11 +92,10 @@ void multiply_tiles_sm80(Launcher& launcher, const Rows& input, const PackedMatr
 void multiply_tiles_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const PackedMatrix& matrix,
                          const Tiling& tiling, const Destination& destination);
 
-/// Whether multiply_dense_sm90, which never splits the inputs, would have enough tiles.
-bool dense_fills_card(const CardLimits& limits, const PackedMatrix& matrix, int rows);
-/// `weights` has a row for each output, of the input's type, which may be FP8. The destination has whole quads.
+/// `weights` has a row for each padded output, of the input's type, which may be FP8. The tiling comes from
+/// `choose_dense_tiling`, and the destination has whole quads.
 void multiply_dense_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const std::byte* weights,
-                         const PackedMatrix& matrix, const Destination& destination);
+                         const PackedMatrix& matrix, const Tiling& tiling, const Destination& destination);
 
 /// The last part of a product: to add up the `splits` equal runs of rows of `sums`, in order, and store them.
 struct Finish {

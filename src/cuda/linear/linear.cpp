@@ -119,16 +119,18 @@ void Linear::multiply_dense(const Rows& input, const PackedMatrix& matrix, const
   const bool is_invariant = scratch_.numerics.batch_invariant;
   const auto multiply = [&](const Rows& rows, const Rows& output, bool accumulate) {
     blas_.multiply(rows, weights, output, accumulate, scratch_.blas, launcher_.stream());
-    launcher_.separate();
   };
   if (!is_invariant && destination.takes_bare_sums() && matrix.outputs % 8 == 0) {
     multiply(input, destination.rows, destination.accumulate);
     return;
   }
-  if (limits.hopper && destination.has_whole_quads() &&
-      (is_invariant || dense_fills_card(limits, matrix, input.count))) {
-    multiply_dense_sm90(launcher_, describer_, input, weights, matrix, destination);
-    return;
+  if (limits.hopper && destination.has_whole_quads()) {
+    const Tiling tiling = choose_dense_tiling(limits, matrix, input, destination);
+    // With fewer tiles, cuBLASLt gains more by splitting the inputs than a second pass costs.
+    if (is_invariant || 2 * tiling.tiles(matrix, input.count) >= limits.multiprocessors) {
+      multiply_dense_sm90(launcher_, describer_, input, weights, matrix, tiling, destination);
+      return;
+    }
   }
   // Sums of FP8 values that lack their scales would overflow fp16.
   const DType type = input.type == DType::f8_e4m3 ? DType::bf16 : destination.rows.type;

@@ -19,11 +19,20 @@ __device__ __forceinline__ float4 lane_quad(const PanelSums<kRows>& sums, int in
 
 __device__ __forceinline__ int lane_row(int index) { return index / 2 * 8 + lane_index() % 4 * 2 + index % 2; }
 
-/// Stores the first `rows` rows of a panel, to a destination that `suits_tiles`.
-template <typename T, int kRows>
+/// Asks L2 for what `store_panel` will add to, if anything.
+__device__ __forceinline__ void prefetch_panel(const Destination& to, int first_row, int rows, int panel) {
+  if (!to.accumulate || !has_output(to, panel * kPanelOutputs)) return;
+#pragma unroll 1
+  for (int row = first_row + lane_index(); row < first_row + rows; row += kWarpLanes) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(element_at<float>(to.rows, row, panel * kPanelOutputs)));
+  }
+}
+
+/// Stores the first `rows` rows of a panel, to a destination of whole quads that, unless kDense, `suits_tiles`.
+template <typename T, int kRows, bool kDense = false>
 __device__ __forceinline__ void store_panel(const Destination& to, int first_row, int rows, int panel,
                                             PanelSums<kRows>& sums) {
-  constexpr int kTurnTiles = kRows % 32 == 0 ? 4 : 2;
+  constexpr int kTurnTiles = kRows > 16 ? 4 : 2;
   const int output = panel * kPanelOutputs + lane_index() / 4 * 4;
   if (!has_output(to, output)) return;
     // Moving the sums down after each turn lets the loop stay rolled, which keeps the code small.
@@ -32,7 +41,7 @@ __device__ __forceinline__ void store_panel(const Destination& to, int first_row
     float4 quads[2 * kTurnTiles];
 #pragma unroll
     for (int index = 0; index < 2 * kTurnTiles; ++index) quads[index] = lane_quad<kRows>(sums, index);
-    store_quads<T, false>(to, quads, [&](int index) {
+    store_quads<T, kDense>(to, quads, [&](int index) {
       return QuadPlace{first_row + done + lane_row(index), output, done + lane_row(index) < rows};
     });
 #pragma unroll

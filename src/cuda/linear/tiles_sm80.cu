@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(threads_of(kRows), kRows <= 64 ? 2 : 1)
   const PackedMatrix& matrix = arguments.matrix;
   const Tile tile = arguments.tiles[blockIdx.x];
   const int lane = lane_index();
-  const int rows = min(kRows, arguments.input.count - tile.first_row);
+  const int rows = tile.rows;
   const int own_weights = kRows * kInputRowBytes + warp_index() * panel_stride<Reader>(matrix);
   const StageCopies<Reader, kRows> copies(arguments, tile, rows);
   const uint32_t first_stage = shared_address(shared);

@@ -3,15 +3,17 @@
 // so the next tile loads while this one is stored.
 #include <algorithm>
 
-#include "cuda/hopper.cuh"
 #include "cuda/linear/dense_reader.cuh"
 #include "cuda/linear/panel_sums.cuh"
 #include "cuda/linear/tiles.cuh"
+#include "cuda/wgmma.cuh"
 
 namespace tailrace::cuda {
 namespace {
 
 constexpr int kChunkBoxes = kChunkInputs / kBoxColumns;
+/// How long before a tall tile's end L2 is asked for the values that it adds to.
+constexpr int kPrefetchChunks = 4;
 
 /// Tall tiles need more registers than an even share, which only whole warpgroups can hand over.
 constexpr bool trades_registers(int rows) { return rows > 64; }
@@ -47,7 +49,7 @@ template <typename Reader, int kRows>
 __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages, StageRing ring) {
   const PackedMatrix& matrix = arguments.matrix;
   const auto fetch_weights = [&](const StageRing& at, const Tile& tile, int chunk) {
-    at.expect(stages.kInputBytes + stages.weight_bytes);
+    at.expect(arguments.tiles.most_rows() * kChunkInputs * 2 + stages.weight_bytes);
     if constexpr (kReadsDense<Reader>) {
       // Past its inputs, an output's box holds the next output's weights, which meet zeros.
 #pragma unroll
@@ -91,25 +93,44 @@ __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages,
   }
 }
 
+/// The same value, which the compiler can no longer choose to work out again inside a loop.
+__device__ __forceinline__ uint32_t opaque(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
+
 template <typename Reader, int kRows>
 __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages, StageRing ring, int warp) {
   using T = typename Reader::Element;
   const PackedMatrix& matrix = arguments.matrix;
+  Reader reader(opaque(stages.weights(0) + warp * panel_stride<Reader>(matrix)), matrix.group_shift());
+  const uint32_t weight_bytes = opaque(stages.weight_bytes);
+  const uint64_t first_input = describe_operand(opaque(stages.input(0)));
   wait_for_inputs();
   for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
     const Tile tile = arguments.tiles[index];
     PanelSums<kRows> sums = {};
     pin(sums);
     int previous_stage = -1;
+    ring.wait_until_full();
+    // Each step's words are loaded a step early, since nothing else covers the wait for them in a short tile.
+    auto ahead = reader.load(0, ring.stage() * weight_bytes);
 #pragma unroll 1
-    for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
-      ring.wait_until_full();
-      Reader reader(stages.weights(ring.stage()) + warp * panel_stride<Reader>(matrix), matrix.group_shift());
-      const uint64_t input = describe_operand(stages.input(ring.stage()));
+    for (int left = tile.end_chunk - tile.first_chunk; left > 0; --left) {
+      if (kRows > 64 && left == kPrefetchChunks) {
+        prefetch_panel(arguments.destination, tile.first_row, tile.rows, tile.first_panel + warp);
+      }
+      const int stage = ring.stage();
+      const uint64_t input = first_input + stage * (stages.kInputBytes / 16);
+      ring.advance();
 #pragma unroll
       for (int step = 0; step < kChunkSteps; ++step) {
+        const auto loaded = ahead;
+        if (step + 1 < kChunkSteps) {
+          ahead = reader.load(step + 1, stage * weight_bytes);
+        } else if (left > 1) {
+          ring.wait_until_full();
+          ahead = reader.load(0, ring.stage() * weight_bytes);
+        }
         StepOperands weights;
-        reader.template read<true>(step, weights);
+        reader.template unpack<true>(step, loaded, weights);
         pin(weights);
         begin_products();
 #pragma unroll
@@ -123,13 +144,13 @@ __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages,
         wait_for_products<1>();
         if (step == 0 && previous_stage >= 0) ring.release(previous_stage);
       }
-      previous_stage = ring.stage();
+      previous_stage = stage;
     }
     wait_for_products<0>();
     pin(sums);
     ring.release(previous_stage);
-    store_panel<T, kRows>(arguments.destination, tile.split * arguments.rows + tile.first_row,
-                          min(kRows, arguments.rows - tile.first_row), tile.first_panel + warp, sums);
+    store_panel<T, kRows>(arguments.destination, tile.split * arguments.rows + tile.first_row, tile.rows,
+                          tile.first_panel + warp, sums);
   }
 }
 
@@ -146,11 +167,32 @@ __global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes + prod
   __syncthreads();
 
   if (warp >= arguments.tile_panels) {
-    if constexpr (trades_registers(kRows)) give_up_registers<40>();
+    if constexpr (trades_registers(kRows)) give_up_registers<24>();
     if (warp == arguments.tile_panels && elect_one()) produce<Reader>(arguments, stages, ring);
   } else {
-    if constexpr (trades_registers(kRows)) take_registers<232>();
+    if constexpr (trades_registers(kRows)) take_registers<240>();
     consume<Reader, kRows>(arguments, stages, ring, warp);
+  }
+}
+
+template <typename Reader>
+constexpr bool reads_nibbles() {
+  if constexpr (kReadsDense<Reader>) {
+    return false;
+  } else {
+    return Reader::kValueBytes == kChunkNibbleBytes;
+  }
+}
+
+template <typename Reader, int kRows = Tiling::kMostRows>
+auto kernel_for(int rows) -> void (*)(Arguments) {
+  if constexpr (Tiling::is_common(kRows) || reads_nibbles<Reader>()) {
+    if (rows == kRows) return tiles_kernel<Reader, kRows>;
+  }
+  if constexpr (kRows > Tiling::kRowStep) {
+    return kernel_for<Reader, kRows - Tiling::kRowStep>(rows);
+  } else {
+    return nullptr;
   }
 }
 
@@ -171,18 +213,14 @@ void multiply_tiles_sm90(Launcher& launcher, BoxDescriber& describer, const Rows
   const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors * sharers)),
                           tiling.panels * kWarpLanes + producer_threads(tiling.rows),
                           stages * stage_bytes + StageRing::kBarrierBytes};
-  const CUtensorMap boxes = describer.describe_matrices(input.data, 1, input.count, input.width, tiling.rows);
+  const CUtensorMap boxes = describer.describe_matrices(input.data, 1, input.count, input.width, tiles.most_rows());
   const CUtensorMap chunks = matrix.quantized()
                                  ? describer.describe_chunks(matrix, tiling.panels)
                                  : describer.describe_matrices(matrix.weights, 1, matrix.padded_outputs() / 4,
                                                                4 * matrix.inputs, tiling.panels * kPanelOutputs / 4);
   with_any_reader(matrix, [&]<typename Reader>(Reader*) {
-    const auto kernel = tiling.rows == 16   ? tiles_kernel<Reader, 16>
-                        : tiling.rows == 32 ? tiles_kernel<Reader, 32>
-                        : tiling.rows == 64 ? tiles_kernel<Reader, 64>
-                        : tiling.rows == 96 ? tiles_kernel<Reader, 96>
-                                            : tiles_kernel<Reader, 128>;
-    launcher.launch(kernel, shape, {boxes, chunks, matrix, destination, tiles, input.count, tiling.panels, stages});
+    launcher.launch(kernel_for<Reader>(tiling.rows), shape,
+                    {boxes, chunks, matrix, destination, tiles, input.count, tiling.panels, stages});
   });
 }
 

@@ -11,6 +11,7 @@ constexpr int kMaxSplits = 16;
 bool has_kernel(const CardLimits& limits, const PackedMatrix& matrix, const Tiling& tiling) {
   if (2 * tiling.stage_bytes(matrix) > limits.block_shared_bytes) return false;
   if (!matrix.quantized() && tiling.panels != Tiling::kDensePanels) return false;
+  if (!Tiling::is_common(tiling.rows) && !(limits.hopper && matrix.quantized() && !matrix.fp8)) return false;
   if (limits.hopper) return tiling.panels <= Tiling::most_panels(tiling.rows);
   return tiling.panels == Tiling::sm80_panels(tiling.rows) && tiling.rows != 96 &&
          (matrix.quantized() || tiling.rows == 64);
@@ -25,7 +26,7 @@ int sharers_of(const CardLimits& limits, const PackedMatrix& matrix, const Tilin
 
 /// Microseconds on an H100. Other cards are slower throughout, which changes the ranking little.
 double estimate_time(const CardLimits& limits, const PackedMatrix& matrix, int rows, const Tiling& tiling) {
-  const int tiles = ceil_div(rows, tiling.rows) * ceil_div(matrix.panels(), tiling.panels) * tiling.splits;
+  const int tiles = tiling.tiles(matrix, rows);
   // For 8 panels on one multiprocessor: unpacking, then multiplying. Half as many leave it partly idle.
   const double full_chunk = limits.hopper ? 0.28 + 0.0089 * tiling.rows : 0.45 + 0.0185 * tiling.rows;
   const int panels_together = tiling.panels * tiling.sharers;
@@ -47,7 +48,7 @@ Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int r
   const int most_splits = splits > 0 ? splits : std::min(fitting_splits, matrix.chunks());
   Tiling best;
   double best_time = std::numeric_limits<double>::infinity();
-  for (const int tile_rows : {16, 32, 64, 96, 128}) {
+  for (int tile_rows = Tiling::kRowStep; tile_rows <= Tiling::kMostRows; tile_rows += Tiling::kRowStep) {
     if (best.rows > 0 && tile_rows >= 2 * rows) break;
     for (const int panels : {4, 8}) {
       Tiling tiling{tile_rows, panels, std::max(splits, 1)};
@@ -61,6 +62,29 @@ Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int r
           best_time = time;
           best = tiling;
         }
+      }
+    }
+  }
+  return best;
+}
+
+Tiling choose_dense_tiling(const CardLimits& limits, const PackedMatrix& matrix, const Rows& input,
+                           const Destination& destination) {
+  // Nothing hides the stores of a wide tile, so they must be a small part of it.
+  const bool may_be_wide =
+      input.row_bytes() >= 8192 && !destination.accumulate && destination.activation == Activation::none;
+  // Fetching a tile's weights costs as much as this many rows, and a wide tile saves a twentieth by reading less.
+  constexpr int kWeightsInRows = 36;
+  Tiling best;
+  double best_time = std::numeric_limits<double>::infinity();
+  for (int panels = Tiling::kDensePanels; panels <= (may_be_wide ? 2 : 1) * Tiling::kDensePanels; panels *= 2) {
+    for (int rows = Tiling::kLeastPairedRows; rows <= Tiling::kMostRows; rows += Tiling::kRowStep) {
+      const Tiling tiling{.rows = rows, .panels = panels, .paired = true};
+      const int waves = ceil_div(tiling.tiles(matrix, input.count), limits.multiprocessors / 2 * 2);
+      const double time = waves * (rows + kWeightsInRows) * (panels == Tiling::kDensePanels ? 1 : 1.9);
+      if (time < best_time) {
+        best_time = time;
+        best = tiling;
       }
     }
   }

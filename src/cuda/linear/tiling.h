@@ -11,6 +11,10 @@ inline constexpr std::size_t kSplitSumsBytes = std::size_t{64} << 20U;
 /// `splits` is 0 to leave their number to it too.
 Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int rows, int splits);
 
+/// The same for multiply_dense_sm90, which never splits.
+Tiling choose_dense_tiling(const CardLimits& limits, const PackedMatrix& matrix, const Rows& input,
+                           const Destination& destination);
+
 /// The splits of a product whose bits must not depend on its number of rows.
 int invariant_splits(const PackedMatrix& matrix);
 

@@ -236,6 +236,7 @@ class Problem {
 
 /// As many row counts as the target runs and checks quickly; none if even the oracle would be slow here.
 std::vector<int> row_counts(const Target& target, const LinearCase& spec) {
+  if (!spec.row_counts.empty()) return spec.row_counts;
   const double outputs = std::accumulate(spec.stored_outputs.begin(), spec.stored_outputs.end(), 0);
   const double weights = outputs * spec.inputs;
   const double most_products = kIsEmulated ? 2e6 : target.is_plain() ? 1e8 : 2e9;

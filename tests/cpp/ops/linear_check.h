@@ -42,6 +42,8 @@ struct LinearCase {
   /// As in MatrixSource, of stored matrices with `stored_inputs`. 0 is just `inputs`.
   int first_input = 0;
   int stored_inputs = 0;
+  /// In rising order. Empty for those that `check_linear` chooses.
+  std::vector<int> row_counts = {};
 };
 
 /// Checks one matrix at row counts on both sides of every tile's edge. The plain path is held to the definition in

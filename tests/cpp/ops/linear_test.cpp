@@ -218,6 +218,19 @@ TEST_P(Linear, LargeMatrices) {
              {kAwq128, {13696}, 4096, kGated | kNormed}});
 }
 
+// With a tile of outputs for each multiprocessor of an H100, the fewest tiles of rows are the fastest.
+TEST_P(Linear, EveryHeightOfTile) {
+  if (!GetParam().cuda) GTEST_SKIP() << "Only a card's tiles have so many heights.";
+  const auto check_heights = [&](LinearCase spec, int least, int tiles) {
+    for (int height = least; height <= 160; height += 16) spec.row_counts.push_back(tiles * height - 3);
+    check_linear(GetParam(), rig(), spec);
+  };
+  check_heights({kAwq128, {132 * 256}, 384, kGated}, 16, 1);
+  check_heights({kAwq64, {132 * 256}, 576, kAccumulated}, 16, 1);
+  check_heights({kBf16, {66 * 128}, 200, kAccumulated | kScaled | kBiased}, 64, 2);
+  check_heights({kF16, {66 * 256 - 48}, 4104, kGated | kBiased}, 64, 2);
+}
+
 TEST_P(Linear, NoRowsDoNothing) {
   const DType type = rig().device().activation_type(DType::f16);
   const RandomMatrix stored(kF16, 8, 64, false, 1);

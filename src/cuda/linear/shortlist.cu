@@ -76,7 +76,7 @@ struct Arguments {
   }
 };
 
-constexpr int kHands = 1024;
+constexpr int kHands = kSelectThreads;
 
 /// Deals a row's tokens into hands, one a thread, and sets a bar that the best of enough hands reach.
 __global__ void __launch_bounds__(kHands) set_bar_kernel(const __grid_constant__ Arguments arguments) {
@@ -85,8 +85,7 @@ __global__ void __launch_bounds__(kHands) set_bar_kernel(const __grid_constant__
   const SampleRow& sample = arguments.samples[blockIdx.x];
   const float* logits = arguments.logits_of(blockIdx.x);
   float best = -INFINITY;
-#pragma unroll 32
-  for (int token = threadIdx.x; token < arguments.logits.width; token += kHands) best = fmaxf(best, logits[token]);
+  for_each_value(logits, arguments.logits.width, [&](int, float logit) { best = fmaxf(best, logit); });
 
   // The bar's last bits stay clear, which only lowers it.
   const uint32_t key = order_key(best);

@@ -10,15 +10,12 @@ constexpr int kThreads = 256;
 constexpr int kMaxRowThreads = 1024;
 constexpr int kHeldQuads = 2;
 constexpr int kMaxRowBlocks = 4;
+constexpr int kNarrowRows = 8;
 
-/// The splits' sums of one quad, added in order.
+/// The splits' f32 sums of one quad, added in order.
 __device__ __forceinline__ float4 total_of(const Finish& finish, int row, int quad) {
   const size_t row_quads = finish.sums.width / 4;
   const size_t first = row * row_quads + quad;
-  if (finish.sums.type != DType::f32) {
-    const uint2 bits = static_cast<const uint2*>(finish.sums.data)[first];
-    return finish.sums.type == DType::f16 ? unpack_quad<half>(bits) : unpack_quad<bfloat16>(bits);
-  }
   // In batches, so that the loads overlap.
   constexpr int kBatch = 8;
   float4 total{};
@@ -45,6 +42,33 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
   for (int row = blockIdx.y; row < to.rows.count; row += gridDim.y) {
     const QuadStore<T> result(to, row, 4 * quad);
     result.store(total_of(finish, row, quad));
+  }
+}
+
+/// For cuBLASLt's 16-bit sums, which are many and never split. A thread has several rows' loads in flight.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) finish_narrow_kernel(const __grid_constant__ Finish finish) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  const Destination& to = finish.destination;
+  const int output = 4 * (blockIdx.x * kThreads + threadIdx.x);
+  if (!has_output(to, output)) return;
+  for (int first = blockIdx.y * kNarrowRows; first < to.rows.count; first += gridDim.y * kNarrowRows) {
+    uint2 bits[kNarrowRows];
+#pragma unroll
+    for (int index = 0; index < kNarrowRows; ++index) {
+      bits[index] =
+          *reinterpret_cast<const uint2*>(element_at<T>(finish.sums, min(first + index, to.rows.count - 1), output));
+    }
+    float4 quads[kNarrowRows];
+#pragma unroll
+    for (int index = 0; index < kNarrowRows; ++index) {
+      quads[index] =
+          finish.sums.type == DType::f16 ? unpack_quad<half>(bits[index]) : unpack_quad<bfloat16>(bits[index]);
+    }
+    store_quads<T, true>(to, quads, [&](int index) {
+      return QuadPlace{first + index, output, first + index < to.rows.count};
+    });
   }
 }
 
@@ -123,8 +147,12 @@ constexpr int kMaxGridRows = 65535;
 }  // namespace
 
 void finish_sums(Launcher& launcher, const Finish& finish) {
-  const dim3 blocks(ceil_div(finish.sums.width / 4, kThreads), std::min(finish.destination.rows.count, kMaxGridRows));
-  with_type(finish.compute_type, [&]<typename T>(T) { launcher.launch(finish_kernel<T>, {blocks, kThreads}, finish); });
+  const bool is_narrow = finish.sums.type != DType::f32;
+  const dim3 blocks(ceil_div(finish.sums.width / 4, kThreads),
+                    std::min(ceil_div(finish.destination.rows.count, is_narrow ? kNarrowRows : 1), kMaxGridRows));
+  with_type(finish.compute_type, [&]<typename T>(T) {
+    launcher.launch(is_narrow ? finish_narrow_kernel<T> : finish_kernel<T>, {blocks, kThreads}, finish);
+  });
 }
 
 bool can_normalize(const Finish& finish, const Rows& input, const Norm& norm) {

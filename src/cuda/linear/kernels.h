@@ -99,7 +99,8 @@ void multiply_dense_sm90(Launcher& launcher, BoxDescriber& describer, const Rows
 
 /// The last part of a product: to add up the `splits` equal runs of rows of `sums`, in order, and store them.
 struct Finish {
-  /// As wide as the matrix's padded outputs.
+  /// As wide as the matrix's padded outputs. They are f32 unless there is one split and the destination has whole
+  /// quads.
   Rows sums;
   int splits = 1;
   DType compute_type = DType::f16;

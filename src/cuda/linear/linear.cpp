@@ -126,14 +126,14 @@ void Linear::multiply_dense(const Rows& input, const PackedMatrix& matrix, const
   }
   if (limits.hopper && destination.has_whole_quads()) {
     const Tiling tiling = choose_dense_tiling(limits, matrix, input, destination);
-    // With fewer tiles, cuBLASLt gains more by splitting the inputs than a second pass costs.
-    if (is_invariant || 2 * tiling.tiles(matrix, input.count) >= limits.multiprocessors) {
+    if (is_invariant || dense_fills_card(limits, matrix, input, tiling)) {
       multiply_dense_sm90(launcher_, describer_, input, weights, matrix, tiling, destination);
       return;
     }
   }
   // Sums of FP8 values that lack their scales would overflow fp16.
-  const DType type = input.type == DType::f8_e4m3 ? DType::bf16 : destination.rows.type;
+  const DType quads_type = input.type == DType::f8_e4m3 ? DType::bf16 : destination.rows.type;
+  const DType type = destination.has_whole_quads() ? quads_type : DType::f32;
   in_runs(input, destination, size_of(type) * matrix.padded_outputs(), [&](const Rows& rows, const Destination& to) {
     const Rows sums{scratch_.sums, type, rows.count, matrix.padded_outputs()};
     multiply(rows, sums, false);

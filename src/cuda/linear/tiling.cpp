@@ -40,6 +40,11 @@ double estimate_time(const CardLimits& limits, const PackedMatrix& matrix, int r
   return std::max(read_time, ceil_div(tiles, limits.multiprocessors * tiling.sharers) * tile_time) + finish_time;
 }
 
+/// Whether a dense product has so many inputs that storing its sums is a small part of it.
+bool is_long(const Rows& input) { return input.row_bytes() >= 8192; }
+
+int paired_waves(const CardLimits& limits, int tiles) { return ceil_div(tiles, limits.multiprocessors / 2 * 2); }
+
 }  // namespace
 
 Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int rows, int splits) {
@@ -71,8 +76,7 @@ Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int r
 Tiling choose_dense_tiling(const CardLimits& limits, const PackedMatrix& matrix, const Rows& input,
                            const Destination& destination) {
   // Nothing hides the stores of a wide tile, so they must be a small part of it.
-  const bool may_be_wide =
-      input.row_bytes() >= 8192 && !destination.accumulate && destination.activation == Activation::none;
+  const bool may_be_wide = is_long(input) && !destination.accumulate && destination.activation == Activation::none;
   // Fetching a tile's weights costs as much as this many rows, and a wide tile saves a twentieth by reading less.
   constexpr int kWeightsInRows = 36;
   Tiling best;
@@ -80,7 +84,7 @@ Tiling choose_dense_tiling(const CardLimits& limits, const PackedMatrix& matrix,
   for (int panels = Tiling::kDensePanels; panels <= (may_be_wide ? 2 : 1) * Tiling::kDensePanels; panels *= 2) {
     for (int rows = Tiling::kLeastPairedRows; rows <= Tiling::kMostRows; rows += Tiling::kRowStep) {
       const Tiling tiling{.rows = rows, .panels = panels, .paired = true};
-      const int waves = ceil_div(tiling.tiles(matrix, input.count), limits.multiprocessors / 2 * 2);
+      const int waves = paired_waves(limits, tiling.tiles(matrix, input.count));
       const double time = waves * (rows + kWeightsInRows) * (panels == Tiling::kDensePanels ? 1 : 1.9);
       if (time < best_time) {
         best_time = time;
@@ -89,6 +93,17 @@ Tiling choose_dense_tiling(const CardLimits& limits, const PackedMatrix& matrix,
     }
   }
   return best;
+}
+
+bool dense_fills_card(const CardLimits& limits, const PackedMatrix& matrix, const Rows& input, const Tiling& tiling) {
+  // Up to here the time goes to reading the weights, which does not need every multiprocessor.
+  constexpr int kMemoryBoundRows = 192;
+  const int tiles = tiling.tiles(matrix, input.count);
+  const int waves = paired_waves(limits, tiles);
+  if (waves == 1) return 2 * tiles >= limits.multiprocessors;
+  if (input.count <= kMemoryBoundRows || !is_long(input) || input.type == DType::f8_e4m3) return true;
+  const double room = 1.0 * waves * limits.multiprocessors * tiling.rows * tiling.panels;
+  return 1.0 * input.count * matrix.panels() >= 0.85 * room;
 }
 
 // Splitting costs many rows a little, and only a matrix that is long and narrow gains much from it with few. Many rows

@@ -15,6 +15,9 @@ Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int r
 Tiling choose_dense_tiling(const CardLimits& limits, const PackedMatrix& matrix, const Rows& input,
                            const Destination& destination);
 
+/// Whether that tiling beats cuBLASLt, which can cut any shape evenly but needs a second pass.
+bool dense_fills_card(const CardLimits& limits, const PackedMatrix& matrix, const Rows& input, const Tiling& tiling);
+
 /// The splits of a product whose bits must not depend on its number of rows.
 int invariant_splits(const PackedMatrix& matrix);
 

@@ -69,6 +69,7 @@ class ChunkReader {
  public:
   using Element = T;
   static constexpr int kValueBytes = kChunkNibbleBytes;
+  static constexpr bool kIsOneGroup = kOneGroup;
 
   struct Loaded {
     uint4 nibbles;

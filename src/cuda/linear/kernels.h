@@ -64,6 +64,8 @@ struct Tiling {
   int sharers = 1;
   /// For multiply_dense_sm90, whose blocks work in pairs on two tiles of rows.
   bool paired = false;
+  /// For Hopper's shortest tile of a 4-bit matrix: scales go on the sums, so their last bits differ from other tiles'.
+  bool scales_sums = false;
 
   static constexpr int kRowStep = 16;
   static constexpr int kMostRows = 160;
@@ -86,11 +88,12 @@ struct Tiling {
   int stage_bytes(const PackedMatrix& matrix) const { return rows * kChunkInputs * 2 + panels * chunk_bytes(matrix); }
 };
 
-// These two take a tiling from `choose_tiling`, and a destination that `suits_tiles`.
+// These two take a tiling from `choose_tiling`, and a destination that `suits_tiles`. `follows_product` says that
+// the kernel before is another product, and not a norm or attention.
 void multiply_tiles_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix, const Tiling& tiling,
                          const Destination& destination);
 void multiply_tiles_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const PackedMatrix& matrix,
-                         const Tiling& tiling, const Destination& destination);
+                         const Tiling& tiling, const Destination& destination, bool follows_product);
 
 /// `weights` has a row for each padded output, of the input's type, which may be FP8. The tiling comes from
 /// `choose_dense_tiling`, and the destination has whole quads.

@@ -100,10 +100,12 @@ void Linear::multiply_tiles(const Rows& input, const PackedMatrix& matrix, const
     const bool is_direct = tiling.splits == 1 && to.suits_tiles();
     const Rows sums{scratch_.sums, DType::f32, tiling.splits * rows.count, matrix.padded_outputs()};
     if (launcher_.limits().hopper) {
-      multiply_tiles_sm90(launcher_, describer_, rows, matrix, tiling, is_direct ? to : Destination{sums});
+      multiply_tiles_sm90(launcher_, describer_, rows, matrix, tiling, is_direct ? to : Destination{sums},
+                          rows.data == last_tiled_output_);
     } else {
       multiply_tiles_sm80(launcher_, rows, matrix, tiling, is_direct ? to : Destination{sums});
     }
+    last_tiled_output_ = is_direct ? to.rows.data : nullptr;
     if (is_direct) return;
     // A norm of these rows often comes next, and can then share the launch.
     postponed_ = {sums, tiling.splits, matrix.compute_type, to};

@@ -42,6 +42,8 @@ class Linear {
   LinearScratch scratch_;
   /// What the launcher holds back, if it does.
   Finish postponed_;
+  /// What the last tiled product wrote with no pass after it. Only speed depends on this.
+  const void* last_tiled_output_ = nullptr;
 };
 
 }  // namespace tailrace::cuda

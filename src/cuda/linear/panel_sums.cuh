@@ -19,6 +19,23 @@ __device__ __forceinline__ float4 lane_quad(const PanelSums<kRows>& sums, int in
 
 __device__ __forceinline__ int lane_row(int index) { return index / 2 * 8 + lane_index() % 4 * 2 + index % 2; }
 
+/// Adds, by mma.sync, the products of 16 inputs. They start at `vector` of swizzled rows in shared memory.
+template <typename T, int kRows, int kRowBytes>
+__device__ __forceinline__ void add_products(PanelSums<kRows>& sums, const uint4 (&weights)[2][2], int half_step,
+                                             uint32_t rows, int vector) {
+  const int lane = lane_index();
+  const uint32_t input = rows + swizzled_offset<kRowBytes>(lane / 16 * 8 + lane % 8, vector + lane / 8 % 2);
+#pragma unroll
+  for (int row_tile = 0; row_tile < kRows / 8; row_tile += 2) {
+    const uint4 values = load_matrices(input + row_tile * 8 * kRowBytes);
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      multiply_add<T>(sums[part][row_tile], weights[part][half_step], values.x, values.y);
+      multiply_add<T>(sums[part][row_tile + 1], weights[part][half_step], values.z, values.w);
+    }
+  }
+}
+
 /// Asks L2 for what `store_panel` will add to, if anything.
 __device__ __forceinline__ void prefetch_panel(const Destination& to, int first_row, int rows, int panel) {
   if (!to.accumulate || !has_output(to, panel * kPanelOutputs)) return;

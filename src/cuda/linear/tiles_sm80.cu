@@ -115,10 +115,8 @@ __global__ void __launch_bounds__(threads_of(kRows), kRows <= 64 ? 2 : 1)
   extern __shared__ __align__(128) std::byte shared[];
   const PackedMatrix& matrix = arguments.matrix;
   const Tile tile = arguments.tiles[blockIdx.x];
-  const int lane = lane_index();
-  const int rows = tile.rows;
   const int own_weights = kRows * kInputRowBytes + warp_index() * panel_stride<Reader>(matrix);
-  const StageCopies<Reader, kRows> copies(arguments, tile, rows);
+  const StageCopies<Reader, kRows> copies(arguments, tile, tile.rows);
   const uint32_t first_stage = shared_address(shared);
   const int lead = arguments.stages - 1;
   const uint32_t last_stage = first_stage + lead * arguments.stage_bytes;
@@ -148,17 +146,7 @@ __global__ void __launch_bounds__(threads_of(kRows), kRows <= 64 ? 2 : 1)
       if (step + 1 < kChunkSteps) reader.template read<true>(step + 1, weights[(step + 1) % 2]);
 #pragma unroll
       for (int half_step = 0; half_step < 2; ++half_step) {
-        const uint32_t input =
-            stage + swizzled_offset<kInputRowBytes>(lane / 16 * 8 + lane % 8, 4 * step + 2 * half_step + lane / 8 % 2);
-#pragma unroll
-        for (int row_tile = 0; row_tile < kRows / 8; row_tile += 2) {
-          const uint4 values = load_matrices(input + row_tile * 8 * kInputRowBytes);
-#pragma unroll
-          for (int part = 0; part < 2; ++part) {
-            multiply_add<T>(sums[part][row_tile], weights[step % 2][part][half_step], values.x, values.y);
-            multiply_add<T>(sums[part][row_tile + 1], weights[step % 2][part][half_step], values.z, values.w);
-          }
-        }
+        add_products<T, kRows, kInputRowBytes>(sums, weights[step % 2], half_step, stage, 4 * step + 2 * half_step);
         if (step == 0 && half_step == 0) copies.fetch_weights(drained, chunk + lead);
         if (step == 0 && half_step == 1) copies.fetch_input(drained, chunk + lead);
       }
@@ -167,7 +155,7 @@ __global__ void __launch_bounds__(threads_of(kRows), kRows <= 64 ? 2 : 1)
     drained = stage;
     stage = stage == last_stage ? first_stage : stage + arguments.stage_bytes;
   }
-  store_panel<T, kRows>(arguments.destination, tile.split * arguments.input.count + tile.first_row, rows,
+  store_panel<T, kRows>(arguments.destination, tile.split * arguments.input.count + tile.first_row, tile.rows,
                         tile.first_panel + warp_index(), sums);
 }
 

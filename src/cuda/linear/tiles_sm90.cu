@@ -28,6 +28,8 @@ struct Arguments {
   int rows;
   int tile_panels;
   int stages;
+  /// Those whose weights are fetched before the input exists.
+  int early_stages;
 };
 
 /// Shared memory holds every stage's input, then every stage's weights, then the barriers.
@@ -65,7 +67,7 @@ __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages,
   };
 
   const Tile first = arguments.tiles[blockIdx.x];
-  int fetched_early = min(stages.count, first.end_chunk - first.first_chunk);
+  int fetched_early = min(arguments.early_stages, first.end_chunk - first.first_chunk);
   StageRing early = ring;
 #pragma unroll 1
   for (int index = 0; index < fetched_early; ++index, early.advance()) {
@@ -154,7 +156,52 @@ __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages,
   }
 }
 
+/// The shortest tile is bound by its instructions, and scaling its few sums takes fewer than scaling the weights. With
+/// mma.sync a group's sums are ready at once.
 template <typename Reader, int kRows>
+__device__ void consume_unscaled(const Arguments& arguments, const Stages<kRows>& stages, StageRing ring, int warp) {
+  using T = typename Reader::Element;
+  const PackedMatrix& matrix = arguments.matrix;
+  Reader reader(opaque(stages.weights(0) + warp * matrix.chunk_bytes()), matrix.group_shift());
+  const uint32_t weight_bytes = opaque(stages.weight_bytes);
+  const uint32_t first_input = opaque(stages.input(0));
+  wait_for_inputs();
+  for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
+    const Tile tile = arguments.tiles[index];
+    PanelSums<kRows> sums = {};
+#pragma unroll 1
+    for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
+      ring.wait_until_full();
+      const uint32_t input = first_input + ring.stage() * stages.kInputBytes;
+      PanelSums<kRows> unscaled = {};
+#pragma unroll
+      for (int step = 0; step < kChunkSteps; ++step) {
+        StepOperands weights;
+        reader.template unpack<false>(step, reader.load(step, ring.stage() * weight_bytes), weights);
+#pragma unroll
+        for (int half_step = 0; half_step < 2; ++half_step) {
+          const int column = step * kStepInputs + half_step * 16;
+          add_products<T, kRows, kBoxColumns * 2>(unscaled, weights, half_step,
+                                                  input + column / kBoxColumns * stages.kBoxBytes,
+                                                  column % kBoxColumns / kVectorValues);
+        }
+        if (Reader::kIsOneGroup && step + 1 < kChunkSteps) continue;
+#pragma unroll
+        for (int sum = 0; sum < kRows; ++sum) {
+          float& part = unscaled[sum / 4 % 2][sum / 8][sum % 4];
+          sums[sum / 4 % 2][sum / 8][sum % 4] += part * reader.scale(sum % 8 / 2);
+          part = 0;
+        }
+      }
+      __syncwarp();
+      ring.release(ring.stage());
+    }
+    store_panel<T, kRows>(arguments.destination, tile.split * arguments.rows + tile.first_row, tile.rows,
+                          tile.first_panel + warp, sums);
+  }
+}
+
+template <typename Reader, int kRows, bool kScalesSums>
 __global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes + producer_threads(kRows),
                                   kRows <= 32 ? 3 : 1) tiles_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
@@ -171,7 +218,11 @@ __global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes + prod
     if (warp == arguments.tile_panels && elect_one()) produce<Reader>(arguments, stages, ring);
   } else {
     if constexpr (trades_registers(kRows)) take_registers<240>();
-    consume<Reader, kRows>(arguments, stages, ring, warp);
+    if constexpr (kScalesSums) {
+      consume_unscaled<Reader, kRows>(arguments, stages, ring, warp);
+    } else {
+      consume<Reader, kRows>(arguments, stages, ring, warp);
+    }
   }
 }
 
@@ -185,12 +236,15 @@ constexpr bool reads_nibbles() {
 }
 
 template <typename Reader, int kRows = Tiling::kMostRows>
-auto kernel_for(int rows) -> void (*)(Arguments) {
+auto kernel_for(const Tiling& tiling) -> void (*)(Arguments) {
+  if constexpr (kRows == Tiling::kRowStep && reads_nibbles<Reader>()) {
+    if (tiling.scales_sums) return tiles_kernel<Reader, kRows, true>;
+  }
   if constexpr (Tiling::is_common(kRows) || reads_nibbles<Reader>()) {
-    if (rows == kRows) return tiles_kernel<Reader, kRows>;
+    if (tiling.rows == kRows) return tiles_kernel<Reader, kRows, false>;
   }
   if constexpr (kRows > Tiling::kRowStep) {
-    return kernel_for<Reader, kRows - Tiling::kRowStep>(rows);
+    return kernel_for<Reader, kRows - Tiling::kRowStep>(tiling);
   } else {
     return nullptr;
   }
@@ -199,16 +253,17 @@ auto kernel_for(int rows) -> void (*)(Arguments) {
 }  // namespace
 
 void multiply_tiles_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const PackedMatrix& matrix,
-                         const Tiling& tiling, const Destination& destination) {
+                         const Tiling& tiling, const Destination& destination, bool follows_product) {
   const CardLimits& limits = launcher.limits();
   const int sharers = tiling.sharers;
   const int stage_bytes = tiling.stage_bytes(matrix);
-  // The small kernels that follow need some shared memory to start early in, and more stages would only delay their
-  // loads behind the next product's.
+  // The small kernels that follow need some shared memory to start early in.
   constexpr int kSpareBytes = 3072;
   constexpr int kMostStages = 7;
   const int ring_bytes = limits.shared_bytes_each(sharers) - StageRing::kBarrierBytes - (sharers > 1 ? kSpareBytes : 0);
   const int stages = std::min(ring_bytes / stage_bytes, kMostStages);
+  // A small kernel's loads would queue behind a whole ring of weights, and this one waits for its result.
+  const int early_stages = follows_product ? stages : std::min(stages, 2);
   const TileList tiles(tiling, matrix, input.count);
   const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors * sharers)),
                           tiling.panels * kWarpLanes + producer_threads(tiling.rows),
@@ -219,8 +274,8 @@ void multiply_tiles_sm90(Launcher& launcher, BoxDescriber& describer, const Rows
                                  : describer.describe_matrices(matrix.weights, 1, matrix.padded_outputs() / 4,
                                                                4 * matrix.inputs, tiling.panels * kPanelOutputs / 4);
   with_any_reader(matrix, [&]<typename Reader>(Reader*) {
-    launcher.launch(kernel_for<Reader>(tiling.rows), shape,
-                    {boxes, chunks, matrix, destination, tiles, input.count, tiling.panels, stages});
+    launcher.launch(kernel_for<Reader>(tiling), shape,
+                    {boxes, chunks, matrix, destination, tiles, input.count, tiling.panels, stages, early_stages});
   });
 }
 

@@ -8,7 +8,7 @@ namespace tailrace::cuda {
 inline constexpr std::size_t kSplitSumsBytes = std::size_t{64} << 20U;
 
 /// The tiling that a simple model of the card expects to be fastest. Nothing is timed, so the choice repeats.
-/// `splits` is 0 to leave their number to it too.
+/// `splits` is 0 to leave their number to it too; given one, every tiling adds up the same bits.
 Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int rows, int splits);
 
 /// The same for multiply_dense_sm90, which never splits.

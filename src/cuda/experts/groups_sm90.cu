@@ -148,8 +148,8 @@ __global__ void __launch_bounds__(kThreads, 1) groups_kernel(const __grid_consta
     const PairStore<kMostTileRows> results(tile);
     PanelSums<kMostTileRows> sums = {};
     pin(sums);
-    // With a fourth height, ptxas runs out of registers and serialises the products.
-    if (tile.rows <= 32) {
+    // With a fourth height, or under CUDA 12.1 a third, ptxas runs out of registers and serialises the products.
+    if (__CUDACC_VER_MAJOR__ >= 13 && tile.rows <= 32) {
       multiply_tile<T, 32>(arguments, stages, ring, warp, sums);
     } else if (tile.rows <= 64) {
       multiply_tile<T, 64>(arguments, stages, ring, warp, sums);

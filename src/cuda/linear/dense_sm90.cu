@@ -81,9 +81,11 @@ __device__ __forceinline__ void multiply_tile(const Arguments& arguments, uint32
   }
   const int half_bytes = arguments.half_weights_bytes();
   int previous_stage = -1;
+  int boxes_left = arguments.boxes;
   pin(sums);
+  // CUDA 12.1 serialises the products if the loop might not run.
 #pragma unroll 1
-  for (int box = 0; box < arguments.boxes; ++box, ring.advance()) {
+  do {
     ring.wait_until_full();
     const uint32_t stage = stages + ring.stage() * arguments.stage_bytes();
     const uint64_t weights[2] = {describe_operand(stage + own_weights),
@@ -101,7 +103,8 @@ __device__ __forceinline__ void multiply_tile(const Arguments& arguments, uint32
     wait_for_products<1>();
     if (previous_stage >= 0) ring.release_in_pair(previous_stage);
     previous_stage = ring.stage();
-  }
+    ring.advance();
+  } while (--boxes_left > 0);
   started();
   wait_for_products<0>();
   pin(sums);

@@ -1,6 +1,6 @@
-// Products by wgmma. One producer thread keeps the copy engine busy. Each consumer warp unpacks one panel into
-// registers, as the A operand, while the tensor cores work on its last step. Blocks stay resident and walk the tiles,
-// so the next tile loads while this one is stored.
+// Products by wgmma, but for the shortest tile. One producer thread keeps the copy engine busy. Each consumer warp
+// unpacks one panel into registers, as the A operand, while the tensor cores work on its last step. Blocks stay
+// resident and walk the tiles, so the next tile loads while this one is stored.
 #include <algorithm>
 
 #include "cuda/linear/dense_reader.cuh"

@@ -97,12 +97,13 @@ CUtensorMap BoxDescriber::describe_chunks(const PackedMatrix& matrix, int box_pa
 }
 
 CUtensorMap BoxDescriber::describe_quads(const void* weights, int panels, int columns, int box_panels) {
-  constexpr int kQuads = kPanelOutputs / 4;
   const std::size_t row = columns;
-  return describe(
-      weights, 2,
-      {{columns, kBoxColumns, 1}, {kQuads, kQuads, 4 * row}, {4, 2, row}, {panels, box_panels, kPanelOutputs * row}},
-      CU_TENSOR_MAP_SWIZZLE_128B);
+  return describe(weights, 2,
+                  {{columns, kBoxColumns, 1},
+                   {kPanelQuads, kPanelQuads, 4 * row},
+                   {4, 2, row},
+                   {panels, box_panels, kPanelOutputs * row}},
+                  CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
 CUtensorMap BoxDescriber::describe(const void* data, int element_bytes, std::initializer_list<Dimension> dimensions,

@@ -26,6 +26,7 @@ void* find_symbol(void* library, const char* name);
 
 /// The 16-bit values in a box's row: 128 bytes, the span of the copy engine's swizzle.
 inline constexpr int kBoxColumns = 64;
+inline constexpr int kBoxRowBytes = kBoxColumns * 2;
 
 /// The first element of a box.
 struct BoxPlace {

@@ -36,7 +36,7 @@ __device__ __forceinline__ void pin(Element (&values)[kCount]) {
   for (int index = 0; index < kCount; ++index) pin(values[index]);
 }
 
-inline constexpr int kMostProductColumns = 192;
+inline constexpr int kMostProductColumns = 160;
 
 // An instruction names each of its sums, so every width needs text of its own.
 // clang-format off
@@ -51,8 +51,6 @@ inline constexpr int kMostProductColumns = 192;
 #define TAILRACE_NAMES_128 TAILRACE_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define TAILRACE_NAMES_144 TAILRACE_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define TAILRACE_NAMES_160 TAILRACE_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define TAILRACE_NAMES_176 TAILRACE_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
-#define TAILRACE_NAMES_192 TAILRACE_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define TAILRACE_SUMS_16 TAILRACE_TILE(0), TAILRACE_TILE(1)
 #define TAILRACE_SUMS_32 TAILRACE_SUMS_16, TAILRACE_TILE(2), TAILRACE_TILE(3)
 #define TAILRACE_SUMS_48 TAILRACE_SUMS_32, TAILRACE_TILE(4), TAILRACE_TILE(5)
@@ -63,8 +61,6 @@ inline constexpr int kMostProductColumns = 192;
 #define TAILRACE_SUMS_128 TAILRACE_SUMS_112, TAILRACE_TILE(14), TAILRACE_TILE(15)
 #define TAILRACE_SUMS_144 TAILRACE_SUMS_128, TAILRACE_TILE(16), TAILRACE_TILE(17)
 #define TAILRACE_SUMS_160 TAILRACE_SUMS_144, TAILRACE_TILE(18), TAILRACE_TILE(19)
-#define TAILRACE_SUMS_176 TAILRACE_SUMS_160, TAILRACE_TILE(20), TAILRACE_TILE(21)
-#define TAILRACE_SUMS_192 TAILRACE_SUMS_176, TAILRACE_TILE(22), TAILRACE_TILE(23)
 // Each width, and the numbers of the operands after its sums.
 #define TAILRACE_EACH_WIDTH(form, ...) \
   form(16, 8, 9, 10, 11, 12, 13, 14, __VA_ARGS__) \
@@ -76,9 +72,7 @@ inline constexpr int kMostProductColumns = 192;
   form(112, 56, 57, 58, 59, 60, 61, 62, __VA_ARGS__) \
   form(128, 64, 65, 66, 67, 68, 69, 70, __VA_ARGS__) \
   form(144, 72, 73, 74, 75, 76, 77, 78, __VA_ARGS__) \
-  form(160, 80, 81, 82, 83, 84, 85, 86, __VA_ARGS__) \
-  form(176, 88, 89, 90, 91, 92, 93, 94, __VA_ARGS__) \
-  form(192, 96, 97, 98, 99, 100, 101, 102, __VA_ARGS__)
+  form(160, 80, 81, 82, 83, 84, 85, 86, __VA_ARGS__)
 #define TAILRACE_FROM_REGISTERS(columns, a0, a1, a2, a3, b_at, accumulate, transpose, type) \
   if constexpr (kColumns == columns) \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" TAILRACE_NAMES_##columns \

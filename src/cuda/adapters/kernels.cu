@@ -90,7 +90,7 @@ __device__ __forceinline__ void publish(TaggedSum* address, TaggedSum sum) {
 __device__ __forceinline__ void prefetch_share(const std::byte* start, size_t bytes, int share, int shares) {
   constexpr int kLineBytes = 128;
   for (size_t at = (share * kThreads + threadIdx.x) * kLineBytes; at < bytes; at += shares * kThreads * kLineBytes) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+    prefetch_to_l2(start + at);
   }
 }
 

@@ -16,7 +16,6 @@ constexpr int kRunKeys = kRunPages * kPageTokens;
 constexpr int kTailKeys = 16;
 /// Keys and values take turns in one ring.
 constexpr int kStages = 6;
-constexpr int kBoxRowBytes = kBoxColumns * 2;
 /// The boxes of all a run's keys, for kBoxColumns of their dimensions.
 constexpr int kColumnBytes = kRunKeys * kBoxRowBytes;
 

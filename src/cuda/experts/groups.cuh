@@ -10,7 +10,6 @@
 namespace tailrace::cuda {
 
 /// Inputs lie in shared memory as boxes, even where no copy engine brings them.
-inline constexpr int kBoxRowBytes = kBoxColumns * 2;
 inline constexpr int kBoxRowVectors = kBoxColumns / kVectorValues;
 
 struct GroupArguments {

@@ -14,9 +14,8 @@ class DenseReader {
   using Element = T;
   static constexpr int kPanels = Tiling::kDensePanels;
   static constexpr int kBoxes = 8;
-  static constexpr int kRowBytes = kBoxColumns * 2;
   /// From one panel's rows of a box to the next's.
-  static constexpr int kPanelBytes = 8 * kRowBytes;
+  static constexpr int kPanelBytes = 8 * kBoxRowBytes;
   static constexpr int kBoxBytes = kPanels * kPanelBytes;
 
   /// `rows` is the panel's part of the first box.
@@ -38,7 +37,7 @@ class DenseReader {
       const int vector = step % 2 * 4 + index % 2 * 2 + lane_index() / 16;
       loaded.operands[index / 2][index % 2] =
           load_matrices(rows_ + offset + (step / 2 * 4 + index / 2 * 2) * kBoxBytes +
-                        swizzled_offset<kRowBytes>(lane_index() % 8, vector));
+                        swizzled_offset<kBoxRowBytes>(lane_index() % 8, vector));
     }
     return loaded;
   }

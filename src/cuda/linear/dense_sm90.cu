@@ -14,7 +14,6 @@ namespace tailrace::cuda {
 namespace {
 
 constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
-constexpr int kBoxRowBytes = kBoxColumns * 2;
 constexpr int kHalfPanelBytes = kPanelOutputs / 2 * kBoxRowBytes;
 
 /// A stage holds the first half of each panel's quads, then the second, then the input.

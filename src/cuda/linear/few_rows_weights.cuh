@@ -10,8 +10,6 @@
 
 namespace tailrace::cuda {
 
-inline constexpr int kPanelQuads = kPanelOutputs / 4;
-
 template <bool kOneGroup, int kValueBytes = kChunkNibbleBytes>
 struct QuantizedWeights {
   static constexpr int kInputs = kChunkInputs;
@@ -170,7 +168,7 @@ struct DenseWeights {
 
   /// A lane takes an output.
   static __device__ void prefetch(const PackedMatrix& matrix, const std::byte* source) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(source + lane_index() % 8 * (4 * matrix.inputs * 2 - 16)));
+    prefetch_to_l2(source + lane_index() % 8 * (4 * matrix.inputs * 2 - 16));
   }
 
   static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix&, uint32_t input) {

@@ -41,7 +41,7 @@ __device__ __forceinline__ void prefetch_panel(const Destination& to, int first_
   if (!to.accumulate || !has_output(to, panel * kPanelOutputs)) return;
 #pragma unroll 1
   for (int row = first_row + lane_index(); row < first_row + rows; row += kWarpLanes) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(element_at<float>(to.rows, row, panel * kPanelOutputs)));
+    prefetch_to_l2(element_at<float>(to.rows, row, panel * kPanelOutputs));
   }
 }
 

@@ -69,8 +69,7 @@ class StageCopies {
       const std::byte* source = weights_ + (present ? chunk * kInputRowBytes : 0);
 #pragma unroll
       for (int output = 0; output < kPanelOutputs; output += 2) {
-        const int place =
-            output % 4 * Reader::kBoxBytes + swizzled_offset<Reader::kRowBytes>(output / 4, lane_index() % 8);
+        const int place = output % 4 * Reader::kBoxBytes + swizzled_offset<kBoxRowBytes>(output / 4, lane_index() % 8);
         copy_async_if(wanted, stage + weights_place_ + place, source + output * row_bytes_, present);
       }
     } else {

@@ -35,7 +35,7 @@ struct Arguments {
 /// Shared memory holds every stage's input, then every stage's weights, then the barriers.
 template <int kRows>
 struct Stages {
-  static constexpr int kBoxBytes = kRows * kBoxColumns * 2;
+  static constexpr int kBoxBytes = kRows * kBoxRowBytes;
   static constexpr int kInputBytes = kChunkBoxes * kBoxBytes;
 
   uint32_t base;
@@ -181,9 +181,9 @@ __device__ void consume_unscaled(const Arguments& arguments, const Stages<kRows>
 #pragma unroll
         for (int half_step = 0; half_step < 2; ++half_step) {
           const int column = step * kStepInputs + half_step * 16;
-          add_products<T, kRows, kBoxColumns * 2>(unscaled, weights, half_step,
-                                                  input + column / kBoxColumns * stages.kBoxBytes,
-                                                  column % kBoxColumns / kVectorValues);
+          add_products<T, kRows, kBoxRowBytes>(unscaled, weights, half_step,
+                                               input + column / kBoxColumns * stages.kBoxBytes,
+                                               column % kBoxColumns / kVectorValues);
         }
         if (Reader::kIsOneGroup && step + 1 < kChunkSteps) continue;
 #pragma unroll

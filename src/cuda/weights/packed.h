@@ -26,6 +26,7 @@ struct float4;
 namespace tailrace::cuda {
 
 inline constexpr int kPanelOutputs = 32;
+inline constexpr int kPanelQuads = kPanelOutputs / 4;
 inline constexpr int kChunkInputs = 128;
 inline constexpr int kStepInputs = 32;
 inline constexpr int kChunkSteps = kChunkInputs / kStepInputs;

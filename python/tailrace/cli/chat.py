@@ -13,6 +13,7 @@ from tailrace._log import notice
 from tailrace._pipeline import Pipeline
 from tailrace._session import Session
 from tailrace.cli import model_flags
+from tailrace.text.files import open_text
 from tailrace.text.prompts import Prompt
 
 _PROMPT = "\ndouble enter to end input >>> "
@@ -23,13 +24,17 @@ add_arguments = model_flags.add_arguments
 
 
 def main(arguments: argparse.Namespace) -> int:
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace", newline=None)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     interactive = sys.stdin.isatty()
     failed = False
     with model_flags.open_pipeline(arguments) as pipe:
         session = pipe.session()
+        # Piped input is a file like any other, unless the locale names another encoding.
+        if not interactive and isinstance(sys.stdin, io.TextIOWrapper) and sys.stdin.encoding == "utf-8":
+            sys.stdin = open_text(sys.stdin.detach(), errors="replace")
         if len(adapters := pipe._runner.adapter_names) > 1:
             notice(f"the replies come from the first adapter, {adapters[0]}")
         if interactive:
@@ -63,7 +68,7 @@ def messages(interactive: bool) -> Iterator[str]:
         if not on_terminal:
             print(prompt, end="", file=sys.stderr, flush=True)
         try:
-            line = input(prompt if on_terminal else "").removesuffix("\r").removeprefix("\ufeff")
+            line = input(prompt if on_terminal else "")
         except EOFError:
             break
         if not lines and line.strip() in _COMMANDS:

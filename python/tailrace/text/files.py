@@ -1,7 +1,8 @@
-"""The small JSON files of a checkpoint that concern text."""
+"""Text files, and the small ones of a checkpoint that concern text."""
 
 import contextlib
 import dataclasses
+import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -76,10 +77,18 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
+def open_text(stream: io.BufferedReader, errors: str = "strict") -> io.TextIOWrapper:
+    """The one place where a user's bytes become text: UTF-8, UTF-16 or UTF-32, with any line ending."""
+    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors)
+
+
+def decode_text(data: bytes) -> str:
+    """Raises UnicodeDecodeError. The engine reads its JSON files through this too."""
+    return open_text(io.BufferedReader(io.BytesIO(data))).read()
+
+
 def read_text(path: Path) -> str:
-    """Editors on Windows add byte-order marks and carriage returns, or save UTF-16."""
-    data = read_bytes(path)
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+    return decode_text(read_bytes(path))
 
 
 def read_object(path: Path, rules: dict[str, Rule]) -> dict[str, Any]:

@@ -16,6 +16,10 @@ bool has_penalties(const SampleRow& row) {
   return row.repetition_penalty != 1 || row.presence_penalty != 0 || row.frequency_penalty != 0;
 }
 
+std::span<const float> without_padding(std::span<const float> logits, const SampleRow& row) {
+  return logits.first(row.tokens_among(static_cast<int>(logits.size())));
+}
+
 void ban_unmasked(std::span<float> logits, const std::uint32_t* masks, std::size_t mask) {
   constexpr std::size_t kWordBits = 32;
   const std::uint32_t* words = masks + mask * ceil_div(logits.size(), kWordBits);
@@ -47,7 +51,7 @@ void Sampler::sample(std::span<const float> logits, const Batch& batch, const Sa
   if (summary.best != kNonFiniteLogits) {
     token = row.forced_token >= 0 ? row.forced_token : choose(logits, summary.best, batch, sampling, row);
     if (row.top_count > 0) {
-      list_candidates(logits);
+      list_candidates(without_padding(logits, row));
       std::partial_sort(candidates_.begin(), candidates_.begin() + row.top_count, candidates_.end());
       for (int rank = 0; rank < row.top_count; ++rank) {
         sampling.top_logprobs[row.first_top + rank] = with_logprob(candidates_[rank].token);
@@ -60,7 +64,8 @@ void Sampler::sample(std::span<const float> logits, const Batch& batch, const Sa
 
 std::int32_t Sampler::choose(std::span<const float> logits, std::int32_t best, const Batch& batch,
                              const Sampling& sampling, const SampleRow& row) {
-  if (has_penalties(row) || row.bias_count > 0 || row.mask >= 0) {
+  const bool is_adjusted = has_penalties(row) || row.bias_count > 0 || row.mask >= 0;
+  if (is_adjusted) {
     adjusted_.assign(logits.begin(), logits.end());
     if (has_penalties(row)) penalize(logits, batch, row);
     for (int entry = row.first_bias; entry < row.first_bias + row.bias_count; ++entry) {
@@ -70,6 +75,9 @@ std::int32_t Sampler::choose(std::span<const float> logits, std::int32_t best, c
     }
     if (row.mask >= 0) ban_unmasked(adjusted_, sampling.masks, row.mask);
     logits = adjusted_;
+  }
+  logits = without_padding(logits, row);
+  if (is_adjusted || best >= std::ssize(logits)) {
     best = static_cast<std::int32_t>(std::max_element(logits.begin(), logits.end()) - logits.begin());
     if (logits[best] == kBanned) return kAllTokensBanned;
   }

@@ -54,6 +54,14 @@ struct SampleRow {
   std::int32_t mask = -1;
   /// When positive, nothing that the caller sees depends on more than this many of the largest logits.
   std::int32_t reads_best = 0;
+  /// When positive, the ids from this one on are padding. They count in log-probabilities, but are never drawn or
+  /// listed, so `top_count` is at most this.
+  std::int32_t token_count = 0;
+
+  /// How many of a row's logits belong to tokens.
+  TAILRACE_HOST_DEVICE int tokens_among(int vocabulary) const {
+    return token_count > 0 && token_count < vocabulary ? token_count : vocabulary;
+  }
 };
 
 /// A log-probability is the model's own, before any penalty or filter.

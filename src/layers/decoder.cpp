@@ -21,10 +21,11 @@ StoredTensor zero_row(int width) {
 
 /// Beside 4-bit layers, a 16-bit head is a large share of all that a token reads.
 MatrixSource as_head(MatrixSource source, const DecoderSpec& part) {
-  source.shortlisted = std::ranges::any_of(part.layers, [](const LayerSpec& layer) {
+  const auto is_quantized = [](const LayerSpec& layer) {
     const std::vector<MatrixSlice>& slices = typical_down(layer.mlp).slices;
     return !slices.empty() && slices.front().stored->format != WeightFormat::dense;
-  });
+  };
+  source.shortlisted = part.numerics.head_shortlist && std::ranges::any_of(part.layers, is_quantized);
   return source;
 }
 
@@ -185,7 +186,9 @@ Rows Decoder::logits(const std::int32_t* row_indices, int count, const SampleRow
   const Rows result = first_rows(activations_.logits, count);
   const bool is_cut = placement_.ranks() > 1;
   const Rows own = is_cut ? first_rows(activations_.own_logits, count) : result;
-  placement_.device().linear(gather(row_indices, count), *head_, own, {.norm = &final_norm_, .samples = samples});
+  placement_.device().linear(
+      gather(row_indices, count), *head_, own,
+      {.norm = &final_norm_, .samples = samples, .first_token = token_edges_[placement_.rank()]});
   if (is_cut) placement_.communicator().join_columns(own, token_edges_, result);
   return result;
 }

@@ -111,9 +111,15 @@ __global__ void __launch_bounds__(kScanThreads, 5) scan_kernel(const __grid_cons
     adjust(arguments, row, first_token, logits);
 #pragma unroll
     for (int held = 0; held < kThreadTokens; ++held) {
-      if (!exists(held)) logits[held] = -INFINITY;
       if (exists(held) && !is_greedy(row))
         arguments.scratch.adjusted[row_start + own_first + held * kScanThreads] = logits[held];
+    }
+  }
+  const int tokens = row.tokens_among(arguments.vocabulary);
+  if (first_token + kSliceTokens > tokens) {
+#pragma unroll
+    for (int held = 0; held < kThreadTokens; ++held) {
+      if (own_first + held * kScanThreads >= tokens) logits[held] = -INFINITY;
     }
   }
   float own_best = logits[0];
@@ -126,7 +132,7 @@ __global__ void __launch_bounds__(kScanThreads, 5) scan_kernel(const __grid_cons
     }
   }
   const int own_token = own_first + best_held * kScanThreads;
-  const uint64_t best = block_max(own_token < arguments.vocabulary ? ranked(own_best, own_token) : 0, uint64_t{0});
+  const uint64_t best = block_max(own_token < tokens ? ranked(own_best, own_token) : 0, uint64_t{0});
   if (threadIdx.x == 0) arguments.scratch.summaries[blockIdx.x * gridDim.y + blockIdx.y] = {largest, mass, best};
 }
 
@@ -204,6 +210,7 @@ __global__ void __launch_bounds__(kSelectThreads) choose_kernel(const __grid_con
   }
   const float log_mass = logf(warp_sum(mass));
 
+  const int tokens = row.tokens_among(vocabulary);
   int token = token_of(best);
   if (!isfinite(log_mass)) {
     token = kNonFiniteLogits;
@@ -212,7 +219,7 @@ __global__ void __launch_bounds__(kSelectThreads) choose_kernel(const __grid_con
   } else if (score_of(best) == -INFINITY) {
     token = kAllTokensBanned;
   } else if (!is_greedy(row)) {
-    token = draw(histogram, row, is_adjusted(row) ? arguments.scratch.adjusted + row_start : logits, vocabulary,
+    token = draw(histogram, row, is_adjusted(row) ? arguments.scratch.adjusted + row_start : logits, tokens,
                  score_of(best));
   }
   if (threadIdx.x == 0) {
@@ -220,7 +227,7 @@ __global__ void __launch_bounds__(kSelectThreads) choose_kernel(const __grid_con
     if (row.slot >= 0) arguments.batch.slot_tokens[row.slot] = max(token, 0);
   }
   if (row.top_count > 0 && token != kNonFiniteLogits) {
-    list_likeliest(histogram, logits, vocabulary, largest, log_mass, row.top_count,
+    list_likeliest(histogram, logits, tokens, largest, log_mass, row.top_count,
                    arguments.sampling.top_logprobs + row.first_top);
   }
 }

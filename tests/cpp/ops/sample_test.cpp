@@ -110,7 +110,9 @@ std::string fault_of(const SampleCase& sample, const Sampled& got) {
     return !(std::fabs(entry.logprob - logprobs[entry.token]) <= 1e-4 + 1e-6 * std::fabs(logprobs[entry.token]));
   };
   if (is_wrong(got.chosen)) return concat("got logprob ", got.chosen.logprob, ", wanted ", logprobs[got.chosen.token]);
-  const std::vector<std::int32_t> likeliest = likeliest_tokens(sample.logits, sample.row.top_count);
+  std::vector<float> of_tokens = sample.logits;
+  if (sample.row.token_count > 0) of_tokens.resize(sample.row.token_count);
+  const std::vector<std::int32_t> likeliest = likeliest_tokens(of_tokens, sample.row.top_count);
   for (std::size_t rank = 0; rank < likeliest.size(); ++rank) {
     const TokenLogprob& entry = got.top[rank];
     if (entry.token != likeliest[rank] || is_wrong(entry)) {
@@ -126,7 +128,8 @@ std::string describe(const SampleCase& sample) {
   return concat("temperature ", row.temperature, ", top_k ", row.top_k, ", top_p ", row.top_p, ", min_p ", row.min_p,
                 ", penalties ", row.repetition_penalty, '/', row.presence_penalty, '/', row.frequency_penalty,
                 ", length ", sample.history.size(), ", prompt ", row.prompt_length, ", biases ", sample.biases.size(),
-                ", mask ", !sample.allowed.empty(), ", forced ", row.forced_token, ", top_count ", row.top_count);
+                ", mask ", !sample.allowed.empty(), ", forced ", row.forced_token, ", top_count ", row.top_count,
+                ", token_count ", row.token_count);
 }
 
 void check_sample(Rig& rig, const std::vector<SampleCase>& cases) {
@@ -193,6 +196,11 @@ SampleCase random_case(Random& random, int vocabulary) {
                 .presence_penalty = random.pick({0.0F, number(-1, 2)}),
                 .frequency_penalty = random.pick({0.0F, number(-0.3F, 1)}),
                 .top_count = std::min(vocabulary, random.pick({0, 0, 0, 1, 5, 20, 333, kMaxTopLogprobs}))};
+  // The last id is a favourite, so padding often holds the best logit.
+  if (random.below(3) == 0) {
+    sample.row.token_count = 1 + random.below(vocabulary);
+    sample.row.top_count = std::min(sample.row.top_count, sample.row.token_count);
+  }
   return sample;
 }
 

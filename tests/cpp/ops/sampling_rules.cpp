@@ -27,6 +27,7 @@ std::vector<double> adjusted_logits(const SampleCase& sample) {
   for (std::size_t token = 0; token < sample.allowed.size(); ++token) {
     if (!sample.allowed[token]) logits[token] = kDropped;
   }
+  if (row.token_count > 0) std::fill(logits.begin() + row.token_count, logits.end(), kDropped);
   return logits;
 }
 

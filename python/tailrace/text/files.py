@@ -147,11 +147,20 @@ def _added_tokens(folder: Path, entries: dict[str, Any], special: list[str]) -> 
 
 
 def _templates(folder: Path, inline: Any) -> dict[str, str]:
-    if (path := folder / "chat_template.jinja").is_file():
-        with reading(path):
-            return {"default": read_text(path)}
-    found = inline or read_object(folder / "chat_template.json", _TOKENIZER_RULES).get("chat_template") or []
-    return {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
+    """As in transformers, files of their own outrank the templates inside JSON."""
+    others = (path for path in folder.glob("additional_chat_templates/*.jinja") if not path.name.startswith("."))
+    templates = {}
+    for name, path in [("default", folder / "chat_template.jinja"), *((path.stem, path) for path in sorted(others))]:
+        if path.is_file():
+            with reading(path):
+                templates[name] = read_text(path)
+    if "default" in templates:
+        return templates
+    for name in ("chat_template.json", "processor_config.json"):
+        inline = inline or read_object(folder / name, {"chat_template": _TEMPLATES}).get("chat_template") or []
+    if isinstance(inline, str):
+        return {"default": inline} | templates
+    return {entry["name"]: entry["template"] for entry in inline} | templates
 
 
 def _eos_ids(path: Path) -> list[int]:

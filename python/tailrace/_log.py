@@ -1,13 +1,21 @@
 """What the user is told. The `tailrace` logger writes to standard error until the program sets up its own logging."""
 
+import contextlib
 import logging
 import sys
+import traceback
+from collections.abc import Iterator
 
-from tailrace._core import InvalidArgumentError
+from tailrace._core import DeviceError, InvalidArgumentError, OutOfMemoryError
 
 LEVELS = ("CRITICAL", "FATAL", "ERROR", "WARN", "WARNING", "INFO", "DEBUG", "NOTSET")
 
+_HIDDEN = "(it may quote a request, so only --log-level INFO shows it)"
+_LONGEST_MESSAGE = 2**14  # At the levels that show by default.
+_SERVERS_LOGGERS = ("uvicorn.error", "asyncio")
+
 logger = logging.getLogger("tailrace")
+_servers: list[object] = []  # One entry for each that is running in this process.
 
 
 class _StandardError(logging.Handler):
@@ -16,12 +24,63 @@ class _StandardError(logging.Handler):
             return
         label = "" if hasattr(record, "notice") else f"{record.levelname.lower()}: "
         try:
-            print(f"tailrace: {label}{self.format(record)}", file=sys.stderr, flush=True)
+            print(f"tailrace: {label}{self.format(record)}\n", end="", file=sys.stderr, flush=True)
         except (OSError, ValueError):
             self.handleError(record)
 
 
+def shows_requests() -> bool:
+    """A program may read its own prompts in its log. A server's are other people's."""
+    return not _servers or logger.isEnabledFor(logging.INFO)
+
+
+def private(text: object) -> object:
+    """For whatever a message takes from a prompt, a reply or a request's field."""
+    return text if shows_requests() else _HIDDEN
+
+
+def _escaped(text: str) -> str:
+    return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _trace(error: BaseException | None) -> str:
+    """A traceback, in which an error's own words are private and keep to their line."""
+    parts: dict[int, str] = {}
+    while error is not None and id(error) not in parts:
+        words = error if isinstance(error, (DeviceError, OutOfMemoryError, MemoryError)) else private(error)
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        parts[id(error)] = f"Traceback (most recent call last):\n{frames}{type(error).__name__}: {_escaped(str(words))}"
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return "\nwhich led to:\n".join(reversed(parts.values()))
+
+
+def _keep_to_one_line(record: logging.LogRecord) -> bool:
+    """No text can forge a line or steer a terminal, whichever handler the record goes to."""
+    message = record.getMessage()
+    if record.name == "asyncio" and not shows_requests():
+        message = message.partition("\n")[0]  # The other lines hold a task's result or error.
+    if record.levelno > logging.INFO and len(message) > _LONGEST_MESSAGE:
+        message = f"{message[:_LONGEST_MESSAGE]}..."
+    record.msg, record.args = _escaped(message), ()
+    if _servers and record.exc_info:
+        record.exc_text, record.exc_info = _trace(record.exc_info[1]), None
+    return True
+
+
 logger.addHandler(_StandardError())
+logger.addFilter(_keep_to_one_line)
+
+
+@contextlib.contextmanager
+def serving_others() -> Iterator[None]:
+    """Within this, `private` hides its text."""
+    _servers.append(None)
+    for name in _SERVERS_LOGGERS:
+        logging.getLogger(name).addFilter(_keep_to_one_line)
+    try:
+        yield
+    finally:
+        _servers.pop()
 
 
 def notice(message: str) -> None:

@@ -117,7 +117,9 @@ def test_a_stream_adds_up_to_the_whole(engine):
         updates += engine.poll(120)
     assert [token for update in updates for token in update.token_ids] == whole.token_ids
     assert [top for update in updates for top in update.top_logprobs] == whole.top_logprobs
-    assert [top[0] for top in whole.top_logprobs] == list(zip(whole.token_ids, whole.logprobs, strict=True))
+    assert [next(iter(top.items())) for top in whole.top_logprobs] == list(
+        zip(whole.token_ids, whole.logprobs, strict=True)
+    )
     assert len(whole.top_logprobs[0]) == 515
 
 

@@ -36,6 +36,11 @@ struct LoadOptions {
   bool batch_invariant = false;
   /// From a name to the folder of a LoRA adapter that PEFT saved.
   std::map<std::string, std::string> adapters{};
+  /// Whether a 4-bit copy of a quantised model's head picks the logits that are worth computing.
+  bool head_shortlist = true;
+  /// One more than the tokenizer's largest id. Many heads are padded beyond that, and those ids are never drawn.
+  /// 0: every row of the head has a token.
+  int tokenizer_size = 0;
 };
 
 struct GenerationOptions {
@@ -60,6 +65,8 @@ struct GenerationOptions {
   std::map<std::int32_t, double> logit_bias{};
   /// One of `LoadOptions::adapters`, or empty for the model alone.
   std::string adapter_name{};
+  /// If not empty, no other token is drawn.
+  std::vector<std::int32_t> allowed_token_ids{};
 };
 
 }  // namespace tailrace

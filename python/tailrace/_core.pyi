@@ -57,6 +57,7 @@ class EngineOptions:
     quant_policy: int
     activations: str
     batch_invariant: bool
+    head_shortlist: bool
     adapters: dict[str, Path]
     language_model_only: bool  # Loads neither the tower nor what serves image rows alone.
     max_tile_batch: int  # The most tiles that the tower encodes in one step. 0: chosen for the device.
@@ -89,15 +90,18 @@ class Request:
     seed: int
     stop_token_ids: list[int]
     bad_token_ids: list[int]
+    allowed_token_ids: list[int]  # If not empty, no other token is drawn.
     logit_bias: dict[int, float]
     logprobs: int  # -1: none. N: the chosen token's and the best N.
     prompt_logprobs: bool
+    prompt_top_logprobs: int  # With `prompt_logprobs`: the best N in each place too, up to 20.
     output_logits: Literal["none", "generation", "all"]
     output_hidden_states: Literal["none", "generation", "all"]
     stream: bool  # False: one update, at the end.
     first_mask: bytes  # A bit a token, in whole 32-bit words. If given, each later draw waits for `supply_mask`.
     adapter_name: str  # Empty for none.
     cache_salt: str  # Requests share cached pages only under equal salts.
+    caller: int  # Callers take turns. 0: one caller for the requests that are submitted together.
     def add_embeddings(self, first_token: int, rows: NDArray[np.float32]) -> None:
         """`rows` stand in for the embeddings of the prompt's tokens from `first_token` on."""
 
@@ -114,13 +118,14 @@ class Update:
     request_id: int
     token_ids: list[int]  # A stop token is included, as the last.
     logprobs: list[float]
-    top_logprobs: list[list[tuple[int, float]]]
+    top_logprobs: list[dict[int, float]]  # Best first. Like all these lists, it is made anew at each reading.
     prompt_logprobs: list[float]  # Of each prompt token after the first.
+    prompt_top_logprobs: list[dict[int, float]]  # For each of those places, if the request asks for any.
     prompt_likeliest: list[tuple[int, float]]  # The best token in each of those places, if `logprobs` is above 0.
     logits: NDArray[np.float32] | None  # [rows, vocabulary]; a token's row is the one it was drawn from.
     hidden_states: NDArray[np.float32] | None  # After the final norm, for the same rows.
     cached_tokens: int
-    running_seconds: float  # Since the request left the queue for its first step.
+    running_seconds: float  # From the start of the request's first step until now.
     finish_reason: Literal["stop", "length", "abort", "error"] | None
     error_code: str  # invalid_request, context_length_exceeded, internal_error or engine_unavailable.
     error_message: str
@@ -176,6 +181,12 @@ class Engine:
     @property
     def info(self) -> EngineInfo: ...
     def stats(self) -> EngineStats: ...
+    def step_sizes(self) -> dict[int, int]:
+        """From a count of tokens to how many steps have computed that many."""
+
+    def set_unused_ids(self, ids: Sequence[int]) -> None:
+        """Before the first request: the head's ids that have no token, which are then neither drawn nor listed."""
+
     def submit(self, requests: Sequence[Request]) -> list[int]:
         """Queues them together. Each ends with exactly one update that has a finish reason, a bad one included."""
 
@@ -183,8 +194,12 @@ class Engine:
     def supply_mask(self, request_id: int, mask: bytes) -> None:
         """Lets a request that has a `first_mask` draw once more. Other requests go on while it waits."""
 
-    def poll(self, timeout_seconds: float) -> list[Update]:
-        """Waits without the GIL for updates, at most one a request. Empty after the timeout, or once closed."""
+    def poll(self, timeout_seconds: float, most_listed: int = 0) -> list[Update]:
+        """Waits without the GIL for updates, at most one a request. Empty after the timeout, or once closed.
+
+        With `most_listed`, the lists of likeliest tokens have about that many entries in all, and the rest come later.
+        Such a request may so have several updates though it does not stream.
+        """
 
     def close(self) -> None:
         """Aborts what is running, whose last updates can still be polled, and frees all memory."""

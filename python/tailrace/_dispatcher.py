@@ -11,6 +11,8 @@ from tailrace import _core
 from tailrace._log import logger
 
 _POLL_SECONDS = 5.0
+# Logprobs made into Python objects in one turn: about a millisecond's worth, which is all that other streams wait.
+_MOST_LOGPROBS = 8192
 
 
 class _Outcome(Protocol):
@@ -97,7 +99,7 @@ class Dispatcher:
     def _run(self) -> None:
         try:
             while not self._closing:
-                self._dispatch(self._engine.poll(_POLL_SECONDS))
+                self._dispatch(self._engine.poll(_POLL_SECONDS, _MOST_LOGPROBS))
             self._closed.wait()
             self._dispatch(self._engine.poll(0))
         finally:
@@ -108,11 +110,12 @@ class Dispatcher:
                 _deliver(sink, [job.fail("engine_unavailable", "the pipeline closed before this request ended")])
 
     def _dispatch(self, updates: list[_core.Update]) -> None:
-        # The engine can answer before `submit` has noted whose request it was.
-        with self._submitting:
-            found = [(update, self._jobs.get(update.request_id)) for update in updates]
         items: dict[Sink[Any], list[Any]] = {}
-        for update, entry in found:
+        for update in updates:
+            if (entry := self._jobs.get(update.request_id)) is None:
+                # The engine can answer before `submit` has noted whose request it was.
+                with self._submitting:
+                    entry = self._jobs.get(update.request_id)
             if entry is None:
                 continue
             job, sink = entry

@@ -86,6 +86,7 @@ class EngineConfig(Options):
     quant_policy: int = option(0, _CACHE_BITS)
     activations: Literal["auto", "fp8"] = option("auto", one_of(*ACTIVATIONS))
     batch_invariant: bool = option(False, BOOLEAN)
+    head_shortlist: bool = option(True, BOOLEAN)
     adapters: dict[str, str | os.PathLike[str]] | None = option(None, _ADAPTERS)
     download_dir: str | os.PathLike[str] | None = option(None, instance((str, os.PathLike), "a folder's path"))
     revision: str | None = option(None, TEXT)

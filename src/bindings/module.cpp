@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -116,6 +117,7 @@ void bind_options(nb::module_& module) {
       .def_rw("cache_max_entry_count", &EngineOptions::cache_max_entry_count)
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
       .def_rw("batch_invariant", &EngineOptions::batch_invariant)
+      .def_rw("head_shortlist", &EngineOptions::head_shortlist)
       .def_rw("language_model_only", &EngineOptions::language_model_only)
       .def_prop_rw(
           "library_folders", [](const EngineOptions& self) { return to_texts(self.library_folders); },
@@ -241,10 +243,10 @@ std::vector<RequestId> submit(const ProcessEngine& engine, std::vector<Request> 
   return engine->submit(std::move(requests));
 }
 
-std::vector<ShapedUpdate> poll(const ProcessEngine& engine, double timeout_seconds) {
+std::vector<ShapedUpdate> poll(const ProcessEngine& engine, double timeout_seconds, std::size_t most_listed) {
   const GilRelease released;
   std::vector<ShapedUpdate> updates;
-  for (Update& update : engine->poll(std::chrono::duration<double>(timeout_seconds))) {
+  for (Update& update : engine->poll(std::chrono::duration<double>(timeout_seconds), most_listed)) {
     updates.push_back({std::move(update), engine->info().vocab_size, engine->info().hidden_size});
   }
   return updates;
@@ -256,6 +258,11 @@ void bind_engine(nb::module_& module) {
       .def("__init__", open_engine, nb::arg("folder"), nb::arg("options"), nb::arg("progress").none())
       .def_prop_ro("info", [](const ProcessEngine& self) { return self->info(); })
       .def("stats", [](const ProcessEngine& self) { return self->stats(); })
+      .def("step_sizes", [](const ProcessEngine& self) { return self->step_sizes(); })
+      .def(
+          "set_unused_ids",
+          [](const ProcessEngine& self, std::vector<std::int32_t> ids) { self->set_unused_ids(std::move(ids)); },
+          nb::arg("ids"))
       .def("submit", submit, nb::arg("requests"))
       .def(
           "cancel", [](const ProcessEngine& self, RequestId id) { self->cancel(id); }, nb::arg("request_id"))
@@ -263,7 +270,7 @@ void bind_engine(nb::module_& module) {
           "supply_mask",
           [](const ProcessEngine& self, RequestId id, const nb::bytes& bits) { self->supply_mask(id, to_mask(bits)); },
           nb::arg("request_id"), nb::arg("mask"))
-      .def("poll", poll, nb::arg("timeout_seconds"))
+      .def("poll", poll, nb::arg("timeout_seconds"), nb::arg("most_listed") = 0)
       .def(
           "close", [](const ProcessEngine& self) { self->close(); }, WithoutGil());
 }

@@ -119,6 +119,12 @@ void bind_request(nb::module_& module) {
       .def_rw("frequency_penalty", &Request::frequency_penalty)
       .def_rw("prompt_logprobs", &Request::prompt_logprobs)
       .def_rw("stream", &Request::stream)
+      .def_rw("caller", &Request::caller)
+      .def_prop_rw(
+          "prompt_top_logprobs", [](const Request& self) { return self.prompt_top_logprobs; },
+          [](Request& self, nb::handle count) {
+            self.prompt_top_logprobs = exact_integer(self, "prompt_logprobs", count);
+          })
       .def_prop_rw(
           "seed", [](const Request& self) { return self.seed; },
           [](Request& self, nb::handle seed) {
@@ -143,6 +149,7 @@ void bind_request(nb::module_& module) {
   def_tokens(type, "prompt", &Request::prompt);
   def_tokens(type, "stop_token_ids", &Request::stop_token_ids);
   def_tokens(type, "bad_token_ids", &Request::bad_token_ids);
+  def_tokens(type, "allowed_token_ids", &Request::allowed_token_ids);
   def_output_rows(type, "output_logits", &Request::output_logits);
   def_output_rows(type, "output_hidden_states", &Request::output_hidden_states);
   def_writable_text(type, "cache_salt", &Request::cache_salt);
@@ -155,16 +162,20 @@ nb::object rows_of(ShapedUpdate& update, std::vector<float>& values, std::size_t
   return nb::ndarray<nb::numpy, float>(values.data(), {values.size() / width, width}, nb::find(update)).cast();
 }
 
-nb::list pairs_of(const std::vector<TokenLogprob>& entries) {
-  nb::list pairs;
-  for (const TokenLogprob& entry : entries) pairs.append(nb::make_tuple(entry.token, entry.logprob));
-  return pairs;
+/// Unlike lists of pairs, dicts of numbers give the garbage collector nothing to walk.
+nb::list dicts_of(const std::vector<std::vector<TokenLogprob>>& lists) {
+  nb::list places;
+  for (const std::vector<TokenLogprob>& top : lists) {
+    const nb::dict likeliest;
+    for (const TokenLogprob& entry : top) likeliest[nb::int_(entry.token)] = entry.logprob;
+    places.append(likeliest);
+  }
+  return places;
 }
 
-nb::list top_logprobs(const ShapedUpdate& update) {
-  nb::list tokens;
-  for (const std::vector<TokenLogprob>& top : update.top_logprobs) tokens.append(pairs_of(top));
-  return tokens;
+double running_seconds(const ShapedUpdate& update) {
+  if (!update.begun) return 0;
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - *update.begun).count();
 }
 
 void bind_update(nb::module_& module) {
@@ -174,9 +185,16 @@ void bind_update(nb::module_& module) {
       .def_ro("logprobs", &Update::logprobs)
       .def_ro("prompt_logprobs", &Update::prompt_logprobs)
       .def_ro("cached_tokens", &Update::cached_tokens)
-      .def_ro("running_seconds", &Update::running_seconds)
-      .def_prop_ro("top_logprobs", top_logprobs)
-      .def_prop_ro("prompt_likeliest", [](const ShapedUpdate& self) { return pairs_of(self.prompt_likeliest); })
+      .def_prop_ro("running_seconds", running_seconds)
+      .def_prop_ro("top_logprobs", [](const ShapedUpdate& self) { return dicts_of(self.top_logprobs); })
+      .def_prop_ro("prompt_top_logprobs", [](const ShapedUpdate& self) { return dicts_of(self.prompt_top_logprobs); })
+      .def_prop_ro("prompt_likeliest",
+                   [](const ShapedUpdate& self) {
+                     nb::list pairs;
+                     for (const auto& top : self.prompt_top_logprobs)
+                       pairs.append(nb::make_tuple(top[0].token, top[0].logprob));
+                     return pairs;
+                   })
       .def_prop_ro("logits", [](ShapedUpdate& self) { return rows_of(self, self.logits, self.vocabulary); })
       .def_prop_ro("hidden_states", [](ShapedUpdate& self) { return rows_of(self, self.hidden_states, self.width); })
       .def_prop_ro("finish_reason",

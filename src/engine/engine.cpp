@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -80,12 +81,27 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
               .rope = model.decoder.rope,
               .images = model.vision ? std::optional(model.vision->layout()) : std::nullopt,
               .picture_area = limits.tiles.picture_area,
-              .adapters = adapter_names(model.decoder)};
+              .adapters = adapter_names(model.decoder),
+              .head_shortlist = options.head_shortlist,
+              .token_count = options.tokenizer_size < shape.vocabulary ? options.tokenizer_size : 0};
   loop_ = std::make_unique<StepLoop>(*runner_, limits, group_->first().device().is_asynchronous(), outbox_);
   if (cluster_) cluster_->on_fault([this](const std::string& fault) { abort(fault); });
 }
 
 Engine::~Engine() { close(); }
+
+void Engine::set_unused_ids(std::vector<std::int32_t> ids) {
+  std::erase_if(ids, [this](std::int32_t id) { return id < 0 || id >= context_.vocabulary; });
+  std::ranges::sort(ids);
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+  int count = context_.vocabulary;
+  for (; !ids.empty() && ids.back() == count - 1; ids.pop_back()) --count;
+  if (count == 0) {
+    throw CheckpointError("The tokenizer has a token for none of the model's ids. Use this model's own tokenizer.");
+  }
+  context_.token_count = count < context_.vocabulary ? count : 0;
+  context_.token_gaps = std::move(ids);
+}
 
 std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   std::vector<RequestId> ids;

@@ -67,6 +67,11 @@ class Engine {
 
   const EngineInfo& info() const { return info_; }
   EngineStats stats() const { return loop_->stats(); }
+  std::map<int, std::int64_t> step_sizes() const { return loop_->step_sizes(); }
+
+  /// Names the head's ids that the tokenizer has no token for, which are then neither drawn nor listed among the
+  /// likeliest. Call it before the first request.
+  void set_unused_ids(std::vector<std::int32_t> ids);
 
   /// Queues them together. Each ends with exactly one update that has a finish reason, a bad one included.
   std::vector<RequestId> submit(std::vector<Request> requests);
@@ -78,7 +83,10 @@ class Engine {
   // Read either all requests' updates together, or each request's by itself.
 
   /// At most one update a request. Empty after the timeout, and at once if the engine is closed.
-  std::vector<Update> poll(std::chrono::duration<double> timeout) { return outbox_.take_all(timeout); }
+  /// `most_listed` is as in `Outbox::take_all`.
+  std::vector<Update> poll(std::chrono::duration<double> timeout, std::size_t most_listed = 0) {
+    return outbox_.take_all(timeout, most_listed);
+  }
   /// For a request whose last update has not been read.
   Update wait_for(RequestId id) { return outbox_.take(id); }
   /// Cancels such a request and drops its updates.

@@ -14,24 +14,46 @@ namespace {
 // Below this a draw is greedy anyway, and dividing by the temperature could overflow.
 constexpr double kLeastTemperature = 1e-6;
 
-SampleRow drawing_row(const Request& request, int vocabulary) {
+// A few gaps among the ids are cheapest as bans, and more as a mask.
+constexpr std::size_t kMostBannedGaps = 32;
+
+int token_count(const RequestContext& context) {
+  return context.token_count > 0 ? context.token_count : context.vocabulary;
+}
+
+/// How many of the likeliest ids to list, so that `wanted` are tokens.
+int top_count(int wanted, int room, const RequestContext& context) {
+  if (wanted <= 0) return 0;
+  return std::min({wanted + static_cast<int>(context.token_gaps.size()), room, token_count(context)});
+}
+
+TokenMask fixed_mask(const Request& request, const RequestContext& context) {
+  const bool masks_gaps = context.token_gaps.size() > kMostBannedGaps;
+  if (request.allowed_token_ids.empty() && !masks_gaps) return {};
+  TokenMask mask(mask_words(context.vocabulary), request.allowed_token_ids.empty() ? ~0U : 0U);
+  for (const std::int32_t token : request.allowed_token_ids) mask[token / 32] |= 1U << (token % 32);
+  for (const std::int32_t token : context.token_gaps) mask[token / 32] &= ~(1U << (token % 32));
+  return mask;
+}
+
+SampleRow drawing_row(const Request& request, const RequestContext& context) {
   return {.prompt_length = static_cast<std::int32_t>(request.prompt.size()),
           .seed = request.seed,
-          .top_k = request.top_k < std::max(vocabulary, 2) ? request.top_k : 0,
+          .top_k = request.top_k < std::max(token_count(context), 2) ? request.top_k : 0,
           .temperature = request.temperature < kLeastTemperature ? 0 : static_cast<float>(request.temperature),
           .top_p = static_cast<float>(request.top_p),
           .min_p = static_cast<float>(request.min_p),
           .repetition_penalty = static_cast<float>(request.repetition_penalty),
           .presence_penalty = static_cast<float>(request.presence_penalty),
           .frequency_penalty = static_cast<float>(request.frequency_penalty),
-          .top_count = std::clamp(request.logprobs, 0, vocabulary)};
+          .top_count = top_count(request.logprobs, kMaxTopLogprobs, context),
+          .token_count = context.token_count};
 }
 
 /// Leaves aside tokens that biases lower. 0 if any logit may matter.
 std::int32_t best_logits_read(const Request& request, const SampleRow& row, std::span<const LogitBias> biases) {
   const bool shows_logits = request.logprobs >= 0 || request.output_logits != OutputRows::none;
-  const bool is_reordered = !request.first_mask.empty() || row.repetition_penalty != 1 || row.presence_penalty != 0 ||
-                            row.frequency_penalty != 0 ||
+  const bool is_reordered = row.repetition_penalty != 1 || row.presence_penalty != 0 || row.frequency_penalty != 0 ||
                             std::ranges::any_of(biases, [](const LogitBias& entry) { return entry.bias > 0; });
   if (shows_logits || is_reordered) return 0;
   return row.temperature == 0 ? 1 : row.top_k;
@@ -96,12 +118,18 @@ Job::Job(RequestId id, Request request, const RequestContext& context)
                                  request_.output_hidden_states == OutputRows::all,
                .page_contexts = page_contexts(request_, rope_log2_stretch_)};
   if (!request_.images.empty()) add_images(context.images.value());
-  mask_ = request_.first_mask;
-  sequence_.masked = !mask_.empty();
+  mask_ = fixed_mask_ = fixed_mask(request_, context);
+  sequence_.masked = !request_.first_mask.empty();
+  if (sequence_.masked) set_mask(request_.first_mask);
+  if (fixed_mask_.empty()) move_to_end(request_.bad_token_ids, std::vector(context.token_gaps));
+  if (request_.logprobs > 0 && request_.prompt_top_logprobs == 0) request_.prompt_top_logprobs = 1;
+  if (request_.prompt_logprobs) prompt_top_count_ = top_count(request_.prompt_top_logprobs, kPromptTopRoom, context);
+  if (request_.logprobs > 0 || prompt_top_count_ > 0) token_gaps_ = context.token_gaps;
   request_.stream |= sequence_.masked;
-  drawing_row_ = drawing_row(request_, context.vocabulary);
+  drawing_row_ = drawing_row(request_, context);
   biases_ = merged_biases(request_, {});
-  drawing_row_.reads_best = best_logits_read(request_, drawing_row_, biases_);
+  if (context.head_shortlist && mask_.empty())
+    drawing_row_.reads_best = best_logits_read(request_, drawing_row_, biases_);
   if (request_.min_new_tokens > 0) early_biases_ = merged_biases(request_, request_.stop_token_ids);
   std::ranges::sort(request_.stop_token_ids);
 }
@@ -128,7 +156,8 @@ void Job::add_images(const ImageLayout& layout) {
 SampleRow Job::sample_row(int position) const {
   if (draw_at(position) < 0) {
     return {.forced_token = position + 1 < prompt_length() ? request_.prompt[position + 1] : 0,
-            .top_count = request_.prompt_logprobs && request_.logprobs > 0 ? 1 : 0};
+            .top_count = prompt_top_count_,
+            .token_count = drawing_row_.token_count};
   }
   SampleRow row = drawing_row_;
   row.draw = draw_at(position);
@@ -147,9 +176,21 @@ std::span<const std::uint32_t> Job::mask(int position) const {
   return mask_;
 }
 
-void Job::begin_chunk(int position) {
-  if (begun_) return;
-  begun_ = std::chrono::steady_clock::now();
+void Job::set_mask(TokenMask mask) {
+  mask_ = std::move(mask);
+  for (std::size_t word = 0; word < fixed_mask_.size(); ++word) mask_[word] &= fixed_mask_[word];
+}
+
+std::vector<TokenLogprob> Job::without_gaps(std::span<const TokenLogprob> top, int count) const {
+  std::vector<TokenLogprob> tokens(top.begin(), top.end());
+  std::erase_if(tokens, [this](TokenLogprob entry) { return std::ranges::binary_search(token_gaps_, entry.token); });
+  if (std::ssize(tokens) > count) tokens.resize(count);
+  return tokens;
+}
+
+void Job::begin_chunk(int position, std::chrono::steady_clock::time_point time) {
+  if (update_.begun) return;
+  update_.begun = time;
   update_.cached_tokens = position;
 }
 
@@ -163,14 +204,14 @@ void Job::record(int position, TokenLogprob chosen, std::span<const TokenLogprob
       update_.finish_reason = FinishReason::length;
     } else if (request_.prompt_logprobs) {
       update_.prompt_logprobs.push_back(chosen.logprob);
-      update_.prompt_likeliest.insert(update_.prompt_likeliest.end(), top.begin(), top.end());
+      if (!top.empty()) update_.prompt_top_logprobs.push_back(without_gaps(top, request_.prompt_top_logprobs));
     }
     return;
   }
   update_.token_ids.push_back(chosen.token);
   if (request_.logprobs >= 0) {
     update_.logprobs.push_back(chosen.logprob);
-    update_.top_logprobs.emplace_back(top.begin(), top.end());
+    update_.top_logprobs.push_back(without_gaps(top, request_.logprobs));
   }
   if (std::ranges::binary_search(request_.stop_token_ids, chosen.token)) {
     update_.finish_reason = FinishReason::stop;
@@ -184,14 +225,15 @@ Update Job::take_update() {
   update_.request_id = taken.request_id;
   update_.cached_tokens = taken.cached_tokens;
   update_.finish_reason = taken.finish_reason;
-  if (begun_) taken.running_seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - *begun_).count();
+  update_.begun = taken.begun;
   return taken;
 }
 
 void Job::fail(int position, std::int32_t failure) {
   if (failure == kAllTokensBanned) {
     update_.fail(ErrorCode::invalid_request,
-                 concat("Every token", mask_.empty() ? "" : " that the grammar allows",
+                 concat("Every token", request_.first_mask.empty() ? "" : " that the grammar allows",
+                        request_.allowed_token_ids.empty() ? "" : " in allowed_token_ids",
                         " is banned, so none can be drawn. Ban fewer through bad_token_ids, logit_bias and "
                         "min_new_tokens."));
     return;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -38,10 +37,10 @@ class Job {
   /// Empty unless the position draws under a mask.
   std::span<const std::uint32_t> mask(int position) const;
   /// For the next draw.
-  void set_mask(TokenMask mask) { mask_ = std::move(mask); }
+  void set_mask(TokenMask mask);
 
-  /// Notes where a chunk begins; the first to do so tells how much the cache supplied.
-  void begin_chunk(int position);
+  /// Notes where and when a chunk began; the first to do so tells how much the cache supplied.
+  void begin_chunk(int position, std::chrono::steady_clock::time_point time);
   /// Takes in a position's result.
   void record(int position, TokenLogprob chosen, std::span<const TokenLogprob> top);
 
@@ -56,6 +55,7 @@ class Job {
   /// How many tokens are drawn before this position's; negative if it draws none.
   int draw_at(int position) const { return max_new_tokens_ == 0 ? -1 : position - (prompt_length() - 1); }
   void add_images(const ImageLayout& layout);
+  std::vector<TokenLogprob> without_gaps(std::span<const TokenLogprob> top, int count) const;
   void fail(int position, std::int32_t failure);
 
   Request request_;
@@ -70,8 +70,12 @@ class Job {
   std::vector<LogitBias> biases_;
   /// In force until `min_new_tokens` are out.
   std::vector<LogitBias> early_biases_;
+  /// Empty, or what every draw is kept to.
+  TokenMask fixed_mask_;
   TokenMask mask_;
-  std::optional<std::chrono::steady_clock::time_point> begun_;
+  /// Kept only if the request lists likeliest tokens.
+  std::vector<std::int32_t> token_gaps_;
+  int prompt_top_count_ = 0;
   Update update_;
 };
 

@@ -88,6 +88,7 @@ Terms terms_of(const Model& model, const EngineOptions& options, bool is_cpu, in
           {"quant_policy", concat(options.quant_policy)},
           {"activations", options.activations},
           {"batch_invariant", options.batch_invariant ? "set" : "unset"},
+          {"head_shortlist", options.head_shortlist ? "set" : "unset"},
           {"session_len", count(options.session_len)},
           {"max_batch_size", count(options.max_batch_size)},
           {"max_prefill_token_num", count(options.max_prefill_token_num)}};

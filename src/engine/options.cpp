@@ -1,6 +1,7 @@
 #include "engine/options.h"
 
 #include <cmath>
+#include <limits>
 #include <string_view>
 
 #include "base/error.h"
@@ -70,7 +71,8 @@ ModelOptions model_options(const EngineOptions& options) {
           .language_model_only = options.language_model_only,
           .numerics = {.cache_bits = options.quant_policy == 0 ? 16 : options.quant_policy,
                        .fp8_activations = options.activations == "fp8",
-                       .batch_invariant = options.batch_invariant},
+                       .batch_invariant = options.batch_invariant,
+                       .head_shortlist = options.head_shortlist},
           .adapters = options.adapters};
 }
 
@@ -80,6 +82,7 @@ void validate(const EngineOptions& options) {
   check_count("max_batch_size", options.max_batch_size, kMaxBatchSize);
   check_count("max_tile_batch", options.max_tile_batch, kMaxTiles);
   check_count("tile_cache_size", options.tile_cache_size, kMaxTiles);
+  check_count("tokenizer_size", options.tokenizer_size, std::numeric_limits<int>::max());
   check_ranks(options);
   check_numerics(options);
   check_nodes(options);

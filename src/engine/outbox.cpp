@@ -1,6 +1,7 @@
 #include "engine/outbox.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 namespace tailrace {
@@ -36,19 +37,47 @@ void Outbox::close() {
   posted_.notify_all();
 }
 
-std::vector<Update> Outbox::take_all(std::chrono::duration<double> timeout) {
+std::vector<Update> Outbox::take_all(std::chrono::duration<double> timeout, std::size_t most_listed) {
+  std::unique_lock reader_lock(reader_mutex_);
   std::map<RequestId, Update> taken;
   {
     std::unique_lock lock(mutex_);
-    if (timeout.count() > 0) {
+    if (timeout.count() > 0 && backlog_.empty()) {
+      reader_lock.unlock();
       posted_.wait_for(lock, std::min(timeout, kLongestWait), [this] { return closed_ || !updates_.empty(); });
     }
     taken.swap(updates_);
   }
+  if (!reader_lock) reader_lock.lock();
   std::vector<Update> updates;
   updates.reserve(taken.size());
-  for (auto& [id, update] : taken) updates.push_back(std::move(update));
+  for (auto& [id, update] : taken) {
+    if (const auto earlier = backlog_.find(id); earlier != backlog_.end()) {
+      earlier->second.extend(std::move(update));
+    } else if (most_listed > 0 && update.listed() > 0) {
+      backlog_.emplace(id, std::move(update));
+    } else {
+      updates.push_back(std::move(update));
+    }
+  }
+  take_from_backlog(most_listed > 0 ? most_listed : std::numeric_limits<std::size_t>::max(), updates);
   return updates;
+}
+
+void Outbox::take_from_backlog(std::size_t most_listed, std::vector<Update>& updates) {
+  for (std::size_t room = most_listed; room > 0 && !backlog_.empty();) {
+    auto next = backlog_.lower_bound(next_in_backlog_);
+    if (next == backlog_.end()) next = backlog_.begin();
+    next_in_backlog_ = next->first + 1;
+    Update& update = next->second;
+    if (update.listed() > room && update.top_logprobs.size() + update.prompt_top_logprobs.size() > 1) {
+      updates.push_back(update.split(room));
+      return;
+    }
+    room -= std::min(room, update.listed());
+    updates.push_back(std::move(update));
+    backlog_.erase(next);
+  }
 }
 
 Update Outbox::take(RequestId id) {

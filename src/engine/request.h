@@ -1,7 +1,9 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,12 +36,19 @@ struct ImageSpan {
 using TokenMask = std::vector<std::uint32_t>;
 constexpr int mask_words(int vocabulary) { return ceil_div(vocabulary, 32); }
 
+/// The most of the likeliest tokens that a request may ask for in each place of its prompt.
+inline constexpr int kMaxPromptTopLogprobs = 20;
+/// The device lists more than were asked for where some may be ids with no token.
+inline constexpr int kPromptTopRoom = 32;
+
 /// With `max_new_tokens` 0, only the prompt is run.
 struct Request : GenerationOptions {
   std::vector<std::int32_t> prompt;
   /// -1: none. N: the chosen token's and the best N.
   int logprobs = -1;
   bool prompt_logprobs = false;
+  /// With `prompt_logprobs`: the best N in each place too.
+  int prompt_top_logprobs = 0;
   OutputRows output_logits = OutputRows::none;
   OutputRows output_hidden_states = OutputRows::none;
   /// False: one update, at the end.
@@ -48,6 +57,8 @@ struct Request : GenerationOptions {
   TokenMask first_mask;
   /// Requests share cached pages only under equal salts.
   std::string cache_salt;
+  /// Callers take turns. 0: one caller for the requests that are submitted together.
+  std::uint64_t caller = 0;
   std::vector<EmbeddingSpan> embeddings;
   std::vector<ImageSpan> images;
   /// If not empty, the request fails with this message: a front end met a value that these fields cannot hold.
@@ -73,15 +84,15 @@ struct Update {
   std::vector<std::vector<TokenLogprob>> top_logprobs;
   /// Of each prompt token after the first.
   std::vector<float> prompt_logprobs;
-  /// The likeliest token in each of those places, if `logprobs` is above 0.
-  std::vector<TokenLogprob> prompt_likeliest;
+  /// One list for each of those places, if the request asks for any.
+  std::vector<std::vector<TokenLogprob>> prompt_top_logprobs;
   /// Rows as wide as the vocabulary.
   std::vector<float> logits;
   /// Rows as wide as the model.
   std::vector<float> hidden_states;
   int cached_tokens = 0;
-  /// Since the request left the queue for its first step.
-  double running_seconds = 0;
+  /// When the request left the queue, and the device began its first step.
+  std::optional<std::chrono::steady_clock::time_point> begun;
   FinishReason finish_reason = FinishReason::none;
   ErrorCode error = ErrorCode::none;
   std::string error_message;
@@ -89,6 +100,10 @@ struct Update {
   void fail(ErrorCode code, std::string message);
   /// Takes in the same request's next update.
   void extend(Update&& later);
+  /// The entries in its lists of likeliest tokens.
+  std::size_t listed() const;
+  /// Gives up its first places, with lists of about that many entries, as an update that is not the last.
+  Update split(std::size_t entries);
 };
 
 /// Moves all of `more` to the end of `values`.

@@ -76,6 +76,11 @@ EngineStats StepLoop::stats() const {
   return stats;
 }
 
+std::map<int, std::int64_t> StepLoop::step_sizes() const {
+  const std::lock_guard lock(mutex_);
+  return step_sizes_;
+}
+
 void StepLoop::run() {
   try {
     while (read_inbox()) {
@@ -132,7 +137,7 @@ void StepLoop::advance() {
   if (has_work) {
     for (const Chunk& chunk : step.plan.chunks) step.jobs.push_back(jobs_.at(chunk.request));
     ++steps_;
-    report();
+    report(static_cast<int>(step.plan.tokens.size()));
     runner_.launch();
   }
   if (runner_.in_flight() >= (has_work ? most_in_flight_ : 1)) {
@@ -166,7 +171,7 @@ void StepLoop::finish(Job& job) {
 }
 
 // The figures go first, so that whoever sees a request end also sees its pages free.
-void StepLoop::report() {
+void StepLoop::report(int new_step_tokens) {
   {
     const std::lock_guard lock(mutex_);
     stats_.waiting = scheduler_.waiting();
@@ -174,6 +179,7 @@ void StepLoop::report() {
     stats_.pages_in_use = scheduler_.pool().in_use();
     stats_.pages_cached = scheduler_.pool().idle();
     stats_.steps = steps_;
+    if (new_step_tokens > 0) ++step_sizes_[new_step_tokens];
     stats_.preemptions = scheduler_.preemptions();
     stats_.tiles_encoded = scheduler_.tiles_encoded();
     stats_.tiles_reused = scheduler_.tiles_reused();

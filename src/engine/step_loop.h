@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -50,6 +51,8 @@ class StepLoop {
   /// Aborts every job and ends the thread. Later jobs fail. One thread at a time may call it.
   void stop();
   EngineStats stats() const;
+  /// From a count of tokens to how many steps have computed that many.
+  std::map<int, std::int64_t> step_sizes() const;
 
  private:
   void run();
@@ -58,7 +61,7 @@ class StepLoop {
   void receive(Job& job, std::span<const std::int32_t> tokens);
   void abort(Job& job);
   void finish(Job& job);
-  void report();
+  void report(int new_step_tokens = 0);
   void fail_all(const std::string& fault);
 
   StepRunner& runner_;
@@ -82,6 +85,7 @@ class StepLoop {
   bool stopping_ = false;
   std::string failure_;
   EngineStats stats_;
+  std::map<int, std::int64_t> step_sizes_;
 
   std::thread thread_;
 };

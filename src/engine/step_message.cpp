@@ -151,10 +151,12 @@ class StepCheck {
     within("a prompt's length", row.prompt_length, 0, plan_.session_len);
     within("a slot", row.slot, -1, most_.sequences - 1);
     within("a forced token", row.forced_token, -1, most_.vocabulary - 1);
+    within("the count of tokens", row.token_count, 0, most_.vocabulary);
     within("top_k", row.top_k, 0, most_.vocabulary);
     within("a draw's first bias", row.first_bias, 0, pass.biases);
     within("a draw's count of biases", row.bias_count, 0, pass.biases - row.first_bias);
-    within("a count of likeliest tokens", row.top_count, 0, std::min(kMaxTopLogprobs, most_.vocabulary));
+    within("a count of likeliest tokens", row.top_count, 0,
+           std::min(kMaxTopLogprobs, row.token_count > 0 ? row.token_count : most_.vocabulary));
     within("the first of the likeliest tokens", row.first_top, 0, top_room - row.top_count);
     within("a mask", row.mask, -1, static_cast<std::int64_t>(order_.mask_words) / mask_words(most_.vocabulary) - 1);
     require(row.temperature >= 0 && row.top_p >= 0 && row.top_p <= 1 && row.min_p >= 0 && row.min_p <= 1 &&

@@ -47,8 +47,7 @@ std::size_t StepCapacity::input_bytes() const {
 
 std::size_t StepCapacity::result_bytes() const {
   const std::size_t top = static_cast<std::size_t>(sequences) * std::min(kMaxTopLogprobs, vocabulary);
-  // A prompt's row may list its likeliest token too.
-  return after<TokenLogprob>(0, 2 * static_cast<std::size_t>(rows) + top);
+  return after<TokenLogprob>(0, (1 + kPromptTopRoom) * static_cast<std::size_t>(rows) + top);
 }
 
 }  // namespace tailrace

@@ -29,6 +29,7 @@ StepRunner::~StepRunner() {
 void StepRunner::launch() {
   const Watchdog::Watch watch(watchdog_.get());
   Step& step = next();
+  step.launch_time_ = std::chrono::steady_clock::now();
   StepOrder& order = step.order_;
   size_order(step);
   const InputLayout layout(order);
@@ -222,6 +223,8 @@ void StepRunner::collect(const Receiver& receiver) {
   Step& step = steps_[collected_ % steps_.size()];
   step.fence_->wait();
   ++collected_;
+  // A step that was launched ahead began when the one before it ended.
+  const auto begun = std::max(step.launch_time_, std::exchange(last_end_, std::chrono::steady_clock::now()));
   for (Step::RowCopy& copy : step.logits_) {
     if (!copy.job->finished()) move_to_end(copy.job->update().logits, std::move(copy.values));
   }
@@ -236,7 +239,7 @@ void StepRunner::collect(const Receiver& receiver) {
     Job& job = *step.jobs[index];
     end += chunk.outputs;
     if (job.finished()) continue;
-    job.begin_chunk(chunk.start);
+    job.begin_chunk(chunk.start, begun);
     const std::size_t known = job.update().token_ids.size();
     for (int from_end = chunk.outputs; from_end > 0 && !job.finished(); --from_end) {
       const SampleRow& row = step.sample_rows_[end - from_end];

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -36,6 +37,7 @@ class Step {
   Buffer pixels_;
   Buffer results_;
   std::unique_ptr<Fence> fence_;
+  std::chrono::steady_clock::time_point launch_time_;
   std::span<SampleRow> sample_rows_;
   /// Without its inputs, which rank 0 takes straight from `inputs_`.
   StepOrder order_;
@@ -86,6 +88,7 @@ class StepRunner {
   std::array<Step, 2> steps_;
   std::size_t launched_ = 0;
   std::size_t collected_ = 0;
+  std::chrono::steady_clock::time_point last_end_;
   /// Null for a sole rank, which waits for no other.
   std::unique_ptr<Watchdog> watchdog_;
 };

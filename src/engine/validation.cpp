@@ -52,6 +52,8 @@ void check_sampling(const Request& request, int vocabulary) {
   check_range("presence_penalty", request.presence_penalty, -kMaxAdjustment, kMaxAdjustment);
   check_range("frequency_penalty", request.frequency_penalty, -kMaxAdjustment, kMaxAdjustment);
   if (request.logprobs != -1) check_range("logprobs", request.logprobs, 0, kMaxTopLogprobs);
+  check_range("prompt_logprobs", request.prompt_top_logprobs, 0, kMaxPromptTopLogprobs);
+  for (const std::int32_t token : request.allowed_token_ids) check_token("allowed_token_ids", token, vocabulary);
   for (const std::int32_t token : request.stop_token_ids) check_token("stop_token_ids", token, vocabulary);
   for (const std::int32_t token : request.bad_token_ids) check_token("bad_token_ids", token, vocabulary);
   for (const auto& [token, bias] : request.logit_bias) {

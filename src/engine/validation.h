@@ -28,6 +28,11 @@ struct RequestContext {
   int picture_area = 0;
   /// The names of the LoRA adapters, in order.
   std::vector<std::string> adapters{};
+  bool head_shortlist = true;
+  /// Ids from here on have no token. 0: there are none such.
+  int token_count = 0;
+  /// The ids below those that have no token either, in order.
+  std::vector<std::int32_t> token_gaps{};
 };
 
 class ContextLengthError : public InvalidArgumentError {

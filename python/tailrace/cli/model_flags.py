@@ -52,6 +52,11 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--quant-policy": {"type": policy, "help": "8 or 4: the bits of a value in the KV cache; default: 0, which is 16"},
     "--activations": {"choices": ACTIVATIONS, "help": "fp8: faster prompts, at some accuracy, on cards that have FP8"},
     "--batch-invariant": {"action": "store_true", "help": "a request's logits never depend on other requests"},
+    "--disable-head-shortlist": {
+        "action": "store_false",
+        "dest": "head_shortlist",
+        "help": "compute every logit of a quantised model, and keep no 4-bit copy of its head",
+    },
     "--adapters": {"nargs": "*", "metavar": "NAME=PATH", "help": "LoRA adapters; a lone PATH is named default"},
     "--revision": {"help": "the Hub branch, tag or commit"},
     "--download-dir": {"help": "where downloads are kept"},

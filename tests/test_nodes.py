@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import json
+import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -244,6 +246,29 @@ def test_nodes_that_differ_both_say_how(node, folder, address, tmp_path):
     assert "session_len is 128 there and 256 on node 0; the model is llama" in str(refusal.value)
     assert follower.status() == 1
     assert str(refusal.value) in follower.log
+
+
+def test_only_a_node_with_the_secret_joins(node, folder, address):
+    secret = "0123456789abcdef" * 2
+    leader = node(nodes(address, 0), TAILRACE_NODE_SECRET=secret)
+    with pytest.raises(InvalidArgumentError, match="TAILRACE_NODE_SECRET is not node 0's"):
+        pipeline(folder, TurbomindEngineConfig(**nodes(address, 1)))
+    node(nodes(address, 1), TAILRACE_NODE_SECRET=secret + "\n")  # As a file of secrets gives it.
+    assert_answers_as_one_rank(leader, folder, "cpu")
+
+
+def test_an_address_beyond_loopback_needs_a_secret(folder, address, monkeypatch):
+    monkeypatch.setenv("TAILRACE_JOIN_TIMEOUT", "0.1")
+    with pytest.raises(InvalidArgumentError, match="TAILRACE_NODE_SECRET is not set"):
+        pipeline(folder, TurbomindEngineConfig(**nodes(address.replace("127.0.0.1", "0.0.0.0"), 0)))
+
+
+def test_a_file_that_changes_on_another_node_fails_node_0(node, folder, address, tmp_path):
+    weights = shutil.copytree(folder, tmp_path / "copy") / "model.safetensors"
+    leader, _ = node(nodes(address, 0)), node(nodes(address, 1), weights.parent)
+    leader.ask()
+    os.truncate(weights, 100)
+    assert_all_fail(leader, f"Node 1 failed: .*{re.escape(str(weights))}")
 
 
 def test_a_node_without_room_tells_node_0(node, folder, address):

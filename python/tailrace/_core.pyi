@@ -154,6 +154,7 @@ class EngineInfo:
     vocab_size: int
     hidden_size: int
     session_len: int
+    context_limit: int  # The model's own.
     max_batch_size: int
     rank_weight_bytes: list[int]
     weight_bytes: int
@@ -254,11 +255,17 @@ class QuantizationJob:
     def check(self, sample: Request) -> None:
         """Raises unless its prompt and images suit the model."""
 
+    def check_room(self, tokens: int) -> None:
+        """Raises OutOfMemoryError if the device cannot hold so many calibration tokens."""
+
     def run(self, samples: Sequence[Request], folder: str, layer_done: Callable[[int, bool], None]) -> None:
         """Writes the weights' files without the GIL, going on from those that an equal run left in `folder`.
 
         `layer_done` gets the count of finished layers, and whether the last came from that earlier run.
         """
+
+def available_memory() -> int:
+    """The bytes of the host's memory that this process may still take."""
 
 def divergences(first: NDArray[np.float32], second: NDArray[np.float32]) -> tuple[list[float], int]:
     """KL(first || second) for each row of logits, and the count of rows whose best tokens agree."""

@@ -1,1 +1,3 @@
-tailrace_library(base SOURCES file.cpp read_ahead.cpp thread_pool.cpp NEEDS Threads::Threads)
+tailrace_library(base
+  SOURCES file.cpp file_watch.cpp mapping_guard.cpp read_ahead.cpp sip_hash.cpp thread_pool.cpp
+  NEEDS Threads::Threads)

@@ -11,6 +11,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/file_watch.h"
 
 namespace tailrace {
 namespace {
@@ -34,7 +35,7 @@ CheckpointError shrunk(const std::string& name, std::uint64_t size) {
 
 }  // namespace
 
-File::File(const std::filesystem::path& path) : name_(path.string()) {
+File::File(const std::filesystem::path& path) : name_(path.string()), watch_(FileWatch::of_this_thread()) {
   // Without O_NONBLOCK, opening a pipe would wait for a writer.
   descriptor_ = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor_ < 0) throw cannot_open(path, errno);
@@ -43,12 +44,14 @@ File::File(const std::filesystem::path& path) : name_(path.string()) {
     ::close(descriptor_);
     throw CheckpointError(concat("Cannot read ", name_, ": it is not a regular file."));
   }
+  status_ = status;
   size_ = static_cast<std::uint64_t>(status.st_size);
   identity_ = concat(status.st_ino, ' ', size_, ' ', status.st_mtim.tv_sec, '.', status.st_mtim.tv_nsec, ' ',
                      status.st_ctim.tv_sec, '.', status.st_ctim.tv_nsec);
 }
 
 File::~File() {
+  if (mapping_ != nullptr && watch_) watch_->remove(descriptor_);
   if (mapping_ != nullptr) ::munmap(mapping_, size_);
   ::close(descriptor_);
 }
@@ -66,6 +69,8 @@ void File::read(std::uint64_t offset, std::span<std::byte> destination) const {
     offset += static_cast<std::uint64_t>(count);
     destination = destination.subspan(static_cast<std::size_t>(count));
   }
+  struct stat now {};
+  if (::fstat(descriptor_, &now) == 0 && FileWatch::differ(status_, now)) throw FileWatch::changed(name_);
 }
 
 std::span<const std::byte> File::map() const {
@@ -85,6 +90,7 @@ std::span<const std::byte> File::map() const {
     // A fault then reads megabytes at once, and maps them for a fraction of the work. It is only advice.
     ::madvise(mapping, size_, MADV_HUGEPAGE);
     mapping_ = mapping;
+    if (watch_) watch_->add(name_, descriptor_, status_, mapping);
   }
   return {static_cast<const std::byte*>(mapping_), size_};
 }

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <sys/stat.h>
+
 #include <filesystem>
+#include <memory>
 #include <mutex>
 #include <string>
 
@@ -8,7 +11,10 @@
 
 namespace tailrace {
 
-/// A regular file, open for reading. Every failure is a CheckpointError that names it.
+class FileWatch;
+
+/// A regular file, open for reading. Every failure is a CheckpointError that names it, a change under `read` included.
+/// Its mapped bytes are the concern of the FileWatch in whose scope it was opened.
 class File final : public ByteSource {
  public:
   explicit File(const std::filesystem::path& path);
@@ -28,6 +34,9 @@ class File final : public ByteSource {
   std::string identity_;
   int descriptor_ = -1;
   std::uint64_t size_ = 0;
+  struct stat status_ {};
+  /// Null outside any scope.
+  std::shared_ptr<FileWatch> watch_;
   mutable std::mutex mapping_mutex_;
   mutable void* mapping_ = nullptr;
 };

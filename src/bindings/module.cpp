@@ -172,6 +172,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("vocab_size", &EngineInfo::vocab_size)
       .def_ro("hidden_size", &EngineInfo::hidden_size)
       .def_ro("session_len", &EngineInfo::session_len)
+      .def_ro("context_limit", &EngineInfo::context_limit)
       .def_ro("max_batch_size", &EngineInfo::max_batch_size)
       .def_ro("rank_weight_bytes", &EngineInfo::rank_weight_bytes)
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/file_watch.h"
+
 namespace tailrace {
 namespace {
 
@@ -48,7 +50,11 @@ class HostCommunicator final : public Communicator {
   }
 
   void join_columns(const Rows& part, std::span<const int> edges, const Rows& whole) override {
-    if (rank_ > 0) return trade(part, whole);
+    if (rank_ > 0) {
+      // Node 0 draws a token as soon as it has these, and cannot see this machine's files.
+      files_->check();
+      return trade(part, whole);
+    }
     for (int rank = 0; rank < ranks(); ++rank) {
       const std::size_t row_bytes = (edges[rank + 1] - edges[rank]) * sizeof(float);
       const Message columns = rank == 0 ? Message(bytes_of(part)) : collect(rank, row_bytes * whole.count);
@@ -94,6 +100,7 @@ class HostCommunicator final : public Communicator {
   int rank_;
   int local_ranks_;
   int first_channel_;
+  std::shared_ptr<FileWatch> files_ = FileWatch::current();
 };
 
 }  // namespace

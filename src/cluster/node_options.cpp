@@ -25,7 +25,32 @@ void read_seconds(const char* name, Seconds& value) {
   value = Seconds(seconds);
 }
 
+void check_secret(const NodeOptions& nodes) {
+  constexpr std::size_t kLeastLetters = 16;
+  constexpr std::string_view kFix =
+      "Make one with `openssl rand -hex 32`, and give every node the same in that environment variable.";
+  const Address address = Address::parse(nodes.address);
+  if (nodes.secret.empty() && !address.is_loopback()) {
+    throw InvalidArgumentError(concat("dist_init_addr is ", nodes.address,
+                                      ", which is not on loopback, so the nodes need a ",
+                                      "shared secret, and TAILRACE_NODE_SECRET is not set. ", kFix));
+  }
+  if (!nodes.secret.empty() && nodes.secret.size() < kLeastLetters) {
+    throw InvalidArgumentError(concat("TAILRACE_NODE_SECRET has ", nodes.secret.size(),
+                                      " characters, and a secret of under ", kLeastLetters, " could be guessed. ",
+                                      kFix));
+  }
+}
+
 }  // namespace
+
+std::string secret_from_environment() {
+  constexpr const char* kSpace = " \t\r\n";
+  const char* text = std::getenv("TAILRACE_NODE_SECRET");
+  std::string secret = text == nullptr ? "" : text;
+  secret.erase(secret.find_last_not_of(kSpace) + 1);
+  return secret.erase(0, secret.find_first_not_of(kSpace));
+}
 
 Deadlines Deadlines::from_environment(bool is_cpu) {
   Deadlines deadlines;
@@ -45,7 +70,7 @@ void validate(const NodeOptions& nodes) {
                                       " the nodes are numbered 0 to ", nodes.count - 1, "."));
   }
   if (nodes.count > 1) {
-    Address::parse(nodes.address);
+    check_secret(nodes);
   } else if (!nodes.address.empty()) {
     throw InvalidArgumentError("dist_init_addr is set, but nnodes is 1. Set nnodes too, or remove the address.");
   }

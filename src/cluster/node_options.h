@@ -8,12 +8,17 @@ namespace tailrace {
 
 using Seconds = std::chrono::duration<double>;
 
+/// TAILRACE_NODE_SECRET, less the white space around it.
+std::string secret_from_environment();
+
 /// This process's place among those that share a model.
 struct NodeOptions {
   int count = 1;
   int rank = 0;
   /// Where node 0 listens: "host:port".
   std::string address{};
+  /// What the nodes prove to each other that they know. It may be empty on loopback alone.
+  std::string secret = secret_from_environment();
 };
 
 struct Deadlines {

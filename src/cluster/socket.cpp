@@ -66,6 +66,18 @@ Address Address::parse(const std::string& text) {
   return address;
 }
 
+bool Address::is_loopback() const {
+  std::string failure;
+  const Resolved resolved = resolve(*this, failure);
+  for (const addrinfo* each = resolved.get(); each != nullptr; each = each->ai_next) {
+    std::array<char, NI_MAXHOST> numbers{};
+    getnameinfo(each->ai_addr, each->ai_addrlen, numbers.data(), numbers.size(), nullptr, 0, NI_NUMERICHOST);
+    const std::string_view name = numbers.data();
+    if (!name.starts_with("127.") && !name.starts_with("::ffff:127.") && name != "::1") return false;
+  }
+  return resolved != nullptr;
+}
+
 Socket::Socket(int descriptor) : descriptor_(descriptor) {
   if (is_open()) switch_on(descriptor_, IPPROTO_TCP, TCP_NODELAY);
 }
@@ -128,8 +140,8 @@ std::string Socket::host() const {
   return name.data();
 }
 
-Socket Socket::accept() const {
-  return Socket(await(POLLIN, kSocketWait) ? ::accept4(descriptor_, nullptr, nullptr, kFlags) : -1);
+Socket Socket::accept(std::chrono::milliseconds wait) const {
+  return Socket(await(POLLIN, wait) ? ::accept4(descriptor_, nullptr, nullptr, kFlags) : -1);
 }
 
 std::optional<std::size_t> Socket::send(std::string_view bytes) const {

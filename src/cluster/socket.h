@@ -19,6 +19,8 @@ struct Address {
 
   /// Takes "host:port" or "[IPv6]:port". Throws InvalidArgumentError.
   static Address parse(const std::string& text);
+  /// Whether the host is known, and only this machine can reach any of its addresses.
+  bool is_loopback() const;
 };
 
 /// A TCP socket that never blocks and never raises a signal.
@@ -39,7 +41,7 @@ class Socket {
   std::string host() const;
 
   /// A closed socket if nobody came.
-  Socket accept() const;
+  Socket accept(std::chrono::milliseconds wait) const;
   /// These two return the bytes moved, which may be none, or nothing once the connection has ended.
   std::optional<std::size_t> send(std::string_view bytes) const;
   std::optional<std::size_t> receive(std::span<char> bytes, std::chrono::milliseconds wait = kSocketWait) const;

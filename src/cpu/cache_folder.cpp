@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <charconv>
 #include <chrono>
@@ -52,10 +53,14 @@ double chosen_gigabytes() {
 }
 
 struct CachedFile {
-  fs::file_time_type used;
+  std::chrono::system_clock::time_point used;
   std::uint64_t bytes = 0;
   fs::path path;
 };
+
+std::chrono::system_clock::time_point time_of(const timespec& time) {
+  return std::chrono::system_clock::from_time_t(time.tv_sec) + std::chrono::microseconds(time.tv_nsec / 1000);
+}
 
 /// Ours alone, the longest unused first. Removes abandoned drafts on the way.
 std::vector<CachedFile> list_files(const fs::path& folder) {
@@ -65,10 +70,12 @@ std::vector<CachedFile> list_files(const fs::path& folder) {
     if (!name.starts_with(kPrefix)) continue;
     // Another process may remove a file at any time.
     std::error_code gone;
-    const CachedFile file{entry.last_write_time(gone), entry.file_size(gone), entry.path()};
-    if (gone) continue;
+    struct stat status {};
+    if (::stat(entry.path().c_str(), &status) != 0 || !S_ISREG(status.st_mode)) continue;
+    const CachedFile file{std::max(time_of(status.st_atim), time_of(status.st_mtim)),
+                          static_cast<std::uint64_t>(status.st_size), entry.path()};
     if (name.ends_with(kSuffix)) files.push_back(file);
-    if (name.ends_with(kDraftSuffix) && file.used < fs::file_time_type::clock::now() - kAbandonedAfter) {
+    if (name.ends_with(kDraftSuffix) && time_of(status.st_mtim) < std::chrono::system_clock::now() - kAbandonedAfter) {
       fs::remove(file.path, gone);
     }
   }
@@ -84,7 +91,11 @@ fs::path CacheFolder::path_of(const std::string& key) const {
   return folder_ / concat(kPrefix, std::hex, std::hash<std::string>()(key), kSuffix);
 }
 
-void CacheFolder::mark_used(const std::string& key) const { ::utimensat(AT_FDCWD, path_of(key).c_str(), nullptr, 0); }
+// A new time of modification would look like a write to other machines that have the file mapped.
+void CacheFolder::mark_used(const std::string& key) const {
+  const std::array<timespec, 2> accessed_now{{{0, UTIME_NOW}, {0, UTIME_OMIT}}};
+  ::utimensat(AT_FDCWD, path_of(key).c_str(), accessed_now.data(), 0);
+}
 
 bool CacheFolder::make_room(std::uint64_t bytes) const {
   // Writing past this limit raises a signal.

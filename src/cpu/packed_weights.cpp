@@ -8,6 +8,7 @@
 
 #include "base/arithmetic.h"
 #include "base/file.h"
+#include "base/file_watch.h"
 #include "cpu/cache_folder.h"
 #include "cpu/memory.h"
 
@@ -131,6 +132,7 @@ class Provider {
     draft.append(std::as_bytes(std::span(end)));
     const std::shared_ptr<const File> file = draft.is_sound() ? open(draft.path()) : nullptr;
     if (!file) return nullptr;
+    FileWatch::current()->check();  // Later loads would trust whatever was packed.
     draft.publish();
     read_ahead({{file.get(), 0, file->size()}}, [](std::uint64_t, std::uint64_t) {});
     return {file, file->map().data()};

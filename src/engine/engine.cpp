@@ -28,6 +28,7 @@ std::unique_ptr<Engine> Engine::open(const std::filesystem::path& folder, const 
                                      const LoadProgress& progress) {
   validate(options);
   if (options.nodes.rank > 0) throw InvalidArgumentError("Only node 0 has an engine. The others follow it.");
+  const FileWatch::Scope files;
   const Model model = open_model(folder, model_options(options));
   if (options.nodes.count > 1) return lead_nodes(model, options, progress);
   return std::make_unique<Engine>(model, choose_devices(options), options, progress);
@@ -66,6 +67,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
            .vocab_size = shape.vocabulary,
            .hidden_size = shape.width,
            .session_len = plan.session_len,
+           .context_limit = model.context_limit,
            .max_batch_size = limits.sequences,
            .rank_weight_bytes = std::move(rank_weight_bytes),
            .weight_bytes = facts.weight_bytes,
@@ -82,6 +84,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
               .images = model.vision ? std::optional(model.vision->layout()) : std::nullopt,
               .picture_area = limits.tiles.picture_area,
               .adapters = adapter_names(model.decoder),
+              .context_limit = model.context_limit,
               .head_shortlist = options.head_shortlist,
               .token_count = options.tokenizer_size < shape.vocabulary ? options.tokenizer_size : 0};
   loop_ = std::make_unique<StepLoop>(*runner_, limits, group_->first().device().is_asynchronous(), outbox_);

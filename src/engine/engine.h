@@ -40,6 +40,8 @@ struct EngineInfo {
   int vocab_size = 0;
   int hidden_size = 0;
   int session_len = 0;
+  /// The model's own.
+  int context_limit = 0;
   int max_batch_size = 0;
   /// Of each of this process's ranks. The two sizes below are sums over them.
   std::vector<std::size_t> rank_weight_bytes;

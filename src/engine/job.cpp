@@ -5,8 +5,8 @@
 #include <map>
 #include <utility>
 
+#include "base/sip_hash.h"
 #include "device/batch.h"
-#include "engine/sip_hash.h"
 
 namespace tailrace {
 namespace {

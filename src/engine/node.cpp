@@ -4,12 +4,12 @@
 #include <optional>
 #include <utility>
 
+#include "base/sip_hash.h"
 #include "base/text.h"
 #include "cluster/cluster.h"
 #include "cluster/host_communicator.h"
 #include "cluster/rendezvous.h"
 #include "cluster/watchdog.h"
-#include "engine/sip_hash.h"
 #include "engine/step_message.h"
 #include "layers/experts_spec.h"
 #include "layers/lora_spec.h"
@@ -199,12 +199,16 @@ class Node {
 
 void run_steps(const Node& node, RankGroup& group, const MemoryPlan& plan, int loras) {
   std::vector<std::weak_ptr<const StepOrder>> live;
-  const WhileWaiting while_waiting = node.while_waiting();
+  const WhileWaiting while_waiting = [&group, report = node.while_waiting()] {
+    group.files().check();
+    report();
+  };
   while (const std::optional<Message> message = node.cluster().next(0, kStepChannel, while_waiting)) {
     std::erase_if(live, [](const auto& step) { return step.expired(); });
     if (live.size() == kMostLiveSteps) reject_message("steps come faster than any can end");
     const auto order = std::make_shared<const StepOrder>(decode_step(*message, group.first().capacity(), plan, loras));
     live.push_back(order);
+    group.files().check();
     group.follow(order);
   }
   // Node 0 has finished every step, but no longer watches this node finish them.
@@ -242,6 +246,7 @@ std::unique_ptr<Engine> lead_nodes(const Model& model, const EngineOptions& opti
 void follow_node(const std::filesystem::path& folder, const EngineOptions& options, const LoadProgress& progress,
                  const Announce& announce) {
   validate(options);
+  const FileWatch::Scope files;
   const Model model = open_model(folder, model_options(options));
   const Node node(model, options, progress);
   // These outlive a failure, so that the ranks are told of it before anything waits for them.

@@ -1,8 +1,8 @@
 #include "engine/picture.h"
 
 #include "base/error.h"
+#include "base/sip_hash.h"
 #include "engine/prefix_index.h"
-#include "engine/sip_hash.h"
 
 namespace tailrace {
 

@@ -32,6 +32,7 @@ void RankGroup::load(const MemoryPlan& plan, const LoadProgress& progress, Fault
   first().loader().load_with(
       others, progress ? progress : [](std::uint64_t, std::uint64_t) {});
   for (const auto& rank : ranks_) rank->allocate(plan);
+  files_->check();
   {
     const std::lock_guard lock(mutex_);
     on_fault_ = std::move(on_fault);

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/file_watch.h"
 #include "engine/device_choice.h"
 #include "engine/follower.h"
 #include "engine/peers.h"
@@ -29,6 +30,8 @@ class RankGroup {
 
   /// In all processes.
   int ranks() const { return chosen_.communicators.ranks.front()->ranks(); }
+  /// Watches the files that the ranks' weights are mapped from: on a card, none.
+  FileWatch& files() const { return *files_; }
   Rank& first() { return *ranks_.front(); }
 
   /// Queues a step for the ranks above 0. Throws DeviceError after a fault.
@@ -45,6 +48,7 @@ class RankGroup {
 
  private:
   // Each part is ahead of those that use it.
+  std::shared_ptr<FileWatch> files_ = FileWatch::current();
   ChosenDevices chosen_;
   std::vector<std::unique_ptr<Rank>> ranks_;
   std::vector<MemoryFacts> facts_;

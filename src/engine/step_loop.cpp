@@ -11,6 +11,8 @@ namespace {
 
 // When all streams are masked, they wait this long for each other's masks, or they would split into small batches.
 constexpr std::chrono::milliseconds kStragglerPatience(5);
+// So that an idle engine, too, soon shows a fault.
+constexpr std::chrono::milliseconds kBetweenFileChecks(250);
 
 }  // namespace
 
@@ -102,7 +104,11 @@ bool StepLoop::read_inbox() {
     return stopping_ || !failure_.empty() || !arrivals_.empty() || !cancellations_.empty() ||
            std::ssize(masks_) >= masks;
   };
-  if (idle_) woken_.wait(lock, [&] { return has_news(1); });
+  while (idle_ && !woken_.wait_for(lock, kBetweenFileChecks, [&] { return has_news(1); })) {
+    lock.unlock();
+    runner_.check_files();
+    lock.lock();
+  }
   if (const int stragglers = runner_.in_flight() == 0 ? scheduler_.stragglers() : 0) {
     woken_.wait_for(lock, kStragglerPatience, [&] { return has_news(stragglers); });
   }

@@ -29,6 +29,7 @@ StepRunner::~StepRunner() {
 void StepRunner::launch() {
   const Watchdog::Watch watch(watchdog_.get());
   Step& step = next();
+  check_files();
   step.launch_time_ = std::chrono::steady_clock::now();
   StepOrder& order = step.order_;
   size_order(step);
@@ -222,6 +223,7 @@ void StepRunner::collect(const Receiver& receiver) {
   const Watchdog::Watch watch(watchdog_.get());
   Step& step = steps_[collected_ % steps_.size()];
   step.fence_->wait();
+  check_files();
   ++collected_;
   // A step that was launched ahead began when the one before it ended.
   const auto begun = std::max(step.launch_time_, std::exchange(last_end_, std::chrono::steady_clock::now()));

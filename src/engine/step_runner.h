@@ -66,6 +66,8 @@ class StepRunner {
   using Receiver = std::function<void(Job& job, std::span<const std::int32_t> tokens)>;
   /// Waits for the oldest step in flight and records its results in its jobs.
   void collect(const Receiver& receiver);
+  /// Throws if a file of the weights has changed. Every step does this too.
+  void check_files() const { group_.files().check(); }
   /// Frees the other ranks from waiting for a step that has failed here.
   void abort(const std::string& reason) { group_.abort(reason); }
 

@@ -31,15 +31,16 @@ void check_token(std::string_view name, std::int32_t token, int vocabulary) {
                                     vocabulary - 1, ". Take ids from this model's own tokenizer."));
 }
 
-void check_lengths(const Request& request, int session_len) {
+void check_lengths(const Request& request, const RequestContext& context) {
+  const int session_len = context.session_len;
   if (request.prompt.empty()) throw InvalidArgumentError("The prompt is empty. Give it at least one token.");
   if (request.max_new_tokens != -1) check_not_negative("max_new_tokens", request.max_new_tokens);
   check_not_negative("min_new_tokens", request.min_new_tokens);
   const int longest = request.max_new_tokens == 0 ? session_len : session_len - 1;
   if (std::ssize(request.prompt) > longest) {
-    throw ContextLengthError(concat("The prompt has ", request.prompt.size(), " tokens, but a session_len of ",
-                                    session_len, " leaves room for ", longest,
-                                    ". Shorten the prompt, or raise session_len."));
+    throw ContextLengthError(concat("The prompt is too long: ", request.prompt.size(), " tokens > ", longest,
+                                    " maximum, for a context length of ", session_len, ". Shorten it",
+                                    session_len < context.context_limit ? ", or raise session_len." : "."));
   }
 }
 
@@ -140,7 +141,7 @@ void check_output_size(const Request& request, const RequestContext& context) {
 
 void validate(const Request& request, const RequestContext& context) {
   if (!request.problem.empty()) throw InvalidArgumentError(request.problem);
-  check_lengths(request, context.session_len);
+  check_lengths(request, context);
   for (const std::int32_t token : request.prompt) check_token("The prompt", token, context.vocabulary);
   check_sampling(request, context.vocabulary);
   std::vector<bool> covered(request.prompt.size());

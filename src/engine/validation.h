@@ -28,6 +28,8 @@ struct RequestContext {
   int picture_area = 0;
   /// The names of the LoRA adapters, in order.
   std::vector<std::string> adapters{};
+  /// The model's own, up to which it is sound to raise `session_len`.
+  int context_limit = 0;
   bool head_shortlist = true;
   /// Ids from here on have no token. 0: there are none such.
   int token_count = 0;

@@ -105,7 +105,7 @@ _SPECULATIVE_FLAGS = ("--speculative-algorithm", "--speculative-draft-model", "-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_path", metavar="MODEL", help="a checkpoint's folder, or a Hub id")
-    parser.add_argument("--chat-template", help="a template's name, a JSON file or JSON text")
+    parser.add_argument("--chat-template", help="a template's name, or a Jinja or JSON file, or the text of one")
     parser.add_argument("--meta-instruction", help="the system message")
     parser.add_argument("--cap", help="chat, or completion to leave the text bare")
     parser.add_argument("--log-level", type=str.upper, choices=LEVELS, default="WARNING", metavar="LEVEL")
@@ -171,7 +171,7 @@ def template_config(arguments: argparse.Namespace) -> ChatTemplateConfig | None:
         return ChatTemplateConfig(name, **changes) if changes else None
     if choice in MODELS:
         return ChatTemplateConfig(choice, **changes)
-    if not choice.lstrip().startswith("{") and not os.path.lexists(choice):
+    if "{" not in choice and not os.path.lexists(os.path.expanduser(choice)):  # noqa: PTH111
         raise InvalidArgumentError(
             f"--chat-template {choice} is neither a file nor one of {', '.join(sorted(MODELS.module_dict))}; leave it "
             "out to use the model's own"

@@ -12,7 +12,7 @@ from tailrace._core import InvalidArgumentError
 from tailrace.text.grammar import Grammar
 from tailrace.text.vocabulary import Vocabulary
 
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=16384, verbose_errors=False)
 _MOST_ERROR_CHARACTERS = 300
 _STACK_BYTES = 512 << 20  # Address space; only what the recursion reaches becomes memory.
 

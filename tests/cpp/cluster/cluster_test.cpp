@@ -41,8 +41,11 @@ class Nodes : public testing::Test {
   }
   ~Nodes() override { close(holder_); }
 
-  std::future<std::vector<Socket>> arrive(int rank, int count = 2, Seconds deadline = kPatience) const {
-    return std::async(std::launch::async, [=, this] { return meet({count, rank, address}, {}, deadline, nullptr); });
+  std::future<std::vector<Socket>> arrive(int rank, int count = 2, Seconds deadline = kPatience,
+                                          const std::string& secret = "") const {
+    return std::async(std::launch::async, [=, this] {
+      return meet({count, rank, address, secret}, {}, deadline, nullptr);
+    });
   }
 
   /// Sends bytes to node 0, once it listens.
@@ -80,6 +83,23 @@ Message bytes_of(const Fields&... fields) {
 
 Message frame(std::int64_t kind, std::uint64_t bytes) { return bytes_of(kind, bytes); }
 
+Message letter(const Message& body) { return "TAILRACE" + bytes_of(static_cast<std::uint32_t>(body.size())) + body; }
+Message opening() { return letter(bytes_of(2, std::uint64_t{1}, std::uint64_t{2})); }
+
+Message read_exactly(const Socket& socket, std::size_t count) {
+  Message bytes(count, '\0');
+  for (std::size_t filled = 0; filled < count;) filled += socket.receive(std::span(bytes).subspan(filled)).value();
+  return bytes;
+}
+
+Message read_letter(const Socket& socket) {
+  std::uint32_t length = 0;
+  MessageReader(read_exactly(socket, 12).substr(8)).field(length);
+  return read_exactly(socket, length);
+}
+
+constexpr const char* kSecret = "a secret that the test's nodes share";
+
 TEST_F(Nodes, AnAbsentNodeIsNamedAtTheDeadline) {
   EXPECT_THAT(failure_of([&] { arrive(0, 3, Seconds(0.1)).get(); }), HasSubstr("Nodes 1, 2 of 3 did not come"));
   EXPECT_THAT(failure_of([&] { arrive(1, 3, Seconds(0.1)).get(); }), HasSubstr("could not join node 0 at " + address));
@@ -89,18 +109,60 @@ TEST_F(Nodes, StrangersNeitherJoinNorHoldUpTheNodes) {
   auto leader = arrive(0);
   std::vector<Socket> strangers;
   for (const std::string& bytes : {std::string(), std::string("GET / HTTP/1.1\r\n\r\n"), "TAILRACE" + bytes_of(~0U),
-                                   "TAILRACE" + bytes_of(16, 1, 1, std::uint64_t{1} << 60U)}) {
+                                   letter(bytes_of(2, 1, std::uint64_t{1} << 60U)), letter(bytes_of(99)), letter(""),
+                                   opening(), opening() + letter("x"), opening() + letter(std::string(40, 'x'))}) {
     strangers.push_back(stranger(bytes));
   }
+  while (strangers.size() < 400) strangers.push_back(stranger(""));
   Cluster follower(1, arrive(1).get(), 1, kPatience);
   follower.send(0, 0, "from the real one");
   EXPECT_EQ(Cluster(0, leader.get(), 1, kPatience).receive(1, 0), "from the real one");
 }
 
-TEST_F(Nodes, AnotherProtocolIsRefused) {
-  auto leader = arrive(0);
-  const Socket newer = stranger("TAILRACE" + bytes_of(4, 99));
-  EXPECT_THAT(failure_of([&] { leader.get(); }), HasSubstr("version 99 of the protocol"));
+TEST_F(Nodes, AnotherProtocolOrSecretIsTurnedAwayAndNode0WaitsOn) {
+  auto leader = arrive(0, 2, kPatience, kSecret);
+  EXPECT_THAT(read_letter(stranger(letter(bytes_of(99)))), HasSubstr("version 99 of the protocol"));
+  for (const char* other : {"", "a secret that the test's nodes sharE"}) {
+    EXPECT_THAT(failure_of([&] { arrive(1, 2, kPatience, other).get(); }), HasSubstr("SECRET is not node 0's"));
+  }
+  Cluster follower(1, arrive(1, 2, kPatience, kSecret).get(), 1, kPatience);
+  follower.send(0, 0, "from the real one");
+  EXPECT_EQ(Cluster(0, leader.get(), 1, kPatience).receive(1, 0), "from the real one");
+}
+
+TEST_F(Nodes, ANodeTrustsNoLeaderWithoutTheSecretAndItsWordsCannotBeUsedAgain) {
+  Message first;
+  Message second;
+  {
+    const Socket listener = Socket::listen(Address::parse(address));
+    auto node = arrive(1, 2, kPatience, kSecret);
+    const Socket link = listener.accept(std::chrono::seconds(60));
+    first = read_letter(link);
+    link.send(letter(std::string(16, 'c')));
+    second = read_letter(link);
+    link.send(letter(second.substr(0, 16)) + letter(""));  // The node's own proof.
+    EXPECT_THAT(failure_of([&] { node.get(); }), HasSubstr("does not know TAILRACE_NODE_SECRET"));
+  }
+  EXPECT_THAT(first + second, testing::Not(HasSubstr("secret")));
+
+  auto leader = arrive(0, 2, kPatience, kSecret);
+  const Socket copier = stranger(letter(first) + letter(second));
+  EXPECT_EQ(read_letter(copier).size(), 16);
+  EXPECT_THAT(read_letter(copier), HasSubstr("SECRET is not node 0's"));
+  arrive(1, 2, kPatience, kSecret).get();
+}
+
+TEST_F(Nodes, OnlyLoopbackGoesWithoutASecret) {
+  const std::string port = address.substr(address.find(':'));
+  const auto refusal = [&](const std::string& host, const std::string& secret) {
+    return failure_of([&] { validate(NodeOptions{2, 0, host + port, secret}); });
+  };
+  for (const char* host : {"127.0.0.1", "127.3.2.1", "[::1]", "localhost"}) EXPECT_EQ(refusal(host, ""), "") << host;
+  for (const char* host : {"0.0.0.0", "[::]"}) {
+    EXPECT_THAT(refusal(host, ""), HasSubstr("TAILRACE_NODE_SECRET is not set"));
+    EXPECT_THAT(refusal(host, "short"), HasSubstr("could be guessed"));
+    EXPECT_EQ(refusal(host, kSecret), "");
+  }
 }
 
 TEST_F(Nodes, ARankTakenTwiceIsRefusedOnEveryNode) {

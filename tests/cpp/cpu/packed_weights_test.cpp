@@ -1,6 +1,8 @@
 #include "cpu/packed_weights.h"
 
+#include <fcntl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <chrono>
@@ -72,7 +74,13 @@ class PackedWeights : public testing::Test {
   }
 
   void age_files(std::chrono::minutes by) const {
-    for (const fs::path& file : files()) fs::last_write_time(file, fs::last_write_time(file) - by);
+    for (const fs::path& file : files()) {
+      struct stat status {};
+      ::stat(file.c_str(), &status);
+      std::array times{status.st_atim, status.st_mtim};
+      for (timespec& time : times) time.tv_sec -= std::chrono::seconds(by).count();
+      ::utimensat(AT_FDCWD, file.c_str(), times.data(), 0);
+    }
   }
 
   test_files::TemporaryFolder folder_;

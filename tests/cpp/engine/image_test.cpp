@@ -4,8 +4,8 @@
 #include <numeric>
 #include <random>
 
+#include "base/sip_hash.h"
 #include "engine/engine_rig.h"
-#include "engine/sip_hash.h"
 
 namespace tailrace {
 namespace {

@@ -1,4 +1,4 @@
-#include "engine/sip_hash.h"
+#include "base/sip_hash.h"
 
 #include <algorithm>
 #include <bit>

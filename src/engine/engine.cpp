@@ -112,6 +112,8 @@ std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   std::vector<Update> refusals;
   for (Request& request : requests) {
     const RequestId id = ids.emplace_back(next_id_++);
+    // The top bit keeps these apart from the callers that requests name.
+    if (request.caller == 0) request.caller = ~static_cast<std::uint64_t>(ids.front());
     try {
       jobs.push_back(std::make_shared<Job>(id, std::move(request), context_));
     } catch (const InvalidArgumentError& error) {

@@ -116,7 +116,8 @@ Job::Job(RequestId id, Request request, const RequestContext& context)
                .max_new_tokens = max_new_tokens_,
                .prompt_outputs = request_.prompt_logprobs || request_.output_logits == OutputRows::all ||
                                  request_.output_hidden_states == OutputRows::all,
-               .page_contexts = page_contexts(request_, rope_log2_stretch_)};
+               .page_contexts = page_contexts(request_, rope_log2_stretch_),
+               .caller = request_.caller};
   if (!request_.images.empty()) add_images(context.images.value());
   mask_ = fixed_mask_ = fixed_mask(request_, context);
   sequence_.masked = !request_.first_mask.empty();

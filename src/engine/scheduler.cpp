@@ -31,6 +31,16 @@ Scheduler::Scheduler(const SchedulerLimits& limits)
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
+// Keeps the line in order.
+template <typename Change>
+void Scheduler::update(Caller& caller, const Change& change) {
+  waiting_ -= static_cast<int>(caller.waiting.size());
+  if (!caller.waiting.empty()) line_.erase({caller.running, caller.turn});
+  change();
+  if (!caller.waiting.empty()) line_.emplace(std::pair(caller.running, caller.turn), &caller);
+  waiting_ += static_cast<int>(caller.waiting.size());
+}
+
 void Scheduler::add(RequestId id, SequenceSpec spec) {
   Sequence& sequence = sequences_[id];
   static_cast<SequenceSpec&>(sequence) = std::move(spec);
@@ -41,12 +51,16 @@ void Scheduler::add(RequestId id, SequenceSpec spec) {
   int tiles = 0;
   for (const TileNeed& need : sequence.tiles) sequence.first_tiles.push_back(std::exchange(tiles, tiles + need.tiles));
   sequence.tile_slots.assign(sequence.tiles.size(), -1);
-  waiting_.push_back(&sequence);
+  Caller& caller = callers_[sequence.caller];
+  sequence.owner = &caller;
+  if (caller.sequences++ == 0) caller.turn = turns_++;
+  update(caller, [&] { caller.waiting.push_back(&sequence); });
 }
 
 void Scheduler::plan(StepPlan& step) {
   retire_completed();
   const bool preempted = grow_running();
+  make_room();
 
   shares_.clear();
   step.tiles.clear();
@@ -59,12 +73,9 @@ void Scheduler::plan(StepPlan& step) {
     if (behind > 1) budget -= rows;
     if (rows > 0) shares_.push_back({sequence, rows});
   };
-  int spare_pages_owed = 0;
-  for (Sequence* sequence : running_) {
-    take_rows(sequence);
-    spare_pages_owed += sequence->outgrows(static_cast<int>(sequence->pages.size())) ? 1 : 0;
-  }
-  while (!preempted && budget > 0 && admit_next(spare_pages_owed)) take_rows(running_.back());
+  std::ranges::for_each(running_, take_rows);
+  int owed = line_.empty() ? 0 : spare_pages_owed();
+  while (!preempted && budget > 0 && admit_next(owed)) take_rows(running_.back());
 
   step.chunks.clear();
   step.tokens.clear();
@@ -85,7 +96,7 @@ void Scheduler::append(RequestId id, std::int32_t token) {
 
 int Scheduler::stragglers() const {
   const auto is_masked = [](const Sequence* sequence) { return sequence->masked; };
-  if (!std::ranges::all_of(running_, is_masked) || !std::ranges::all_of(waiting_, is_masked)) return 0;
+  if (!std::ranges::all_of(running_, is_masked) || waiting_ > 0) return 0;
   return static_cast<int>(std::ranges::count_if(running_, &Sequence::awaits_mask));
 }
 
@@ -96,8 +107,10 @@ void Scheduler::remove(RequestId id) {
     release(sequence);
     std::erase(running_, &sequence);
   } else if (sequence.next_output < sequence.final_length) {
-    waiting_.erase(std::find(waiting_.begin(), waiting_.end(), &sequence));
+    auto& waiting = sequence.owner->waiting;
+    update(*sequence.owner, [&] { waiting.erase(std::ranges::find(waiting, &sequence)); });
   }
+  if (--sequence.owner->sequences == 0) callers_.erase(sequence.caller);
   sequences_.erase(id);
 }
 
@@ -121,27 +134,63 @@ void Scheduler::retire_completed() {
 // Gives each running sequence the pages for all its tokens. Returns whether that took a preemption.
 bool Scheduler::grow_running() {
   const std::int64_t before = preemptions_;
-  for (std::size_t index = 0; index < running_.size(); ++index) {
+  for (std::size_t index = 0; index < running_.size();) {
     Sequence& sequence = *running_[index];
-    while (index < running_.size() && std::ssize(sequence.pages) < pages_for(sequence.length())) {
-      if (pool_.available() > 0) {
-        sequence.pages.push_back(pool_.allocate());
-      } else {
-        release(*running_.back());
-        waiting_.push_front(running_.back());
-        running_.pop_back();
-        ++preemptions_;
-      }
+    if (std::ssize(sequence.pages) >= pages_for(sequence.length())) {
+      ++index;
+    } else if (pool_.available() > 0) {
+      sequence.pages.push_back(pool_.allocate());
+    } else {
+      preempt(*youngest_of_busiest());
+      index = 0;
     }
   }
   return preemptions_ > before;
 }
 
+// Lets in callers who would otherwise wait for another's many sequences to end. The gap that this asks for keeps two
+// lists from displacing each other for ever.
+void Scheduler::make_room() {
+  if (line_.empty() || callers_.size() == 1) return;
+  int budget = limits_.prompt_rows;
+  for (const Sequence* sequence : running_) budget -= sequence->behind() > 1 ? sequence->behind() : 0;
+  while (budget > 0 && !line_.empty() && !running_.empty()) {
+    const Caller& next = *line_.begin()->second;
+    Sequence& displaced = *youngest_of_busiest();
+    if (displaced.owner->running < 2 * (next.running + 1) || next.waiting.front()->pending > 0) return;
+    if (int owed = spare_pages_owed(); admit_next(owed)) {
+      budget -= running_.back()->behind();
+    } else {
+      preempt(displaced);
+    }
+  }
+}
+
+Scheduler::Sequence* Scheduler::youngest_of_busiest() const {
+  return *std::max_element(running_.rbegin(), running_.rend(), [](const Sequence* one, const Sequence* other) {
+    return one->owner->running < other->owner->running;
+  });
+}
+
+void Scheduler::preempt(Sequence& sequence) {
+  release(sequence);
+  std::erase(running_, &sequence);
+  update(*sequence.owner, [&] { sequence.owner->waiting.push_front(&sequence); });
+  ++preemptions_;
+}
+
+int Scheduler::spare_pages_owed() const {
+  return static_cast<int>(std::ranges::count_if(
+      running_, [](const Sequence* sequence) { return sequence->outgrows(static_cast<int>(sequence->pages.size())); }));
+}
+
 // A sequence starts only with the pages for all its tokens, and only if every sequence that may grow can still have
 // one more. So a page's worth of steps passes between an admission and the next preemption.
 bool Scheduler::admit_next(int& spare_pages_owed) {
-  if (waiting_.empty() || free_slots_.empty()) return false;
-  Sequence& sequence = *waiting_.front();
+  if (line_.empty() || free_slots_.empty()) return false;
+  Caller& caller = *line_.begin()->second;
+  Sequence& sequence = *caller.waiting.front();
+  if (sequence.pending > 0) return false;  // It was preempted just now, and its last token is in a slot that it lost.
   const auto hits = cached_pages(sequence, sequence.next_output);
   const int page_count = pages_for(sequence.length());
   const auto shared = std::ranges::count_if(hits, [this](const auto& hit) { return pool_.is_held(hit.page); });
@@ -160,7 +209,12 @@ bool Scheduler::admit_next(int& spare_pages_owed) {
   sequence.slot = free_slots_.back();
   free_slots_.pop_back();
   running_.push_back(&sequence);
-  waiting_.pop_front();
+  update(caller, [&] {
+    caller.waiting.pop_front();
+    ++caller.running;
+    // A lone request keeps its place, for the case that it is preempted.
+    if (!caller.waiting.empty()) caller.turn = turns_++;
+  });
   return true;
 }
 
@@ -243,6 +297,7 @@ void Scheduler::release(Sequence& sequence) {
   // Last first: a page is of no use once the one before it is evicted.
   for (; !sequence.pages.empty(); sequence.pages.pop_back()) pool_.release(sequence.pages.back());
   free_slots_.push_back(std::exchange(sequence.slot, -1));
+  update(*sequence.owner, [&] { --sequence.owner->running; });
   sequence.computed = 0;
   sequence.indexed_pages = 0;
   sequence.prefix = kEmptyPrefix;

@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "engine/page_pool.h"
@@ -36,11 +38,17 @@ struct SequenceSpec {
   std::vector<std::int32_t> image_rows{};
   /// Whether each draw but the first waits for `mask_arrived`.
   bool masked = false;
+  /// Sequences that came together, such as a list's, share one.
+  std::uint64_t caller = 0;
 };
 
-/// Decides which tokens each step computes, and in which pages. Requests start in order of arrival; when pages run
-/// out the youngest gives up its own and is computed again later, so the oldest always advances. A chunk ends early at
-/// a tile that its step has no room to encode.
+/// Decides which tokens each step computes, and in which pages. A chunk ends early at a tile that its step has no room
+/// to encode.
+///
+/// Callers take turns: the next request to start is the oldest of the caller that has the fewest running, and it may
+/// displace one of a caller that has over twice as many. When pages run out, the youngest request of the caller with
+/// the most gives up its own. Either is computed again later. Neither is ever the oldest that runs, which so always
+/// advances.
 ///
 /// A plan counts as done once it is made: steps run in order, so a later one may read what it writes, and may reuse
 /// at once the pages and slots that it was the last to use. One plan at most may be awaiting `append` when the next
@@ -63,15 +71,18 @@ class Scheduler {
   /// Like `remove`, for a request whose pages must not be reused.
   void discard(RequestId id);
 
-  int waiting() const { return static_cast<int>(waiting_.size()); }
+  int waiting() const { return waiting_; }
   std::int64_t preemptions() const { return preemptions_; }
   std::int64_t tiles_encoded() const { return tiles_encoded_; }
   std::int64_t tiles_reused() const { return tiles_reused_; }
   const PagePool& pool() const { return pool_; }
 
  private:
+  struct Caller;
+
   struct Sequence : SequenceSpec {
     RequestId id = 0;
+    Caller* owner = nullptr;
     int prompt_length = 0;
     /// Tokens drawn by a plan and not yet appended.
     int pending = 0;
@@ -100,6 +111,15 @@ class Scheduler {
     std::string key_of_page(int page, PrefixId before) const;
   };
 
+  struct Caller {
+    int sequences = 0;
+    int running = 0;
+    /// Oldest first, and all younger than those that run.
+    std::deque<Sequence*> waiting;
+    /// When it came, or last went to the back of the line.
+    std::int64_t turn = 0;
+  };
+
   struct Share {
     Sequence* sequence;
     int rows;
@@ -107,7 +127,13 @@ class Scheduler {
 
   void retire_completed();
   bool grow_running();
+  void make_room();
+  Sequence* youngest_of_busiest() const;
+  void preempt(Sequence& sequence);
+  int spare_pages_owed() const;
   bool admit_next(int& spare_pages_owed);
+  template <typename Change>
+  void update(Caller& caller, const Change& change);
   int tile_of_row(const Sequence& sequence, int row) const;
   int claim_tiles(Sequence& sequence, int rows, StepPlan& step);
   std::int32_t device_image_row(const Sequence& sequence, int position) const;
@@ -120,10 +146,13 @@ class Scheduler {
   PagePool pool_;
   TilePool tile_pool_;
   std::unordered_map<RequestId, Sequence> sequences_;
-  /// Both oldest first, and all that run are older than all that wait. A sequence whose last step is planned is in
-  /// neither.
+  std::unordered_map<std::uint64_t, Caller> callers_;
+  /// In order of admission. A sequence whose last step is planned neither runs nor waits.
   std::vector<Sequence*> running_;
-  std::deque<Sequence*> waiting_;
+  /// The callers that have sequences waiting, by how many they have running and then by turn.
+  std::map<std::pair<int, std::int64_t>, Caller*> line_;
+  std::int64_t turns_ = 0;
+  int waiting_ = 0;
   std::vector<int> free_slots_;
   std::vector<Share> shares_;
   std::int64_t preemptions_ = 0;

@@ -19,8 +19,8 @@ std::vector<std::int32_t> counting(int length, int first = 0) {
   return tokens;
 }
 
-SequenceSpec spec(std::vector<std::int32_t> prompt, int max_new_tokens) {
-  return {std::move(prompt), max_new_tokens, false, {}};
+SequenceSpec spec(std::vector<std::int32_t> prompt, int max_new_tokens, std::uint64_t caller = 0) {
+  return {.tokens = std::move(prompt), .max_new_tokens = max_new_tokens, .page_contexts = {}, .caller = caller};
 }
 
 /// Runs plans on a model of integers: a cache entry is a digest of all up to it, and a token is drawn from that digest.
@@ -256,6 +256,52 @@ TEST_P(SchedulerTest, StartsARequestThatNeedsTheWholePoolInItsTurn) {
   run.finish();
 }
 
+TEST_P(SchedulerTest, StartsAChatAtOnceWhetherAListHoldsEverySlotOrEveryPage) {
+  for (const auto& [slots, pages] : {std::pair(8, 1000), std::pair(64, 24)}) {
+    Simulation run = simulation(slots, 512, pages);
+    for (int request = 0; request < 100; ++request) run.add(spec(counting(60, request), 200, 1));
+    for (std::uint64_t chat = 2; chat < 12; ++chat) {
+      for (int step = 0; step < 25; ++step) run.step();
+      const RequestId id = run.add(spec(counting(200, 500 + static_cast<int>(chat)), 10, chat));
+      int steps = 0;
+      for (; !run.requests[id].ended; ++steps) run.step();
+      EXPECT_LE(steps, 12) << slots << " slots, chat " << chat;
+    }
+    while (run.step()) {
+      // The list's own requests still start in order.
+      const auto has_begun = [](const Simulation::Request& request) { return request.cached >= 0; };
+      ASSERT_TRUE(std::is_partitioned(run.requests.begin(), run.requests.begin() + 100, has_begun));
+    }
+    run.finish();
+    EXPECT_LT(run.rows_computed, 1.3 * (100 * 260 + 10 * 210));
+  }
+}
+
+TEST_P(SchedulerTest, SharesTheSlotsBetweenTwoListsWithFewPreemptions) {
+  Simulation run = simulation(12, 512, 1000);
+  for (const std::uint64_t caller : {1, 2}) {
+    for (int request = 0; request < 60; ++request) run.add(spec(counting(10, request), 30 + request % 7, caller));
+    for (int step = 0; step < 5; ++step) run.step();
+  }
+  for (int step = 0; step < 100; ++step) run.step();
+  EXPECT_EQ(std::ranges::count_if(run.plan.chunks, [](const Chunk& chunk) { return chunk.request < 60; }), 6);
+  run.finish();
+  EXPECT_LE(run.scheduler.preemptions(), 4);
+}
+
+TEST_P(SchedulerTest, NeitherAListNorALargeRequestStarvesAmongEndlessChats) {
+  Simulation run = simulation(4, 100, 8);
+  for (int request = 0; request < 6; ++request) run.add(spec(counting(30, request), 20, 1));
+  run.add(spec(counting(500), 12, 2));
+  const auto has_ended = [](const Simulation::Request& request) { return request.ended; };
+  for (std::uint64_t chat = 3; !std::all_of(run.requests.begin(), run.requests.begin() + 7, has_ended); ++chat) {
+    ASSERT_LT(chat, 1000);
+    if (run.scheduler.waiting() < 12) run.add(spec(counting(5), 9, chat));
+    run.step();
+  }
+  run.finish();
+}
+
 TEST_P(SchedulerTest, EndsEveryRequestOfARandomWorkloadWithTheRightTokens) {
   std::int64_t preemptions = 0;
   std::int64_t cached = 0;
@@ -272,7 +318,11 @@ TEST_P(SchedulerTest, EndsEveryRequestOfARandomWorkloadWithTheRightTokens) {
       std::vector<std::int32_t> prompt;
       if (round > 0 && below(4) != 0) prompt = run.requests[round - 1 - below(std::min(round, 2))].text;
       prompt.resize(length, below(3));
-      run.add({prompt, total - length, below(6) == 0, {std::string(below(5) / 4, 's')}});
+      run.add({.tokens = prompt,
+               .max_new_tokens = total - length,
+               .prompt_outputs = below(6) == 0,
+               .page_contexts = {std::string(below(5) / 4, 's')},
+               .caller = static_cast<std::uint64_t>(below(1 + seed % 5))});
       for (int steps = below(60); steps > 0; --steps) run.step();
       if (below(3) == 0) run.end(round - below(std::min(round + 1, 8)), below(4) == 0);
     }

@@ -120,6 +120,8 @@ def test_where_images_go(pipe_for):
     assert user_turn(pipe, (f"A{IMAGE_TOKEN}B{IMAGE_TOKEN}", [SQUARE, WIDE])) == f"A{square}B{wide}"
     assert user_turn(pipe, ("A <image> B", WIDE)) == f"A {wide} B"
     assert user_turn(pipe, (f"<image>{IMAGE_TOKEN}", WIDE)) == f"<image>{wide}"
+    assert user_turn(pipe, ("Is <image> like <image>?", WIDE)) == f"{wide}\nIs <image> like <image>?"
+    assert user_turn(pipe, ("A <image>", [SQUARE, WIDE])) == f"{square}\n{wide}\nA <image>"
     assert user_turn(pipe, "What is <image> in SVG?") == "What is <image> in SVG?"
     assert user_turn(pipe, [user("A", image_part(WIDE), "B", "C", image_part(SQUARE))]) == f"A{wide}\nB\nC{square}\n"
     assert user_turn(pipe, [user(image_part(WIDE))]) == f"{wide}\n"
@@ -162,7 +164,6 @@ def test_a_bad_prompt_fails_alone(pipe_for):
     cut_off = data_url(saved(WIDE)[:-999])
     bad = {
         "2 of the placeholder <IMAGE_TOKEN> and 1 image;": (IMAGE_TOKEN * 2, WIDE),
-        "1 of the placeholder <image> and 2 images": ("<image>", [WIDE, WIDE]),
         "1 of the placeholder <IMAGE_TOKEN> and 0 images": IMAGE_TOKEN,
         "cut off": ("A", [WIDE, cut_off]),
         "absent.png cannot be loaded": ("A", "absent.png"),

@@ -8,13 +8,13 @@ from tailrace import _core
 from tailrace._constraint import Constraint
 from tailrace._dispatcher import Job
 from tailrace._generation_config import EngineGenerationConfig, GenerationConfig, ParsedGenerationConfig, samples
-from tailrace._log import logger
+from tailrace._log import logger, private
 from tailrace._options import check
 from tailrace._response import FinishReason, Response
 from tailrace._tensors import join_rows, tensor_maker
 from tailrace.text.content import UnsupportedPromptError
 from tailrace.text.grammar import Grammar, constrains
-from tailrace.text.prompts import EncodedPrompt
+from tailrace.text.prompts import EncodedPrompt, PromptTooLongError
 from tailrace.text.reply import ReplyText
 from tailrace.text.vocabulary import Vocabulary
 from tailrace.vision.tiling import TooManyRowsError
@@ -68,6 +68,7 @@ class Recipe:
             "logit_bias": {int(token): float(bias) for token, bias in (config.logit_bias or {}).items()},
             "stop_token_ids": [] if config.ignore_eos else sorted(set(map(int, stop_ids))),
             "bad_token_ids": sorted(set(map(int, bad_ids))),
+            "allowed_token_ids": sorted(set(map(int, config.allowed_token_ids or ()))),
             "logprobs": -1 if config.logprobs is None else int(config.logprobs),
             "output_logits": self.logits or "none",
             "output_hidden_states": self.hidden_states or "none",
@@ -104,7 +105,9 @@ class Recipe:
 def _tokens_to_ban(word: str, vocabulary: Vocabulary) -> list[int]:
     tokens = vocabulary.tokens_for_word(word)
     if not tokens:
-        logger.warning("the bad word %r cannot be banned, as no single token holds it; see bad_token_ids", word)
+        logger.warning(
+            "the bad word %s cannot be banned, as no single token holds it; see bad_token_ids", private(repr(word))
+        )
     return tokens
 
 
@@ -112,7 +115,7 @@ def error_code(error: _core.TailraceError) -> str:
     """For what encoding a prompt gave."""
     if isinstance(error, UnsupportedPromptError):
         return "unsupported_feature"
-    if isinstance(error, TooManyRowsError):
+    if isinstance(error, (TooManyRowsError, PromptTooLongError)):
         return "context_length_exceeded"
     return "invalid_request" if isinstance(error, _core.InvalidArgumentError) else "preprocess_failed"
 
@@ -152,7 +155,8 @@ class Generation(Job[Response]):
     def set_prompt(self, prompt: list[int]) -> None:
         self.request.prompt, self._prompt_length = prompt, len(prompt)
         if isinstance(prompt, EncodedPrompt):
-            self._reply.opening = self._recipe.forced_opening or prompt.reply_opening
+            # What a grammar forces is all part of the reply, bar the opening that it was given.
+            self._reply.opening = self._recipe.forced_opening if self._recipe.masks else prompt.reply_opening
             for first_token, picture in prompt.pictures:
                 self.request.add_image(first_token, picture)
 
@@ -160,6 +164,8 @@ class Generation(Job[Response]):
         """The only item of a prompt that could not be encoded."""
         if isinstance(error, TooManyRowsError):
             self._prompt_length = error.rows
+        elif isinstance(error, PromptTooLongError):
+            self._prompt_length = error.tokens
         return self.fail(error_code(error), str(error))
 
     def abort(self) -> Response:
@@ -201,7 +207,7 @@ class Generation(Job[Response]):
         return responses
 
     def fail(self, code: str, message: str) -> Response:
-        logger.error("prompt %d failed: %s", self.index, message)
+        logger.error("prompt %d failed: %s", self.index, private(message))
         self._logits, self._hidden_states = [], []
         response = self._finish("error")
         response.error_code, response.error_message = code, message
@@ -220,6 +226,8 @@ class Generation(Job[Response]):
         self.finished = True
         response = self._take()
         response.finish_reason = reason
+        if self._stream and not response.token_ids:
+            response.logprobs = None
         response.logits = self._rows(self._logits, self._recipe.logits)
         response.last_hidden_state = self._rows(self._hidden_states, self._recipe.hidden_states)
         return response

@@ -39,6 +39,7 @@ _BIASES = Rule(
     lambda value: isinstance(value, dict) and all(map(TOKEN_ID.holds, value)) and all(map(_BIAS.holds, value.values())),
     f"a dict from token id to {_BIAS.expected}",
 )
+_SOME_IDS = Rule(lambda value: list_of(TOKEN_ID).holds(value) and len(value) > 0, "a list of at least one token id")
 _ROWS = one_of("generation", "all")
 
 
@@ -63,6 +64,7 @@ class GenerationConfig(Options):
     stop_token_ids: list[int] | None = option(None, list_of(TOKEN_ID))
     bad_words: list[str] | None = option(None, WORDS)
     bad_token_ids: list[int] | None = option(None, list_of(TOKEN_ID))
+    allowed_token_ids: list[int] | None = option(None, _SOME_IDS)
     include_stop_str_in_output: bool = option(False, BOOLEAN)
     skip_special_tokens: bool = option(True, BOOLEAN)
     spaces_between_special_tokens: bool = option(True, BOOLEAN)

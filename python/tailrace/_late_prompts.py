@@ -73,6 +73,7 @@ class LatePrompts:
             return self._deliver([job.refuse(encoded)])
         try:
             job.set_prompt(encoded)
+            job.request.caller = id(self)
             self._dispatcher.submit([job], self._deliver)
         except Exception as error:
             return self._deliver([job.fail("engine_unavailable", str(error))])

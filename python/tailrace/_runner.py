@@ -18,8 +18,17 @@ from tailrace._late_prompts import LatePrompts
 from tailrace._loading import load
 from tailrace._log import logger
 from tailrace._response import Response
-from tailrace.text.prompts import TEXT_ONLY, EncodedPrompt, Prompt, PromptEncoder, has_images, snapshot
+from tailrace.text.prompts import (
+    TEXT_ONLY,
+    EncodedPrompt,
+    Prompt,
+    PromptEncoder,
+    PromptTooLongError,
+    has_images,
+    snapshot,
+)
 from tailrace.text.template_config import ChatTemplateConfig, choose_template
+from tailrace.text.windows import Room
 from tailrace.vision.processors import check_processor
 from tailrace.vision.reader import ImageMemory, ImageReader
 from tailrace.vision.sources import ImagePolicy
@@ -47,6 +56,7 @@ class Runner:
         eos_ids = (self.vocabulary.eos_id, *self.vocabulary.settings.eos_ids)
         self._eos_ids = [token for token in eos_ids if token is not None and token < self.info.vocab_size]
         try:
+            self.engine.set_unused_ids(self.vocabulary.codec.unused_ids(self.info.vocab_size))
             template = choose_template(template_config, self.info.family, self.vocabulary, self.info.variant)
             self.encoder = PromptEncoder(self.vocabulary, template, self._image_reader(folder, config))
         except BaseException:
@@ -75,6 +85,8 @@ class Runner:
         """A bad config raises. A bad prompt gets an error Response, and the rest go on. Images are read later."""
         jobs = self._jobs(configs, stream, templated)
         encode = functools.partial(self.encode, templated=templated, variables=variables, policy=policy, memory=memory)
+        if any(config.max_new_tokens == 0 for config in configs):
+            encode = functools.partial(encode, most_tokens=self.info.session_len)
         texts, late = [], []
         for job, prompt, adapter in zip(jobs, prompts, adapters or [""] * len(jobs), strict=True):
             job.request.adapter_name = adapter
@@ -93,14 +105,30 @@ class Runner:
         variables: dict[str, Any],
         policy: ImagePolicy,
         memory: ImageMemory | None = None,
+        most_tokens: int | None = None,
+        keep_last: int | None = None,
     ) -> list[EncodedPrompt | _core.TailraceError]:
-        """The first half of `prepare`. It blocks while images are fetched, decoded and resized."""
-        results = self.encoder.encode(prompts, templated, variables, policy, memory)
+        """The first half of `prepare`. It blocks while images are fetched, decoded and resized.
+
+        A prompt may have `most_tokens`, or else must leave room for a reply. `keep_last` drops its earlier tokens.
+        """
+        room = Room(self.info.session_len - 1 if most_tokens is None else most_tokens, keep_last)
+        only_counted = (most_tokens or 0) > self.info.session_len
+        limit = "the most that is counted, whatever the context length; send less" if only_counted else self._limit()
+        results = self.encoder.encode(prompts, templated, variables, policy, memory, room, limit)
         if logger.isEnabledFor(logging.INFO):
             for prompt, ids in zip(prompts, results, strict=True):
                 count = len(ids) if isinstance(ids, list) else 0
                 logger.info("a prompt of %d tokens: %r", count, str(prompt)[: self._max_log_len])
         return results
+
+    def too_long(self, count: int) -> PromptTooLongError:
+        return PromptTooLongError(f"{count} tokens > {self.info.session_len - 1} maximum", self._limit(), count)
+
+    def _limit(self) -> str:
+        length, most = self.info.session_len, self.info.context_limit
+        advice = f", or raise session_len (--session-len), up to {most}" if length < most else ""
+        return f"as the context length of {length} must hold the reply too; shorten it{advice}"
 
     def generations(
         self, prompts: Sequence[list[int]], configs: Sequence[GenerationConfig], *, stream: bool, templated: bool

@@ -51,6 +51,10 @@ class Codec(abc.ABC):
     @abc.abstractmethod
     def spellings(self) -> dict[str, int]: ...
 
+    @abc.abstractmethod
+    def unused_ids(self, width: int) -> list[int]:
+        """Those below `width` that have no token."""
+
 
 class PlainCodec(Codec):
     """Gives added tokens to a library that knows nothing of them."""
@@ -107,3 +111,6 @@ class PlainCodec(Codec):
 
     def spellings(self) -> dict[str, int]:
         return self._plain_spellings() | self._added_ids
+
+    def unused_ids(self, width: int) -> list[int]:
+        return [token for token in range(self._plain_size, width) if token not in self._added]

@@ -1,5 +1,6 @@
 """A message's content, in any of the shapes that callers give it, as texts and images in order."""
 
+import itertools
 import os
 import reprlib
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from tailrace._options import integer, one_of, optional, suggestion
 from tailrace.vision import IMAGE_TOKEN
 
 _MOST_TILES = 128
-_DETAIL_TILES = {"auto": None, "low": 6, "medium": 12, "high": 24}
+_DETAIL_TILES = {"auto": None, "low": 6, "medium": 12, "high": 24, "original": 24}
 _IMAGE_KINDS = ("image_url", "image_data", "image")
 _SOURCE_KEYS = ("url", "data")
 _MOST_PIXELS = 1 << 30
@@ -61,12 +62,10 @@ def is_image_kind(part: Any) -> bool:
 def parts_of(content: Any) -> list[Part]:
     """Texts that follow one another are joined by a newline."""
     parts: list[Part] = []
-    for given in content if isinstance(content, list) else [] if content is None else [content]:
-        part = _part(given)
-        if isinstance(part, str) and parts and isinstance(parts[-1], str):
-            parts[-1] += "\n" + part
-        else:
-            parts.append(part)
+    given = content if isinstance(content, list) else [] if content is None else [content]
+    for is_text, group in itertools.groupby(map(_part, given), lambda part: isinstance(part, str)):
+        run = list(group)
+        parts += ["\n".join(map(str, run))] if is_text else run
     return parts
 
 
@@ -118,18 +117,18 @@ def _pixel_options(fields: dict[str, Any]) -> PixelOptions:
 def at_placeholders(parts: list[Part], role: str, own_placeholder: str) -> list[Part] | None:
     """The parts with each image in a placeholder's place, or None if there are no placeholders.
 
-    The model's own spelling counts only beside an image, as a text may well speak of `<image>`.
+    The model's own spelling counts only where there is one for each image, as a text may well speak of `<image>`.
     """
     texts = [part for part in parts if isinstance(part, str)]
     images = [part for part in parts if isinstance(part, ImagePart)]
     for spelling in (IMAGE_TOKEN, own_placeholder) if images else (IMAGE_TOKEN,) * (role == "user"):
         first, *rest = "\n".join(texts).split(spelling)
-        if rest and len(rest) != len(images):
+        if rest and len(rest) != len(images) and spelling == IMAGE_TOKEN:
             raise InvalidArgumentError(
                 f"a message has {len(rest)} of the placeholder {spelling} and {len(images)} "
                 f"image{'s' * (len(images) != 1)}; give one for each image, or none"
             )
-        if rest:
+        if rest and len(rest) == len(images):
             return [first, *(part for pair in zip(images, rest, strict=True) for part in pair)]
     return None
 

@@ -11,12 +11,23 @@ from tailrace.text.shield import BREAK, IMAGE
 from tailrace.text.templates import BaseChatTemplate, Message
 from tailrace.text.tools import with_decoded_calls
 from tailrace.text.vocabulary import Vocabulary
+from tailrace.text.windows import UNLIMITED, Room, Unfinished
 from tailrace.vision.reader import ImageMemory, ImageReader, ImageRows, TiledImage
 from tailrace.vision.sources import ImagePolicy
 
 Prompt = str | list[Message] | tuple[Any, ...]
 
 TEXT_ONLY = "this model reads only text; use one of the vision families"
+# A prompt of more characters than both of these allow is not even rendered.
+_CHARACTERS_A_TOKEN, _CHARACTERS = 64, 2**24
+
+
+class PromptTooLongError(InvalidArgumentError):
+    """Clients look for "prompt is too long" or for "context length", and some read the two counts."""
+
+    def __init__(self, size: str, limit: str, tokens: int = 0) -> None:
+        super().__init__(f"the prompt is too long: {size}, {limit}")
+        self.tokens = tokens
 
 
 class EncodedPrompt(list[int]):
@@ -26,6 +37,7 @@ class EncodedPrompt(list[int]):
         super().__init__(ids)
         self.pictures: list[tuple[int, Picture]] = []  # Each with its first token.
         self.reply_opening = ""  # As ReplyText has it.
+        self.whole = True  # Else tokenising stopped, as these are already too many.
 
     def add_rows(self, rows: ImageRows) -> None:
         self.pictures.append((len(self), rows.picture))
@@ -75,6 +87,31 @@ def snapshot(prompt: Any) -> Any:
     return prompt
 
 
+def _characters(value: Any) -> int:
+    """Of a prompt's texts. An image's data is none."""
+    count, waiting = 0, [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, str):
+            count += len(item)
+        elif isinstance(item, dict) and ("role" in item or not content.is_image_kind(item)):
+            waiting += item.values()
+        elif isinstance(item, list):
+            waiting += item
+    return count
+
+
+def _fitted(prompt: EncodedPrompt, room: Room, limit: str) -> EncodedPrompt | TailraceError:
+    if room.keep_last and len(prompt) > room.keep_last:
+        if prompt.pictures:
+            return InvalidArgumentError("a prompt with images cannot be truncated; shorten it yourself")
+        del prompt[: -room.keep_last]
+    if room.most is not None and len(prompt) > room.most:
+        size = f"{'at least ' * (not prompt.whole)}{len(prompt)} tokens > {room.most} maximum"
+        return PromptTooLongError(size, limit, len(prompt))
+    return prompt
+
+
 def _turns(prompt: Prompt) -> list[tuple[Message, list[Part]]]:
     messages = as_messages(prompt)
     if not messages:
@@ -101,14 +138,25 @@ class PromptEncoder:
         variables: dict[str, Any],
         policy: ImagePolicy = ImagePolicy(),  # noqa: B008 - It is frozen.
         memory: ImageMemory | None = None,
+        room: Room = UNLIMITED,
+        limit: str = "",
     ) -> list[EncodedPrompt | TailraceError]:
-        """A prompt that cannot be encoded gets its error in place of ids. Blocks while images are fetched."""
+        """A prompt that cannot be encoded gets its error in place of ids. Blocks while images are fetched.
+
+        `limit` tells a caller whose prompt is past the room why there is no more.
+        """
         try:
-            return [*self._encode(prompts, templated, variables, policy, memory)]
+            for prompt in prompts if room.most is not None else ():
+                if (size := _characters(as_messages(prompt))) > (
+                    most := max(_CHARACTERS_A_TOKEN * (room.most or 0), _CHARACTERS)
+                ):
+                    raise PromptTooLongError(f"{size} characters > {most} maximum", limit)
+            encoded = self._encode(prompts, templated, variables, policy, memory, room)
+            return [_fitted(prompt, room, limit) for prompt in encoded]
         except TailraceError as error:
             if len(prompts) == 1:
                 return [error]
-        return [self.encode([prompt], templated, variables, policy, memory)[0] for prompt in prompts]
+        return [self.encode([prompt], templated, variables, policy, memory, room, limit)[0] for prompt in prompts]
 
     def _encode(
         self,
@@ -117,19 +165,20 @@ class PromptEncoder:
         variables: dict[str, Any],
         policy: ImagePolicy,
         memory: ImageMemory | None,
+        room: Room,
     ) -> list[EncodedPrompt]:
         rendered = [self._render(prompt, templated, variables) for prompt in prompts]
         # All the texts in one call, which a tokenizer spreads over its threads.
-        encoded = iter(self._tokenise([text for text, images in rendered if not images], templated))
+        encoded = iter(self._tokenise([text for text, images in rendered if not images], templated, room))
         results = [
-            self._with_images(text, self._reader().read(images, policy, memory), templated)
+            self._with_images(text, self._reader().read(images, policy, memory), templated, room)
             if images
-            else EncodedPrompt(self._opened(next(encoded), templated))
+            else self._opened(next(encoded), templated)
             for text, images in rendered
         ]
         for prompt, result in zip(prompts, results, strict=True):
             if templated and not (isinstance(prompt, list) and prompt[-1]["role"] == "assistant"):
-                result.reply_opening = self.template._reply_opening
+                result.reply_opening = self.template._reply_opening or " " * self._vocabulary.codec.prefixes_space
         return results
 
     def _reader(self) -> ImageReader:
@@ -176,15 +225,16 @@ class PromptEncoder:
         shielded = (self._vocabulary.shield.text(part) if isinstance(part, str) else IMAGE for part in parts)
         return BREAK * self.template._encodes_content_apart + "".join(shielded)
 
-    def _tokenise(self, texts: list[str], templated: bool) -> list[list[int]]:
-        return self._vocabulary.encode_shielded(texts) if templated else self._vocabulary.encode(texts)
+    def _tokenise(self, texts: list[str], templated: bool, room: Room) -> list[list[int]]:
+        return (self._vocabulary.encode_shielded if templated else self._vocabulary.encode)(texts, room)
 
-    def _opened(self, ids: list[int], templated: bool) -> list[int]:
-        if templated and self.template._writes_bos and self.template.capability != "completion":
-            return ids
-        return self._vocabulary.opened(ids)
+    def _opened(self, ids: list[int], templated: bool) -> EncodedPrompt:
+        has_bos = templated and self.template._writes_bos and self.template.capability != "completion"
+        prompt = EncodedPrompt(ids if has_bos else self._vocabulary.opened(ids))
+        prompt.whole = not isinstance(ids, Unfinished)
+        return prompt
 
-    def _with_images(self, text: str, images: Sequence[TiledImage], templated: bool) -> EncodedPrompt:
+    def _with_images(self, text: str, images: Sequence[TiledImage], templated: bool, room: Room) -> EncodedPrompt:
         first, *rest = text.split(IMAGE)
         if len(rest) != len(images):
             raise InvalidArgumentError(
@@ -198,8 +248,9 @@ class PromptEncoder:
                 else:
                     spans.append(piece)
                     texts.append("")
-        opening, *others = self._tokenise(texts, templated)
-        prompt = EncodedPrompt(self._opened(opening, templated))
+        opening, *others = self._tokenise(texts, templated, Room(room.most))
+        prompt = self._opened(opening, templated)
+        prompt.whole &= not any(isinstance(ids, Unfinished) for ids in others)
         reopens = templated and self.template._bos_after_image
         for rows, ids in zip(spans, others, strict=True):
             prompt.add_rows(rows)

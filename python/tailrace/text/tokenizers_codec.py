@@ -75,7 +75,11 @@ class _TokenizersCodec(Codec):
         decoder_settings = b"" if self._decoder is None else self._decoder.__getstate__()
         self._byte_level = b'"ByteLevel"' in decoder_settings
         self._byte_fallback = b'"ByteFallback"' in decoder_settings
-        self.prefixes_space = self._decoder is None or self._decoder.decode(["\u2581a"]) == "a"
+        self.prefixes_space = (
+            self._decoder is None
+            or self._decoder.decode(["\u2581a"]) == "a"
+            or self._decoder.decode(["a", "a"]) == "a a"
+        )
 
     def _add_missing_tokens(self, settings: TextSettings) -> None:
         """tokenizer_config.json may name tokens that tokenizer.json does not set apart."""
@@ -133,3 +137,9 @@ class _TokenizersCodec(Codec):
 
     def spellings(self) -> dict[str, int]:
         return dict(self._model.get_vocab())
+
+    def unused_ids(self, width: int) -> list[int]:
+        count = self._model.get_vocab_size(with_added_tokens=False)
+        # The model's own ids have a gap only if one of them lies past their count.
+        has_gaps = any(self._model.model.id_to_token(token) is not None for token in range(count, width))
+        return [token for token in range(0 if has_gaps else count, width) if self._model.id_to_token(token) is None]

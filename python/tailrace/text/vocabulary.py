@@ -9,6 +9,7 @@ from tailrace._core import CheckpointError, InvalidArgumentError
 from tailrace.text.codec import Codec, Splitter
 from tailrace.text.files import TextSettings, read_bytes, read_settings, read_text, reading
 from tailrace.text.shield import BREAK, Shield, reveal
+from tailrace.text.windows import UNLIMITED, Room, encode_within
 
 _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\s")
 # InternLM2's control tokens are ordinary pieces under these names; its config gives some a second spelling.
@@ -53,11 +54,22 @@ class Vocabulary:
         return Shield(self.control_ids)
 
     @functools.cached_property
+    def _control_spellings(self) -> dict[int, str]:
+        return {token_id: spelling for spelling, token_id in reversed(self.control_ids.items())}
+
+    @functools.cached_property
     def _split(self) -> Splitter:
         return Splitter(self.control_ids)
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, texts: list[str], room: Room = UNLIMITED) -> list[list[int]]:
         """Special spellings become their ids."""
+        return encode_within(room, self._encode, texts)
+
+    def encode_shielded(self, texts: list[str], room: Room = UNLIMITED) -> list[list[int]]:
+        """Special spellings become their ids only outside shielded content."""
+        return encode_within(room, self._encode_shielded, texts)
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
         try:
             for text in texts:
                 if not text.isascii():
@@ -66,10 +78,9 @@ class Vocabulary:
         except Exception as error:  # tokenizers raises plain Exception.
             raise InvalidArgumentError(f"the text cannot be tokenised: {error}") from error
 
-    def encode_shielded(self, texts: list[str]) -> list[list[int]]:
-        """Special spellings become their ids only outside shielded content."""
+    def _encode_shielded(self, texts: list[str]) -> list[list[int]]:
         parts = [text.split(BREAK) for text in texts]
-        whole = iter(self.encode([reveal(part) for group in parts for part in group]))
+        whole = iter(self._encode([reveal(part) for group in parts for part in group]))
         return [[token for part in group for token in self._checked(part, next(whole))] for group in parts]
 
     def _checked(self, shielded: str, ids: list[int]) -> list[int]:
@@ -87,8 +98,7 @@ class Vocabulary:
         ]
 
     def _content_ids(self, text: str) -> list[int]:
-        spellings = {token_id: spelling for spelling, token_id in reversed(self.control_ids.items())}
-        ids = []
+        spellings, ids = self._control_spellings, []
         for token in self.codec.encode_pieces([text]):
             if token in self._banned:
                 halves = spellings[token][:1], spellings[token][1:]

@@ -48,12 +48,13 @@ class QuantizedView {
 
   // The rest are for 4-bit weights.
 
-  /// From 0 to 16.
+  /// From 0 to 15.
   int zero(int group, int output) const {
     if (zeros_ == nullptr) return 8;
     const std::size_t word =
         has_output_rows_ ? (first_output_ + output) / 8 * groups_ + group : index(group, output) / 8;
-    return nibble(word_at(zeros_, word), is_awq_ ? awq_nibble_of(output) : output % 8) + stored_.zero_offset;
+    const std::uint32_t points = word_at(zeros_, word) + 0x11111111U * stored_.zero_offset;
+    return nibble(points, is_awq_ ? awq_nibble_of(output) : output % 8);
   }
 
   int value(int input, int output) const {

@@ -117,7 +117,8 @@ std::string BlockedMatrix::recipe() const {
   for (const MatrixSlice& slice : slices()) {
     const StoredMatrix& stored = *slice.stored;
     text += concat("; format ", static_cast<int>(stored.format), ' ', stored.outputs, 'x', stored.inputs, '/',
-                   stored.group_size, ' ', stored.zero_offset, " outputs ", slice.first_output, '+', slice.outputs);
+                   stored.group_size, ' ', 0x11111111 * stored.zero_offset, " outputs ", slice.first_output, '+',
+                   slice.outputs);
     if (std::exchange(sampled, &stored) == &stored) continue;
     for (const StoredTensor* tensor : {&stored.weight, &stored.zeros, &stored.scales}) {
       if (!tensor->source) continue;

@@ -206,13 +206,13 @@ void repack_fp8_weights(const StagedRows& staged, const Placement& placement, cu
 }
 
 void repack_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
-  const int offset = placement.zero_offset;
+  const uint32_t offset = 0x11111111U * placement.zero_offset;
   const bool is_awq = placement.format == WeightFormat::awq;
   repack_groups(staged, placement, kWordOutputs, stream,
                 [staged, offset, is_awq] __device__(half * entry, int row, int column, int output) {
-                  const uint32_t word = staged_word(staged, row, column);
+                  const uint32_t word = staged_word(staged, row, column) + offset;
                   const int index = output % kWordOutputs;
-                  entry[1] = zero_entry(offset + (is_awq ? awq_nibble(word, index) : (word >> (4 * index)) & 15));
+                  entry[1] = zero_entry(is_awq ? awq_nibble(word, index) : (word >> (4 * index)) & 15);
                 });
 }
 

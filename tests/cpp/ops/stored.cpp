@@ -32,13 +32,13 @@ StoredTensor build_floats(DType type, int rows, int width, const Value& value) {
   });
 }
 
-/// `value(row, column, place)` is one nibble of a word.
+/// `value(row, column, place)` is one nibble of a word. A negative one borrows from those above it.
 template <typename Value>
 StoredTensor build_nibbles(int rows, int width, const Value& value) {
   return build_tensor(DType::i32, rows, width, [&](std::byte* bytes, int row, int column, std::size_t index) {
     std::uint32_t word = 0;
     for (int place = 0; place < 8; ++place)
-      word |= static_cast<std::uint32_t>(value(row, column, place)) << (4 * place);
+      word += static_cast<std::uint32_t>(value(row, column, place)) << (4 * place);
     std::memcpy(bytes + index * sizeof word, &word, sizeof word);
   });
 }
@@ -115,7 +115,7 @@ Random RandomMatrix::random_for(Part part, int output, int index) const {
 }
 
 float RandomMatrix::scale(int output, int group) const {
-  const auto largest = static_cast<float>(format_.packing == WeightFormat::fp8 ? 448 : 15 + format_.zero_offset);
+  const auto largest = static_cast<float>(format_.packing == WeightFormat::fp8 ? 448 : 15);
   Random random = random_for(Part::scale, output / format_.scale_outputs, group);
   return rounded(random.uniform(0.5F, 0.99F) * bound_ / largest, format_.type);
 }
@@ -133,7 +133,7 @@ float RandomMatrix::weight(int output, int input) const {
   }
   const int group = stored_->input_groups ? (*stored_->input_groups)[input] : input / format_.group_size;
   if (format_.packing == WeightFormat::fp8) return e4m3_value(fp8_bits(output, input)) * scale(output, group);
-  const int zero = format_.symmetric ? 8 : nibble(Part::zero, output, group) + format_.zero_offset;
+  const int zero = format_.symmetric ? 8 : nibble(Part::zero, output, group);
   return static_cast<float>(nibble(Part::weight, output, input) - zero) * scale(output, group);
 }
 
@@ -141,8 +141,9 @@ void RandomMatrix::store_by_inputs(int groups) {
   static constexpr std::array<int, 8> kAwqOutputs{0, 2, 4, 6, 1, 3, 5, 7};
   const bool is_awq = format_.packing == WeightFormat::awq;
   const auto along_outputs = [&](Part part, int rows) {
+    const int offset = part == Part::zero ? format_.zero_offset : 0;
     return build_nibbles(rows, stored_->outputs / 8, [&](int row, int column, int place) {
-      return nibble(part, 8 * column + (is_awq ? kAwqOutputs[place] : place), row);
+      return nibble(part, 8 * column + (is_awq ? kAwqOutputs[place] : place), row) - offset;
     });
   };
   const auto along_inputs = [&](int row, int output, int place) {

@@ -77,7 +77,6 @@ def in_scheme(**fields):
         ("int4-symmetric", {"format": "nvfp4-pack-quantized"}, 'format` is "nvfp4'),
         ("int4-symmetric", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config.format` is"),
         ("int4-symmetric", {"transform_config": {"config_groups": {}}}, "applies no transforms"),
-        ("compressed-fp8-row", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme` is.*quant_policy"),
         ("compressed-fp8-row", in_scheme(weights={"num_bits": 4}), "num_bits` is 4"),
         ("fp8-block", {"fmt": "e5m2"}, 'fmt` is "e5m2".*E4M3'),
         ("fp8-block", {"weight_block_size": [128, 0]}, r"weight_block_size` is \[128,0\]"),

@@ -8,11 +8,28 @@
 
 #include "bindings/conversions.h"
 #include "bindings/gil.h"
+#include "checkpoint/config.h"
 #include "engine/inspection.h"
 
 namespace tailrace::bindings {
+namespace {
+
+std::optional<std::string> decode_in_python(std::string_view bytes) {
+  const nb::gil_scoped_acquire held;
+  const nb::object decode = nb::module_::import_("tailrace.text.files").attr("decode_text");
+  try {
+    return nb::cast<std::string>(decode(nb::bytes(bytes.data(), bytes.size())));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_UnicodeError)) throw;
+    return {};
+  }
+}
+
+}  // namespace
 
 void bind_inspection(nb::module_& module) {
+  set_text_decoder(decode_in_python);
+
   nb::class_<RankMemory> rank(module, "RankMemory");
   rank.def_ro("free_bytes", &RankMemory::free_bytes)
       .def_ro("weight_bytes", &RankMemory::weight_bytes)

@@ -5,6 +5,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "base/error.h"
@@ -15,6 +16,8 @@ namespace tailrace {
 namespace {
 
 using Json = nlohmann::json;
+
+TextDecoder text_decoder = nullptr;
 
 std::string describe(const Json& value) {
   constexpr std::size_t kLongest = 80;
@@ -43,12 +46,16 @@ void list_nulls(const Json& object, const std::string& path, std::set<std::strin
 
 }  // namespace
 
+void set_text_decoder(TextDecoder decoder) { text_decoder = decoder; }
+
 struct Config::Document {
   Json root;
   std::string origin;
   std::set<std::string> consulted;
   /// The paths of the fields that overrides removed.
   std::set<std::string> removed;
+  /// Of a file.
+  std::string text;
 };
 
 struct Config::Node {
@@ -56,7 +63,7 @@ struct Config::Node {
   const Json* object = nullptr;
 
   static Config top(Json root, const std::string& origin) {
-    const auto whole = std::make_shared<Document>(Document{std::move(root), origin, {}, {}});
+    const auto whole = std::make_shared<Document>(Document{std::move(root), origin, {}, {}, {}});
     return {std::make_shared<Node>(Node{whole, &whole->root}), ""};
   }
 
@@ -74,7 +81,20 @@ Config::Config(std::shared_ptr<const Node> node, std::string path) : node_(std::
 Config Config::read(const std::filesystem::path& path) {
   const File file(path);
   reject_placeholder(file);
-  return parse(read_text(file, 0, file.size()), file.name());
+  const auto parse_file = [&](const std::string& text) {
+    Config config = parse(text, file.name());
+    config.node_->document->text = text;
+    return config;
+  };
+  const std::string bytes = read_text(file, 0, file.size());
+  try {
+    return parse_file(bytes);
+  } catch (const CheckpointError&) {
+    // The decoder comes second because it waits for Python's lock, which the tokenizer holds while it loads.
+    const std::optional<std::string> text = text_decoder != nullptr ? text_decoder(bytes) : std::nullopt;
+    if (!text) throw;
+    return parse_file(*text);
+  }
 }
 
 Config Config::parse(std::string_view text, const std::string& origin) {
@@ -105,11 +125,33 @@ std::vector<std::string> Config::keys() const {
   return names;
 }
 
+std::vector<std::string> Config::keys_as_written(const std::string& key) const {
+  std::vector<std::string> names;
+  if (object(key).keys().empty()) return names;
+  bool is_inside = false;
+  const auto note = [&](int depth, Json::parse_event_t event, const Json& parsed) {
+    if (event == Json::parse_event_t::key && depth == 1) is_inside = parsed == key;
+    if (event == Json::parse_event_t::key && depth == 2 && is_inside) names.push_back(parsed.get<std::string>());
+    return true;
+  };
+  std::ignore = Json::parse(to_strict_json(node_->document->text, origin()), note);
+  return names;
+}
+
 bool Config::has(const std::string& key) const { return !Node::field(*this, key).is_null(); }
 
 bool Config::is_null(const std::string& key) const {
   return !has(key) && (node_->object->contains(key) || node_->document->removed.contains(path_of(key)));
 }
+
+bool Config::is_off(const std::string& key) const {
+  const Json& value = Node::field(*this, key);
+  return value.empty() || value == false || (value.is_string() && value.get_ref<const std::string&>().empty());
+}
+
+bool Config::is_text(const std::string& key) const { return Node::field(*this, key).is_string(); }
+
+bool Config::is_list(const std::string& key) const { return Node::field(*this, key).is_array(); }
 
 bool Config::was_consulted(const std::string& key) const { return node_->document->consulted.contains(path_of(key)); }
 

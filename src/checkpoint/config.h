@@ -10,6 +10,12 @@
 
 namespace tailrace {
 
+/// Turns a text file's bytes into UTF-8, or gives nothing if they are not text.
+using TextDecoder = std::optional<std::string> (*)(std::string_view bytes);
+
+/// Call it before any file is read. Without a decoder, files must be in UTF-8.
+void set_text_decoder(TextDecoder decoder);
+
 /// A JSON object with typed fields. A null field counts as absent, and an absent one without a fallback is an error.
 /// Errors are CheckpointErrors that name the file, the field, what was expected and what was found.
 class Config {
@@ -22,10 +28,17 @@ class Config {
   Config with_overrides(const Config& overrides) const;
 
   const std::string& origin() const;
+  /// Sorted.
   std::vector<std::string> keys() const;
+  /// Those of the top-level object `key` of a file, in the file's order.
+  std::vector<std::string> keys_as_written(const std::string& key) const;
   bool has(const std::string& key) const;
   /// Whether the field is written as null or was removed by an override, and is not merely left out.
   bool is_null(const std::string& key) const;
+  /// Whether it is absent, false or empty.
+  bool is_off(const std::string& key) const;
+  bool is_text(const std::string& key) const;
+  bool is_list(const std::string& key) const;
   /// Whether this field has been asked for, present or not.
   bool was_consulted(const std::string& key) const;
 

@@ -3,15 +3,18 @@
 #include <algorithm>
 #include <initializer_list>
 #include <limits>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
 #include "checkpoint/advice.h"
+#include "checkpoint/quantization_fields.h"
 
 namespace tailrace {
 namespace {
 
 constexpr const char* kMethod = "quant_method";
+constexpr std::string_view kCompressed = "compressed-tensors";
 constexpr const char* kGroupSize = "group_size";
 constexpr int kLargestInt = std::numeric_limits<int>::max();
 constexpr int kLargestGroup = 1 << 24;
@@ -32,11 +35,50 @@ void check_bits(const Config& fields, const std::string& key, int bits) {
   if (fields.integer(key, 1, kLargestInt, bits) != bits) reject_format(fields, key);
 }
 
+/// Refuses other widths of weight or word, under each name that AWQ's and GPTQ's tools have had for them.
+void check_widths(const Config& fields, int bits) {
+  for (const char* key : {"bits", "w_bit", "wbits"}) check_bits(fields, key, bits);
+  if (bits == 8) {
+    choice_of(fields, "pack_dtype", {"int32", "int8", "int16", "int64"});  // FP8 is not packed.
+    return;
+  }
+  choice_of(fields, "pack_dtype", {"int32"});
+  // AutoRound's.
+  choice_of(fields, "data_type", {"int", "int_sym", "int_asym"});
+  check_bits(fields, "act_bits", 16);
+}
+
+// Symmetric AWQ stores its zero points all the same, so `zero_point` needs no handling.
 void check_awq(const Config& quantization) {
-  // transformers 5 renamed `version`.
+  // transformers 5 renamed `version`, and its class inherits GPTQ's default for the third.
   for (const char* layout : {"version", "format"}) choice_of(quantization, layout, {"gemm"});
-  check_bits(quantization, "bits", 4);
-  if (!quantization.flag("zero_point", true)) quantization.reject("zero_point", "Tailrace's AWQ needs zero points");
+  choice_of(quantization, "checkpoint_format", {"gemm", "gptq"});
+  if (ascii_lower(quantization.text("backend", "")) == "llm-awq") reject_format(quantization, "backend");
+}
+
+void check_fp8(const Config& quantization) {
+  choice_of(quantization, "activation_scheme", {"dynamic", "static"});
+  // Scales that are powers of two are stored as floats too.
+  choice_of(quantization, "scale_fmt", {"float", "ue8m0"});
+  choice_of(quantization, "expert_dtype", {"fp8"});
+}
+
+void check_fp8_type(const Config& fields) {
+  for (const char* key : {"fmt", "format", "checkpoint_format"}) {
+    choice_of(fields, key, {"e4m3", "float8_e4m3fn", "float8_e4m3", "fp8"});
+  }
+}
+
+/// GPTQModel has a second name for the field.
+std::string method_of(const Config& quantization, const std::string& fallback) {
+  return ascii_lower(quantization.text(kMethod, quantization.text("method", fallback)));
+}
+
+bool is_by_gptqmodel(const Config& quantization) {
+  const Config meta = quantization.object("meta");
+  const std::string key = "quantizer";
+  const std::string tools = meta.is_text(key) ? meta.text(key) : join(meta.texts(key));
+  return ascii_lower(tools).find("gptqmodel") != std::string::npos;
 }
 
 void check_packing(const Config& fields) {
@@ -66,40 +108,65 @@ DeclaredQuantization::DeclaredQuantization(const std::filesystem::path& folder, 
   for (const Config& config : configs) {
     // compressed-tensors first used the second name.
     for (const char* key : {"quantization_config", "compression_config"}) {
-      if (const Config quantization = config.object(key); !quantization.keys().empty()) read(quantization);
+      const Config quantization = config.object(key);
+      if (quantization.keys().empty()) continue;
+      const std::string method = method_of(quantization, "");
+      if (std::ranges::find(kFormatNames, method) == kFormatNames.end() || method == "hf") {
+        reject_format(quantization, kMethod);
+      }
+      read(quantization, method);
+      // compressed-tensors also describes models whose weights are merely sparse, or whose KV cache alone is rounded.
+      if (method == kCompressed && quantization.is_off("config_groups")) continue;
+      declarations_.push_back(quantization);
+      if ((method == "awq" || method == "gptq") && quantization.is_off("dynamic")) grouped_.push_back(quantization);
     }
   }
-  // AutoGPTQ's own file, which is all that older checkpoints have.
+  // The file of AutoGPTQ and GPTQModel, which is all that older checkpoints have.
   const std::filesystem::path side_file = folder / "quantize_config.json";
   if (std::error_code ignored; std::filesystem::exists(side_file, ignored)) {
     const Config quantization = Config::read(side_file);
-    if (ascii_lower(quantization.text(kMethod, "gptq")) == "gptq") read_gptq(quantization);
+    const std::string method = method_of(quantization, "gptq");
+    if (method == "gptq" || method == "awq" || method == "fp8") read(quantization, method);
+  }
+  hints_.gptq_zeros_overflow = is_asymmetric_ && !is_by_gptqmodel_ && hints_.gptq_zero_offset == 1;
+}
+
+void DeclaredQuantization::read(const Config& quantization, const std::string& method) {
+  read_objects_.push_back(quantization);
+  rounds_cache_ |= !quantization.is_off("kv_cache_scheme");
+  rounds_cache_ |= !quantization.is_off("static_kv_dtype");
+  if (method == kCompressed) return read_compressed_tensors(quantization);
+  if (method == "awq") check_awq(quantization);
+  if (method == "gptq") read_gptq(quantization);
+  if (method == "fp8") check_fp8(quantization);
+  // GPTQModel's rotations turn activations too.
+  if (!quantization.is_off("rotation")) reject_format(quantization, "rotation");
+  read_linears(quantization, method);
+  // GPTQModel's settings for the linears that match a pattern.
+  const Config rules = quantization.object("dynamic");
+  for (const std::string& pattern : rules.keys()) {
+    if (pattern.starts_with("-:")) continue;
+    read_linears(read_objects_.emplace_back(rules.object(pattern)), method);
   }
 }
 
-void DeclaredQuantization::read(const Config& quantization) {
-  declarations_.push_back(quantization);
-  const std::string method = ascii_lower(quantization.text(kMethod, ""));
-  if (method == "awq") {
-    check_awq(quantization);
-    read_group_size(quantization);
-    grouped_.push_back(quantization);
-  } else if (method == "gptq") {
-    read_gptq(quantization);
-    grouped_.push_back(quantization);
-  } else if (method == "fp8") {
-    read_fp8(quantization);
-  } else if (method == "compressed-tensors") {
-    read_compressed_tensors(quantization);
-  } else {
-    reject_format(quantization, kMethod);
-  }
+void DeclaredQuantization::read_linears(const Config& fields, const std::string& method) {
+  check_widths(fields, method == "fp8" ? 8 : 4);
+  for (const char* key : {kGroupSize, "q_group_size"}) read_group_size(fields, key);
+  is_asymmetric_ |= !fields.flag("sym", true);
+  if (method != "fp8") return;
+  check_fp8_type(fields);
+  read_block(fields, "weight_block_size");
+  const std::string semantics = "weight_scale_semantics";
+  if (!fields.has(semantics)) return;
+  if (ascii_lower(fields.text(semantics)) != "inverse") fields.reject(semantics, "Tailrace knows \"inverse\" only");
+  hints_.scales_divide = true;
 }
 
-void DeclaredQuantization::read_group_size(const Config& fields) {
-  if (!fields.has(kGroupSize)) return;
-  const int size = fields.integer(kGroupSize, kOneGroup, kLargestGroup);
-  if (size != kOneGroup && (size == 0 || size % kSmallestGroup != 0)) reject_format(fields, kGroupSize);
+void DeclaredQuantization::read_group_size(const Config& fields, const std::string& key) {
+  if (!fields.has(key)) return;
+  const int size = fields.integer(key, kOneGroup, kLargestGroup);
+  if (size != kOneGroup && (size == 0 || size % kSmallestGroup != 0)) reject_format(fields, key);
   hints_.group_sizes.insert(size);
 }
 
@@ -110,40 +177,39 @@ void DeclaredQuantization::read_block(const Config& fields, const std::string& k
   if (sides.size() != 2 || !std::ranges::all_of(sides, is_sound) || sides[1] % kSmallestGroup != 0) {
     fields.reject(key, "should be a block's outputs, then its inputs, which are a multiple of 32");
   }
+  if (std::exchange(has_block_, true) && (sides[0] != hints_.block_outputs || sides[1] != hints_.block_inputs)) {
+    fields.reject(key, concat("other linears have blocks of ", hints_.block_outputs, " x ", hints_.block_inputs,
+                              ", and Tailrace runs one size of block in a model"));
+  }
   hints_.block_outputs = static_cast<int>(sides[0]);
   hints_.block_inputs = static_cast<int>(sides[1]);
 }
 
 void DeclaredQuantization::read_gptq(const Config& quantization) {
   for (const char* key : {"checkpoint_format", "format"}) {
-    if (choice_of(quantization, key, {"gptq", "gptq_v2"}) == "gptq_v2") hints_.gptq_zero_offset = 0;
+    if (!quantization.has(key)) continue;
+    const std::string layout = choice_of(quantization, key, {"gptq", "gptq_v2"});
+    if (!gptq_layout_.empty() && layout != gptq_layout_) {
+      quantization.reject(
+          key, concat("another field says \"", gptq_layout_, "\", whose zero points differ by one. ",
+                      "Make `format` and `checkpoint_format` agree in config.json and ", "quantize_config.json"));
+    }
+    gptq_layout_ = layout;
+    hints_.gptq_zero_offset = layout == "gptq" ? 1 : 0;
   }
   if (quantization.flag("is_marlin_format", false)) reject_format(quantization, "is_marlin_format");
-  // GPTQModel's rotations turn activations too.
-  if (quantization.has("rotation")) reject_format(quantization, "rotation");
-  check_bits(quantization, "bits", 4);
-  read_group_size(quantization);
+  is_by_gptqmodel_ |= is_by_gptqmodel(quantization);
+  is_asymmetric_ |= !quantization.has("sym");
   hints_.needs_group_indices |= quantization.flag("desc_act", false) && !quantization.flag("static_groups", false);
 }
 
-void DeclaredQuantization::read_fp8(const Config& quantization) {
-  choice_of(quantization, "fmt", {"e4m3"});
-  choice_of(quantization, "activation_scheme", {"dynamic", "static"});
-  read_block(quantization, "weight_block_size");
-}
-
 void DeclaredQuantization::read_compressed_tensors(const Config& quantization) {
-  check_packing(quantization);
   choice_of(quantization.object("sparsity_config"), "format", {"dense"});
-  if (!quantization.object("transform_config").keys().empty()) {
+  if (!quantization.is_off("transform_config")) {
     quantization.reject("transform_config", "Tailrace applies no transforms. Use a release without them");
   }
-  if (quantization.has("kv_cache_scheme")) {
-    quantization.reject("kv_cache_scheme",
-                        "only `quant_policy` sets the bits of Tailrace's KV cache. To run these weights all the same, "
-                        "set the field to None in hf_overrides");
-  }
   const Config schemes = quantization.object("config_groups");
+  if (!schemes.keys().empty() || quantization.text("format", "") != "dense") check_packing(quantization);
   const std::vector<std::string> names = schemes.keys();
   for (const std::string& name : names) read_scheme(schemes.object(name));
   hints_.needs_zero_points = !names.empty() && std::ranges::none_of(names, [&](const std::string& name) {
@@ -155,7 +221,9 @@ void DeclaredQuantization::read_scheme(const Config& scheme) {
   check_packing(scheme);
   if (scheme.has("output_activations")) reject_format(scheme, "output_activations");
   const Config weights = scheme.object("weights");
-  read_group_size(weights);
+  read_objects_.insert(read_objects_.end(), {scheme, weights});
+  if (!weights.is_off("dynamic")) reject_format(weights, "dynamic");
+  read_group_size(weights, kGroupSize);
   if (choice_of(weights, "type", {"int", "float"}) == "float") {
     check_bits(weights, "num_bits", 8);
     choice_of(weights, "strategy", {"tensor", "channel", "group", "block"});
@@ -178,7 +246,7 @@ void DeclaredQuantization::read_scheme(const Config& scheme) {
 void DeclaredQuantization::check_agrees(const FoundQuantization& found) const {
   for (const Config& quantization : declarations_) {
     if (found.formats.empty()) quantization.reject(kMethod, concat("no tensor is quantised. ", kCheckConfig));
-    if (!goes_by(found, ascii_lower(quantization.text(kMethod)))) {
+    if (!goes_by(found, method_of(quantization, ""))) {
       quantization.reject(kMethod, concat("the tensors are laid out as \"", format_name(found), "\". ", kCheckConfig));
     }
   }
@@ -189,6 +257,8 @@ void DeclaredQuantization::check_agrees(const FoundQuantization& found) const {
         found.group_sizes.empty() ? "no 4-bit groups" : concat("groups of ", join(found.group_sizes));
     fields.reject(kGroupSize, concat("the tensors have ", sizes, ". ", kCheckConfig));
   }
+  if (found.formats.empty()) return;
+  for (const Config& fields : read_objects_) reject_unknown_fields(fields);
 }
 
 }  // namespace tailrace

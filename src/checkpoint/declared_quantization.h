@@ -28,23 +28,34 @@ class DeclaredQuantization {
   DeclaredQuantization(const std::filesystem::path& folder, const std::vector<Config>& configs);
 
   const QuantizationHints& hints() const { return hints_; }
+  /// Whether they describe a quantised KV cache, which only `quant_policy` gives here.
+  bool rounds_cache() const { return rounds_cache_; }
 
-  /// Throws CheckpointError if the configs contradict what was found in the tensors.
+  /// Throws CheckpointError if the configs contradict what was found in the tensors, or have a field that we do not
+  /// know.
   void check_agrees(const FoundQuantization& found) const;
 
  private:
-  void read(const Config& quantization);
-  void read_group_size(const Config& fields);
+  void read(const Config& quantization, const std::string& method);
+  /// The fields that a whole config shares with its rules for some linears.
+  void read_linears(const Config& fields, const std::string& method);
+  void read_group_size(const Config& fields, const std::string& key);
   void read_block(const Config& fields, const std::string& key);
   void read_gptq(const Config& quantization);
-  void read_fp8(const Config& quantization);
   void read_compressed_tensors(const Config& quantization);
   void read_scheme(const Config& scheme);
 
   std::vector<Config> declarations_;
   /// Objects whose `group_size` some 4-bit tensors must have.
   std::vector<Config> grouped_;
+  /// Every object that was read, nested ones too.
+  std::vector<Config> read_objects_;
   QuantizationHints hints_;
+  std::string gptq_layout_;
+  bool has_block_ = false;
+  bool is_asymmetric_ = false;
+  bool is_by_gptqmodel_ = false;
+  bool rounds_cache_ = false;
 };
 
 }  // namespace tailrace

@@ -10,6 +10,7 @@
 #include "checkpoint/advice.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/torch_file.h"
+#include "checkpoint/wrappers.h"
 
 namespace tailrace {
 namespace {
@@ -94,7 +95,8 @@ Names likely_files(const Names& present, const FileFormat& format) {
   Names found = ending_with(present, format.suffix);
   // Trainers leave many other things in .bin files.
   std::erase_if(found, [&](const std::string& name) {
-    return &format == &kTorchFiles ? !name.starts_with(format.stem) : name == "adapter_model.safetensors";
+    return &format == &kTorchFiles ? !name.starts_with(format.stem)
+                                   : name == "adapter_model.safetensors" || name == "value_head.safetensors";
   });
   return found;
 }
@@ -152,6 +154,19 @@ Names weight_files(const fs::path& folder, const Names& present, const FileForma
                                ". Download the index and any missing shards."));
 }
 
+/// The name that a bare model gives a tensor of one that was saved inside a trainer's or PEFT's wrapper.
+std::string bare_name(const std::string& stored) {
+  std::string name = unwrapped(stored);
+  for (const auto& [wrapped, bare] : {std::pair<std::string_view, std::string_view>{"base_model.model.", ""},
+                                      {"model.model.", "model."},
+                                      {"model.lm_head.", "lm_head."},
+                                      {"model.language_model.model.", "model.language_model."},
+                                      {"language_model.model.model.", "language_model.model."}}) {
+    if (name.starts_with(wrapped)) name.replace(0, wrapped.size(), bare);
+  }
+  return name;
+}
+
 }  // namespace
 
 Config read_config(const fs::path& folder) {
@@ -175,6 +190,7 @@ TensorSet read_tensors(const fs::path& folder, Problems* problems) {
   for (const std::string& file : files) {
     if (!passes(problems, [&] { format.add(std::make_shared<File>(folder / file), tensors); })) tensors.expect_gaps();
   }
+  tensors.rename(bare_name);
   return tensors;
 }
 

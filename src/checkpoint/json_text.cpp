@@ -51,9 +51,6 @@ void reject_placeholder(const ByteSource& source) {
 }
 
 std::string to_strict_json(std::string_view text, const std::string& origin) {
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    throw CheckpointError(concat(origin, " is encoded as UTF-16. Save it as UTF-8."));
-  }
   std::string strict;
   strict.reserve(text.size());
   int nesting = 0;

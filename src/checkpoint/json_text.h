@@ -17,7 +17,7 @@ std::string read_text(const ByteSource& source, std::uint64_t offset, std::uint6
 void reject_placeholder(const ByteSource& source);
 
 /// Readies JSON as Python writes it for a strict parser, by quoting NaN and Infinity. Throws CheckpointError for
-/// UTF-16, and for nesting deep enough to exhaust the stack.
+/// nesting deep enough to exhaust the stack.
 std::string to_strict_json(std::string_view text, const std::string& origin);
 
 }  // namespace tailrace

@@ -1,6 +1,8 @@
 #include "checkpoint/matrices.h"
 
 #include <algorithm>
+#include <bit>
+#include <cstring>
 #include <numeric>
 #include <span>
 #include <vector>
@@ -8,6 +10,7 @@
 #include "base/half.h"
 #include "base/text.h"
 #include "checkpoint/advice.h"
+#include "checkpoint/converted_source.h"
 
 namespace tailrace {
 namespace {
@@ -16,6 +19,21 @@ constexpr int kNibblesInWord = 8;
 /// The groups of the devices' layouts.
 constexpr int kSmallestGroup = 32;
 constexpr int kLargestGroup = 128;
+
+/// AutoGPTQ packs each zero point less one. For 0 it sets that nibble and all above it, and reads them all back as 0.
+/// Any other word with a nibble of 15 comes from a packer that borrows, as GPTQModel's does.
+std::uint32_t overflowed_zero_points(const std::byte* words, DType /*type*/, std::size_t index) {
+  constexpr std::uint32_t kOnes = 0x11111111;
+  std::uint32_t word = 0;
+  std::memcpy(&word, words + index * sizeof word, sizeof word);
+  const std::uint32_t full = word & word >> 1U & word >> 2U & word >> 3U & kOnes;
+  const std::uint32_t below_full = ~full & (full - 1);
+  return (word + kOnes) & ((word | below_full) == ~0U ? below_full : ~0U);
+}
+
+std::uint32_t reciprocal(const std::byte* scales, DType type, std::size_t index) {
+  return std::bit_cast<std::uint32_t>(1 / load_float(scales, type, index));
+}
 
 /// Takes the tensors of one linear layer.
 class LinearReader {
@@ -68,7 +86,11 @@ class LinearReader {
         concat("[", inputs_.size, " / group size, ", outputs_.size, "]"));
     take_zeros(".qzeros", {groups(), outputs_.size / kNibblesInWord});
     if (matrix_.format != WeightFormat::gptq) return;
-    matrix_.zero_offset = hints_.gptq_zero_offset;
+    if (hints_.gptq_zeros_overflow) {
+      matrix_.zeros = converted(matrix_.zeros, DType::i32, overflowed_zero_points, "zero points");
+    } else {
+      matrix_.zero_offset = hints_.gptq_zero_offset;
+    }
     if (has(".g_idx") || (hints_.needs_group_indices && groups() > 1)) read_groups(take(".g_idx", DType::i32));
   }
 
@@ -95,11 +117,12 @@ class LinearReader {
     matrix_.weight = take(".weight", DType::f8_e4m3);
     check_weight_shape({outputs_.size, inputs_.size}, "");
     check_sides();
-    // Despite the first name, both multiply.
+    // Despite the first name, both multiply unless the config says otherwise.
     matrix_.scales = take(has(".weight_scale_inv") ? ".weight_scale_inv" : ".weight_scale", DType::f32);
     find_blocks();
+    if (hints_.scales_divide) matrix_.scales = converted(matrix_.scales, DType::f32, reciprocal, "reciprocals");
     // Activations are never rounded by a stored scale.
-    for (const char* part : {".input_scale", ".activation_scale"}) tensors_.ignore(name_ + part);
+    for (const char* part : {".input_scale", ".input_zero_point", ".activation_scale"}) tensors_.ignore(name_ + part);
   }
 
   WeightFormat layout_of_qweight() const {

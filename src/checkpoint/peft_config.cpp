@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cmath>
-#include <regex>
+#include <sstream>
 #include <string_view>
 #include <utility>
 
@@ -11,6 +11,8 @@
 #include "base/text.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/torch_file.h"
+#include "checkpoint/word_list.h"
+#include "checkpoint/wrappers.h"
 
 namespace tailrace {
 namespace {
@@ -21,58 +23,58 @@ namespace fs = std::filesystem;
 constexpr int kDefaultRankAndAlpha = 8;
 constexpr int kMaxStatedRank = 1 << 24;
 constexpr double kMaxAlpha = 1e9;
-constexpr std::size_t kLongestPattern = 1024;
 
-#ifdef __GLIBCXX__
-/// Without backtracking, which some patterns would never finish.
-constexpr auto kSyntax = std::regex::ECMAScript | std::regex_constants::__polynomial;
-#else
-constexpr auto kSyntax = std::regex::ECMAScript;
-#endif
+/// The newest release whose fields the lists below hold.
+constexpr std::pair kKnownRelease{0, 22};
 
-/// Fields that are read below, that the tensors speak for, or that matter only to training. PEFT keeps gaining
-/// variants, so any other field must be switched off.
-constexpr std::string_view kKnownFields =
+/// PEFT's own fields that switch on other arithmetic.
+constexpr std::string_view kOtherMethods =
+    " alora_invocation_tokens arrow_config kasa_config layer_replication lora_bias target_parameters"
+    " trainable_token_indices use_bdlora use_dora use_qalora ";
+
+/// The rest of its own: those that are read, that the tensors speak for, or that matter only to training.
+constexpr std::string_view kPlainFields =
     " alpha_pattern astra_config auto_mapping base_model_name_or_path bias corda_config ensure_weight_tying eva_config"
     " exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern layers_to_transform loftq_config"
-    " lora_alpha lora_dropout lora_dtype lora_ga_config lorap_emb_lr lorap_lr_ratio megatron_core peft_type"
+    " lora_alpha lora_dropout lora_ga_config megatron_config megatron_core modules_to_save monteclora_config peft_type"
     " peft_version qalora_group_size r rank_pattern revision runtime_config target_modules task_type use_rslora"
     " velora_config ";
 
 /// Those that leave the base model's weights as they are.
 constexpr std::string_view kPlainInitialisations = " eva gaussian mica nora orthogonal ";
 
-bool is_among(std::string_view words, const std::string& word) {
-  return words.find(concat(' ', word, ' ')) != std::string_view::npos;
-}
-
-/// Whether `holds` is true, rather than false or a complaint about the field's type.
-bool holds_as_typed(const auto& holds) {
-  try {
-    return holds();
-  } catch (const CheckpointError&) {
-    return false;
-  }
-}
-
-bool is_switched_off(const Config& config, const std::string& key) {
-  return holds_as_typed([&] { return !config.flag(key, false); }) ||
-         holds_as_typed([&] { return config.texts(key).empty(); }) ||
-         holds_as_typed([&] { return config.object(key).keys().empty(); });
+bool is_from_newer_peft(const Config& config) {
+  std::istringstream version(config.is_text("peft_version") ? config.text("peft_version") : "");
+  std::pair release{0, 0};
+  char dot = 0;
+  version >> release.first >> dot >> release.second;
+  return release > kKnownRelease;
 }
 
 void reject_other_methods(const Config& config) {
   if (config.text("peft_type") != "LORA") config.reject("peft_type", kAdaptersRun);
-  if (config.text("bias", "none") != "none") config.reject("bias", kAdaptersRun);
   for (const std::string& key : config.keys()) {
-    if (!is_among(kKnownFields, key) && !is_switched_off(config, key)) config.reject(key, kAdaptersRun);
+    // A trainer's notes look like the fields of a later PEFT, but that names its variants in these two ways.
+    const bool is_new_variant = (key.starts_with("use_") || key.ends_with("_config")) && !is_among(kPlainFields, key) &&
+                                is_from_newer_peft(config);
+    if ((is_among(kOtherMethods, key) || is_new_variant) && !config.is_off(key)) config.reject(key, kAdaptersRun);
+  }
+  if (!std::ranges::all_of(config.texts("modules_to_save"), is_trainers_head)) {
+    config.reject("modules_to_save", kAdaptersRun);
   }
   const std::string start = "init_lora_weights";
-  if (is_switched_off(config, start) || holds_as_typed([&] { return config.flag(start, true); })) return;
-  if (is_among(kPlainInitialisations, ascii_lower(config.text(start)))) return;
+  if (!config.is_text(start) || is_among(kPlainInitialisations, ascii_lower(config.text(start)))) return;
   config.reject(start,
                 "that changes the base model's weights too. Convert the adapter to plain LoRA with PEFT's "
                 "path_initial_model_for_weight_conversion, or merge it into its base model");
+}
+
+/// A trainer that saves the state dict itself leaves the adapter's name in.
+std::string saved_name(const std::string& stored) {
+  std::string name = unwrapped(stored);
+  constexpr std::string_view kNamed = ".default.weight";
+  if (name.ends_with(kNamed)) name.replace(name.size() - kNamed.size(), kNamed.size(), ".weight");
+  return name;
 }
 
 bool is_present(const fs::path& path) {
@@ -89,20 +91,14 @@ Config read_adapter_config(const fs::path& folder) {
 }  // namespace
 
 PeftConfig::Pattern::Pattern(const Config& patterns, std::string text) : key(std::move(text)) {
-  if (key.size() > kLongestPattern) patterns.reject(key, "its key is too long. List the modules one by one");
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '_' || letter == '.';
   };
   if (std::ranges::all_of(key, is_plain)) return;
-  // Each counted repeat is written out in full, and matching recurses through it.
-  static const std::regex kLargeRepeat(R"([)}?*+]\{|\{[\d,]*\d\d)");
-  if (std::regex_search(key, kLargeRepeat)) patterns.reject(key, "its key counts large repeats. Use * or + instead");
   try {
-    expression = [compiled = std::regex(concat("(?:.*\\.)?(?:", key, ")"), kSyntax)](const std::string& module) {
-      return std::regex_match(module, compiled);
-    };
-  } catch (const std::regex_error&) {
-    patterns.reject(key, "its key should be a module's name, or a regular expression without Python's extensions");
+    expression = compile_pattern("(?:.*\\.)?", key);
+  } catch (const InvalidArgumentError& advice) {
+    patterns.reject(key, concat("its key ", advice.what()));
   }
 }
 
@@ -115,14 +111,20 @@ bool PeftConfig::Pattern::matches(const std::string& module) const {
                             [](char wanted, char found) { return wanted == '.' || wanted == found; });
 }
 
-PeftConfig::PeftConfig(const fs::path& folder) : config_(read_adapter_config(folder)) {
+PeftConfig::PeftConfig(const fs::path& folder) : config_(read_adapter_config(folder)), targets_(config_) {
   reject_other_methods(config_);
   for (const auto& [name, patterns] :
        {std::pair{"rank_pattern", &rank_patterns_}, {"alpha_pattern", &alpha_patterns_}}) {
     const Config object = config_.object(name);
-    // The first match wins. These come sorted, as PEFT saves them.
-    for (const std::string& key : object.keys()) patterns->emplace_back(object, key);
+    // The first match wins.
+    for (const std::string& key : config_.keys_as_written(name)) patterns->emplace_back(object, key);
   }
+}
+
+std::vector<std::string> PeftConfig::foreign_fields() const {
+  std::vector<std::string> keys = config_.keys();
+  std::erase_if(keys, [&](const std::string& key) { return config_.is_off(key) || is_among(kPlainFields, key); });
+  return keys;
 }
 
 PeftConfig::Field PeftConfig::field_for(const std::string& module, const std::vector<Pattern>& patterns,
@@ -153,6 +155,7 @@ TensorSet read_adapter_tensors(const fs::path& folder) {
     throw CheckpointError(concat(folder.string(), " has neither adapter_model.safetensors nor adapter_model.bin. ",
                                  "Download the whole adapter."));
   }
+  tensors.rename(saved_name);
   return tensors;
 }
 

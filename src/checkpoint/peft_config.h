@@ -1,11 +1,11 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <string>
 #include <vector>
 
 #include "checkpoint/config.h"
+#include "checkpoint/peft_targets.h"
 #include "checkpoint/tensor_set.h"
 
 namespace tailrace {
@@ -18,14 +18,18 @@ inline constexpr const char* kAdaptersRun =
 /// Longer names would make patterns slow to match.
 inline constexpr std::size_t kLongestModuleName = 256;
 
-/// What an adapter_config.json says of each module. Which modules have weights is for the tensors to say.
+/// What an adapter_config.json says of each module.
 class PeftConfig {
  public:
   /// Throws CheckpointError unless the folder holds a LoRA adapter that we run.
   explicit PeftConfig(const std::filesystem::path& folder);
 
+  /// Those that are not PEFT's, and which it drops with a warning.
+  std::vector<std::string> foreign_fields() const;
+
   // `module` is PEFT's name for it, such as "model.layers.0.mlp.up_proj".
 
+  bool adapts(const std::string& module) const { return targets_.includes(module); }
   Extent rank(const std::string& module) const;
   float scale(const std::string& module) const;
 
@@ -37,7 +41,7 @@ class PeftConfig {
 
     std::string key;
     /// Empty for a plain name. Some adapters list every module, and would be slow to start otherwise.
-    std::function<bool(const std::string&)> expression;
+    ModuleTest expression;
   };
 
   /// The object and the key of the value that a module takes.
@@ -50,6 +54,7 @@ class PeftConfig {
                   const char* default_key) const;
 
   Config config_;
+  PeftTargets targets_;
   std::vector<Pattern> rank_patterns_;
   std::vector<Pattern> alpha_patterns_;
 };

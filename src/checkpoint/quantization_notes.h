@@ -13,6 +13,10 @@ inline constexpr int kOneGroup = -1;
 struct QuantizationHints {
   /// What to add to GPTQ's stored zero points.
   int gptq_zero_offset = 1;
+  /// Whether a zero point of 0 may have overwritten others, as it does in AutoGPTQ's packer.
+  bool gptq_zeros_overflow = false;
+  /// Whether FP8 weights are divided by their scales.
+  bool scales_divide = false;
   /// Where the last group is short, the scales' shape fits several sizes.
   std::set<int> group_sizes;
   /// Of FP8 by block.

@@ -23,6 +23,19 @@ void TensorSet::add(StoredTensor tensor, std::string stored_type) {
   place->second = {std::move(tensor), std::move(stored_type)};
 }
 
+void TensorSet::rename(const std::function<std::string(const std::string&)>& name_for) {
+  std::vector<std::pair<std::string, std::string>> changes;
+  for (const auto& [name, entry] : entries_) {
+    if (std::string changed = name_for(name); changed != name) changes.emplace_back(name, std::move(changed));
+  }
+  for (const auto& [name, changed] : changes) {
+    if (entries_.contains(changed)) continue;
+    auto node = entries_.extract(name);
+    node.key() = node.mapped().tensor.name = changed;
+    entries_.insert(std::move(node));
+  }
+}
+
 std::vector<StoredTensor> TensorSet::all() const {
   std::vector<StoredTensor> tensors;
   tensors.reserve(entries_.size());
@@ -79,6 +92,25 @@ void TensorSet::ignore_ending_with(const std::string& suffix) {
 
 void TensorSet::ignore_containing(const std::string& part) {
   for (auto& [name, entry] : entries_) entry.taken = entry.taken || name.find(part) != std::string::npos;
+}
+
+std::set<std::string> TensorSet::untouched_modules() const {
+  std::set<std::string> modules;
+  for (const auto& [name, entry] : entries_) {
+    if (!entry.taken) modules.insert(name.substr(0, name.find('.')));
+  }
+  for (const auto& [name, entry] : entries_) {
+    if (entry.taken) modules.erase(name.substr(0, name.find('.')));
+  }
+  return modules;
+}
+
+void TensorSet::ignore_module(const std::string& module) {
+  ignore(module);
+  const std::string prefix = module + ".";
+  for (auto at = entries_.lower_bound(prefix); at != entries_.end() && at->first.starts_with(prefix); ++at) {
+    at->second.taken = true;
+  }
 }
 
 void TensorSet::reject_leftovers(const std::string& model) const {

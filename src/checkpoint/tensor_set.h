@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -46,6 +48,9 @@ class TensorSet {
   /// `stored_type` is the file's own name for the type.
   void add(StoredTensor tensor, std::string stored_type);
 
+  /// Gives each tensor the name that `name_for` returns, unless another has it.
+  void rename(const std::function<std::string(const std::string&)>& name_for);
+
   bool contains(const std::string& name) const { return entries_.contains(name); }
   /// Taken or not.
   std::vector<StoredTensor> all() const;
@@ -60,6 +65,9 @@ class TensorSet {
   void ignore_ending_with(const std::string& suffix);
   /// For weights that go unused.
   void ignore_containing(const std::string& part);
+  /// The first parts of names under which no tensor was taken or ignored.
+  std::set<std::string> untouched_modules() const;
+  void ignore_module(const std::string& module);
 
   /// Throws CheckpointError if a tensor was neither taken nor ignored. `model` is, say, "2-layer llama".
   void reject_leftovers(const std::string& model) const;

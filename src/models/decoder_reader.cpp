@@ -1,5 +1,7 @@
 #include "models/decoder_reader.h"
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "checkpoint/matrices.h"
@@ -22,8 +24,8 @@ std::string storage_of(const StoredMatrix& matrix) {
 
 }  // namespace
 
-Extent read_extent(const Config& config, const std::string& key, int most) {
-  return {config.integer(key, 1, most), key};
+Extent read_extent(const Config& config, const std::string& key, int most, int usual) {
+  return {config.integer(key, 1, most, usual > 0 && !config.is_null(key) ? std::optional(usual) : std::nullopt), key};
 }
 
 Extent DecoderSettings::query_width() const { return times(query_heads, head_size); }
@@ -76,7 +78,9 @@ DecoderSpec DecoderReader::read_outer(const OuterNames& names) const {
 
   // A tied pair is stored under either name, or under both, and then may have been trained apart.
   const auto is_stored = [&](const std::string& name) {
-    return source_.tensors.contains(concat(source_.prefix, name, ".weight"));
+    return std::ranges::any_of(std::array{".weight", ".qweight", ".weight_packed"}, [&](const char* part) {
+      return source_.tensors.contains(concat(source_.prefix, name, part));
+    });
   };
   const bool shared = settings_.tied_embeddings && is_stored(names.embeddings) != is_stored(names.head);
   spec.embeddings =
@@ -86,9 +90,6 @@ DecoderSpec DecoderReader::read_outer(const OuterNames& names) const {
   }
   if (!shared) spec.head = from_residual(names.head, settings_.vocabulary, false);
   spec.final_norm = norm(names.final_norm);
-
-  // Older checkpoints store RoPE's table, which their own code recomputes.
-  source_.tensors.ignore_ending_with(".inv_freq");
   return spec;
 }
 

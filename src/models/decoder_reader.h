@@ -20,8 +20,8 @@ struct DecoderSource {
   std::string prefix;
 };
 
-/// Reads the field `key` as a size from 1 to `most`.
-Extent read_extent(const Config& config, const std::string& key, int most);
+/// Reads the field `key` as a size from 1 to `most`. If it is left out, it is `usual`, unless that is 0.
+Extent read_extent(const Config& config, const std::string& key, int most, int usual = 0);
 
 /// What a family reads from its config.
 struct DecoderSettings {

@@ -60,17 +60,20 @@ std::vector<MatrixSource> read_fused(const DecoderReader& reader, const std::str
 
 }  // namespace
 
-ExpertsLayout read_expert_counts(const Config& config, const std::string& count_key, const std::string& width_key) {
+ExpertsLayout read_expert_counts(const Config& config, const std::string& count_key, const std::string& width_key,
+                                 const UsualExperts& usual) {
   // transformers takes either name in every family, and 5 writes the second.
   const std::string other_key = count_key == "num_experts" ? "num_local_experts" : "num_experts";
   ExpertsLayout layout;
-  layout.count = read_extent(config, config.has(other_key) ? other_key : count_key, kMaxExperts);
+  layout.count = read_extent(config, config.has(other_key) ? other_key : count_key, kMaxExperts, usual.count);
   if (config.integer(count_key, 1, kMaxExperts, layout.count.size) != layout.count.size) {
     config.reject(count_key,
                   concat("`", other_key, "` is ", layout.count.size, ". Make them equal, or set one to null"));
   }
-  layout.chosen = config.integer("num_experts_per_tok", 1, std::min(layout.count.size, kMaxChosenExperts));
-  layout.width = read_extent(config, width_key, kMaxWidth);
+  layout.chosen = read_extent(config, "num_experts_per_tok", std::min(layout.count.size, kMaxChosenExperts),
+                              usual.chosen <= layout.count.size ? usual.chosen : 0)
+                      .size;
+  layout.width = read_extent(config, width_key, kMaxWidth, usual.width);
   return layout;
 }
 

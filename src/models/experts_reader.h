@@ -21,8 +21,16 @@ struct ExpertsLayout {
   std::string down = "down_proj";
 };
 
+/// What a family's own config class assumes for a field that config.json leaves out.
+struct UsualExperts {
+  int count = 0;
+  int chosen = 0;
+  int width = 0;
+};
+
 /// Reads how many experts there are and how many a token takes. `count_key` is the family's own name for the first.
-ExpertsLayout read_expert_counts(const Config& config, const std::string& count_key, const std::string& width_key);
+ExpertsLayout read_expert_counts(const Config& config, const std::string& count_key, const std::string& width_key,
+                                 const UsualExperts& usual);
 
 /// Reads the layer under `name`, which ends in a dot. It has no norm.
 MlpSpec read_experts(const DecoderReader& reader, const std::string& name, const ExpertsLayout& layout);

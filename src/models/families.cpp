@@ -24,7 +24,8 @@ constexpr Family like_llama(std::string_view model_type, std::string_view archit
   return {.name = model_type, .model_type = model_type, .architecture = architecture, .read = read, .layout = Layout};
 }
 
-constexpr Family kXComposer2{"xcomposer2", "internlmxcomposer2", "InternLMXComposer2ForCausalLM", read_xcomposer2};
+constexpr Family kXComposer2{"xcomposer2", "internlmxcomposer2", "InternLMXComposer2ForCausalLM", read_xcomposer2, "",
+                             true};
 constexpr std::array kTextFamilies{
     like_llama<llama_layout>("llama", "LlamaForCausalLM"),
     like_llama<mistral_layout>("mistral", "MistralForCausalLM"),
@@ -33,13 +34,13 @@ constexpr std::array kTextFamilies{
     like_llama<qwen2_moe_layout>("qwen2_moe", "Qwen2MoeForCausalLM"),
     like_llama<qwen3_layout>("qwen3", "Qwen3ForCausalLM"),
     like_llama<qwen3_moe_layout>("qwen3_moe", "Qwen3MoeForCausalLM"),
-    Family{"internlm2", "internlm2", "InternLM2ForCausalLM", text_only<read_internlm2>},
+    Family{"internlm2", "internlm2", "InternLM2ForCausalLM", text_only<read_internlm2>, "", true},
     like_llama<internlm3_layout>("internlm3", "InternLM3ForCausalLM"),
-    Family{"glm4", "chatglm", "ChatGLMModel", text_only<read_glm4>},
+    Family{"glm4", "chatglm", "ChatGLMModel", text_only<read_glm4>, "", true},
 };
 constexpr std::array kVisionFamilies{
     kXComposer2,
-    Family{"internvl2", "internvl_chat", "InternVLChatModel", read_internvl2, "llm_config"},
+    Family{"internvl2", "internvl_chat", "InternVLChatModel", read_internvl2, "llm_config", true},
     Family{"internvl", "internvl", "InternVLForConditionalGeneration", read_internvl, "text_config"},
     Family{"qwen2_vl", "qwen2_vl", "Qwen2VLForConditionalGeneration", read_qwen2_vl, "text_config"},
     Family{"qwen2_5_vl", "qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", read_qwen2_5_vl, "text_config"},
@@ -70,6 +71,10 @@ const Family& find_among(std::initializer_list<std::span<const Family>> lists, c
 const Family& find_family(const Config& config) { return find_among({kTextFamilies, kVisionFamilies}, config); }
 
 const Family& find_text_family(const Config& config) { return find_among({kTextFamilies}, config); }
+
+bool takes_images(const Family& family) {
+  return std::ranges::find(kVisionFamilies, family.name, &Family::name) != kVisionFamilies.end();
+}
 
 const Family& confirm_family(const Family& claimed, const TensorSet& tensors) {
   // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): every family is a static.

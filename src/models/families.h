@@ -26,6 +26,8 @@ struct Family {
   ModelParts (*read)(const DecoderSource& source, bool language_model_only);
   /// The object that holds the decoder's fields, if they are not at the top.
   std::string_view decoder_config{};
+  /// Whether transformers lacks it, so that its authors' code defines it.
+  bool has_own_code = false;
   /// Of a text family whose tensors have Llama's names, for a vision model that renames them. Otherwise null.
   LlamaLayout (*layout)(const Config& config) = nullptr;
 };
@@ -34,6 +36,7 @@ struct Family {
 const Family& find_family(const Config& config);
 /// The same, among those that take no images.
 const Family& find_text_family(const Config& config);
+bool takes_images(const Family& family);
 /// The family that the tensors show: some XComposer configs claim to be InternLM2's.
 const Family& confirm_family(const Family& claimed, const TensorSet& tensors);
 

@@ -1,3 +1,4 @@
+#include "checkpoint/advice.h"
 #include "models/families.h"
 
 namespace tailrace {
@@ -17,6 +18,10 @@ void reject_other_designs(const Config& config) {
   require_flag(config, "post_layer_norm", true, true);
   require_flag(config, "apply_residual_connection_post_layernorm", false, false);
   if (config.has("rope_scaling")) config.reject("rope_scaling", "GLM-4 has `rope_ratio` instead");
+  if (config.integer("pre_seq_len", 0, kMaxContext, 0) != 0) config.reject("pre_seq_len", "Tailrace runs no P-tuning");
+  if (config.integer("quantization_bit", 0, kMaxCount, 0) != 0) {
+    config.reject("quantization_bit", std::string(kFormatsRun));
+  }
   if (config.integer("padded_vocab_size", 1, kMaxWidth) == kOlderChatGlmVocabulary) {
     config.reject("padded_vocab_size", "that is ChatGLM2's and ChatGLM3's, and Tailrace runs GLM-4");
   }

@@ -68,6 +68,10 @@ TilingSettings read_tiling(const Config& config) {
 ModelParts read_internvl2(const DecoderSource& source, bool language_model_only) {
   const Config& config = source.config;
   const Config decoder_config = nested_config(config, "llm_config");
+  for (const char* key : {"use_llm_lora", "use_backbone_lora"}) {
+    if (config.is_off(key) || config.integer(key, 0, kMaxWidth) == 0) continue;
+    config.reject(key, "Tailrace runs InternVL with its LoRA merged. Merge it with the authors' tools/merge_lora.py");
+  }
   const Family& family = find_text_family(decoder_config);
   ModelParts parts{.decoder = family.read({decoder_config, source.tensors, "language_model."}, true).decoder,
                    .variant = std::string(family.name)};

@@ -25,7 +25,7 @@ AttentionSpec read_attention(const DecoderReader& reader, const std::string& nam
 
 LlamaLayout llama_layout(const Config& config) {
   const bool attention_bias = config.flag("attention_bias", false);
-  return {.settings = read_standard_settings(config, {}),
+  return {.settings = read_standard_settings(config, {.sizes = {32000, 4096, 11008, 32, 32}}),
           .biases = {.qkv = attention_bias, .attention_output = attention_bias, .mlp = config.flag("mlp_bias", false)}};
 }
 
@@ -39,8 +39,12 @@ MlpSpec read_llama_mlp(const DecoderReader& reader, const std::string& name, con
 
 DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& layout) {
   const DecoderReader reader(source, layout.settings);
-  return reader.read({layout.body + "embed_tokens", layout.body + "norm", layout.head}, [&](int index) {
-    const std::string name = concat(layout.body, "layers.", index, ".");
+  // transformers' AutoModel saves the body alone, which is a whole model if the head is tied.
+  const bool is_bare = source.tensors.contains(source.prefix + "norm.weight") &&
+                       !source.tensors.contains(concat(source.prefix, layout.body, "norm.weight"));
+  const std::string body = is_bare ? "" : layout.body;
+  return reader.read({body + "embed_tokens", body + "norm", layout.head}, [&](int index) {
+    const std::string name = concat(body, "layers.", index, ".");
     LayerSpec layer;
     layer.attention = read_attention(reader, name, layout);
     const StoredTensor mlp_norm = reader.norm(name + "post_attention_layernorm");

@@ -1,16 +1,21 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "layers/decoder_spec.h"
 
 namespace tailrace {
 
-/// Checks the PEFT adapters in `folders`, which are listed by name, against the decoder. Reads no weight.
-/// Null if there are none. Throws CheckpointError for one that we do not run, or that does not fit.
+enum class TowerUse : std::uint8_t { none, left_out, runs };
+
+/// Checks the PEFT adapters in `folders`, which are listed by name, against the decoder, and adds to `notices` what
+/// goes unused. Null if there are none. Throws CheckpointError for one that we do not run, or that does not fit.
 std::shared_ptr<const LoraSpec> read_loras(const std::map<std::string, std::string>& folders,
-                                           const DecoderSpec& decoder);
+                                           const DecoderSpec& decoder, TowerUse tower,
+                                           std::vector<std::string>& notices);
 
 }  // namespace tailrace

@@ -8,6 +8,7 @@
 #include "checkpoint/declared_quantization.h"
 #include "checkpoint/folder.h"
 #include "layers/experts_spec.h"
+#include "models/extras.h"
 #include "models/families.h"
 #include "models/lora_reader.h"
 
@@ -48,10 +49,16 @@ Config parse_overrides(const std::string& text) {
 
 /// An override that neither the file nor the family knows is likely misspelt.
 void reject_unknown_overrides(const Config& overrides, const Config& stored, const Config& merged,
-                              const Family& family) {
+                              const Config& decoder_config, const Family& family) {
   const std::vector<std::string> stored_keys = stored.keys();
   for (const std::string& key : overrides.keys()) {
-    if (merged.was_consulted(key) || std::count(stored_keys.begin(), stored_keys.end(), key) > 0) continue;
+    if (merged.was_consulted(key)) continue;
+    // Some releases of transformers repeat the decoder's fields at the top, where nothing reads them.
+    if (decoder_config.was_consulted(key)) {
+      throw InvalidArgumentError(concat("hf_overrides sets `", key, "`, but this model reads `",
+                                        decoder_config.path_of(key), "`. Set that instead."));
+    }
+    if (std::count(stored_keys.begin(), stored_keys.end(), key) > 0) continue;
     throw InvalidArgumentError(concat("hf_overrides sets `", key, "`, which is not in ", stored.origin(),
                                       " and means nothing to ", family.name, ". Check its spelling, or remove it."));
   }
@@ -88,17 +95,23 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   found = claimed.name;
   const Config decoder_config =
       claimed.decoder_config.empty() ? config : config.object(std::string(claimed.decoder_config));
+  for (const Config& part : {config, decoder_config}) reject_other_attention(part);
   const DeclaredQuantization declared(folder, {config, decoder_config});
 
   TensorSet tensors = listed ? std::move(*listed) : read_tensors(folder);
+  reject_other_files(config, tensors);
   tensors.set_hints(declared.hints());
   const Family& family = confirm_family(claimed, tensors);
   found = family.name;
   auto [decoder, vision, variant] = family.read({config, tensors, ""}, options.language_model_only);
+  std::vector<std::string> notices = ignore_extras(folder, tensors, family.has_own_code || config.has("auto_map"));
   tensors.reject_leftovers(concat(decoder.layers.size(), "-layer ", family.name));
   if (problems != nullptr && !problems->empty()) return {};
 
   declared.check_agrees(tensors.found());
+  if (declared.rounds_cache()) {
+    notices.emplace_back("The checkpoint's scheme for a quantised KV cache goes unused; `quant_policy` sets its bits.");
+  }
   const std::string format = format_name(tensors.found());
   if (!options.model_format.empty() && !goes_by(tensors.found(), options.model_format)) {
     throw InvalidArgumentError(concat("model_format is '", options.model_format, "', but the tensors in ",
@@ -106,16 +119,18 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   }
   decoder.compute_type = half_type_named(options.dtype).value_or(stored_compute_type(decoder, decoder_config));
   decoder.numerics = options.numerics;
-  decoder.lora = read_loras(options.adapters, decoder);
+  const TowerUse tower_use = vision ? TowerUse::runs : takes_images(family) ? TowerUse::left_out : TowerUse::none;
+  decoder.lora = read_loras(options.adapters, decoder, tower_use, notices);
   if (vision) {
     const DType own = vision->tower.patch_projection.slices.front().stored->weight.type;
     vision->compute_type = half_type_named(options.dtype).value_or(own == DType::f32 ? decoder.compute_type : own);
   }
   if (options.rope_scaling_factor != 0) apply_dynamic_ntk(options.rope_scaling_factor, decoder.rope);
-  reject_unknown_overrides(overrides, stored, config, family);
+  reject_unknown_overrides(overrides, stored, config, decoder_config, family);
 
   const int context_limit = decoder.rope.context_limit();
-  return Model{found, std::move(variant), format, context_limit, std::move(decoder), std::move(vision)};
+  return Model{
+      found, std::move(variant), format, context_limit, std::move(decoder), std::move(vision), std::move(notices)};
 }
 
 }  // namespace

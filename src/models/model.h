@@ -39,6 +39,8 @@ struct Model {
   int context_limit = 0;
   DecoderSpec decoder;
   std::optional<VisionSpec> vision;
+  /// For the user: what the checkpoint or an adapter holds that goes unused.
+  std::vector<std::string> notices{};
 };
 
 /// Reads the config and the tensors' headers, and no weight. Throws CheckpointError for the folder's faults and

@@ -13,12 +13,14 @@
 namespace tailrace {
 namespace {
 
-constexpr StandardDefaults kDecoderDefaults{.max_positions = 32768,
+constexpr StandardDefaults kDecoderDefaults{.sizes = {152064, 8192, 29568, 80, 64, 8},
+                                            .max_positions = 32768,
                                             .norm_epsilon = 1e-5,
                                             .rope_base = 1e6,
                                             .window_rule = WindowRule::later_layers,
                                             .use_sliding_window = false,
-                                            .window = 4096};
+                                            .window = 4096,
+                                            .max_window_layers = 80};
 constexpr int kMaxFrames = 16;
 constexpr int kMaxHeadSize = 256;
 
@@ -48,10 +50,13 @@ DecoderSpec read_decoder(const DecoderSource& whole) {
 }
 
 TowerSettings read_settings(const Config& config, Release release) {
+  reject_other_towers(config);
   TowerSettings settings;
   settings.patch_size = tower_extent(config, "patch_size", kMaxPatchSize, 14);
-  settings.layers = config.integer("depth", 1, kMaxCount, 32);
-  settings.heads = config.integer("num_heads", 1, kMaxCount, 16);
+  // transformers takes the usual names too, and prefers them.
+  settings.layers = config.integer("num_hidden_layers", 1, kMaxCount, config.integer("depth", 1, kMaxCount, 32));
+  const std::string heads_key = config.has("num_attention_heads") ? "num_attention_heads" : "num_heads";
+  settings.heads = config.integer(heads_key, 1, kMaxCount, 16);
   if (release == Release::qwen2) {
     settings.width = tower_extent(config, "embed_dim", kMaxTowerWidth, 1280);
     settings.mlp_width = {static_cast<int>(settings.width.size * config.number("mlp_ratio", 1, 64, 4)),
@@ -66,8 +71,8 @@ TowerSettings read_settings(const Config& config, Release release) {
     }
   }
   if (settings.width.size % (8 * settings.heads) != 0 || settings.width.size > kMaxHeadSize * settings.heads) {
-    config.reject("num_heads", concat("should divide `", settings.width.formula, "`, which is ", settings.width.size,
-                                      ", into heads whose size is a multiple of 8, up to ", kMaxHeadSize));
+    config.reject(heads_key, concat("should divide `", settings.width.formula, "`, which is ", settings.width.size,
+                                    ", into heads whose size is a multiple of 8, up to ", kMaxHeadSize));
   }
   for (const char* key : {"in_channels", "in_chans"}) {
     if (config.integer(key, 1, kMaxCount, 3) != 3) config.reject(key, "images have 3");

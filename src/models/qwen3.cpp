@@ -4,7 +4,8 @@
 namespace tailrace {
 
 LlamaLayout qwen3_layout(const Config& config) {
-  const StandardDefaults defaults{.max_positions = 32768,
+  const StandardDefaults defaults{.sizes = {151936, 4096, 22016, 32, 32, 32},
+                                  .max_positions = 32768,
                                   .head_size = 128,
                                   .window_rule = WindowRule::later_layers,
                                   .use_sliding_window = false,

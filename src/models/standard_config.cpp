@@ -120,25 +120,28 @@ Extent read_head_size(const Config& config, const Extent& width, const Extent& h
   return {width.size / heads.size, concat("(", width.formula, " / ", heads.formula, ")")};
 }
 
-int count_sliding_layers(const Config& config, int layers, WindowRule rule) {
+int count_sliding_layers(const Config& config, int layers, const StandardDefaults& defaults) {
   const std::vector<std::string> types = config.texts("layer_types");
   if (types.empty()) {
-    if (rule != WindowRule::later_layers) return layers;
-    return std::max(0, layers - config.integer("max_window_layers", 0, kMaxCount, 28));
+    if (defaults.window_rule != WindowRule::later_layers) return layers;
+    return std::max(0, layers - config.integer("max_window_layers", 0, kMaxCount, defaults.max_window_layers));
   }
   const auto end = types.begin() + std::min<std::ptrdiff_t>(layers, std::ssize(types));
   const auto sliding = static_cast<int>(std::count(types.begin(), end, "sliding_attention"));
   if (sliding + std::count(types.begin(), end, "full_attention") != end - types.begin()) {
     config.reject("layer_types", R"(Tailrace runs "full_attention" and "sliding_attention")");
   }
-  return sliding;
+  return defaults.window_rule == WindowRule::all_layers ? layers : sliding;
 }
 
 int read_window(const Config& config, const DecoderSettings& settings, const StandardDefaults& defaults) {
   const std::string key = "sliding_window";
   const int layers = settings.layers.size;
-  const int sliding = count_sliding_layers(config, layers, defaults.window_rule);
-  if (!config.flag("use_sliding_window", defaults.use_sliding_window) || config.is_null(key) || sliding == 0) return 0;
+  const int sliding = count_sliding_layers(config, layers, defaults);
+  // Mistral's families have no switch for their window.
+  const bool has_switch = !defaults.use_sliding_window || defaults.window_rule == WindowRule::refused;
+  if (has_switch && !config.flag("use_sliding_window", defaults.use_sliding_window)) return 0;
+  if (config.is_null(key) || sliding == 0) return 0;
   const int window = config.integer(key, 1, kMaxContext, defaults.window);
   if (sliding == layers && defaults.window_rule != WindowRule::refused) return window;
   if (window == 0 || window >= settings.rope.context_limit()) return 0;
@@ -162,14 +165,18 @@ DecoderSettings read_standard_settings(const Config& config, const StandardDefau
   if (const std::string activation = config.text("hidden_act", "silu"); activation != "silu" && activation != "swish") {
     config.reject("hidden_act", "Tailrace runs this family with \"silu\" only");
   }
+  const UsualSizes& usual = defaults.sizes;
   DecoderSettings settings;
-  settings.vocabulary = read_extent(config, "vocab_size", kMaxWidth);
-  settings.width = read_extent(config, "hidden_size", kMaxWidth);
-  settings.mlp_width = read_extent(config, "intermediate_size", kMaxWidth);
-  settings.layers = read_extent(config, "num_hidden_layers", kMaxCount);
-  settings.query_heads = read_extent(config, "num_attention_heads", kMaxCount);
+  settings.vocabulary = read_extent(config, "vocab_size", kMaxWidth, usual.vocabulary);
+  settings.width = read_extent(config, "hidden_size", kMaxWidth, usual.width);
+  settings.mlp_width = read_extent(config, "intermediate_size", kMaxWidth, usual.mlp_width);
+  settings.layers = read_extent(config, "num_hidden_layers", kMaxCount, usual.layers);
+  settings.query_heads = read_extent(config, "num_attention_heads", kMaxCount, usual.query_heads);
+  const std::string kv_key = "num_key_value_heads";
+  const bool is_usual =
+      usual.kv_heads > 0 && !config.is_null(kv_key) && settings.query_heads.size % usual.kv_heads == 0;
   settings.kv_heads =
-      config.has("num_key_value_heads") ? read_extent(config, "num_key_value_heads", kMaxCount) : settings.query_heads;
+      config.has(kv_key) || is_usual ? read_extent(config, kv_key, kMaxCount, usual.kv_heads) : settings.query_heads;
   settings.head_size = read_head_size(config, settings.width, settings.query_heads, defaults.head_size);
   settings.norm_epsilon = config.number("rms_norm_eps", 0, 1, defaults.norm_epsilon);
   settings.rope = read_rope(config, settings.head_size.size, defaults);

@@ -7,17 +7,32 @@
 
 namespace tailrace {
 
-/// Which layers `sliding_window` applies to, if `layer_types` does not say.
+/// Which layers `sliding_window` applies to.
 enum class WindowRule : std::uint8_t {
   /// The family's own code has no window, so one that would matter is refused.
   refused,
+  /// All, whatever `layer_types` says.
   all_layers,
-  /// Those from `max_window_layers` on.
+  /// All, unless `layer_types` says otherwise.
+  listed_layers,
+  /// Those that `layer_types` names, or else those from `max_window_layers` on.
   later_layers,
+};
+
+/// 0 stands for a field that must be given.
+struct UsualSizes {
+  int vocabulary = 0;
+  int width = 0;
+  int mlp_width = 0;
+  int layers = 0;
+  int query_heads = 0;
+  /// 0 gives each query head its own.
+  int kv_heads = 0;
 };
 
 /// What a family's own config class assumes for a field that config.json leaves out.
 struct StandardDefaults {
+  UsualSizes sizes = {};
   int max_positions = 2048;
   /// 0 shares the width among the heads.
   int head_size = 0;
@@ -28,6 +43,7 @@ struct StandardDefaults {
   bool use_sliding_window = true;
   /// 0 is none.
   int window = 0;
+  int max_window_layers = 28;
 };
 
 /// `rope_scaling` or `rope_parameters`, whichever counts.

@@ -1,5 +1,6 @@
 #include "models/vision_reader.h"
 
+#include "checkpoint/word_list.h"
 #include "models/decoder_reader.h"
 
 namespace tailrace {
@@ -43,13 +44,22 @@ Extent tower_extent(const Config& config, const std::string& key, int most, int 
 
 Activation read_activation(const Config& config, const char* fallback) {
   const std::string name = config.text("hidden_act", fallback);
-  if (name == "gelu") return Activation::gelu;
-  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::gelu_tanh;
+  if (is_among(" gelu gelu_python ", name)) return Activation::gelu;
+  if (is_among(" gelu_pytorch_tanh gelu_new gelu_fast gelu_accurate gelu_python_tanh ", name))
+    return Activation::gelu_tanh;
   if (name == "quick_gelu") return Activation::quick_gelu;
   config.reject("hidden_act", "Tailrace runs towers with gelu, gelu_pytorch_tanh, gelu_new and quick_gelu");
 }
 
+void reject_other_towers(const Config& config) {
+  if (config.flag("is_causal", false)) config.reject("is_causal", "in Tailrace's towers every patch sees the others");
+  if (!config.is_off("per_layer_config")) {
+    config.reject("per_layer_config", "Tailrace runs every layer with the same settings");
+  }
+}
+
 TowerSettings read_tower_settings(const Config& config, const TowerDefaults& defaults) {
+  reject_other_towers(config);
   TowerSettings settings;
   settings.width = tower_extent(config, "hidden_size", kMaxTowerWidth, defaults.width);
   settings.mlp_width = tower_extent(config, "intermediate_size", kMaxWidth, defaults.mlp_width);

@@ -48,6 +48,8 @@ struct TowerDefaults {
 /// Reads a size from 1 to `most`. A square's side may be given twice, as a list.
 Extent tower_extent(const Config& config, const std::string& key, int most, int fallback);
 Activation read_activation(const Config& config, const char* fallback);
+/// Throws CheckpointError for the fields by which transformers changes the arithmetic of any tower.
+void reject_other_towers(const Config& config);
 TowerSettings read_tower_settings(const Config& config, const TowerDefaults& defaults);
 
 /// Takes the tensors of a tower and its projector, checking each against the settings. Names lack `.weight`.

@@ -119,7 +119,7 @@ ModelParts read_xcomposer2(const DecoderSource& source, bool language_model_only
   TensorSet& tensors = source.tensors;
   ModelParts parts{.decoder = read_internlm2(source), .variant = read_variant(tensors)};
   // The first three serve 2.5's modes for writing articles and web pages.
-  for (const char* unused : {".lora_sft_", ".lora_dpo_", ".lora_web_", ".post_layernorm.", ".position_ids"}) {
+  for (const char* unused : {".lora_sft_", ".lora_dpo_", ".lora_web_", ".post_layernorm."}) {
     tensors.ignore_containing(unused);
   }
   if (language_model_only) {

@@ -27,6 +27,10 @@ _TOKENIZER_RULES = {
     **dict.fromkeys(_ROLES, _TOKEN),
     **dict.fromkeys(("add_bos_token", "add_eos_token", "add_prefix_space", "legacy"), BOOLEAN),
     "additional_special_tokens": list_of(_TOKEN),
+    "extra_special_tokens": Rule(
+        lambda value: list_of(_TOKEN).holds(list(value.values()) if isinstance(value, dict) else value),
+        "a list of tokens, or an object of them by name",
+    ),
     "added_tokens_decoder": _OBJECT,
     "tokenizer_class": TEXT,
     "chat_template": _TEMPLATES,
@@ -110,8 +114,12 @@ def _content(token: str | dict[str, str]) -> str:
 def read_settings(folder: Path) -> TextSettings:
     values = read_object(folder / "special_tokens_map.json", _TOKENIZER_RULES)
     values |= read_object(folder / "tokenizer_config.json", _TOKENIZER_RULES)
-    named = {role: _content(values[role]) for role in _ROLES if values.get(role)}
-    special = [*named.values(), *map(_content, values.get("additional_special_tokens") or [])]
+    extra = values.get("extra_special_tokens") or []
+    roles = {key: value for key, value in values.items() if key.endswith("_token") and _TOKEN.holds(value)}
+    roles |= extra if isinstance(extra, dict) else {}
+    named = {role: _content(token) for role, token in roles.items() if token}
+    listed = [*(values.get("additional_special_tokens") or []), *(extra if isinstance(extra, list) else [])]
+    special = [*named.values(), *map(_content, listed)]
     return TextSettings(
         tokenizer_class=values.get("tokenizer_class") or "",
         named_tokens=named,

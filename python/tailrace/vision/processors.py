@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tailrace._core import CheckpointError
-from tailrace._options import Rule, instance, integer, optional
+from tailrace._options import BOOLEAN, Rule, instance, integer, optional
 from tailrace.text.files import read_object, reading
 
-_BICUBIC = 3
+_LANCZOS, _BICUBIC = 1, 3
 _OBJECT = instance(dict, "an object")
 # As the engine has them: the mean, then the deviation.
 _CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _IMAGENET_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_SIGLIP_COLOURS = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 _QWEN_TYPES = ("qwen2_vl", "qwen2_5_vl")
 
 
@@ -25,6 +26,12 @@ class QwenProcessor(NamedTuple):
 class InternVlProcessor(NamedTuple):
     min_patches: int
     max_patches: int
+    resample: int
+
+
+class SmolVlmProcessor(NamedTuple):
+    longest_edge: int | None
+    splits: bool
     resample: int
 
 
@@ -56,7 +63,7 @@ def _read(folder: Path, colours: tuple[tuple[float, ...], ...], rules: dict[str,
     with reading(path):
         for key, rule in (common | rules).items():
             Rule(optional(rule).holds, rule.expected).check(key, values.get(key))
-    return {"resample": _BICUBIC} | {key: value for key, value in values.items() if value is not None}
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _tower_config(folder: Path) -> dict[str, Any]:
@@ -81,7 +88,7 @@ def read_qwen_processor(folder: Path) -> QwenProcessor:
     return QwenProcessor(
         values.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or 56 * 56,
         values.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels") or 28 * 28 * 1280,
-        values["resample"],
+        values.get("resample", _BICUBIC),
     )
 
 
@@ -95,7 +102,23 @@ def read_internvl_processor(folder: Path) -> InternVlProcessor:
         "size": _only({"height": side, "width": side}),
     }
     values = _read(folder, _IMAGENET_COLOURS, rules)
-    return InternVlProcessor(values.get("min_patches", 1), values.get("max_patches", 12), values["resample"])
+    return InternVlProcessor(
+        values.get("min_patches", 1), values.get("max_patches", 12), values.get("resample", _BICUBIC)
+    )
+
+
+def read_smolvlm_processor(folder: Path) -> SmolVlmProcessor:
+    rules = {
+        "size": Rule(
+            lambda size: isinstance(size, dict) and integer(1).holds(size.get("longest_edge")),
+            'an object with a "longest_edge" in pixels',
+        ),
+        "max_image_size": _only({"longest_edge": _tower_config(folder).get("image_size", 224)}),
+        "do_image_splitting": BOOLEAN,
+    }
+    values = _read(folder, _SIGLIP_COLOURS, rules)
+    edge = values.get("size", {}).get("longest_edge")
+    return SmolVlmProcessor(edge, values.get("do_image_splitting", True), values.get("resample", _LANCZOS))
 
 
 def check_processor(folder: Path) -> None:
@@ -108,3 +131,5 @@ def check_processor(folder: Path) -> None:
         read_qwen_processor(folder)
     elif model_type == "internvl":
         read_internvl_processor(folder)
+    elif model_type == "idefics3":
+        read_smolvlm_processor(folder)

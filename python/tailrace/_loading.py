@@ -77,6 +77,7 @@ def engine_options(config: EngineConfig) -> _core.EngineOptions:
     options.quant_policy = int(config.quant_policy)
     options.activations = config.activations
     options.batch_invariant = bool(config.batch_invariant)
+    options.head_shortlist = bool(config.head_shortlist)
     options.adapters = adapter_folders(config.adapters, config.download_dir)
     options.library_folders = library_folders()
     if isinstance(config, TurbomindEngineConfig):

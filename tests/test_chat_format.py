@@ -1,28 +1,20 @@
 """Tools in prompts, and grammars, without a model: a reply is any walk through the tokens that the masks allow."""
 
 import json
-import random
 import re
 import subprocess
 import sys
 
 import jsonschema
-import numpy as np
 import pytest
-import tokenizers
 
 from support import checkpoint_tokenizers as tiny
-from support.text_folders import KINDS, edit_json, text_folder
+from support.chats import Chat, chat_with
+from support.text_folders import KINDS, text_folder
 from support.tool_calls import ARGUMENTS, CALLS, CLOCK, TOOLS, WEATHER, with_pattern, with_schema
-from tailrace import GenerationConfig, InvalidArgumentError
+from tailrace import InvalidArgumentError
 from tailrace.text.call_formats import CALL_FORMATS
 from tailrace.text.chat_format import ChatFormat
-from tailrace.text.grammar import Grammar
-from tailrace.text.prompts import PromptEncoder
-from tailrace.text.reply import ReplyText
-from tailrace.text.template_config import choose_template
-from tailrace.text.token_masks import TokenMasks
-from tailrace.text.vocabulary import load_vocabulary
 
 SCHEMA = {
     "type": "object",
@@ -35,56 +27,6 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"flag": {"type": ["boolean", "null"]}},
 }
-MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>"]
-MARKERS += ["</arg_value>", "<|python_tag|>", "<|assistant|>", "<|action_start|>", "<|plugin|>", "<|action_end|>"]
-
-
-class Chat:
-    def __init__(self, folder, family="llama"):
-        self.vocabulary = load_vocabulary(folder)
-        self.template = choose_template(None, family, self.vocabulary)
-        self.width = self.vocabulary.codec.size + 5
-        self.end = self.vocabulary.eos_id
-
-    def plan(self, parsers=(), response_format=None, variables=None, **request):
-        config = GenerationConfig(response_format=response_format)
-        return ChatFormat(self.template, self.vocabulary, *parsers).plan(config, variables or {}, **request)
-
-    def prompt(self, messages, **request):
-        [ids] = PromptEncoder(self.vocabulary, self.template).encode([messages], True, self.plan(**request).variables)
-        return ids
-
-    def masks(self, grammar):
-        return TokenMasks(grammar, self.vocabulary, self.width, [self.end])
-
-    def answer_masks(self, response_format):
-        grammar = Grammar("response_format", self.vocabulary.control_ids)
-        return self.masks(grammar.finish(grammar.answer(response_format)))
-
-    def allowed(self, masks):
-        assert len(masks.mask) == -(-self.width // 32) * 4
-        return np.unpackbits(np.frombuffer(masks.mask, np.uint8), count=self.width, bitorder="little").nonzero()[0]
-
-    def walk(self, masks, seed):
-        masks, ids, choose = masks.fork(), [], random.Random(seed).choice
-        while (token := int(choose(self.allowed(masks)))) != self.end:
-            ids.append(token)
-            if not masks.advance(token):
-                break
-        return ids
-
-    def accepts(self, plan, text):
-        masks = self.masks(plan.config.grammar)
-        goes_on = True
-        for token in self.vocabulary.encode([text])[0]:
-            if not goes_on or token not in self.allowed(masks):
-                return False
-            goes_on = masks.advance(token)
-        return not goes_on or self.end in self.allowed(masks)
-
-    def read(self, plan, ids):
-        text = ReplyText(self.vocabulary, kept_ids=plan.config.kept_ids).add(ids, last=True)
-        return plan.new_parser().add(text, last=True)
 
 
 @pytest.fixture(scope="module")
@@ -95,13 +37,7 @@ def chat(request):
 @pytest.fixture(scope="module", params=["text", "ordinary tokens", "special tokens"])
 def marked(request, tmp_path_factory):
     """Families differ in what their markers are made of."""
-    folder = tmp_path_factory.mktemp("marked")
-    tiny.write_byte_level(folder)
-    model = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if request.param != "text":
-        (model.add_tokens if request.param == "ordinary tokens" else model.add_special_tokens)(MARKERS)
-    model.save(str(folder / "tokenizer.json"))
-    return Chat(folder)
+    return chat_with(tmp_path_factory.mktemp("marked"), markers=request.param)
 
 
 @pytest.mark.parametrize("chat", KINDS, indirect=True)
@@ -143,6 +79,108 @@ def test_a_grammar_leaves_reasoning_free_and_takes_the_models_own_call(marked, n
     assert [marked.accepts(either, text) for text in texts] == [True, True, True, False]
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_a_strict_tool_is_enforced_though_the_model_may_choose(marked, name):
+    call, form = CALLS[name], CALL_FORMATS[name]
+    plan = marked.plan([name, "qwen3"], tools=[WEATHER | {"strict": True}, CLOCK])
+    wrong = call.replace("3", '"x"')
+    free = form.opener * form.opens_bare + form.write([("get_time", {"any": "thing"})])
+    for text in (
+        "Just {text}, <b> [1].",
+        f"<think>{form.head('get_weather')} x</think>\nLet me look.\n{call}\nand\n{call}",
+        free,
+    ):
+        assert marked.accepts(plan, text), text
+    assert marked.reply(plan, f"Let me look.\n{call}{free}")[1:] == (
+        "Let me look.",
+        [("get_weather", ARGUMENTS), ("get_time", '{"any": "thing"}')],
+    )
+    assert not marked.accepts(plan, f"So:\n{wrong}")
+    assert not marked.accepts(plan, call.replace("city", "town"))
+    # Whatever spelling gets past the grammar, it is no call.
+    others = [text.replace("3", '"x"') for text in CALLS.values()]
+    others += [text.removeprefix(each.opener) for text in others for each in CALL_FORMATS.values()]
+    for text in {lead + other for other in others for lead in ("", "So:\n", "```\n", f"{call}\n")}:
+        if any('"x"' in arguments for _, arguments in marked.reply(plan, text).calls):
+            assert not marked.accepts(plan, text), text
+            assert not marked.accepts(plan, text, spelled=True), text
+    if form.head_tells:
+        assert marked.accepts(plan, bare := call.removeprefix(form.opener + form.before))
+        assert marked.reply(plan, bare).calls == [("get_weather", ARGUMENTS)]
+
+
+def test_allowed_tools_are_all_shown_but_only_some_are_called(marked):
+    def choice(mode):
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [{"name": "get_time"}]}}
+
+    prompt = marked.text(marked.prompt("Hi", tools=TOOLS, tool_choice=choice("auto")))
+    assert prompt == marked.text(marked.prompt("Hi", tools=TOOLS))
+    assert marked.reply(marked.plan(tools=TOOLS, tool_choice=choice("auto")), CALLS["qwen"]).calls == []
+    forced = marked.plan(tools=TOOLS, tool_choice=choice("required"))
+    texts = (CALLS["qwen"], CALL_FORMATS["qwen"].write([("get_time", {})]))
+    assert [marked.accepts(forced, text) for text in texts] == [False, True]
+
+
+def test_an_answer_that_looks_like_a_call_stays_the_answer(marked):
+    text = '{"name": "get_time", "arguments": {"a": "<function=get_time></function>"}}'
+    plan = marked.plan(["qwen"], {"type": "json_object"}, tools=TOOLS)
+    assert marked.accepts(plan, text)
+    assert marked.reply(plan, text) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    "response_format",
+    [
+        {"type": "choice", "choice": ["yes", "yes (é)", 'n"o']},
+        {"type": "grammar", "grammar": 'start: "yes" MORE? | "n\\"o" // %json\nMORE: " (é)"'},
+        {"type": "grammar", "grammar": 'root ::= "yes" more? | "n\\"o"\nmore ::= " (é)"'},
+    ],
+)
+def test_choices_and_grammars(marked, response_format):
+    masks = marked.answer_masks(response_format)
+    assert {marked.text(marked.walk(masks, seed)) for seed in range(20)} == {"yes", "yes (é)", 'n"o'}
+
+
+def test_vllms_names_for_parsers(marked):
+    text = f"<think>So</think>Yes{CALLS['qwen']}"
+    plan = marked.plan(["hermes", "qwen3"], tools=TOOLS)
+    assert marked.reply(plan, text) == ("So", "Yes", [("get_weather", ARGUMENTS)])
+    assert marked.reply(plan, "Yes") == ("", "Yes", [])
+    for name, ours in (("llama3_json", "llama3"), ("qwen3_coder", "qwen3coder"), ("qwen3_xml", "qwen3coder")):
+        assert marked.accepts(
+            marked.plan([name], tools=TOOLS, tool_choice="required"), CALLS[ours].removeprefix("<|python_tag|>")
+        )
+
+
+def said(*texts):
+    return [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize("markers", ["text", "special tokens"])
+@pytest.mark.parametrize("parsers", [(), (None, "deepseek-r1")])
+def test_where_a_reply_begins_follows_from_its_prompt(tmp_path, markers, parsers):
+    chat = chat_with(tmp_path, tiny.CHATML.replace("assistant\n", "assistant\n<think>\n"), markers)
+    thinking = [said("Capital?"), said("Capital?", "<think>\nIt is"), said("</think>", "Yes", "</think>")]
+    answering = [
+        said("Capital?", "The capital is"),
+        said("<think>", "<think>So</think>It is"),
+        said("A", "A <think> is"),
+    ]
+    for messages in thinking + answering:
+        thinks = messages in thinking
+        reply = chat.reply(chat.plan(parsers, messages=messages), " Paris.")
+        assert (reply.reasoning, reply.content) == (("Paris.", "") if thinks else ("", " Paris."))
+        plan = chat.plan(parsers, with_pattern("yes"), messages=messages)
+        assert (chat.accepts(plan, "Hm</think>yes"), chat.accepts(plan, "yes")) == (thinks, not thinks)
+    new_turn = chat.plan(parsers, variables={"add_generation_prompt": True}, messages=answering[0])
+    assert chat.reply(new_turn, "Hm").reasoning == "Hm"
+
+
+def test_reasoning_tokens_of_which_the_template_knows_nothing(tmp_path):
+    chat = chat_with(tmp_path, markers="special tokens")
+    assert chat.reply(chat.plan(), "[THINK]So[/THINK]Yes") == ("So", "Yes", [])
+
+
 @pytest.mark.parametrize(
     ("ending", "tool_call_parser", "thought"),
     [
@@ -150,17 +188,19 @@ def test_a_grammar_leaves_reasoning_free_and_takes_the_models_own_call(marked, n
         ("{# <tool_call> </think> #}", "qwen", False),
         ("{# <tool_call><function= #}<think>\n", "qwen3coder", True),
         ("{# <tool_call><arg_key> #}<think>{% if not enable_thinking %}</think>{% endif %}", "glm47", False),
+        ("{# <tool_call><arg_key></arg_key>\n<arg_value> #}", "glm45", False),
         ("{# ipython #}", "llama3", False),
+        ("{# [TOOL_CALLS] #}", "mistral-list", False),
+        ("{# [TOOL_CALLS][ARGS] #}[THINK]", "mistral", True),
     ],
 )
 def test_parsers_are_chosen_from_the_template(tmp_path, ending, tool_call_parser, thought):
-    tiny.write_byte_level(tmp_path)
-    edit_json(tmp_path / "tokenizer_config.json", chat_template=tiny.CHATML + ending)
-    chat = Chat(tmp_path)
+    chat = chat_with(tmp_path, tiny.CHATML + ending)
     assert ChatFormat(chat.template, chat.vocabulary).tool_call_parser == tool_call_parser
-    assert chat.plan().new_parser().add("Hm", last=True).reasoning == "Hm" * thought
-    thinking = chat.plan(variables={"enable_thinking": True}).new_parser()
-    assert thinking.in_reasoning == ("<think>" in ending)
+    assert chat.reply(chat.plan(), "Hm").reasoning == "Hm" * thought
+    assert chat.reply(chat.plan(variables={"enable_thinking": True}), "Hm").reasoning == "Hm" * (
+        thought or "<think>" in ending
+    )
 
 
 def conversation(text, arguments=ARGUMENTS):
@@ -257,7 +297,7 @@ def test_the_longest_chain_of_references_compiles(chat):
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice is 'any'"),
         ({"tools": TOOLS, "tool_choice": {"name": "other"}}, "not among"),
-        ({"parsers": ["hermes"]}, "--tool-call-parser"),
+        ({"parsers": ["homer"]}, "--tool-call-parser"),
     ],
 )
 def test_bad_tools_say_why(chat, fields, cause):

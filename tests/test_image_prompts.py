@@ -38,7 +38,7 @@ def pipe_for(tmp_path_factory):
     @functools.cache
     def load(kind, family="internlm2"):
         folder = write_vision_checkpoint(tmp_path_factory.mktemp("model"), VisionRecipe(kind, Recipe(family)))
-        return open_pipeline(folder, session_len=8000)
+        return open_pipeline(folder, session_len=8100)
 
     yield load
     load.cache_clear()
@@ -174,14 +174,14 @@ def test_a_bad_prompt_fails_alone(pipe_for):
         "max_dynamic_patch is 0": [user(image_part(WIDE, max_dynamic_patch=0))],
         "detail is 'full'": [user(image_part(WIDE, detail="full"))],
         "only text and images": [user({"type": "video_url", "video_url": "a.mp4"})],
-        "but session_len is 8000": ("A", [SQUARE] * 5000),
+        "but session_len is 8100": ("A", [SQUARE] * 5000),
     }
     *refused, good = pipe_for("300m")([*bad.values(), ("A", WIDE)], SHORT)
     for cause, response in zip(bad, refused, strict=True):
         assert response.finish_reason == "error"
         assert cause in response.error_message
     assert refused[-1].error_code == "context_length_exceeded"
-    assert 8000 <= refused[-1].input_token_len < 9000, "the rest need not have been resized"
+    assert 8100 <= refused[-1].input_token_len < 9000, "the rest need not have been resized"
     assert good.generate_token_len == 2
 
 

@@ -5,7 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import checkpoint_tokenizers as tiny
+from support.chats import joined
+from tailrace.text.reasoning import Reasoning
 from tailrace.text.reply import ReplyText
+from tailrace.text.reply_parser import ReplyParser
 from tailrace.text.vocabulary import load_vocabulary
 
 PARTS = st.sampled_from(["the", " the", " is", "t", "h", "e", " ", "é", "🌊", "\n"])
@@ -43,6 +46,24 @@ def test_the_reply_ends_at_the_first_stop_string_however_tokens_arrive(vocabular
     assert bool(reply.stopped) == (first is not None)
     fewest = next(n for n in range(len(ids) + 1) if len(vocabulary.to_bytes(ids[:n], True)) >= len(expected.encode()))
     assert reply.token_count == fewest
+
+
+@settings(max_examples=200)
+@given(
+    parts=st.lists(PARTS | st.sampled_from(["<think>", "</think>", "<", "</th"]), max_size=10),
+    stops=STOPS | st.sampled_from([["<"], ["think"], [">\n"]]),
+    begun=st.booleans(),
+    sizes=st.lists(st.integers(0, 3)),
+)
+def test_stop_strings_bound_only_the_answer(vocabulary, parts, stops, begun, sizes):
+    def sorted_out(text):
+        return joined(ReplyParser(Reasoning(begun=begun)).feed(text, "stop"))
+
+    text = "".join(parts)
+    reasoning, answer, _ = sorted_out(text)
+    bounded = ReplyText(vocabulary, stop_strings=stops).add(vocabulary.encode([answer])[0], last=True)
+    reply = ReplyText(vocabulary, stop_strings=stops, reasoning=Reasoning(begun=begun))
+    assert sorted_out("".join(feed(reply, vocabulary.encode([text])[0], sizes))) == (reasoning, bounded, [])
 
 
 @given(data=st.binary(max_size=12), sizes=st.lists(st.integers(0, 3)), stops=st.sampled_from([[], ["\U0010ffff" * 4]]))

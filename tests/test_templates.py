@@ -145,10 +145,20 @@ def test_a_template_that_fails(jinja, source, kind, cause):
         jinja(source).ids("Hi")
 
 
-def test_tools_are_never_dropped_silently(jinja):
-    for config in (None, ChatTemplateConfig("qwen")):
-        with pytest.raises(InvalidArgumentError, match="tools"):
-            jinja(tiny.CHATML, config).ids("Hi", tools=[{"name": "f"}])
+def test_tools_are_never_dropped_silently(jinja, monkeypatch, caplog):
+    monkeypatch.setattr(MODELS, "module_dict", dict(MODELS.module_dict))
+
+    @MODELS.register_module(name="mine")
+    class Mine(BaseChatTemplate):
+        def messages2prompt(self, messages, sequence_start=True, **variables):
+            return "".join(message["content"] for message in messages)
+
+    for config in (None, *map(ChatTemplateConfig, ("qwen", "llama3", "vicuna", "base", "mine"))):
+        caplog.clear()
+        model = jinja(tiny.CHATML + "{# No tools. #}", config)
+        for _ in range(2):
+            assert '\n{"name": "f"}\n' in model.text("Hi", tools=[{"name": "f"}])
+        assert ["has no place for tools" in message for message in caplog.messages] == [True]
 
 
 def test_named_templates_in_the_tokenizer_config(tmp_path):

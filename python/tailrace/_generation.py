@@ -46,8 +46,9 @@ class Recipe:
         self.include_stop = bool(config.include_stop_str_in_output)
         self.skip_special = bool(config.skip_special_tokens)
         self.kept_ids = config.kept_ids if isinstance(config, ParsedGenerationConfig) else frozenset()
+        self.reasoning = config.reasoning if isinstance(config, ParsedGenerationConfig) else None
         self.masks: TokenMasks | None = None
-        self.forced_opening = ""
+        self.forced_opening: str | None = None  # What a grammar forces is all part of the reply, bar this.
         self.min_tokens = int(config.min_new_tokens or 0)
         self.gives_logprobs = config.logprobs is not None
         self.logits, self.hidden_states = config.output_logits, config.output_last_hidden_state
@@ -88,7 +89,8 @@ class Recipe:
             end_ids = tuple(self._fields["stop_token_ids"])
             if (grammar.text, end_ids) not in compiled:
                 compiled[grammar.text, end_ids] = TokenMasks(grammar, vocabulary, engine.info.vocab_size, end_ids)
-            self.masks, self.engine, self.forced_opening = compiled[grammar.text, end_ids], engine, opening
+            self.masks, self.engine = compiled[grammar.text, end_ids], engine
+            self.forced_opening = None if grammar.is_free else opening
 
     def request(self, stream: bool) -> _core.Request:
         request = _core.Request()
@@ -136,6 +138,7 @@ class Generation(Job[Response]):
             include_stop=recipe.include_stop,
             min_tokens=recipe.min_tokens,
             kept_ids=recipe.kept_ids,
+            reasoning=recipe.reasoning,
         )
         self._constraint = Constraint(recipe.masks.fork(), recipe.engine) if recipe.masks else None
         self._cached_tokens = 0
@@ -155,8 +158,8 @@ class Generation(Job[Response]):
     def set_prompt(self, prompt: list[int]) -> None:
         self.request.prompt, self._prompt_length = prompt, len(prompt)
         if isinstance(prompt, EncodedPrompt):
-            # What a grammar forces is all part of the reply, bar the opening that it was given.
-            self._reply.opening = self._recipe.forced_opening if self._recipe.masks else prompt.reply_opening
+            forced = self._recipe.forced_opening
+            self._reply.opening = prompt.reply_opening if forced is None else forced
             for first_token, picture in prompt.pictures:
                 self.request.add_image(first_token, picture)
 

@@ -20,6 +20,7 @@ from tailrace._options import (
     unsupported,
 )
 from tailrace.text.grammar import Grammar
+from tailrace.text.reasoning import Reasoning
 
 MAX_LOGPROBS = 1024
 
@@ -97,6 +98,7 @@ class ParsedGenerationConfig(GenerationConfig):
     """For a reply that a ReplyParser will read."""
 
     kept_ids: frozenset[int] = frozenset()  # Special tokens that the parser must see.
+    reasoning: Reasoning | None = None  # Stop strings do not apply to it.
     grammar: Grammar | None = None  # Takes the place of `response_format`.
 
 

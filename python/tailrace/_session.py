@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tailrace._response import Response
+from tailrace.text.conversation import Message
 from tailrace.text.prompts import Prompt, as_messages
-from tailrace.text.templates import Message
 from tailrace.vision.reader import ImageMemory
 
 _ids = itertools.count()

@@ -22,6 +22,10 @@ CALLS = {
     "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
     "glm47": "<tool_call>get_weather<arg_key>city</arg_key><arg_value>上海 42</arg_value>"
     "<arg_key>days</arg_key><arg_value>3</arg_value></tool_call>",
+    "glm45": "<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>上海 42</arg_value>\n"
+    "<arg_key>days</arg_key>\n<arg_value>3</arg_value>\n</tool_call>",
+    "mistral": f"[TOOL_CALLS]get_weather[ARGS]{ARGUMENTS}",
+    "mistral-list": f'[TOOL_CALLS][{{"name": "get_weather", "arguments": {ARGUMENTS}}}]',
 }
 
 

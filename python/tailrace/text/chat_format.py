@@ -4,33 +4,28 @@ import dataclasses
 import functools
 import reprlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from tailrace._core import InvalidArgumentError
 from tailrace._generation_config import GenerationConfig, ParsedGenerationConfig
+from tailrace._log import notice
 from tailrace._options import one_of, optional
-from tailrace.text.call_formats import CALL_FORMATS, CallFormat, Functions
+from tailrace.text.call_formats import CALL_FORMATS
+from tailrace.text.call_reader import Offer
+from tailrace.text.fitting import CALL_FORMAT
 from tailrace.text.grammar import Grammar, constrains
-from tailrace.text.jinja_template import JinjaTemplate
-from tailrace.text.reply_parser import END_THINK, THINK, Reasoning, ReplyParser
+from tailrace.text.prompts import EncodedPrompt, Ending
+from tailrace.text.reasoning import ALL_MARKERS, MISTRAL_THINK, THINK, Markers, Reasoning
+from tailrace.text.reply_parser import ReplyParser
 from tailrace.text.templates import BaseChatTemplate
-from tailrace.text.tools import function_of, functions_by_name
+from tailrace.text.tools import Functions, function_of, functions_by_name
 from tailrace.text.vocabulary import Vocabulary
 
-# Whether a reply begins within its reasoning when the request does not say.
+# Whether a reply begins within its reasoning when neither the prompt nor the request says. None is never.
 _THINKS_UNASKED = {
-    **dict.fromkeys(("default", "deepseek-r1", "qwen-qwq", "intern-s1"), True),
-    **dict.fromkeys(("deepseek-v3", "deepseek-v32", "deepseek-v3.2", "deepseek-v4"), False),
-}
-# What gives a format away in a Jinja template, the most telling first.
-_SIGNS = {
-    "<arg_key>": "glm47",
-    "<function=": "qwen3coder",
-    "<tool_call>": "qwen",
-    "<|action_start|>": "internlm",
-    "<|python_tag|>": "llama3",
-    "ipython": "llama3",
-    "<|observation|>": "glm4",
+    **dict.fromkeys(("default", "deepseek-r1", "deepseek_r1", "qwen-qwq", "intern-s1"), True),
+    **dict.fromkeys(("deepseek-v3", "deepseek_v3", "deepseek-v32", "deepseek-v3.2", "deepseek-v4"), False),
+    **dict.fromkeys(("qwen3", "qwen3-thinking", "glm45", "nemotron_v3", "olmo3", "mistral"), None),
 }
 TOOL_CALL_PARSERS = tuple(CALL_FORMATS)
 REASONING_PARSERS = tuple(_THINKS_UNASKED)
@@ -41,11 +36,35 @@ def check_parser_names(tool_call_parser: str | None, reasoning_parser: str | Non
     optional(one_of(*REASONING_PARSERS)).check("--reasoning-parser", reasoning_parser)
 
 
+class ReplyPlan(NamedTuple):
+    config: GenerationConfig  # It survives dataclasses.replace.
+    new_parser: Callable[[], ReplyParser] | None  # One for each choice, if there is anything to parse.
+
+
 @dataclasses.dataclass(frozen=True)
 class ChatPlan:
-    config: GenerationConfig  # It survives dataclasses.replace.
     variables: dict[str, Any]  # For the template.
-    new_parser: Callable[[], ReplyParser]  # One for each choice.
+    after: Callable[[list[int]], ReplyPlan]  # Of the prompt that they made.
+    stand_in: Callable[[], list[int]]
+    given: GenerationConfig
+
+    @functools.cached_property
+    def _usual(self) -> ReplyPlan:
+        return self.after(self.stand_in())
+
+    @property
+    def config(self) -> GenerationConfig:
+        return self._usual.config
+
+    @property
+    def new_parser(self) -> Callable[[], ReplyParser]:
+        return self._usual.new_parser or ReplyParser
+
+
+class _Choice(NamedTuple):
+    functions: Functions  # Those that may be called.
+    forced: bool
+    several: bool
 
 
 class ChatFormat:
@@ -58,13 +77,22 @@ class ChatFormat:
     ) -> None:
         """A parser that is not named is chosen from the template."""
         check_parser_names(tool_call_parser, reasoning_parser)
-        source = "".join(vocabulary.settings.templates.values()) if isinstance(template, JinjaTemplate) else ""
-        signed = next((name for sign, name in _SIGNS.items() if sign in source), None)
-        self.tool_call_parser = tool_call_parser or template._tool_call_parser or signed
-        self.reasons = reasoning_parser is not None or THINK in source or END_THINK in source
-        self._reasoning_parser = reasoning_parser
-        self._template = template
+        self._traits = template._traits(has_tools=True)
+        shown = self._traits.call_format
+        # Mistral's two layouts go by one name.
+        self.tool_call_parser = (
+            shown if tool_call_parser == "mistral" and shown == "mistral-list" else tool_call_parser or shown
+        )
+        self._format = CALL_FORMATS[self.tool_call_parser or "qwen"]
+        self._tells = self.tool_call_parser is None
         self._controls = vocabulary.control_ids
+        named = reasoning_parser and (MISTRAL_THINK if reasoning_parser == "mistral" else self._traits.markers or THINK)
+        self._reasons = bool(named or self._traits.markers)
+        # A fine-tune may have tokens for reasoning of which its template knows nothing.
+        special = next((markers for markers in ALL_MARKERS if markers.closer in self._controls), None)
+        self._markers = named or self._traits.markers or special
+        self._thinks_unasked = _THINKS_UNASKED.get(reasoning_parser or "")
+        self._template = template
 
     def plan(
         self,
@@ -76,75 +104,132 @@ class ChatFormat:
         parallel_tool_calls: bool = True,
     ) -> ChatPlan:
         """`tools` and `tool_choice` are as OpenAI has them. An InvalidArgumentError's message names the field."""
-        functions, forced = _choose(functions_by_name(tools or []), tool_choice)
-        call_format = self._call_format() if functions else None
-        several = parallel_tool_calls and not isinstance(tool_choice, dict)
-        reasoning = self._reasoning(variables)
-        markers = [THINK, END_THINK] * (reasoning != "none")
-        if call_format:
-            variables = variables | {"tools": [{"type": "function", "function": entry} for entry in functions.values()]}
-            markers += [call_format.opener, call_format.closer, *call_format.inner_markers]
-        if markers:
-            special = [text for text in self._controls if any(text in marker for marker in markers)]
-            config = ParsedGenerationConfig(
-                **vars(config), kept_ids=frozenset(map(self._controls.__getitem__, special))
-            )
-            if forced or constrains(config.response_format):
-                config.grammar = self._grammar(config, reasoning, functions, forced, several)
-        hidden = special if markers and config.skip_special_tokens else []
-        parser = functools.partial(ReplyParser, reasoning, call_format, functions, several=several, hidden=hidden)
-        return ChatPlan(config, variables, parser)
+        shown, choice = _choose(functions_by_name(tools or []), tool_choice, parallel_tool_calls)
+        variables = dict(variables)
+        effort = variables.get("reasoning_effort")
+        for thinks in (variables.get("thinking"), None if effort is None else effort != "none"):
+            if isinstance(thinks, bool):
+                variables.setdefault("enable_thinking", thinks)
+        if shown:
+            variables["tools"] = [{"type": "function", "function": function} for function in shown.values()]
+            if self.tool_call_parser != self._traits.call_format:
+                variables[CALL_FORMAT] = self._format
+            if self._tells and self._traits.tools:
+                self._tells = False
+                notice(
+                    "the chat template does not show a known format of tool calls, so they are read as JSON with a "
+                    "name and arguments; --tool-call-parser chooses another format"
+                )
 
-    def _call_format(self) -> CallFormat:
-        if self.tool_call_parser is None:
-            raise InvalidArgumentError(
-                "tools were given, but the chat template does not show how this model calls them; leave them out, or "
-                "start the server with --tool-call-parser"
-            )
-        return CALL_FORMATS[self.tool_call_parser]
+        def stand_in() -> list[int]:
+            prompt = EncodedPrompt([])
+            if self._markers:
+                switches = {name: variables[name] for name in ("enable_thinking", "thinking") if name in variables}
+                prompt.ending = Ending(
+                    self._template.messages2prompt([{"role": "user", "content": "Hello"}], **switches), "Hello"
+                )
+            return prompt
 
-    def _reasoning(self, variables: dict[str, Any]) -> Reasoning:
-        if not self.reasons:
-            return "none"
-        if self._reasoning_parser is None:
-            switches = {name: value for name, value in variables.items() if name not in ("tools", "documents")}
-            prompt = self._template.messages2prompt([{"role": "user", "content": "Hello"}], **switches).rstrip()
-            return "inside" if prompt.endswith(THINK) else "none" if prompt.endswith(END_THINK) else "optional"
-        asked = variables.get("enable_thinking", variables.get("thinking"))
-        return "inside" if (_THINKS_UNASKED[self._reasoning_parser] if asked is None else asked) else "optional"
+        after = functools.partial(self._reply_plan, config, choice, variables.get("enable_thinking"))
+        return ChatPlan(variables, after, stand_in, config)
+
+    def _reply_plan(self, config: GenerationConfig, choice: _Choice, thinks: Any, prompt: list[int]) -> ReplyPlan:
+        ending = prompt.ending if isinstance(prompt, EncodedPrompt) else Ending()
+        reasoning = self._reasoning(self._markers, ending, thinks) if self._markers else None
+        if not reasoning and not choice.functions:
+            return ReplyPlan(config, None)
+        markers = [*reasoning.markers] if reasoning else []
+        if choice.functions:
+            markers += [self._format.opener, self._format.closer, *self._format.inner_markers]
+        special = [text for text in self._controls if any(text in marker for marker in markers)]
+        kept_ids = frozenset(map(self._controls.__getitem__, special))
+        parsed = ParsedGenerationConfig(**vars(config), kept_ids=kept_ids, reasoning=reasoning)
+        is_bound = choice.forced or constrains(config.response_format)
+        guarded = {name: None for name, entry in choice.functions.items() if is_bound or entry.get("strict") is True}
+        offer = Offer(self._format, choice.functions, guarded, is_bound) if choice.functions else None
+        if is_bound or guarded:
+            expected = reasoning if self._reasons or not is_bound else None
+            parsed.grammar = self._grammar(config, expected, offer, choice, is_bound)
+        hidden = special if config.skip_special_tokens else []
+        return ReplyPlan(
+            parsed, functools.partial(ReplyParser, reasoning, offer, several=choice.several, hidden=hidden)
+        )
+
+    def _reasoning(self, markers: Markers, ending: Ending, thinks: Any) -> Reasoning | None:
+        """None where the prompt has left the model in its answer."""
+        opener, closer = markers
+        text, said = ending.text.rstrip(), ending.said.strip()
+        if ending.continues and said:
+            begun = said.startswith(opener) or text.removesuffix(said).rstrip().endswith(opener)
+            return Reasoning(markers, begun=True) if begun and closer not in said and text.endswith(said) else None
+        if text.endswith(closer):
+            return None
+        if text.endswith(opener):
+            return Reasoning(markers, begun=True)
+        # A template may also write the first words of the reasoning.
+        start = text.rfind(opener)
+        in_turn = start > text.rfind(closer) and text.find(said, max(start - len(said), 0)) < 0
+        if in_turn and not any(control in text[start + len(opener) :] for control in self._controls):
+            return Reasoning(markers, begun=True)
+        unasked = self._thinks_unasked
+        return Reasoning(markers, begun=unasked is not None and bool(unasked if thinks is None else thinks))
 
     def _grammar(
-        self, config: GenerationConfig, reasoning: Reasoning, functions: Functions, forced: bool, several: bool
+        self,
+        config: GenerationConfig,
+        reasoning: Reasoning | None,
+        offer: Offer | None,
+        choice: _Choice,
+        is_bound: bool,
     ) -> Grammar:
-        """Reasoning stays free. With tools that are not forced, the reply is either calls or the answer."""
-        field = "tools" if forced else "response_format or tools" if functions else "response_format"
-        grammar = Grammar(field, self._controls)
-        replies = [self._call_format().calls_grammar(grammar, functions, several)] if functions else []
-        if config.response_format and not forced:
-            opening = self._template._reply_opening if reasoning == "none" else ""
-            replies.append(f"{grammar.plain(opening)} {grammar.answer(config.response_format)}")
+        """Reasoning stays free. With a format and tools that are not forced, the reply is calls or the answer."""
+        answer = config.response_format if constrains(config.response_format) and not choice.forced else None
+        grammar = Grammar(" or ".join(["response_format"] * bool(answer) + ["tools"] * bool(offer)), self._controls)
+        grammar.is_free = not is_bound
+        replies = []
+        if offer and is_bound:
+            replies.append(offer.format.calls_grammar(grammar, offer.functions, choice.several))
+        elif offer:
+            replies.append(offer.format.text_grammar(grammar, offer.functions, offer.guarded, choice.several))
+        if answer:
+            opening = "" if reasoning else self._template._reply_opening
+            replies.append(f"{grammar.plain(opening)} {grammar.answer(answer)}")
         reply = grammar.any_of(replies)
-        if reasoning == "none":
+        if not reasoning:
             return grammar.finish(reply)
-        think, thought = grammar.marker(THINK), f"{grammar.until(END_THINK)} /\\n{{1,2}}/?"
-        if reasoning == "optional":
+        opener, closer = reasoning.markers
+        thought = grammar.until(closer) + r" /\n{1,2}/?" * is_bound
+        if not reasoning.begun:
+            think = grammar.ended(r"/\n?/" if is_bound else r"/\s*/", opener)
             return grammar.finish(f"({think} {thought})? {reply}")
-        return grammar.finish(f"{think}? {thought} {reply}" if THINK in self._controls else f"{thought} {reply}")
+        again = f"{grammar.marker(opener)}?" if opener in self._controls else ""
+        return grammar.finish(f"{again} {thought} {reply}")
 
 
-def _choose(functions: Functions, tool_choice: Any) -> tuple[Functions, bool]:
-    """The functions that the model is offered, and whether it must call one."""
-    if tool_choice in (None, "auto", "none"):
-        return {} if tool_choice == "none" else functions, False
-    if isinstance(tool_choice, dict):
-        name = function_of("tool_choice", tool_choice)["name"]
+def _choose(functions: Functions, tool_choice: Any, several: bool) -> tuple[Functions, _Choice]:
+    """The functions that the model is shown, and what it may do with them."""
+
+    def named(entry: Any) -> str:
+        name: str = function_of("tool_choice", entry)["name"]
         if name not in functions:
             raise InvalidArgumentError(f"tool_choice names {name!r}, which is not among the tools")
-        return {name: functions[name]}, True
-    if tool_choice != "required":
+        return name
+
+    mode, allowed = tool_choice, functions
+    if isinstance(tool_choice, dict) and tool_choice.get("type") == "allowed_tools":
+        fields = tool_choice.get("allowed_tools", tool_choice)
+        if not isinstance(fields, dict) or not isinstance(fields.get("tools"), list):
+            raise InvalidArgumentError("tool_choice has the type allowed_tools; give it a mode and a list of tools")
+        mode, allowed = fields.get("mode"), {name: functions[name] for name in map(named, fields["tools"])}
+    elif isinstance(tool_choice, dict):
+        allowed = {(name := named(tool_choice)): functions[name]}
+        return allowed, _Choice(allowed, forced=True, several=False)
+    if mode == "none":
+        return {}, _Choice({}, forced=False, several=several)
+    if mode not in (None, "auto", "required"):
         raise InvalidArgumentError(
-            f"tool_choice is {reprlib.repr(tool_choice)}; set it to 'auto', 'none', 'required' or a function"
+            f"tool_choice is {reprlib.repr(mode)}; set it to 'auto', 'none', 'required' or a function"
         )
-    if not functions:
+    if mode == "required" and not allowed:
         raise InvalidArgumentError("tool_choice is 'required', but there are no tools; give some")
-    return functions, True
+    return functions, _Choice(allowed, mode == "required", several)

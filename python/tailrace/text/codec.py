@@ -1,6 +1,8 @@
 """What each tokenizer library provides."""
 
 import abc
+import itertools
+import operator
 import re
 from collections.abc import Iterable, Sequence
 
@@ -13,6 +15,11 @@ Piece = int | str
 def any_of(texts: Iterable[str]) -> str:
     """A pattern for the longest of the texts that matches."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
+def shared_length(some: Iterable[object], others: Iterable[object]) -> int:
+    """Of the beginning that they have in common."""
+    return sum(itertools.takewhile(bool, map(operator.eq, some, others)))
 
 
 class Splitter:

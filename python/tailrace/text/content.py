@@ -69,6 +69,13 @@ def parts_of(content: Any) -> list[Part]:
     return parts
 
 
+def listed_texts(content: Any) -> list[str]:
+    """Empty unless it is a list of nothing else."""
+    parts = list(map(_part, content)) if isinstance(content, list) else []
+    texts = [part for part in parts if isinstance(part, str)]
+    return texts if len(texts) == len(parts) else []
+
+
 def _part(part: Any) -> Part:
     if is_image_kind(part):
         return _image(part)

@@ -1,20 +1,30 @@
 """Writes what a reply must match, in llguidance's dialect of Lark."""
 
 import json
+import re
 import reprlib
 from typing import Any, TypeGuard
 
 from tailrace._core import InvalidArgumentError
 from tailrace.text.codec import Splitter
+from tailrace.text.schema_limits import SchemaBudget, check_limit
+from tailrace.text.schema_rewrites import rewritten
+from tailrace.text.schemas import Schema
 from tailrace.text.tools import MAX_DEPTH, depth_of
 
-MAX_SCHEMA_CHARACTERS = 262_144
-MAX_PATTERN_CHARACTERS = 16_384
+ANY_TEXT = "/(?s:.*)/"
+
+_PATTERN_CHARACTERS = 16_384
+_GRAMMAR_CHARACTERS = 65_536
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+# Strings, patterns and comments, within which `%json` is only text.
+_LARK_PIECE = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?://|#).*|/(?:\\.|[^/\\\n])*/?|%json\s*')
 # Given free whitespace, a model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _FORMATS = (
-    "{'type': 'text'}, {'type': 'json_object'}, {'type': 'json_schema', 'json_schema': {'schema': {...}}} or "
-    "{'type': 'regex_schema', 'regex_schema': '...'}"
+    "{'type': 'text'}, {'type': 'json_object'}, {'type': 'json_schema', 'json_schema': {'schema': {...}}}, "
+    "{'type': 'regex_schema', 'regex_schema': '...'}, {'type': 'choice', 'choice': ['...']} or "
+    "{'type': 'grammar', 'grammar': '...'}"
 )
 
 
@@ -25,9 +35,10 @@ class Grammar:
         """Errors name `field`."""
         self.field = field
         self.text = ""
+        self.is_free = False  # Whether the reply may begin with any text.
         self._split = Splitter(control_ids)
         self._rules: dict[tuple[str, str], str] = {}
-        self._schema_characters = 0
+        self._given, self._compiled = SchemaBudget(field), SchemaBudget(field)
 
     def finish(self, start: str) -> "Grammar":
         rules = [f"{name}{attributes}: {body}" for (attributes, body), name in self._rules.items()]
@@ -41,31 +52,75 @@ class Grammar:
         """Like `plain`, but a special token's spelling stands for that token."""
         return " ".join(self.plain(piece) if isinstance(piece, str) else f"<[{piece}]>" for piece in self._split(text))
 
+    def is_special(self, text: str) -> bool:
+        return any(isinstance(piece, int) for piece in self._split(text))
+
     def any_of(self, expressions: list[str]) -> str:
+        if not expressions:
+            raise InvalidArgumentError(f"{self.field} cannot be enforced: nothing that this model can write matches it")
         return self._rule(" | ".join(expressions))
+
+    def word(self, expression: str) -> str:
+        """Of strings and patterns, which may here be joined with `&` and `~` too."""
+        return self._rules.setdefault(("", f"({expression})"), f"WORD{len(self._rules)}")
+
+    def ended(self, expression: str, marker: str) -> str:
+        """A `word`, up to the first place where the marker follows it, and the marker."""
+        spelled = self._rule(f"({expression}) {self.plain(marker)}", "[lazy]")
+        first, *rest = self._split(marker)
+        if isinstance(first, str) and not rest:
+            return spelled
+        # A parser cannot tell a special token from its spelling.
+        lead = first if isinstance(first, str) else ""
+        before = self.word(f"({expression}) {self.plain(lead)}")
+        return self.any_of([spelled, f"{before} {self.marker(marker.removeprefix(lead))}"])
 
     def until(self, marker: str) -> str:
         """Any text, and the marker that ends it."""
-        first, *rest = self._split(marker)
-        if isinstance(first, int):
-            return f"/(?s:.*)/ {self.marker(marker)}"
-        ending = self._rule(f"/(?s:.*)/ {self.plain(first)}", "[lazy]")
-        return f"{ending} {self.marker(marker.removeprefix(first))}" if rest else ending
+        return self.ended(ANY_TEXT, marker)
 
-    def json(self, schema: dict[str, Any]) -> str:
+    def checked(self, schema: Schema) -> Schema:
+        """A caller's, within the limits and in the terms that llguidance knows."""
         try:
-            text = json.dumps(schema | {"x-guidance": _LAYOUT}, allow_nan=False, ensure_ascii=False)
+            text = json.dumps(schema, allow_nan=False, ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidArgumentError(f"{self.field} holds a schema that is not JSON: {error}") from error
-        self._schema_characters += len(text)
-        self._limit("characters of schema", self._schema_characters, MAX_SCHEMA_CHARACTERS)
-        self._limit("levels of nesting", depth_of(json.loads(text)), MAX_DEPTH)
-        return self._rule(f"%json {text}")
+        self._given.spend("characters of schema", len(text))
+        schema = json.loads(text)
+        check_limit(self.field, "levels of nesting", depth_of(schema), MAX_DEPTH)
+        self._given.spend_on(schema)
+        return rewritten(schema)
+
+    def json(self, schema: Schema, is_checked: bool = False) -> str:
+        schema = schema if is_checked else self.checked(schema)
+        body = f"%json {json.dumps(schema | {'x-guidance': _LAYOUT}, ensure_ascii=False)}"
+        if ("", body) not in self._rules:
+            self._compiled.spend_on(schema)  # A rewrite may have added to it.
+        return self._rule(body)
+
+    def lark(self, text: str) -> str:
+        """A caller's grammar, which may be in llama.cpp's GBNF too."""
+        check_limit(self.field, "characters of grammar", len(text), _GRAMMAR_CHARACTERS)
+        try:
+            if _GBNF_RULE.search(text):
+                from llguidance.gbnf_to_lark import gbnf_to_lark
+
+                text = gbnf_to_lark(text)
+            schemas = [
+                json.JSONDecoder().raw_decode(text, piece.end())[0]
+                for piece in _LARK_PIECE.finditer(text)
+                if piece[0].startswith("%")
+            ]
+        except Exception as error:  # The converter raises plain Exception.
+            raise InvalidArgumentError(f"{self.field} holds a grammar that cannot be read: {error}"[:400]) from error
+        for schema in schemas:
+            self.checked(schema)
+        return self._rule(f"%lark {{\n{text}\n}}")
 
     def regex(self, pattern: str) -> str:
         from llguidance import regex_to_lark
 
-        self._limit("characters of pattern", len(pattern), MAX_PATTERN_CHARACTERS)
+        check_limit(self.field, "characters of pattern", len(pattern), _PATTERN_CHARACTERS)
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
             raise InvalidArgumentError(f"{self.field} holds a pattern that ends in a lone backslash; double it")
         try:
@@ -80,6 +135,11 @@ class Grammar:
             return self.json({"type": "object"})
         if kind == "regex_schema" and isinstance(given, str):
             return self.regex(given)
+        if kind == "grammar" and isinstance(given, str):
+            return self.lark(given)
+        if kind == "choice" and isinstance(given, list) and given and all(isinstance(text, str) for text in given):
+            self.checked({"enum": given})
+            return self.word(" | ".join(json.dumps(text, ensure_ascii=False) for text in given))
         if kind == "json_schema" and isinstance(given, dict):
             schema = given.get("schema", given.get("json_schema", given if "type" in given else None))
             if isinstance(schema, dict):
@@ -88,10 +148,6 @@ class Grammar:
 
     def _rule(self, body: str, attributes: str = "") -> str:
         return self._rules.setdefault((attributes, body), f"rule{len(self._rules)}")
-
-    def _limit(self, what: str, count: int, most: int) -> None:
-        if count > most:
-            raise InvalidArgumentError(f"{self.field} has {count} {what}, and the limit is {most}; simplify it")
 
 
 def constrains(response_format: dict[str, Any] | None) -> TypeGuard[dict[str, Any]]:

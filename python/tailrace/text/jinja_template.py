@@ -7,13 +7,17 @@ import re
 from typing import Any, NoReturn
 
 from tailrace._core import CheckpointError, InvalidArgumentError
+from tailrace.text.call_formats import format_shown_by
+from tailrace.text.conversation import Message
 from tailrace.text.files import TextSettings
+from tailrace.text.fitting import fitted_prompt
+from tailrace.text.reasoning import markers_shown_by
 from tailrace.text.shield import IMAGE
-from tailrace.text.templates import MODELS, BaseChatTemplate, Message
+from tailrace.text.template_traits import Traits
+from tailrace.text.templates import MODELS, BaseChatTemplate
 
 # These tags only mark what to train on.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-_CONTINUE_HERE = "\ufdd2"
 
 
 @MODELS.register_module("hf")
@@ -23,33 +27,27 @@ class JinjaTemplate(BaseChatTemplate):
     def __init__(self, settings: TextSettings, **fields: Any) -> None:
         super().__init__(**fields)
         self._settings = settings
+        self._known: dict[str, Traits] = {}
 
     def _render(self, messages: list[Message], sequence_start: bool, /, **variables: Any) -> str:
+        return fitted_prompt(self._traits(variables.get("tools") is not None), self._with_system(messages), variables)
+
+    def _traits(self, has_tools: bool) -> Traits:
         templates = self._settings.templates
-        source = templates.get("tool_use" if variables.get("tools") else "default") or templates["default"]
-        if variables.get("tools") and "tools" not in source:
-            raise InvalidArgumentError("this model's chat template has no place for tools; leave them out")
-        messages = self._with_system(messages)
-        continues = bool(messages) and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
-        if continues:
-            messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}{_CONTINUE_HERE} "}]
-        messages = list(map(self._shaped, messages))
-        names = {"tools": None, "documents": None, "add_generation_prompt": not continues}
+        source = (has_tools and templates.get("tool_use")) or templates["default"]
+        if source not in self._known:
+            markers = markers_shown_by(source + templates["default"])
+            self._known[source] = Traits(functools.partial(self._fill_in, source), format_shown_by(source), markers)
+        return self._known[source]
+
+    def _fill_in(self, source: str, messages: list[Message], variables: dict[str, Any]) -> str:
         template = _compile(source)
+        names = {**self._settings.named_tokens, "tools": None, "documents": None, **variables, "messages": messages}
         try:
-            text: str = template.render({**self._settings.named_tokens, **names, **variables, "messages": messages})
+            text: str = template.render(names)
         except Exception as error:  # A template can raise anything.
             raise InvalidArgumentError(f"the model's chat template refused the conversation: {error}") from error
-        if not continues:
-            return text
-        opened, found, rest = text.rpartition(_CONTINUE_HERE)
-        if not found:
-            raise InvalidArgumentError("the model's chat template drops the last message; end on the user's turn")
-        # The space after the mark is gone if the template trims content.
-        return opened if rest.startswith(" ") else opened.rstrip()
-
-    def _shaped(self, message: Message) -> Message:
-        return message
+        return text
 
 
 class ProcessorTemplate(JinjaTemplate):
@@ -57,22 +55,27 @@ class ProcessorTemplate(JinjaTemplate):
 
     _reply_opening = " "
 
-    def _render(self, messages: list[Message], sequence_start: bool, /, **variables: Any) -> str:
-        return super()._render(messages, sequence_start, **variables).replace("<image>", IMAGE)
+    def _fill_in(self, source: str, messages: list[Message], variables: dict[str, Any]) -> str:
+        return super()._fill_in(source, list(map(_in_parts, messages)), variables).replace("<image>", IMAGE)
 
-    def _shaped(self, message: Message) -> Message:
-        pieces = [piece for piece in re.split(f"({IMAGE})", message["content"]) if piece] or [""]
-        parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
-        return message | {"content": parts}
+
+def _in_parts(message: Message) -> Message:
+    if not isinstance(message["content"], str):
+        return message
+    pieces = [piece for piece in re.split(f"({IMAGE})", message["content"]) if piece] or [""]
+    parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    return message | {"content": parts}
 
 
 def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 @functools.lru_cache(maxsize=16)

@@ -2,14 +2,16 @@
 
 import reprlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tailrace._core import InvalidArgumentError, Picture, TailraceError
 from tailrace.text import content
 from tailrace.text.content import ImagePart, Part, UnsupportedPromptError
+from tailrace.text.conversation import Message, Texts, as_dict, normalised
+from tailrace.text.fitting import is_continued
+from tailrace.text.reasoning import ALL_MARKERS
 from tailrace.text.shield import BREAK, IMAGE
-from tailrace.text.templates import BaseChatTemplate, Message
-from tailrace.text.tools import with_decoded_calls
+from tailrace.text.templates import BaseChatTemplate
 from tailrace.text.vocabulary import Vocabulary
 from tailrace.text.windows import UNLIMITED, Room, Unfinished
 from tailrace.vision.reader import ImageMemory, ImageReader, ImageRows, TiledImage
@@ -30,6 +32,14 @@ class PromptTooLongError(InvalidArgumentError):
         self.tokens = tokens
 
 
+class Ending(NamedTuple):
+    """How a prompt ends, which shows where its reply begins. The texts are shielded."""
+
+    text: str = ""  # All that the template wrote.
+    said: str = ""  # The last message's content.
+    continues: bool = False  # Whether the reply goes on from that.
+
+
 class EncodedPrompt(list[int]):
     """Token ids, some of which may only hold the places of images' rows."""
 
@@ -37,6 +47,7 @@ class EncodedPrompt(list[int]):
         super().__init__(ids)
         self.pictures: list[tuple[int, Picture]] = []  # Each with its first token.
         self.reply_opening = ""  # As ReplyText has it.
+        self.ending = Ending()
         self.whole = True  # Else tokenising stopped, as these are already too many.
 
     def add_rows(self, rows: ImageRows) -> None:
@@ -50,8 +61,9 @@ def as_batch(prompts: Any) -> tuple[list[Prompt], bool]:
         prompts = [prompts]
     if isinstance(prompts, tuple) and len(prompts) != 2:
         prompts = list(prompts)
-    alone = not isinstance(prompts, list) or (bool(prompts) and isinstance(prompts[0], dict))
-    batch = [prompts] if alone else prompts
+    alone = not isinstance(prompts, list) or (bool(prompts) and isinstance(as_dict(prompts[0]), dict))
+    given = [prompts] if alone else prompts
+    batch = [list(map(as_dict, prompt)) if isinstance(prompt, list) else prompt for prompt in given]
     for prompt in batch:
         is_conversation = isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt)
         if not (is_conversation or isinstance(prompt, (str, tuple))):
@@ -113,13 +125,10 @@ def _fitted(prompt: EncodedPrompt, room: Room, limit: str) -> EncodedPrompt | Ta
 
 
 def _turns(prompt: Prompt) -> list[tuple[Message, list[Part]]]:
-    messages = as_messages(prompt)
+    messages = list(map(normalised, as_messages(prompt)))
     if not messages:
         raise InvalidArgumentError("the conversation is empty; give at least one message")
-    for message in messages:
-        if not isinstance(message.get("role"), str) or not ("content" in message or "tool_calls" in message):
-            raise InvalidArgumentError(f"the message {reprlib.repr(message)} needs a role and content")
-    return [(with_decoded_calls(message), content.parts_of(message.get("content"))) for message in messages]
+    return [(message, content.parts_of(message.get("content"))) for message in messages]
 
 
 class PromptEncoder:
@@ -169,15 +178,16 @@ class PromptEncoder:
     ) -> list[EncodedPrompt]:
         rendered = [self._render(prompt, templated, variables) for prompt in prompts]
         # All the texts in one call, which a tokenizer spreads over its threads.
-        encoded = iter(self._tokenise([text for text, images in rendered if not images], templated, room))
+        encoded = iter(self._tokenise([ending.text for ending, images in rendered if not images], templated, room))
         results = [
-            self._with_images(text, self._reader().read(images, policy, memory), templated, room)
+            self._with_images(ending.text, self._reader().read(images, policy, memory), templated, room)
             if images
             else self._opened(next(encoded), templated)
-            for text, images in rendered
+            for ending, images in rendered
         ]
-        for prompt, result in zip(prompts, results, strict=True):
-            if templated and not (isinstance(prompt, list) and prompt[-1]["role"] == "assistant"):
+        for (ending, _), result in zip(rendered, results, strict=True) if templated else ():
+            result.ending = ending
+            if not (ending.continues and ending.said):
                 result.reply_opening = self.template._reply_opening or " " * self._vocabulary.codec.prefixes_space
         return results
 
@@ -186,7 +196,7 @@ class PromptEncoder:
             raise UnsupportedPromptError(f"the prompt has an image, but {self._images}")
         return self._images
 
-    def _render(self, prompt: Prompt, templated: bool, variables: dict[str, Any]) -> tuple[str, list[ImagePart]]:
+    def _render(self, prompt: Prompt, templated: bool, variables: dict[str, Any]) -> tuple[Ending, list[ImagePart]]:
         """The text, with a mark for each image, and the images."""
         turns = _turns(prompt)
         images = [part for _, parts in turns for part in parts if isinstance(part, ImagePart)]
@@ -194,17 +204,15 @@ class PromptEncoder:
         if images or not isinstance(self._images, str):
             lead, turns = self._placed(turns, templated and self.template._lone_image_leads and len(images) == 1)
         if not templated:
-            return "".join(
-                IMAGE if isinstance(part, ImagePart) else part for _, parts in turns for part in parts
-            ), images
+            pieces = (IMAGE if isinstance(part, ImagePart) else part for _, parts in turns for part in parts)
+            return Ending("".join(pieces)), images
         shield = self._vocabulary.shield
-        messages = [
-            shield.value(message | {"content": ""}) | {"content": self._shielded(parts)} for message, parts in turns
-        ]
+        messages = [self._shielded(message, parts) for message, parts in turns]
         # A template's variables are the program's own, but tools often come from elsewhere.
         outside = {key: shield.value(variables[key]) for key in ("tools", "documents") if key in variables}
         given = messages if isinstance(prompt, list) else messages[0]["content"]
-        return lead + self.template.messages2prompt(given, **variables | outside), images
+        text = lead + self.template._prompt_for(given, variables | outside)
+        return Ending(text, messages[-1]["content"].removeprefix(BREAK), is_continued(messages, variables)), images
 
     def _placed(
         self, turns: list[tuple[Message, list[Part]]], may_lead: bool
@@ -221,9 +229,26 @@ class PromptEncoder:
             placed.append((message, ordered))
         return lead, placed
 
-    def _shielded(self, parts: list[Part]) -> str:
-        shielded = (self._vocabulary.shield.text(part) if isinstance(part, str) else IMAGE for part in parts)
-        return BREAK * self.template._encodes_content_apart + "".join(shielded)
+    def _shielded(self, message: Message, parts: list[Part]) -> Message:
+        shield = self._vocabulary.shield
+        protect = self._shielded_reply if message["role"] == "assistant" else shield.text
+        text = BREAK * self.template._encodes_content_apart
+        text += "".join(protect(part) if isinstance(part, str) else IMAGE for part in parts)
+        if listed := content.listed_texts(message.get("content")):
+            text = Texts.of(text, list(map(protect, listed)))
+        fields: Message = shield.value(message | {"content": ""})
+        return fields | {"content": text}
+
+    def _shielded_reply(self, text: str) -> str:
+        """A template must see the markers of the reasoning with which a reply begins, to keep it or to drop it."""
+        shield = self._vocabulary.shield.text
+        for opener, closer in ALL_MARKERS:
+            if opener in self._vocabulary.control_ids or closer in self._vocabulary.control_ids:
+                start = text.index(opener) + len(opener) if text.lstrip().startswith(opener) else 0
+                thought, closed, answer = text[start:].partition(closer)
+                if start or (closed and opener not in thought):
+                    return text[:start] + shield(thought) + closed + shield(answer)
+        return shield(text)
 
     def _tokenise(self, texts: list[str], templated: bool, room: Room) -> list[list[int]]:
         return (self._vocabulary.encode_shielded if templated else self._vocabulary.encode)(texts, room)

@@ -4,6 +4,7 @@ import bisect
 import codecs
 from collections.abc import Sequence
 
+from tailrace.text.reasoning import AnswerFinder, Reasoning
 from tailrace.text.vocabulary import Vocabulary
 
 
@@ -24,10 +25,11 @@ class ReplyText:
         min_tokens: int = 0,
         opening: str = "",
         kept_ids: frozenset[int] = frozenset(),
+        reasoning: Reasoning | None = None,
     ) -> None:
         """`opening` is a character that belongs to the template if the reply begins with it.
 
-        `kept_ids` are never skipped.
+        `kept_ids` are never skipped. Stop strings do not apply within `reasoning`.
         """
         self.token_count = 0
         self.stopped = ""  # The stop string that ended the reply.
@@ -38,6 +40,8 @@ class ReplyText:
         self._min_tokens = min_tokens
         self.opening = opening
         self._kept_ids = kept_ids
+        self._finder = AnswerFinder(reasoning) if reasoning and stop_strings else None  # Until the answer begins.
+        self._answer_from = 0  # How much of `_held` lies before the answer.
         self._unfinished = b""
         self._held = ""
         self._held_starts: list[int] = []  # Where in `_held` each token not yet counted begins.
@@ -52,7 +56,7 @@ class ReplyText:
                 return self._release(end)
         if not last:
             return self._release(self._undecided_from())
-        if (end := self._stop_in(self._decode([], last=True))) is not None:
+        if (end := self._stop_in(self._decode([], last=True), last=True)) is not None:
             return self._release(end)
         return self._release(len(self._held) + 1)
 
@@ -68,13 +72,20 @@ class ReplyText:
             text, self.opening = text.removeprefix(self.opening), ""
         return text
 
-    def _stop_in(self, gained: str) -> int | None:
+    def _stop_in(self, gained: str, last: bool = False) -> int | None:
         """Holds `gained` too. If that completes a stop string, gives where the reply ends."""
         known = len(self._held)
         self._held += gained
+        if finder := self._finder:
+            known = self._answer_from = finder.skip(self._held, self._answer_from, last)
+            if not finder.found:
+                return None
+            self._finder = None
         if self.token_count + len(self._held_starts) <= self._min_tokens:
             return None
-        starts = ((self._held.find(stop, max(known - len(stop) + 1, 0)), stop) for stop in self._stop_strings)
+        starts = (
+            (self._held.find(stop, max(known - len(stop) + 1, self._answer_from)), stop) for stop in self._stop_strings
+        )
         matches = [(start + len(stop), start) for start, stop in starts if start >= 0]
         if not matches:
             return None
@@ -83,10 +94,12 @@ class ReplyText:
         return end if self._include_stop else start
 
     def _undecided_from(self) -> int:
+        if self._finder:
+            return self._answer_from
         held = self._held
         earliest = len(held)
         for stop in self._stop_strings:
-            start = held.find(stop[0], max(len(held) - len(stop) + 1, 0), earliest)
+            start = held.find(stop[0], max(len(held) - len(stop) + 1, self._answer_from), earliest)
             while start >= 0 and not stop.startswith(held[start:]):
                 start = held.find(stop[0], start + 1, earliest)
             if start >= 0:
@@ -96,6 +109,7 @@ class ReplyText:
     def _release(self, end: int) -> str:
         counted = bisect.bisect_left(self._held_starts, end)
         self.token_count += counted
+        self._answer_from = self._answer_from and max(self._answer_from - end, 0)
         self._held_starts = [start - end for start in self._held_starts[counted:]]
         text, self._held = self._held[:end], self._held[end:]
         return text

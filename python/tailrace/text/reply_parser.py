@@ -1,30 +1,40 @@
 """Sorts a reply's text, as it comes, into reasoning, content and tool calls."""
 
 import dataclasses
-import json
+import functools
+import itertools
+import operator
 import re
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Sequence
 
-from tailrace.text.call_formats import CallFormat, Functions
-from tailrace.text.codec import any_of
-from tailrace.text.tools import ToolCall
+from tailrace.text.call_reader import CallReader, Offer, Place
+from tailrace.text.cursor import BLANKS, Cursor, Reading, Words
+from tailrace.text.reasoning import Reasoning
+from tailrace.text.tools import ToolCall, joined_calls
 
-THINK, END_THINK = "<think>", "</think>"
-# Whether the reply begins within its reasoning, may open with some, or is not searched for any.
-Reasoning = Literal["inside", "optional", "none"]
+_REASONING, _CONTENT = "reasoning", "content"
+_FENCE = Words("```")
+# Text that proves to be no call is read again from its second character, but only so often.
+_REREADS, _SPARE_CHARACTERS = 4, 4096
+_words = functools.lru_cache(256)(Words)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Delta:
-    """What a reply has gained, in the order of these fields. A call comes whole."""
+    """What a reply has gained, in the order of these fields."""
 
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = dataclasses.field(default_factory=list)
 
-    def __bool__(self) -> bool:
-        return bool(self.reasoning or self.content or self.calls)
+
+@dataclasses.dataclass(eq=False)
+class _Call:
+    name: str
+    index: int
+    id: str
+    is_new: bool = True
+    is_closed: bool = False
 
 
 class ReplyParser:
@@ -32,135 +42,173 @@ class ReplyParser:
 
     def __init__(
         self,
-        reasoning: Reasoning = "none",
-        call_format: CallFormat | None = None,
-        functions: Functions | None = None,
+        reasoning: Reasoning | None = None,
+        offer: Offer | None = None,
         *,
         several: bool = True,
         hidden: Sequence[str] = (),
     ) -> None:
         """`hidden` are special tokens that the text keeps only for this parser's sake."""
         self.call_count = 0
-        self.in_reasoning = reasoning == "inside"
-        self._format = call_format
-        self._functions = functions or {}
+        self.in_reasoning = bool(reasoning and reasoning.begun)
+        self._offer = offer
         self._several = several
-        self._hidden = hidden
-        self._held = ""
-        self._last = False
-        self._delta = Delta()
-        self._call_opening = ""  # What came before the body of the call in hand: content, should that be no call.
-        self._searched = 0  # How much of that body is known to hold no end.
-        # Each state takes what it can from `_held`, and says whether to go on.
-        self._state: Callable[[], bool] = self._before_answer if reasoning == "none" else self._before_reasoning
-        self._strips = False
+        self._hidden_texts = hidden
+        self._hidden = _words(*hidden)
+        self._cursor = Cursor()
+        self._gains: list[tuple[str | _Call, str]] = []
+        self._kind = _CONTENT
+        self._blanks: list[str] = []  # Held, as a marker may follow.
+        self._last_said = ""
+        self._call: _Call | None = None
+        self._calls: list[ToolCall] = []
+        self._reading = self._read(reasoning)
+
+    def feed(self, text: str, finish: str | None = None) -> list[Delta]:
+        """`finish` is "stop" if the model ended the reply here, and anything else if it was cut."""
+        cursor = self._cursor
+        cursor.add(text)
+        if finish is not None:
+            cursor.ended, cursor.cut = True, finish != "stop"
+        next(self._reading, None)
+        gains, self._gains = self._gains, []
+        if len(gains) == 1 and isinstance(kind := gains[0][0], str):
+            return [Delta(gains[0][1]) if kind is _REASONING else Delta("", gains[0][1])]
+        deltas: list[Delta] = []
+        for kind, group in itertools.groupby(gains, operator.itemgetter(0)):
+            gained = "".join(map(operator.itemgetter(1), group))
+            if not deltas or (deltas[-1].calls and isinstance(kind, str)):
+                deltas.append(Delta())
+            if isinstance(kind, str):
+                setattr(deltas[-1], kind, gained)
+            else:
+                deltas[-1].calls.append(ToolCall(kind.name, gained, kind.index, kind.id, kind.is_new, kind.is_closed))
+                kind.is_new = False
+        return deltas
 
     def add(self, text: str, last: bool) -> Delta:
-        self._held += text
-        self._last = last
-        self._delta = Delta()
+        """As `feed`, with each call held until it is whole."""
+        deltas = self.feed(text, "stop" if last else None)
+        self._calls += [call for delta in deltas for call in delta.calls]
+        whole = Delta("".join(each.reasoning for each in deltas), "".join(each.content for each in deltas))
+        if any(call.closes for delta in deltas for call in delta.calls):
+            calls = joined_calls(self._calls)
+            whole.calls, self._calls = ([call for call in calls if call.closes is wanted] for wanted in (True, False))
+        return whole
+
+    def open_call(self, name: str) -> None:
+        if self._offer and (self._several or not self.call_count):
+            self._call = _Call(name, self.call_count, self._offer.format.new_id())
+            self._gains.append((self._call, ""))
+            self.call_count += 1
+
+    def add_arguments(self, text: str) -> None:
+        if self._call and text:
+            self._gains.append((self._call, text))
+
+    def close_call(self) -> None:
+        if self._call:
+            self._gains.append((self._call, ""))
+            self._call.is_closed, self._call = True, None
+
+    def _say(self, text: str) -> None:
+        said = text.rstrip()
+        if said:
+            self._gains.append((self._kind, "".join([*self._blanks, said]) if self._blanks else said))
+            self._blanks, self._last_said = [], said
+        if len(said) < len(text):
+            self._blanks.append(text[len(said) :])
+
+    def _say_all(self, text: str = "") -> None:
+        if text := "".join([*self._blanks, text]) if self._blanks else text:
+            self._gains.append((self._kind, text))
+            self._blanks = []
+
+    def _up_to(self, *markers: str) -> re.Pattern[str]:
+        """A run of characters with which no marker begins."""
+        firsts = "".join(sorted({text[0] for text in (*markers, *self._hidden_texts)}))
+        return re.compile(f"[^{re.escape(firsts)}]*" if firsts else "(?s).*")
+
+    def _read(self, reasoning: Reasoning | None) -> Reading[None]:
+        cursor = self._cursor
+        if reasoning and ((yield from cursor.take_after_blanks(_words(reasoning.markers.opener))) or reasoning.begun):
+            self._kind, self.in_reasoning = _REASONING, True
+            yield from cursor.run(BLANKS)
+            yield from self._read_reasoning(reasoning.markers.closer)
+            self._kind, self.in_reasoning, self._blanks, self._last_said = _CONTENT, False, [], ""
+            yield from cursor.run(BLANKS)
+        if self._offer:
+            yield from self._read_calls_and_text(self._offer)
+        plain = self._up_to()
         while True:
-            if self._strips:
-                self._held = self._held.lstrip()
-                self._strips = not self._held
-            if not self._state():
-                return self._delta
+            yield from cursor.run(plain, self._say_all)
+            if not (yield from cursor.peek()):
+                return self._say_all()
+            if not (yield from cursor.take(self._hidden)):
+                self._say_all(cursor.step())
 
-    def _enter(self, state: Callable[[], bool], skip: int = 0, strip: bool = False) -> bool:
-        self._state, self._held = state, self._held[skip:]
-        self._strips |= strip
-        return True
+    def _read_reasoning(self, closer: str) -> Reading[None]:
+        cursor, offer = self._cursor, self._offer
+        watches = offer is not None and not offer.guarded
+        openers = _words(*[offer.format.opener] if offer and watches else [])
+        plain, closers = self._up_to(closer, *[offer.format.opener] if offer else []), _words(closer)
+        while True:
+            yield from cursor.run(plain, self._say)
+            if not (yield from cursor.peek()):
+                return self._say_all()
+            if (yield from cursor.take(closers)):
+                return None
+            if watches and self._begins_line() and (yield from cursor.sees(openers)):
+                watches = False
+                if (yield from self._ends_in_calls(plain, closers)):
+                    return None
+            elif not (yield from cursor.take(self._hidden)):
+                self._say(cursor.step())
 
-    def _begins_with(self, beginnings: Sequence[str]) -> bool | None:
-        """None while it is too early to tell."""
-        text = self._held.lstrip()
-        if text.startswith(tuple(beginnings)):
-            return True
-        return None if not self._last and any(beginning.startswith(text) for beginning in beginnings) else False
+    def _ends_in_calls(self, plain: re.Pattern[str], closers: Words) -> Reading[bool]:
+        """Models go from reasoning to calls without closing it. They may also draft a call, and reason on."""
+        cursor, start = self._cursor, self._cursor.place
+        while (yield from cursor.peek()) and not (yield from cursor.sees(closers)):
+            cursor.step()
+            yield from cursor.run(plain)
+        is_finished, length = (yield from cursor.finished()), cursor.place - start
+        cursor.go_to(start)
+        deltas = ReplyParser(None, self._offer).feed(cursor.step(length), "stop") if is_finished else []
+        cursor.go_to(start)
+        return bool(deltas) and not any(delta.content for delta in deltas)
 
-    def _before_reasoning(self) -> bool:
-        opens = self._begins_with([THINK])
-        if opens is None:
-            return False
-        self.in_reasoning |= opens
-        if not self.in_reasoning:
-            return self._enter(self._before_answer)
-        return self._enter(self._reasoning, self._held.index(THINK) + len(THINK) if opens else 0, strip=True)
+    def _begins_line(self) -> bool:
+        return not self._last_said or any("\n" in blanks for blanks in self._blanks)
 
-    def _reasoning(self) -> bool:
-        text, found = self._take_until([END_THINK])
-        self._delta.reasoning += text
-        if not found:
-            return False
-        self.in_reasoning = False
-        return self._enter(self._before_answer, len(self._held) - len(self._held.lstrip()) + len(END_THINK), strip=True)
-
-    def _before_answer(self) -> bool:
-        is_call = self._begins_with(self._format.bare_beginnings(self._functions)) if self._format else False
-        return is_call is not None and self._enter(self._call if is_call else self._content)
-
-    def _content(self) -> bool:
-        text, found = self._take_until([self._format.opener] if self._format else [])
-        self._delta.content += text
-        if not found or not self._format:
-            return False
-        self._call_opening = self._held[: self._held.index(self._format.opener) + len(self._format.opener)]
-        return self._enter(self._call, len(self._call_opening))
-
-    def _call(self) -> bool:
-        if not self._format:
-            return False
-        marker, closer = self._format.closer or self._format.opener, self._format.closer
-        end = self._held.find(marker, self._searched)
-        while end >= 0 and self._format.is_cut_short(self._held[:end]):
-            end = self._held.find(marker, end + 1)
-        if end < 0 and not self._last:
-            self._searched = max(len(self._held) - len(marker) + 1, 0)
-            return False
-        end = len(self._held) if end < 0 else end
-        calls = self._read(self._format, self._held[:end])
-        if not calls:
-            self._delta.content += self._visible(self._call_opening + self._held[: end + len(closer)])
-        for name, arguments in calls:
-            if self._several or not self.call_count:
-                self._delta.calls.append(ToolCall(name, arguments, self.call_count))
-                self.call_count += 1
-        self._call_opening, self._searched = "", 0
-        return self._enter(self._content, end + len(closer), strip=bool(calls))
-
-    def _read(self, call_format: CallFormat, body: str) -> list[tuple[str, str]]:
-        try:
-            calls = call_format.read(body, self._functions)
-            if all(name in self._functions and isinstance(arguments, dict) for name, arguments in calls):
-                return [(name, _to_json(arguments)) for name, arguments in calls]
-        except (ValueError, RecursionError):
-            pass
-        return []
-
-    def _take_until(self, markers: list[str]) -> tuple[str, bool]:
-        """Takes the text that is sure to lie before any of the markers, bar whitespace that may touch one."""
-        held = self._held
-        starts = [start for marker in markers if (start := held.find(marker)) >= 0]
-        end = min(starts, default=len(held))
-        if not starts and not self._last:
-            end -= max((_overlap(held, marker) for marker in (*markers, *self._hidden)), default=0)
-        if starts or (markers and not self._last):
-            end = len(held[:end].rstrip())
-        self._held = held[end:]
-        return self._visible(held[:end]), bool(starts)
-
-    def _visible(self, text: str) -> str:
-        return re.sub(any_of(self._hidden), "", text) if self._hidden else text
-
-
-def _overlap(text: str, marker: str) -> int:
-    """The length of the longest end of `text` that begins the marker and does not complete it."""
-    start = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
-    while start >= 0 and not marker.startswith(text[start:]):
-        start = text.find(marker[0], start + 1)
-    return len(text) - start if start >= 0 else 0
-
-
-def _to_json(arguments: object) -> str:
-    """An escape in the model's JSON may name half a surrogate pair, which only an escape can carry."""
-    return json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
+    def _read_calls_and_text(self, offer: Offer) -> Reading[None]:
+        cursor = self._cursor
+        reader = CallReader(cursor, offer, self)
+        plain = self._up_to(offer.format.opener, "<", "{", "[", "`", *"\n" * offer.format.names_first)
+        is_first, is_fenced, reread = True, False, 0
+        while True:
+            yield from cursor.run(BLANKS, self._say)
+            if not (yield from cursor.peek()):
+                return
+            start = cursor.place
+            if is_fenced or (self._last_said.endswith("`") and not self._blanks):
+                place = Place.QUOTED
+            else:
+                place = Place.START if is_first else Place.LINE if self._begins_line() else Place.WITHIN_LINE
+            is_first = False
+            if (yield from reader.read(place)):
+                self._blanks, self._last_said = [], ""
+                yield from cursor.run(BLANKS)
+                continue
+            length = cursor.place - start
+            cursor.go_to(start)
+            if offer.calls_or_answer and not self.call_count:
+                return
+            reread += length
+            if length and reread > _REREADS * (start + length) + _SPARE_CHARACTERS:
+                self._say(self._hidden.pattern.sub("", cursor.step(length)))
+            elif fence := (yield from cursor.take(_FENCE)):
+                is_fenced = not is_fenced and self._begins_line()
+                self._say(fence)
+            elif not (yield from cursor.take(self._hidden)):
+                self._say(cursor.step())
+            yield from cursor.run(plain, self._say)

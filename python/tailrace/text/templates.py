@@ -1,12 +1,15 @@
 """Chat templates made of markers, and the registry of their names."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from tailrace._core import InvalidArgumentError
+from tailrace.text.conversation import Message as Message
+from tailrace.text.fitting import fitted_prompt
+from tailrace.text.template_traits import Traits
 from tailrace.text.tool_turns import TOOL_TURNS, NamedTurn
 
-Message = dict[str, Any]
 MARKERS = ("system", "eosys", "user", "eoh", "assistant", "eoa", "tool", "eotool", "separator")
 
 
@@ -56,22 +59,46 @@ class BaseChatTemplate:
 
     def _render(self, messages: list[Message], sequence_start: bool, /, **variables: Any) -> str:
         messages = self._with_system(messages) if sequence_start else messages
-        last = messages[-1] if messages else {}
-        continues = last.get("role") == "assistant" and not last.get("tool_calls")
+        return self.separator * (not sequence_start) + fitted_prompt(self._marker_traits, messages, variables)
+
+    def _prompt_for(self, prompt: str | list[Message], variables: dict[str, Any]) -> str:
+        """A subclass that writes prompts itself may have no place for tools."""
+        if not (self._is_overridden and variables.get("tools")):
+            return self.messages2prompt(prompt, **variables)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return fitted_prompt(self._own_traits, messages, variables)
+
+    @property
+    def _is_overridden(self) -> bool:
+        return type(self).messages2prompt is not BaseChatTemplate.messages2prompt
+
+    def _traits(self, has_tools: bool) -> Traits:
+        return self._own_traits if self._is_overridden else self._marker_traits
+
+    @functools.cached_property
+    def _own_traits(self) -> Traits:
+        def fill(messages: list[Message], variables: dict[str, Any]) -> str:
+            try:
+                return self.messages2prompt(messages, **variables)
+            except (LookupError, TypeError, ValueError, AssertionError, AttributeError) as error:
+                raise InvalidArgumentError(f"the chat template refused the conversation: {error}") from error
+
+        return Traits(fill, self._tool_call_parser)
+
+    @functools.cached_property
+    def _marker_traits(self) -> Traits:
+        return Traits(self._fill, self._tool_call_parser)
+
+    def _fill(self, messages: list[Message], variables: dict[str, Any]) -> str:
         if self._tool_call_parser:
             messages = TOOL_TURNS[self._tool_call_parser](messages, variables.get("tools"))
-        elif variables.get("tools") or any(message.get("tool_calls") for message in messages):
-            raise InvalidArgumentError(
-                "this chat template cannot describe tools; leave them out, or choose the checkpoint's own with "
-                "ChatTemplateConfig('hf') if that can"
-            )
-        parts = [] if sequence_start else [self.separator]
+        parts = []
         for message in messages:
             opener, closer = self._markers(message)
             if isinstance(message, NamedTurn):
                 opener = opener.replace("\n", f"{message.label}\n", 1)
-            parts += [opener, message["content"], closer]
-        return "".join(parts[:-1]) if continues else "".join(parts) + self._reply_marker()
+            parts += [opener, str(message["content"] or ""), closer]
+        return "".join(parts) + self._reply_marker() * variables["add_generation_prompt"]
 
     def _with_system(self, messages: list[Message]) -> list[Message]:
         if self.meta_instruction and not (messages and messages[0]["role"] == "system"):

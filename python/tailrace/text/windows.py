@@ -5,9 +5,10 @@ beginning of the next, neither cut has reached, so the ids on both sides are tho
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from tailrace._core import InvalidArgumentError
+from tailrace.text.codec import shared_length
 
 Encode = Callable[[list[str]], list[list[int]]]
 
@@ -98,20 +99,11 @@ def _seam(
     """How many of `ids` to drop; the next window's start, end and ids; and how many of those to skip."""
     for start in range(end - _OVERLAP, end - _OVERLAP + _SHIFTS):
         overlap = encode(text[start:end])
-        first = len(overlap) - _shared(reversed(ids), reversed(overlap))
+        first = len(overlap) - shared_length(reversed(ids), reversed(overlap))
         if first <= len(overlap) // 2:
             following_end = _window_end(text, start, size)
             following = encode(text[start:following_end])
-            last = _shared(iter(following), iter(overlap))
+            last = shared_length(following, overlap)
             middle = (first + last) // 2
             return (len(overlap) - middle, start, following_end, following, middle) if first <= last else None
     return None
-
-
-def _shared(some: Iterator[int], others: Iterator[int]) -> int:
-    count = 0
-    for one, other in zip(some, others, strict=False):
-        if one != other:
-            break
-        count += 1
-    return count

@@ -1,0 +1,133 @@
+"""Tools, earlier calls and their results, for a template that takes them in another shape or not at all."""
+
+import hashlib
+import itertools
+import re
+from typing import Any
+
+from tailrace.text.call_formats import CallFormat
+from tailrace.text.conversation import Message
+from tailrace.text.template_traits import Traits
+from tailrace.text.tools import INVALID_JSON, Function, as_json_text, function_of, functions_by_name
+
+_SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
+_TOOL_PROMPT = """# Tools
+
+You can call these functions. Each line describes one, with a JSON Schema of its arguments.
+
+{functions}
+
+To call a function, write its name and its arguments like this:
+
+{example}
+
+You may make several calls. Then end your turn: each result comes back between <tool_response> and </tool_response>. \
+If no function is needed, just answer."""
+
+
+def tool_prompt(tools: Any, call_format: CallFormat) -> str:
+    functions = "\n".join(map(as_json_text, functions_by_name(tools).values()))
+    return _TOOL_PROMPT.format(functions=functions, example=call_format.write([("function_name", {"key": "value"})]))
+
+
+def _function(call: Any) -> Function:
+    function = function_of("a tool call", call)
+    return function | {"arguments": function.get("arguments", {})}
+
+
+def with_calls_in_text(message: Message, call_format: CallFormat) -> Message:
+    """As the model wrote them."""
+    if not message.get("tool_calls"):
+        return message
+    functions = map(_function, message["tool_calls"])
+    calls = [(each["name"], each["arguments"]) for each in functions]
+    written = call_format.write(
+        [(name, given if isinstance(given, dict) else {INVALID_JSON: given}) for name, given in calls]
+    )
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message.get("content"), written]))}
+
+
+def with_results_in_text(messages: list[Message], only_lone: bool = False) -> list[Message]:
+    """Results that follow one another become one turn of the user's."""
+    turns: list[Message] = []
+    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results and not (only_lone and turns and turns[-1].get("tool_calls")):
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
+            turns.append({"role": "user", "content": "\n".join(results)})
+        else:
+            turns += group
+    return turns
+
+
+def has_lone_results(messages: list[Message]) -> bool:
+    return any(
+        message["role"] == "tool" and before.get("role") != "tool" and not before.get("tool_calls")
+        for before, message in itertools.pairwise([{}, *messages])
+    )
+
+
+def with_arguments_for(traits: Traits, message: Message) -> Message:
+    if not (message.get("tool_calls") and traits.calls):
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        function = _function(call)
+        arguments = function["arguments"]
+        if isinstance(arguments, dict) and [*arguments] == [INVALID_JSON] and traits.arguments_as_text:
+            arguments = arguments[INVALID_JSON]
+        if traits.calls.arguments_as_text:
+            arguments = as_json_text(arguments)
+        calls.append(call | {"function": function | {"arguments": arguments}})
+    return message | {"tool_calls": calls, "content": message.get("content") or traits.calls.no_content}
+
+
+def paired(messages: list[Message], short_ids: bool) -> list[Message]:
+    """Each call has an id, and each result its call's id and name. A result without an id answers the next call."""
+
+    def fit(call_id: str) -> str:
+        is_fit = not short_ids or _SHORT_ID.fullmatch(call_id)
+        return call_id if is_fit else hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
+
+    turns: list[Message] = []
+    names: dict[str, str] = {}
+    order = iter(names)
+    for place, message in enumerate(messages):
+        fields: Message = {}
+        if given := message.get("tool_calls"):
+            calls = [call | {"id": fit(str(call.get("id") or f"{place}.{at}"))} for at, call in enumerate(given)]
+            names = {call["id"]: _function(call)["name"] for call in calls}
+            fields, order = {"tool_calls": calls}, iter(names)
+        elif message["role"] == "tool":
+            next_id = next(order, str(place))
+            call_id = fit(str(message.get("tool_call_id") or next_id))
+            fields = {"tool_call_id": call_id, "name": message.get("name") or names.get(call_id, "tool")}
+        turns.append(message | fields)
+    return turns
+
+
+def one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each is followed by its result. The messages are `paired`."""
+    turns: list[Message] = []
+    waiting: dict[str, list[Message]] = {}  # By a call's id, its turn and its results.
+    for message in [*messages, {}]:
+        if message.get("role") == "tool" and waiting:
+            waiting.get(message["tool_call_id"], next(reversed(waiting.values()))).append(message)
+            continue
+        turns += itertools.chain.from_iterable(waiting.values())
+        waiting = {}
+        for call in message.get("tool_calls") or ():
+            said = {"role": "assistant", "content": ""} if waiting else message
+            waiting.setdefault(call["id"], []).append(said | {"tool_calls": [call]})
+        if message and not waiting:
+            turns.append(message)
+    return turns
+
+
+def completed(tools: Any) -> list[Any]:
+    """With the fields that the protocols let a client leave out."""
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return [
+        {"type": "function", "function": function | {key: defaults[key] for key in defaults if key not in function}}
+        for function in functions_by_name(tools).values()
+    ]

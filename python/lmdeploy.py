@@ -4,6 +4,7 @@ This is one module, not a package, so that a real `lmdeploy/` installed beside i
 """
 
 import importlib.machinery
+import inspect
 import sys
 import types
 from typing import Any, NoReturn
@@ -23,7 +24,9 @@ from tailrace import (
 from tailrace import lite as _lite
 from tailrace._engine_config import QuantPolicy, SpeculativeConfig
 from tailrace._generation_config import EngineGenerationConfig
+from tailrace._log import notice
 from tailrace.server.api_client import APIClient, get_model_list
+from tailrace.server.keys import find_keys
 
 __all__ = [
     "ChatTemplateConfig",
@@ -47,10 +50,16 @@ __version__ = f"{'.'.join(map(str, version_info))}+tailrace.{tailrace.__version_
 
 
 def serve(*arguments: Any, **keywords: Any) -> APIClient:
-    """As `tailrace.serve`, but listens on every interface unless `server_name`, the sixth argument, says otherwise."""
-    if len(arguments) <= 5:
-        keywords.setdefault("server_name", "0.0.0.0")
-    return tailrace.serve(*arguments, **keywords)
+    """As `tailrace.serve`, but with a key and no `server_name` it listens on every interface."""
+    call = inspect.signature(tailrace.serve).bind(*arguments, **keywords)
+    given = call.arguments
+    given["api_keys"] = find_keys(given.get("api_keys"), given.pop("api_keys_file", None))
+    if given.get("server_name") is None:
+        if given["api_keys"]:
+            given["server_name"] = "0.0.0.0"
+        else:  # Said here, as the server's own log shows only errors by default.
+            notice("only this machine can connect; to let others in, pass api_keys or server_name")
+    return tailrace.serve(*call.args, **call.kwargs)
 
 
 def client(api_server_url: str = "http://127.0.0.1:23333", api_key: str | None = None) -> APIClient:

@@ -231,15 +231,6 @@ def test_a_session_stays_with_its_history_when_its_node_is_full_or_added_again(p
             assert proxy.answer(INTERACTIVE, **turn) == "later turn"
 
 
-def test_one_failure_does_not_move_a_session():
-    nodes, *_ = two_nodes("min_expected_latency")
-    route = Route("m", [], ("", 1))
-    keeper = nodes.choose(route, [])
-    keeper.fail("a connection was reset")
-    assert nodes.choose(route, []) is keeper
-    assert nodes.choose(route, [keeper]) not in (keeper, None)
-
-
 def test_a_stream_on_a_node_that_has_left_is_drained_like_any_other():
     with serving("proxy") as proxy, mock_node(cut_stream("data: {}\n\n"), hangs=True) as url:
         proxy.answer("/nodes/add", url=url)

@@ -135,6 +135,12 @@ def test_nothing_listens_beyond_loopback(fleet):
     assert all(ipaddress.ip_address(address.ip.removeprefix("::ffff:")).is_loopback for address in addresses), addresses
 
 
+def test_no_process_shows_a_key(fleet):
+    for process in own_processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert not {KEY, "second"} & set(process.cmdline())
+
+
 def test_a_killed_server_fails_only_the_streams_that_it_had_begun(fleet):
     client = fleet.front.openai(KEY)
     with client.chat.completions.create(**ENDLESS, stream=True) as stream, ThreadPoolExecutor(3) as pool:

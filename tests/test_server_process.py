@@ -55,7 +55,7 @@ def test_lmdeploy_s_command_line_serves_glm4(tmp_path, where, ranks):
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole != ""
         wait_for(lambda: server.log.read_text().count(f"POST {CHAT} 200") == 2)
         log = server.log.read_text()
-        assert "anyone who can reach" in log
+        assert "only this machine can connect" in log
         assert "4 ranks" in log or not ranks
     config = TurbomindEngineConfig(device=where, tp=4, devices=[0] * 4 if ranks else None, cache_max_entry_count=0.1)
     with tailrace.pipeline(folder, config) as pipe:

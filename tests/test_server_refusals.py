@@ -162,7 +162,7 @@ def test_the_sessions_are_limited(server, monkeypatch):
     assert turn(1, kept=False).json()["history_tokens"] > 0
     assert turn(3).status_code == 200
     monkeypatch.setattr(limits, "SESSION_IDLE_SECONDS", 0)
-    assert turn(2).json()["history_tokens"] == 0
+    assert turn(2).status_code == 410
 
 
 def test_the_excess_waits_and_then_is_refused(folder):

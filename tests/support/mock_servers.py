@@ -15,9 +15,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def _answer(self):
         self.server.seen.append((self.headers["Host"], self.path))
         with contextlib.suppress(OSError):  # The client may hang up.
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             self.server.answer(self)
 
-    do_GET = do_HEAD = _answer  # noqa: N815
+    do_GET = do_HEAD = do_POST = do_DELETE = _answer  # noqa: N815
 
     def reply(self, body=b"", status=200, **headers):
         self.send_response(status)

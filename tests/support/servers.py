@@ -16,6 +16,10 @@ from pathlib import Path
 import httpx
 
 import tailrace
+from tailrace.proxy import membership
+from tailrace.proxy.node_file import keep_nodes
+from tailrace.proxy.nodes import Nodes
+from tailrace.proxy.running import Proxy
 from tailrace.server import listening
 from tailrace.server.running import Server
 from tailrace.server.service import Service
@@ -72,7 +76,7 @@ class Served:
         """Gives the open socket, for a test to read or to drop."""
         body = json.dumps({"model": MODEL} | fields)
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE_SECONDS)
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\nanthropic-version: 2023-06-01\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nanthropic-version: 2023-06-01\r\n"
         head += f"Content-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
         return connection
@@ -98,7 +102,8 @@ class Served:
 
 
 def environment(**more):
-    return os.environ | {"TAILRACE_DEVICE": "cpu", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | more
+    inherited = {name: value for name, value in os.environ.items() if name != "TAILRACE_API_KEYS"}
+    return inherited | {"TAILRACE_DEVICE": "cpu", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))} | more
 
 
 def launched(folder, *flags, **more):
@@ -129,12 +134,10 @@ def serving(*words, program="tailrace", port=0, **variables):
 
 
 @contextlib.contextmanager
-def threaded(folder, engine=None, **settings):
-    settings = ServerSettings(server_port=0, served_name=MODEL, **settings)
-    config = tailrace.TurbomindEngineConfig(device="cpu", num_threads=1, **engine or {})
-    with listening.listen(settings) as listener, tailrace.pipeline(folder, config) as pipe:
+def _on_a_thread(settings, make, pipe=None, before_exit=lambda: None):
+    with listening.listen(settings) as listener:
         served, ready = Served(listener.getsockname()[1], pipe=pipe), threading.Event()
-        server = Server(Service(pipe, settings), settings, ready.set)
+        server = make(ready.set)
         thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
         thread.start()
         try:
@@ -142,6 +145,41 @@ def threaded(folder, engine=None, **settings):
             with served.http:
                 yield served
         finally:
-            pipe.close()
+            before_exit()
             server.should_exit = True
             thread.join()
+
+
+@contextlib.contextmanager
+def threaded(folder, engine=None, **settings):
+    settings = ServerSettings(**{"server_port": 0, "served_name": MODEL} | settings)
+    config = tailrace.TurbomindEngineConfig(device="cpu", num_threads=1, **engine or {})
+    with tailrace.pipeline(folder, config) as pipe:
+
+        def make(ready):
+            return Server(Service(pipe, settings), settings, ready)
+
+        with _on_a_thread(settings, make, pipe, pipe.close) as served:
+            yield served
+
+
+@contextlib.contextmanager
+def threaded_proxy(*urls, remembers=False, has_forgotten=False, **settings):
+    """Before the servers at `urls`. One that `remembers` keeps its files under XDG_CACHE_HOME."""
+    settings, nodes = ServerSettings(server_port=0, **settings), Nodes("min_expected_latency", 90)
+    nodes.keepers.has_forgotten = has_forgotten
+    if remembers:
+        keep_nodes(nodes, 1)
+    with _on_a_thread(settings, lambda ready: Proxy(nodes, settings, ready, membership.router)) as proxy:
+        if settings.api_keys:
+            proxy.http.headers["Authorization"] = f"Bearer {settings.api_keys[0]}"
+        for url in urls:
+            proxy.answer("/nodes/add", url=url)
+        yield proxy
+
+
+def smallest_model(folder, positions=60_000):
+    from support.checkpoints import Recipe, write_checkpoint
+
+    recipe = Recipe(positions=positions, layers=1, width=64, mlp_width=64, heads=1, kv_heads=1)
+    return write_checkpoint(folder, recipe)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tailrace._core import InvalidArgumentError
 from tailrace._log import logger
 from tailrace._options import integer, number, optional
+from tailrace.cli import key_flags
 from tailrace.text.files import read_text
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     serve = commands.add_parser("serve", help=summary, description=summary)
     serve.add_argument("url", metavar="URL", help="such as http://127.0.0.1:23333")
     serve.add_argument("--model", help="default: the first that the server lists")
-    serve.add_argument("--api-key")
+    key_flags.add_to_client(serve)
     serve.add_argument("--chat", action="store_true", help="use chat completions, not completions")
     serve.add_argument("--concurrency", type=int, default=64, help="the most requests under way; default: 64")
     serve.add_argument("--request-rate", type=float, help="Poisson arrivals a second; default: as fast as allowed")
@@ -75,6 +76,7 @@ def _print_table(figures: dict[str, Any]) -> None:
 def main(arguments: argparse.Namespace) -> int:
     from tailrace.server import load_generator
 
+    key = key_flags.client_key(arguments)
     for name in ("concurrency", "num_prompts", "input_len", "output_len"):
         optional(integer(1)).check(f"--{name.replace('_', '-')}", getattr(arguments, name))
     number(0.001).check("--timeout", arguments.timeout)
@@ -83,7 +85,7 @@ def main(arguments: argparse.Namespace) -> int:
     rng = random.Random(arguments.seed)
     tasks = _tasks(arguments, rng)
     target = load_generator.Target(
-        arguments.url, arguments.model, arguments.api_key, arguments.chat, not arguments.respect_eos, arguments.timeout
+        arguments.url, arguments.model, key, arguments.chat, not arguments.respect_eos, arguments.timeout
     )
     figures, errors = load_generator.measure(target, tasks, arguments.concurrency, rate, rng)
     if arguments.json:

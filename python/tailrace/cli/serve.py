@@ -3,26 +3,30 @@
 import argparse
 import dataclasses
 import functools
+import os
 import socket
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tailrace._core import InvalidArgumentError, TailraceError
 from tailrace._hub import adapter_folders, model_folder
 from tailrace._log import LEVELS, logger, notice, set_level
-from tailrace.cli import chat, model_flags
+from tailrace.cli import chat, key_flags, model_flags
 from tailrace.server.api_client import APIClient
+from tailrace.server.log_stream import never_block
 from tailrace.server.settings import ServerSettings
 
 # Each sets the field of ServerSettings that has its name.
 _SERVER_FLAGS: dict[str, dict[str, Any]] = {
-    "--server-name": {"metavar": "HOST", "help": "the address to listen on; default: %(default)s"},
+    "--server-name": {"metavar": "HOST", "help": "the address to listen on; default: 127.0.0.1"},
     "--server-port": {"type": int, "metavar": "PORT", "help": "default: 23333; 0 takes any free port"},
     "--model-name": {"dest": "served_name", "metavar": "NAME", "help": "what clients call the model; default: MODEL"},
-    "--api-keys": {"nargs": "+", "metavar": "KEY", "help": "every request must then carry one of these"},
     "--ssl": {"action": "store_true", "help": "serve HTTPS, with the files in SSL_CERTFILE and SSL_KEYFILE"},
-    "--allow-origins": {"nargs": "+", "metavar": "ORIGIN", "help": "for CORS; default: all"},
+    "--allowed-hosts": {"nargs": "+", "metavar": "NAME", "help": "answer to these names, as behind a reverse proxy"},
+    "--trusted-proxies": {"nargs": "+", "metavar": "NETWORK", "help": "believe X-Forwarded-For from these addresses"},
+    "--allow-origins": {"nargs": "+", "metavar": "ORIGIN", "help": "the web pages that may call (CORS); default: none"},
     "--allow-methods": {"nargs": "+", "metavar": "METHOD", "help": "for CORS; default: all"},
     "--allow-headers": {"nargs": "+", "metavar": "HEADER", "help": "for CORS; default: all"},
     "--allow-credentials": {"action": "store_true", "help": "for CORS"},
@@ -51,7 +55,15 @@ _REPLICA_FLAGS: dict[str, dict[str, Any]] = {
     "--requests-per-replica": {"type": int, "metavar": "N", "help": "Ray's aim; default: 64 on cards, 4 on CPUs"},
     "--ray-address": {"metavar": "ADDRESS", "help": "an existing Ray cluster; default: start one here"},
 }
-_PROXY_SHARES = ("--server-name", "--api-keys", "--ssl", "--drain-seconds", "--disable-metrics", "--allow-origins")
+_PROXY_SHARES = (
+    "--server-name",
+    "--ssl",
+    "--allowed-hosts",
+    "--trusted-proxies",
+    "--drain-seconds",
+    "--disable-metrics",
+)
+_CORS_FLAGS = ("--allow-origins", "--allow-methods", "--allow-headers", "--allow-credentials")
 # They serve only to split prefill from decode.
 _DISAGGREGATION_FLAGS: dict[str, dict[str, Any]] = {
     "--migration-protocol": {},
@@ -67,30 +79,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     server = commands.add_parser("api_server", help=summary, description=summary, conflict_handler="resolve")
     model_flags.add_arguments(server)
     group = server.add_argument_group("server")
-    for flag, settings in _SERVER_FLAGS.items():
-        group.add_argument(flag, default=None, **settings)
+    opens = parser.prog.startswith("lmdeploy")
+    _add_server_flags(group, _SERVER_FLAGS, opens)
     group = server.add_argument_group("replicas")
     for flag, settings in _REPLICA_FLAGS.items():
         group.add_argument(flag, **settings)
-    host = "0.0.0.0" if parser.prog.startswith("lmdeploy") else "127.0.0.1"
-    server.set_defaults(server_name=host, model_name=None, action=_api_server)
+    server.set_defaults(key_opens=opens, model_name=None, action=_api_server)
 
     summary = "share requests among the servers that join"
     proxy = commands.add_parser("proxy", help=summary, description=summary)
+    _add_server_flags(proxy, (*_PROXY_SHARES, *_CORS_FLAGS), opens)
     _add_proxy_arguments(proxy)
-    proxy.set_defaults(server_name=host, action=_proxy)
+    proxy.set_defaults(key_opens=opens, action=_proxy)
 
     summary = "talk to a running server"
     client = commands.add_parser("api_client", help=summary, description=summary)
     client.add_argument("api_server_url", metavar="URL")
-    client.add_argument("--api-key")
-    client.add_argument("--session-id", type=int, default=1, help="under which the server keeps the conversation")
+    key_flags.add_to_client(client)
+    client.add_argument("--model", help="an adapter, or one of a proxy's models")
+    client.add_argument("--session-id", type=int, help="continue this conversation, and keep it; default: a new one")
     client.set_defaults(action=_api_client)
 
 
+def _add_server_flags(parser: "argparse._ActionsContainer", flags: Iterable[str], key_opens: bool) -> None:
+    for flag in flags:
+        action = parser.add_argument(flag, default=None, **_SERVER_FLAGS[flag])
+        if flag == "--server-name" and key_opens:
+            action.help = f"{action.help}, or with a key 0.0.0.0"
+    key_flags.add_to_server(parser)
+
+
 def _add_proxy_arguments(parser: argparse.ArgumentParser) -> None:
-    for flag in _PROXY_SHARES:
-        parser.add_argument(flag, default=None, **_SERVER_FLAGS[flag])
+    parser.add_argument(
+        "--allow-nodes-from", nargs="+", metavar="NETWORK", help="who else may join, if there is no key"
+    )
     parser.add_argument("--server-port", type=int, default=8000, metavar="PORT", help="default: 8000")
     strategies = ("min_expected_latency", "random", "min_observed_latency")
     parser.add_argument("--routing-strategy", "--strategy", choices=strategies, default=strategies[0])
@@ -111,11 +133,19 @@ def _given(arguments: argparse.Namespace, kind: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def server_settings(arguments: argparse.Namespace) -> ServerSettings:
+    given = _given(arguments, ServerSettings) | {"api_keys": key_flags.keys(arguments)}
+    if arguments.key_opens and given["api_keys"]:
+        given.setdefault("server_name", "0.0.0.0")
+    return ServerSettings(**given)
+
+
 def _api_server(arguments: argparse.Namespace) -> int:
     from tailrace.server.listening import listen
 
+    never_block()
     set_level(arguments.log_level)
-    settings = ServerSettings(**_given(arguments, ServerSettings))
+    settings = server_settings(arguments)
     has_replicas = any(getattr(arguments, flag[2:].replace("-", "_")) is not None for flag in _REPLICA_FLAGS)
     if arguments.node_rank and not has_replicas:
         model_flags.open_pipeline(arguments)  # It serves nothing, and ends the process.
@@ -152,10 +182,11 @@ def _replicas(arguments: argparse.Namespace, listener: socket.socket, settings: 
 
 
 def _proxy(arguments: argparse.Namespace) -> int:
-    from tailrace.proxy.running import run
     from tailrace.server.listening import listen
 
+    never_block()
     set_level(arguments.log_level)
+    settings = server_settings(arguments)
     if arguments.serving_strategy != "Hybrid":
         raise InvalidArgumentError(
             f"--serving-strategy is {arguments.serving_strategy}; set it to Hybrid, as Tailrace prefills and decodes "
@@ -163,15 +194,26 @@ def _proxy(arguments: argparse.Namespace) -> int:
         )
     if idle := [flag for flag in _DISAGGREGATION_FLAGS if getattr(arguments, flag)]:
         notice(f"these options have no effect under --serving-strategy Hybrid: {', '.join(idle)}")
-    settings = ServerSettings(**_given(arguments, ServerSettings))
     with listen(settings) as listener:
+        from tailrace.proxy.running import run
+
         run(listener, settings, arguments.routing_strategy, remembers=not arguments.disable_cache_status)
     return 0
 
 
 def _api_client(arguments: argparse.Namespace) -> int:
-    client, session_id = APIClient(arguments.api_server_url, arguments.api_key), arguments.session_id
-    client.end_session(session_id)
+    client = APIClient(arguments.api_server_url, key_flags.client_key(arguments))
+    own_id = int.from_bytes(os.urandom(6), "little")
+    client.end_session(own_id)  # Nobody has that id, so this only tries the address and the key.
+    if arguments.session_id is not None:
+        return _converse(client, arguments.session_id, arguments.model)
+    try:
+        return _converse(client, own_id, arguments.model)
+    finally:
+        client.end_session(own_id)
+
+
+def _converse(client: APIClient, session_id: int, model: str | None) -> int:
     interactive = sys.stdin.isatty()
     failed = False
     for message in chat.messages(interactive):
@@ -181,11 +223,12 @@ def _api_client(arguments: argparse.Namespace) -> int:
             if message == "end":
                 client.end_session(session_id)
                 continue
-            for text, _, _ in client.chat(message, session_id, stream=True):
+            for text, _, _ in client.chat(message, session_id, stream=True, model=model):
                 print(text, end="", flush=True)
             print(flush=True)
         except TailraceError as error:
             logger.error("%s", error)
+            if "history is gone" in str(error):
+                notice("type `end` to start a new conversation")
             failed = True
-    client.end_session(session_id)
     return int(failed and not interactive)

@@ -13,25 +13,33 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from tailrace.proxy.forwarding import Forwarded, Routed, onward_headers, route_of
+from tailrace.proxy import turns
+from tailrace.proxy.forwarding import Forwarded, onward_headers
 from tailrace.proxy.nodes import Node, Nodes, Route
+from tailrace.proxy.routed import Routed, maker_of, route_of
+from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
 from tailrace.server.gate import Gate
+from tailrace.server.metrics import dropped_log_lines
+from tailrace.server.reference import reference_page
 from tailrace.server.routing import make_router, no_such_route
 from tailrace.server.settings import ServerSettings
 from tailrace.server.wire import json_response
 
 _GATHER_SECONDS = 10
+_STORED_PATH = "/v1/responses/{response}"
 # Named one by one, so that no client reaches a node's routes for control.
 _GENERATING_PATHS = (
+    "/detokenize",
     "/generate",
+    "/tokenize",
     "/v1/chat/completions",
-    "/v1/chat/interactive",
     "/v1/completions",
     "/v1/encode",
     "/v1/messages",
     "/v1/messages/count_tokens",
     "/v1/responses",
+    "/v1/responses/input_tokens",
 )
 
 _router = make_router("Proxy")
@@ -42,18 +50,43 @@ def nodes_of(request: Request) -> Nodes:
     return nodes
 
 
+def _to_its_model(request: Request, route: Route) -> Response:
+    nodes_of(request).check_model_is_clear(route)
+    return Forwarded(nodes_of(request), route)
+
+
 async def _generate(body: Routed, request: Request) -> Response:
-    return Forwarded(nodes_of(request), await route_of(body, Exchange.of(request.scope)))
+    return _to_its_model(request, await route_of(body, request.scope, nodes_of(request)))
+
+
+async def _tokenizer_info(request: Request) -> Response:
+    return _to_its_model(request, Route(request.query_params.get("model") or None, [], None))
 
 
 async def _from_any_node(request: Request) -> Response:
-    return Forwarded(nodes_of(request), Route(request.path_params.get("model"), [], None))
+    named = request.path_params
+    if ".." in Exchange.of(request.scope).path.split("/"):  # A relay before the node could make another route of it.
+        raise HttpError("a path may not hold `..`", status=404)
+    return Forwarded(nodes_of(request), Route(named.get("model"), [], None, maker_of(named.get("response"))))
+
+
+async def _reference(request: Request) -> Response:
+    """Made here, as a node's own page may load scripts."""
+    for node in nodes_of(request).well():
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            reply = await node.upstream.fetch("GET", b"/openapi.json", onward_headers(request.scope), _GATHER_SECONDS)
+            return await asyncio.to_thread(reference_page, json.loads(reply.body))
+    raise HttpError("no server behind this proxy gives a reference of its API", status=404)
 
 
 for _path in _GENERATING_PATHS:
     _router.post(_path)(_generate)
-for _path in ("/", "/redoc", "/openapi.json", "/v1/models/{model:path}"):
+for _path in ("/openapi.json", "/v1/models/{model:path}", _STORED_PATH, f"{_STORED_PATH}/input_items"):
     _router.get(_path)(_from_any_node)
+_router.delete(_STORED_PATH)(_from_any_node)
+_router.get("/tokenizer_info")(_tokenizer_info)
+for _path in ("/", "/redoc"):
+    _router.get(_path)(_reference)
 
 
 async def _gather(request: Request) -> dict[Node, bytes]:
@@ -112,7 +145,8 @@ class _Families(NamedTuple):
 
 
 def _merged_metrics(answers: dict[Node, bytes]) -> Response:
-    families = _Families({})
+    own = dropped_log_lines({})
+    families = _Families({own.name: own})
     for node, body in answers.items():
         with contextlib.suppress(ValueError):
             for family in text_string_to_metric_families(body.decode()):
@@ -137,6 +171,6 @@ def make_app(nodes: Nodes, settings: ServerSettings, *more: APIRouter) -> ASGIAp
     metrics = make_router("Proxy")
     if not settings.disable_metrics:
         metrics.get("/metrics")(_metrics)
-    for router in (_router, metrics, *more):
+    for router in (_router, turns.router, metrics, *more):
         app.include_router(router)
     return Gate(app, settings)

@@ -1,18 +1,16 @@
 """Passes a request to a node, and to another if that one fails before any of its answer has gone out."""
 
-import asyncio
 import time
 import urllib.parse
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from tailrace.proxy.affinity import marks_of
 from tailrace.proxy.nodes import Node, Nodes, Route
 from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
-from tailrace.server.routing import Body
+from tailrace.server.reference import CLOSED_POLICY
 from tailrace.server.upstream import Answer, HeaderList
 from tailrace.server.wire import anthropic_failure, error_response, interactive_failure, named_event, openai_failure
 
@@ -20,12 +18,15 @@ _MOST_TRIES = 3  # So that a request which kills its node does not kill them all
 _MOST_PROXIES = 4
 _VIA = (b"via", b"1.1 tailrace")
 _BUSY_STATUSES = (429, 503)
-_HASHED_ON_THE_LOOP = 2**16
+_NOT_STORED = b"x-tailrace-not-stored"
 _MOST_EVENT_BYTES = 2**28
 _LMDEPLOY_CODES = {404: 10400, 503: 10401, 502: 10402}
-_INTERACTIVE = "/v1/chat/interactive"
+INTERACTIVE = "/v1/chat/interactive"
 _OWN_HEADERS = {b"connection", b"content-length", b"date", b"expect", b"host", b"keep-alive", b"origin", b"server"}
 _OWN_HEADERS |= {b"accept-encoding", b"proxy-authorization", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
+_OWN_HEADERS |= {b"forwarded", b"referer", b"sec-fetch-site", b"x-forwarded-for", b"x-real-ip"}
+# A browser would run a node's page as the proxy's own.
+_INERT = [(b"content-security-policy", CLOSED_POLICY.encode()), (b"x-content-type-options", b"nosniff")]
 
 
 class ProxyError(HttpError):
@@ -33,32 +34,6 @@ class ProxyError(HttpError):
 
     def openai_body(self) -> dict[str, Any]:
         return super().openai_body() | {"error_code": _LMDEPLOY_CODES[self.status], "text": str(self)}
-
-
-class Routed(Body):
-    """The fields that choose a node, under each protocol's names. The node checks them."""
-
-    model: Any = None
-    messages: Any = None
-    prompt: Any = None
-    input: Any = None
-    input_ids: Any = None
-    system: Any = None
-    instructions: Any = None
-    session_id: Any = -1
-
-    def route(self, exchange: Exchange) -> Route:
-        model = self.model if isinstance(self.model, str) else None
-        context = [exchange.owner, model, self.system, self.instructions]
-        marks = marks_of(context, self.messages or self.prompt or self.input or self.input_ids)
-        is_kept = isinstance(self.session_id, int) and self.session_id != -1
-        return Route(model, marks, (exchange.owner, self.session_id) if is_kept else None)
-
-
-async def route_of(body: Routed, exchange: Exchange) -> Route:
-    if len(exchange.body) <= _HASHED_ON_THE_LOOP:
-        return body.route(exchange)
-    return await asyncio.to_thread(body.route, exchange)
 
 
 def passed_on(headers: HeaderList) -> HeaderList:
@@ -69,12 +44,11 @@ def onward_headers(scope: Scope) -> HeaderList:
     headers = passed_on(scope["headers"])
     if headers.count(_VIA) >= _MOST_PROXIES:
         raise HttpError(f"the request has passed {_MOST_PROXIES} proxies; remove the node that leads back", status=508)
-    client = scope.get("client")
-    return [*headers, _VIA, *([(b"x-forwarded-for", client[0].encode())] if client else [])]
+    return [*headers, _VIA, (b"x-forwarded-for", Exchange.of(scope).client.encode())]
 
 
 def _last_event(path: str, error: HttpError) -> str:
-    if path == _INTERACTIVE:
+    if path == INTERACTIVE:
         return interactive_failure(error)
     if path == "/v1/messages":
         return anthropic_failure(error)
@@ -86,7 +60,14 @@ def _last_event(path: str, error: HttpError) -> str:
 def _head(answer: Answer, *more: tuple[bytes, bytes]) -> Message:
     """CORS is the proxy's own business."""
     headers = [header for header in passed_on(answer.headers) if not header[0].startswith(b"access-control-")]
-    return {"type": "http.response.start", "status": answer.status, "headers": [*headers, *more]}
+    return {"type": "http.response.start", "status": answer.status, "headers": [*headers, *_INERT, *more]}
+
+
+class _Refusal(NamedTuple):
+    """A node's answer, held back as another node may do better."""
+
+    status: int
+    parts: list[Message]
 
 
 class Forwarded(Response):
@@ -99,7 +80,7 @@ class Forwarded(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange.of(scope)
         try:
-            await self._try_nodes(scope, send)
+            await self._forward(scope, receive, send)
         except HttpError as error:
             if self._streaming:
                 last = _last_event(exchange.path, exchange.fail(error))
@@ -107,71 +88,92 @@ class Forwarded(Response):
             else:
                 await error_response(exchange, error)(scope, receive, send)
 
-    async def _try_nodes(self, scope: Scope, send: Send) -> None:
+    def _choose(self, tried: list[Node]) -> Node | None:
+        return self._nodes.choose(self._route, tried)
+
+    def _headers(self, scope: Scope) -> HeaderList:
+        return onward_headers(scope)
+
+    def _answered(self, node: Node, status: int) -> None:
+        """Called before the client sees any of the answer."""
+        if status == 200 and self._route.maker:
+            node.maker = self._route.maker
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         model = self._route.model
         if model is not None and self._nodes.by_url and not self._nodes.serving(model):
             raise ProxyError(f"The model {model[:200]!r} does not exist.", "model", 404, "model_not_found")
         tried: list[Node] = []
-        refusal = None
-        keeper = self._nodes.keeper(self._route) if Exchange.of(scope).path == _INTERACTIVE else None
-        while len(tried) < _MOST_TRIES and (node := self._nodes.choose(self._route, tried)):
+        busy = absent = None
+        failures = 0
+        while failures < _MOST_TRIES and (node := self._choose(tried)):
             tried.append(node)
-            began = time.monotonic()
-            node.unfinished += 1
+            refusal = None
             try:
-                if not (refusal := await self._relay(node, scope, send)):
-                    if self._status == 200:  # A refusal is quick, and says nothing of speed.
-                        node.latency.append(time.monotonic() - began)
+                if not (refusal := await self._try(node, scope, send)):
                     return
-                if node is keeper and refusal[0]["status"] == 429:
-                    break  # Another node would answer without the conversation's history.
             except OSError as error:
                 node.fail(str(error))
                 if self._streaming:
                     message = "the server that was answering has failed; send the request again"
                     raise ProxyError(message, status=502, code="engine_unavailable") from None
-            finally:
-                node.unfinished -= 1
-        if not refusal:
+            if refusal and refusal.status not in _BUSY_STATUSES:
+                absent = refusal
+            else:
+                busy, failures = refusal or busy, failures + 1
+        # A stored response is absent only if every node has said so.
+        if not (refusal := busy if failures else absent):
             raise ProxyError("no server is able to answer; try again shortly", status=503, code="engine_unavailable")
-        for part in refusal:
+        for part in refusal.parts:
             await send(part)
 
-    async def _relay(self, node: Node, scope: Scope, send: Send) -> list[Message] | None:
-        """If the node is busy, its answer is returned and not sent."""
+    async def _try(self, node: Node, scope: Scope, send: Send) -> _Refusal | None:
+        began = time.monotonic()
+        node.unfinished += 1
+        try:
+            refusal = await self._relay(node, scope, send)
+        finally:
+            node.unfinished -= 1
+        if self._status == 200:  # A refusal is quick, and says nothing of speed.
+            node.latency.append(time.monotonic() - began)
+        return refusal
+
+    async def _relay(self, node: Node, scope: Scope, send: Send) -> _Refusal | None:
         exchange = Exchange.of(scope)
         target = urllib.parse.quote(exchange.path, errors="replace").encode()
         target += b"?" + scope["query_string"] if scope["query_string"] else b""
-        async with node.upstream.request(scope["method"], target, onward_headers(scope), exchange.body) as answer:
-            self._status = answer.status
-            if dict(answer.headers).get(b"content-type", b"").startswith(b"text/event-stream"):
-                await self._stream(answer, exchange, send)
+        async with node.upstream.request(scope["method"], target, self._headers(scope), exchange.body) as answer:
+            self._status, headers = answer.status, dict(answer.headers)
+            if headers.get(b"content-type", b"").startswith(b"text/event-stream"):
+                await self._stream(node, answer, exchange, send)
                 return None
             body = await answer.read_whole()
             whole = [
                 _head(answer, (b"content-length", b"%d" % len(body))),
                 {"type": "http.response.body", "body": body},
             ]
-            if answer.status in _BUSY_STATUSES:
-                return whole
+        if self._status in _BUSY_STATUSES or _NOT_STORED in headers:
+            return _Refusal(self._status, whole)
+        self._answered(node, self._status)
         for part in whole:
             await send(part)
         return None
 
-    async def _stream(self, answer: Answer, exchange: Exchange, send: Send) -> None:
+    async def _stream(self, node: Node, answer: Answer, exchange: Exchange, send: Send) -> None:
         """Only whole events go out, so that an error can follow any of them."""
-        ending, held = b"\n" if exchange.path == _INTERACTIVE else b"\n\n", b""
+        ending, held = b"\n" if exchange.path == INTERACTIVE else b"\n\n", b""
         while data := await answer.read():
             events, found, held = (held + data).rpartition(ending)
             if len(held) > _MOST_EVENT_BYTES:
                 raise ConnectionError(f"an event is longer than {_MOST_EVENT_BYTES} bytes")
             if found:
-                await self._begin_stream(answer, send)
+                await self._begin_stream(node, answer, send)
                 await exchange.write({"type": "http.response.body", "body": events + found, "more_body": True})
-        await self._begin_stream(answer, send)
+        await self._begin_stream(node, answer, send)
         await send({"type": "http.response.body", "body": held})
 
-    async def _begin_stream(self, answer: Answer, send: Send) -> None:
+    async def _begin_stream(self, node: Node, answer: Answer, send: Send) -> None:
         if not self._streaming:
             self._streaming = True
+            self._answered(node, answer.status)
             await send(_head(answer))

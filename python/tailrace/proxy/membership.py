@@ -1,7 +1,7 @@
 """LMDeploy's /nodes routes, through which servers join and leave a proxy."""
 
 import json
-from typing import Literal
+from typing import Annotated, Literal
 
 from fastapi import Request, Response
 from pydantic import Field
@@ -9,6 +9,8 @@ from pydantic import Field
 from tailrace.proxy.app import nodes_of
 from tailrace.proxy.nodes import Node
 from tailrace.server.errors import HttpError
+from tailrace.server.exchange import Exchange
+from tailrace.server.gate import owner_of
 from tailrace.server.routing import Body, make_router
 from tailrace.server.upstream import HeaderList, bearer
 from tailrace.server.wire import json_response
@@ -20,7 +22,7 @@ router = make_router("Nodes")
 
 
 class Status(Body):
-    models: list[str] = Field(default=[], max_length=4096)
+    models: list[Annotated[str, Field(max_length=4096)]] = Field(default=[], max_length=4096)
     speed: float | None = Field(default=None, ge=0, le=1e15)
     role: Literal[1] = 1  # Both prefill and decode.
 
@@ -34,11 +36,10 @@ class Member(Body):
 
 
 def _key(request: Request) -> HeaderList:
-    """Every change starts here. Without keys, any web page that the operator opened could otherwise make one."""
-    keys, origin = request.app.state.settings.api_keys, request.headers.get("origin")
-    is_foreign = origin is not None and origin.partition("://")[2] != request.headers.get("host")
-    if not keys and (is_foreign or request.headers.get("sec-fetch-site") == "cross-site"):
-        raise HttpError("another site's page may change nodes only with a key; pass --api-keys", status=403)
+    """Every change starts here. A node is sent everyone's prompts and keys, so not every client's key may add one."""
+    keys = request.app.state.settings.api_keys
+    if keys and Exchange.of(request.scope).owner != owner_of(keys[0]):
+        raise HttpError("only the proxy's first key may change its nodes", status=403, code="key_not_allowed")
     return bearer(keys)
 
 
@@ -103,6 +104,7 @@ async def terminate(body: Member, request: Request) -> Response:
 
 @router.get("/nodes/terminate_all")
 async def terminate_all(request: Request) -> Response:
+    _key(request)
     problems = "; ".join(filter(None, [await _terminate(request, url) for url in list(nodes_of(request).by_url)]))
     return json_response(
         f"Failed to terminate all nodes: {problems}" if problems else "All nodes terminated successfully"

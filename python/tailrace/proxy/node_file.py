@@ -1,4 +1,4 @@
-"""A proxy's nodes, kept across restarts, since servers announce themselves only once."""
+"""A proxy's nodes and their sessions, kept across restarts, since servers announce themselves only once."""
 
 import json
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 from tailrace._core import TailraceError
 from tailrace._log import logger
 from tailrace.proxy.nodes import Node, Nodes
+from tailrace.text.files import read_text
 
 _VERSION = 1
 
@@ -17,11 +18,12 @@ def keep_nodes(nodes: Nodes, port: int) -> None:
     for node in _read(path):
         nodes.add(node)
     nodes.on_change = lambda: _write(path, nodes)
+    nodes.keepers.keep_in(path.with_name(f"proxy-{port}-sessions.jsonl"))
 
 
 def _read(path: Path) -> list[Node]:
     try:
-        stored = json.loads(path.read_bytes())
+        stored = json.loads(read_text(path))
         if stored["version"] != _VERSION:
             raise ValueError(f"its version is {stored['version']}, and this release reads {_VERSION}")
         return [

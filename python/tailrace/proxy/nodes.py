@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 from tailrace._log import logger, notice
 from tailrace.proxy.affinity import Affinity
+from tailrace.proxy.sessions import Keepers
 from tailrace.server import limits
+from tailrace.server.errors import HttpError
 from tailrace.server.upstream import Upstream
 
 _CHECK_SECONDS = 2
@@ -26,11 +28,13 @@ _numbers = itertools.count()
 
 
 class Node:
-    def __init__(self, url: str, models: list[str], speed: float | None = None) -> None:
-        self.upstream = Upstream(url)
+    def __init__(self, url: str, models: list[str], speed: float | None = None, key: str | None = None) -> None:
+        self.upstream = Upstream(url, key)
         self.url, self.models, self.speed = url, models, speed
         self.number = next(_numbers)  # A server that returns to the same address has lost its pages.
         self.unfinished = 0
+        self.maker: str | None = None  # What the ids of its stored responses share.
+        self.may_have_older_sessions = True  # Until it has been seen with none.
         self.latency: collections.deque[float] = collections.deque(maxlen=_KEPT_LATENCIES)
         self.failing_since: float | None = None
         self.silent_since: float | None = None
@@ -51,6 +55,7 @@ class Route(NamedTuple):
     model: str | None
     marks: list[bytes]
     session: tuple[str, int] | None
+    maker: str | None = None  # Of the stored response or item that the request needs, if it needs one.
 
 
 class Nodes:
@@ -61,16 +66,17 @@ class Nodes:
         self.on_change: Callable[[], None] = lambda: None
         self._strategy, self._expiry_seconds = strategy, expiry_seconds
         self._affinity = Affinity()
-        self._closed = False
+        self.keepers = Keepers()
+        self.closed = False
         self._left: list[Node] = []
-        # By address, so that a node keeps its sessions when it is added again with another speed.
+        # Where each session_id last went, on any route, so that `cancel` finds a reply that is under way.
         self._sessions: collections.OrderedDict[tuple[str, int], str] = collections.OrderedDict()
 
     def add(self, node: Node) -> None:
         if earlier := self.by_url.get(node.url):
             self._left.append(earlier)
         self.by_url[node.url] = node
-        notice(f"{node.url} joins, with {', '.join(node.models)}")
+        notice(f"{node.url} joins, with {', '.join(map(repr, node.models))[:2000]}")
         self.on_change()
 
     def remove(self, url: str) -> None:
@@ -87,7 +93,7 @@ class Nodes:
 
     def close(self) -> None:
         """Fails every request under way, and chooses no node from now on."""
-        self._closed = True
+        self.closed = True
         for node in self.in_use():
             node.upstream.cut()
 
@@ -97,18 +103,24 @@ class Nodes:
     def well(self) -> list[Node]:
         return [node for node in self.serving(None) if node.failing_since is None]
 
-    def keeper(self, route: Route) -> Node | None:
-        """The node that has the request's session."""
-        return self.by_url.get(self._sessions.get(route.session, "")) if route.session else None
+    def check_model_is_clear(self, route: Route) -> None:
+        """A node's first model is the one that answers a request that names none."""
+        if route.model is None and route.maker is None:
+            names = sorted({name for node in self.by_url.values() for name in node.models[:1]})
+            if len(names) > 1:
+                listed = ", ".join(map(repr, names))
+                raise HttpError(f"this proxy serves several models, so set model to one of them: {listed}", "model")
 
     def choose(self, route: Route, tried: list[Node]) -> Node | None:
         untried = [node for node in self.serving(route.model) if node not in tried]
         # One that failed a moment ago may be back, and is better than a refusal.
         nodes = [node for node in untried if node.failing_since is None] or untried
-        if not nodes or self._closed:
+        if not nodes or self.closed:
             return None
-        keeper = self.keeper(route)
-        node = keeper if keeper in untried else self._best(nodes, route.marks)
+        last = self._sessions.get(route.session) if route.session else None
+        wanted = [node for node in untried if route.maker and node.maker == route.maker]
+        wanted += [node for node in nodes if node.url == last]
+        node = wanted[0] if wanted else self._best(nodes, route.marks)
         self._affinity.note(route.marks, node.number, {each.number for each in self.by_url.values()})
         if route.session:
             self._sessions[route.session] = node.url

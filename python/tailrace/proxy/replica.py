@@ -20,16 +20,19 @@ _LOAD = "requests"
 _PATIENCE_SECONDS = 20
 
 
-def _keep_on_loopback(host: str) -> None:
-    """Serve gives each replica a port on every interface, which unpickles what it is sent. No setting moves it."""
+def _keep_on_loopback(is_needed: bool) -> None:
+    """Serve gives each replica a port on every interface, which unpickles what it is sent. No setting moves it.
+
+    Nothing of ours uses that port. On a cluster, Ray's other ports are as open as it is.
+    """
     from ray.serve._private import replica
 
-    add_port = vars(replica).get("add_port_to_grpc_server")
-    if add_port is None:
+    if add_port := vars(replica).get("add_port_to_grpc_server"):
+        vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, "127.0.0.1:0")
+    elif is_needed:
         raise TailraceError(
             f"Ray {ray.__version__} cannot be kept on loopback; install Ray 2.61, or pass --ray-address"
         )
-    vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, f"{host}:0")
 
 
 class Replica:
@@ -37,8 +40,7 @@ class Replica:
         """Puts its address and its model's name in `arrivals`, or the reason why it could not start."""
         host = ray.util.get_node_ip_address()
         try:
-            if host == "127.0.0.1":
-                _keep_on_loopback(host)
+            _keep_on_loopback(is_needed=host == "127.0.0.1")
             self._server = start_server(open_pipeline, dataclasses.replace(settings, server_name=host, server_port=0))
         except TailraceError as error:
             arrivals.put(error)

@@ -7,6 +7,7 @@ import functools
 import itertools
 import logging
 import os
+import secrets
 import socket
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -134,13 +135,13 @@ def _deployment(wanted: ReplicaSettings, needs: dict[str, float], settings: Serv
 class _Arrivals:
     """Makes a node of each replica that reports for work."""
 
-    def __init__(self, queue: "Queue", nodes: Nodes, adapters: list[str]) -> None:
-        self._queue, self._nodes, self._adapters = queue, nodes, adapters
+    def __init__(self, queue: "Queue", nodes: Nodes, adapters: list[str], key: str | None = None) -> None:
+        self._queue, self._nodes, self._adapters, self._key = queue, nodes, adapters, key
 
     def _admit(self, arrival: tuple[str, str] | TailraceError) -> None:
         if isinstance(arrival, TailraceError):
             raise arrival
-        self._nodes.add(Node(arrival[0], [arrival[1], *self._adapters]))
+        self._nodes.add(Node(arrival[0], [arrival[1], *self._adapters], key=self._key))
 
     def wait_for_first(self, count: int, application: str) -> None:
         from ray import serve
@@ -169,6 +170,13 @@ class _Arrivals:
                 await asyncio.sleep(_HEALTH_SECONDS)
 
 
+def replica_settings(settings: ServerSettings) -> ServerSettings:
+    """On a cluster a replica's port is open to the network, so it always has a key, if only one that the proxy made."""
+    front: dict[str, Any] = dict.fromkeys(("allowed_hosts", "allow_origins", "allow_methods", "allow_headers"))
+    keys = settings.api_keys or [secrets.token_urlsafe(32)]
+    return dataclasses.replace(settings, ssl=False, allow_credentials=False, api_keys=keys, **front)
+
+
 def run(
     listener: socket.socket,
     settings: ServerSettings,
@@ -187,13 +195,14 @@ def run(
             Queue(actor_options={"num_cpus": 0, "max_restarts": -1}),
             Nodes("min_expected_latency", _EXPIRY_SECONDS),
         )
-        arrivals = _Arrivals(queue, nodes, list(config.adapters or ()))
+        inner = replica_settings(settings)
+        own_key = inner.api_keys[0] if inner.api_keys and not settings.api_keys else None
+        arrivals = _Arrivals(queue, nodes, list(config.adapters or ()), own_key)
         name = f"tailrace-{socket.gethostname()}-{listener.getsockname()[1]}"
-        inner = dataclasses.replace(settings, ssl=False)
         application = _deployment(wanted, needs, settings).bind(functools.partial(opener, config), inner, queue)
 
         def announce() -> None:
-            listening.warn_if_open(listener, settings)
+            listening.tell_who_can_connect(settings)
             notice(f"serving {settings.served_name} at {listening.url_of(listener, settings)}")
 
         try:

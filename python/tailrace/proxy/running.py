@@ -58,9 +58,11 @@ def run(listener: socket.socket, settings: ServerSettings, strategy: str, rememb
     nodes = Nodes(strategy, int(expiry))
     if remembers and settings.server_port:
         keep_nodes(nodes, settings.server_port)
+    elif settings.server_port:  # On port 0 no earlier proxy had this address.
+        nodes.keepers.has_forgotten = True
 
     def announce() -> None:
-        listening.warn_if_open(listener, settings)
+        listening.tell_who_can_connect(settings)
         notice(f"serving as a proxy at {listening.url_of(listener, settings)}")
 
     listening.allow_many_connections()

@@ -7,6 +7,8 @@ from typing import Any
 
 from tailrace._core import TailraceError
 
+# "continued" on a session's later turns, and "new" on a first turn that must not find an older history.
+SESSION_HEADER = "tailrace-session"
 _CONNECT_SECONDS = 30
 _Replies = Generator[dict[str, Any], None, None]
 
@@ -71,14 +73,17 @@ class APIClient:
         if api_key is not None:
             self.headers["Authorization"] = f"Bearer {api_key}"
         self._stop_server: Callable[[], None] = lambda: None
+        self._sessions: set[str] = set()  # Those in which this client has had a reply.
 
     @property
     def available_models(self) -> list[str] | None:
         return get_model_list(f"{self.api_server_url}/v1/models", self.headers)
 
-    def encode(self, input: str | list[str], do_preprocess: bool = False, add_bos: bool = True) -> tuple[Any, Any]:
+    def encode(
+        self, input: str | list[str], do_preprocess: bool = False, add_bos: bool = True, **fields: Any
+    ) -> tuple[Any, Any]:
         """The token ids and their count; for a list of texts, a list of each."""
-        [reply] = self._post("/v1/encode", input=input, do_preprocess=do_preprocess, add_bos=add_bos)
+        [reply] = self._post("/v1/encode", input=input, do_preprocess=do_preprocess, add_bos=add_bos, **fields)
         return _checked(reply)["input_ids"], reply["length"]
 
     def chat_completions_v1(
@@ -99,7 +104,16 @@ class APIClient:
     def chat_interactive_v1(
         self, prompt: str | list[dict[str, Any]], image_url: str | list[str] | None = None, **fields: Any
     ) -> _Replies:
-        return self._post("/v1/chat/interactive", prompt=prompt, image_url=image_url, **fields)
+        session, goes_on = str(fields.get("session_id")), bool(fields.get("interactive_mode"))
+        headers = self.headers | ({SESSION_HEADER: "continued"} if session in self._sessions else {})
+        fields |= {"prompt": prompt, "image_url": image_url}
+        is_turn = not fields.get("cancel") and fields.get("request_output_len") != 0
+        for reply in _replies(f"{self.api_server_url}/v1/chat/interactive", headers, fields):
+            if goes_on and is_turn and "text" in reply and "error" not in reply:
+                self._sessions.add(session)
+            elif not goes_on and not fields.get("cancel") and ("error" not in reply or reply.get("code") == 410):
+                self._sessions.discard(session)
+            yield reply
 
     def chat(
         self,

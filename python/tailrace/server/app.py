@@ -1,5 +1,6 @@
 """The routes put together, with those that tell of the server itself."""
 
+import asyncio
 import os
 import signal
 
@@ -12,14 +13,17 @@ from starlette.types import ASGIApp
 from tailrace._version import __version__
 from tailrace.server import anthropic, chat, completions, generate, interactive, responses
 from tailrace.server.gate import Gate
+from tailrace.server.reference import reference_page
 from tailrace.server.routing import make_router, no_such_route
 from tailrace.server.service import Service
+from tailrace.server.sessions import Sessions
 from tailrace.server.settings import ServerSettings
 from tailrace.server.wire import json_response
 
 _router = make_router("Server")
 _metrics_router = make_router("Server")
 _control_router = make_router("Server")
+_reference_router = make_router("Server")
 
 
 @_router.get("/v1/models")
@@ -64,14 +68,22 @@ async def terminate(request: Request) -> Response:
     return Response()
 
 
+@_reference_router.get("/", include_in_schema=False)
+@_reference_router.get("/redoc", include_in_schema=False)
+async def reference(request: Request) -> Response:
+    return await asyncio.to_thread(lambda: reference_page(request.app.openapi()))
+
+
 def make_app(service: Service, settings: ServerSettings) -> ASGIApp:
     schema_path = None if settings.disable_fastapi_docs else "/openapi.json"
-    app = FastAPI(title="Tailrace", version=__version__, docs_url="/", openapi_url=schema_path)
-    app.state.service, app.state.sessions = service, interactive.Sessions()
+    app = FastAPI(title="Tailrace", version=__version__, docs_url=None, redoc_url=None, openapi_url=schema_path)
+    app.state.service, app.state.sessions = service, Sessions()
     app.add_exception_handler(HTTPException, no_such_route)
     for protocol in (chat, completions, responses, anthropic, generate, interactive):
         app.include_router(protocol.router)
     app.include_router(_router)
+    if schema_path:
+        app.include_router(_reference_router)
     if settings.allow_terminate_by_client:
         app.include_router(_control_router)
     if not settings.disable_metrics:

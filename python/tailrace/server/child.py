@@ -16,6 +16,7 @@ from tailrace._engine_config import EngineConfig, is_follower
 from tailrace._options import one_of
 from tailrace._pipeline import Pipeline
 from tailrace.server.api_client import APIClient
+from tailrace.server.keys import find_keys
 from tailrace.server.settings import ServerSettings
 from tailrace.text.template_config import ChatTemplateConfig
 
@@ -28,11 +29,12 @@ def serve(
     backend: str = "turbomind",
     backend_config: EngineConfig | None = None,
     chat_template_config: ChatTemplateConfig | None = None,
-    server_name: str = "127.0.0.1",
+    server_name: str | None = None,
     server_port: int = 23333,
     log_level: str | int = "ERROR",
     api_keys: list[str] | str | None = None,
     ssl: bool = False,
+    api_keys_file: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> APIClient:
     """Starts a server, waits for it, and returns its client. Other keywords are server flags, or `pipeline`'s.
@@ -40,10 +42,9 @@ def serve(
     The server runs until the client is closed or a signal comes; a script that ends first waits for that.
     """
     one_of("turbomind", "pytorch").check("backend", backend)
-    keys = api_keys.split(",") if isinstance(api_keys, str) else api_keys
-    own = {
-        field.name: keywords.pop(field.name) for field in dataclasses.fields(ServerSettings) if field.name in keywords
-    }
+    keys = find_keys(api_keys, api_keys_file)
+    names = {field.name for field in dataclasses.fields(ServerSettings)} - {"allow_nodes_from"}  # A proxy's alone.
+    own = {name: keywords.pop(name) for name in names if name in keywords}
     own |= {"served_name": model_name}
     own |= {"server_name": server_name, "server_port": server_port, "api_keys": keys, "ssl": ssl}
     settings = ServerSettings(**own)
@@ -97,6 +98,9 @@ def main() -> None:
     import socket
     from multiprocessing.connection import Connection
 
+    from tailrace.server.log_stream import never_block
+
+    never_block()  # Before any library takes hold of the stream.
     from tailrace.server.running import run
 
     parent = Connection(sys.stdin.fileno())

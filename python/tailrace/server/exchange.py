@@ -2,21 +2,24 @@
 
 import contextlib
 import logging
+import re
 import time
+import urllib.parse
 
 from starlette.types import Message, Scope, Send
 
 from tailrace._core import InvalidArgumentError
-from tailrace._log import logger, notice
+from tailrace._log import logger, notice, shows_requests
 from tailrace.server.errors import HttpError
 
 _KEY = "tailrace.exchange"
 _POLLED_PATHS = ("/health", "/metrics")
 _CLIENT_LEFT = 499
+_FIELD = re.compile(r"[a-z_]{1,40}(?![^.\[])")  # What follows the outermost name may be the caller's own keys.
 
 
 class Exchange:
-    def __init__(self, scope: Scope, send: Send) -> None:
+    def __init__(self, scope: Scope, send: Send, client: tuple[str, int]) -> None:
         scope[_KEY] = self
         self.path: str = scope["path"]
         self.arrival = time.perf_counter()
@@ -28,8 +31,9 @@ class Exchange:
         self.answered = False
         self._status = 0
         self._error: HttpError | None = None
-        host, port = scope.get("client") or ("-", 0)
-        self._request_line = f"{host}:{port} {scope['method']} {_printable(self.path)}"
+        self.client, port = client
+        path = urllib.parse.quote(self.path[:300], errors="replace")
+        self._request_line = f"{self.client}:{port} {scope['method']} {path}"
 
     @staticmethod
     def of(scope: Scope) -> "Exchange":
@@ -52,7 +56,7 @@ class Exchange:
             logger.error("%s failed", self._request_line, exc_info=error)
             error = HttpError.from_code("internal_error", "the server failed on this request; its log says why")
         # A copy, as the error's traceback holds this request's frames in a cycle.
-        self._error = HttpError(str(error), status=error.status)
+        self._error = HttpError(str(error), error.param, error.status, error.code)
         return error
 
     def close(self) -> None:
@@ -65,12 +69,15 @@ class Exchange:
         if self.prompt_tokens:
             line += f" {self.prompt_tokens}+{self.completion_tokens} tokens"
         if self._error:
-            line += f" {_printable(str(self._error))}"
+            line += f" {_cause(self._error)}"
         if status == 200 and self.path in _POLLED_PATHS:
             logger.debug("%s", line)
         else:
             notice(line)
 
 
-def _printable(text: str) -> str:
-    return repr(text[:300])[1:-1]
+def _cause(error: HttpError) -> str:
+    """Its message may quote the request."""
+    field = _FIELD.match(error.param or "")
+    cause = (error.code or error.type) + (f" in {field[0]}" if field else "")
+    return f"{cause}: {error}" if shows_requests() else cause

@@ -1,19 +1,21 @@
-"""What every request passes first: CORS, the key, the limits on its body, and a watch on its connection."""
+"""What every request passes first: its origin, its key, the limits on its body, and a watch on its connection."""
 
 import asyncio
 import hashlib
+import time
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tailrace.server import limits
+from tailrace.server import limits, outlet
+from tailrace.server.access import PUBLIC_PATHS, Access
 from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
 from tailrace.server.settings import ServerSettings
 from tailrace.server.wire import error_response
 
-_OPEN_PATHS = ("/health", "/", "/redoc", "/openapi.json", "/nodes/status")
+_OPEN_PATHS = (*PUBLIC_PATHS, "/nodes/status")
 
 
 def _digest(key: bytes) -> str:
@@ -21,23 +23,42 @@ def _digest(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
 
 
+def offered_keys(headers: Headers) -> list[str]:
+    """The digests of what the request has in either header."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    keys = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return [_digest(key.encode("latin-1")) for key in keys if key]
+
+
+def owner_of(key: str) -> str:
+    return _digest(key.encode(errors="surrogateescape"))
+
+
 class Gate:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
-        self._keys = {_digest(key.encode(errors="surrogateescape")) for key in settings.api_keys or ()}
+        self._access = Access(settings)
+        self._keys = set(map(owner_of, settings.api_keys or ()))
         self._held_bytes = 0
-        self._cors = CORSMiddleware(
-            self._admit,
-            allow_origins=settings.allow_origins or ["*"],
-            allow_methods=settings.allow_methods or ["*"],
-            allow_headers=settings.allow_headers or ["*"],
-            allow_credentials=settings.allow_credentials,
-        )
+        self._entrance: ASGIApp = self._admit
+        if self._access.origins:
+            self._entrance = CORSMiddleware(
+                self._admit,
+                allow_origins=self._access.origins,
+                allow_methods=settings.allow_methods or ["*"],
+                allow_headers=settings.allow_headers or ["*"],
+                allow_credentials=settings.allow_credentials,
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, send)
+        headers = Headers(scope=scope)
+        exchange = Exchange(scope, send, self._access.client(scope, headers))
         try:
-            await self._cors(scope, receive, exchange.send)
+            self._access.check(scope, headers)
+        except HttpError as error:
+            await error_response(exchange, error)(scope, receive, exchange.send)
+        else:
+            await self._entrance(scope, receive, exchange.send)
         finally:
             exchange.close()
 
@@ -65,9 +86,8 @@ class Gate:
             answering.result()
 
     def _owner(self, headers: Headers) -> str:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for key in (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-            if (digest := _digest(key.encode("latin-1"))) in self._keys:
+        for digest in offered_keys(headers):
+            if digest in self._keys:
                 return digest
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
         raise HttpError(message, status=401, code="invalid_api_key")
@@ -83,11 +103,15 @@ class Gate:
         exchange.cleanup.callback(release)
         declared = headers.get("content-length", "").strip()
         _check_size(int(declared) if declared.isdecimal() and len(declared) < 100 else 0)
+        goal = deadline = 0.0
         while True:
+            if size >= goal:  # So that a trickle is no better than silence.
+                goal, deadline = size + outlet.LEAST_BYTES, time.monotonic() + limits.SILENCE_SECONDS
             try:
-                message = await asyncio.wait_for(receive(), limits.SILENCE_SECONDS)
+                message = await asyncio.wait_for(receive(), deadline - time.monotonic())
             except asyncio.TimeoutError:
-                raise HttpError(f"the body stalled for {limits.SILENCE_SECONDS} s", status=408) from None
+                pace = f"less than {outlet.LEAST_BYTES >> 10} KiB came in {limits.SILENCE_SECONDS} s"
+                raise HttpError(f"the body stalled: {pace}", status=408) from None
             if message["type"] == "http.disconnect":
                 return False
             parts.append(part := message.get("body", b""))

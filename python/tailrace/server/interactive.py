@@ -1,6 +1,5 @@
 """LMDeploy's interactive route, whose conversations stay on the server."""
 
-import collections
 import dataclasses
 import time
 from collections.abc import AsyncGenerator
@@ -9,7 +8,7 @@ from typing import Any
 from fastapi import Request, Response
 from pydantic import Field
 
-from tailrace.server import limits
+from tailrace.server.api_client import SESSION_HEADER
 from tailrace.server.chat import ChatMessages, plain_messages
 from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
@@ -17,7 +16,8 @@ from tailrace.server.fields import ImageData, Sampling, image_parts
 from tailrace.server.orders import Order
 from tailrace.server.replies import Piece
 from tailrace.server.routing import make_router
-from tailrace.server.service import Service, SessionKey
+from tailrace.server.service import Service
+from tailrace.server.sessions import SESSION_PATH, History, Sessions, asked_id, session_lost
 from tailrace.server.wire import EventStream, interactive_failure, json_response, to_json
 
 router = make_router("LMDeploy")
@@ -33,6 +33,7 @@ class InteractiveRequest(Sampling):
     temperature: float | None = Field(0.8, ge=0, le=2)
     top_p: float | None = Field(0.8, gt=0, le=1)
     top_k: int | None = Field(40, ge=0, lt=2**31)
+    model: str | None = None
     adapter_name: str | None = None
 
     def turn(self) -> list[dict[str, Any]]:
@@ -44,47 +45,7 @@ class InteractiveRequest(Sampling):
         return plain_messages(self.prompt)
 
 
-@dataclasses.dataclass
-class _History:
-    messages: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    tokens: int = 0
-    size: int = 0
-    used: float = dataclasses.field(default_factory=time.monotonic)
-
-
-class Sessions:
-    """Least recently used first."""
-
-    def __init__(self) -> None:
-        self._histories: collections.OrderedDict[SessionKey, _History] = collections.OrderedDict()
-        self._size = 0
-
-    def find(self, key: SessionKey) -> _History:
-        oldest = time.monotonic() - limits.SESSION_IDLE_SECONDS
-        while self._histories and next(iter(self._histories.values())).used < oldest:
-            self.forget(next(iter(self._histories)))
-        return self._histories.get(key) or _History()
-
-    def check_room(self, key: SessionKey, size: int) -> None:
-        full = key not in self._histories and len(self._histories) >= limits.SESSIONS
-        if full or self._size + size > limits.ALL_SESSIONS_BYTES:
-            raise HttpError(
-                f"the server keeps at most {limits.SESSIONS} sessions, in {limits.ALL_SESSIONS_BYTES >> 20} MiB; end "
-                "one with interactive_mode false",
-                "session_id",
-                429,
-            )
-
-    def keep(self, key: SessionKey, history: _History) -> None:
-        self.forget(key)
-        self._histories[key] = history
-        self._size += history.size
-
-    def forget(self, key: SessionKey) -> None:
-        self._size -= self._histories.pop(key, _History()).size
-
-
-def _describe(piece: Piece, prompt_tokens: int, history: _History) -> dict[str, Any]:
+def _describe(piece: Piece, prompt_tokens: int, history: History) -> dict[str, Any]:
     return {
         "text": piece.content,
         "tokens": piece.token_count,
@@ -94,22 +55,40 @@ def _describe(piece: Piece, prompt_tokens: int, history: _History) -> dict[str, 
     }
 
 
+@router.get(SESSION_PATH, include_in_schema=False)
+async def session(request: Request) -> Response:
+    """A proxy asks this of a session that it has no record of."""
+    sessions: Sessions = request.app.state.sessions
+    key = Exchange.of(request.scope).owner, asked_id(request)
+    return json_response({"known": sessions.knows(key), "any": sessions.knows_any()})
+
+
 @router.post("/v1/chat/interactive")
 async def interactive(body: InteractiveRequest, request: Request) -> Response:
     """One more turn of a session, which the server keeps until a call with `interactive_mode` false."""
     service, exchange = Service.of(request), Exchange.of(request.scope)
     sessions: Sessions = request.app.state.sessions
     key = exchange.owner, body.session_id
-    adapter = service.adapter_for(body.adapter_name or service.name, "adapter_name")
+    adapter = service.adapter_for(body.model or service.name)
+    adapter = service.adapter_for(body.adapter_name, "adapter_name") if body.adapter_name else adapter
     if body.cancel and body.session_id == -1:
         raise HttpError("cancel needs the session_id of the reply to end", "session_id")
-    history = sessions.find(key)
     remembers = body.interactive_mode and body.session_id != -1
     if body.cancel or body.request_output_len == 0:
         service.cancel(key)
         if not body.cancel and not remembers:
             sessions.forget(key)
-        return json_response(_describe(Piece(0, 0, "", [], [], finish_reason="stop"), 0, _History()))
+        return json_response(_describe(Piece(0, 0, "", [], [], finish_reason="stop"), 0, History()))
+    # An id alone cannot tell a first turn from a later one whose history went with an earlier process.
+    claim = request.headers.get(SESSION_HEADER) if body.session_id != -1 else None
+    if claim == "new":
+        sessions.forget(key)
+    found = sessions.find(key)
+    if found is None and ((expired := sessions.knows(key)) or claim == "continued"):
+        if not remembers:
+            sessions.forget(key)
+        raise session_lost("it was idle for too long" if expired else "its server has restarted, or it was ended")
+    history = found or History()
     if remembers:
         sessions.check_room(key, len(exchange.body))
     messages = history.messages + body.turn()
@@ -117,6 +96,7 @@ async def interactive(body: InteractiveRequest, request: Request) -> Response:
     order = Order("prompt", [messages], config, templated=True, parsed=False, session_id=body.session_id)
     replies = await service.start(request, order, adapter)
     prompt_tokens = len(replies.choices[0].prompt)
+    remembers = remembers and (found is None or sessions.knows(key))  # Else it was ended while this turn waited.
     if remembers:
         sessions.check_room(key, len(exchange.body))
         sessions.keep(key, dataclasses.replace(history, used=time.monotonic()))
@@ -124,10 +104,10 @@ async def interactive(body: InteractiveRequest, request: Request) -> Response:
         sessions.forget(key)
 
     def record(text: str, tokens: int) -> None:
-        if remembers and sessions.find(key).messages is history.messages:  # Else it was ended meanwhile.
+        if remembers and sessions.knows(key):  # Else it was ended meanwhile.
             size = history.size + len(exchange.body) + len(text)
             sessions.keep(
-                key, _History([*messages, {"role": "assistant", "content": text}], prompt_tokens + tokens, size)
+                key, History([*messages, {"role": "assistant", "content": text}], prompt_tokens + tokens, size)
             )
 
     async def lines() -> AsyncGenerator[str, None]:

@@ -31,8 +31,8 @@ class Membership:
                     self._own_url = url
                     notice(f"joined the proxy at {self._proxy_url} as {url}")
                     return
-                problem = f"it gives {status}, {body[:300].decode(errors='replace')}"
-                problem += ". Put the proxy's key first in --api-keys" * (status == 401)
+                problem = f"it gives {status}, {body[:400].decode(errors='replace')}"
+                problem += ". Put the proxy's first key first in --api-keys" * (status == 401 or b"first key" in body)
             except OSError as error:
                 problem = str(error)
             if problem != said:

@@ -6,20 +6,32 @@ import ipaddress
 import os
 import socket
 import ssl
+from typing import Any
 
 from tailrace._core import InvalidArgumentError
-from tailrace._log import logger
+from tailrace._log import logger, notice
 from tailrace.server.settings import ServerSettings
 
 BACKLOG = 4096
+_LOOPBACK = "127.0.0.1"
+_UNSENT_BYTES = 2**17
+
+
+def _address(settings: ServerSettings) -> tuple[socket.AddressFamily, Any]:
+    found = socket.getaddrinfo(settings.server_name or _LOOPBACK, settings.server_port, type=socket.SOCK_STREAM)
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return family, address
+
+
+def is_loopback(settings: ServerSettings) -> bool:
+    return ipaddress.ip_address(_address(settings)[1][0]).is_loopback
 
 
 def listen(settings: ServerSettings) -> socket.socket:
     """Whoever connects during the load waits for it to end."""
-    host, port = settings.server_name, settings.server_port
+    host, port = settings.server_name or _LOOPBACK, settings.server_port
     try:
-        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        family, address = _address(settings)
         listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
@@ -31,6 +43,9 @@ def listen(settings: ServerSettings) -> socket.socket:
         ) from None
     # Connections inherit this. asyncio sets it only on sockets that were made with an explicit protocol.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # The kernel would otherwise hide megabytes of a reply that is not being read from the deadline on writes.
+    with contextlib.suppress(OSError):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     return listener
 
 
@@ -39,11 +54,14 @@ def url_of(listener: socket.socket, settings: ServerSettings, host: str = "") ->
     return f"http{'s' * settings.ssl}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 
-def warn_if_open(listener: socket.socket, settings: ServerSettings) -> None:
-    if not settings.api_keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        logger.warning(
-            "anyone who can reach this machine can use the server; pass --api-keys, or --server-name 127.0.0.1"
-        )
+def tell_who_can_connect(settings: ServerSettings) -> None:
+    if settings.server_name is None:
+        keys = "" if settings.api_keys else " and --api-keys"
+        notice(f"only this machine can connect; to let others in, pass --server-name 0.0.0.0{keys}")
+    elif not settings.api_keys and not is_loopback(settings):
+        logger.warning("anyone who can reach %s can use the server, as it has no --api-keys", settings.server_name)
+    if not settings.allow_origins and (settings.allow_credentials or settings.allow_methods or settings.allow_headers):
+        notice("no web page is let in, so the other CORS flags have no effect until --allow-origins names one")
 
 
 def tls_files() -> tuple[str, str]:

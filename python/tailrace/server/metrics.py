@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from tailrace import _core
+from tailrace.server.log_stream import dropped_lines
 
 _TOKENS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
 _SECONDS = [float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 1.5, 2.5, 4, 6)]
@@ -28,6 +29,13 @@ class Histogram:
     def buckets(self) -> list[tuple[str, float]]:
         names = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
         return list(zip(names, itertools.accumulate(self._counts), strict=True))
+
+
+def dropped_log_lines(labels: dict[str, str]) -> Metric:
+    meaning = "Lines of the log that were dropped, as nothing was reading it"
+    family = CounterMetricFamily("lmdeploy:log_lines_dropped_total", meaning, labels=list(labels))
+    family.add_metric(list(labels.values()), dropped_lines())
+    return family
 
 
 class Metrics:
@@ -84,9 +92,13 @@ class Metrics:
         for reason, count in self.finished.items():
             ended.add_metric([*values, reason], count)
         yield ended
+        yield dropped_log_lines(self._labels)
         config = gauge("lmdeploy:backend_config_info", "The engine's settings", labels=[*names, *self._backend_config])
         config.add_metric([*values, *self._backend_config.values()], 1)
         yield config
+        self.iteration_tokens_total = Histogram(self.iteration_tokens_total.meaning, _TOKENS)
+        for tokens, steps in self._engine.step_sizes().items():
+            self.iteration_tokens_total.observe(tokens, steps)
         for name, histogram in vars(self).items():
             if isinstance(histogram, Histogram):
                 spread = HistogramMetricFamily(f"lmdeploy:{name}", histogram.meaning, labels=names)

@@ -68,7 +68,7 @@ def run(
         service = Service(pipe, settings)
 
         def announce() -> None:
-            listening.warn_if_open(listener, settings)
+            listening.tell_who_can_connect(settings)
             notice(f"serving {service.name} at {listening.url_of(listener, settings)}")
             # A full collection would otherwise walk every module's objects, while all streams wait.
             gc.freeze()

@@ -1,26 +1,56 @@
 """The server's own options; the model's are in the engine config."""
 
 import dataclasses
+import ipaddress
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from tailrace._core import InvalidArgumentError
 from tailrace._generation_config import GenerationConfig
-from tailrace._options import BOOLEAN, TEXT, WORDS, Options, integer, number, option, unsupported
+from tailrace._options import BOOLEAN, TEXT, WORDS, Options, Rule, integer, list_of, number, option, unsupported
 from tailrace.text.files import read_text
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_HOST = r"([\w-]+(\.[\w-]+)*\.?|\[[\da-f:.]+\])(:\d+)?"
+
+
+def _is_network(word: object) -> bool:
+    try:
+        return isinstance(word, str) and bool(ipaddress.ip_network(word, strict=False))
+    except ValueError:
+        return False
+
+
+def _matching(pattern: str, expected: str) -> Rule:
+    flags = re.ASCII | re.IGNORECASE
+    return Rule(lambda word: isinstance(word, str) and bool(re.fullmatch(pattern, word, flags)), expected)
+
+
+_NETWORKS = list_of(Rule(_is_network, "an IP address, or a network such as 10.0.0.0/8"))
+_HOSTS = list_of(_matching(rf"\*|{_HOST}", "a name such as llm.example.com, with no scheme or path, or *"))
+_ORIGINS = list_of(_matching(rf"\*|null|[\w+.-]+://({_HOST}/?)?", "an origin such as https://example.com:8443, or *"))
+_ADDRESS = _matching(r"(?s).*\S.*", "an address to listen on, such as 0.0.0.0 for every interface")
+
+
+def canonical_origin(origin: str) -> str:
+    """As a browser sends it."""
+    origin = re.sub(r"(?<!/)/$", "", origin.lower())
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 @dataclasses.dataclass(kw_only=True)
 class ServerSettings(Options):
-    server_name: str = option("127.0.0.1", TEXT)
+    server_name: str | None = option(None, _ADDRESS)  # None is loopback.
     server_port: int = option(23333, integer(0, 65535))
     served_name: str | None = option(None, TEXT)
     api_keys: list[str] | None = option(None, WORDS)
     ssl: bool = option(False, BOOLEAN)
-    allow_origins: list[str] | None = option(None, WORDS)
+    allowed_hosts: list[str] | None = option(None, _HOSTS)
+    trusted_proxies: list[str] | None = option(None, _NETWORKS)
+    allow_nodes_from: list[str] | None = option(None, _NETWORKS)
+    allow_origins: list[str] | None = option(None, _ORIGINS)
     allow_methods: list[str] | None = option(None, WORDS)
     allow_headers: list[str] | None = option(None, WORDS)
     allow_credentials: bool = option(False, BOOLEAN)
@@ -39,6 +69,18 @@ class ServerSettings(Options):
 
     qos_config_path: str | None = unsupported(None, "queues for each user", "")
     enable_abort_handling: bool = unsupported(False, "way for a client to stop other requests")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.allow_credentials and {"*", "null"} & set(map(canonical_origin, self.allow_origins or ())):
+            raise InvalidArgumentError(
+                "--allow-credentials with a wildcard would let every site act as its visitors; name each origin in "
+                "--allow-origins"
+            )
+        if self.allow_nodes_from and self.api_keys:
+            raise InvalidArgumentError(
+                "--allow-nodes-from is for a proxy with no key; servers join this one by its key"
+            )
 
 
 def sampling_defaults(choice: str, model_folder: Path | None) -> dict[str, Any]:

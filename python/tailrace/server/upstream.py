@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 import httptools
 
 from tailrace._core import InvalidArgumentError
+from tailrace.server import limits
 
 HeaderList = list[tuple[bytes, bytes]]
 
@@ -19,7 +20,7 @@ _CONNECT_SECONDS = 5
 # Shorter than any server keeps an idle connection, so that none is closed as we write to it.
 _IDLE_SECONDS = 2
 _MOST_UNREAD_BYTES = 2**20
-_MOST_HEAD_BYTES = 2**16
+_MOST_HEAD_BYTES = _SLICE_BYTES = 2**16
 _MOST_REPLY_BYTES = 2**30
 
 
@@ -56,7 +57,9 @@ class Answer(asyncio.Protocol):
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
         self._news = asyncio.Event()
-        self._lost = False
+        self._lost, self._is_whole = False, True
+        self._unsent = memoryview(b"")
+        self._stall: asyncio.TimerHandle | None = None
         self.idle_since = 0.0
         self._expect()
 
@@ -99,13 +102,33 @@ class Answer(asyncio.Protocol):
         self._complete, self._kept_alive = True, self._parser.should_keep_alive()
 
     def is_reusable(self) -> bool:
-        return self._kept_alive and not self._lost and not self._unread
+        return self._kept_alive and self._is_whole and not self._lost and not self._unread
 
     async def begin(self, request: bytes) -> None:
         self._expect()
-        self.transport.write(request)
-        while not self.status:
-            await self._wait()
+        self._unsent = memoryview(request)
+        self._write_more()
+        try:
+            while not self.status:
+                await self._wait()
+        finally:
+            if self._unsent:  # The answer came early, and the next request would be taken for the rest of this one.
+                self._unsent, self._is_whole = memoryview(b""), False
+
+    def pause_writing(self) -> None:
+        self._stall = asyncio.get_running_loop().call_later(limits.SILENCE_SECONDS, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        if self._stall:
+            self._stall.cancel()
+        self._stall = None
+        asyncio.get_running_loop().call_soon(self._write_more)
+
+    def _write_more(self) -> None:
+        """In slices, so that the deadline is on the server's progress and not on the request's size."""
+        while self._unsent and not self._stall and not self.transport.is_closing():
+            part, self._unsent = self._unsent[:_SLICE_BYTES], self._unsent[_SLICE_BYTES:]
+            self.transport.write(part)
 
     async def read(self) -> bytes:
         """All of the body that has come since the last call, or nothing at its end."""
@@ -139,8 +162,10 @@ def _certificates() -> ssl.SSLContext:
 class Upstream:
     """Every failure to talk to it is an OSError."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, key: str | None = None) -> None:
+        """`key` takes the place of the callers' own."""
         self.address = address_of(url)
+        self._key = bearer([key] if key else None)
         self._idle: list[Answer] = []
         self._busy: set[Answer] = set()
 
@@ -150,6 +175,8 @@ class Upstream:
     ) -> AsyncIterator[Answer]:
         """Leaving before the answer's end closes the connection, which cancels the request."""
         root, authority = self.address.root.encode(), self.address.authority.encode()
+        if self._key:
+            headers = [*(header for header in headers if header[0] != b"authorization"), *self._key]
         head = [b"%s %s%s HTTP/1.1" % (method.encode(), root, target), b"host: " + authority]
         head += [b"content-length: %d" % len(body), *(b"%s: %s" % header for header in headers)]
         answer = await self._connection()

@@ -2,7 +2,8 @@
 //
 //     time_ops [sm80|sm90] [glm] [dense] [fp8] [invariant] < cases
 //
-// A case is a line: qkv, output, gate_up, down, head or shortlist and a number of rows; attention or layer and
+// A case is a line: qkv, output, gate_up, down, head, shortlist, shortlist_top_k (which reads the best 50) or
+// shortlist_all (the worst case) and a number of rows; attention or layer and
 // SEQUENCES ROWS_EACH LENGTH; greedy, top_k, top_p or unfiltered and a number of rows; or, for InternViT-300M,
 // tower_layer, tower_qkv, tower_attention, tower_output, tower_up or tower_down and a number of tiles. Each runs as a
 // replayed chain over the weights of many layers, so that they come from memory and not from L2.
@@ -170,7 +171,9 @@ class Bench {
     if (name == "tower_attention" || (name.starts_with("tower_") && matrices_.contains(name)))
       return time([&](int layer) { run_tower(name, layer, count); });
     if (matrices_.contains(name)) return time([&](int layer) { multiply(name, layer, count); });
-    if (name == "shortlist") return time_shortlist(count);
+    if (name == "shortlist") return time_shortlist(count, 1);
+    if (name == "shortlist_top_k") return time_shortlist(count, 50);
+    if (name == "shortlist_all") return time_shortlist(count, 0);
     if (name != "attention" && name != "layer") return time_sampling(name, count);
     const Batch batch = make_batch(count, rows_each, length);
     device_->plan_attention(batch, *cache_, rope_);
@@ -256,9 +259,9 @@ class Bench {
                     {.accumulate = true, .output_scale = layer_scale_.get()});
   }
 
-  double time_shortlist(int rows) {
-    const SampleRow* greedy = on_card(std::vector(std::max(rows, 1), SampleRow{.reads_best = 1}));
-    return time([&](int) { multiply("head", 0, rows, greedy); });
+  double time_shortlist(int rows, int reads_best) {
+    const SampleRow* samples = on_card(std::vector(std::max(rows, 1), SampleRow{.reads_best = reads_best}));
+    return time([&](int) { multiply("head", 0, rows, samples); });
   }
 
   double time_sampling(const std::string& name, int rows) {

@@ -65,8 +65,8 @@ struct LinearOptions {
   /// For a head: null, or device memory that says how each row will be sampled. Where one has `reads_best`, a device
   /// may give the lowest float in place of logits that cannot be among that many best: see device/shortlist.h.
   const SampleRow* samples = nullptr;
-  /// With `samples`: the token of the matrix's first output, since ranks share a head by tokens.
-  int first_token = 0;
+  /// Goes with `samples`.
+  HeadPart head_part = {};
   /// Marks a product of a decoder's layer, to which `Numerics::fp8_activations` applies.
   bool may_round_input = false;
 };

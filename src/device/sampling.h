@@ -52,7 +52,8 @@ struct SampleRow {
   std::int32_t top_count = 0;
   /// A row of `Sampling::masks`, or -1.
   std::int32_t mask = -1;
-  /// When positive, nothing that the caller sees depends on more than this many of the largest logits.
+  /// When positive, nothing that the caller sees depends on more than this many of the largest logits, among
+  /// those of the tokens that `mask` and `token_count` allow.
   std::int32_t reads_best = 0;
   /// When positive, the ids from this one on are padding. They count in log-probabilities, but are never drawn or
   /// listed, so `top_count` is at most this.
@@ -82,6 +83,13 @@ struct Sampling {
   TokenLogprob* chosen = nullptr;
   TokenLogprob* top_logprobs = nullptr;
   /// [masks, ceil(vocabulary / 32)]: token t is bit t % 32 of word t / 32.
+  const std::uint32_t* masks = nullptr;
+};
+
+/// Where one rank's part of a head stands in the vocabulary, by which `masks` are laid out as `Sampling`'s.
+struct HeadPart {
+  int first_token = 0;
+  int vocabulary = 0;
   const std::uint32_t* masks = nullptr;
 };
 

@@ -57,7 +57,8 @@ class Decoder {
   // again for further chunks. A result is f32 device memory, which only the next call of the same function overwrites.
 
   /// [count, vocabulary]. Every rank must ask for the same. `samples` is as in `LinearOptions`.
-  Rows logits(const std::int32_t* row_indices, int count, const SampleRow* samples = nullptr);
+  Rows logits(const std::int32_t* row_indices, int count, const SampleRow* samples = nullptr,
+              const std::uint32_t* masks = nullptr);
   /// [count, width], after the final norm.
   Rows hidden_states(const std::int32_t* row_indices, int count);
 

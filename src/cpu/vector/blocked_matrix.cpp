@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "cpu/vector/nibble_packing.h"
-#include "cpu/vector/shortlist.h"
+#include "device/shortlist.h"
 
 namespace tailrace::cpu {
 namespace {
@@ -21,7 +21,7 @@ int nibble_group_size(const MappedMatrix& matrix) {
   if (matrix.is_fp8()) return 0;
   if (matrix.is_4_bit())
     return std::gcd(matrix.source().group_size(), std::lcm(matrix.source().input_unit, int{kUnitBytes}));
-  const bool is_worth_it = matrix.source().shortlisted && Shortlist::length(1, matrix.outputs()) > 0;
+  const bool is_worth_it = matrix.source().shortlisted && matrix.outputs() >= kLeastShortlistedTokens;
   return is_worth_it && matrix.inputs() % kUnitBytes == 0 ? std::gcd(matrix.inputs(), kLargestGroup) : 0;
 }
 
@@ -75,6 +75,7 @@ void BlockedMatrix::place_scales() {
 
 void BlockedMatrix::read_floats(FloatReader& floats) {
   MappedMatrix::read_floats(floats);
+  if (is_dense() && has_nibbles()) find_centre();
   if (!is_fp8()) return;
   scales_.clear();
   scales_.reserve(scale_count_);
@@ -86,6 +87,15 @@ void BlockedMatrix::read_floats(FloatReader& floats) {
         scales_.push_back(kE4m3Shortfall * view.scale(view.group_of(run << scale_shift_), output));
       }
     }
+  }
+}
+
+void BlockedMatrix::find_centre() {
+  centre_.assign(inputs(), 0);
+  std::vector<float> row(inputs());
+  for (int index = 0; index < kCentreRows; ++index) {
+    read_weights(centre_row(index, outputs()), row.data());
+    for (int input = 0; input < inputs(); ++input) centre_[input] += row[input] / kCentreRows;
   }
 }
 
@@ -141,7 +151,8 @@ void BlockedMatrix::pack(int first_block, int count, std::byte* destination, Thr
   const std::span blocks = std::span(blocks_).subspan(first_block, count);
   if (is_dense()) {
     pool.for_each(count, [&](int index, int /*thread*/) {
-      round_block(kernels_, stored_weights(blocks[index]), nibble_layout_, destination + index * block_bytes());
+      round_block(kernels_, stored_weights(blocks[index]), centre_.data(), nibble_layout_,
+                  destination + index * block_bytes());
     });
     return;
   }

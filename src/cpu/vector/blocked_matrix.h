@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <memory>
 #include <string>
 #include <vector>
@@ -37,7 +38,15 @@ class BlockedMatrix final : public MappedMatrix, private Packable {
   const InputOrder& input_order() const { return order_; }
   int nibble_inputs() const { return order_.empty() ? inputs() : order_.inputs(); }
   const std::byte* nibbles(int block) const { return packed_.get() + block * block_bytes(); }
+  /// The scale of one of a block's outputs, in one group.
+  float nibble_step(int block, int group, int output) const {
+    const std::byte* words = nibbles(block) + group * nibble_layout_.group_bytes() + nibble_layout_.nibble_bytes();
+    return std::bit_cast<float>(reinterpret_cast<const std::int32_t*>(words)[output] & ~kZeroPointBits);
+  }
+  /// Of a shortlisted head: the row that was taken off each row of its rough copy.
+  const std::vector<float>& centre() const { return centre_; }
 
+  bool rounds_inputs_to_bf16() const { return is_paired_; }
   const DenseKernels& dense_kernels() const { return is_paired_ ? *kernels_.bf16_pairs : kernels_.floats; }
   ProductLayout dense_layout() const { return {kernels_.lanes, kernels_.tile_rows, inputs() / (is_paired_ ? 2 : 1)}; }
   /// As `dense_kernels` take them.
@@ -53,6 +62,7 @@ class BlockedMatrix final : public MappedMatrix, private Packable {
 
   WeightBlock stored_weights(const Block& block) const;
   void place_scales();
+  void find_centre();
   int scales_an_output() const { return ((inputs() - 1) >> scale_shift_) + 1; }
 
   const Kernels& kernels_;
@@ -62,6 +72,7 @@ class BlockedMatrix final : public MappedMatrix, private Packable {
   NibbleLayout nibble_layout_;
   std::vector<Block> blocks_;
   std::shared_ptr<const std::byte> packed_;
+  std::vector<float> centre_;
   /// Of FP8 weights, as in WeightBlock.
   int scale_shift_ = 0;
   std::size_t scale_count_ = 0;

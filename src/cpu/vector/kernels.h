@@ -196,9 +196,10 @@ struct Kernels {
   /// Null, or faster ones for bf16 weights, which round the rows to bf16 too.
   const DenseKernels* bf16_pairs;
 
-  /// Rounds `group_size` weights of the block's first output, from input `first` on, to a byte each from 0 to 15.
-  /// Returns their word of NibbleLayout.
-  std::uint32_t (*round_to_nibbles)(const WeightBlock& block, int first, int group_size, std::uint8_t* levels);
+  /// Rounds `group_size` weights of the block's first output, from input `first` on, to a byte each from 0 to 15,
+  /// after taking off the row `centre`. Returns their word of NibbleLayout.
+  std::uint32_t (*round_to_nibbles)(const WeightBlock& block, const float* centre, int first, int group_size,
+                                    std::uint8_t* levels);
   /// The magnitude above which an input of this row is a spike. It is not finite if any input is not.
   float (*spike_threshold)(const float* row, int inputs);
   /// Takes the spikes out of a chunk of a row, and rounds each group of the rest to 8 bits.

@@ -38,7 +38,7 @@ struct NibbleLayout {
   constexpr std::size_t bytes(int inputs) const { return group_bytes() * (inputs / group_size); }
 };
 inline constexpr int kLargestGroup = 128;
-inline constexpr int kNibbleLayoutVersion = 1;
+inline constexpr int kNibbleLayoutVersion = 2;
 inline constexpr std::int32_t kZeroPointBits = 0xff;
 
 /// One page of one KV head, in 16-bit integers with a scale for each key and each value. Keys are blocks of tokens,

@@ -25,9 +25,7 @@ class Linear {
     run_in_parts({input, matrix, output, options}, false);
   }
 
-  /// Writes a row, normed if there is a norm, as the matrix's dense kernels take it. On the way it may take up to
-  /// `staging_floats`.
-  void stage(const float* row, const Norm* norm, const BlockedMatrix& matrix, float* staged) const;
+  /// The most that a row takes on its way to the form that dense kernels want.
   static std::size_t staging_floats(const Matrix& matrix) { return round_up(matrix.inputs(), 2 * kMostLanes); }
 
  private:
@@ -48,6 +46,8 @@ class Linear {
   };
 
   ScratchSize scratch_size(const BlockedMatrix& matrix, int rows) const;
+  /// Writes a row, normed if there is a norm, as the matrix's dense kernels take it.
+  void stage(const float* row, const Norm* norm, const BlockedMatrix& matrix, float* staged) const;
   std::size_t sum_floats(int rows) const;
   void run_in_parts(const Call& call, bool is_dense);
   void multiply_dense(const Call& call);

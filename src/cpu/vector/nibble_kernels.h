@@ -11,7 +11,8 @@ namespace tailrace::cpu {
 template <typename Simd>
 class NibbleKernels {
  public:
-  static std::uint32_t round_to_nibbles(const WeightBlock& block, int first, int group_size, std::uint8_t* levels) {
+  static std::uint32_t round_to_nibbles(const WeightBlock& block, const float* centre, int first, int group_size,
+                                        std::uint8_t* levels) {
     alignas(kLineBytes) float weights[kLargestGroup];
     DenseProducts<Simd>::read_weights(block, first, group_size, weights);
     Floats above = {};
@@ -19,6 +20,7 @@ class NibbleKernels {
     // Zero times a number is zero; times anything else it is NaN.
     Floats zeros = {};
     for (int i = 0; i < group_size; i += kLanes) {
+      Simd::store(weights + i, Simd::load(weights + i) - Simd::load(centre + first + i));
       above = Simd::max(above, Simd::load(weights + i));
       below = Simd::max(below, -Simd::load(weights + i));
       zeros += Simd::load(weights + i) * 0;

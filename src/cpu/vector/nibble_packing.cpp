@@ -45,13 +45,14 @@ void repack_group(const QuantizedView& view, const GroupSource& source, int firs
   group.write(layout, destination);
 }
 
-void round_block(const Kernels& kernels, const WeightBlock& block, const NibbleLayout& layout, std::byte* destination) {
+void round_block(const Kernels& kernels, const WeightBlock& block, const float* centre, const NibbleLayout& layout,
+                 std::byte* destination) {
   UnpackedGroup group;
   std::array<std::uint8_t, kLargestGroup> levels{};
   for (int first = 0; first < block.inputs; first += layout.group_size, destination += layout.group_bytes()) {
     WeightBlock row = block;
     for (int output = 0; output < block.outputs; ++output, row.weights += row.row_bytes) {
-      group.words[output] = kernels.round_to_nibbles(row, first, layout.group_size, levels.data());
+      group.words[output] = kernels.round_to_nibbles(row, centre, first, layout.group_size, levels.data());
       for (int input = 0; input < layout.group_size; input += kStepBytes) {
         std::memcpy(&group.steps[input / kStepBytes][output], &levels[input], kStepBytes);
       }

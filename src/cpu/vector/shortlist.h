@@ -1,31 +1,41 @@
 #pragma once
 
+#include <vector>
+
 #include "cpu/vector/linear.h"
 
 namespace tailrace::cpu {
 
-/// Runs a head through its 4-bit copy, and gives only the best tokens their true logits, in the very bits that the
-/// whole head would. Whether a row is shortlisted depends on that row alone.
+/// The CPU's side of device/shortlist.h. True logits have the very bits that the whole head would give, and which
+/// tokens get them depends on the row alone.
 class Shortlist {
  public:
-  Shortlist(Linear& linear, ThreadPool& pool) : linear_(linear), pool_(pool) {}
+  Shortlist(const Kernels& kernels, Linear& linear, ThreadPool& pool)
+      : kernels_(kernels), linear_(linear), pool_(pool) {}
 
-  /// The least number of tokens to rescore for a row that reads so many of the best. 0 if it takes the whole head.
-  static int length(int reads_best, int outputs);
   static bool applies(const BlockedMatrix& matrix) { return matrix.is_dense() && matrix.has_nibbles(); }
 
   static ScratchSize scratch_size(const StepLimits& limits);
-  void reserve(const StepLimits& limits) { scratch_ = Scratch(scratch_size(limits), pool_.threads()); }
+  /// The weights must be loaded.
+  void reserve(const StepLimits& limits);
 
   /// `options` has samples, and at most a norm besides.
   void run(const Rows& input, const BlockedMatrix& head, const Rows& logits, const LinearOptions& options);
 
  private:
-  static ScratchSize scratch_size(const Matrix& head, int rows);
+  struct Work;
 
+  static ScratchSize scratch_size(const Matrix& head, int rows);
+  void prepare_input(const Work& work, int row, const float* input, const Norm* norm) const;
+  void set_bar(const Work& work, int row, float* hands) const;
+  void rescore(const Work& work, int row, int block) const;
+
+  const Kernels& kernels_;
   Linear& linear_;
   ThreadPool& pool_;
   Scratch scratch_;
+  /// For each token, the 4-norm of its groups' steps. It bounds a margin without reading them.
+  std::vector<float> step_norms_;
 };
 
 }  // namespace tailrace::cpu

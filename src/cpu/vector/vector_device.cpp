@@ -15,7 +15,7 @@ class VectorDevice final : public HostDevice {
       : HostDevice(kernels.name, thread_count, kernels.summarize_logits),
         kernels_(kernels),
         linear_(kernels_, pool()),
-        shortlist_(linear_, pool()),
+        shortlist_(kernels_, linear_, pool()),
         attention_(kernels_, pool()),
         tile_attention_(kernels_, pool()) {}
 

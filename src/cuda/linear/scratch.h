@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/linear/kernels.h"
+#include "cuda/linear/shortlist_shape.h"
 
 namespace tailrace::cuda {
 
@@ -17,11 +18,9 @@ struct LinearScratch {
   std::byte* blas = nullptr;
   /// The head that has a rough copy, if one does.
   const PackedMatrix* head = nullptr;
-  PackedMatrix rough_head;
-  float* bars = nullptr;
+  RoughHead rough_head;
 };
 
-/// Throws InvalidArgumentError for numerics that the card lacks.
 LinearScratch carve_linear_scratch(Carver& carver, const CardLimits& card, const StepLimits& limits);
 
 }  // namespace tailrace::cuda

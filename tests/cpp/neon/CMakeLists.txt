@@ -23,7 +23,8 @@ target_compile_options(gtest PRIVATE -O0)
 
 set(tests
   linear_check.cpp rig.cpp sampling_rules.cpp stored.cpp table.cpp
-  attention_test.cpp cpu_shortcuts_test.cpp linear_test.cpp row_ops_test.cpp sample_test.cpp vision_test.cpp)
+  attention_test.cpp cpu_shortcuts_test.cpp linear_test.cpp row_ops_test.cpp sample_test.cpp shortlist_test.cpp
+  vision_test.cpp)
 list(TRANSFORM tests PREPEND ../ops/)
 add_executable(neon_tests ${tests})
 tailrace_configure(neon_tests)

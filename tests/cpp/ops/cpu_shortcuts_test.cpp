@@ -1,4 +1,4 @@
-// The edges of what the vector paths do to save time: rows in 8 bits, and the shortlisted head.
+// The edges of what the vector paths do to save time: rounding rows to 8 bits.
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -68,59 +68,6 @@ TEST_P(CpuShortcuts, ARowThatIsNotFiniteSpoilsOnlyItself) {
     EXPECT_TRUE(std::ranges::none_of(got.slice(1, 1).values, is_finite)) << fault;
     for (const int row : {0, 2}) EXPECT_TRUE(equals(got.slice(row, 1), sound.slice(row, 1)));
   }
-}
-
-constexpr int kHeadOutputs = 8203;
-constexpr float kLeftOut = std::numeric_limits<float>::lowest();
-
-std::shared_ptr<const Matrix> load_head(Rig& rig, const Table& weights, DType type) {
-  auto stored = std::make_shared<StoredMatrix>();
-  stored->outputs = weights.rows;
-  stored->inputs = weights.width;
-  stored->weight = store(weights, type);
-  return rig.load({.slices = {{stored, 0, weights.rows}}, .shortlisted = true}, type);
-}
-
-TEST_P(CpuShortcuts, AShortlistHoldsTheBestLogitsBitForBit) {
-  // The third and fourth read too many to be shortlisted.
-  const std::vector<SampleRow> samples{
-      {.reads_best = 1}, {.reads_best = 32}, {}, {.reads_best = 500}, {.reads_best = 7}};
-  const auto rows = static_cast<int>(samples.size());
-  for (const auto& [type, width] : {std::pair{DType::f16, 96}, {DType::bf16, 128}}) {
-    Random random(width);
-    const auto head = load_head(rig(), random.table(kHeadOutputs, width, 1), type);
-    const Norm norm = rig().load_norm(TableNorm(random, width, false), type);
-    const Table input = random.table(rows, width, 3);
-    const Table whole = multiply(rig(), *head, input, {.norm = &norm});
-    const Table got = multiply(rig(), *head, input, {.norm = &norm, .samples = samples.data()});
-    for (int row = 0; row < rows; ++row) {
-      SCOPED_TRACE(concat(name_of(type), ", row ", row));
-      const bool is_listed = row != 2 && row != 3;
-      std::vector<float> ranked = whole.slice(row, 1).values;
-      std::ranges::sort(ranked, std::greater());
-      int kept = 0;
-      for (int token = 0; token < kHeadOutputs; ++token) {
-        if (got.at(row, token) == kLeftOut && is_listed && whole.at(row, token) < ranked[samples[row].reads_best])
-          continue;
-        ASSERT_EQ(got.at(row, token), whole.at(row, token)) << "token " << token;
-        ++kept;
-      }
-      EXPECT_TRUE(is_listed ? kept >= 256 && kept < 512 : kept == kHeadOutputs) << kept;
-      EXPECT_TRUE(equals(multiply(rig(), *head, input.slice(row, 1), {.norm = &norm, .samples = &samples[row]}),
-                         got.slice(row, 1)));
-    }
-  }
-}
-
-TEST_P(CpuShortcuts, AShortlistHidesNoFault) {
-  const SampleRow greedy{.reads_best = 1};
-  Table weights = Random(1).table(kHeadOutputs, 32, 1);
-  weights.at(100, 3) = NAN;
-  weights.at(kHeadOutputs - 1, 31) = -INFINITY;
-  const auto head = load_head(rig(), weights, DType::f16);
-  const Table got = multiply(rig(), *head, Table(1, 32, 1), {.samples = &greedy});
-  EXPECT_EQ(std::ranges::count_if(got.values, is_finite), kHeadOutputs - 2);
-  EXPECT_TRUE(std::ranges::none_of(multiply(rig(), *head, Table(1, 32, NAN), {.samples = &greedy}).values, is_finite));
 }
 
 }  // namespace

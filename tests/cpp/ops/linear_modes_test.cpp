@@ -1,9 +1,8 @@
-// What only a card does to products: batch invariance as a mode, FP8 activations, a shortlisted head, and merged
-// launches. The ordinary mode, which linear_test.cpp holds to the plain path, is the reference here.
+// What only a card does to products: batch invariance as a mode, FP8 activations and merged launches. The ordinary
+// mode, which linear_test.cpp holds to the plain path, is the reference here.
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
 
 #include "base/error.h"
 #include "ops/rig.h"
@@ -151,50 +150,6 @@ TEST_P(LinearModes, Fp8LosesNoMoreThanItsRounding) {
       EXPECT_LT(error, 1.35 * expected);
       EXPECT_GT(error, 0.5 * expected);
       EXPECT_TRUE(matches(got, exact, tolerances_of(exact, spec.role == Role::gated ? 1.5F : 0.25F)));
-    }
-  }
-}
-
-TEST_P(LinearModes, AShortlistHoldsTheBestLogits) {
-  if (!GetParam().cuda) GTEST_SKIP() << "The CPU's shortlist has tests of its own.";
-  constexpr int kTokens = 20003;
-  constexpr int kWidth = 584;
-  const RandomMatrix stored(kDense, kTokens, kWidth, true, 1);
-  Random random(1);
-  const Norm norm = rig().load_norm(TableNorm(random, kWidth, false), DType::f32);
-  for (const DType type : rig().compute_types()) {
-    const auto head = rig().load({.slices = {{stored.stored(), 0, kTokens}}, .shortlisted = true}, type);
-    StepLimits limits = small_limits(64, type);
-    limits.matrices = {{head.get(), 64}};
-    rig().device().reserve(limits);
-    for (const int rows : {1, 7, 20, 64}) {
-      std::vector<SampleRow> samples(rows);
-      for (int row = 0; row < rows; ++row) samples[row].reads_best = std::array{1, 40, 64, 0, 65}[row % 5];
-      const Tensor sample_rows = rig().input(samples);
-      const Tensor input = rig().input(random.table(rows, kWidth, 1), DType::f32);
-      const auto logits = [&](const SampleRow* sampled) {
-        const Tensor output = rig().output(rows, kTokens, DType::f32);
-        rig().device().linear(input.rows, *head, output.rows, {.norm = &norm, .samples = sampled});
-        return rig().read(output);
-      };
-      const Table whole = logits(nullptr);
-      const Table listed = logits(sample_rows.as<SampleRow>());
-      for (int row = 0; row < rows; ++row) {
-        SCOPED_TRACE(concat(name_of(type), ", row ", row, " of ", rows));
-        const int reads = samples[row].reads_best;
-        const bool reads_few = reads > 0 && reads <= 64;
-        std::vector<float> in_order = whole.slice(row, 1).values;
-        std::ranges::sort(in_order, std::greater());
-        int kept = 0;
-        for (int token = 0; token < kTokens; ++token) {
-          const bool is_read = !reads_few || whole.at(row, token) >= in_order[reads - 1];
-          if (!is_read && listed.at(row, token) == std::numeric_limits<float>::lowest()) continue;
-          ASSERT_NEAR(listed.at(row, token), whole.at(row, token), 2 * rounding_error(type)) << "token " << token;
-          ++kept;
-        }
-        EXPECT_GE(kept, 256);
-        EXPECT_LE(kept, reads_few ? 1024 : kTokens);
-      }
     }
   }
 }

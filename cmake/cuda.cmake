@@ -1,5 +1,5 @@
 # Reads TAILRACE_CUDA (auto, off, or a toolkit's folder) and sets TAILRACE_HAS_CUDA. With CUDA it also enables the
-# language and sets TAILRACE_CUDA_INCLUDE and TAILRACE_CUDA_RUNTIME.
+# language and sets TAILRACE_CUDA_INCLUDE, TAILRACE_CUDA_RUNTIME and TAILRACE_LATER_ARCHS.
 set(TAILRACE_HAS_CUDA OFF)
 set(oldest_cuda 12.1)
 string(TOLOWER "${TAILRACE_CUDA}" choice)
@@ -64,4 +64,5 @@ endif()
 # CMake learnt this in 3.25.2.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+include(${CMAKE_CURRENT_LIST_DIR}/cuda_archs.cmake)
 set(TAILRACE_HAS_CUDA ON)

@@ -55,7 +55,7 @@ void bind_hardware(nb::module_& module) {
       .def_ro("compute_capability", &Card::compute_capability)
       .def_ro("total_bytes", &Card::total_bytes)
       .def_ro("kernel_paths", &Card::kernel_paths);
-  def_text(card, "name", &Card::name);
+  def_text<Card>(card, "name", &Card::name);
   def_text(card, "problem", &Card::problem);
 
   nb::class_<Survey> survey(module, "Survey");

@@ -1,6 +1,6 @@
 tailrace_library(cpu
   SOURCES
-    adapters.cpp cache_folder.cpp communicator.cpp cpu_device.cpp host_device.cpp machine.cpp memory.cpp
+    adapters.cpp cache_folder.cpp communicator.cpp cpu_device.cpp host_device.cpp memory.cpp
     grid_ops.cpp packed_weights.cpp patches.cpp sampler.cpp weights.cpp
     experts.cpp plain/plain_device.cpp
     vector/attention.cpp vector/blocked_matrix.cpp vector/linear.cpp vector/nibble_packing.cpp vector/query_run.cpp

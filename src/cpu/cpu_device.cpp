@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "base/error.h"
-#include "cpu/machine.h"
+#include "base/machine.h"
 #include "cpu/plain/plain_device.h"
 #include "cpu/vector/vector_device.h"
 

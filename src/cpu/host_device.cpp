@@ -5,11 +5,11 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/machine.h"
 #include "cpu/algebra.h"
 #include "cpu/experts.h"
 #include "cpu/grid_ops.h"
 #include "cpu/kv_cache.h"
-#include "cpu/machine.h"
 #include "cpu/memory.h"
 #include "cpu/patches.h"
 #include "cpu/weights.h"

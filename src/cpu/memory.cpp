@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "cpu/machine.h"
+#include "base/machine.h"
 
 namespace tailrace::cpu {
 

@@ -26,6 +26,11 @@ std::unique_ptr<Device> create_device(int index, const std::string& /*kernel_pat
   throw DeviceError(concat("Cannot use card ", index, ": ", kBuiltWithoutCuda, "."));
 }
 
+std::unique_ptr<Device> open_card(const Card& card, const std::string& kernel_path,
+                                  const std::string& /*cublas_path*/) {
+  return create_device(card.index, kernel_path, {});
+}
+
 Communicators create_communicators(std::span<Device* const> /*devices*/, const World& /*world*/,
                                    const std::vector<std::string>& /*library_folders*/) {
   throw DeviceError(concat("Cannot join cards: ", kBuiltWithoutCuda, "."));

@@ -1,6 +1,8 @@
 #include "cuda/card_queue.h"
 
+#include <chrono>
 #include <exception>
+#include <thread>
 
 #include "base/error.h"
 #include "cuda/rows/shuttle.h"
@@ -17,11 +19,7 @@ class QueueFence final : public Fence {
     check(cudaEventRecord(event_.get(), queue_.stream()), "marking a step's end");
   }
 
-  void wait() override {
-    const cudaError_t status = cudaEventSynchronize(event_.get());
-    queue_.throw_if_failed();
-    check(status, "running a step");
-  }
+  void wait() override { queue_.wait_for(event_.get()); }
 
  private:
   CardQueue& queue_;
@@ -65,29 +63,54 @@ std::unique_ptr<Fence> CardQueue::create_fence() {
   return std::make_unique<QueueFence>(*this);
 }
 
-void CardQueue::replay(std::uint64_t key, const std::function<void()>& enqueue) {
-  record_once(key, enqueue);
+void CardQueue::wait_for(cudaEvent_t event) const {
+  if (watch_links_) {
+    for (watch_links_(); cudaEventQuery(event) == cudaErrorNotReady; watch_links_()) std::this_thread::yield();
+    cudaGetLastError();
+  }
+  const cudaError_t status = cudaEventSynchronize(event);
   throw_if_failed();
+  check(status, "running a step");
+}
+
+void CardQueue::replay(std::uint64_t key, const std::function<void()>& enqueue) {
+  select();
+  throw_if_failed();
+  // NCCL needs every rank to replay a step if one does.
+  if (peers_) record(key, enqueue);
+  if (!try_to_record(key, enqueue)) return enqueue();
   launch_with_peers([&] { check(cudaGraphLaunch(graphs_.at(key).get(), stream()), "replaying a step"); });
   launcher_.separate();
 }
 
 void CardQueue::launch_with_peers(const std::function<void()>& launch) {
-  const bool meets = peers_ && !recording_;
+  const bool meets = peers_ && !launcher_.is_recording();
   launcher_.catch_up();
   if (meets) peers_->arrive();
   launch();
   if (meets) peers_->arrive();
 }
 
-void CardQueue::record_once(std::uint64_t key, const std::function<void()>& enqueue) {
+void CardQueue::record(std::uint64_t key, const std::function<void()>& enqueue) {
+  constexpr int kAttempts = 1000;
   select();
-  if (graphs_.contains(key)) return;
+  for (int attempt = 1; !try_to_record(key, enqueue); ++attempt) {
+    if (attempt == kAttempts) {
+      throw DeviceError(
+          "No CUDA graph could be recorded, since another thread keeps synchronising the whole GPU. Have it wait for "
+          "its own stream instead.");
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+bool CardQueue::try_to_record(std::uint64_t key, const std::function<void()>& enqueue) {
+  if (graphs_.contains(key)) return true;
   // Relaxed, since libraries may allocate on first use, and other threads may have engines of their own.
   check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "recording a step");
   launcher_.separate();
   std::exception_ptr failure;
-  recording_ = true;
+  launcher_.set_recording(true);
   try {
     enqueue();
     launcher_.catch_up();
@@ -95,15 +118,21 @@ void CardQueue::record_once(std::uint64_t key, const std::function<void()>& enqu
     launcher_.cancel_postponed();
     failure = std::current_exception();
   }
-  recording_ = false;
+  launcher_.set_recording(false);
   cudaGraph_t graph = nullptr;
   const cudaError_t status = cudaStreamEndCapture(stream(), &graph);
   const std::unique_ptr<CUgraph_st, cudaError_t (*)(cudaGraph_t)> recorded(graph, cudaGraphDestroy);
+  launcher_.separate();
+  if (status == cudaErrorStreamCaptureInvalidated) {
+    cudaGetLastError();
+    return false;
+  }
   if (failure) std::rethrow_exception(failure);
   check(status, "recording a step");
   cudaGraphExec_t runnable = nullptr;
   check(cudaGraphInstantiate(&runnable, graph, 0), "preparing a recorded step");
   graphs_.emplace(key, OwnedGraph(runnable, cudaGraphExecDestroy));
+  return true;
 }
 
 void CardQueue::drain() {

@@ -39,18 +39,24 @@ class CardQueue {
 
   std::unique_ptr<Fence> create_fence();
 
-  /// Records what `enqueue` launches without running it, unless the key already has a recording.
-  void record_once(std::uint64_t key, const std::function<void()>& enqueue);
+  /// Records what `enqueue` launches without running it. It tries again if another thread spoils the recording.
+  void record(std::uint64_t key, const std::function<void()>& enqueue);
   /// As Device::replay.
   void replay(std::uint64_t key, const std::function<void()>& enqueue);
   /// Waits for all work, whatever becomes of it, and forgets the recorded steps.
   void drain();
 
-  /// Names where this process's other ranks meet this one, or null for none.
-  void set_peers(std::shared_ptr<Meeting> peers) { peers_ = std::move(peers); }
+  /// Names where this process's other ranks meet this one, and what fences call while they wait. Null for none.
+  void set_peers(std::shared_ptr<Meeting> peers, std::function<void()> watch_links) {
+    peers_ = std::move(peers);
+    watch_links_ = std::move(watch_links);
+  }
   /// Launches kernels that wait for other ranks' kernels. Loading a kernel or allocating can block the process's other
   /// launches until a card is idle, so no rank may do either while only some have launched.
   void launch_with_peers(const std::function<void()>& launch);
+
+  /// Throws DeviceError if the work before the event failed.
+  void wait_for(cudaEvent_t event) const;
 
   /// From now on, fences and replays throw DeviceError with the first reason given. Any thread may call it.
   void fail(const std::string& reason);
@@ -59,12 +65,15 @@ class CardQueue {
  private:
   using OwnedGraph = std::unique_ptr<CUgraphExec_st, cudaError_t (*)(cudaGraphExec_t)>;
 
+  /// False if another thread spoiled the recording, as any that waits for the whole GPU does.
+  bool try_to_record(std::uint64_t key, const std::function<void()>& enqueue);
+
   int card_;
   OwnedStream stream_ = create_stream();
   Launcher launcher_;
   std::unordered_map<std::uint64_t, OwnedGraph> graphs_;
-  bool recording_ = false;
   std::shared_ptr<Meeting> peers_;
+  std::function<void()> watch_links_;
   mutable std::mutex failure_mutex_;
   std::optional<std::string> failure_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/machine.h"
 #include "cuda/adapters/adapters.h"
 #include "cuda/algebra/algebra.h"
 #include "cuda/attention/attention.h"
@@ -20,32 +21,38 @@
 namespace tailrace::cuda {
 namespace {
 
-/// The most that an L4 or an A10G gives a block.
+/// The shared memory that an L4, an A10G or an L20 gives a block, and has in a multiprocessor.
 constexpr int kSm80SharedBytes = 99 * 1024;
+constexpr int kSm80MultiprocessorBytes = 100 * 1024;
 /// What the driver takes as work first runs: kernels' code, cuBLASLt's among it, and recorded steps.
 constexpr std::size_t kDriverBytes = std::size_t{384} << 20U;
 
-CardLimits read_limits(int card, bool hopper) {
-  const auto attribute = [card](cudaDeviceAttr which) {
+CardLimits read_limits(const Card& card, const std::string& kernel_path) {
+  const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
-    check(cudaDeviceGetAttribute(&value, which, card), "reading the card's limits");
+    check(cudaDeviceGetAttribute(&value, which, card.index), "reading the card's limits");
     return value;
   };
+  const bool hopper = kernel_path == "sm90";
+  // A GPU that is forced onto the sm80 path stands in for the smallest of those that need it.
+  const bool stands_in = kernel_path != card.kernel_paths.front();
   const int block_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  return {
-      .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
-      .block_shared_bytes = hopper ? block_bytes : std::min(block_bytes, kSm80SharedBytes),
-      .multiprocessor_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-      .hopper = hopper,
-      .fp8 = attribute(cudaDevAttrComputeCapabilityMajor) * 10 + attribute(cudaDevAttrComputeCapabilityMinor) >= 89};
+  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+          .block_shared_bytes = hopper ? block_bytes : std::min(block_bytes, kSm80SharedBytes),
+          .multiprocessor_shared_bytes =
+              stands_in ? kSm80MultiprocessorBytes : attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+          .hopper = hopper,
+          .cublas = may_use_cublas(card),
+          .overlaps_in_graphs = may_overlap_in_graphs(card)};
 }
 
 class CudaDevice final : public Device {
  public:
   /// The card must be current.
   CudaDevice(const Card& card, const std::string& kernel_path, const std::string& cublas_path)
-      : description_(concat(card.name, " (cuda:", card.index, ", ", kernel_path, " kernels)")),
-        queue_(card.index, read_limits(card.index, kernel_path == "sm90")),
+      : facts_(card),
+        description_(concat(card.name, " (cuda:", card.index, ", ", kernel_path, " kernels)")),
+        queue_(card.index, read_limits(card, kernel_path)),
         linear_(launcher_, card.index, cublas_path),
         attention_(launcher_) {}
 
@@ -62,7 +69,7 @@ class CudaDevice final : public Device {
     std::size_t free = 0;
     std::size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "measuring free memory");
-    return free;
+    return usable_bytes(facts_, free, [] { return available_memory(); });
   }
 
   Buffer allocate(std::size_t bytes) override {
@@ -182,6 +189,10 @@ class CudaDevice final : public Device {
   };
 
   Scratch carve_scratch(std::byte* memory, const StepLimits& limits) const {
+    if (const std::string problem = limits.attention.numerics.fp8_activations ? fp8_problem(facts_) : "";
+        !problem.empty()) {
+      throw InvalidArgumentError(concat("activations is 'fp8', but ", problem));
+    }
     Carver carver(memory);
     return {carve_linear_scratch(carver, launcher_.limits(), limits),
             Attention::carve_scratch(carver, launcher_.limits(), limits), carve_sampler_scratch(carver, limits),
@@ -194,6 +205,7 @@ class CudaDevice final : public Device {
     return rows > 0;
   }
 
+  GpuFacts facts_;
   std::string description_;
   CardQueue queue_;
   Launcher& launcher_ = queue_.launcher();
@@ -224,8 +236,12 @@ std::unique_ptr<Device> create_device(int index, const std::string& kernel_path,
     throw refusal(card.name, " cannot run the ", path, " kernels. Unset TAILRACE_KERNELS, or set it to ",
                   card.kernel_paths.front(), ".");
   }
-  check(cudaSetDevice(index), "opening the card");
-  return std::make_unique<CudaDevice>(card, path, machine.cublas_path);
+  return open_card(card, path, machine.cublas_path);
+}
+
+std::unique_ptr<Device> open_card(const Card& card, const std::string& kernel_path, const std::string& cublas_path) {
+  check(cudaSetDevice(card.index), "opening the card");
+  return std::make_unique<CudaDevice>(card, kernel_path, cublas_path);
 }
 
 }  // namespace tailrace::cuda

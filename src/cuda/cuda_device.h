@@ -6,17 +6,15 @@
 #include <string>
 #include <vector>
 
+#include "cuda/support.h"
 #include "device/communicator.h"
 #include "device/device.h"
 
-// With shapes.h, all that other folders include of this one. It needs no CUDA.
+// With shapes.h and caller_context.h, all that other folders include of this one. It needs no CUDA.
 namespace tailrace::cuda {
 
-struct Card {
+struct Card : GpuFacts {
   int index = 0;
-  std::string name;
-  /// Major * 10 + minor.
-  int compute_capability = 0;
   std::size_t total_bytes = 0;
   /// The paths that this card can run, best first: "sm90", "sm80".
   std::vector<std::string> kernel_paths;
@@ -45,6 +43,9 @@ Survey survey(const std::vector<std::string>& library_folders);
 /// `kernel_path` is one of the card's, or empty for its best. Throws DeviceError with the cause and the fix.
 std::unique_ptr<Device> create_device(int index, const std::string& kernel_path,
                                       const std::vector<std::string>& library_folders);
+
+/// The same for a card from `survey`, whose facts a test may have changed.
+std::unique_ptr<Device> open_card(const Card& card, const std::string& kernel_path, const std::string& cublas_path);
 
 /// Joins two ranks or more. `devices` come from `create_device`, one for each of this process's ranks, and several may
 /// be on one card. `library_folders` are searched for NCCL. Throws DeviceError with the cause and the fix.

@@ -47,6 +47,10 @@ std::vector<std::string> system_folders() {
 
 std::string find_cublas(const std::vector<std::string>& folders) { return find_library(cublas_names(), folders); }
 
+int cublas_version(const std::string& path) {
+  return static_cast<int>(reinterpret_cast<std::size_t (*)()>(find_symbol(open_library(path), "cublasLtGetVersion"))());
+}
+
 std::string find_library(const std::vector<std::string>& names, const std::vector<std::string>& folders) {
   for (const std::string& name : names) {
     if (void* loaded = dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD)) return path_of(loaded);

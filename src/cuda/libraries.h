@@ -18,6 +18,8 @@ std::string find_library(const std::vector<std::string>& names, const std::vecto
 
 /// It is of our own CUDA major version where there is a choice, and never newer than the driver can run.
 std::string find_cublas(const std::vector<std::string>& folders);
+/// As GpuFacts has it. Throws DeviceError.
+int cublas_version(const std::string& path);
 
 /// Opens a library for the rest of the process's life, or throws DeviceError.
 void* open_library(const std::string& path);

@@ -59,22 +59,26 @@ void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, cons
     // The attribute is shared by every user of the card, so it gets the card's limit and not this path's.
     int card = 0;
     int most_shared_bytes = 0;
+    int all_shared_bytes = 0;
     cudaFuncAttributes traits{};
     check(cudaGetDevice(&card), "finding the current card");
     check(cudaDeviceGetAttribute(&most_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, card), "reading limits");
+    check(cudaDeviceGetAttribute(&all_shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, card),
+          "reading limits");
     check(cudaFuncGetAttributes(&traits, kernel), "loading a kernel");
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                most_shared_bytes - static_cast<int>(traits.sharedSizeBytes)),
           "raising a kernel's shared memory");
     // Kernels can only share a multiprocessor if they agree on how it divides its memory.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+    const int percent = 100 * limits_.multiprocessor_shared_bytes / all_shared_bytes;
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, percent),
           "setting a kernel's share of L1");
     configured_kernels_.insert(kernel);
   }
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned attribute_count = 0;
-  if (limits_.hopper && overlap_next_) {
+  if (limits_.hopper && overlap_next_ && (limits_.overlaps_in_graphs || !is_recording_)) {
     attributes[attribute_count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[attribute_count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -32,8 +32,9 @@ struct CardLimits {
   int multiprocessor_shared_bytes = 0;
   /// The sm90 path: wgmma, bulk copies and dependent launch.
   bool hopper = false;
-  /// Whether the tensor cores multiply FP8.
-  bool fp8 = false;
+  /// As in cuda/support.h.
+  bool cublas = true;
+  bool overlaps_in_graphs = true;
 
   /// The shared memory that each of `blocks` blocks can have if they are to share a multiprocessor.
   int shared_bytes_each(int blocks) const;
@@ -72,6 +73,10 @@ class Launcher {
     overlap_next_ = false;
   }
 
+  /// Whether launches go into a CUDA graph.
+  bool is_recording() const { return is_recording_; }
+  void set_recording(bool is_recording) { is_recording_ = is_recording; }
+
   /// Holds back `launch` until other work needs the stream, so that the next op may merge it with its own first kernel.
   void postpone(std::function<void()> launch) {
     catch_up();
@@ -89,6 +94,7 @@ class Launcher {
   cudaStream_t stream_;
   CardLimits limits_;
   bool overlap_next_ = false;
+  bool is_recording_ = false;
   std::function<void()> postponed_;
   std::unordered_set<const void*> configured_kernels_;
 };

@@ -1,6 +1,8 @@
 #include <cuda_runtime_api.h>
 #include <unistd.h>
 
+#include <cstdlib>
+
 #include "base/error.h"
 #include "cuda/cuda_device.h"
 #include "cuda/libraries.h"
@@ -9,12 +11,9 @@ namespace tailrace::cuda {
 namespace {
 
 constexpr int kBuildMajor = CUDART_VERSION / 1000;
-constexpr int kOldestCapability = 80;
 constexpr int kHopper = 90;
 
-std::string version_text(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
-
-Card describe_card(int index, const Survey& machine) {
+Card describe_card(int index, int driver_version, const Survey& machine) {
   Card card;
   card.index = index;
   cudaDeviceProp properties{};
@@ -25,11 +24,14 @@ Card describe_card(int index, const Survey& machine) {
   card.name = properties.name;
   card.compute_capability = properties.major * 10 + properties.minor;
   card.total_bytes = properties.totalGlobalMem;
-  if (card.compute_capability < kOldestCapability) {
-    card.problem = concat("Its compute capability is ", properties.major, ".", properties.minor,
-                          ", and the kernels need 8.0 (Ampere) or later. Use another card, or device='cpu'.");
-    return card;
-  }
+  card.multiprocessors = properties.multiProcessorCount;
+  card.integrated = properties.integrated != 0;
+  card.driver_version = driver_version;
+  card.build_version = CUDART_VERSION;
+  card.native_code = {TAILRACE_NATIVE_CODE};
+  card.cublas_version = [path = machine.cublas_path] { return cublas_version(path); };
+  card.problem = code_problem(card);
+  if (!card.problem.empty()) return card;
   if (card.compute_capability == kHopper) card.kernel_paths.emplace_back("sm90");
   card.kernel_paths.emplace_back("sm80");
   if (machine.cublas_path.empty()) {
@@ -42,6 +44,8 @@ Card describe_card(int index, const Survey& machine) {
 }  // namespace
 
 Survey survey(const std::vector<std::string>& library_folders) {
+  // Older drivers would load all of cuBLASLt's kernels at once, which takes seconds and a gigabyte.
+  setenv("CUDA_MODULE_LOADING", "LAZY", 0);
   Survey found;
   found.build_version = version_text(CUDART_VERSION);
   found.driver_needed = kBuildMajor >= 13 ? "580" : "525";
@@ -73,7 +77,7 @@ Survey survey(const std::vector<std::string>& library_folders) {
     return found;
   }
   found.cublas_path = find_cublas(library_folders);
-  for (int index = 0; index < count; ++index) found.cards.push_back(describe_card(index, found));
+  for (int index = 0; index < count; ++index) found.cards.push_back(describe_card(index, driver_version, found));
   return found;
 }
 

@@ -22,6 +22,10 @@ struct CommunicatorLimits {
   int part_width = 0;
   /// For `pass_on`.
   std::size_t passed_values = 0;
+  /// What `add_terms` may round to.
+  DType term_type = DType::f32;
+  /// Whether a sum's order must not depend on the number of rows.
+  bool batch_invariant = false;
 };
 
 /// Joins the ranks that share one model. Every rank makes the same calls in the same order, each from a thread of its
@@ -38,11 +42,15 @@ class Communicator {
 
   /// What `reserve` takes on this rank's device.
   virtual std::size_t scratch_bytes(const CommunicatorLimits& limits) const = 0;
-  /// Comes before the three calls below. It waits for no other rank, so one thread may call it for each in turn.
+  /// Comes before the calls below, and may come again. It waits for no other rank, so one thread may call it for each
+  /// in turn.
   virtual void reserve(const CommunicatorLimits& limits) = 0;
 
   /// Replaces `rows` on every rank by their sum over the ranks. All get the same bits, and so does every run.
   virtual void all_reduce(const Rows& rows) = 0;
+  /// As `all_reduce`, where rank 0's rows hold its term on top of the last sum, which had as many rows. The terms may
+  /// travel as `term_type`, while that last sum stays in f32.
+  virtual void add_terms(const Rows& rows) { all_reduce(rows); }
   /// Fills `whole` on every rank. Rank r's `part` becomes columns `edges[r]` to `edges[r + 1]`, of which there is at
   /// least one. `edges` is host memory, and is read before the call returns.
   virtual void join_columns(const Rows& part, std::span<const int> edges, const Rows& whole) = 0;

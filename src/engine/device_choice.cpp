@@ -88,6 +88,9 @@ ChosenDevices open_cards(const EngineOptions& options, const World& world, const
   for (const int index : chosen.places) check_card(survey, index, path);
   for (const int index : chosen.places) {
     chosen.devices.push_back(cards.create_device(index, path, options.library_folders));
+    for (std::string& notice : cuda::notices_for(survey.cards[index])) {
+      if (!holds(chosen.notices, notice)) chosen.notices.push_back(std::move(notice));
+    }
   }
   return chosen;
 }
@@ -186,13 +189,6 @@ ChosenDevices choose_devices(const EngineOptions& options, const World& world, c
     chosen.notices.push_back(concat("tp=", options.tp, " allows ", options.tp, " devices; using the ",
                                     ranks == 1 ? "one that is " : concat(ranks, " that are "),
                                     options.devices.empty() ? "present." : "listed."));
-  }
-  const int all_ranks = chosen.communicators.ranks.front()->ranks();
-  const bool shares_one_card = std::ranges::count(chosen.places, chosen.places.front()) == all_ranks;
-  if (options.batch_invariant && !chosen.is_cpu && all_ranks > 2 && !shares_one_card) {
-    chosen.warnings.emplace_back(
-        "batch_invariant cannot fix the order in which NCCL adds three or more ranks' sums, so logits may still vary "
-        "in their last bits. Use tp=1 or 2 where they must not.");
   }
   if (!chosen.communicators.warning.empty()) chosen.warnings.push_back(chosen.communicators.warning);
   return chosen;

@@ -91,7 +91,14 @@ CommunicatorLimits Decoder::communicator_limits(const DecoderLimits& limits) con
   for (int rank = 0; rank < placement_.ranks(); ++rank) {
     part_width = std::max(part_width, token_edges_[rank + 1] - token_edges_[rank]);
   }
-  return {limits.rows, shape_.width, limits.logit_rows, shape_.vocabulary, part_width};
+  const bool is_invariant = attention_shape_.numerics.batch_invariant;
+  return {.rows = limits.rows,
+          .width = shape_.width,
+          .joined_rows = limits.logit_rows,
+          .joined_width = shape_.vocabulary,
+          .part_width = part_width,
+          .term_type = is_invariant ? DType::f32 : attention_shape_.compute_type,
+          .batch_invariant = is_invariant};
 }
 
 Decoder::Activations Decoder::unplaced_activations(const DecoderLimits& limits) const {
@@ -141,7 +148,7 @@ AdapterStep Decoder::adapter_step(const Batch& batch, RowSpan image_rows) const 
 
 void Decoder::sum_terms(const Rows& residual, bool has_term) const {
   if (!has_term) placement_.device().fill_rows(*zeros_, residual);
-  placement_.communicator().all_reduce(residual);
+  placement_.communicator().add_terms(residual);
 }
 
 void Decoder::forward(const Batch& batch, KvCache* cache, RowSpan image_rows,
@@ -182,13 +189,14 @@ Rows Decoder::gather(const std::int32_t* row_indices, int count) {
   return gathered;
 }
 
-Rows Decoder::logits(const std::int32_t* row_indices, int count, const SampleRow* samples) {
+Rows Decoder::logits(const std::int32_t* row_indices, int count, const SampleRow* samples, const std::uint32_t* masks) {
   const Rows result = first_rows(activations_.logits, count);
   const bool is_cut = placement_.ranks() > 1;
   const Rows own = is_cut ? first_rows(activations_.own_logits, count) : result;
-  placement_.device().linear(
-      gather(row_indices, count), *head_, own,
-      {.norm = &final_norm_, .samples = samples, .first_token = token_edges_[placement_.rank()]});
+  placement_.device().linear(gather(row_indices, count), *head_, own,
+                             {.norm = &final_norm_,
+                              .samples = samples,
+                              .head_part = {token_edges_[placement_.rank()], shape_.vocabulary, masks}});
   if (is_cut) placement_.communicator().join_columns(own, token_edges_, result);
   return result;
 }

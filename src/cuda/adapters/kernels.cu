@@ -37,6 +37,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const SortArguments 
     for (size_t index = threadIdx.x; index < arguments.plan.tile_sums; index += kSortThreads) sums[index] = {};
     return;
   }
+  for (int tag = threadIdx.x; tag < arguments.plan.tags; tag += kSortThreads) arguments.plan.started[tag] = 0;
   __syncthreads();
   for (int row = threadIdx.x; row < arguments.count; row += kSortThreads) next_place(row);
   __syncthreads();
@@ -124,12 +125,12 @@ struct Arguments {
 /// A block takes one split of one band. Rows and weights go straight to the tensor cores, which permutes the inputs of
 /// both alike.
 template <typename T>
-__device__ __forceinline__ void reduce(const Arguments& arguments, float (*of_warps)[kBandSums]) {
+__device__ __forceinline__ void reduce(const Arguments& arguments, unsigned block, float (*of_warps)[kBandSums]) {
   const CardProduct& product = arguments.product;
-  const int split = blockIdx.x % product.splits();
-  const int band = blockIdx.x / product.splits() % product.bands;
-  const int part = blockIdx.x / (product.splits() * product.bands) % product.parts;
-  const int tile_index = blockIdx.x / (product.splits() * product.bands * product.parts);
+  const int split = block % product.splits();
+  const int band = block / product.splits() % product.bands;
+  const int part = block / (product.splits() * product.bands) % product.parts;
+  const int tile_index = block / (product.splits() * product.bands * product.parts);
   const LoraTile& tile = arguments.plan.tiles[tile_index];
   const int slot = tile.slot;
   const bool is_first_of_slot = tile_index == 0 || arguments.plan.tiles[tile_index - 1].slot != slot;
@@ -188,8 +189,7 @@ __device__ __forceinline__ void reduce(const Arguments& arguments, float (*of_wa
   float total = 0;
 #pragma unroll
   for (int other = 0; other < kWarps; ++other) total += of_warps[other][threadIdx.x];
-  publish(arguments.plan.partial_sums + static_cast<size_t>(blockIdx.x) * kBandSums + threadIdx.x,
-          {total, product.tag});
+  publish(arguments.plan.partial_sums + static_cast<size_t>(block) * kBandSums + threadIdx.x, {total, product.tag});
 }
 
 /// Waits for the partial sums, kBatch at a time. Leaves the tile's reduced rows in `reduced`, as [bands, kLoraTileRows,
@@ -347,11 +347,15 @@ template <typename T, int kStrips, bool kAdds>
 __global__ void __launch_bounds__(kThreads, 3) adapt_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(16) std::byte shared[];
   let_next_kernel_start();
-  const int block = static_cast<int>(blockIdx.x) - arguments.reducing_blocks;
-  if (block < 0) {
-    reduce<T>(arguments, reinterpret_cast<float(*)[kBandSums]>(shared));
+  // Only this launch uses the count, and the sort that cleared it has ended, so there is nothing to wait for.
+  __shared__ int drawn;
+  if (threadIdx.x == 0) drawn = atomicAdd(arguments.plan.started + arguments.product.tag, 1);
+  __syncthreads();
+  const int block = drawn;
+  if (block < arguments.reducing_blocks) {
+    reduce<T>(arguments, block, reinterpret_cast<float(*)[kBandSums]>(shared));
   } else {
-    expand<T, kStrips, kAdds>(arguments, block, reinterpret_cast<T*>(shared));
+    expand<T, kStrips, kAdds>(arguments, block - arguments.reducing_blocks, reinterpret_cast<T*>(shared));
   }
 }
 

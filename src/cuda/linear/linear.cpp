@@ -13,7 +13,7 @@ namespace tailrace::cuda {
 
 void Linear::use_scratch(const LinearScratch& scratch) {
   scratch_ = scratch;
-  if (scratch.head != nullptr) round_to_nibbles(launcher_, *scratch.head, scratch.rough_head);
+  if (scratch.head != nullptr) make_rough_head(launcher_, *scratch.head, scratch.rough_head);
 }
 
 void Linear::run(Rows input, const PackedMatrix& matrix, const Rows& output, const LinearOptions& options) {
@@ -41,8 +41,8 @@ void Linear::run(Rows input, const PackedMatrix& matrix, const Rows& output, con
     multiply_in_fp8(input, norm, matrix, destination);
   } else if (options.samples != nullptr && &matrix == scratch_.head && input.count <= kMostShortlistedRows) {
     input = normalized(input, norm, matrix);
-    multiply(input, nullptr, scratch_.rough_head, destination);
-    rescore_best(launcher_, input, matrix, options.samples, scratch_.bars, output);
+    multiply(input, nullptr, scratch_.rough_head.matrix, destination);
+    rescore_best(launcher_, input, matrix, scratch_.rough_head, options, output);
   } else {
     multiply(input, norm, matrix, destination);
   }
@@ -118,17 +118,17 @@ void Linear::multiply_tiles(const Rows& input, const PackedMatrix& matrix, const
 void Linear::multiply_dense(const Rows& input, const PackedMatrix& matrix, const std::byte* weights,
                             const Destination& destination) {
   const CardLimits& limits = launcher_.limits();
-  const bool is_invariant = scratch_.numerics.batch_invariant;
+  const bool has_cublas = uses_cublas(limits, scratch_.numerics);
   const auto multiply = [&](const Rows& rows, const Rows& output, bool accumulate) {
     blas_.multiply(rows, weights, output, accumulate, scratch_.blas, launcher_.stream());
   };
-  if (!is_invariant && destination.takes_bare_sums() && matrix.outputs % 8 == 0) {
+  if (has_cublas && destination.takes_bare_sums() && matrix.outputs % 8 == 0) {
     multiply(input, destination.rows, destination.accumulate);
     return;
   }
   if (limits.hopper && destination.has_whole_quads()) {
     const Tiling tiling = choose_dense_tiling(limits, matrix, input, destination);
-    if (is_invariant || dense_fills_card(limits, matrix, input, tiling)) {
+    if (!has_cublas || dense_fills_card(limits, matrix, input, tiling)) {
       multiply_dense_sm90(launcher_, describer_, input, weights, matrix, tiling, destination);
       return;
     }

@@ -12,19 +12,24 @@ inline bool is_few(const Numerics& numerics, int rows) {
   return rows <= kMostRows && !numerics.batch_invariant;
 }
 
+/// cuBLASLt chooses its order of adding by the number of rows.
+inline bool uses_cublas(const CardLimits& card, const Numerics& numerics) {
+  return card.cublas && !numerics.batch_invariant;
+}
+
 /// Whether enough rows share a matrix to repay writing it out in 16 bits for cuBLASLt.
 inline bool is_unpacked(const CardLimits& card, const Numerics& numerics, const PackedMatrix& matrix, int rows) {
   constexpr int kRowsToUnpack = 512;
-  return matrix.quantized() && !card.hopper && !numerics.batch_invariant && rows >= kRowsToUnpack;
+  return matrix.quantized() && !card.hopper && uses_cublas(card, numerics) && rows >= kRowsToUnpack;
 }
 
-/// cuBLASLt chooses its order of adding by the number of rows, and cannot start before its input is ready.
+/// cuBLASLt cannot start before its input is ready.
 inline bool is_tiled(const CardLimits& card, const Numerics& numerics, const PackedMatrix& matrix, int rows,
                      const Destination& destination) {
   constexpr int kMostDenseRows = 128;
   if (matrix.quantized()) return true;
-  if (!card.hopper) return numerics.batch_invariant;
-  return rows <= kMostDenseRows || (numerics.batch_invariant && !destination.has_whole_quads());
+  if (!card.hopper) return !uses_cublas(card, numerics);
+  return rows <= kMostDenseRows || (!uses_cublas(card, numerics) && !destination.has_whole_quads());
 }
 
 /// Whether there are enough rows to repay rounding both operands to FP8.

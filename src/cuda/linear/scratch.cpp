@@ -2,10 +2,8 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "cuda/linear/blas.h"
 #include "cuda/linear/routes.h"
-#include "cuda/linear/shortlist_shape.h"
 #include "cuda/linear/tiling.h"
 
 namespace tailrace::cuda {
@@ -18,10 +16,6 @@ constexpr std::size_t kMaxSumsBytes = std::size_t{256} << 20U;
 
 LinearScratch carve_linear_scratch(Carver& carver, const CardLimits& card, const StepLimits& limits) {
   const Numerics& numerics = limits.attention.numerics;
-  if (numerics.fp8_activations && !card.fp8) {
-    throw InvalidArgumentError(
-        "activations is 'fp8', but this card has no FP8, which came with Ada and Hopper. Leave activations unset.");
-  }
   std::size_t normed_bytes = 0;
   std::size_t sums_bytes = 0;
   std::size_t unpacked_bytes = 0;
@@ -45,10 +39,13 @@ LinearScratch carve_linear_scratch(Carver& carver, const CardLimits& card, const
       rounded_outputs = std::max<std::size_t>(rounded_outputs, matrix.padded_outputs());
     }
   }
-  PackedMatrix rough_head;
+  RoughHead rough_head;
   if (head != nullptr) {
-    rough_head = rough_shape(*head);
-    rough_head.weights = carver.take<std::byte>(rough_head.weight_bytes());
+    rough_head = {.matrix = rough_shape(*head),
+                  .centre = carver.take<float>(head->inputs),
+                  .bars = carver.take<float>(kMostShortlistedRows),
+                  .energies = carver.take<float>(std::size_t{kMostShortlistedRows} * head->chunks())};
+    rough_head.matrix.weights = carver.take<std::byte>(rough_head.matrix.weight_bytes());
   }
   return {
       .numerics = numerics,
@@ -60,8 +57,7 @@ LinearScratch carve_linear_scratch(Carver& carver, const CardLimits& card, const
       .fp8_weight_scales = carver.take<float>(rounded_outputs),
       .blas = carver.take<std::byte>(Blas::kWorkspaceBytes),
       .head = head,
-      .rough_head = rough_head,
-      .bars = carver.take<float>(kMostShortlistedRows)};
+      .rough_head = rough_head};
 }
 
 }  // namespace tailrace::cuda

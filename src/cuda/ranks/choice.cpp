@@ -1,35 +1,60 @@
 #include <cstdlib>
 #include <set>
-#include <string_view>
 
 #include "base/error.h"
 #include "cuda/cuda_device.h"
 #include "cuda/ranks/communicators.h"
+#include "cuda/ranks/transports.h"
 
 namespace tailrace::cuda {
+namespace {
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+Communicators join_by_checked_copies(std::span<Device* const> devices, CopyRoute route, const char* failure) {
+  Communicators joined = join_by_copies(devices, route);
+  if (!carries_data(devices, joined)) throw DeviceError(failure);
+  return joined;
+}
+
+}  // namespace
 
 Communicators create_communicators(std::span<Device* const> devices, const World& world,
                                    const std::vector<std::string>& library_folders) {
-  std::vector<CardQueue*> queues;
-  std::set<int> cards;
-  for (Device* device : devices) cards.insert(queues.emplace_back(&queue_of(*device))->card());
-  const bool one_process = std::ssize(devices) == world.ranks;
+  const Transport nccl{"through NCCL", [&] { return join_by_nccl(devices, world, library_folders); }};
+  const Transport peer{"by peer copies", [&] {
+                         return join_by_checked_copies(
+                             devices, CopyRoute::direct,
+                             "Copies between the GPUs corrupt data. Turn off ACS or the IOMMU on this PCIe host.");
+                       }};
+  const Transport host{"through host memory", [&] {
+                         return join_by_checked_copies(
+                             devices, CopyRoute::through_host,
+                             "Copies through host memory corrupt data. Check the GPUs with nvidia-smi, or use tp=1.");
+                       }};
 
-  const char* nccl_may_share = std::getenv("NCCL_MULTI_RANK_GPU_ENABLE");
-  const bool share_through_nccl = nccl_may_share != nullptr && std::string_view(nccl_may_share) == "1";
-  if (cards.size() < devices.size() && !share_through_nccl) {
-    if (one_process) return join_by_copies(queues);
-    throw DeviceError("Across several machines each rank needs a card of its own. List no card twice in `devices`.");
+  std::set<int> cards;
+  for (Device* device : devices) cards.insert(queue_of(*device).card());
+  const bool one_process = std::ssize(devices) == world.ranks;
+  const bool share_a_card = cards.size() < devices.size();
+  const bool nccl_may_share = environment("NCCL_MULTI_RANK_GPU_ENABLE") == "1";
+  const std::string forced = environment("TAILRACE_TRANSPORT");
+  if (one_process && (forced == "peer" || forced == "host")) return (forced == "peer" ? peer : host).join();
+  if (!forced.empty() && forced != "nccl") {
+    throw InvalidArgumentError(concat("TAILRACE_TRANSPORT is '", forced,
+                                      "'. Unset it, or set it to nccl, or on one machine to peer or host."));
   }
-  try {
-    return join_by_nccl(queues, world, library_folders);
-  } catch (const DeviceError& error) {
-    if (!one_process || share_through_nccl) throw;
-    Communicators slower = join_by_copies(queues);
-    slower.warning =
-        concat(error.what(), " Until then the cards exchange their sums by plain copies, which is slower.");
-    return slower;
+  if (share_a_card && !nccl_may_share) {
+    if (!one_process || forced == "nccl") {
+      throw DeviceError("Through NCCL each rank needs a card of its own. List no card twice in `devices`.");
+    }
+    // Within one GPU there is no link to distrust.
+    return cards.size() == 1 ? join_by_copies(devices, CopyRoute::direct) : join_by_first({peer, host});
   }
+  return !one_process || nccl_may_share || forced == "nccl" ? nccl.join() : join_by_first({nccl, peer, host});
 }
 
 }  // namespace tailrace::cuda

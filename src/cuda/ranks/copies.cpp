@@ -15,14 +15,14 @@ struct Offer {
 };
 
 struct Group {
-  explicit Group(std::span<CardQueue* const> members)
-      : queues(members.begin(), members.end()), meeting(std::ssize(members)) {
-    for (const CardQueue* queue : queues) {
-      queue->select();
+  Group(std::span<Device* const> devices, CopyRoute way) : route(way), meeting(std::ssize(devices)) {
+    for (Device* device : devices) {
+      queues.emplace_back(&queue_of(*device))->select();
       offers.emplace_back();
     }
   }
 
+  CopyRoute route;
   std::vector<CardQueue*> queues;
   /// Used in turn, since a rank can be one meeting ahead of another.
   std::vector<std::array<Offer, 2>> offers;
@@ -46,11 +46,15 @@ class CopyCommunicator final : public Communicator {
   void reserve(const CommunicatorLimits& limits) override {
     queue_.select();
     arrivals_ = allocate_on_card(scratch_bytes(limits));
+    if (group_->route == CopyRoute::direct) return;
+    const auto values_in = [](std::size_t rows, int width) { return rows * width; };
+    staged_ = allocate_pinned(sizeof(float) * std::max({values_in(limits.rows, limits.width), limits.passed_values,
+                                                        values_in(limits.joined_rows, limits.part_width)}));
   }
 
   void all_reduce(const Rows& rows) override {
     if (rows.count == 0) return;
-    meet(rows);
+    meet(rank_ == 0 ? Rows{} : rows);
     for (int other = 1; rank_ == 0 && other < ranks(); ++other) {
       Rows theirs = offer_of(other).rows;
       if (!is_here(*group_->queues[other])) {
@@ -59,7 +63,7 @@ class CopyCommunicator final : public Communicator {
       }
       add_rows(queue_.launcher(), theirs, rows);
     }
-    meet(rows);
+    meet(rank_ == 0 ? rows : Rows{});
     if (rank_ != 0) queue_.copy(rows.data, offer_of(0).rows.data, rows.bytes());
     meet({});
   }
@@ -83,7 +87,9 @@ class CopyCommunicator final : public Communicator {
   }
 
  private:
-  bool is_here(const CardQueue& other) const { return other.card() == queue_.card(); }
+  bool is_here(const CardQueue& other) const {
+    return group_->route == CopyRoute::direct && other.card() == queue_.card();
+  }
   Offer& offer_of(int rank) { return group_->offers[rank][turn_]; }
 
   /// Offers `rows`, and puts this rank's later work behind all that every rank has enqueued so far.
@@ -91,6 +97,10 @@ class CopyCommunicator final : public Communicator {
     queue_.select();
     turn_ = 1 - turn_;
     offer_of(rank_).rows = rows;
+    if (staged_) {
+      queue_.copy(staged_.get(), rows.data, rows.bytes());
+      offer_of(rank_).rows.data = staged_.get();
+    }
     check(cudaEventRecord(offer_of(rank_).ready.get(), queue_.stream()), "signalling the other ranks");
     group_->meeting.arrive();
     for (int other = 0; other < ranks(); ++other) {
@@ -106,14 +116,16 @@ class CopyCommunicator final : public Communicator {
   int turn_ = 0;
   /// Another card's rows, on their way into rank 0's sum.
   Buffer arrivals_;
+  /// What it offers, on the route through the host. The others have read it by the next meeting.
+  Buffer staged_;
 };
 
 }  // namespace
 
-Communicators join_by_copies(std::span<CardQueue* const> queues) {
-  const auto group = std::make_shared<Group>(queues);
+Communicators join_by_copies(std::span<Device* const> devices, CopyRoute route) {
+  const auto group = std::make_shared<Group>(devices, route);
   Communicators joined;
-  for (int rank = 0; rank < std::ssize(queues); ++rank)
+  for (int rank = 0; rank < std::ssize(devices); ++rank)
     joined.ranks.push_back(std::make_unique<CopyCommunicator>(group, rank));
   return joined;
 }

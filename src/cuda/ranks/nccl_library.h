@@ -16,7 +16,9 @@ struct Nccl {
   using Status = int;
   static constexpr Status kSuccess = 0;
   static constexpr Status kInProgress = 7;
+  static constexpr int kFloat16 = 6;
   static constexpr int kFloat32 = 7;
+  static constexpr int kBfloat16 = 9;
   static constexpr int kSum = 0;
   static constexpr int kOldestVersion = 21700;
 

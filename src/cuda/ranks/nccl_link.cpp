@@ -8,14 +8,14 @@ namespace tailrace::cuda {
 namespace {
 
 constexpr const char* kAdvice =
-    "NCCL_DEBUG=INFO shows more. Between cards, try NCCL_P2P_DISABLE=1; between machines, name their network in "
-    "NCCL_SOCKET_IFNAME.";
+    "NCCL_DEBUG=INFO shows more. In a container, give /dev/shm at least 1 GB (--shm-size); between cards, try "
+    "NCCL_P2P_DISABLE=1; between machines, name their network in NCCL_SOCKET_IFNAME.";
 
 }  // namespace
 
 NcclLink::NcclLink(std::shared_ptr<const Nccl> nccl, CardQueue& queue, std::shared_ptr<Meeting> peers)
     : nccl_(std::move(nccl)), queue_(queue), peers_(std::move(peers)) {
-  queue_.set_peers(peers_);
+  queue_.set_peers(peers_, [this] { cut_if_broken(); });
 }
 
 NcclLink::~NcclLink() {
@@ -23,7 +23,7 @@ NcclLink::~NcclLink() {
   cut("The engine is closed.");
   queue_.drain();
   aborting_.wait();
-  queue_.set_peers(nullptr);
+  queue_.set_peers(nullptr, nullptr);
 }
 
 void NcclLink::connect(const Nccl::Id& id, int rank, int ranks) {
@@ -73,6 +73,17 @@ void NcclLink::cut(const std::string& reason) {
     cudaSetDevice(queue_.card());
     if (comm_ != nullptr) nccl_->abort(comm_);
   });
+}
+
+void NcclLink::cut_if_broken() {
+  const std::unique_lock lock(in_use_, std::try_to_lock);
+  if (!lock) return;
+  if (const std::lock_guard cut_lock(cut_mutex_); cut_reason_) return;
+  const Nccl::Status status = state();
+  if (status == Nccl::kSuccess || status == Nccl::kInProgress) return;
+  const std::string reason = concat("NCCL failed during a step: ", nccl_->explain(status), ". ", kAdvice);
+  queue_.fail(reason);
+  cut(reason);
 }
 
 Nccl::Status NcclLink::state() const {

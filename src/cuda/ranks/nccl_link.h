@@ -39,6 +39,8 @@ class NcclLink {
   void cut(const std::string& reason);
 
  private:
+  /// NCCL tells of a broken link only when asked, and its kernels wait for ever meanwhile.
+  void cut_if_broken();
   Nccl::Status state() const;
   /// Polls until the status is no longer "in progress", and throws unless it is then success.
   void settle(Nccl::Status status, const char* action, const std::function<Nccl::Status()>& poll);

@@ -33,7 +33,11 @@ class DeviceChoice : public testing::Test {
   }
 
   void add_card(const std::string& problem = "") {
-    survey.cards.push_back({static_cast<int>(survey.cards.size()), "L4", 89, 0, {"sm80"}, problem});
+    survey.cards.push_back({{.name = "L4", .compute_capability = 89, .native_code = {80}},
+                            static_cast<int>(survey.cards.size()),
+                            0,
+                            {"sm80"},
+                            problem});
   }
 
   ChosenDevices choose(const std::string& device, const std::vector<int>& devices = {}, int tp = 1) {
@@ -108,12 +112,12 @@ TEST_F(DeviceChoice, UsesAtMostTpCardsOrThoseListed) {
   EXPECT_THAT([&] { choose("cuda", {0, 3}); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("no card 3")));
 }
 
-TEST_F(DeviceChoice, WarnsWhereNcclMayBreakBatchInvariance) {
-  for (int card = 0; card < 3; ++card) add_card();
-  base.batch_invariant = true;
-  EXPECT_THAT(choose("cuda", {}, 3).warnings, ElementsAre(HasSubstr("batch_invariant"), "The links are slow."));
-  EXPECT_THAT(choose("cuda", {}, 2).warnings, ElementsAre("The links are slow."));
-  EXPECT_THAT(choose("cuda", {1, 1, 1}).warnings, ElementsAre("The links are slow."));
+TEST_F(DeviceChoice, SaysOnceWhatSlowsItsGpus) {
+  for (int card = 0; card < 2; ++card) {
+    add_card();
+    survey.cards.back().compute_capability = 120;
+  }
+  EXPECT_THAT(choose("cuda", {}, 2).notices, ElementsAre(HasSubstr("TAILRACE_CUDA_ARCHS=120"), HasSubstr("2 ranks")));
 }
 
 TEST_F(DeviceChoice, GivesAKernelPathOnlyToItsOwnKindOfDevice) {

@@ -3,12 +3,14 @@
 
 #include <atomic>
 #include <cmath>
+#include <cstdlib>
 #include <future>
 #include <latch>
 
 #include "base/error.h"
 #include "cpu/cpu_device.h"
 #include "cuda/cuda_device.h"
+#include "cuda/ranks/transports.h"
 #include "ops/rig.h"
 #include "ops/stored.h"
 
@@ -20,7 +22,6 @@ TAILRACE_OP_SUITE(Ranks);
 /// Ranks that share the CPU or card 0.
 struct Team {
   Team(const Target& target, int ranks) {
-    std::vector<Device*> devices;
     for (int rank = 0; rank < ranks; ++rank) {
       rigs.push_back(std::make_unique<Rig>(target.cuda ? cuda::create_device(0, target.path, {})
                                                        : cpu::create_device(target.path, 1)));
@@ -49,6 +50,7 @@ struct Team {
   }
 
   std::vector<std::unique_ptr<Rig>> rigs;
+  std::vector<Device*> devices;
   Communicators links;
 };
 
@@ -222,6 +224,74 @@ TEST_P(Ranks, RowsPassRoundTheRing) {
     std::fill(wanted.values.begin() + std::ptrdiff_t{kWidth} * sent_rows[previous], wanted.values.end(), 0.0F);
     EXPECT_TRUE(equals(own.read(received), wanted)) << "rank " << rank;
   });
+}
+
+/// A link that loses the last row of one kind of call, though only of a large one.
+class LossyLink final : public Communicator {
+ public:
+  LossyLink(std::unique_ptr<Communicator> sound, int lossy_call) : sound_(std::move(sound)), lossy_call_(lossy_call) {}
+
+  int rank() const override { return sound_->rank(); }
+  int ranks() const override { return sound_->ranks(); }
+  bool is_replayable() const override { return false; }
+  std::size_t scratch_bytes(const CommunicatorLimits& limits) const override { return sound_->scratch_bytes(limits); }
+  void reserve(const CommunicatorLimits& limits) override { sound_->reserve(limits); }
+  void all_reduce(const Rows& rows) override { sound_->all_reduce(arriving(rows, 0)); }
+  void join_columns(const Rows& part, std::span<const int> edges, const Rows& whole) override {
+    sound_->join_columns(arriving(part, 1), edges, arriving(whole, 1));
+  }
+  void pass_on(const Rows& sent, const Rows& received) override {
+    sound_->pass_on(arriving(sent, 2), arriving(received, 2));
+  }
+  void abort(const std::string& reason) override { sound_->abort(reason); }
+
+ private:
+  Rows arriving(const Rows& rows, int call) const {
+    return call == lossy_call_ && rows.bytes() > std::size_t{1} << 20U ? rows.slice(0, rows.count - 1) : rows;
+  }
+
+  std::unique_ptr<Communicator> sound_;
+  int lossy_call_;
+};
+
+TEST_P(Ranks, AProbeFindsALinkThatLosesData) {
+  if (GetParam().is_vector()) GTEST_SKIP() << "The CPU's paths share one communicator.";
+  for (const int lossy_call : {-1, 0, 1, 2}) {
+    Team team(GetParam(), 3);
+    for (auto& link : team.links.ranks) link = std::make_unique<LossyLink>(std::move(link), lossy_call);
+    EXPECT_EQ(cuda::carries_data(team.devices, team.links), lossy_call < 0) << lossy_call;
+  }
+}
+
+TEST_P(Ranks, RowsCanTravelThroughTheHost) {
+  if (!GetParam().cuda) GTEST_SKIP() << "A CPU's rows are there already.";
+  setenv("TAILRACE_TRANSPORT", "host", 1);
+  Team team(GetParam(), 3);
+  unsetenv("TAILRACE_TRANSPORT");
+  const CommunicatorLimits limits{.rows = 2, .width = 64};
+  EXPECT_GT(team.links.ranks[0]->scratch_bytes(limits), 0) << "the ranks read each other's memory";
+  EXPECT_TRUE(cuda::carries_data(team.devices, team.links));
+  team.run(limits, [&](int rank, Rig& own, Communicator& link) {
+    const Tensor sums = own.output(Table(2, 64, static_cast<float>(rank)), DType::f32);
+    for (int call = 0; call < 5; ++call) link.all_reduce(sums.rows);
+    EXPECT_TRUE(equals(own.read(sums), Table(2, 64, 243)));
+  });
+}
+
+TEST(Transports, TheFirstThatJoinsIsTakenAndTheOthersAreExplained) {
+  const auto failing = [](const char* cause) -> cuda::Transport {
+    return {"badly", [cause]() -> Communicators { throw DeviceError(cause); }};
+  };
+  const cuda::Transport sound{"through host memory", [] { return cpu::create_communicators(2); }};
+  EXPECT_EQ(cuda::join_by_first({sound, failing("Unused.")}).warning, "");
+  const Communicators last = cuda::join_by_first({failing("No NCCL."), failing("Copies corrupt data."), sound});
+  EXPECT_EQ(last.ranks.size(), 2);
+  EXPECT_THAT(last.warning, testing::MatchesRegex("No NCCL. Copies corrupt data. .* through host memory.*"));
+  EXPECT_THAT(
+      [&] {
+        cuda::join_by_first({failing("One."), failing("Two.")});
+      },
+      testing::ThrowsMessage<DeviceError>(testing::StrEq("One. Two.")));
 }
 
 TEST_P(Ranks, AnAbortEndsPendingAndLaterCalls) {

@@ -1,4 +1,4 @@
-#include "cpu/machine.h"
+#include "base/machine.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "cpu/cpu_device.h"
 
-namespace tailrace::cpu {
+namespace tailrace {
 namespace {
 
 /// A machine of four cores with two threads each and 1,024,000 bytes available.
@@ -91,4 +91,4 @@ TEST(CpuDevice, CommitsCacheMemoryOnlyAsItIsUsed) {
 }
 
 }  // namespace
-}  // namespace tailrace::cpu
+}  // namespace tailrace

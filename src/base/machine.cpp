@@ -1,4 +1,4 @@
-#include "cpu/machine.h"
+#include "base/machine.h"
 
 #include <sched.h>
 #include <unistd.h>
@@ -11,7 +11,7 @@
 
 #include "base/error.h"
 
-namespace tailrace::cpu {
+namespace tailrace {
 namespace {
 
 /// Nothing if the file is absent or says that there is no limit: "max" or -1.
@@ -108,4 +108,4 @@ std::uint64_t available_memory(const std::string& root) {
   return static_cast<std::uint64_t>(std::max<std::int64_t>(available, 0));
 }
 
-}  // namespace tailrace::cpu
+}  // namespace tailrace

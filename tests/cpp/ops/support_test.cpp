@@ -1,0 +1,197 @@
+// GPUs, drivers and libraries that the test machine need not have: the decisions, and the kernels that follow them.
+#include "cuda/support.h"
+
+#include <dlfcn.h>
+#include <gmock/gmock.h>
+
+#include <future>
+
+#include "base/error.h"
+#include "base/machine.h"
+#include "cuda/caller_context.h"
+#include "cuda/cuda_device.h"
+#include "ops/linear_check.h"
+
+namespace tailrace::ops {
+namespace {
+
+using cuda::GpuFacts;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+GpuFacts gpu(const char* name, int capability, int multiprocessors, int cublas = 0) {
+  return {.name = name,
+          .compute_capability = capability,
+          .multiprocessors = multiprocessors,
+          .driver_version = 12020,
+          .build_version = 12080,
+          .native_code = {80, 90},
+          .cublas_version = [cublas] {
+            EXPECT_GT(cublas, 0) << "cuBLASLt was loaded for nothing, which slows the start";
+            return cublas;
+          }};
+}
+
+TEST(GpuSupport, PtxNeedsADriverAsNewAsTheToolkit) {
+  EXPECT_THAT(cuda::code_problem(gpu("Tesla T4", 75, 40)), HasSubstr("8.0 (Ampere)"));
+  EXPECT_EQ(cuda::code_problem(gpu("NVIDIA L4", 89, 58)), "");
+  EXPECT_THAT(cuda::notices_for(gpu("NVIDIA L4", 89, 58)), IsEmpty());
+
+  GpuFacts blackwell = gpu("NVIDIA GB10", 121, 48);
+  EXPECT_THAT(cuda::code_problem(blackwell), HasSubstr("CUDA 12.2 cannot compile the PTX of CUDA 12.8"));
+  blackwell.native_code.push_back(100);
+  blackwell.driver_version = 12080;
+  EXPECT_EQ(cuda::code_problem(blackwell), "");
+  EXPECT_THAT(cuda::notices_for(blackwell), ElementsAre(HasSubstr("TAILRACE_CUDA_ARCHS=121")));
+  blackwell.native_code.push_back(120);
+  blackwell.driver_version = 12020;
+  EXPECT_EQ(cuda::code_problem(blackwell), "");
+  EXPECT_THAT(cuda::notices_for(blackwell), IsEmpty());
+}
+
+TEST(GpuSupport, AnOldCublasIsNotCalledWhereItCanTrap) {
+  for (const auto& [name, capability, multiprocessors] :
+       {std::tuple{"NVIDIA H20", 90, 78}, {"NVIDIA H100 MIG 3g.40gb", 90, 60}, {"NVIDIA A100 MIG 1g.5gb", 80, 14}}) {
+    const GpuFacts old = gpu(name, capability, multiprocessors, 120402);
+    EXPECT_FALSE(cuda::may_use_cublas(old)) << name;
+    EXPECT_THAT(cuda::notices_for(old), ElementsAre(HasSubstr("nvidia-cublas-cu12"))) << name;
+    EXPECT_NE(cuda::fp8_problem(old), "") << name;
+    EXPECT_TRUE(cuda::may_use_cublas(gpu(name, capability, multiprocessors, 120405))) << name;
+  }
+  EXPECT_TRUE(cuda::may_use_cublas(gpu("NVIDIA H200", 90, 132)));
+  EXPECT_TRUE(cuda::may_use_cublas(gpu("NVIDIA A10G", 86, 80)));
+}
+
+TEST(GpuSupport, Fp8NeedsTheHardwareAndTheLibrary) {
+  EXPECT_THAT(cuda::fp8_problem(gpu("NVIDIA A800", 80, 108)), HasSubstr("has no FP8"));
+  EXPECT_THAT(cuda::fp8_problem(gpu("NVIDIA L20", 89, 92, 120100)), HasSubstr("12.1 update 1"));
+  EXPECT_EQ(cuda::fp8_problem(gpu("NVIDIA L20", 89, 92, 120103)), "");
+  EXPECT_EQ(cuda::fp8_problem(gpu("NVIDIA H100", 90, 132)), "");
+}
+
+TEST(GpuSupport, GraphsOverlapLaunchesFromDriver545) {
+  GpuFacts hopper = gpu("NVIDIA H100", 90, 132);
+  EXPECT_FALSE(cuda::may_overlap_in_graphs(hopper));
+  hopper.driver_version = 12030;
+  EXPECT_TRUE(cuda::may_overlap_in_graphs(hopper));
+}
+
+TEST(GpuSupport, CachedFilesAreFreeMemoryOnAnIntegratedGpu) {
+  GpuFacts facts = gpu("NVIDIA GB10", 121, 48);
+  EXPECT_EQ(cuda::usable_bytes(facts, 3, [] { return 100; }), 3);
+  facts.integrated = true;
+  EXPECT_EQ(cuda::usable_bytes(facts, 3, [] { return 100; }), 100);
+}
+
+class OtherGpus : public OpTest {
+ protected:
+  static cuda::Card first_card() { return cuda::survey({}).cards.front(); }
+
+  /// The library cannot be opened, so any call to it throws.
+  static Rig open_without_cublas(const cuda::Card& card) {
+    return Rig(cuda::open_card(card, GetParam().path, "/no/libcublasLt.so"));
+  }
+
+  template <typename... Arguments>
+  static int call_driver(const char* name, Arguments... arguments) {
+    return reinterpret_cast<int (*)(Arguments...)>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name))(arguments...);
+  }
+
+  static void* current_context() {
+    void* context = nullptr;
+    call_driver("cuCtxGetCurrent", &context);
+    return context;
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, OtherGpus, testing::Values(Target{true, "sm80"}, Target{true, "sm90"}),
+                         [](const auto& instance) { return instance.param.name(); });
+
+TEST_P(OtherGpus, OurKernelsStandInForAnOldCublas) {
+  cuda::Card card = first_card();
+  card.name = "NVIDIA H100 MIG 3g.40gb";
+  card.cublas_version = [] { return 120103; };
+  Rig own = open_without_cublas(card);
+  for (const Format format : {Format{DType::f16}, {DType::f16, 128}}) {
+    for (const unsigned flags : {0U, kBiased | kAccumulated, kGated | kNormed, unsigned{kWideOutput}}) {
+      check_linear(
+          GetParam(), own,
+          {.format = format, .stored_outputs = {400}, .inputs = 896, .flags = flags, .row_counts = {9, 130, 700}});
+    }
+  }
+  check_linear(GetParam(), own, {{DType::bf16}, {1001}, 576, kNormed | kWideOutput});
+}
+
+TEST_P(OtherGpus, AnIntegratedOneCountsTheHostsMemory) {
+  cuda::Card card = first_card();
+  card.integrated = true;
+  const auto free_bytes = static_cast<double>(open_without_cublas(card).device().free_bytes());
+  EXPECT_NEAR(free_bytes, static_cast<double>(available_memory()), 1e9);
+  EXPECT_THAT(std::getenv("CUDA_MODULE_LOADING"), testing::NotNull());
+}
+
+/// Adds the same product three times under one key, and returns how often the ops were enqueued.
+int add_three_times(Rig& rig, const std::function<void()>& in_first_recording) {
+  Device& device = rig.device();
+  const auto matrix = rig.load({{{RandomMatrix({DType::f16, 128}, 256, 256, false, 1).stored(), 0, 256}}}, DType::f16);
+  StepLimits limits = small_limits(20, DType::f16);
+  limits.matrices = {{matrix.get(), 20}};
+  device.reserve(limits);
+  const Tensor input = rig.input(Random(1).table(20, 256, 1), DType::f16);
+  const auto add_twice = [&](const Tensor& sums, const std::function<void()>& between) {
+    device.linear(input.rows, *matrix, sums.rows, {.accumulate = true});
+    between();
+    device.linear(input.rows, *matrix, sums.rows, {.accumulate = true});
+  };
+  const Tensor direct = rig.output(Table(20, 256), DType::f32);
+  const Tensor replayed = rig.output(Table(20, 256), DType::f32);
+  int calls = 0;
+  for (int step = 0; step < 3; ++step) {
+    add_twice(direct, [] {});
+    device.replay(1, [&] {
+      add_twice(
+          replayed, ++calls == 1 ? in_first_recording : [] {});
+    });
+    EXPECT_TRUE(equals(rig.read(replayed), rig.read(direct))) << "step " << step;
+  }
+  return calls;
+}
+
+TEST_P(OtherGpus, GraphsWorkWithoutOverlap) {
+  cuda::Card card = first_card();
+  card.driver_version = 12020;
+  Rig own = open_without_cublas(card);
+  EXPECT_EQ(add_three_times(own, [] {}), 1);
+}
+
+TEST_P(OtherGpus, ASpoiledRecordingRunsUnrecordedAndIsMadeAgain) {
+  const auto synchronize_elsewhere = [] {
+    auto status = std::async(std::launch::async, [context = current_context()] {
+      call_driver("cuCtxSetCurrent", context);
+      return call_driver("cuCtxSynchronize");
+    });
+    EXPECT_NE(status.get(), 0);
+  };
+  EXPECT_EQ(add_three_times(rig(), synchronize_elsewhere), 3);
+}
+
+TEST_P(OtherGpus, ACallerGetsItsContextBack) {
+  rig().device().free_bytes();
+  void* ours = current_context();
+  std::async(std::launch::async, [&] {
+    {
+      const cuda::CallerContext kept;
+      rig().device().free_bytes();
+      EXPECT_EQ(current_context(), ours);
+    }
+    EXPECT_EQ(current_context(), nullptr);
+  }).get();
+  {
+    const cuda::CallerContext kept;
+    call_driver("cuCtxSetCurrent", static_cast<void*>(nullptr));
+  }
+  EXPECT_EQ(current_context(), ours);
+}
+
+}  // namespace
+}  // namespace tailrace::ops

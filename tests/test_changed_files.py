@@ -36,6 +36,8 @@ START = textwrap.dedent("""
         os.truncate(path, 4096)
         while not update.finish_reason:
             update = engine.poll(60)[0]
+        if not update.error_message:  # On a busy machine it may have ended first.
+            [update] = run(engine, make_request([5]))
         print(json.dumps([str(path), update.error_message, engine.stats().fault]))
 """)
 

@@ -2,137 +2,29 @@
 
 import contextlib
 import ctypes
-import json
 import os
 import re
 import shutil
 import signal
 import socket
-import subprocess
-import sys
-import textwrap
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from support import nodes as fixtures
 from support.cards import needs_card
 from support.checkpoints import Recipe, write_checkpoint
-from support.matching import open_engine, random_prompts
-from support.requests import make_request, run
+from support.nodes import LIMITS, NCCL_ON_LOOPBACK, assert_answers_as_one_rank, nodes
 from support.saved_vision_models import QwenRecipe, write_qwen
-from support.servers import environment, wait_for
+from support.servers import wait_for
+from support.tool_calls import with_pattern
 from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from tailrace import DeviceError, GenerationConfig, InvalidArgumentError, TurbomindEngineConfig, pipeline
 from tailrace._libraries import library_folders
 
-# Every node runs this. On node 0 it answers each line of requests, or repeats an empty line's until one fails.
-SCRIPT = textwrap.dedent("""
-    import contextlib, json, pathlib, sys
-    from support.requests import make_request, run
-    from tailrace import TurbomindEngineConfig
-    from tailrace._loading import load
-
-    def answer(requests):
-        updates = run(engine, *(make_request(**fields) for fields in requests))
-        return [[update.token_ids, update.logprobs, update.error_message] for update in updates]
-
-    engine, _ = load(pathlib.Path(sys.argv[1]), TurbomindEngineConfig(**json.loads(sys.argv[2])))
-    with contextlib.closing(engine):
-        for line in sys.stdin:
-            if line.strip():
-                print("=>", json.dumps(answer(json.loads(line))), flush=True)
-                continue
-            print("=> null", flush=True)
-            while not (error := answer([{"prompt": [5, 6], "max_new_tokens": 200}])[0][2]):
-                pass
-            print("=>", json.dumps([error, answer([{"prompt": [5]}])[0][2], engine.stats().fault]), flush=True)
-""")
-LIMITS = {"session_len": 256, "max_batch_size": 4, "cache_max_entry_count": 16}
-# With a host id each, processes on one card pass for machines.
-NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("llama"), Recipe())
-
-
-@pytest.fixture
-def address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
-def nodes(address, rank, **more):
-    return LIMITS | {"device": "cpu", "tp": 2, "nnodes": 2, "node_rank": rank, "dist_init_addr": address} | more
-
-
-class Process:
-    def __init__(self, words, log, variables):
-        self._log = log
-        with log.open("w") as errors:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-            self.child = subprocess.Popen(
-                [sys.executable, *map(str, words)], text=True, env=environment(**variables), **pipes
-            )
-
-    @property
-    def log(self):
-        return self._log.read_text()
-
-    def hear(self):
-        line = next((line for line in self.child.stdout if line.startswith("=> ")), None)
-        assert line, self.log
-        return json.loads(line[3:])
-
-    def ask(self, requests=None):
-        print(json.dumps(requests) if requests else "", file=self.child.stdin, flush=True)
-        return self.hear()
-
-    def status(self):
-        self.child.stdin.close()
-        return self.child.wait()
-
-
-@pytest.fixture
-def launch(tmp_path, request):
-    with contextlib.ExitStack() as stack:
-        started = []
-
-        def start(*words, **variables):
-            process = Process(words, tmp_path / f"{len(started)}.log", variables)
-            started.append(process)
-            stack.enter_context(process.child)
-            stack.callback(process.child.kill)
-            # A hang becomes a failure. A card's minutes are dear, and its machine is not busy.
-            lifetime = threading.Timer(45 if request.node.get_closest_marker("gpu") else 240, process.child.kill)
-            lifetime.start()
-            stack.callback(lifetime.cancel)
-            return process
-
-        yield start
-
-
-@pytest.fixture
-def node(launch, folder):
-    return lambda settings, model=folder, **variables: launch("-c", SCRIPT, model, json.dumps(settings), **variables)
-
-
-def assert_answers_as_one_rank(leader, folder, device):
-    """A rank that drew another token than node 0's would spoil every later logprob."""
-    prompts = random_prompts([3, 70, 20], Recipe.vocabulary)
-    extras = [{}, {"repetition_penalty": 1.3, "top_k": 40}, {"bad_token_ids": [7, 8], "top_p": 0.9}]
-    shared = {"max_new_tokens": 12, "temperature": 1.0, "logprobs": 2}
-    answers = leader.ask([{"prompt": prompt} | shared | extra for prompt, extra in zip(prompts, extras, strict=True)])
-    with open_engine(folder, device) as engine:
-        for prompt, (tokens, logprobs, error) in zip(prompts, answers, strict=True):
-            assert (error, len(tokens)) == ("", 12)
-            scoring = make_request(prompt + tokens, max_new_tokens=0, prompt_logprobs=True)
-            (expected,) = run(engine, scoring)
-            np.testing.assert_allclose(logprobs, expected.prompt_logprobs[-12:], atol=1e-3 if device == "cpu" else 0.1)
+address, folder, launch, node = fixtures.address, fixtures.folder, fixtures.launch, fixtures.node
 
 
 def assert_all_fail(leader, cause):
@@ -246,6 +138,21 @@ def test_nodes_that_differ_both_say_how(node, folder, address, tmp_path):
     assert "session_len is 128 there and 256 on node 0; the model is llama" in str(refusal.value)
     assert follower.status() == 1
     assert str(refusal.value) in follower.log
+
+
+def test_nodes_draw_under_the_same_masks(node, folder, address):
+    pattern = with_pattern("([a-m]{3} [0-9]{2},){9}")
+    configs = [GenerationConfig(response_format=form, logprobs=0, max_new_tokens=80) for form in (pattern, None)]
+
+    def answers(settings):
+        with pipeline(folder, TurbomindEngineConfig(**settings)) as pipe:
+            return pipe(["A river", "The sea"], configs)
+
+    node(nodes(address, 1))
+    found, expected = answers(nodes(address, 0)), answers(LIMITS | {"device": "cpu"})
+    assert re.fullmatch(pattern["regex_schema"], found[0].text)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.logprobs == [pytest.approx(place, abs=1e-3) for place in theirs.logprobs]
 
 
 def test_only_a_node_with_the_secret_joins(node, folder, address):

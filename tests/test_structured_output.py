@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 
 import jsonschema
 import pytest
@@ -11,7 +10,6 @@ from support.checkpoints import Recipe, write_checkpoint
 from support.tool_calls import CLOCK, WEATHER, with_pattern, with_schema
 from tailrace import GenerationConfig, InvalidArgumentError, TurbomindEngineConfig, pipeline
 from tailrace.text.chat_format import ChatFormat
-from tailrace.text.token_masks import TokenMasks
 
 QUESTION = "What is the capital of France?"
 CITY = {
@@ -63,18 +61,6 @@ def test_neighbours_get_the_same_bits(pipe):
     assert masked.text.startswith("{")
     assert beside.token_ids == alone.token_ids
     assert (beside.logits == alone.logits).all()
-
-
-def test_a_stream_goes_on_while_a_mask_is_withheld(pipe, monkeypatch):
-    released, advance = threading.Event(), TokenMasks.advance
-    monkeypatch.setattr(TokenMasks, "advance", lambda masks, token: released.wait() and advance(masks, token))
-    stream = pipe.stream_infer(QUESTION, config(with_pattern("It is (Paris|Rome)")))
-    try:
-        first = next(stream)
-        assert pipe(QUESTION, config()).text == "The capital of France is Paris."
-    finally:
-        released.set()
-    assert first.text + "".join(piece.text for piece in stream) == "It is Paris"
 
 
 def test_how_a_constrained_reply_ends(pipe):

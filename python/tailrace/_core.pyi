@@ -60,6 +60,7 @@ class EngineOptions:
     head_shortlist: bool
     adapters: dict[str, Path]
     language_model_only: bool  # Loads neither the tower nor what serves image rows alone.
+    mask_wait_seconds: float  # The least that a step waits before it leaves out the rows that lack their masks.
     max_tile_batch: int  # The most tiles that the tower encodes in one step. 0: chosen for the device.
     tile_cache_size: int  # The encoded tiles kept on the device. 0: chosen for the device.
 
@@ -72,6 +73,20 @@ class Picture:
     def tobytes(self) -> bytes: ...
     width: int
     height: int
+
+class TokenIndex:
+    def __init__(self, library: str, tokens: bytes, lengths: Sequence[int]) -> None:
+        """Indexes the joined tokens without the GIL, through llguidance's extension. The last ends every grammar."""
+
+class Grammar:
+    """A place in a grammar, which never changes."""
+
+    def __init__(self, index: TokenIndex, grammar: str, field: str, end_ids: Sequence[int]) -> None:
+        """Compiles without the GIL. Errors name `field`. `end_ids` are allowed wherever the reply is complete."""
+
+    mask: bytes  # A bit for each token that may come next, in 32-bit words.
+    def after(self, token: int) -> Grammar | None:
+        """None if nothing may follow."""
 
 class Request:
     """Integers may have any size: a seed wraps, a limit saturates, and any other misfit fails the request."""
@@ -98,10 +113,12 @@ class Request:
     output_logits: Literal["none", "generation", "all"]
     output_hidden_states: Literal["none", "generation", "all"]
     stream: bool  # False: one update, at the end.
-    first_mask: bytes  # A bit a token, in whole 32-bit words. If given, each later draw waits for `supply_mask`.
     adapter_name: str  # Empty for none.
     cache_salt: str  # Requests share cached pages only under equal salts.
     caller: int  # Callers take turns. 0: one caller for the requests that are submitted together.
+    def set_grammar(self, grammar: Grammar) -> None:
+        """The reply keeps to it, and ends as `complete` where nothing may follow."""
+
     def add_embeddings(self, first_token: int, rows: NDArray[np.float32]) -> None:
         """`rows` stand in for the embeddings of the prompt's tokens from `first_token` on."""
 
@@ -126,7 +143,7 @@ class Update:
     hidden_states: NDArray[np.float32] | None  # After the final norm, for the same rows.
     cached_tokens: int
     running_seconds: float  # From the start of the request's first step until now.
-    finish_reason: Literal["stop", "length", "abort", "error"] | None
+    finish_reason: Literal["stop", "length", "abort", "error", "complete"] | None
     error_code: str  # invalid_request, context_length_exceeded, internal_error or engine_unavailable.
     error_message: str
 
@@ -171,6 +188,7 @@ class EngineStats:
     pages: int
     steps: int
     preemptions: int
+    late_masks: int  # Draws that were put off because their masks came late.
     tiles_encoded: int  # Passes through the tower, global views included.
     tiles_reused: int  # Tiles that a request found encoded. Those within its cached pages count as neither.
     fault: str  # Empty while the device is healthy.
@@ -192,9 +210,6 @@ class Engine:
         """Queues them together. Each ends with exactly one update that has a finish reason, a bad one included."""
 
     def cancel(self, request_id: int) -> None: ...
-    def supply_mask(self, request_id: int, mask: bytes) -> None:
-        """Lets a request that has a `first_mask` draw once more. Other requests go on while it waits."""
-
     def poll(self, timeout_seconds: float, most_listed: int = 0) -> list[Update]:
         """Waits without the GIL for updates, at most one a request. Empty after the timeout, or once closed.
 

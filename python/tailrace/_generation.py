@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tailrace import _core
-from tailrace._constraint import Constraint
 from tailrace._dispatcher import Job
 from tailrace._generation_config import EngineGenerationConfig, GenerationConfig, ParsedGenerationConfig, samples
 from tailrace._log import logger, private
@@ -89,7 +88,7 @@ class Recipe:
             end_ids = tuple(self._fields["stop_token_ids"])
             if (grammar.text, end_ids) not in compiled:
                 compiled[grammar.text, end_ids] = TokenMasks(grammar, vocabulary, engine.info.vocab_size, end_ids)
-            self.masks, self.engine = compiled[grammar.text, end_ids], engine
+            self.masks = compiled[grammar.text, end_ids]
             self.forced_opening = None if grammar.is_free else opening
 
     def request(self, stream: bool) -> _core.Request:
@@ -98,7 +97,7 @@ class Recipe:
             setattr(request, name, value)
         request.stream = stream or bool(self.stop_strings)
         if self.masks:
-            request.first_mask = self.masks.mask
+            request.set_grammar(self.masks.compiled)
         if self._draws_seed:
             request.seed = int.from_bytes(os.urandom(8), "little")
         return request
@@ -140,7 +139,6 @@ class Generation(Job[Response]):
             kept_ids=recipe.kept_ids,
             reasoning=recipe.reasoning,
         )
-        self._constraint = Constraint(recipe.masks.fork(), recipe.engine) if recipe.masks else None
         self._cached_tokens = 0
         self._given = 0
         # What the caller has not yet been given.
@@ -190,21 +188,13 @@ class Generation(Job[Response]):
             for parts, rows in ((self._logits, update.logits), (self._hidden_states, update.hidden_states)):
                 if rows is not None:
                     parts.append(rows)
-        failure = update.error_code, update.error_message
-        if self._reply.stopped:
+        if self._reply.stopped or reason == "complete":
             reason = "stop"
-        elif constraint := self._constraint:
-            if reason is None and ids:
-                constraint.follow(update.request_id, ids)
-            elif reason == "abort" and constraint.complete:
-                reason = "stop"
-            elif reason == "abort" and constraint.failure:
-                reason, failure = "error", constraint.failure
 
         gained = self._stream and (self._text[-1] or self._reply.token_count > self._given)
         responses = [self._take()] if gained else []
         if reason == "error":
-            responses.append(self.fail(*failure))
+            responses.append(self.fail(update.error_code, update.error_message))
         elif reason is not None:
             responses.append(self._finish(reason))
         return responses

@@ -16,7 +16,7 @@ enum class WeightFormat : std::uint8_t {
   /// Nibbles 0 to 7 of word c hold outputs 8c + (0, 2, 4, 6, 1, 3, 5, 7). A weight is (nibble - zero) * scale.
   awq,
   /// `weight` is int32 [inputs / 8, outputs], and nibble i of row r holds input 8r + i. `zeros` and `scales` are as in
-  /// AWQ, but nibble i of word c holds output 8c + i. A weight is (nibble - (zero + `zero_offset`)) * scale.
+  /// AWQ, but nibble i of word c holds output 8c + i. A weight is (nibble - zero) * scale.
   gptq,
   /// compressed-tensors' packing. `weight` is int32 [outputs, inputs / 8], and nibble i of word c holds input 8c + i.
   /// `scales` is float [outputs, groups]. `zeros` is int32 [outputs / 8, groups], where nibble i of row r holds output
@@ -33,7 +33,7 @@ struct StoredMatrix {
   int inputs = 0;
   /// The groups to pack in: 32, 64 or 128, and it divides `inputs` and `scale_inputs`. Unused when dense.
   int group_size = 0;
-  /// 1 in GPTQ's first format, whose zero points therefore run from 1 to 16.
+  /// 1 in GPTQ's first format. Each word of `zeros` gains this times 0x11111111, with carries, before it is read.
   int zero_offset = 0;
   StoredTensor weight;
   StoredTensor zeros;

@@ -8,6 +8,7 @@
 
 #include "bindings/conversions.h"
 #include "bindings/gil.h"
+#include "bindings/grammars.h"
 #include "bindings/inspection.h"
 #include "bindings/quantization.h"
 #include "bindings/requests.h"
@@ -117,6 +118,7 @@ void bind_options(nb::module_& module) {
       .def_rw("cache_max_entry_count", &EngineOptions::cache_max_entry_count)
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
       .def_rw("batch_invariant", &EngineOptions::batch_invariant)
+      .def_rw("mask_wait_seconds", &EngineOptions::mask_wait_seconds)
       .def_rw("head_shortlist", &EngineOptions::head_shortlist)
       .def_rw("language_model_only", &EngineOptions::language_model_only)
       .def_prop_rw(
@@ -190,6 +192,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("pages", &EngineStats::pages)
       .def_ro("steps", &EngineStats::steps)
       .def_ro("preemptions", &EngineStats::preemptions)
+      .def_ro("late_masks", &EngineStats::late_masks)
       .def_ro("tiles_encoded", &EngineStats::tiles_encoded)
       .def_ro("tiles_reused", &EngineStats::tiles_reused);
   def_text(stats, "fault", &EngineStats::fault);
@@ -267,10 +270,6 @@ void bind_engine(nb::module_& module) {
       .def("submit", submit, nb::arg("requests"))
       .def(
           "cancel", [](const ProcessEngine& self, RequestId id) { self->cancel(id); }, nb::arg("request_id"))
-      .def(
-          "supply_mask",
-          [](const ProcessEngine& self, RequestId id, const nb::bytes& bits) { self->supply_mask(id, to_mask(bits)); },
-          nb::arg("request_id"), nb::arg("mask"))
       .def("poll", poll, nb::arg("timeout_seconds"), nb::arg("most_listed") = 0)
       .def(
           "close", [](const ProcessEngine& self) { self->close(); }, WithoutGil());
@@ -289,6 +288,7 @@ NB_MODULE(_core, module) {
   bind_options(module);
   bind_vision_info(module);
   bind_reports(module);
+  bind_grammars(module);
   bind_requests(module);
   bind_engine(module);
   bind_inspection(module);

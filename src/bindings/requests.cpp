@@ -11,13 +11,14 @@
 #include "base/error.h"
 #include "bindings/conversions.h"
 #include "bindings/gil.h"
+#include "bindings/grammars.h"
 
 namespace tailrace::bindings {
 namespace {
 
 // Each in its enumeration's order.
 constexpr std::array<const char*, 3> kOutputRows = {"none", "generation", "all"};
-constexpr std::array<const char*, 5> kFinishReasons = {nullptr, "stop", "length", "abort", "error"};
+constexpr std::array<const char*, 6> kFinishReasons = {nullptr, "stop", "length", "abort", "error", "complete"};
 constexpr std::array<const char*, 5> kErrorCodes = {"", "invalid_request", "context_length_exceeded", "internal_error",
                                                     "engine_unavailable"};
 
@@ -135,12 +136,9 @@ void bind_request(nb::module_& module) {
           [](Request& self, nb::handle count) { self.logprobs = exact_integer(self, "logprobs", count); })
       .def_prop_rw(
           "logit_bias", [](const Request& self) { return self.logit_bias; }, set_logit_bias)
-      .def_prop_rw(
-          "first_mask",
-          [](const Request& self) {
-            return nb::bytes(self.first_mask.data(), self.first_mask.size() * sizeof(std::uint32_t));
-          },
-          [](Request& self, const nb::bytes& bits) { self.first_mask = to_mask(bits); })
+      .def(
+          "set_grammar", [](Request& self, const SharedGrammar& shared) { self.grammar = shared.grammar; },
+          nb::arg("grammar"))
       .def("add_embeddings", add_embeddings, nb::arg("first_token"), nb::arg("rows"))
       .def("add_image", add_image, nb::arg("first_token"), nb::arg("picture"));
   def_limit(type, "max_new_tokens", &Request::max_new_tokens);
@@ -208,12 +206,6 @@ void bind_update(nb::module_& module) {
 }
 
 }  // namespace
-
-TokenMask to_mask(const nb::bytes& bits) {
-  TokenMask mask(ceil_div(bits.size(), sizeof(std::uint32_t)));
-  std::copy_n(bits.c_str(), bits.size(), reinterpret_cast<char*>(mask.data()));
-  return mask;
-}
 
 void bind_requests(nb::module_& module) {
   bind_picture(module);

@@ -12,8 +12,6 @@ struct ShapedUpdate : Update {
   int width = 0;
 };
 
-TokenMask to_mask(const nanobind::bytes& bits);
-
 /// Adds the classes Picture, Request and Update.
 void bind_requests(nanobind::module_& module);
 

@@ -1,6 +1,6 @@
 tailrace_library(engine
   SOURCES card_widths.cpp device_choice.cpp engine.cpp follower.cpp generator.cpp image_encoder.cpp inspection.cpp
-          job.cpp memory_plan.cpp node.cpp options.cpp outbox.cpp page_pool.cpp picture.cpp planned_card.cpp
+          job.cpp mask_workers.cpp memory_plan.cpp node.cpp options.cpp outbox.cpp page_pool.cpp picture.cpp planned_card.cpp
           prefix_index.cpp rank.cpp rank_group.cpp request.cpp rope_positions.cpp scheduler.cpp step_loop.cpp
           step_message.cpp step_order.cpp step_runner.cpp tile_pool.cpp validation.cpp
   NEEDS tailrace_models tailrace_cluster tailrace_cpu tailrace_cuda Threads::Threads)

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "cluster/cluster.h"
+#include "cuda/caller_context.h"
 #include "engine/memory_plan.h"
 #include "engine/node.h"
 #include "layers/lora_spec.h"
@@ -26,6 +27,7 @@ std::optional<VisionInfo> vision_info(const Model& model, const TileLimits& limi
 
 std::unique_ptr<Engine> Engine::open(const std::filesystem::path& folder, const EngineOptions& options,
                                      const LoadProgress& progress) {
+  const cuda::CallerContext kept;
   validate(options);
   if (options.nodes.rank > 0) throw InvalidArgumentError("Only node 0 has an engine. The others follow it.");
   const FileWatch::Scope files;
@@ -38,6 +40,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
                const Peers& peers)
     : cluster_(peers.cluster) {
   std::vector<std::string> notices = std::exchange(chosen.notices, {});
+  notices.insert(notices.end(), model.notices.begin(), model.notices.end());
   std::vector<std::string> warnings = std::exchange(chosen.warnings, {});
   group_ = std::make_unique<RankGroup>(model, std::move(chosen));
   if (group_->ranks() > 1) Deadlines::from_environment(false);  // Refuses a bad one before the long read.
@@ -87,7 +90,8 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
               .context_limit = model.context_limit,
               .head_shortlist = options.head_shortlist,
               .token_count = options.tokenizer_size < shape.vocabulary ? options.tokenizer_size : 0};
-  loop_ = std::make_unique<StepLoop>(*runner_, limits, group_->first().device().is_asynchronous(), outbox_);
+  loop_ = std::make_unique<StepLoop>(*runner_, limits, group_->first().device().is_asynchronous(),
+                                     Seconds(options.mask_wait_seconds), outbox_);
   if (cluster_) cluster_->on_fault([this](const std::string& fault) { abort(fault); });
 }
 
@@ -128,11 +132,6 @@ std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   return ids;
 }
 
-void Engine::supply_mask(RequestId id, TokenMask mask) {
-  validate(mask, context_);
-  loop_->supply_mask(id, std::move(mask));
-}
-
 void Engine::abandon(RequestId id) {
   outbox_.ignore(id);
   cancel(id);
@@ -144,6 +143,7 @@ void Engine::abort(const std::string& reason) {
 }
 
 void Engine::close() {
+  const cuda::CallerContext kept;
   const std::lock_guard lock(closing_);
   loop_->stop();
   runner_.reset();

@@ -79,8 +79,6 @@ class Engine {
   std::vector<RequestId> submit(std::vector<Request> requests);
   /// Does nothing to a request that has ended.
   void cancel(RequestId id) { loop_->cancel(id); }
-  /// Lets a masked request draw once more; others go on while it waits. Throws if the mask's size is wrong.
-  void supply_mask(RequestId id, TokenMask mask);
 
   // Read either all requests' updates together, or each request's by itself.
 

@@ -39,6 +39,12 @@ void Follower::add(std::shared_ptr<const StepOrder> order) {
   woken_.notify_one();
 }
 
+void Follower::add(std::shared_ptr<const TokenMask> masks) {
+  const std::lock_guard lock(mutex_);
+  masks_.push_back(std::move(masks));
+  woken_.notify_one();
+}
+
 void Follower::run() {
   try {
     while (auto order = next_order()) launch(std::move(order));
@@ -64,13 +70,31 @@ std::shared_ptr<const StepOrder> Follower::next_order() {
   return order;
 }
 
+// Null if the follower is stopping, as rank 0 has failed in mid-step.
+std::shared_ptr<const TokenMask> Follower::next_masks() {
+  std::unique_lock lock(mutex_);
+  woken_.wait(lock, [this] { return stopping_ || !masks_.empty(); });
+  if (masks_.empty()) return nullptr;
+  auto masks = std::move(masks_.front());
+  masks_.pop_front();
+  return masks;
+}
+
 void Follower::launch(std::shared_ptr<const StepOrder> order) {
   if (launched_ - finished_ == slots_.size()) finish_oldest();
   Slot& slot = slots_[launched_++ % slots_.size()];
   slot.order = std::move(order);
   std::ranges::copy(slot.order->inputs, slot.inputs.get());
   if (!slot.order->tiles.empty()) rank_.encoder()->assist(slot.order->tiles);
-  rank_.run(*slot.order, {slot.inputs.get(), slot.order->inputs.size()}, nullptr);
+  const std::span<const std::byte> staged(slot.inputs.get(), slot.order->inputs.size());
+  rank_.run_layers(*slot.order, staged);
+  auto* staged_masks = at<std::uint32_t>(slot.inputs, rank_.capacity().mask_offset());
+  if (slot.order->mask_words > 0) {
+    const auto masks = next_masks();
+    if (!masks) throw DeviceError("Rank 0 left a step unfinished.");
+    std::ranges::copy(*masks, staged_masks);
+  }
+  rank_.run_head(*slot.order, staged, staged_masks, nullptr);
   slot.fence->record();
 }
 

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "engine/rank.h"
+#include "engine/request.h"
 
 namespace tailrace {
 
@@ -26,6 +27,8 @@ class Follower {
   ~Follower();
 
   void add(std::shared_ptr<const StepOrder> order);
+  /// Those of the last order, if it has any.
+  void add(std::shared_ptr<const TokenMask> masks);
 
  private:
   /// What the device may be reading for one step.
@@ -37,6 +40,7 @@ class Follower {
 
   void run();
   std::shared_ptr<const StepOrder> next_order();
+  std::shared_ptr<const TokenMask> next_masks();
   void launch(std::shared_ptr<const StepOrder> order);
   void finish_oldest();
 
@@ -49,6 +53,7 @@ class Follower {
   std::mutex mutex_;
   std::condition_variable woken_;
   std::deque<std::shared_ptr<const StepOrder>> orders_;
+  std::deque<std::shared_ptr<const TokenMask>> masks_;
   bool stopping_ = false;
 
   std::thread thread_;

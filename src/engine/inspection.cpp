@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "cuda/caller_context.h"
 #include "engine/planned_card.h"
 #include "engine/rank_group.h"
 
@@ -28,6 +29,7 @@ void add_plan(const Model& model, const EngineOptions& options, ChosenDevices ch
 }  // namespace
 
 Inspection inspect(const std::filesystem::path& folder, const EngineOptions& options, std::size_t card_bytes) {
+  const cuda::CallerContext kept;
   validate(options);
   ModelSurvey survey = survey_model(folder, model_options(options));
   Inspection found;
@@ -44,6 +46,7 @@ Inspection inspect(const std::filesystem::path& folder, const EngineOptions& opt
   } catch (const Error& error) {
     found.misfit = error.what();
   }
+  found.notes.insert(found.notes.end(), model.notices.begin(), model.notices.end());
   return found;
 }
 

@@ -120,17 +120,18 @@ Job::Job(RequestId id, Request request, const RequestContext& context)
                .caller = request_.caller};
   if (!request_.images.empty()) add_images(context.images.value());
   mask_ = fixed_mask_ = fixed_mask(request_, context);
-  sequence_.masked = !request_.first_mask.empty();
-  if (sequence_.masked) set_mask(request_.first_mask);
+  if (request_.grammar) {
+    has_grammar_ = true;
+    set_mask(request_.grammar->mask());
+    grammar_ = std::make_shared<GrammarState>(GrammarState{std::move(request_.grammar)});
+  }
   if (fixed_mask_.empty()) move_to_end(request_.bad_token_ids, std::vector(context.token_gaps));
   if (request_.logprobs > 0 && request_.prompt_top_logprobs == 0) request_.prompt_top_logprobs = 1;
   if (request_.prompt_logprobs) prompt_top_count_ = top_count(request_.prompt_top_logprobs, kPromptTopRoom, context);
   if (request_.logprobs > 0 || prompt_top_count_ > 0) token_gaps_ = context.token_gaps;
-  request_.stream |= sequence_.masked;
   drawing_row_ = drawing_row(request_, context);
   biases_ = merged_biases(request_, {});
-  if (context.head_shortlist && mask_.empty())
-    drawing_row_.reads_best = best_logits_read(request_, drawing_row_, biases_);
+  if (context.head_shortlist) drawing_row_.reads_best = best_logits_read(request_, drawing_row_, biases_);
   if (request_.min_new_tokens > 0) early_biases_ = merged_biases(request_, request_.stop_token_ids);
   std::ranges::sort(request_.stop_token_ids);
 }
@@ -178,6 +179,7 @@ std::span<const std::uint32_t> Job::mask(int position) const {
 }
 
 void Job::set_mask(TokenMask mask) {
+  ++masks_set_;
   mask_ = std::move(mask);
   for (std::size_t word = 0; word < fixed_mask_.size(); ++word) mask_[word] &= fixed_mask_[word];
 }
@@ -233,7 +235,7 @@ Update Job::take_update() {
 void Job::fail(int position, std::int32_t failure) {
   if (failure == kAllTokensBanned) {
     update_.fail(ErrorCode::invalid_request,
-                 concat("Every token", request_.first_mask.empty() ? "" : " that the grammar allows",
+                 concat("Every token", has_grammar_ ? " that the grammar allows" : "",
                         request_.allowed_token_ids.empty() ? "" : " in allowed_token_ids",
                         " is banned, so none can be drawn. Ban fewer through bad_token_ids, logit_bias and "
                         "min_new_tokens."));

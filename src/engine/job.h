@@ -6,6 +6,7 @@
 
 #include "device/sampling.h"
 #include "engine/image_encoder.h"
+#include "engine/mask_workers.h"
 #include "engine/request.h"
 #include "engine/rope_positions.h"
 #include "engine/scheduler.h"
@@ -36,8 +37,12 @@ class Job {
   std::span<const LogitBias> biases(int position) const;
   /// Empty unless the position draws under a mask.
   std::span<const std::uint32_t> mask(int position) const;
-  /// For the next draw.
+  /// Whether the position draws, and its mask has yet to be set.
+  bool lacks_mask(int position) const { return has_grammar_ && draw_at(position) >= masks_set_; }
+  /// For the grammar's next draw.
   void set_mask(TokenMask mask);
+  /// Null without a grammar.
+  std::shared_ptr<GrammarState>& grammar() { return grammar_; }
 
   /// Notes where and when a chunk began; the first to do so tells how much the cache supplied.
   void begin_chunk(int position, std::chrono::steady_clock::time_point time);
@@ -73,6 +78,9 @@ class Job {
   /// Empty, or what every draw is kept to.
   TokenMask fixed_mask_;
   TokenMask mask_;
+  std::shared_ptr<GrammarState> grammar_;
+  bool has_grammar_ = false;
+  int masks_set_ = 0;
   /// Kept only if the request lists likeliest tokens.
   std::vector<std::int32_t> token_gaps_;
   int prompt_top_count_ = 0;

@@ -10,6 +10,7 @@
 #include "cluster/host_communicator.h"
 #include "cluster/rendezvous.h"
 #include "cluster/watchdog.h"
+#include "cuda/caller_context.h"
 #include "engine/step_message.h"
 #include "layers/experts_spec.h"
 #include "layers/lora_spec.h"
@@ -144,16 +145,16 @@ class Node {
     };
   }
 
-  /// Only `send` and `cluster` may outlive the node.
+  /// Only `send`, `send_masks` and `cluster` may outlive the node.
   Peers peers() const {
     const auto share = [this](const std::string& bytes) { return cluster_->broadcast(bytes, while_waiting()); };
+    const auto send = [cluster = cluster_.get()](std::string_view message) {
+      for (int node = 1; node < cluster->count(); ++node) cluster->send(node, kStepChannel, message);
+    };
     return {.world = {cluster_->rank() * local_ranks_, cluster_->count() * local_ranks_, share},
             .take_smallest = [this](std::span<int> figures) { take_smallest(figures); },
-            .send =
-                [cluster = cluster_.get()](const StepOrder& order) {
-                  const Message message = encode_step(order);
-                  for (int node = 1; node < cluster->count(); ++node) cluster->send(node, kStepChannel, message);
-                },
+            .send = [send](const StepOrder& order) { send(encode_step(order)); },
+            .send_masks = [send](std::span<const std::uint32_t> masks) { send(encode_masks(masks)); },
             .cluster = cluster_};
   }
 
@@ -210,6 +211,9 @@ void run_steps(const Node& node, RankGroup& group, const MemoryPlan& plan, int l
     live.push_back(order);
     group.files().check();
     group.follow(order);
+    if (order->mask_words == 0) continue;
+    const Message masks = node.cluster().receive(0, kStepChannel, while_waiting);
+    group.follow(std::make_shared<const TokenMask>(decode_masks(masks, *order)));
   }
   // Node 0 has finished every step, but no longer watches this node finish them.
   Watchdog watchdog(node.deadlines().silence, [&](const std::string& reason) { group.abort(reason); });
@@ -245,6 +249,7 @@ std::unique_ptr<Engine> lead_nodes(const Model& model, const EngineOptions& opti
 
 void follow_node(const std::filesystem::path& folder, const EngineOptions& options, const LoadProgress& progress,
                  const Announce& announce) {
+  const cuda::CallerContext kept;
   validate(options);
   const FileWatch::Scope files;
   const Model model = open_model(folder, model_options(options));

@@ -20,6 +20,8 @@ struct EngineOptions : LoadOptions {
   /// The most tiles that the tower encodes in one step, and the encoded tiles kept. 0: chosen for the device.
   int max_tile_batch = 0;
   int tile_cache_size = 0;
+  /// The least that a step waits for its masks before it goes on without the rows that lack them.
+  double mask_wait_seconds = 0.002;
   /// Searched for cuBLASLt and NCCL.
   std::vector<std::string> library_folders;
   /// With several nodes, `tp` counts the ranks of all, and `devices` lists this node's.

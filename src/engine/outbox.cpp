@@ -70,7 +70,9 @@ void Outbox::take_from_backlog(std::size_t most_listed, std::vector<Update>& upd
     if (next == backlog_.end()) next = backlog_.begin();
     next_in_backlog_ = next->first + 1;
     Update& update = next->second;
-    if (update.listed() > room && update.top_logprobs.size() + update.prompt_top_logprobs.size() > 1) {
+    // Rows of logits must come with their tokens, as a reader may stop at any.
+    const bool has_rows = !update.logits.empty() || !update.hidden_states.empty();
+    if (update.listed() > room && !has_rows && update.top_logprobs.size() + update.prompt_top_logprobs.size() > 1) {
       updates.push_back(update.split(room));
       return;
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <span>
@@ -20,6 +21,8 @@ struct Peers {
   TakeSmallest take_smallest = nullptr;
   /// In rank 0's process: called on the step loop's thread with each step, before it runs. What it throws is a fault.
   std::function<void(const StepOrder& order)> send = nullptr;
+  /// Likewise, with the masks of a step that has any, before its head runs.
+  std::function<void(std::span<const std::uint32_t> masks)> send_masks = nullptr;
   /// Hears of this process's faults, and tells of the others'.
   std::shared_ptr<Cluster> cluster = nullptr;
 };

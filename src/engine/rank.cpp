@@ -108,7 +108,7 @@ void Rank::allocate(const MemoryPlan& plan) {
   if (encoder_) encoder_->allocate(most.tiles, table);
 }
 
-void Rank::run(const StepOrder& order, std::span<const std::byte> staged, const PassReader& reader) {
+Batch Rank::batch_of(const StepOrder& order) const {
   const InputLayout layout(order);
   Batch batch{.row_count = order.rows,
               .sequence_count = order.sequences,
@@ -120,6 +120,12 @@ void Rank::run(const StepOrder& order, std::span<const std::byte> staged, const 
               .page_tokens = at<std::int32_t>(page_tokens_),
               .embeddings = embeddings()};
   if (index() == 0 && order.image_rows.count == 0) batch.embeddings.count = order.embedding_rows;
+  return batch;
+}
+
+void Rank::run_layers(const StepOrder& order, std::span<const std::byte> staged) {
+  const InputLayout layout(order);
+  const Batch batch = batch_of(order);
   device().upload(inputs_.get(), staged.data(), staged.size());
 
   const bool has_lora_rows =
@@ -134,12 +140,14 @@ void Rank::run(const StepOrder& order, std::span<const std::byte> staged, const 
     if (!device().is_asynchronous()) read_rows.emplace(at<std::int32_t>(inputs_, layout.output_rows), order.outputs);
     decoder_.forward(batch, cache_.get(), order.image_rows, read_rows, has_lora_rows);
   }
-  run_head(order, staged, batch, reader);
 }
 
 // Every rank samples, from the same logits, so that each has the tokens for its next step without asking.
-void Rank::run_head(const StepOrder& order, std::span<const std::byte> staged, const Batch& batch,
+void Rank::run_head(const StepOrder& order, std::span<const std::byte> staged, const std::uint32_t* masks,
                     const PassReader& reader) {
+  const Batch batch = batch_of(order);
+  auto* device_masks = at<std::uint32_t>(inputs_, capacity().mask_offset());
+  if (order.mask_words > 0) device().upload(device_masks, masks, order.mask_words * sizeof(std::uint32_t));
   const InputLayout layout(order);
   for (const HeadPass& pass : order.passes) {
     auto* biases = at<LogitBias>(inputs_, layout.biases);
@@ -153,14 +161,14 @@ void Rank::run_head(const StepOrder& order, std::span<const std::byte> staged, c
     // A card's shortlist pays only if it serves every row.
     const std::span staged_samples(
         reinterpret_cast<const SampleRow*>(staged.data() + layout.sample_rows) + pass.first_output, pass.outputs);
-    const bool may_shortlist = !device().is_asynchronous() || std::ranges::all_of(staged_samples, reads_few);
-    const Rows logits = decoder_.logits(rows, pass.outputs, may_shortlist ? samples : nullptr);
+    const bool may_shortlist = !device().is_asynchronous() || shortlist_pays(staged_samples);
+    const Rows logits = decoder_.logits(rows, pass.outputs, may_shortlist ? samples : nullptr, device_masks);
     device().sample(logits, batch,
                     {.rows = samples,
                      .biases = biases,
                      .chosen = at<TokenLogprob>(results_) + pass.first_output,
                      .top_logprobs = at<TokenLogprob>(results_) + order.outputs,
-                     .masks = at<std::uint32_t>(inputs_, layout.masks)});
+                     .masks = device_masks});
     if (reader) reader(pass, logits, rows);
   }
 }

@@ -44,9 +44,12 @@ class Rank {
 
   /// Sees one pass's logits, and the device's list of their rows, before the next pass overwrites them.
   using PassReader = std::function<void(const HeadPass& pass, const Rows& logits, const std::int32_t* rows)>;
-  /// Enqueues a step whose tiles are encoded. `staged` holds its inputs; it and the order must last until a later
-  /// fence has passed. `reader` may be null.
-  void run(const StepOrder& order, std::span<const std::byte> staged, const PassReader& reader);
+  /// Enqueues the layers of a step whose tiles are encoded. `staged` holds its inputs; it and the order must last until
+  /// a later fence has passed.
+  void run_layers(const StepOrder& order, std::span<const std::byte> staged);
+  /// Enqueues the rest of that step. `masks` has the order's `mask_words`, and must last as long. `reader` may be null.
+  void run_head(const StepOrder& order, std::span<const std::byte> staged, const std::uint32_t* masks,
+                const PassReader& reader);
 
  private:
   StepLimits step_limits(const StepCapacity& most) const;
@@ -54,8 +57,7 @@ class Rank {
   Rows unplaced_embeddings(const StepCapacity& most) const;
   std::size_t step_bytes(const StepCapacity& most) const;
   bool has_heads() const { return decoder_.attention_shape().query_heads > 0; }
-  void run_head(const StepOrder& order, std::span<const std::byte> staged, const Batch& batch,
-                const PassReader& reader);
+  Batch batch_of(const StepOrder& order) const;
 
   Placement placement_;
   DecoderShape shape_;

@@ -48,6 +48,10 @@ void RankGroup::follow(const std::shared_ptr<const StepOrder>& order) {
   for (const auto& follower : followers_) follower->add(order);
 }
 
+void RankGroup::follow(const std::shared_ptr<const TokenMask>& masks) {
+  for (const auto& follower : followers_) follower->add(masks);
+}
+
 void RankGroup::abort(const std::string& reason) {
   std::unique_lock lock(mutex_);
   if (!fault_.empty()) return;

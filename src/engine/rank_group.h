@@ -36,6 +36,8 @@ class RankGroup {
 
   /// Queues a step for the ranks above 0. Throws DeviceError after a fault.
   void follow(const std::shared_ptr<const StepOrder>& order);
+  /// Gives them the masks of that step, if it has any.
+  void follow(const std::shared_ptr<const TokenMask>& masks);
   /// Returns once they have finished or failed. No step may follow.
   void stop() { followers_.clear(); }
 

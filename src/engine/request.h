@@ -36,6 +36,17 @@ struct ImageSpan {
 using TokenMask = std::vector<std::uint32_t>;
 constexpr int mask_words(int vocabulary) { return ceil_div(vocabulary, 32); }
 
+/// A place in a grammar. Any thread may call the const functions while nothing advances it.
+class Grammar {
+ public:
+  virtual ~Grammar() = default;
+  /// For the next draw.
+  virtual const TokenMask& mask() const = 0;
+  virtual std::unique_ptr<Grammar> fork() const = 0;
+  /// Returns whether anything may follow the token. What it throws ends its request alone.
+  virtual bool advance(std::int32_t token) = 0;
+};
+
 /// The most of the likeliest tokens that a request may ask for in each place of its prompt.
 inline constexpr int kMaxPromptTopLogprobs = 20;
 /// The device lists more than were asked for where some may be ids with no token.
@@ -53,8 +64,8 @@ struct Request : GenerationOptions {
   OutputRows output_hidden_states = OutputRows::none;
   /// False: one update, at the end.
   bool stream = false;
-  /// If not empty, it rules the first draw, and each later draw waits for `Engine::supply_mask`. That implies `stream`.
-  TokenMask first_mask;
+  /// Null, or where the reply starts in a grammar. The engine follows a fork of it, on other threads than the loop's.
+  std::shared_ptr<const Grammar> grammar;
   /// Requests share cached pages only under equal salts.
   std::string cache_salt;
   /// Callers take turns. 0: one caller for the requests that are submitted together.
@@ -65,7 +76,8 @@ struct Request : GenerationOptions {
   std::string problem;
 };
 
-enum class FinishReason : std::uint8_t { none, stop, length, abort, error };
+/// `complete`: the grammar allows nothing more. Unlike with `stop`, the last token is part of the reply.
+enum class FinishReason : std::uint8_t { none, stop, length, abort, error, complete };
 
 enum class ErrorCode : std::uint8_t {
   none,

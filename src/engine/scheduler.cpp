@@ -94,10 +94,17 @@ void Scheduler::append(RequestId id, std::int32_t token) {
   --sequence.pending;
 }
 
-int Scheduler::stragglers() const {
-  const auto is_masked = [](const Sequence* sequence) { return sequence->masked; };
-  if (!std::ranges::all_of(running_, is_masked) || waiting_ > 0) return 0;
-  return static_cast<int>(std::ranges::count_if(running_, &Sequence::awaits_mask));
+void Scheduler::redo_draw(RequestId id) {
+  Sequence& sequence = sequences_.at(id);
+  --sequence.computed;
+  --sequence.next_output;
+  --sequence.pending;
+  sequence.awaits_mask = true;
+}
+
+void Scheduler::mask_arrived(RequestId id, bool was_slow) {
+  Sequence& sequence = sequences_.at(id);
+  sequence.has_slow_masks = std::exchange(sequence.awaits_mask, false) && was_slow;
 }
 
 void Scheduler::remove(RequestId id) {
@@ -271,7 +278,7 @@ void Scheduler::write_chunk(const Share& share, StepPlan& step) {
   sequence.computed = end;
   sequence.next_output = std::max(sequence.next_output, end);
   sequence.pending += draws ? 1 : 0;
-  sequence.awaits_mask = draws && sequence.masked;
+  sequence.awaits_mask = draws && sequence.has_slow_masks;
 }
 
 // The longest run of indexed pages within the sequence's first `tokens` tokens.

@@ -36,8 +36,6 @@ struct SequenceSpec {
   std::vector<TileNeed> tiles{};
   /// By position, from the first: a row of the table that `tiles` would make, or -1. Later positions have none.
   std::vector<std::int32_t> image_rows{};
-  /// Whether each draw but the first waits for `mask_arrived`.
-  bool masked = false;
   /// Sequences that came together, such as a list's, share one.
   std::uint64_t caller = 0;
 };
@@ -63,9 +61,11 @@ class Scheduler {
   void plan(StepPlan& step);
   /// Reports a token that a plan drew.
   void append(RequestId id, std::int32_t token);
-  void mask_arrived(RequestId id) { sequences_.at(id).awaits_mask = false; }
-  /// How many running sequences lack their next mask; 0 if any request is not masked.
-  int stragglers() const;
+  /// Takes back the last plan's draw for a sequence that lacked its mask. It then sits out until `mask_arrived`.
+  void redo_draw(RequestId id);
+  /// A draw is planned before its mask is there, except for a sequence that has sat out and whose masks stay slow.
+  void mask_arrived(RequestId id, bool was_slow);
+  bool has_slow_masks(RequestId id) const { return sequences_.at(id).has_slow_masks; }
   /// Every request ends here, whatever its state. Its full pages stay in the prefix index.
   void remove(RequestId id);
   /// Like `remove`, for a request whose pages must not be reused.
@@ -87,6 +87,7 @@ class Scheduler {
     /// Tokens drawn by a plan and not yet appended.
     int pending = 0;
     bool awaits_mask = false;
+    bool has_slow_masks = false;
     /// Positions whose keys and values are in `pages`.
     int computed = 0;
     /// The first position that has yet to go through the head.

@@ -1,5 +1,6 @@
 #include "engine/step_loop.h"
 
+#include <algorithm>
 #include <chrono>
 #include <exception>
 #include <utility>
@@ -9,15 +10,30 @@
 namespace tailrace {
 namespace {
 
-// When all streams are masked, they wait this long for each other's masks, or they would split into small batches.
-constexpr std::chrono::milliseconds kStragglerPatience(5);
+// A step may wait for its masks for this share of its usual time, in which the device is busy with its layers anyway.
+constexpr double kShareForMasks = 0.75;
+constexpr Seconds kLongestMaskWait(0.02);
+// While masks are under way, an idle loop sees this often whether they need more threads.
+constexpr std::chrono::milliseconds kBetweenMaskChecks(5);
 // So that an idle engine, too, soon shows a fault.
 constexpr std::chrono::milliseconds kBetweenFileChecks(250);
 
 }  // namespace
 
-StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, bool runs_ahead, Outbox& outbox)
-    : runner_(runner), outbox_(outbox), most_in_flight_(runs_ahead ? 2 : 1), scheduler_(limits) {
+StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, bool runs_ahead, Seconds mask_wait,
+                   Outbox& outbox)
+    : runner_(runner),
+      outbox_(outbox),
+      most_in_flight_(runs_ahead ? 2 : 1),
+      mask_wait_(mask_wait),
+      scheduler_(limits),
+      mask_workers_([this](MadeMask made) {
+        std::unique_lock lock(mutex_);
+        masks_.push_back(std::move(made));
+        const bool wakes = masks_.size() >= masks_wanted_;
+        lock.unlock();
+        if (wakes) woken_.notify_one();
+      }) {
   stats_.pages = limits.pages;
   thread_ = std::thread([this] { run(); });
 }
@@ -46,13 +62,6 @@ void StepLoop::cancel(RequestId id) {
   const std::lock_guard lock(mutex_);
   if (stopping_ || !stats_.fault.empty()) return;
   cancellations_.push_back(id);
-  woken_.notify_one();
-}
-
-void StepLoop::supply_mask(RequestId id, TokenMask mask) {
-  const std::lock_guard lock(mutex_);
-  if (stopping_ || !stats_.fault.empty()) return;
-  masks_.emplace_back(id, std::move(mask));
   woken_.notify_one();
 }
 
@@ -100,17 +109,14 @@ void StepLoop::run() {
 // Sleeps while there is nothing to do. Returns false once the loop must stop.
 bool StepLoop::read_inbox() {
   std::unique_lock lock(mutex_);
-  const auto has_news = [this](int masks) {
-    return stopping_ || !failure_.empty() || !arrivals_.empty() || !cancellations_.empty() ||
-           std::ssize(masks_) >= masks;
+  const auto has_news = [this] {
+    return stopping_ || !failure_.empty() || !arrivals_.empty() || !cancellations_.empty() || !masks_.empty();
   };
-  while (idle_ && !woken_.wait_for(lock, kBetweenFileChecks, [&] { return has_news(1); })) {
+  while (idle_ && !woken_.wait_for(lock, masks_under_way_ > 0 ? kBetweenMaskChecks : kBetweenFileChecks, has_news)) {
     lock.unlock();
     runner_.check_files();
+    mask_workers_.start(mask_tasks_);
     lock.lock();
-  }
-  if (const int stragglers = runner_.in_flight() == 0 ? scheduler_.stragglers() : 0) {
-    woken_.wait_for(lock, kStragglerPatience, [&] { return has_news(stragglers); });
   }
   if (!failure_.empty()) throw DeviceError(failure_);
   const auto arrivals = std::exchange(arrivals_, {});
@@ -125,39 +131,97 @@ bool StepLoop::read_inbox() {
   for (const RequestId id : cancellations) {
     if (const auto found = jobs_.find(id); found != jobs_.end()) abort(*found->second);
   }
-  for (auto& [id, mask] : masks) {
-    const auto found = jobs_.find(id);
-    if (found == jobs_.end()) continue;
-    found->second->set_mask(std::move(mask));
-    scheduler_.mask_arrived(id);
-  }
+  take_masks(std::move(masks));
   return !stopping;
 }
 
 void StepLoop::advance() {
   Step& step = runner_.next();
-  const bool plans = runner_.in_flight() == 0 || scheduler_.stragglers() == 0;
-  if (plans) scheduler_.plan(step.plan);
-  const bool has_work = plans && !step.plan.chunks.empty();
+  scheduler_.plan(step.plan);
+  const bool has_work = !step.plan.chunks.empty();
   idle_ = !has_work && runner_.in_flight() == 0;
   if (has_work) {
     for (const Chunk& chunk : step.plan.chunks) step.jobs.push_back(jobs_.at(chunk.request));
     ++steps_;
     report(static_cast<int>(step.plan.tokens.size()));
     runner_.launch();
+    draw(step);
   }
-  if (runner_.in_flight() >= (has_work ? most_in_flight_ : 1)) {
-    runner_.collect([this](Job& job, std::span<const std::int32_t> tokens) { receive(job, tokens); });
+  if (runner_.in_flight() >= (has_work ? most_in_flight_ : 1)) collect();
+}
+
+void StepLoop::collect() {
+  runner_.collect([this](Job& job, std::span<const std::int32_t> tokens) { receive(job, tokens); });
+  if (masks_under_way_ > 0 || !mask_tasks_.empty()) mask_workers_.start(mask_tasks_);
+  // It rises slowly, since a step with a long prompt says nothing of the next.
+  usual_step_ = std::min<Seconds>(runner_.last_duration(), usual_step_ * 1.25);
+}
+
+// While the step's layers run, the step before it gives the tokens from which its masks are made.
+void StepLoop::draw(const Step& step) {
+  if (step.lacking_masks() > 0) {
+    if (runner_.in_flight() > 1) {
+      collect();
+      report();
+    }
+    wait_for_masks(step);
+    for (std::size_t chunk = 0; chunk < step.jobs.size(); ++chunk) {
+      if (!step.lacks_mask(chunk)) continue;
+      scheduler_.redo_draw(step.jobs[chunk]->id());
+      ++late_masks_;
+    }
+  }
+  runner_.draw();
+}
+
+// How long after its token a mask is still in time for the next step.
+Seconds StepLoop::mask_allowance() const {
+  const Seconds hidden = kShareForMasks * usual_step_;
+  return most_in_flight_ > 1 ? std::max(mask_wait_, std::min(hidden, kLongestMaskWait)) : hidden + mask_wait_;
+}
+
+void StepLoop::wait_for_masks(const Step& step) {
+  // A device that does not run ahead has finished the layers by now.
+  const auto deadline = std::chrono::steady_clock::now() + (most_in_flight_ > 1 ? mask_allowance() : mask_wait_);
+  bool waits = true;
+  for (int lacking = step.lacking_masks(); waits && lacking > 0; lacking = step.lacking_masks()) {
+    std::unique_lock lock(mutex_);
+    masks_wanted_ = lacking;
+    waits = woken_.wait_until(lock, deadline, [this] { return stopping_ || masks_.size() >= masks_wanted_; });
+    waits = waits && !stopping_;
+    masks_wanted_ = 1;
+    auto masks = std::exchange(masks_, {});
+    lock.unlock();
+    take_masks(std::move(masks));
+  }
+}
+
+void StepLoop::take_masks(std::vector<MadeMask> masks) {
+  for (MadeMask& made : masks) {
+    --masks_under_way_;
+    const auto found = jobs_.find(made.request);
+    if (found == jobs_.end()) continue;
+    Job& job = *found->second;
+    if (!made.mask.empty()) {
+      job.set_mask(std::move(made.mask));
+      scheduler_.mask_arrived(made.request, made.took > mask_allowance());
+      continue;
+    }
+    job.update().finish_reason = FinishReason::complete;
+    if (made.error != ErrorCode::none) job.update().fail(made.error, std::move(made.error_message));
+    finish(job);
   }
 }
 
 void StepLoop::receive(Job& job, std::span<const std::int32_t> tokens) {
   for (const std::int32_t token : tokens) scheduler_.append(job.id(), token);
-  if (job.finished()) {
-    finish(job);
-  } else if (job.request().stream && !tokens.empty()) {
-    updates_.push_back(job.take_update());
+  if (job.finished()) return finish(job);
+  if (tokens.empty()) return;
+  if (job.grammar()) {
+    mask_tasks_.push_back({job.id(), job.grammar(), tokens.back(), scheduler_.has_slow_masks(job.id())});
+    ++masks_under_way_;
   }
+  if (job.request().stream) updates_.push_back(job.take_update());
 }
 
 void StepLoop::abort(Job& job) {
@@ -172,6 +236,7 @@ void StepLoop::finish(Job& job) {
   } else {
     scheduler_.remove(id);
   }
+  if (job.grammar()) mask_tasks_.push_back({id, std::move(job.grammar())});
   updates_.push_back(job.take_update());
   jobs_.erase(id);
 }
@@ -185,6 +250,7 @@ void StepLoop::report(int new_step_tokens) {
     stats_.pages_in_use = scheduler_.pool().in_use();
     stats_.pages_cached = scheduler_.pool().idle();
     stats_.steps = steps_;
+    stats_.late_masks = late_masks_;
     if (new_step_tokens > 0) ++step_sizes_[new_step_tokens];
     stats_.preemptions = scheduler_.preemptions();
     stats_.tiles_encoded = scheduler_.tiles_encoded();

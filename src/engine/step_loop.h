@@ -11,7 +11,9 @@
 #include <utility>
 #include <vector>
 
+#include "cluster/node_options.h"
 #include "engine/job.h"
+#include "engine/mask_workers.h"
 #include "engine/outbox.h"
 #include "engine/scheduler.h"
 #include "engine/step_runner.h"
@@ -28,6 +30,8 @@ struct EngineStats {
   std::int64_t preemptions = 0;
   std::int64_t tiles_encoded = 0;
   std::int64_t tiles_reused = 0;
+  /// Draws that were put off because their masks came late.
+  std::int64_t late_masks = 0;
   /// Empty while the device is healthy.
   std::string fault;
 };
@@ -36,16 +40,16 @@ struct EngineStats {
 /// a finish reason. Its functions are safe to call from many threads.
 class StepLoop {
  public:
-  /// With `runs_ahead`, a step is launched before the one ahead of it is collected. The runner must last until `stop`
+  /// With `runs_ahead`, a step is launched before the one ahead of it is collected. `mask_wait` is as in
+  /// `EngineOptions`. The runner must last until `stop`
   /// returns, and the outbox as long as the loop.
-  StepLoop(StepRunner& runner, const SchedulerLimits& limits, bool runs_ahead, Outbox& outbox);
+  StepLoop(StepRunner& runner, const SchedulerLimits& limits, bool runs_ahead, Seconds mask_wait, Outbox& outbox);
   StepLoop(const StepLoop&) = delete;
   StepLoop& operator=(const StepLoop&) = delete;
   ~StepLoop();
 
   void add(std::vector<std::shared_ptr<Job>> jobs);
   void cancel(RequestId id);
-  void supply_mask(RequestId id, TokenMask mask);
   /// Fails every job, now and later, as a fault of the device does.
   void fail(const std::string& reason);
   /// Aborts every job and ends the thread. Later jobs fail. One thread at a time may call it.
@@ -58,6 +62,11 @@ class StepLoop {
   void run();
   bool read_inbox();
   void advance();
+  void collect();
+  void draw(const Step& step);
+  void wait_for_masks(const Step& step);
+  void take_masks(std::vector<MadeMask> masks);
+  Seconds mask_allowance() const;
   void receive(Job& job, std::span<const std::int32_t> tokens);
   void abort(Job& job);
   void finish(Job& job);
@@ -67,12 +76,18 @@ class StepLoop {
   StepRunner& runner_;
   Outbox& outbox_;
   const int most_in_flight_;
+  const Seconds mask_wait_;
 
   // The loop's thread alone uses these.
   Scheduler scheduler_;
   std::unordered_map<RequestId, std::shared_ptr<Job>> jobs_;
   std::vector<Update> updates_;
+  std::vector<MaskTask> mask_tasks_;
   std::int64_t steps_ = 0;
+  std::int64_t late_masks_ = 0;
+  int masks_under_way_ = 0;
+  /// How long the quicker of recent steps took.
+  Seconds usual_step_ = Seconds::max();
   /// Whether the last turn found nothing to launch or collect.
   bool idle_ = true;
 
@@ -81,12 +96,15 @@ class StepLoop {
   std::condition_variable woken_;
   std::vector<std::shared_ptr<Job>> arrivals_;
   std::vector<RequestId> cancellations_;
-  std::vector<std::pair<RequestId, TokenMask>> masks_;
+  std::vector<MadeMask> masks_;
+  /// The loop is not woken for fewer.
+  std::size_t masks_wanted_ = 1;
   bool stopping_ = false;
   std::string failure_;
   EngineStats stats_;
   std::map<int, std::int64_t> step_sizes_;
 
+  MaskWorkers mask_workers_;
   std::thread thread_;
 };
 

@@ -194,4 +194,15 @@ StepOrder decode_step(std::string_view message, const StepCapacity& most, const 
   return order;
 }
 
+std::string_view encode_masks(std::span<const std::uint32_t> masks) {
+  return {reinterpret_cast<const char*>(masks.data()), masks.size_bytes()};
+}
+
+std::vector<std::uint32_t> decode_masks(std::string_view message, const StepOrder& order) {
+  equal("the size of the masks that came", message.size(), order.mask_words * sizeof(std::uint32_t));
+  std::vector<std::uint32_t> masks(order.mask_words);
+  std::ranges::copy(message, reinterpret_cast<char*>(masks.data()));
+  return masks;
+}
+
 }  // namespace tailrace

@@ -16,4 +16,8 @@ std::size_t longest_step_message(const StepCapacity& most);
 /// Throws DeviceError unless a rank above 0 can run the step within the memory that the plan gave it.
 StepOrder decode_step(std::string_view message, const StepCapacity& most, const MemoryPlan& plan, int loras = 0);
 
+/// The message that follows a step with masks. Any bits are safe.
+std::string_view encode_masks(std::span<const std::uint32_t> masks);
+std::vector<std::uint32_t> decode_masks(std::string_view message, const StepOrder& order);
+
 }  // namespace tailrace

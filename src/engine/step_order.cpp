@@ -21,13 +21,12 @@ std::size_t after(std::size_t offset, std::size_t count) {
 }  // namespace
 
 InputLayout::InputLayout(std::size_t row_count, std::size_t sequence_count, std::size_t page_count,
-                         std::size_t output_count, std::size_t mask_word_count)
+                         std::size_t output_count)
     : sequences(after<BatchRow>(0, row_count)),
       pages(after<BatchSequence>(sequences, sequence_count)),
       output_rows(after<std::int32_t>(pages, page_count)),
       sample_rows(after<std::int32_t>(output_rows, output_count)),
-      masks(after<SampleRow>(sample_rows, output_count)),
-      biases(after<std::uint32_t>(masks, mask_word_count)) {}
+      biases(after<SampleRow>(sample_rows, output_count)) {}
 
 StepCapacity::StepCapacity(const Device& device, const DecoderShape& shape, const SchedulerLimits& limits,
                            int session_len)
@@ -40,9 +39,12 @@ StepCapacity::StepCapacity(const Device& device, const DecoderShape& shape, cons
       biases(vocabulary + kBiasesPerSequence * limits.sequences),
       tiles(limits.tiles) {}
 
+std::size_t StepCapacity::mask_offset() const {
+  return after<LogitBias>(InputLayout(rows, sequences, page_entries, rows).biases, biases);
+}
+
 std::size_t StepCapacity::input_bytes() const {
-  const std::size_t masks = static_cast<std::size_t>(sequences) * mask_words(vocabulary);
-  return after<LogitBias>(InputLayout(rows, sequences, page_entries, rows, masks).biases, biases);
+  return after<std::uint32_t>(mask_offset(), static_cast<std::size_t>(sequences) * mask_words(vocabulary));
 }
 
 std::size_t StepCapacity::result_bytes() const {

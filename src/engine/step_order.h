@@ -24,6 +24,8 @@ struct StepCapacity {
   std::size_t biases;
   TileLimits tiles;
 
+  /// The masks end the inputs' buffer, and are uploaded apart, once the layers are under way.
+  std::size_t mask_offset() const;
   std::size_t input_bytes() const;
   /// Each output row's chosen token, then all the lists of likeliest tokens.
   std::size_t result_bytes() const;
@@ -43,9 +45,10 @@ struct StepOrder {
   int rows = 0;
   int sequences = 0;
   int decode_count = 0;
-  // With the rows and sequences, these three decide the `InputLayout`.
+  // With the rows and sequences, these two decide the `InputLayout`.
   std::size_t page_entries = 0;
   int outputs = 0;
+  /// The size of the masks, which follow the order if there are any.
   std::size_t mask_words = 0;
   /// What the tower encodes first: single tiles, or whole pictures.
   std::vector<TileGrid> tiles;
@@ -62,16 +65,14 @@ struct StepOrder {
 /// Where a step's inputs lie in their one buffer, the rows being first. The batch's own parts lead, so that their
 /// addresses follow from the counts of rows and sequences alone, as a replay needs.
 struct InputLayout {
-  InputLayout(std::size_t row_count, std::size_t sequence_count, std::size_t page_count, std::size_t output_count,
-              std::size_t mask_word_count);
+  InputLayout(std::size_t row_count, std::size_t sequence_count, std::size_t page_count, std::size_t output_count);
   explicit InputLayout(const StepOrder& order)
-      : InputLayout(order.rows, order.sequences, order.page_entries, order.outputs, order.mask_words) {}
+      : InputLayout(order.rows, order.sequences, order.page_entries, order.outputs) {}
 
   std::size_t sequences;
   std::size_t pages;
   std::size_t output_rows;
   std::size_t sample_rows;
-  std::size_t masks;
   std::size_t biases;
 };
 

@@ -5,8 +5,24 @@
 
 namespace tailrace {
 
+bool Step::lacks_mask(std::size_t chunk) const {
+  return plan.chunks[chunk].draws() && !jobs[chunk]->finished() &&
+         jobs[chunk]->lacks_mask(plan.chunks[chunk].end() - 1);
+}
+
+int Step::lacking_masks() const {
+  int count = 0;
+  for (std::size_t chunk = 0; order_.mask_words > 0 && chunk < jobs.size(); ++chunk) count += lacks_mask(chunk) ? 1 : 0;
+  return count;
+}
+
 StepRunner::StepRunner(RankGroup& group, const Peers& peers)
-    : group_(group), send_(peers.send), rank_(group.first()), device_(rank_.device()), capacity_(rank_.capacity()) {
+    : group_(group),
+      send_(peers.send),
+      send_masks_(peers.send_masks),
+      rank_(group.first()),
+      device_(rank_.device()),
+      capacity_(rank_.capacity()) {
   for (Step& step : steps_) {
     step.inputs_ = device_.allocate_staging(capacity_.input_bytes());
     step.results_ = device_.allocate_staging(capacity_.result_bytes());
@@ -37,23 +53,36 @@ void StepRunner::launch() {
   stage_batch(step, layout);
   order.image_rows = stage_image_rows(step);
   step.sample_rows_ = {at<SampleRow>(step.inputs_, layout.sample_rows), static_cast<std::size_t>(order.outputs)};
-  const int results = order.outputs + stage_sampling(step, layout);
-  request_rows(step);
+  step.result_count_ = order.outputs + stage_sampling(step, layout);
   const std::size_t staged_biases = order.biases.size() <= capacity_.biases ? order.biases.size() : 0;
   std::copy_n(order.biases.begin(), staged_biases, at<LogitBias>(step.inputs_, layout.biases));
-  const std::span<const std::byte> staged(step.inputs_.get(), layout.biases + staged_biases * sizeof(LogitBias));
+  step.staged_ = {step.inputs_.get(), layout.biases + staged_biases * sizeof(LogitBias)};
   const std::vector<TileOrder> tiles = order_tiles(step);
 
-  if (group_.ranks() > 1) share(order, staged);
+  if (group_.ranks() > 1) share(order, step.staged_);
   if (!tiles.empty()) rank_.encoder()->encode(tiles, step.pixels_.get());
-  rank_.run(order, staged, [&](const HeadPass& pass, const Rows& logits, const std::int32_t* rows) {
-    download_rows(logits, pass.first_output, step.logits_);
-    if (step.hidden_states_.empty()) return;
-    download_rows(rank_.decoder().hidden_states(rows, pass.outputs), pass.first_output, step.hidden_states_);
-  });
-  if (results > 0) device_.download(step.results_.get(), rank_.results().get(), results * sizeof(TokenLogprob));
-  step.fence_->record();
+  rank_.run_layers(order, step.staged_);
   ++launched_;
+}
+
+void StepRunner::draw() {
+  const Watchdog::Watch watch(watchdog_.get());
+  Step& step = steps_[(launched_ - 1) % steps_.size()];
+  const std::span<const std::uint32_t> masks = stage_masks(step);
+  request_rows(step);
+  if (group_.ranks() > 1 && !masks.empty()) {
+    if (send_masks_) send_masks_(masks);
+    group_.follow(std::make_shared<const TokenMask>(masks.begin(), masks.end()));
+  }
+  rank_.run_head(
+      step.order_, step.staged_, masks.data(), [&](const HeadPass& pass, const Rows& logits, const std::int32_t* rows) {
+        download_rows(logits, pass.first_output, step.logits_);
+        if (step.hidden_states_.empty()) return;
+        download_rows(rank_.decoder().hidden_states(rows, pass.outputs), pass.first_output, step.hidden_states_);
+      });
+  if (step.result_count_ > 0)
+    device_.download(step.results_.get(), rank_.results().get(), step.result_count_ * sizeof(TokenLogprob));
+  step.fence_->record();
 }
 
 // Sets the counts that decide the layout of the inputs.
@@ -177,10 +206,7 @@ int StepRunner::stage_sampling(Step& step, const InputLayout& layout) const {
       row.slot = position + 1 == chunk.end() ? chunk.slot : -1;
       row.first_bias = static_cast<std::int32_t>(pass.biases);
       row.first_top = top_count;
-      if (const std::span<const std::uint32_t> mask = job.mask(position); !mask.empty()) {
-        row.mask = masks++;
-        std::ranges::copy(mask, at<std::uint32_t>(step.inputs_, layout.masks) + row.mask * mask.size());
-      }
+      if (!job.mask(position).empty()) row.mask = masks++;
       output_rows[output] = first_row + position - chunk.start;
       top_count += row.top_count;
       order.biases.insert(order.biases.end(), biases.begin(), biases.end());
@@ -192,6 +218,19 @@ int StepRunner::stage_sampling(Step& step, const InputLayout& layout) const {
   return top_count;
 }
 
+// A row whose mask is late draws under its last one. That token goes only to its slot, which the redone step ignores.
+std::span<const std::uint32_t> StepRunner::stage_masks(Step& step) const {
+  const std::span masks(at<std::uint32_t>(step.inputs_, capacity_.mask_offset()), step.order_.mask_words);
+  step.dropped_.assign(step.jobs.size(), false);
+  auto next = masks.begin();
+  for (std::size_t index = 0; next != masks.end(); ++index) {
+    const Chunk& chunk = step.plan.chunks[index];
+    if (chunk.draws()) next = std::ranges::copy(step.jobs[index]->mask(chunk.end() - 1), next).out;
+    step.dropped_[index] = step.lacks_mask(index);
+  }
+  return masks;
+}
+
 void StepRunner::request_rows(Step& step) const {
   int end = 0;
   for (std::size_t index = 0; index < step.jobs.size(); ++index) {
@@ -199,7 +238,7 @@ void StepRunner::request_rows(Step& step) const {
     Job& job = *step.jobs[index];
     end += chunk.outputs;
     const auto request = [&](OutputRows wanted, std::size_t width, std::vector<Step::RowCopy>& copies) {
-      if (wanted == OutputRows::none) return;
+      if (wanted == OutputRows::none || step.dropped_[index]) return;
       const int count = wanted == OutputRows::all ? chunk.outputs : static_cast<int>(chunk.draws());
       if (count > 0) copies.push_back({&job, end - count, count, std::vector<float>(count * width)});
     };
@@ -227,6 +266,7 @@ void StepRunner::collect(const Receiver& receiver) {
   ++collected_;
   // A step that was launched ahead began when the one before it ended.
   const auto begun = std::max(step.launch_time_, std::exchange(last_end_, std::chrono::steady_clock::now()));
+  last_duration_ = last_end_ - begun;
   for (Step::RowCopy& copy : step.logits_) {
     if (!copy.job->finished()) move_to_end(copy.job->update().logits, std::move(copy.values));
   }
@@ -240,7 +280,7 @@ void StepRunner::collect(const Receiver& receiver) {
     const Chunk& chunk = step.plan.chunks[index];
     Job& job = *step.jobs[index];
     end += chunk.outputs;
-    if (job.finished()) continue;
+    if (job.finished() || step.dropped_[index]) continue;
     job.begin_chunk(chunk.start, begun);
     const std::size_t known = job.update().token_ids.size();
     for (int from_end = chunk.outputs; from_end > 0 && !job.finished(); --from_end) {

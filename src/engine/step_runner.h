@@ -22,6 +22,10 @@ class Step {
   /// One for each chunk. A job may finish while its step runs.
   std::vector<std::shared_ptr<Job>> jobs;
 
+  /// Whether a chunk draws for an unfinished job whose mask has not come.
+  bool lacks_mask(std::size_t chunk) const;
+  int lacking_masks() const;
+
  private:
   friend class StepRunner;
 
@@ -38,9 +42,13 @@ class Step {
   Buffer results_;
   std::unique_ptr<Fence> fence_;
   std::chrono::steady_clock::time_point launch_time_;
+  std::span<const std::byte> staged_;
+  /// By chunk: whether the head ran without its mask, so that its result means nothing.
+  std::vector<bool> dropped_;
   std::span<SampleRow> sample_rows_;
   /// Without its inputs, which rank 0 takes straight from `inputs_`.
   StepOrder order_;
+  int result_count_ = 0;
   std::vector<RowCopy> logits_;
   std::vector<RowCopy> hidden_states_;
 };
@@ -58,14 +66,19 @@ class StepRunner {
 
   /// The step to fill in and launch.
   Step& next() { return steps_[launched_ % steps_.size()]; }
-  /// Enqueues `next()` with one upload and one download, unless it has tiles, embeddings, rows to return or a great
-  /// many biases.
+  /// Enqueues `next()` up to its head. With `draw`, that takes one upload and one download, unless it has masks, tiles,
+  /// embeddings, rows to return or a great many biases.
   void launch();
+  /// Enqueues the rest of the step that was launched last. The step before it may be collected first. Chunks that still
+  /// lack their masks give no result.
+  void draw();
 
   /// Called for each job of a step that was unfinished when the step ended, with the tokens that it gained.
   using Receiver = std::function<void(Job& job, std::span<const std::int32_t> tokens)>;
   /// Waits for the oldest step in flight and records its results in its jobs.
   void collect(const Receiver& receiver);
+  /// How long the step that was collected last had the device.
+  std::chrono::steady_clock::duration last_duration() const { return last_duration_; }
   /// Throws if a file of the weights has changed. Every step does this too.
   void check_files() const { group_.files().check(); }
   /// Frees the other ranks from waiting for a step that has failed here.
@@ -78,12 +91,14 @@ class StepRunner {
   RowSpan stage_image_rows(Step& step) const;
   int upload_embeddings(const Job& job, const Chunk& chunk, BatchRow* rows, int first_free);
   int stage_sampling(Step& step, const InputLayout& layout) const;
+  std::span<const std::uint32_t> stage_masks(Step& step) const;
   void request_rows(Step& step) const;
   void share(const StepOrder& order, std::span<const std::byte> staged);
   void download_rows(const Rows& rows, int first_output, std::vector<Step::RowCopy>& copies);
 
   RankGroup& group_;
   decltype(Peers::send) send_;
+  decltype(Peers::send_masks) send_masks_;
   Rank& rank_;
   Device& device_;
   const StepCapacity& capacity_;
@@ -91,6 +106,7 @@ class StepRunner {
   std::size_t launched_ = 0;
   std::size_t collected_ = 0;
   std::chrono::steady_clock::time_point last_end_;
+  std::chrono::steady_clock::duration last_duration_{};
   /// Null for a sole rank, which waits for no other.
   std::unique_ptr<Watchdog> watchdog_;
 };

@@ -148,7 +148,9 @@ void validate(const Request& request, const RequestContext& context) {
   check_embeddings(request, context.width, covered);
   check_images(request, context, covered);
   check_output_size(request, context);
-  if (!request.first_mask.empty()) validate(request.first_mask, context);
+  if (request.grammar && std::ssize(request.grammar->mask()) != mask_words(context.vocabulary)) {
+    throw InvalidArgumentError("The grammar was compiled for another vocabulary. Compile it for this model's.");
+  }
 }
 
 int adapter_of(const Request& request, const RequestContext& context) {
@@ -159,13 +161,6 @@ int adapter_of(const Request& request, const RequestContext& context) {
   throw InvalidArgumentError(concat("adapter_name is '", request.adapter_name.substr(0, 200), "', but ",
                                     names.empty() ? "no adapters were loaded" : "the adapters are " + join(names),
                                     ". List it in `adapters` when loading the model, or leave adapter_name unset."));
-}
-
-void validate(const TokenMask& mask, const RequestContext& context) {
-  const int words = mask_words(context.vocabulary);
-  if (std::ssize(mask) == words) return;
-  throw InvalidArgumentError(concat("A mask has ", mask.size(), " words of 32 bits. Give ", words,
-                                    ", for a vocabulary of ", context.vocabulary, "."));
 }
 
 }  // namespace tailrace

@@ -46,6 +46,5 @@ class ContextLengthError : public InvalidArgumentError {
 void validate(const Request& request, const RequestContext& context);
 /// The request's `BatchRow::adapter`. Throws InvalidArgumentError for an unknown name.
 int adapter_of(const Request& request, const RequestContext& context);
-void validate(const TokenMask& mask, const RequestContext& context);
 
 }  // namespace tailrace

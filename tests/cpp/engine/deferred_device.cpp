@@ -165,6 +165,7 @@ class DeferredDevice final : public Device {
       place_ = device_.last_fence_ = device_.enqueued_;
     }
     void wait() override {
+      if (device_.enqueued_ > place_) ++device_.probe_.covered_waits;
       device_.last_waited_ = std::max(device_.last_waited_, place_);
       device_.run_until(place_);
       if (!device_.fault_.empty()) throw DeviceError(device_.fault_);

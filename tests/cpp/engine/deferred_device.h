@@ -22,6 +22,8 @@ struct DeviceProbe {
   std::atomic<int> padding_rows = 0;
   /// Steps enqueued while an earlier one had not been waited for.
   std::atomic<int> steps_ahead = 0;
+  /// Waits at whose end a card would have had more work to go on with.
+  std::atomic<int> covered_waits = 0;
   std::atomic<int> uploads = 0;
   /// Uploads that would make the host wait for a card.
   std::atomic<int> unstaged_uploads = 0;

@@ -41,6 +41,13 @@ TEST_F(PublicApi, StreamsToManyThreadsAtOnce) {
   EXPECT_THAT(generate({1, 2, 3}, {.stop_token_ids = {expected[0]}}), testing::ElementsAre(expected[0]));
 }
 
+TEST_F(PublicApi, DrawsNoIdPastTheTokenizersEnd) {
+  const GenerationOptions hot{.max_new_tokens = 200, .temperature = 100, .bad_token_ids = {kPoisonedToken}};
+  EXPECT_GE(std::ranges::max(generate({1}, hot)), 10);
+  generator.emplace(folder.path(), LoadOptions{.device = "cpu", .num_threads = 1, .tokenizer_size = 10});
+  EXPECT_EQ(std::ranges::max(generate({1}, hot)), 9);
+}
+
 TEST_F(PublicApi, EndsAStreamThatIsCancelledOrOutlivesItsGenerator) {
   EXPECT_EQ(generator->session_len(), 1 << 16);
   generator->submit({1}, {.max_new_tokens = -1});

@@ -28,7 +28,7 @@ class StepMessage : public testing::Test {
     requests[0].logprobs = 3;
     requests[0].repetition_penalty = 1.5;
     requests[0].temperature = 1;
-    requests[2].first_mask.assign(mask_words(kTinyVocabulary), 0xffU);
+    requests[2].allowed_token_ids = {1, 2, 3};
     Engine engine(model, choose_devices(options), options, nullptr,
                   {.send = [this](const StepOrder& order) { messages.push_back(encode_step(order)); }});
     run(engine, requests);
@@ -87,6 +87,7 @@ TEST_F(StepMessage, EachIndexIsHeldToItsCapacity) {
   expect_limit(layout.sample_rows + offsetof(SampleRow, slot), 2, 3);
   expect_limit(layout.sample_rows + offsetof(SampleRow, forced_token), kTinyVocabulary - 1, kTinyVocabulary);
   expect_limit(layout.sample_rows + offsetof(SampleRow, top_count), kTinyVocabulary, kTinyVocabulary + 1);
+  EXPECT_THROW(decode_masks("odd", good), DeviceError);
   const auto masks = static_cast<std::int32_t>(good.mask_words / mask_words(kTinyVocabulary));
   expect_limit(layout.sample_rows + offsetof(SampleRow, mask), masks - 1, masks);
 }
@@ -102,7 +103,9 @@ TEST_F(StepMessage, AnyWordMadeHugeIsRefusedOrRunsHarmlessly) {
         try {
           StepOrder order = decode(changed);
           order.embedding_rows = order.image_rows.count = 0;  // As on a rank above 0, there are no such rows.
-          group->first().run(order, order.inputs, nullptr);
+          const TokenMask masks(order.mask_words, 0xffU);
+          group->first().run_layers(order, order.inputs);
+          group->first().run_head(order, order.inputs, masks.data(), nullptr);
         } catch (const DeviceError&) {
           ++refused;
         }

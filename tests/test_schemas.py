@@ -151,6 +151,15 @@ def test_a_schema_past_a_limit_is_refused_before_it_is_compiled(chat, schema, ca
         chat.plan(tools=[{"name": "f", "parameters": {"properties": {"a": schema}}}], tool_choice="required")
 
 
+def test_references_that_multiply_are_not_followed_to_their_end(chat):
+    links = {str(link): {"anyOf": [{"$ref": f"#/$defs/{link + 1}"}] * 2} for link in range(60)} | {"60": {}}
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": links}}]
+    with pytest.raises(InvalidArgumentError, match="too many"):
+        chat.plan(["glm47"], tools=tools, tool_choice="required")
+    text = CALL_FORMATS["glm47"].write([("f", {"a": 1})])
+    assert chat.reply(chat.plan(["glm47"], tools=tools), text).calls == [("f", '{"a": 1}')]
+
+
 def test_the_limits_hold_within_a_grammar(chat):
     with pytest.raises(InvalidArgumentError, match="1001 properties"):
         chat.answer_masks({"type": "grammar", "grammar": f"start: %json {json.dumps(wide(1001))}"})

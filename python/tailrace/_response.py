@@ -34,9 +34,10 @@ class Response:
     def extend(self, other: "Response") -> "Response":
         """Appends the stream's next item, and returns self."""
         self.text += other.text
-        self.token_ids = self.token_ids + other.token_ids
+        self.token_ids += other.token_ids
         if other.logprobs is not None:
-            self.logprobs = (self.logprobs or []) + other.logprobs
+            self.logprobs = self.logprobs or []
+            self.logprobs += other.logprobs
         for name in ("logits", "last_hidden_state"):
             earlier, later = getattr(self, name), getattr(other, name)
             if later is not None:

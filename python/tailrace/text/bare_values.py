@@ -12,9 +12,9 @@ from tailrace.text.grammar import Grammar
 from tailrace.text.loose_json import CONSTANTS, as_json, escaped
 from tailrace.text.schema_rewrites import STANDARD_FORMATS
 from tailrace.text.schemas import (
+    Resolver,
     Schema,
     TangledSchemaError,
-    alternatives,
     choices_of,
     field,
     kind_of,
@@ -38,21 +38,26 @@ class Parameters:
     """A function's, for reading its calls. A schema that cannot be followed allows anything."""
 
     def __init__(self, root: Schema) -> None:
-        self._root = root
+        self._resolver = Resolver(root)
         self._shapes = self._alternatives(root)
+        self._known: dict[str | None, list[Schema]] = {}
 
     def __contains__(self, key: str) -> bool:
         return any(key in field(shape, "properties", dict) for shape in self._shapes)
 
     def of(self, key: str) -> list[Schema]:
-        found = [shape["properties"][key] for shape in self._shapes if key in field(shape, "properties", dict)]
-        # A caller's patterns are never run here, where one could take for ever.
-        found = found or [each for shape in self._shapes for each in field(shape, "patternProperties", dict).values()]
-        return self._alternatives({"anyOf": found or [shape.get("additionalProperties") for shape in self._shapes]})
+        shapes, listed = self._shapes, key if key in self else None
+        if listed not in self._known:
+            found = [shape["properties"][key] for shape in shapes if key in field(shape, "properties", dict)]
+            # A caller's patterns are never run here, where one could take for ever.
+            found = found or [each for shape in shapes for each in field(shape, "patternProperties", dict).values()]
+            found = found or [shape.get("additionalProperties") for shape in shapes]
+            self._known[listed] = self._alternatives({"anyOf": found})
+        return self._known[listed]
 
     def _alternatives(self, schema: Any) -> list[Schema]:
         with contextlib.suppress(TangledSchemaError):
-            return alternatives(schema, self._root) or [{}]
+            return self._resolver.alternatives(schema) or [{}]
         return [{}]
 
 
@@ -120,9 +125,9 @@ def _admits(alternative: Schema, value: Any) -> bool:
     return kind_of(value) not in numbers or all(holds(value, at) for holds, at in bounds if kind_of(at) in numbers)
 
 
-def value_grammar(grammar: Grammar, schema: Any, root: Schema, gap: str, closer: str) -> str:
+def value_grammar(grammar: Grammar, schema: Any, resolver: Resolver, gap: str, closer: str) -> str:
     """A value that fits the schema, the `gap`, and the `closer`."""
-    allowed = alternatives(schema, root)
+    allowed, root = resolver.alternatives(schema), resolver.root
     ending = grammar.marker(gap + closer)
     if allowed and not any("string" in kinds_of(each) for each in allowed):
         return f"{grammar.json(standalone(schema, root), is_checked=True)} {ending}"

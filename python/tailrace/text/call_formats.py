@@ -8,7 +8,7 @@ from typing import Any
 from tailrace._core import InvalidArgumentError
 from tailrace.text.bare_values import value_grammar
 from tailrace.text.grammar import ANY_TEXT, Grammar
-from tailrace.text.schemas import Schema, TangledSchemaError, alternatives, field
+from tailrace.text.schemas import Resolver, Schema, TangledSchemaError, field
 from tailrace.text.tools import Function, Functions, as_json_text, long_id, short_id
 
 
@@ -189,18 +189,18 @@ class _TaggedCalls(CallFormat):
         )
 
     def _arguments_grammar(self, grammar: Grammar, parameters: Schema) -> str:
+        resolver = Resolver(parameters)
         try:
             shapes = [
-                self._shape_grammar(grammar, shape, parameters) or '""'
-                for shape in alternatives(parameters, parameters)
+                self._shape_grammar(grammar, shape, resolver) or '""' for shape in resolver.alternatives(parameters)
             ]
         except TangledSchemaError as error:
             raise InvalidArgumentError(f"{grammar.field} holds a schema that cannot be enforced: {error}") from None
         return f"{grammar.any_of(shapes)} {grammar.marker(self.ending)}"
 
-    def _shape_grammar(self, grammar: Grammar, shape: Schema, root: Schema) -> str:
+    def _shape_grammar(self, grammar: Grammar, shape: Schema, resolver: Resolver) -> str:
         def argument(key: str, schema: Any) -> str:
-            value = value_grammar(grammar, schema, root, *self.after_value)
+            value = value_grammar(grammar, schema, resolver, *self.after_value)
             return f"({grammar.marker(self.around_key[0])} {key} {grammar.marker(self.around_key[1])} {value})"
 
         others = shape.get("additionalProperties", "properties" not in shape)
@@ -210,7 +210,7 @@ class _TaggedCalls(CallFormat):
         parts = [
             argument(grammar.plain(key), schema) + "?" * (key not in required)
             for key, schema in listed.items()
-            if key in required or alternatives(schema, root)
+            if key in required or resolver.alternatives(schema)
         ]
         if others is not False and shape.keys().isdisjoint(("patternProperties", "propertyNames", "maxProperties")):
             unlisted = " & ".join(

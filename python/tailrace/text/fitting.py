@@ -156,7 +156,7 @@ def _with_systems(traits: Traits, messages: list[Message]) -> list[Message]:
     if not systems:
         return rest
     users = [place for place, message in enumerate(rest) if message["role"] == "user"]
-    if not (traits.system and (users or traits.system_before_others)):
+    if not (traits.system and (users or traits.system_alone)):
         return _without_systems(systems + rest)
     if users and users[-1] < len(rest) - 1 and not traits.system_before_others:
         user = rest[users[-1]]

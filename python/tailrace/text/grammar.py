@@ -94,6 +94,7 @@ class Grammar:
     def json(self, schema: Schema, is_checked: bool = False) -> str:
         schema = schema if is_checked else self.checked(schema)
         body = f"%json {json.dumps(schema | {'x-guidance': _LAYOUT}, ensure_ascii=False)}"
+        self._compiled.spend("characters of schema once its references are followed", len(body))
         if ("", body) not in self._rules:
             self._compiled.spend_on(schema)  # A rewrite may have added to it.
         return self._rule(body)

@@ -5,8 +5,14 @@ import collections
 from tailrace._core import InvalidArgumentError
 from tailrace.text.schemas import Schema, field, mapped
 
-_IN_ALL = {"characters of schema": 262_144, "properties": 5000, "enum values": 10_000, "alternatives": 2000}
-_IN_ALL["patternProperties"] = 64
+_IN_ALL = {
+    "characters of schema": 262_144,
+    "characters of schema once its references are followed": 2**21,
+    "properties": 5000,
+    "patternProperties": 64,
+    "enum values": 10_000,
+    "alternatives": 2000,
+}
 _PROPERTIES_OF_ONE = 1000
 
 

@@ -1,14 +1,13 @@
 """Puts what pydantic, zod and OpenAPI write for everyday types in terms that llguidance can enforce.
 
-No rewrite lets a value through that the schema forbids.
+Where the two cannot be made equal, the rewrite allows less.
 """
 
 import collections
 import contextlib
-import re
 from typing import Any
 
-from tailrace.text.schemas import Schema, TangledSchemaError, alternatives, choices_of, field, mapped, parts_of
+from tailrace.text.schemas import Resolver, Schema, TangledSchemaError, choices_of, field, mapped, parts_of
 
 _HEX = "[0-9a-fA-F]"
 _GROUP = f"{_HEX}{{1,4}}"
@@ -48,6 +47,7 @@ _OTHER_FORMATS = {
     "base64url": _base64("[A-Za-z0-9_-]"),
     "uri-reference": f"{_URI}*(#{_URI}*)?",
     "ipvanyaddress": f"{STANDARD_FORMATS['ipv4']}|{STANDARD_FORMATS['ipv6']}",
+    **dict.fromkeys(("ipv4interface", "ipvanyinterface"), f"{STANDARD_FORMATS['ipv4']}/(3[0-2]|[12]?[0-9])"),
     "name-email": f"{_EMAIL}|[a-zA-Z][a-zA-Z ]* <{_EMAIL}>",
     "fraction": "-?[0-9]+(/[1-9][0-9]*)?",
 }
@@ -58,19 +58,21 @@ _NOTES = ("title", "description", "default", "examples", "$comment")
 _KNOWN_PATTERNS = {
     r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?(\d+\.?\d*|\.\d+)$",
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@": f"^{_EMAIL}$",
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)": f"^{STANDARD_FORMATS['duration']}$",
 }
-_LOOK_AROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 
 
 def rewritten(root: Schema) -> Schema:
+    resolver = Resolver(root)
+
     def rewrite(schema: Schema) -> Any:
         _strings(schema)
         _old_bounds(schema)
         if schema.get("uniqueItems") is False or schema.get("maxItems") in (0, 1):
             schema.pop("uniqueItems", None)
         with contextlib.suppress(TangledSchemaError):  # llguidance will say what it lacks.
-            _property_names(schema, root)
-            _tagged_union(schema, root)
+            _property_names(schema, resolver)
+            _tagged_union(schema, resolver)
         _enforceable_choices(schema)
         if schema.get("not") in ({}, True):
             return {"type": "null", "enum": [0]}  # Nothing, in a form that may stand at the top too.
@@ -95,10 +97,8 @@ def _strings(schema: Schema) -> None:
     for beginning, plain in _KNOWN_PATTERNS.items():
         if pattern.startswith(beginning):
             schema["pattern"] = plain
-    if name in STANDARD_FORMATS and not _LOOK_AROUND.search(field(schema, "pattern", str)):
-        return
-    # zod spells each of its own formats out in a pattern.
-    if name in _FREE_FORMATS or (pattern and name not in STANDARD_FORMATS):
+    # zod spells each of its own formats out in a pattern. Its time has no zone, which the standard's must have.
+    if name in _FREE_FORMATS or (pattern and (name not in STANDARD_FORMATS or name == "time")):
         schema.pop("format", None)
     elif name in _OTHER_FORMATS:
         del schema["format"]
@@ -111,16 +111,16 @@ def _old_bounds(schema: Schema) -> None:
             schema[flag] = schema.pop(bound)
 
 
-def _property_names(schema: Schema, root: Schema) -> None:
+def _property_names(schema: Schema, resolver: Resolver) -> None:
     if "propertyNames" not in schema:
         return
-    choices = alternatives({"allOf": [schema["propertyNames"], {"type": "string"}]}, root)
+    choices = resolver.alternatives({"allOf": [schema["propertyNames"], {"type": "string"}]})
     rules = [{key for part in parts_of(each) for key in part} - {"type", "allOf", *_NOTES} for each in choices]
     values, patterns = schema.get("additionalProperties", True), field(schema, "patternProperties", dict)
     listed = [choices_of(each) for each, keys in zip(choices, rules, strict=True) if keys <= {"enum", "const"}]
     if not all(rules):
         pass
-    elif patterns:
+    elif patterns or not choices:
         return
     elif len(listed) == len(choices):
         names, own = [name for each in listed for name in each or ()], field(schema, "properties", dict)
@@ -144,16 +144,16 @@ def _key_pattern(names: Schema, keys: set[str]) -> str | None:
     return None
 
 
-def _tagged_union(schema: Schema, root: Schema) -> None:
+def _tagged_union(schema: Schema, resolver: Resolver) -> None:
     """Alternatives whose tags have defaults overlap only where the tag is left out, so it is required."""
     options = field(schema, "oneOf", list)
     if len(options) < 2:
         return
-    groups = [alternatives(option, root) for option in options]
+    groups = [resolver.alternatives(option) for option in options]
     shapes = [field(each, "properties", dict) for group in groups for each in group]
     named = field(field(schema, "discriminator", dict), "propertyName", str)
     for tag in [named] if named else list(shapes[0] if shapes else ())[:8]:
-        tags = [_tags(group, tag, root) for group in groups]
+        tags = [_tags(group, tag, resolver) for group in groups]
         if all(tags) and max(collections.Counter(value for each in tags for value in each).values()) == 1:
             del schema["oneOf"]
             _also(schema, {"anyOf": [{"allOf": [option, {"required": [tag]}]} for option in options]})
@@ -161,12 +161,12 @@ def _tagged_union(schema: Schema, root: Schema) -> None:
             return
 
 
-def _tags(group: list[Schema], tag: str, root: Schema) -> set[str]:
+def _tags(group: list[Schema], tag: str, resolver: Resolver) -> set[str]:
     """None at all unless each alternative is an object that lists the tag's values."""
     if any(each.get("type") not in ("object", ["object"]) for each in group):
         return set()
     lists = [
-        choices_of(each) for shape in group for each in alternatives(field(shape, "properties", dict).get(tag), root)
+        choices_of(each) for shape in group for each in resolver.alternatives(field(shape, "properties", dict).get(tag))
     ]
     return {repr(value) for each in lists for value in each or ()} if all(lists) else set()
 

@@ -9,7 +9,7 @@ Schema = dict[str, Any]
 
 KINDS = frozenset(("null", "boolean", "integer", "number", "string", "array", "object"))
 
-_MOST_STEPS = 20_000
+_SPARE_STEPS, _STEPS_A_CHARACTER = 1000, 2
 _MOST_LEVELS = 128
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf", "nullable")
 _NAMED = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
@@ -73,35 +73,41 @@ def standalone(schema: Schema, root: Schema) -> Schema:
     return own | {"$defs": definitions} if definitions else own
 
 
-def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """Schemas without references or choices, of which a value must fit one.
+class Resolver:
+    """Follows the references and choices within one root, in time that is linear in its size."""
 
-    Where parts of one set the same keyword, the later ones stand in its `allOf`.
-    """
-    steps = 0
+    def __init__(self, root: Schema) -> None:
+        self.root = root
+        self._steps = _SPARE_STEPS + _STEPS_A_CHARACTER * len(repr(root))
 
-    def spend(count: int, level: int) -> None:
-        nonlocal steps
-        steps += count
-        if steps > _MOST_STEPS or level > _MOST_LEVELS:
+    def alternatives(self, schema: Any, level: int = 0) -> list[Schema]:
+        """Schemas without references or choices, of which a value must fit one.
+
+        Where parts of one set the same keyword, the later ones stand in its `allOf`.
+        """
+        if not isinstance(schema, dict):
+            return [] if schema is False else [{}]
+        self._spend(_size(schema), level)
+        found = [{key: value for key, value in schema.items() if key not in _COMBINING}]
+        target = resolved(schema.get("$ref"), self.root)
+        if "$ref" in schema and target is None:
+            raise TangledSchemaError("it refers to a schema that does not exist")
+        groups = [[each] for each in (target, *field(schema, "allOf", list)) if each is not None]
+        for group in [*groups, *filter(None, (field(schema, key, list) for key in ("anyOf", "oneOf")))]:
+            choices = [choice for each in group for choice in self.alternatives(each, level + 1)]
+            self._spend(len(found) * sum(map(_size, choices)) + len(choices) * sum(map(_size, found)), level)
+            found = [_both(one, other) for one in found for other in choices]
+        return [each for each in found if kinds_of(each)] + [{"type": "null"}] * (schema.get("nullable") is True)
+
+    def _spend(self, steps: int, level: int) -> None:
+        self._steps -= steps
+        if self._steps < 0 or level > _MOST_LEVELS:
             raise TangledSchemaError("its references and alternatives are too many, or lead in a circle")
 
-    def flatten(part: Any, level: int) -> list[Schema]:
-        spend(1, level)
-        if not isinstance(part, dict):
-            return [] if part is False else [{}]
-        found = [{key: value for key, value in part.items() if key not in _COMBINING}]
-        target = resolved(part.get("$ref"), root)
-        if "$ref" in part and target is None:
-            raise TangledSchemaError("it refers to a schema that does not exist")
-        groups = [[each] for each in (target, *field(part, "allOf", list)) if each is not None]
-        for group in [*groups, *filter(None, (field(part, key, list) for key in ("anyOf", "oneOf")))]:
-            choices = [choice for each in group for choice in flatten(each, level + 1)]
-            spend(len(found) * sum(1 + len(field(choice, "properties", dict)) for choice in choices), level)
-            found = [_both(one, other) for one in found for other in choices]
-        return [each for each in found if kinds_of(each)] + [{"type": "null"}] * (part.get("nullable") is True)
 
-    return flatten(schema, 0)
+def _size(schema: Schema) -> int:
+    listed = (schema.get(key) for key in ("properties", "required", "enum", "allOf"))
+    return 1 + (len(schema) + sum(len(each) for each in listed if isinstance(each, (dict, list)))) // 4
 
 
 def _both(one: Schema, other: Schema) -> Schema:

@@ -86,6 +86,10 @@ class Traits:
         return self._holds([_turn("system", "Zone"), _USER], "Zone")
 
     @functools.cached_property
+    def system_alone(self) -> bool:
+        return self._holds([_turn("system", "Zone")], "Zone")
+
+    @functools.cached_property
     def system_before_others(self) -> bool:
         """Mistral's put it in the last message, and only if that is the user's."""
         return self._holds([_turn("system", "Zone"), _USER, _ANSWER], "Zone")
@@ -160,7 +164,8 @@ class Traits:
     @functools.cached_property
     def lone_results(self) -> bool:
         """Whether it holds a tool's result that follows no call."""
-        return self._holds([_USER, _ANSWER, _exchange(self.calls or CallShape())[1]], "Zresult0")
+        result = _exchange(self.calls or CallShape())[1]
+        return all(self._holds([*before, result], "Zresult0") for before in ([_USER], [_USER, _ANSWER]))
 
     def _holds_thought(self, **fields: Any) -> bool:
         if self._holds([_USER, _ANSWER | fields], "Zthought", add_generation_prompt=False):

@@ -1,47 +1,185 @@
+import contextlib
+import json
 import logging
+import os
+import subprocess
 import sys
 import types
 
-import huggingface_hub.constants
+import huggingface_hub
 import pytest
+from huggingface_hub import constants
 from huggingface_hub.utils import filter_repo_objects
 
+from support.mock_hub import mock_hub
 from tailrace import CheckpointError, _progress
-from tailrace._hub import model_folder
+from tailrace._hub import adapter_folders, model_folder
+from tailrace.lite._other_files import wanted_files
 
-PUBLISHED = ["config.json", "tokenizer.model", "model-1.safetensors", "model.safetensors.index.json"]
-UNUSED = ["modeling_x.py", "pytorch_model.bin", "consolidated.safetensors", "onnx/model.safetensors", "README.md"]
+NAME = "owner/name"
+SMALL = ["config.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja", "preprocessor_config.json"]
+SMALL += ["additional_chat_templates/tool_use.jinja"]
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+BINS = ["pytorch_model-00001-of-00002.bin", "pytorch_model-00002-of-00002.bin"]
+INDEX, BIN_INDEX = "model.safetensors.index.json", "pytorch_model.bin.index.json"
+UNUSED = ["modeling_x.py", "consolidated.safetensors", "onnx/model.safetensors", "training_args.bin", "README.md"]
+HUBS = {"the hub": {}, "no listing": {"lists": False}, "a bare mirror": {"lists": False, "codes": False}}
+
+
+def write(folder, names):
+    for name in names:
+        shards = {INDEX: SHARDS, BIN_INDEX: BINS}.get(name, ())
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps({"name": name, "weight_map": {shard: shard for shard in shards}}))
+    return folder
+
+
+def listed(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Starts a hub that has files of these names, and points this process at it."""
+    with contextlib.ExitStack() as stack:
+
+        def start(names, **kind):
+            hub = stack.enter_context(mock_hub(NAME, write(tmp_path / "published", names), None, **kind))
+            template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+            changes = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+            changes |= {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_TOKEN_PATH": str(tmp_path / "token")}
+            for name, value in changes.items():
+                monkeypatch.setattr(constants, name, value)
+            monkeypatch.setenv("no_proxy", "127.0.0.1")
+            monkeypatch.delenv("HF_TOKEN", raising=False)
+            assert huggingface_hub.hf_hub_url(NAME, "a").startswith(huggingface_hub.HfApi().endpoint + "/")
+            assert huggingface_hub.HfApi().endpoint == hub.url
+            return hub
+
+        yield start
+
+
+@pytest.mark.parametrize("kind", HUBS)
+def test_only_what_is_read_is_fetched_and_then_serves_offline(publish, monkeypatch, kind):
+    hub = publish([*SMALL, INDEX, *SHARDS, BIN_INDEX, *BINS, *UNUSED], **HUBS[kind])
+    assert listed(model_folder(NAME, weights=False)) == sorted(SMALL)
+    folder = model_folder(NAME, weights=True)
+    assert model_folder(NAME, weights=True) == model_folder(NAME, weights=True, revision=hub.commit) == folder
+    assert listed(folder) == sorted(hub.sent) == sorted([*SMALL, INDEX, *SHARDS])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.seen.clear()
+    assert model_folder(NAME, weights=True) == folder
+    assert not hub.seen
 
 
 @pytest.mark.parametrize(
-    ("switch", "client"), [("UNRELATED", "huggingface_hub"), ("LMDEPLOY_USE_MODELSCOPE", "modelscope")]
+    ("kind", "published", "fetched"),
+    [
+        ("a bare mirror", ["model.safetensors", "pytorch_model.bin"], ["model.safetensors"]),
+        ("a bare mirror", ["model.safetensors", INDEX], ["model.safetensors", INDEX]),
+        ("a bare mirror", ["pytorch_model.bin"], ["pytorch_model.bin"]),
+        ("a bare mirror", [INDEX, BIN_INDEX, *BINS], [INDEX, BIN_INDEX, *BINS]),
+        ("the hub", SHARDS, SHARDS),
+        ("the hub", ["gptq_model-4bit-128g.safetensors", "onnx/a.safetensors"], ["gptq_model-4bit-128g.safetensors"]),
+    ],
 )
-def test_only_what_is_read_is_fetched(monkeypatch, tmp_path, switch, client):
-    calls = []
-    (tmp_path / PUBLISHED[2]).touch()
+def test_each_layout_of_weights(publish, kind, published, fetched):
+    publish(["config.json", *published], **HUBS[kind])
+    assert listed(model_folder(NAME, weights=True)) == sorted(["config.json", *fetched])
 
+
+@pytest.mark.parametrize("weights", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapter_by_name(publish, tmp_path, weights):
+    publish(["adapter_config.json", weights, "adapter_model.bin", "optimizer.pt"], **HUBS["a bare mirror"])
+    [folder] = adapter_folders({"a": NAME}, tmp_path / "elsewhere").values()
+    assert listed(folder) == ["adapter_config.json", weights]
+    assert folder.is_relative_to(tmp_path / "elsewhere")
+
+
+def test_a_repository_with_only_a_tokenizer(publish):
+    publish(["tokenizer.json"], lists=False)
+    assert listed(model_folder(NAME, weights=False)) == ["tokenizer.json"]
+    with pytest.raises(CheckpointError, match=r"on the hub has no config\.json"):
+        model_folder(NAME, weights=True)
+
+
+def test_the_quantiser_finds_the_licence_and_the_code_without_a_listing(publish, tmp_path):
+    publish(["model.safetensors", "LICENSE", "tower.py", "train.py"], **HUBS["a bare mirror"])
+    (tmp_path / "published" / "config.json").write_text('{"auto_map": {"AutoModel": "modeling_x.Model"}}')
+    (tmp_path / "published" / "modeling_x.py").write_text("from .tower import Tower")
+    folder = model_folder(NAME, weights=True, other_files=wanted_files)
+    assert listed(folder) == ["LICENSE", "config.json", "model.safetensors", "modeling_x.py", "tower.py"]
+
+
+def test_a_new_commit_is_fetched_whole(publish, tmp_path):
+    hub = publish(["config.json", "model.safetensors"], lists=False)
+    model_folder(NAME, weights=True)
+    write(tmp_path / "published", ["chat_template.jinja"])
+    hub.commit = "d" * 40
+    folder = model_folder(NAME, weights=True)
+    assert (folder.name, listed(folder)) == (hub.commit, ["chat_template.jinja", "config.json", "model.safetensors"])
+
+
+def test_gated_and_missing_models(publish, monkeypatch):
+    hub = publish(["config.json", INDEX, SHARDS[0]], lists=False)
+    with pytest.raises(CheckpointError, match=r"no folder owner/other, and the hub answers 401.*HF_TOKEN"):
+        model_folder("owner/other", weights=True)
+    with pytest.raises(CheckpointError, match="has no revision 'v2'"):
+        model_folder(NAME, weights=True, revision="v2")
+    hub.token = "made-up"
+    with pytest.raises(CheckpointError, match=r"is gated\. Accept its terms"):
+        model_folder(NAME, weights=True)
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    with pytest.raises(CheckpointError, match=f"on the hub lacks 1 of the 2 files .* such as {SHARDS[1]}"):
+        model_folder(NAME, weights=True)
+
+
+@pytest.mark.parametrize(("file", "fault"), [(SHARDS[1], "cut"), ("chat_template.jinja", 403)])
+def test_half_a_download_is_never_used_and_goes_on(publish, monkeypatch, file, fault):
+    hub = publish([*SMALL, INDEX, *SHARDS], **HUBS["a bare mirror"])
+    hub.faults[file] = fault
+    with pytest.raises(CheckpointError, match=f"is unfinished: {file} could not be fetched"):
+        model_folder(NAME, weights=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(CheckpointError, match=r"is unfinished: .* lacks .* the hub cannot be asked"):
+            model_folder(NAME, weights=True)
+        with pytest.raises(CheckpointError, match="no folder owner/other, the cache lacks it"):
+            model_folder("owner/other", weights=True)
+    hub.faults.clear()
+    folder = model_folder(NAME, weights=True)
+    assert listed(folder) == sorted([*SMALL, INDEX, *SHARDS])
+    assert json.loads((folder / file).read_text())["name"] == file
+    assert hub.sent.count(SHARDS[0]) == 1
+
+
+def test_the_first_command_answers_from_a_hub_that_lists_nothing_and_after_it_has_gone(smollm2, tmp_path):
+    def answer():
+        command = [sys.executable, "-m", "tailrace", "chat", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+        environment = hub.environment | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        question = "What is the capital of France?"
+        result = subprocess.run(command, input=question, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    with mock_hub("HuggingFaceTB/SmolLM2-135M-Instruct", smollm2, tmp_path, **HUBS["a bare mirror"]) as hub:
+        assert "Paris" in answer()
+    assert "model.safetensors" in hub.sent
+    assert "Paris" in answer()
+
+
+def test_another_hub_s_client(monkeypatch, tmp_path):
     def snapshot_download(name, allow_patterns, ignore_patterns, **choices):
-        files = filter_repo_objects(PUBLISHED + UNUSED, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns)
-        calls.append((name, list(files), choices))
-        return str(tmp_path)
+        assert (name, choices) == (NAME, {"cache_dir": str(tmp_path), "revision": "v2"})
+        published = [*SMALL, INDEX, *SHARDS, "pytorch_model.bin", *UNUSED]
+        files = filter_repo_objects(published, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns)
+        return str(write(tmp_path, files))
 
-    monkeypatch.setenv(switch, "True")
-    monkeypatch.setitem(sys.modules, client, types.SimpleNamespace(snapshot_download=snapshot_download))
-    assert model_folder("owner/name", weights=True, download_dir=tmp_path, revision="v2") == tmp_path
-    model_folder("owner/name", weights=False)
-    choices = {"cache_dir": str(tmp_path), "revision": "v2"}
-    assert calls == [("owner/name", PUBLISHED, choices), ("owner/name", PUBLISHED[:2], {})]
-
-
-def test_the_cache_serves_offline(monkeypatch, tmp_path):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(CheckpointError, match="no folder owner/name, and huggingface_hub could not fetch it"):
-        model_folder("owner/name", weights=True, download_dir=tmp_path)
-    snapshot = tmp_path / "models--owner--name" / "snapshots" / ("a" * 40)
-    snapshot.mkdir(parents=True)
-    (snapshot.parents[1] / "refs").mkdir()
-    (snapshot.parents[1] / "refs" / "main").write_text(snapshot.name)
-    assert model_folder("owner/name", weights=True, download_dir=tmp_path) == snapshot
+    monkeypatch.setenv("LMDEPLOY_USE_MODELSCOPE", "True")
+    monkeypatch.setitem(sys.modules, "modelscope", types.SimpleNamespace(snapshot_download=snapshot_download))
+    assert listed(model_folder(NAME, weights=False, download_dir=tmp_path, revision="v2")) == sorted(SMALL)
+    folder = model_folder(NAME, weights=True, download_dir=tmp_path, revision="v2")
+    assert listed(folder) == sorted([*SMALL, INDEX, *SHARDS])
 
 
 def test_a_missing_hub_client(monkeypatch):

@@ -12,7 +12,8 @@ import pytest
 from support.cards import needs_card, only_free
 from support.full_size_xcomposer import REPLY, full_size, write_xcomposer
 from support.images import blotches, saved
-from support.mock_servers import mock_hub, serving
+from support.mock_hub import mock_hub
+from support.mock_servers import serving
 
 NAME = "internlm/internlm-xcomposer2d5-7b-4bit"
 SCRIPT = f"""
@@ -39,7 +40,7 @@ def test_the_script(tmp_path, request, where, layers):
         (folder / file).write_text("raise SystemExit('never needed')")
     photo = saved(blotches(0), "JPEG")
     with (
-        mock_hub(NAME, folder, tmp_path / "cache") as hub,
+        mock_hub(NAME, folder, tmp_path / "cache", links=True) as hub,
         serving(lambda request: request.reply(photo)) as site,
         only_free(22e9) if where == "cuda" else contextlib.nullcontext(),
     ):

@@ -18,9 +18,9 @@ IMAGE_TOKEN = "<IMAGE_TOKEN>"
 
 def load_image(image_url: ImageSource) -> "Image":
     """An upright RGB image, from a path, a URL, a data URL, a file's bytes or a Pillow image."""
-    from tailrace.vision.decoding import loaded
+    from tailrace.vision.decoding import EncodedImage
 
-    with loaded(image_url, ImagePolicy(trusted=True)) as image:
+    with EncodedImage(image_url, ImagePolicy(trusted=True)).decoded() as image:
         return image
 
 

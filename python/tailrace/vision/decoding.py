@@ -1,22 +1,20 @@
-"""From an image's file, as people save them, to upright 8-bit RGB."""
+"""From an image's source to upright 8-bit RGB. Its size is known first, so that decoding can be refused or queued."""
 
 import contextlib
-import io
 import os
 import reprlib
 import threading
 from collections.abc import Iterator
 
-import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from tailrace._core import default_thread_count
+from tailrace.vision.colours import as_rgb
+from tailrace.vision.formats import decode, size_of
 from tailrace.vision.sources import ImageError, ImagePolicy, ImageSource, describe, read
 
 MOST_PIXELS = 2**26
-# Pillow's other readers are little tried on strangers' files, and the one for EPS runs a program.
-_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "AVIF", "HEIF", "PPM", "ICO")
-_WHITE = (255, 255, 255)
+_ORDINARY_PIXELS = 2**24
 _ORIENTATION_TAG = 0x0112
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -28,93 +26,95 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-# Held while pixels are worked on, but not while a download waits. It bounds the memory too.
+
+class _PixelBudget:
+    """Lets images in, in their order of arrival, while their pixels together are within the limit on one."""
+
+    def __init__(self) -> None:
+        self._free = MOST_PIXELS
+        self._turn, self._changed = threading.Lock(), threading.Condition()
+
+    @contextlib.contextmanager
+    def taken(self, pixels: int) -> Iterator[None]:
+        pixels = min(pixels, MOST_PIXELS)
+        with self._turn, self._changed:
+            self._changed.wait_for(lambda: self._free >= pixels)
+            self._free -= pixels
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += pixels
+                self._changed.notify()
+
+
+# For the whole process. Ordinary images do not queue behind huge ones.
+_ordinary, _huge = _PixelBudget(), _PixelBudget()
+# Held while pixels are worked on, but not while a download waits.
 _cores = threading.BoundedSemaphore(max(2, default_thread_count()))
 # Pillow reads a file on first use, which two prompts that share an image must not both do.
 _READING = [threading.Lock() for _ in range(61)]
 
 
-@contextlib.contextmanager
-def loaded(source: ImageSource, policy: ImagePolicy) -> Iterator[Image.Image]:
-    """A new image, which later changes to the source do not reach. The block keeps its core, to work on it."""
-    if not isinstance(source, (str, bytes, os.PathLike, Image.Image)):
-        raise ImageError(f"{reprlib.repr(source)} is no image; give a path, a URL or a Pillow image")
-    try:
-        data = source if isinstance(source, Image.Image) else read(source, policy)
-        with _cores:
-            yield _decode(data)
-    except ImageError as error:
-        raise ImageError(f"{describe(source)} cannot be loaded: {error}") from error.__cause__
+class EncodedImage:
+    """An image that has been fetched, and of which only the header has been read."""
 
+    def __init__(self, source: ImageSource, policy: ImagePolicy) -> None:
+        if not isinstance(source, (str, bytes, os.PathLike, Image.Image)):
+            raise ImageError(f"{reprlib.repr(source)} is no image; give a path, a URL or a Pillow image")
+        self._source = source
+        with self._explained():
+            self._data = source if isinstance(source, Image.Image) else read(source, policy)
+            self.file_bytes = len(self._data) if isinstance(self._data, bytes) else 0
+            # As stored: the image may yet be turned on its side.
+            self.size = width, height = size_of(self._data) if isinstance(self._data, bytes) else self._data.size
+            if not 0 < width * height <= MOST_PIXELS:
+                limit = f", past the limit of {MOST_PIXELS:,}; shrink it" * (width * height > 0)
+                raise ImageError(f"it has {width} x {height} pixels{limit}")
 
-def _decode(source: bytes | Image.Image) -> Image.Image:
-    too_large = f"past the limit of {MOST_PIXELS:,}; shrink it"
-    try:
-        image = _open(source) if isinstance(source, bytes) else source
-        if image.width * image.height > MOST_PIXELS:
-            raise ImageError(f"it has {image.width} x {image.height} pixels, {too_large}")
-        if not image.width * image.height:
-            raise ImageError(f"it has {image.width} x {image.height} pixels")
-        with _READING[id(image) % len(_READING)] if image is source else contextlib.nullcontext():
-            image.load()
+    @contextlib.contextmanager
+    def decoded(self, made_pixels: int = 0) -> Iterator[Image.Image]:
+        """A new image, which later changes to the source do not reach.
+
+        The block keeps its core and its memory, to make `made_pixels` from it.
+        """
+        pixels = max(self.size[0] * self.size[1], made_pixels)
+        with (_huge if pixels > _ORDINARY_PIXELS else _ordinary).taken(pixels), _cores:
+            with self._explained():
+                image = self._upright()
+            yield image
+
+    def _upright(self) -> Image.Image:
+        if isinstance(self._data, bytes):
+            image = decode(self._data)
             turn = _turn(image)
-        rgb = _as_rgb(image)
-        rgb.info = {}  # Or the result would be turned again.
-        return rgb if turn is None else rgb.transpose(turn)
-    except ImageError:
-        raise
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise ImageError(f"its pixels are {too_large}") from error
-    except Exception as error:  # Each of Pillow's readers raises what it likes.
-        raise ImageError(f"it is cut off or damaged ({error}); save or download it again") from error
+        else:
+            with _READING[id(self._data) % len(_READING)]:
+                image = self._data
+                image.load()
+                turn = _turn(image)
+        image = as_rgb(image)
+        image.info = {}  # Or the result would be turned again.
+        return image if turn is None else image.transpose(turn)
 
-
-def _open(data: bytes) -> Image.Image:
-    try:
-        return Image.open(io.BytesIO(data), formats=_FORMATS[:4])
-    except UnidentifiedImageError:
-        Image.init()  # Importing the rarer readers takes a while.
-    formats = [name for name in _FORMATS if name in Image.OPEN]
-    try:
-        return Image.open(io.BytesIO(data), formats=formats)
-    except UnidentifiedImageError:
-        if not data:
-            raise ImageError("it is empty") from None
-        raise ImageError(
-            f"it is cut off, or in none of the formats {', '.join(formats)}: "
-            f"its {len(data):,} bytes begin {data[:12]!r}"
-        ) from None
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each of Pillow's readers raises what it likes.
+            if isinstance(error, ImageError):
+                cause = str(error)
+            elif isinstance(error, (Image.DecompressionBombError, Image.DecompressionBombWarning)):
+                cause = f"its pixels are past the limit of {MOST_PIXELS:,}; shrink it"
+            elif isinstance(error, MemoryError):
+                cause = "there is too little memory to decode it; shrink it"
+            else:
+                cause = f"it is cut off or damaged ({error}); save or download it again"
+            origin = error.__cause__ if isinstance(error, ImageError) else error
+            raise ImageError(f"{describe(self._source)} cannot be loaded: {cause}") from origin
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
     with contextlib.suppress(Exception):  # Broken metadata is no reason to refuse a photograph.
         return _TO_UPRIGHT.get(image.getexif().get(_ORIENTATION_TAG, 1))
     return None
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):
-        return _deep_grey(image).convert("RGB")
-    if image.mode == "La":
-        image = image.convert("LA")
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    layer = image.convert("RGBA")
-    page = Image.new("RGB", image.size, _WHITE)
-    page.paste(layer, mask=layer)
-    return page
-
-
-def _deep_grey(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit photograph white."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    if image.mode.startswith("I;16"):
-        white = 65535.0
-    else:  # Floats and 32-bit integers have no fixed range.
-        ranges = (1.0, 255.0, 65535.0) if image.mode == "F" else (255.0, 65535.0)
-        brightest = float(values.max())
-        white = next((top for top in ranges if brightest <= top), brightest)
-    grey = np.rint(np.clip(values, 0, white) * (255 / white)).astype(np.uint8)
-    if isinstance(clear := image.info.get("transparency"), int):
-        grey[values == clear] = 255
-    return Image.fromarray(grey)

@@ -10,34 +10,31 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from tailrace._core import InvalidArgumentError, VisionInfo
 from tailrace._log import notice
-from tailrace._options import BOOLEAN, Rule, integer
 from tailrace.text.content import ImagePart, PixelOptions
-from tailrace.text.files import read_object
-from tailrace.vision.processors import InternVlProcessor, QwenProcessor, read_internvl_processor, read_qwen_processor
+from tailrace.vision.processors import (
+    InternVlProcessor,
+    QwenProcessor,
+    read_internvl_processor,
+    read_qwen_processor,
+    read_smolvlm_processor,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 Size = tuple[int, int]  # Across, then down.
 Layout: TypeAlias = "list[str | Image]"
+Plan = list[str | Size]  # A layout with each picture's size in tiles in place of its pixels.
 
 # Pillow's numbers for its filters.
-_LANCZOS, _BILINEAR, _BICUBIC = 1, 2, 3
-_PROCESSOR_RULES = {
-    "size": Rule(
-        lambda value: isinstance(value, dict) and integer(1).holds(value.get("longest_edge")),
-        'an object with a "longest_edge" in pixels',
-    ),
-    "do_image_splitting": BOOLEAN,
-    "resample": integer(0, 5),
-}
+_BILINEAR, _BICUBIC = 2, 3
 
 
 class TooManyRowsError(InvalidArgumentError):
-    def __init__(self, rows: int, session_len: int, option: str) -> None:
+    def __init__(self, rows: int, session_len: int, option: str, with_text: bool = False) -> None:
         super().__init__(
-            f"the prompt's images take at least {rows} tokens, but session_len is {session_len}; send fewer, lower "
-            f"their {option}, or raise session_len"
+            f"the prompt is too long for the context length: its {'text and ' * with_text}images take at least {rows} "
+            f"tokens, but session_len is {session_len}; send fewer, lower their {option}, or raise session_len"
         )
         self.rows = rows
 
@@ -46,14 +43,20 @@ class Tiling(abc.ABC):
     placeholder = "<image>"  # The authors' own.
     after_image = ""  # Follows an image that no placeholder has placed.
     budget_option = "max_dynamic_patch"
+    _resample = _BICUBIC
 
     def __init__(self, vision: VisionInfo) -> None:
         self.vision = vision
         self._tile = vision.tile_size
 
     @abc.abstractmethod
+    def plan(self, size: Size, part: ImagePart, several: bool) -> Plan:
+        """What `lay_out` gives for an image of that size."""
+
     def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
         """What takes the image's place: texts, and pictures of whole tiles. `several`: the prompt has other images."""
+        plan = self.plan(image.size, part, several)
+        return [piece if isinstance(piece, str) else self._resized(image, piece) for piece in plan]
 
     def check(self, part: ImagePart) -> None:
         """Refuses options that mean nothing to this model."""
@@ -61,15 +64,15 @@ class Tiling(abc.ABC):
             if value is not None:
                 raise InvalidArgumentError(f"an image has {name}, but this model takes tiles; use max_dynamic_patch")
 
-    def _resized(self, image: "Image", grid: Size, resample: int = _BICUBIC) -> "Image":
-        return image.resize((grid[0] * self._tile, grid[1] * self._tile), resample)
+    def _resized(self, image: "Image", grid: Size) -> "Image":
+        return image.resize((grid[0] * self._tile, grid[1] * self._tile), self._resample)
 
 
 class _XComposerVl(Tiling):
     placeholder = "<ImageHere>"
 
-    def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
-        return [self._resized(image, (1, 1))]
+    def plan(self, size: Size, part: ImagePart, several: bool) -> Plan:
+        return [(1, 1)]
 
 
 class _XComposer4khd(Tiling):
@@ -77,18 +80,25 @@ class _XComposer4khd(Tiling):
 
     placeholder = "<ImageHere>"
 
+    def plan(self, size: Size, part: ImagePart, several: bool) -> Plan:
+        long, short = (math.ceil(side / self._tile) for side in self._fitted((max(size), min(size)), part, several))
+        return [(short, long) if size[0] < size[1] else (long, short)]
+
     def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
         from PIL import Image
 
         # Pillow rounds between its two passes, so resizing an upright image as it stands gives other pixels.
         upright = image.width < image.height
         lying = image.transpose(Image.Transpose.TRANSPOSE) if upright else image
-        width = self._tiles_across(lying.size, part.most_tiles, several) * self._tile
-        height = max(_short_side(lying.size, width), 1)
+        width, height = self._fitted(lying.size, part, several)
         padding = -height % self._tile
         page = Image.new("RGB", (width, height + padding), "white")
         page.paste(lying.resize((width, height), _BILINEAR), (0, self._padding_above(padding)))
         return [page.transpose(Image.Transpose.TRANSPOSE) if upright else page]
+
+    def _fitted(self, lying: Size, part: ImagePart, several: bool) -> Size:
+        width = self._tiles_across(lying, part.most_tiles, several) * self._tile
+        return width, max(_short_side(lying, width), 1)
 
     def _tiles_across(self, size: Size, most_tiles: int | None, several: bool) -> int:
         ratio, budget = size[0] / size[1], most_tiles or 25
@@ -126,10 +136,9 @@ class _InternVl(Tiling):
         if processor:
             self.placeholder = "<IMG_CONTEXT>"
 
-    def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
-        grid = self._nearest_grid(image.size, part.most_tiles or self._most)
-        grids = [grid, (1, 1)] if self._thumbnail and grid != (1, 1) else [grid]
-        return ["<img>", *(self._resized(image, each, self._resample) for each in grids), "</img>"]
+    def plan(self, size: Size, part: ImagePart, several: bool) -> Plan:
+        grid = self._nearest_grid(size, part.most_tiles or self._most)
+        return ["<img>", grid, *[(1, 1)] * (self._thumbnail and grid != (1, 1)), "</img>"]
 
     def _nearest_grid(self, size: Size, most: int) -> Size:
         best, least = (1, 1), math.inf
@@ -150,26 +159,33 @@ class _SmolVlm(Tiling):
 
     def __init__(self, vision: VisionInfo, folder: Path) -> None:
         super().__init__(vision)
-        config = read_object(folder / "preprocessor_config.json", _PROCESSOR_RULES)
-        edge = (config.get("size") or {}).get("longest_edge", 4 * self._tile)
-        self._edge: int = min(edge, self._MOST_ON_A_SIDE * self._tile)
-        self._splits = config.get("do_image_splitting") is not False
-        self._resample: int = _LANCZOS if config.get("resample") is None else config["resample"]
+        edge, self._splits, self._resample = read_smolvlm_processor(folder)
+        self._edge = min(edge or 4 * self._tile, self._MOST_ON_A_SIDE * self._tile)
+
+    def plan(self, size: Size, part: ImagePart, several: bool) -> Plan:
+        _, (columns, rows) = self._sizes_within(size, part.most_tiles)
+        plan: Plan = []
+        if (columns, rows) != (1, 1):
+            for row in range(1, rows + 1):
+                for column in range(1, columns + 1):
+                    plan += [f"{self._BORDER}<row_{row}_col_{column}>", (1, 1)]
+                plan.append("\n")
+            plan.append("\n")
+        return [*plan, f"{self._BORDER}<global-img>", (1, 1), self._BORDER]
 
     def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
-        size, grid = self._sizes(image.size, self._edge)
-        while part.most_tiles and math.prod(grid) > part.most_tiles:
-            size, grid = self._sizes(image.size, (max(grid) - 1) * self._tile)
-        whole = self._resized(image.resize(size, self._resample), grid, self._resample)
-        layout: Layout = []
-        if grid != (1, 1):
-            for row, top in enumerate(range(0, whole.height, self._tile), 1):
-                for column, left in enumerate(range(0, whole.width, self._tile), 1):
-                    tile = whole.crop((left, top, left + self._tile, top + self._tile))
-                    layout += [f"{self._BORDER}<row_{row}_col_{column}>", tile]
-                layout.append("\n")
-            layout.append("\n")
-        return [*layout, f"{self._BORDER}<global-img>", self._resized(whole, (1, 1), self._resample), self._BORDER]
+        size, grid = self._sizes_within(image.size, part.most_tiles)
+        whole, side = self._resized(image.resize(size, self._resample), grid), self._tile
+        corners = [(left, top) for top in range(0, whole.height, side) for left in range(0, whole.width, side)]
+        tiles = [whole.crop((left, top, left + side, top + side)) for left, top in corners if grid != (1, 1)]
+        pictures = iter([*tiles, self._resized(whole, (1, 1))])
+        return [piece if isinstance(piece, str) else next(pictures) for piece in self.plan(image.size, part, several)]
+
+    def _sizes_within(self, size: Size, most_tiles: int | None) -> tuple[Size, Size]:
+        first, grid = self._sizes(size, self._edge)
+        while most_tiles and math.prod(grid) > most_tiles:
+            first, grid = self._sizes(size, (max(grid) - 1) * self._tile)
+        return first, grid
 
     def _sizes(self, size: Size, edge: int) -> tuple[Size, Size]:
         """Of the first resizing in pixels, and of the second in tiles."""
@@ -205,11 +221,16 @@ class _QwenVl(Tiling):
     def check(self, part: ImagePart) -> None:
         """Every option means something here."""
 
-    def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
-        grid = self._grid(image.size, part.pixels, part.most_tiles)
-        if math.prod(grid) >= self._session_len:  # Before the pixels are made, as an option may ask for billions.
-            raise TooManyRowsError(math.prod(grid), self._session_len, self.budget_option)
-        return ["<|vision_start|>", self._resized(image, grid, self._resample), "<|vision_end|>"]
+    def plan(self, size: Size, part: ImagePart, several: bool) -> Plan:
+        grid = self._grid(size, part.pixels, part.most_tiles)
+        if (tiles := math.prod(grid)) >= self._session_len:  # An option may ask for billions.
+            raise TooManyRowsError(tiles, self._session_len, self.budget_option)
+        if 0 < (room := self.vision.max_picture_tiles) < tiles:
+            raise InvalidArgumentError(
+                f"an image has {tiles} tiles, but the memory set aside for one image holds {room}. Lower max_pixels "
+                f"to {room * self._tile**2} or less"
+            )
+        return ["<|vision_start|>", grid, "<|vision_end|>"]
 
     def _grid(self, size: Size, options: PixelOptions, most_tiles: int | None) -> Size:
         """With the processor's own order of operations, as their rounding decides a tile."""

@@ -1,7 +1,9 @@
 """The quantiser's commands: what they refuse, their calibration files, and being interrupted."""
 
+import dataclasses
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -146,14 +148,14 @@ def test_unsuitable_work_folders(source, earlier, tmp_path, monkeypatch):
 
 def test_an_interrupted_run_harms_nothing_and_resumes(source, earlier, tmp_path, monkeypatch, device, caplog):
     out = shutil.copytree(earlier, tmp_path / "out")
-    interrupted(monkeypatch, 2, source, out, device)
+    interrupted(monkeypatch, 2, source, out, device, overwrite=True)
     assert contents(out) == contents(earlier)
     first, second = sorted(out.glob("*/draft/*.safetensors"))
     written = first.stat().st_mtime_ns
     os.truncate(second, 1000)
     with monkeypatch.context() as patch:
         patch.setattr(_job, "sample_text", None)
-        quantized(source, out, device)
+        quantized(source, out, device, overwrite=True)
     assert (out / first.name).stat().st_mtime_ns == written
     assert contents(out) == contents(quantized(source, tmp_path / "whole", device).folder)
     assert len(contents(out)) == len(list(out.iterdir()))
@@ -184,9 +186,13 @@ def test_a_crash_while_the_files_move_up_is_mended(source, earlier, tmp_path, mo
     replace, left = type(out).replace, iter(range(moves))
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(type(out), "replace", lambda *paths: sys.exit() if next(left, None) is None else replace(*paths))
-        quantized(source, out)
+        quantized(source, out, overwrite=True)
     assert not (out / "config.json").exists()
-    interrupted(monkeypatch, 1, source, out, w_group_size=32)
+    if moves:
+        interrupted(monkeypatch, 1, source, out, w_group_size=32, overwrite=True)
+    else:
+        monkeypatch.setattr(_job, "_quantize_layers", None)
+        quantized(source, out)
     with pipeline(out) as pipe:
         assert pipe.backend_config.model_format == "awq"
 
@@ -197,8 +203,122 @@ def test_a_result_that_fails_its_check_replaces_nothing(source, earlier, tmp_pat
     write_tensors(shutil.copytree(source, tmp_path / "source"), tensors, shards=1)
     out = shutil.copytree(earlier, tmp_path / "out")
     with pytest.raises(TailraceError, match="the result failed its check"):
-        quantized(tmp_path / "source", out, calib_samples=0)
+        quantized(tmp_path / "source", out, calib_samples=0, overwrite=True)
     assert contents(out) == contents(earlier)
+
+
+def test_a_finished_result_is_replaced_only_when_asked(source, earlier, tmp_path, monkeypatch, caplog):
+    out, flags = shutil.copytree(earlier, tmp_path / "work_dir"), ["--calib-samples", 0]
+    # As earlier releases left it: they copied every file, and listed it in their record.
+    record = json.loads((out / "tailrace_quantization.json").read_text())
+    (out / "tailrace_quantization.json").write_text(json.dumps(record | {"files": [*record["files"], "train.jsonl"]}))
+    (out / "train.jsonl").write_text('"A text."')
+    before = contents(out)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InvalidArgumentError, match=r"work_dir holds a finished result.*--overwrite"):
+        command("quantize", source, *flags)
+    with pytest.raises(InvalidArgumentError, match="holds a finished result"):
+        auto_gptq(source)
+    with pytest.raises(InvalidArgumentError, match=r"holds train\.jsonl; name a new"):
+        auto_gptq(source, calib_dataset=out / "train.jsonl", overwrite=True)
+    assert (contents(out), len(list(out.iterdir()))) == (before, len(before))
+    assert command("quantize", source, *flags, "--overwrite") == 0
+    assert json.loads((out / "config.json").read_text())["quantization_config"]["quant_method"] == "awq"
+    assert set(contents(out)) == set(contents(earlier))
+    assert "are removed: train.jsonl" in caplog.text
+
+
+@pytest.mark.parametrize(("kl", "cause"), [(9.0, "too poor to replace"), (float("nan"), "not finite")])
+def test_a_poor_result_replaces_nothing(source, earlier, tmp_path, monkeypatch, kl, cause):
+    poor = _comparison.Comparison("", 1, kl, None, 0.0, {})
+    monkeypatch.setattr(_comparison, "compare", lambda *given, **named: poor)
+    out = shutil.copytree(earlier, tmp_path / "out")
+    with pytest.raises(TailraceError, match=f"failed its check.*{cause}"):
+        quantized(source, out, calib_samples=0, overwrite=True)
+    assert contents(out) == contents(earlier)
+
+
+def test_what_arrives_in_the_work_folder_during_a_run_is_kept(source, tmp_path, monkeypatch):
+    def compare(*given, **named):
+        (tmp_path / "config.json").write_text("mine")
+        return _comparison.Comparison("", 1, 0.01, None, 1.0, {})
+
+    monkeypatch.setattr(_comparison, "compare", compare)
+    with pytest.raises(InvalidArgumentError, match=r"holds config\.json, which the quantiser did not write"):
+        quantized(source, tmp_path, calib_samples=0, overwrite=True)
+    assert contents(tmp_path) == {"config.json": b"mine"}
+
+
+@pytest.mark.parametrize("size", [0, None])
+def test_a_source_that_changes_during_the_run_gives_no_result(source, tmp_path, monkeypatch, size):
+    def update(progress, done):
+        for file in (tmp_path / "source").glob("*.safetensors"):
+            file.write_bytes(file.read_bytes()[:size])
+
+    shutil.copytree(source, tmp_path / "source")
+    monkeypatch.setattr(_progress.Progress, "update", update)
+    with pytest.raises(CheckpointError, match=r"\.safetensors.* Load the model once nothing is writing"):
+        quantized(tmp_path / "source", tmp_path / "out", calib_samples=0)
+    assert len(list((tmp_path / "out").rglob("*.safetensors"))) == 1
+
+
+def test_unfinished_work_on_another_model_is_kept(source, tmp_path, monkeypatch):
+    other, out = shutil.copytree(source, tmp_path / "other"), tmp_path / "out"
+    interrupted(monkeypatch, 2, source, out, calib_samples=0)
+    with pytest.raises(InvalidArgumentError, match=r"unfinished work on another model.*--overwrite"):
+        quantized(other, out, calib_samples=0)
+    assert len(list(out.rglob("*.safetensors"))) == 2
+    interrupted(monkeypatch, 1, other, out, calib_samples=0, overwrite=True)
+    assert len(list(out.rglob("*.safetensors"))) == 1
+
+
+def test_only_known_files_are_copied_and_the_rest_are_named(source, tmp_path, monkeypatch, caplog):
+    folder, out = shutil.copytree(source, tmp_path / "source"), tmp_path / "out"
+    config = json.loads((folder / "config.json").read_text()) | {"transformers_weights": "model.safetensors"}
+    kept = {
+        "config.json": json.dumps(config | {"auto_map": {"AutoModel": "net.Net", "AutoConfig": "absent.Config"}}),
+        "net.py": "import train\nfrom .tower import Tower\nfrom . import (\n    talk as t,\n    ops,\n)\n",
+        **dict.fromkeys(["tower.py", "talk.py", "ops.py", "tokenization_x.py"], "from .net import Net"),
+        **dict.fromkeys(["LICENSE", "license.md", "MODEL_LICENSE.txt", "NOTICE", "USE_POLICY.md"], "Terms"),
+        "additional_chat_templates/tool_use.jinja": "{{ messages }}",
+    }
+    left = ["train.jsonl", "optimizer.pkl", "train.py", "trainer_state.json", "license_plates.csv", "README.md"]
+    left += ["runs/events", "adapter_config.json", "optimizer.pt"]
+    for name, text in (kept | dict.fromkeys([*left, ".env", "additional_chat_templates/notes.txt"], "{}")).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    interrupted(monkeypatch, 1, folder, out, calib_samples=0)
+    (out / "unfinished-quantisation" / "draft" / "train.jsonl").write_text("As earlier releases left it.")
+    for overwrite in (False, True):
+        quantized(folder, out, calib_samples=0, overwrite=overwrite)
+        written = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
+        expected = {*kept, *contents(source), "tailrace_quantization.json"}
+        assert {name for name in written ^ expected if ".safetensors" not in name} == set()
+    told = next(line for line in caplog.messages if line.startswith("not copied"))
+    assert told.partition(": ")[2].split(", ") == sorted(name.partition("/")[0] for name in left)
+    assert "transformers_weights" not in (out / "config.json").read_text()
+    assert "lacks absent.py, which its configs name" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "flags", [["quantize", "--calib-samples", "--calib-seqlen"], ["compare", "--samples", "--seqlen"]]
+)
+def test_more_tokens_than_fit_are_refused_at_once(tmp_path, flags):
+    source = write_checkpoint(tmp_path / "source", dataclasses.replace(RECIPE, layers=1, positions=32768))
+    name, count, length = flags
+    words = [sys.executable, "-m", "tailrace", name, *[source] * (1 + (name == "compare")), "--device", "cpu"]
+    limited = ["bash", "-c", 'ulimit -t 20; exec "$@"', "bash", *words, count, "65536", length, "32768"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    result = subprocess.run(limited, capture_output=True, text=True, env=environment, cwd=tmp_path)
+    assert result.returncode == 1
+    assert re.search(rf"2,?147,?483,?648 (calibration )?tokens.*ower {count} or {length}", result.stderr)
+    assert not (tmp_path / "work_dir").exists()
+
+
+def test_a_small_file_suits_any_count_of_samples(source, tmp_path):
+    (tmp_path / "a.txt").write_text("The river runs.")
+    settings = {"calib_dataset": tmp_path / "a.txt", "calib_samples": 65536, "calib_seqlen": 4096}
+    assert len(quantized(source, tmp_path / "out", **settings).samples) == 1
 
 
 def test_ctrl_c_and_a_full_disk(source, tmp_path):

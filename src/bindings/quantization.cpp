@@ -11,6 +11,7 @@
 
 #include "bindings/conversions.h"
 #include "bindings/gil.h"
+#include "cpu/machine.h"
 #include "engine/engine.h"
 #include "quantize/divergence.h"
 #include "quantize/job.h"
@@ -81,7 +82,9 @@ void bind_quantization(nb::module_& module) {
       .def_prop_ro("warnings", [](const Job& self) { return to_texts(self.devices().warnings); })
       .def_prop_ro("output_bytes", &Job::output_bytes)
       .def("check", &Job::check, nb::arg("sample"))
+      .def("check_room", &Job::check_room, nb::arg("tokens"))
       .def("run", run_job, nb::arg("samples"), nb::arg("folder"), nb::arg("layer_done"));
+  module.def("available_memory", [] { return cpu::available_memory(); });
   module.def("divergences", divergences, nb::arg("first"), nb::arg("second"));
 }
 

@@ -96,6 +96,10 @@ std::vector<NamedTensors> finished_layers(const fs::path& folder, int layers) {
 }  // namespace
 
 QuantizationJob::QuantizationJob(const fs::path& source, const EngineOptions& options, const Recipe& recipe)
+    : QuantizationJob(source, options, recipe, FileWatch::Scope()) {}
+
+QuantizationJob::QuantizationJob(const fs::path& source, const EngineOptions& options, const Recipe& recipe,
+                                 const FileWatch::Scope& /*watching*/)
     : model_(open_source(source, options, recipe)),
       recipe_(recipe),
       tensors_(by_name(read_tensors(source))),
@@ -126,6 +130,10 @@ void QuantizationJob::check(const Request& sample) const {
                     .picture_area = std::numeric_limits<int>::max()});
 }
 
+void QuantizationJob::check_room(std::int64_t tokens) const {
+  check_room_for_tokens(model_.decoder, *devices_.devices.front(), tokens);
+}
+
 void QuantizationJob::run(std::span<const Request> samples, const fs::path& folder, const JobWatcher& watcher) {
   std::vector<CalibrationSample> prompts;
   for (const Request& sample : samples) {
@@ -143,7 +151,9 @@ void QuantizationJob::run(std::span<const Request> samples, const fs::path& fold
         quantizer.replay_layer(finished[layer]);
       } else {
         const fs::path path = folder / shard_name(layer, layers + 1);
-        write_safetensors(path, listed(quantizer.quantize_layer()), watcher.poll);
+        const NamedTensors made = quantizer.quantize_layer();
+        files_->check();
+        write_safetensors(path, listed(made), watcher.poll);
         finished.push_back(read_shard(path));
       }
       watcher.layer_done(layer + 1, resumed);
@@ -159,6 +169,7 @@ void QuantizationJob::run(std::span<const Request> samples, const fs::path& fold
   for (const StoredMatrix* linear : linears_of(model_.decoder)) rest.erase(linear->weight.name);
   const auto& [name, others] = shards.emplace_back(shard_name(layers, layers + 1), listed(rest));
   write_safetensors(folder / name, others, watcher.poll);
+  files_->check();
   write_safetensors_index(folder, shards);
 }
 

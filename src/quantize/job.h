@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "base/file_watch.h"
 #include "engine/device_choice.h"
 #include "models/model.h"
 #include "quantize/recipe.h"
@@ -36,12 +38,18 @@ class QuantizationJob {
 
   /// Throws InvalidArgumentError unless the request's prompt and images suit the model.
   void check(const Request& sample) const;
+  /// Throws OutOfMemoryError if the device cannot hold so many calibration tokens, which need not exist yet.
+  void check_room(std::int64_t tokens) const;
 
   /// Writes a file for each layer, one for all else, and their index. It goes on from the layers' files that `folder`
   /// already has, which must be from a run with the same source, recipe and samples.
   void run(std::span<const Request> samples, const std::filesystem::path& folder, const JobWatcher& watcher);
 
  private:
+  QuantizationJob(const std::filesystem::path& source, const EngineOptions& options, const Recipe& recipe,
+                  const FileWatch::Scope& /*watching*/);
+
+  std::shared_ptr<FileWatch> files_ = FileWatch::current();
   Model model_;
   Recipe recipe_;
   NamedTensors tensors_;

@@ -45,6 +45,12 @@ std::size_t layer_bytes(const LayerSpec& layer) {
 
 }  // namespace
 
+void check_room_for_tokens(const DecoderSpec& decoder, Device& device, std::int64_t tokens) {
+  // The residuals of the original model and of the quantised one.
+  const std::size_t token_bytes = 2 * sizeof(float) * decoder.shape.width * tokens;
+  check_room(device, layer_bytes(decoder.layers.front()), token_bytes, tokens);
+}
+
 class Quantizer::Work {
  public:
   Work(const Model& model, const NamedTensors& tensors, const Recipe& recipe,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <span>
@@ -10,6 +11,9 @@
 #include "quantize/recipe.h"
 
 namespace tailrace {
+
+/// Throws OutOfMemoryError if so many calibration tokens cannot fit, however they are cut into samples.
+void check_room_for_tokens(const DecoderSpec& decoder, Device& device, std::int64_t tokens);
 
 /// Quantises a decoder's layers in order, holding one at a time. The calibration text runs through the original layers
 /// and through the quantised ones, so that each can make up for some of the error before it.

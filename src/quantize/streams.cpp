@@ -6,19 +6,22 @@
 
 namespace tailrace {
 
+void check_room(Device& device, std::size_t layer_bytes, std::size_t token_bytes, std::int64_t tokens) {
+  const std::size_t free = device.free_bytes();
+  if (token_bytes + layer_bytes <= free) return;
+  throw OutOfMemoryError(concat("Quantising needs ", describe_bytes(layer_bytes), " for one layer and ",
+                                describe_bytes(token_bytes), " for ", tokens, " calibration tokens, but ",
+                                device.description(), " has ", describe_bytes(free),
+                                " free. Lower --calib-samples or --calib-seqlen, or use another --device."));
+}
+
 Streams::Streams(Workbench& bench, const Placement& placement, const Model& model,
                  std::span<const CalibrationSample> samples, std::size_t spare_bytes)
     : bench_(bench), placement_(placement), decoder_(model.decoder), plan_(samples), memory_(unplaced_memory()) {
   Device& device = bench.device();
   const StepLimits limits = chunk_limits(plan_, decoder_, {});
   const std::size_t token_bytes = bytes_together(memory_.all()) + device.page_bytes(limits.attention) * plan_.pages;
-  const std::size_t layer_bytes = spare_bytes + device.workspace_bytes(limits);
-  if (const std::size_t free = device.free_bytes(); token_bytes + layer_bytes > free) {
-    throw OutOfMemoryError(concat("Quantising needs ", describe_bytes(layer_bytes), " for one layer and ",
-                                  describe_bytes(token_bytes), " for ", plan_.total_rows, " calibration tokens, but ",
-                                  device.description(), " has ", describe_bytes(free),
-                                  " free. Lower --calib-samples or --calib-seqlen, or use another --device."));
-  }
+  check_room(device, spare_bytes + device.workspace_bytes(limits), token_bytes, plan_.total_rows);
   buffer_ = allocate_together(device, memory_.all());
   cache_ = device.create_cache(limits.attention, plan_.pages);
   const RopeTable table(decoder_.rope);

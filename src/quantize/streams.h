@@ -17,6 +17,9 @@ namespace tailrace {
 /// A half of a layer: a norm, a first product, and a second that adds to the residual.
 enum class Half : std::uint8_t { attention, mlp };
 
+/// Throws OutOfMemoryError, with the figures, unless the device has both amounts free.
+void check_room(Device& device, std::size_t layer_bytes, std::size_t token_bytes, std::int64_t tokens);
+
 /// The calibration tokens' residuals in the original model and in the quantised one. Each passes half a layer at a
 /// time.
 class Streams {

@@ -12,7 +12,9 @@ from tailrace.lite._comparison_size import LENGTH, SAMPLES
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("first", metavar="A", help="the original: a checkpoint's folder, or a Hub id")
     parser.add_argument("second", metavar="B", help="the checkpoint to judge")
-    parser.add_argument("--dataset", help="a text or JSONL file, or a name such as wikitext2; default: A's own text")
+    parser.add_argument(
+        "--dataset", help="a text, JSON or CSV file, or a name such as wikitext2; default: A's own text"
+    )
     parser.add_argument("--samples", type=int, default=SAMPLES, help="default: %(default)s")
     parser.add_argument("--seqlen", type=int, default=LENGTH, help="tokens of text in a sample; default: %(default)s")
     add_loading_arguments(parser)

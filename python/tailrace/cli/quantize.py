@@ -26,11 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser, format: str | None = None) ->
     add = parser.add_argument
     add("model", metavar="MODEL", help="a checkpoint's folder, or a Hub id")
     add("--work-dir", default="./work_dir", help="the folder for the result; default: %(default)s")
+    add("--overwrite", action="store_true", help="replace an earlier result there, once the new one passes its check")
     if format is None:
         add("--format", choices=("awq", "gptq"), default="awq", help="the files' layout; default: %(default)s")
     else:
         parser.set_defaults(format=format)
-    add("--calib-dataset", help="a text or JSONL file, or a name such as wikitext2; default: the model's own text")
+    add("--calib-dataset", help="a text, JSON or CSV file, or a name such as wikitext2; default: the model's own text")
     add("--calib-samples", type=int, default=64, help="0 skips calibration; default: %(default)s")
     add("--calib-seqlen", type=int, default=256, help="tokens of text in a sample; default: %(default)s")
     add("--w-bits", type=int, default=4, help="only 4")

@@ -28,6 +28,7 @@ def auto_awq(
     trust_remote_code: bool = False,
     *,
     num_threads: int | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Writes a 4-bit AWQ copy of the model to `work_dir`, checks that it runs, and prints how close it is."""
     _run("awq", **locals())
@@ -49,6 +50,7 @@ def auto_gptq(
     device: str = "auto",
     download_dir: _Path | None = None,
     num_threads: int | None = None,
+    overwrite: bool = False,
 ) -> None:
     """As `auto_awq`, in GPTQ's layout, which is symmetric."""
     _run("gptq", **locals())

@@ -1,8 +1,8 @@
 """How far one checkpoint's predictions are from another's."""
 
 import dataclasses
+import functools
 import math
-import os
 import statistics
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from tailrace.lite._comparison_size import LENGTH, SAMPLES
 from tailrace.lite._documents import read_documents
 from tailrace.lite._own_text import sample_text
 from tailrace.lite._progress import Progress
-from tailrace.lite._running import Hardware, gains, loaded, request_for
-from tailrace.lite._samples import Sampler, image_rows
+from tailrace.lite._running import Hardware, gains, image_rows, loaded, request_for
+from tailrace.lite._samples import Sampler
 from tailrace.text.prompts import Prompt
 from tailrace.text.vocabulary import load_vocabulary
 from tailrace.vision.sources import ImagePolicy
@@ -61,10 +61,12 @@ def compare(
     documents = None if dataset is None else read_documents(dataset)
     session = None if documents else length
     with loaded(first, hardware, count, session, dtype=dtypes[0], language_model_only=not documents) as runner:
-        _check_room(count * length, runner.info.vocab_size)
+        check_room = functools.partial(_check_room, vocabulary=runner.info.vocab_size)
         if documents:
-            samples = Sampler(runner.vocabulary, runner.encoder, runner.info.vision).samples(documents, count, length)
+            sampler = Sampler(runner.vocabulary, runner.encoder, runner.info.vision, check_room=check_room)
+            samples = sampler.samples(documents, count, length)
         else:
+            check_room(count * length)
             samples = sample_text(runner, "comparison", count, length)
         with Progress("scoring the first model", len(samples), "samples") as progress:
             expected = [_logits(runner, sample, progress, done) for done, sample in enumerate(samples, 1)]
@@ -95,7 +97,7 @@ def _check_same_tokens(first: Path, second: Path) -> None:
 
 
 def _check_room(tokens: int, vocabulary: int) -> None:
-    needed, most = 4 * tokens * vocabulary, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") / 2
+    needed, most = 4 * tokens * vocabulary, _core.available_memory()
     if needed > most:
         raise _core.OutOfMemoryError(
             f"the logits of {tokens:,} tokens take {needed / 1e9:.1f} GB, and this machine has room for "

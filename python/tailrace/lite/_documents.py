@@ -1,27 +1,33 @@
 """The texts and chats in a user's file, or in one of the data sets that LMDeploy names."""
 
-import contextlib
 import importlib
 import itertools
-import json
 import os
-import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 from tailrace._core import InvalidArgumentError, TailraceError
-from tailrace.text import content
-from tailrace.text.files import read_text
+from tailrace.lite._record_shapes import body_of, tools_of
+from tailrace.lite._records import read_records
+from tailrace.text.files import decode_text
 from tailrace.text.templates import Message
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_FORMS = '{"text": "..."} or {"messages": [{"role": "user", "content": "..."}, ...]}'
+_MOST_BYTES = 2**30
+_NOT_TEXT = {
+    b"version https://git-lfs": ("a Git LFS pointer, not the file itself", "run `git lfs pull` in its folder"),
+    b"\x1f\x8b": ("compressed with gzip", "unpack it"),
+    b"PK\x03\x04": ("a ZIP archive, as a spreadsheet or a Word document is", "save it as CSV or text, in UTF-8"),
+    b"PAR1": ("in Parquet's format", "export it as JSONL or CSV"),
+    b"%PDF-": ("a PDF", "save its text as UTF-8"),
+    b"{\\rtf": ("rich text", "save it as plain text, in UTF-8"),
+}
 
 
 class Document(NamedTuple):
     origin: str  # For messages.
     body: str | list[Message]
+    tools: list[Any] | None = None
 
 
 class _DataSet(NamedTuple):
@@ -89,43 +95,37 @@ def _download(name: str) -> list[Document]:
 
 def _read_file(path: Path) -> list[Document]:
     text = _read_text(path)
-    if path.suffix.lower() not in _JSON_SUFFIXES and not text.lstrip().startswith(('{"', '[{"')):
+    records = read_records(path, text)
+    if records is None:
         return [Document(str(path), text)]
     documents = []
-    for origin, value in _array_items(path, text) or _lines(path, text):
+    for origin, record in records:
         try:
-            documents.append(Document(origin, _body(value, path.parent)))
+            documents.append(Document(origin, body_of(record, path.parent), tools_of(record)))
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{origin}: {error}") from None
     return documents
 
 
-def _array_items(path: Path, text: str) -> list[tuple[str, Any]]:
-    """Empty unless the whole file is one array, other than a chat."""
-    with contextlib.suppress(ValueError, RecursionError):
-        whole = json.loads(text)
-        if isinstance(whole, list) and not _is_chat(whole):
-            return [(f"{path}, item {number}", item) for number, item in enumerate(whole, 1)]
-    return []
-
-
-def _lines(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(text.split("\n"), 1):
-        origin = f"{path}, line {number}"
-        try:
-            if line.strip():
-                yield origin, json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise InvalidArgumentError(f"{origin} is not JSON ({cause}); write each line as {_FORMS}") from None
-
-
 def _read_text(path: Path) -> str:
+    too_large = f"{path} is past the limit of {_MOST_BYTES:,} bytes; a few megabytes of it calibrate as well"
     try:
-        text = read_text(path).replace("\r", "\n")
-        bad = text.find("\0")
+        if path.stat().st_size > _MOST_BYTES:
+            raise InvalidArgumentError(too_large)
+        data = bytearray()
+        with path.open("rb") as file:  # A pipe has no size to ask for.
+            while len(data) <= _MOST_BYTES and (piece := file.read(2**24)):
+                data += piece
     except OSError as error:
-        raise InvalidArgumentError(f"{path} cannot be read: {error.strerror}; name a text or JSONL file") from error
+        raise InvalidArgumentError(f"{path} cannot be read: {error.strerror}; name a text, JSON or CSV file") from error
+    if len(data) > _MOST_BYTES:
+        raise InvalidArgumentError(too_large)
+    for start, (kind, advice) in _NOT_TEXT.items():
+        if data.startswith(start):
+            raise InvalidArgumentError(f"{path} is {kind}; {advice}")
+    try:
+        text = decode_text(bytes(data))
+        bad = text.find("\0")
     except UnicodeDecodeError as error:
         text = error.object[: error.start].decode(error.encoding, "replace")
         bad = len(text)
@@ -133,32 +133,3 @@ def _read_text(path: Path) -> str:
         number = text.count("\n", 0, bad) + 1
         raise InvalidArgumentError(f"{path}, line {number} is not UTF-8 text; save the file as UTF-8, uncompressed")
     return text
-
-
-def _is_chat(value: Any) -> TypeGuard[list[Message]]:
-    return isinstance(value, list) and bool(value) and all(isinstance(each, dict) and "role" in each for each in value)
-
-
-def _body(value: Any, folder: Path) -> str | list[Message]:
-    body = value.get("messages") or value.get("text") if isinstance(value, dict) else value
-    if isinstance(body, str):
-        if any("\ud800" <= letter <= "\udfff" for letter in ("" if body.isascii() else body)):
-            raise InvalidArgumentError("the text has half of a surrogate pair; mend or remove it")
-        return body
-    if not _is_chat(body):
-        raise InvalidArgumentError(f"{reprlib.repr(value)} is no text or chat; write each line as {_FORMS}")
-    return [_with_images_from(folder, message) for message in body]
-
-
-def _with_images_from(folder: Path, message: Message) -> Message:
-    """An image's relative path starts at the file's own folder, if the image is there."""
-    parts = content.parts_of(message.get("content"))
-    if all(isinstance(part, str) for part in parts):
-        return message
-
-    def located(image: content.ImagePart) -> dict[str, Any]:
-        beside = isinstance(image.source, str) and os.path.isfile(folder / image.source)  # noqa: PTH113
-        source = folder / image.source if beside else image.source
-        return {"type": "image", "image": source, "max_dynamic_patch": image.most_tiles, **image.pixels._asdict()}
-
-    return message | {"content": [part if isinstance(part, str) else located(part) for part in parts]}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import os
 import time
 from pathlib import Path
@@ -50,6 +51,7 @@ class Settings(Options):
     dtype: str = option("auto", one_of(*DTYPES))
     revision: str | None = option(None, TEXT)
     download_dir: str | os.PathLike[str] | None = option(None, _PATH)
+    overwrite: bool = option(False, BOOLEAN)
 
 
 @dataclasses.dataclass
@@ -67,17 +69,22 @@ class Outcome:
 def quantize(settings: Settings, hardware: Hardware) -> Outcome:
     started = time.monotonic()
     places: dict[str, Any] = {"download_dir": settings.download_dir, "revision": settings.revision}
-    folder = WorkFolder(Path(os.path.expanduser(settings.work_dir)))  # noqa: PTH111 - Path's raises for an unknown user.
-    source = model_folder(settings.model, weights=True, other_files=_other_files.HUB_FILES, **places)
+    folder = WorkFolder(_expanded(settings.work_dir), bool(settings.overwrite))
+    source = model_folder(settings.model, weights=True, other_files=_other_files.wanted_files, **places)
     job = _open(source, settings, hardware)
     hardware = hardware.settled(job.is_on_cpu)
-    copied_bytes = sum(file.stat().st_size for file in _other_files.files_to_copy(source))
-    folder.check(source, job.output_bytes + copied_bytes + _SPARE_BYTES)
+    copied_bytes = sum((source / name).stat().st_size for name in _other_files.files_to_copy(source))
+    dataset = None if settings.calib_dataset is None else _expanded(settings.calib_dataset)
+    folder.check(source, dataset, job.output_bytes + copied_bytes + _SPARE_BYTES)
     given = _given_samples(job, source, settings)
 
     recipe = {name: getattr(settings, name) for name in ("format", "w_group_size", "w_sym", "dtype")}
     recipe |= {"calib_samples": settings.calib_samples, "calib_seqlen": settings.calib_seqlen, "tailrace": __version__}
-    with folder.claimed(recipe | {"source": _fingerprint(source), "samples": _digest(given)}):
+    with folder.claimed(recipe | {"source": _fingerprint(source), "samples": _digest(given)}) as finished:
+        if finished:
+            del job
+            comparison = _comparison.compare(source, folder.path, hardware, dtypes=(settings.dtype, "auto"))
+            return Outcome(folder.path, given or [], comparison, time.monotonic() - started)
         samples = _own_samples(source, folder, settings, hardware) if given is None else given
         _quantize_layers(job, samples, folder)
         _other_files.write_other_files(
@@ -85,10 +92,14 @@ def quantize(settings: Settings, hardware: Hardware) -> Outcome:
         )
         del job  # With its memory on the card.
         comparison = _try_out(source, folder, settings, hardware)
-        dataset = settings.calib_dataset and Path(settings.calib_dataset).name
         figures = {name: getattr(comparison, name) for name in ("mean_kl", "top1_agreement")}
-        folder.publish(recipe | {"calib_dataset": dataset} | figures)
+        folder.publish(recipe | {"calib_dataset": dataset and dataset.name} | figures)
+    _other_files.tell_what_is_left(source, folder.path)
     return Outcome(folder.path, samples, comparison, time.monotonic() - started)
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's raises for an unknown user.
 
 
 def _open(source: Path, settings: Settings, hardware: Hardware) -> _core.QuantizationJob:
@@ -110,12 +121,13 @@ def _given_samples(job: _core.QuantizationJob, source: Path, settings: Settings)
     """None if the model is to sample its own."""
     vocabulary = load_vocabulary(source)  # A broken tokenizer is better found now than after the last layer.
     if settings.calib_dataset is None:
+        job.check_room(settings.calib_samples * settings.calib_seqlen)
         return None if settings.calib_samples else []
     documents, vision = read_documents(settings.calib_dataset), job.vision
     longest = job.context_limit
     images = vision and ImageReader(tiling_for(job.family, job.variant, vision, source, longest), longest)
     encoder = PromptEncoder(vocabulary, choose_template(None, job.family, vocabulary, job.variant), images or TEXT_ONLY)
-    sampler = Sampler(vocabulary, encoder, vision, lambda sample: job.check(request_for(sample)))
+    sampler = Sampler(vocabulary, encoder, vision, lambda sample: job.check(request_for(sample)), job.check_room)
     samples = sampler.samples(documents, settings.calib_samples, settings.calib_seqlen)
     tokens = sum(map(len, samples))
     notice(f"calibrating on {tokens:,} tokens of {settings.calib_dataset}, in {len(samples)} samples")
@@ -165,6 +177,16 @@ def _try_out(source: Path, folder: WorkFolder, settings: Settings, hardware: Har
     except _core.TailraceError as error:
         overflow = " If float16 overflows in this model, add --dtype bfloat16." * (settings.dtype != "bfloat16")
         raise type(error)(f"the result failed its check, and stays in {folder.draft}: {error}{overflow}") from error
-    if comparison.mean_kl > _POOR_KL:
-        logger.warning("the result is far from the original; try a smaller --w-group-size, or more --calib-samples")
+    kl, failed = comparison.mean_kl, f"the result failed its check, and stays in {folder.draft}"
+    if not math.isfinite(kl):
+        raise _core.TailraceError(f"{failed}: its predictions, or the original's, are not finite; try --dtype bfloat16")
+    if kl > _POOR_KL:
+        advice = "try a smaller --w-group-size, or more --calib-samples"
+        earlier = folder.earlier_record()
+        if earlier is not None and not (isinstance(known := earlier.get("mean_kl"), float) and kl <= known):
+            raise _core.TailraceError(
+                f"{failed}: its mean KL is {kl:.2f}, too poor to replace the earlier result; {advice}, or name another "
+                "--work-dir"
+            )
+        logger.warning("the result is far from the original; %s", advice)
     return comparison

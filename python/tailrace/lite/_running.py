@@ -74,6 +74,16 @@ def pictures_of(sample: Sequence[int]) -> list[tuple[int, _core.Picture]]:
     return sample.pictures if isinstance(sample, EncodedPrompt) else []
 
 
+def image_rows(sample: list[int], vision: _core.VisionInfo | None) -> list[range]:
+    if vision is None:
+        return []
+    size = vision.tile_size
+    return [
+        range(first, first + vision.image_rows(picture.width // size, picture.height // size))
+        for first, picture in pictures_of(sample)
+    ]
+
+
 def request_for(sample: Sequence[int], **fields: Any) -> _core.Request:
     request = _core.Request()
     for name, value in {"prompt": list(sample), "max_new_tokens": 0, **fields}.items():

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from support.checkpoint_tokenizers import write_byte_level
+
 CHECKOUT = Path(__file__).resolve().parents[1]
 WHEEL = os.environ.get("TAILRACE_TEST_WHEEL")
 PYTHON = os.environ.get("TAILRACE_TEST_PYTHON", sys.executable)
@@ -36,7 +38,7 @@ with tailrace.serve(sys.argv[1], "smol", server_port=0) as client:
     shape = {"type": "regex_schema", "regex_schema": "[0-9]{3}"}
     [whole] = client.chat_completions_v1(**asked, response_format=shape)
     assert whole["choices"][0]["message"]["content"].isdigit(), whole
-    [refusal] = client.chat_completions_v1(**asked, top_p=0)
+    [refusal] = client.chat_completions_v1(**asked, top_p=2)
     assert refusal["param"] == "top_p", refusal
 """
 
@@ -127,6 +129,15 @@ def test_the_oldest_libraries_that_we_admit_stay_and_serve(smollm2, tmp_path, re
     assert re.search(r"^Successfully installed tailrace-\S+$", old.install(WHEEL).stdout, re.MULTILINE)
     assert_answers(old, smollm2)
     assert "Paris" in old.run("python", "-c", SERVE, smollm2).stdout
+
+
+def test_the_oldest_tokenizers_that_we_admit_reads_what_today_s_writes(environment, tmp_path):
+    write_byte_level(tmp_path)
+    bound = re.search(r'"tokenizers>=([\d.]+)', (CHECKOUT / "pyproject.toml").read_text())[1]
+    environment.install("--no-deps", "--only-binary=:all:", "--target", tmp_path / "old", f"tokenizers=={bound}")
+    read = "import sys, tokenizers; tokenizers.Tokenizer.from_file(sys.argv[1]); print(tokenizers.__version__)"
+    result = environment.run("python", "-c", read, tmp_path / "tokenizer.json", PYTHONPATH=str(tmp_path / "old"))
+    assert result.stdout.startswith(bound)
 
 
 def test_a_git_url_answers(environment, smollm2, tmp_path):

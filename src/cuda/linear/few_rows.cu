@@ -263,9 +263,11 @@ void launch(Launcher& launcher, Arguments arguments) {
   constexpr int kPrefetchBytes = 4096;
   if (limits.hopper && arguments.rows <= 4)
     arguments.prefetches = ceil_div(kPrefetchBytes, Weights::bytes(arguments.matrix));
-  const int blocks = std::min(arguments.matrix.panels(), 2 * limits.multiprocessors);
-  launcher.launch(few_rows_kernel<T, Weights, kNormed>,
-                  {dim3(blocks), kThreads, fixed_bytes + arguments.stages * stage_bytes}, arguments);
+  const int shared_bytes = fixed_bytes + arguments.stages * stage_bytes;
+  // A second wave of blocks would start with empty rings.
+  const int sharers = shared_bytes <= limits.shared_bytes_each(2) ? 2 : 1;
+  const int blocks = std::min(arguments.matrix.panels(), sharers * limits.multiprocessors);
+  launcher.launch(few_rows_kernel<T, Weights, kNormed>, {dim3(blocks), kThreads, shared_bytes}, arguments);
 }
 
 }  // namespace

@@ -247,7 +247,7 @@ __device__ uint32_t rows_in_reach(const Arguments& arguments, int first_row, int
 /// alike. A sum's order does not depend on its token's place in the batch.
 template <typename T>
 __device__ void rescore_batch(const Arguments& arguments, int first_row, const Listed* batch, int count) {
-  __shared__ float of_warps[kWarps][kBlockRows * kBatchTokens];
+  __shared__ __align__(8) float of_warps[kWarps][kBlockRows * kBatchTokens];
   const int lane = lane_index();
   const int warp = threadIdx.x / kWarpLanes;
   const uint32_t rows = __reduce_or_sync(kAllLanes, lane < count ? batch[lane].rows : 0);

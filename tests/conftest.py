@@ -56,18 +56,9 @@ def _real_model(name):
         if not folder.is_dir():
             pytest.skip(f"TAILRACE_TEST_MODELS has no {folder.name}")
         return folder
-    from huggingface_hub import snapshot_download
+    from tailrace._hub import model_folder
 
-    needed = [
-        "config.json",
-        "generation_config.json",
-        "model.safetensors",
-        "tokenizer*.json",
-        "special_tokens_map.json",
-        "*processor_config.json",
-        "chat_template.json",
-    ]
-    return Path(snapshot_download(name, allow_patterns=needed))
+    return model_folder(name, weights=True)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,10 @@
 """The build's choice of a CUDA toolkit, on machines that are made up."""
 
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
 import pytest
 
 import cuda_toolkit
@@ -52,3 +57,30 @@ def test_pypi_s_toolkit_is_found_on_the_import_path(monkeypatch, tmp_path):
     (toolkit / "bin").mkdir(parents=True)
     (toolkit / "bin" / "nvcc").touch()
     assert cuda_toolkit.pypi_folder() == str(toolkit)
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="CMake is not on the PATH")
+@pytest.mark.parametrize(
+    ("gpus", "named", "result"),
+    [
+        ("", "", "archs: []"),
+        ("8.9 9.0", "", "archs: []"),
+        ("12.0 12.0 10.0 13.5", "", "archs: [120;100]"),
+        ("12.0", "9.0, 100", "archs: [100]"),
+        ("", "135", "TAILRACE_CUDA_ARCHS names 135"),
+    ],
+)
+def test_later_gpus_get_machine_code(tmp_path, gpus, named, result):
+    for name, lines in {"nvidia-smi": gpus, "nvcc": "sm_80 sm_89 sm_90 sm_100 sm_120"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\nprintf '%s\\n' {lines}\n")
+        (tmp_path / name).chmod(0o755)
+    script = tmp_path / "archs.cmake"
+    script.write_text(
+        f'cmake_minimum_required(VERSION 3.24)\ninclude("{Path(__file__).parents[1]}/cmake/cuda_archs.cmake")\n'
+        'message("archs: [${TAILRACE_LATER_ARCHS}]")'
+    )
+    variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "TAILRACE_CUDA_ARCHS": named}
+    assert (
+        result
+        in subprocess.run(["cmake", "-Dnvcc=nvcc", "-P", script], env=variables, capture_output=True, text=True).stderr
+    )

@@ -5,6 +5,8 @@ import shutil
 import time
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from support.checkpoints import Recipe, write_checkpoint
 from support.matching import open_engine, random_prompts
@@ -29,7 +31,7 @@ def logits_of(folder, **settings):
 def test_tokens_are_those_of_the_whole_head(folder, devices):
     with open_engine(folder, devices=devices) as engine:
         [first] = run(engine, make_request(PROMPTS[0], max_new_tokens=1, logprobs=1000))
-        likeliest = [token for token, _ in first.top_logprobs[0]]
+        likeliest = list(first.top_logprobs[0])
         hot = {"temperature": 50.0}
         for fields in [
             {},
@@ -62,6 +64,32 @@ def test_tokens_are_those_of_the_whole_head_in_batches_of_their_own(folder, devi
                     for n in (-1, 0)
                 )
                 assert [update.token_ids for update in listed] == [update.token_ids for update in whole], fields
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    """Its head's rows are near copies of a few, as are a real one's for tokens that training never saw."""
+    recipe = Recipe(group_size=128, vocabulary=16500, layers=1)
+    folder = write_checkpoint(tmp_path_factory.mktemp("crowded"), recipe)
+    tensors = load_file(folder / "model.safetensors")
+    head = tensors["lm_head.weight"]
+    tensors["lm_head.weight"] = head[torch.arange(len(head)) // 2000] + 0.02 * head
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize("devices", [[0], [0, 0]], ids=["whole", "cut"])
+def test_a_crowded_head_gives_the_tokens_that_it_does_without_a_shortlist(crowded, device, devices):
+    def answers(head_shortlist):
+        with open_engine(crowded, device, devices=devices, head_shortlist=head_shortlist) as engine:
+            return [
+                [update.token_ids for update in run(engine, *(make_request(p, **fields) for p in prompts))]
+                for fields in ({"max_new_tokens": 50}, {"max_new_tokens": 20, "top_k": 5, "temperature": 1.0})
+                for prompts in ([[7, 8]], random_prompts([3, 9, 4], 16500))
+            ]
+
+    listed = answers(True)
+    assert listed == answers(False) and len(set(listed[0][0])) > 10
 
 
 def test_the_cache_follows_the_checkpoint(folder, tmp_path, monkeypatch):

@@ -35,17 +35,18 @@ void check_bits(const Config& fields, const std::string& key, int bits) {
   if (fields.integer(key, 1, kLargestInt, bits) != bits) reject_format(fields, key);
 }
 
-/// Refuses other widths of weight or word, under each name that AWQ's and GPTQ's tools have had for them.
+/// Refuses other widths of weight, word or activation, under the names of GPTQModel, AutoAWQ and AutoRound.
 void check_widths(const Config& fields, int bits) {
   for (const char* key : {"bits", "w_bit", "wbits"}) check_bits(fields, key, bits);
   if (bits == 8) {
     choice_of(fields, "pack_dtype", {"int32", "int8", "int16", "int64"});  // FP8 is not packed.
+    choice_of(fields, "data_type", {"fp", "fp8", "fp8_sym", "block_fp8", "block_fp8_sym"});
+    fields.integer("act_bits", 8, kLargestInt, 8);
     return;
   }
   choice_of(fields, "pack_dtype", {"int32"});
-  // AutoRound's.
   choice_of(fields, "data_type", {"int", "int_sym", "int_asym"});
-  check_bits(fields, "act_bits", 16);
+  if (fields.integer("act_bits", 1, kLargestInt, 16) < 16) reject_format(fields, "act_bits");
 }
 
 // Symmetric AWQ stores its zero points all the same, so `zero_point` needs no handling.

@@ -43,8 +43,8 @@ ModuleTest compile_pattern(const std::string& prefix, const std::string& pattern
   // Each counted repeat is written out in full, and matching recurses through it.
   static const std::regex kLargeRepeat(R"([)}?*+]\{|\{[\d,]*\d\d)");
   if (std::regex_search(pattern, kLargeRepeat)) throw InvalidArgumentError("counts large repeats. Use * or + instead");
-  // A look-ahead is matched afresh at each place, so nested ones multiply. The escapes mean other things here.
-  static const std::regex kForeign(R"(\(\?[=!][^)]*\(\?[=!]|\\[AZ])");
+  // A look-ahead is matched afresh at each place, so several may multiply. The escapes mean other things here.
+  static const std::regex kForeign(R"(\(\?[=!][\s\S]*\(\?[=!]|\\[AZ])");
   constexpr const char* kAdvice = "should be a module's name, or a regular expression without Python's extensions";
   if (std::regex_search(pattern, kForeign)) throw InvalidArgumentError(kAdvice);
   try {

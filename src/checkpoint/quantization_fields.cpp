@@ -19,6 +19,7 @@ constexpr std::string_view kHarmlessFields =
     " gradient_accumulate_steps hessian iters low_gpu_mem_usage lr minmax_lr mock_quantization model_seqlen"
     " module_name_preceding_first_block mse nsamples observer observer_kwargs offload_to_disk offload_to_disk_path"
     " pack_impl pad_token_id seqlen static_groups tokenizer train_bs true_sequential v2 v2_alpha v2_memory_device"
+    " enable_alg_ext enable_full_range enable_torch_compile failsafe hyb_act n_samples use_quant_input"
     // Which kernels another engine takes.
     " backend dequantize device disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length "
     "modules_to_fuse"

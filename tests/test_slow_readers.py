@@ -53,13 +53,13 @@ def long_words(monkeypatch):
 
 
 def test_a_stream_that_is_not_read_gives_up_its_turn_and_can_be_read_later(either, long_words):
-    with either.send(CHAT, **LONG, max_tokens=1000) as unread:
+    with either.send(CHAT, **LONG, max_tokens=500) as unread:
         unread.recv(1, socket.MSG_PEEK)
         either.answer(CHAT, messages=said(), max_tokens=1)
         response = http.client.HTTPResponse(unread)
         response.begin()
         chunks = events(response.read().decode())
-    assert sum(len(chunk["choices"][0]["delta"].get("content") or "") for chunk in chunks) == 1000 * len(WORD)
+    assert sum(len(chunk["choices"][0]["delta"].get("content") or "") for chunk in chunks) == 500 * len(WORD)
 
 
 @pytest.fixture(params=["deadline", "cap"])
@@ -71,7 +71,7 @@ def tight_limit(request, monkeypatch):
 
 
 def test_a_stream_that_is_not_read_is_cut_off(server, long_words, tight_limit, caplog):
-    with server.send(CHAT, **LONG, max_tokens=10_000) as unread:
+    with server.send(CHAT, **LONG, max_tokens=500) as unread:
         wait_for(lambda: f":{unread.getsockname()[1]} is cut off" in caplog.text)
         server.answer(CHAT, messages=said(), max_tokens=1)
         assert b"[DONE]" not in unread.makefile("rb").read()

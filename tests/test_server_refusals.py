@@ -42,7 +42,7 @@ BAD = [
     (CHAT, {"input_ids": [1]}, "input_ids"),
     (CHAT, {"model": None}, "model"),
     (CHAT, {"temperature": 2.1}, "temperature"),
-    (CHAT, {"top_p": 0}, "top_p"),
+    (CHAT, {"top_p": -0.1}, "top_p"),
     (CHAT, {"top_k": -5}, "top_k"),
     (CHAT, {"repetition_penalty": 1e300}, "repetition_penalty"),
     (CHAT, {"n": limits.CHOICES + 1}, "n"),

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import Metric
@@ -21,6 +21,7 @@ from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
 from tailrace.server.gate import Gate
 from tailrace.server.metrics import dropped_log_lines
+from tailrace.server.models import model_card, model_list
 from tailrace.server.reference import reference_page
 from tailrace.server.routing import make_router, no_such_route
 from tailrace.server.settings import ServerSettings
@@ -107,26 +108,15 @@ async def _gather(request: Request) -> dict[Node, bytes]:
     return answers
 
 
-async def _model_cards(request: Request, **plain: Any) -> list[dict[str, Any]]:
+@_router.get("/v1/models")
+@_router.get("/anthropic/v1/models")
+async def models(request: Request) -> Response:
     """The nodes' own cards, where they give them."""
-    cards = {name: {"id": name, **plain} for node in nodes_of(request).serving(None) for name in node.models}
+    cards = {name: model_card(name) for node in nodes_of(request).serving(None) for name in node.models}
     for body in (await _gather(request)).values():
         with contextlib.suppress(ValueError, LookupError, TypeError):
-            cards |= {card["id"]: card for card in json.loads(body)["data"] if card["id"] in cards}
-    return list(cards.values())
-
-
-@_router.get("/v1/models")
-async def models(request: Request) -> Response:
-    cards = await _model_cards(request, object="model", created=0, owned_by="lmdeploy")
-    return json_response({"object": "list", "data": cards})
-
-
-@_router.get("/anthropic/v1/models")
-async def anthropic_models(request: Request) -> Response:
-    cards = await _model_cards(request, type="model")
-    first, last = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
-    return json_response({"data": cards, "has_more": False, "first_id": first, "last_id": last})
+            cards |= {card["id"]: cards[card["id"]] | card for card in json.loads(body)["data"] if card["id"] in cards}
+    return json_response(model_list(list(cards.values())))
 
 
 @_router.get("/health")

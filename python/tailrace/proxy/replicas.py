@@ -20,7 +20,7 @@ from tailrace._pipeline import Pipeline
 from tailrace.proxy.nodes import Node, Nodes
 from tailrace.proxy.running import Proxy
 from tailrace.server import listening
-from tailrace.server.orders import check_settings
+from tailrace.server.preparer import check_settings
 from tailrace.server.settings import ServerSettings
 
 if TYPE_CHECKING:

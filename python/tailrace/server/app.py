@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from tailrace._version import __version__
-from tailrace.server import anthropic, chat, completions, generate, interactive, responses
+from tailrace.server import anthropic, chat, completions, generate, interactive, models, responses, tokens
 from tailrace.server.gate import Gate
 from tailrace.server.reference import reference_page
 from tailrace.server.routing import make_router, no_such_route
@@ -24,24 +24,6 @@ _router = make_router("Server")
 _metrics_router = make_router("Server")
 _control_router = make_router("Server")
 _reference_router = make_router("Server")
-
-
-@_router.get("/v1/models")
-async def models(request: Request) -> Response:
-    """The served model, then its adapters."""
-    service = Service.of(request)
-    return json_response({"object": "list", "data": [_model_card(service, name) for name in service.models]})
-
-
-@_router.get("/v1/models/{model:path}", include_in_schema=False)
-async def model(request: Request) -> Response:
-    return json_response(_model_card(Service.of(request), request.path_params["model"]))
-
-
-def _model_card(service: Service, name: str) -> dict[str, object]:
-    parent = service.name if service.adapter_for(name) else None
-    card = {"id": name, "object": "model", "created": service.created, "owned_by": "lmdeploy"}
-    return card | {"root": name, "parent": parent, "permission": [], "max_model_len": service.session_len}
 
 
 @_router.get("/health")
@@ -79,7 +61,7 @@ def make_app(service: Service, settings: ServerSettings) -> ASGIApp:
     app = FastAPI(title="Tailrace", version=__version__, docs_url=None, redoc_url=None, openapi_url=schema_path)
     app.state.service, app.state.sessions = service, Sessions()
     app.add_exception_handler(HTTPException, no_such_route)
-    for protocol in (chat, completions, responses, anthropic, generate, interactive):
+    for protocol in (chat, completions, responses, anthropic, generate, tokens, interactive, models):
         app.include_router(protocol.router)
     app.include_router(_router)
     if schema_path:

@@ -1,141 +1,111 @@
 """OpenAI's chat completions."""
 
-from typing import Annotated, Any, Literal
+import functools
+from typing import Any
 
 from fastapi import Request, Response
-from pydantic import ConfigDict, Field
-from typing_extensions import Required, TypedDict
 
-from tailrace.server import limits
-from tailrace.server.errors import HttpError
-from tailrace.server.fields import RawTokens, TokenCount, Tools
-from tailrace.server.openai_shapes import OpenAiRequest, best_first, envelope, streamed_response, whole_response
-from tailrace.server.orders import Order
+from tailrace.server.chat_request import CallShapes, ChatRequest
+from tailrace.server.custom_tools import CustomInput
+from tailrace.server.logprobs import TokenNames
+from tailrace.server.openai_shapes import Writer
 from tailrace.server.replies import Piece
-from tailrace.server.routing import Items, make_router
-from tailrace.server.service import Service
-from tailrace.server.wire import finite
-from tailrace.text.tools import ToolCall
+from tailrace.server.routing import make_router
+from tailrace.server.service import Service, built
+from tailrace.server.wire import data_event, sliced
+from tailrace.text.tools import ToolCall, joined_calls
 from tailrace.text.vocabulary import Vocabulary
 
 router = make_router("OpenAI")
 
 
-class ChatMessage(TypedDict, total=False):
-    __pydantic_config__ = ConfigDict(extra="allow")  # type: ignore[misc]
+class _Writer(Writer):
+    ID_PREFIX, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    role: Required[Literal["system", "developer", "user", "assistant", "tool", "environment", "observation"]]
-    content: str | Items[dict[str, Any]] | None
-    reasoning_content: str | None
-    name: str | None
-    tool_calls: Items[dict[str, Any]] | None
-    tool_call_id: str | None
+    def __init__(self, body: ChatRequest, shapes: CallShapes, vocabulary: Vocabulary) -> None:
+        self._has_tokens = body.logprobs or body.return_logprob or body.return_token_ids
+        super().__init__(body, only_text=not self._has_tokens)
+        self._request, self._shapes, self._vocabulary = body, shapes, vocabulary
+        self._names = TokenNames(vocabulary, body.return_tokens_as_token_ids) if self._has_tokens else None
+        self._shows_reasoning, self._echoed = body.shows_reasoning(), body.echoed()
+        self._is_open = False
+        self._inputs: dict[int, CustomInput] = {}  # Of the custom call that each choice is writing.
 
+    def nothing(self, index: int) -> dict[str, Any]:
+        return {"index": index, "delta": {"content": ""}, "logprobs": None, "finish_reason": None}
 
-ChatMessages = Annotated[list[ChatMessage], Field(max_length=limits.MESSAGES)]
+    def opening(self) -> str:
+        """The client joins every string that it gets, so the role comes once. It lists choices as they first appear."""
+        if self._is_open:
+            return ""
+        self._is_open = True
+        delta = {"delta": {"role": "assistant", "content": self._echoed}}
+        return "".join(data_event(self.chunk(self.nothing(index) | delta)) for index in range(self._request.n))
 
+    def about_prompt(self) -> dict[str, Any]:
+        body, choice = self._request, self.choices[0]
+        about: dict[str, Any] = {"prompt_token_ids": sliced(choice.prompt)} if body.return_token_ids else {}
+        if body.prompt_logprobs is not None:
+            names = TokenNames(self._vocabulary)
+            about["prompt_logprobs"] = names.of_prompt(choice.prompt_logprobs, body.prompt_logprobs)
+        if body.return_prompt_text:
+            about["prompt_text"] = self._vocabulary.to_bytes(choice.prompt, skip_special=False).decode(errors="replace")
+        return about
 
-def plain_messages(messages: ChatMessages) -> list[dict[str, Any]]:
-    """Templates test for keys, so null ones go, but a null content is an empty one."""
-    return [
-        {key: value for key, value in message.items() if value is not None or key == "content"}
-        | {"role": "system" if message["role"] == "developer" else message["role"]}
-        for message in messages
-    ]
+    def describe(self, piece: Piece) -> dict[str, Any]:
+        body, reason = self._request, piece.finish_reason
+        described = {
+            "index": piece.index,
+            **({"delta": self._delta(piece)} if body.stream else {"message": self._message(piece)}),
+            "logprobs": None,
+            "finish_reason": "function_call" if reason == "tool_calls" and self._shapes.as_function_call else reason,
+        }
+        if self._names is None:
+            return described
+        if body.logprobs and (piece.token_ids or not body.stream):
+            entries = self._names.entries(piece.token_ids, piece.logprobs, body.top_logprobs)
+            described["logprobs"] = {"content": entries, "refusal": None}
+        if body.return_token_ids:
+            described["token_ids"] = sliced(piece.token_ids)
+        return described | body.raw_outputs(piece)
 
+    def _delta(self, piece: Piece) -> dict[str, Any]:
+        delta: dict[str, Any] = {"content": piece.content}
+        if piece.reasoning and self._shows_reasoning:
+            delta["reasoning_content"] = piece.reasoning
+        if piece.calls and self._shapes.as_function_call:
+            delta["function_call"] = self._call(piece.index, *joined_calls(piece.calls))["function"]
+        elif piece.calls:
+            delta["tool_calls"] = [{"index": call.index} | self._call(piece.index, call) for call in piece.calls]
+        return delta
 
-class ChatRequest(OpenAiRequest, RawTokens):
-    messages: ChatMessages | str = []
-    max_completion_tokens: TokenCount | None = None
-    max_tokens: TokenCount | None = None
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
-    tools: Tools | None = None
-    tool_choice: str | dict[str, Any] | None = None
-    parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    enable_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    do_preprocess: bool = True
+    def _message(self, piece: Piece) -> dict[str, Any]:
+        calls = [self._call(piece.index, call) for call in piece.calls]
+        older = {"function_call": calls.pop()["function"]} if calls and self._shapes.as_function_call else {}
+        return {
+            "role": "assistant",
+            "content": self._echoed + piece.content or (None if piece.calls or piece.reasoning else ""),
+            "refusal": None,
+            "reasoning_content": (self._shows_reasoning and piece.reasoning) or None,
+            "tool_calls": calls or None,
+            **older,
+        }
 
-    def order(self) -> Order:
-        if self.top_logprobs and not self.logprobs:
-            raise HttpError("top_logprobs needs logprobs to be true", "top_logprobs")
-        given = self.messages if isinstance(self.messages, str) else plain_messages(self.messages)
-        field, prompt = self.prompt_from("messages", given)
-        config = self.config(
-            self.max_completion_tokens or self.max_tokens,
-            logprobs=self.top_logprobs if self.logprobs or self.return_logprob else None,
-            response_format=self.response_format,
-        )
-        switches = {"enable_thinking": self.enable_thinking, "reasoning_effort": self.reasoning_effort}
-        return Order(
-            field,
-            [prompt],
-            config,
-            templated=self.do_preprocess and isinstance(given, list) and field == "messages",
-            n=self.n,
-            variables={name: value for name, value in switches.items() if value is not None}
-            | self.chat_template_kwargs,
-            tools=self.tools,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            session_id=self.session_id,
-        )
-
-
-def _logprobs(piece: Piece, count: int, vocabulary: Vocabulary) -> dict[str, Any]:
-    def entry(token: int, logprob: float) -> dict[str, Any]:
-        data = vocabulary.to_bytes([token], skip_special=False)
-        return {"token": data.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(data)}
-
-    content = [
-        entry(token, best[token]) | {"top_logprobs": [entry(*other) for other in best_first(best, count)]}
-        for token, best in piece.scored_tokens()
-    ]
-    return {"content": content, "refusal": None}
-
-
-def _call(call: ToolCall) -> dict[str, Any]:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def _delta(piece: Piece) -> dict[str, Any]:
-    delta: dict[str, Any] = {"role": "assistant", "content": piece.content}
-    if piece.reasoning:
-        delta["reasoning_content"] = piece.reasoning
-    if piece.calls:
-        delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.calls]
-    return delta
-
-
-def _message(piece: Piece) -> dict[str, Any]:
-    return {
-        "role": "assistant",
-        "content": piece.content or (None if piece.calls or piece.reasoning else ""),
-        "reasoning_content": piece.reasoning or None,
-        "tool_calls": list(map(_call, piece.calls)) or None,
-    }
+    def _call(self, choice_index: int, call: ToolCall) -> dict[str, Any]:
+        """Only a call's first fragment has its id and name."""
+        kind, fields = "function", {"arguments": call.arguments}
+        if call.name in self._shapes.custom:
+            if call.opens:
+                self._inputs[choice_index] = CustomInput()
+            kind, fields = "custom", {"input": self._inputs[choice_index].add(call.arguments, call.closes)}
+        return {"id": call.id, "type": kind, kind: {"name": call.name} | fields} if call.opens else {kind: fields}
 
 
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
     """A reply to a conversation. A string for `messages` is a prompt with no template."""
     service = Service.of(request)
-    adapter = service.adapter_for(body.model)
-    replies = await service.start(request, body.order(), adapter)
-
-    def describe(piece: Piece) -> dict[str, Any]:
-        scored = body.logprobs and (piece.token_ids or not body.stream)
-        return {
-            "index": piece.index,
-            **({"delta": _delta(piece)} if body.stream else {"message": _message(piece)}),
-            "logprobs": _logprobs(piece, body.top_logprobs, service.runner.vocabulary) if scored else None,
-            "finish_reason": piece.finish_reason,
-            **body.raw_outputs(piece),
-        }
-
-    if not body.stream:
-        return await whole_response(envelope("chatcmpl-", "chat.completion", body), body, replies, describe)
-    only_text = not (body.logprobs or body.return_logprob or body.return_token_ids)
-    return streamed_response(envelope("chatcmpl-", "chat.completion.chunk", body), body, replies, describe, only_text)
+    adapter = service.adapter_of(body)
+    order, shapes = await built(request, body.order)
+    start = functools.partial(service.start, request, order, adapter)
+    return await _Writer(body, shapes, service.runner.vocabulary).respond(request, start)

@@ -1,6 +1,8 @@
 """OpenAI's completions: prompts with no template."""
 
 import codecs
+import functools
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from fastapi import Request, Response
@@ -9,24 +11,26 @@ from pydantic import Field
 from tailrace.server import limits
 from tailrace.server.errors import HttpError
 from tailrace.server.fields import TokenId
-from tailrace.server.openai_shapes import OpenAiRequest, best_first, envelope, streamed_response, whole_response
+from tailrace.server.logprobs import Scores, TokenNames, column
+from tailrace.server.openai_shapes import OpenAiRequest, Writer
 from tailrace.server.orders import Order, TokenIds
-from tailrace.server.replies import Choice, Piece
+from tailrace.server.replies import Piece
 from tailrace.server.routing import Items, make_router
-from tailrace.server.service import Service
-from tailrace.server.wire import finite
+from tailrace.server.service import Service, built
+from tailrace.server.wire import Sliced, finite, sliced
 from tailrace.text.vocabulary import Vocabulary
 
 router = make_router("OpenAI")
 
 
 class CompletionRequest(OpenAiRequest):
+    REFUSED = {"suffix": "does not insert text"}
+
     prompt: str | Items[TokenId] | Annotated[list[str | Items[TokenId]], Field(max_length=limits.PROMPTS)]
     max_completion_tokens: int | None = Field(None, ge=0)
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
-    suffix: str = ""
 
     def prompts(self) -> list[str | TokenIds]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
@@ -35,72 +39,85 @@ class CompletionRequest(OpenAiRequest):
 
     def order(self) -> Order:
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        if limit == 0 and not self.echo:
+        if limit == 0 and not self.echo and self.prompt_logprobs is None:
             raise HttpError("max_tokens is 0, which asks for nothing; raise it, or set echo", "max_tokens")
-        if self.suffix:
-            raise HttpError("suffix is set, but this server does not insert text; remove it", "suffix")
-        config = self.config(limit, logprobs=self.logprobs, response_format=self.response_format)
-        scored = self.echo and self.logprobs is not None
-        return Order("prompt", self.prompts(), config, n=self.n, prompt_logprobs=scored, session_id=self.session_id)
+        listed = self.prompt_logprobs
+        if self.echo and self.logprobs is not None:
+            listed = max(listed or 0, min(self.logprobs, limits.PROMPT_TOP_LOGPROBS))
+        config = self.config(limit, logprobs=self.top_count(self.logprobs))
+        return self.order_of("prompt", self.prompts(), config, n=self.candidates(), prompt_logprobs=listed)
 
 
-class _Writer:
-    """Describes one choice's pieces, in their order."""
+class _Place:
+    """How far one choice's text has come."""
 
-    def __init__(self, body: CompletionRequest, choice: Choice, prompt: str | TokenIds, vocabulary: Vocabulary) -> None:
-        self._choice, self._vocabulary, self._count = choice, vocabulary, body.logprobs
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+
+class _Writer(Writer):
+    ID_PREFIX, WHOLE, CHUNK = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, body: CompletionRequest, vocabulary: Vocabulary) -> None:
+        self._is_plain = not (body.echo or body.return_token_ids) and body.logprobs is body.prompt_logprobs is None
+        super().__init__(body, only_text=self._is_plain)
+        self._request, self._prompts, self._vocabulary = body, body.prompts(), vocabulary
+        self._names = TokenNames(vocabulary, body.return_tokens_as_token_ids)
         self._skip_special = body.skip_special_tokens is not False
-        self._echo = prompt if body.echo else None
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._offset = len(prompt) if isinstance(prompt, str) and not body.echo else 0
+        self._places: dict[int, _Place] = {}
+
+    def nothing(self, index: int) -> dict[str, Any]:
+        return {"index": index, "text": "", "logprobs": None, "finish_reason": None}
 
     def describe(self, piece: Piece) -> dict[str, Any]:
-        text, tokens = piece.content, []
-        if (echo := self._echo) is not None:
-            self._echo = None
-            prompt = self._choice.prompt
-            echoed = echo if isinstance(echo, str) else self._text_of(prompt, self._skip_special, "replace")
-            text = echoed + text
-            if self._count is not None:
-                tokens = self._scored(list(zip(prompt, [{}, *self._choice.prompt_logprobs], strict=False)))
-                self._offset = len(echoed)
-        tokens += self._scored(piece.scored_tokens())
-        columns = zip(
-            ("tokens", "text_offset", "token_logprobs", "top_logprobs"), zip(*tokens, strict=True), strict=False
-        )
+        body = self._request
+        described = self.nothing(piece.index) | {"text": piece.content, "finish_reason": piece.finish_reason}
+        if self._is_plain:
+            return described
+        choice = self.choices[piece.index]
+        tokens, scores, echoed_tokens, echoed = piece.token_ids, piece.logprobs, 0, ""
+        if piece.index not in self._places:
+            prompt = self._prompts[piece.index // body.candidates()]
+            if body.echo:
+                is_as_given = isinstance(prompt, str) and body.truncate_prompt_tokens is None
+                echoed = str(prompt) if is_as_given else self._bytes(choice.prompt).decode(errors="replace")
+                described["text"], echoed_tokens = echoed + piece.content, len(choice.prompt)
+                tokens, scores = choice.prompt + tokens, [{}, *choice.prompt_logprobs, *scores]
+            self._places[piece.index] = _Place(len(prompt) if isinstance(prompt, str) and not body.echo else 0)
+            if body.return_token_ids:
+                described["prompt_token_ids"] = sliced(choice.prompt)
+            if body.prompt_logprobs is not None:
+                described["prompt_logprobs"] = self._names.of_prompt(choice.prompt_logprobs, body.prompt_logprobs)
+        if body.return_token_ids:
+            described["token_ids"] = sliced(piece.token_ids)
+        if body.logprobs is not None and tokens:
+            offsets = functools.partial(self._offsets, self._places[piece.index], tokens, echoed_tokens, len(echoed))
+            described["logprobs"] = self._logprobs(tokens, scores) | {"text_offset": Sliced(offsets)}
+        return described
+
+    def _logprobs(self, tokens: list[int], scores: list[Scores]) -> dict[str, Sliced]:
         return {
-            "index": piece.index,
-            "text": text,
-            "logprobs": dict(columns) or None,
-            "finish_reason": piece.finish_reason,
+            "tokens": column(tokens, scores, lambda token, _: self._names.of(token)),
+            "token_logprobs": column(tokens, scores, lambda token, best: finite(best[token]) if best else None),
+            "top_logprobs": column(tokens, scores, lambda _, best: self._names.by_name(best) or None),
         }
 
-    def _scored(self, tokens: list[tuple[int, dict[int, float]]]) -> list[tuple[Any, ...]]:
-        rows = []
-        for token, best in tokens:
-            top = {self._text_of([other]): logprob for other, logprob in reversed(best_first(best, len(best)))}
-            top = dict(sorted(top.items(), key=lambda item: -item[1]))
-            rows.append((self._text_of([token]), self._offset, finite(best[token]) if best else None, top or None))
-            self._offset += len(self._decoder.decode(self._vocabulary.to_bytes([token], self._skip_special)))
-        return rows
+    def _offsets(self, place: _Place, tokens: list[int], echoed_tokens: int, echoed_length: int) -> Iterator[str]:
+        for count, token in enumerate(tokens, 1):
+            yield str(place.offset)
+            place.offset += len(place.decoder.decode(self._bytes([token])))
+            if count == echoed_tokens:
+                place.offset = echoed_length
 
-    def _text_of(self, ids: list[int], skip_special: bool = False, errors: str = "backslashreplace") -> str:
-        return self._vocabulary.to_bytes(ids, skip_special).decode(errors=errors)
+    def _bytes(self, ids: list[int]) -> bytes:
+        return self._vocabulary.to_bytes(ids, self._skip_special)
 
 
 @router.post("/v1/completions")
 async def completions(body: CompletionRequest, request: Request) -> Response:
     """Continues each prompt. Choice j of prompt i has the index i * n + j."""
     service = Service.of(request)
-    adapter = service.adapter_for(body.model)
-    replies = await service.start(request, body.order(), adapter)
-    prompts, vocabulary = body.prompts(), service.runner.vocabulary
-    writers = [_Writer(body, choice, prompts[choice.index // body.n], vocabulary) for choice in replies.choices]
-
-    def describe(piece: Piece) -> dict[str, Any]:
-        return writers[piece.index].describe(piece)
-
-    head = envelope("cmpl-", "text_completion", body)
-    if not body.stream:
-        return await whole_response(head, body, replies, describe)
-    return streamed_response(head, body, replies, describe, only_text=not body.echo and body.logprobs is None)
+    adapter = service.adapter_of(body)
+    start = functools.partial(service.start, request, await built(request, body.order), adapter)
+    return await _Writer(body, service.runner.vocabulary).respond(request, start)

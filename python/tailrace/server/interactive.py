@@ -1,6 +1,8 @@
 """LMDeploy's interactive route, whose conversations stay on the server."""
 
+import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -9,14 +11,13 @@ from fastapi import Request, Response
 from pydantic import Field
 
 from tailrace.server.api_client import SESSION_HEADER
-from tailrace.server.chat import ChatMessages, plain_messages
+from tailrace.server.chat_request import ChatMessages, plain_messages
 from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
-from tailrace.server.fields import ImageData, Sampling, image_parts
-from tailrace.server.orders import Order
-from tailrace.server.replies import Piece
+from tailrace.server.fields import ImageData, Sampling, TopK, image_parts
+from tailrace.server.replies import Piece, Replies
 from tailrace.server.routing import make_router
-from tailrace.server.service import Service
+from tailrace.server.service import Service, built
 from tailrace.server.sessions import SESSION_PATH, History, Sessions, asked_id, session_lost
 from tailrace.server.wire import EventStream, interactive_failure, json_response, to_json
 
@@ -31,10 +32,8 @@ class InteractiveRequest(Sampling):
     cancel: bool = False
     request_output_len: int | None = Field(None, ge=0)
     temperature: float | None = Field(0.8, ge=0, le=2)
-    top_p: float | None = Field(0.8, gt=0, le=1)
-    top_k: int | None = Field(40, ge=0, lt=2**31)
-    model: str | None = None
-    adapter_name: str | None = None
+    top_p: float | None = Field(0.8, ge=0, le=1)
+    top_k: TopK | None = 40
 
     def turn(self) -> list[dict[str, Any]]:
         images = image_parts(self.image_url)
@@ -69,8 +68,7 @@ async def interactive(body: InteractiveRequest, request: Request) -> Response:
     service, exchange = Service.of(request), Exchange.of(request.scope)
     sessions: Sessions = request.app.state.sessions
     key = exchange.owner, body.session_id
-    adapter = service.adapter_for(body.model or service.name)
-    adapter = service.adapter_for(body.adapter_name, "adapter_name") if body.adapter_name else adapter
+    adapter = service.adapter_of(body)
     if body.cancel and body.session_id == -1:
         raise HttpError("cancel needs the session_id of the reply to end", "session_id")
     remembers = body.interactive_mode and body.session_id != -1
@@ -91,17 +89,24 @@ async def interactive(body: InteractiveRequest, request: Request) -> Response:
     history = found or History()
     if remembers:
         sessions.check_room(key, len(exchange.body))
-    messages = history.messages + body.turn()
+    messages = history.messages + await built(request, body.turn)
     config = body.config(body.request_output_len)
-    order = Order("prompt", [messages], config, templated=True, parsed=False, session_id=body.session_id)
-    replies = await service.start(request, order, adapter)
-    prompt_tokens = len(replies.choices[0].prompt)
-    remembers = remembers and (found is None or sessions.knows(key))  # Else it was ended while this turn waited.
-    if remembers:
-        sessions.check_room(key, len(exchange.body))
-        sessions.keep(key, dataclasses.replace(history, used=time.monotonic()))
-    else:
-        sessions.forget(key)
+    order = await built(
+        request, functools.partial(body.order_of, "prompt", [messages], config, templated=True, parsed=False)
+    )
+    prompt_tokens = written = 0
+
+    async def start() -> Replies:
+        nonlocal prompt_tokens, remembers
+        replies = await service.start(request, order, adapter)
+        prompt_tokens = len(replies.choices[0].prompt)
+        remembers = remembers and (found is None or sessions.knows(key))  # Else it was ended while this turn waited.
+        if remembers:
+            sessions.check_room(key, len(exchange.body))
+            sessions.keep(key, dataclasses.replace(history, used=time.monotonic()))
+        else:
+            sessions.forget(key)
+        return replies
 
     def record(text: str, tokens: int) -> None:
         if remembers and sessions.knows(key):  # Else it was ended meanwhile.
@@ -110,16 +115,30 @@ async def interactive(body: InteractiveRequest, request: Request) -> Response:
                 key, History([*messages, {"role": "assistant", "content": text}], prompt_tokens + tokens, size)
             )
 
+    def line(piece: Piece) -> str:
+        return to_json(_describe(piece, prompt_tokens, history)) + "\n"
+
+    def keep_alive() -> str:
+        nonlocal found
+        if remembers and found is None and not sessions.knows(key) and not prompt_tokens:
+            # The status line goes out with this, and a proxy then counts the session as begun.
+            with contextlib.suppress(HttpError):
+                sessions.check_room(key, len(exchange.body))
+                sessions.keep(key, found := dataclasses.replace(history, used=time.monotonic()))
+        return line(Piece(0, written, "", [], []))
+
     async def lines() -> AsyncGenerator[str, None]:
+        nonlocal written
         text = ""
-        async for pieces in replies:
+        async for pieces in await start():
             text += "".join(piece.content for piece in pieces)
+            written = pieces[-1].token_count
             if pieces[-1].finish_reason:
-                record(text, pieces[-1].token_count)
-            yield "".join(to_json(_describe(piece, prompt_tokens, history)) + "\n" for piece in pieces)
+                record(text, written)
+            yield "".join(map(line, pieces))
 
     if body.stream:
-        return EventStream(exchange, lines(), interactive_failure)
-    [whole] = await replies.whole()
+        return EventStream(exchange, lines(), interactive_failure, keep_alive)
+    [whole] = await (await start()).whole()
     record(whole.content, whole.token_count)
     return json_response(_describe(whole, prompt_tokens, history))

@@ -5,7 +5,8 @@ import collections
 import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 from tailrace import _core
 from tailrace._dispatcher import Job
@@ -15,33 +16,33 @@ from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
 from tailrace.server.metrics import Metrics
 from tailrace.text.reply_parser import ReplyParser
-from tailrace.text.tools import ToolCall
+from tailrace.text.tools import ToolCall, joined_calls
+
+_MOST_AT_ONCE = 256  # Of a backlog's items, before the loop has a turn.
 
 
 @dataclasses.dataclass(slots=True)
 class Piece:
-    """What a choice has gained. A choice's last piece has a `finish_reason` and, in a stream, nothing else."""
+    """What a choice has gained. In a stream it is of one `kind`, and a last piece has only a `finish_reason`."""
 
     index: int
     token_count: int  # So far.
     content: str
     token_ids: list[int]
     logprobs: list[dict[int, float]]
-    reasoning: str = ""  # It comes before the content, and the calls after.
-    calls: Sequence[ToolCall] = ()
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()  # In a stream, fragments of them.
     finish_reason: str | None = None
+    kind: str = "content"  # Or reasoning, or calls, or empty while the parser has yet to place the tokens.
 
     def extend(self, later: "Piece") -> None:
-        self.token_count, self.finish_reason = later.token_count, later.finish_reason
+        self.token_count, self.finish_reason, self.kind = later.token_count, later.finish_reason, later.kind
         self.content += later.content
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
         self.reasoning += later.reasoning
         if later.calls:
-            self.calls = [*self.calls, *later.calls]
-
-    def scored_tokens(self) -> list[tuple[int, dict[int, float]]]:
-        return list(zip(self.token_ids, self.logprobs, strict=False))
+            self.calls = joined_calls([*self.calls, *later.calls])
 
 
 class Choice(Job["Choice"]):
@@ -61,10 +62,10 @@ class Choice(Job["Choice"]):
         if not self.first_step:
             self.first_step = time.perf_counter() - update.running_seconds
         if not self.token_count:
-            likeliest = update.prompt_likeliest
+            likeliest = update.prompt_top_logprobs
             for place, logprob in enumerate(update.prompt_logprobs):
                 token = self.prompt[len(self.prompt_logprobs) + 1]
-                self.prompt_logprobs.append(dict(likeliest[place : place + 1]) | {token: logprob})
+                self.prompt_logprobs.append((likeliest[place] if likeliest else {}) | {token: logprob})
         return self._leave(self.generation.advance(update))
 
     def fail(self, code: str, message: str) -> "Choice":
@@ -82,23 +83,36 @@ class Choice(Job["Choice"]):
 
     def pieces(self, response: Response) -> list[Piece]:
         reason: str | None = response.finish_reason
-        piece = Piece(
-            self.index, response.generate_token_len, response.text, response.token_ids, response.logprobs or []
-        )
+        count, logprobs = response.generate_token_len, response.logprobs or []
         if parser := self.parser:
-            was_reasoning = parser.in_reasoning
-            delta = parser.add(response.text, last=reason is not None)
-            self.reasoning_tokens += len(response.token_ids) * (was_reasoning or parser.in_reasoning)
-            piece.reasoning, piece.content, piece.calls = delta.reasoning, delta.content, delta.calls
-            reason = "tool_calls" if reason == "stop" and parser.call_count else reason
+            is_whole = reason == "stop" and not self.generation.stop_string
+            pieces = self._parsed(parser, response, None if reason is None else "stop" if is_whole else "length")
+            pieces[0].token_ids, pieces[0].logprobs = response.token_ids, logprobs
+            reason = "tool_calls" if is_whole and parser.call_count else reason
+        else:
+            pieces = [Piece(self.index, count, response.text, response.token_ids, logprobs)]
         if reason is None:
-            return [piece]
-        ending = Piece(self.index, piece.token_count, "", [], [], finish_reason=reason)
-        return [piece, ending] if piece.content or piece.reasoning or piece.calls or piece.token_ids else [ending]
+            return pieces
+        gained = [piece for piece in pieces if piece.content or piece.reasoning or piece.calls or piece.token_ids]
+        return [*gained, Piece(self.index, count, "", [], [], finish_reason=reason)]
+
+    def _parsed(self, parser: ReplyParser, response: Response, finish: Literal["stop", "length"] | None) -> list[Piece]:
+        index, count, was_reasoning = self.index, response.generate_token_len, parser.in_reasoning
+        pieces = []
+        for delta in parser.feed(response.text, finish):
+            if delta.reasoning:
+                pieces.append(Piece(index, count, "", [], [], delta.reasoning, kind="reasoning"))
+            if delta.content:
+                pieces.append(Piece(index, count, delta.content, [], []))
+            if delta.calls:
+                pieces.append(Piece(index, count, "", [], [], calls=delta.calls, kind="calls"))
+        if reasons := was_reasoning or parser.in_reasoning:
+            self.reasoning_tokens += len(response.token_ids)
+        return pieces or [Piece(index, count, "", [], [], kind="reasoning" if reasons else "")]
 
 
 class Replies:
-    """One HTTP request's choices. Iterating gives what they have gained: the more, the further the reader is behind."""
+    """One HTTP request's choices. Iterating gives what they have gained: the more, the busier the server is."""
 
     def __init__(self, exchange: Exchange, choices: list[Choice], field: str) -> None:
         self.exchange = exchange
@@ -106,6 +120,7 @@ class Replies:
         self.inbox: collections.deque[Response] = collections.deque()
         self.cancelled = False  # By request, so that an abort is no error.
         self.waiter: asyncio.Future[None] | None = None
+        self.on_end: Callable[[], None] | None = None  # Called as each choice ends.
         self._field = field
         self._running = len(choices)
         self._ready: list[Piece] = []
@@ -125,15 +140,17 @@ class Replies:
             return pieces
         if not self._running:
             raise StopAsyncIteration
+        if self.inbox:  # A reply that is behind must still give the loop its turns.
+            await asyncio.sleep(0)
         while not self.inbox:
             self.waiter = asyncio.get_running_loop().create_future()
             await self.waiter
         pieces = []
         growing: dict[int, Piece] = {}
-        for _ in range(len(self.inbox)):
+        for _ in range(min(len(self.inbox), _MOST_AT_ONCE)):
             for piece in self._pieces(self.inbox.popleft()):
                 earlier = growing.get(piece.index)
-                if earlier is None or earlier.calls or piece.finish_reason:
+                if earlier is None or earlier.kind not in ("", piece.kind) or piece.finish_reason:
                     growing[piece.index] = piece
                     pieces.append(piece)
                 else:
@@ -161,11 +178,9 @@ class Replies:
 class Relay:
     """The one sink of every choice. On the loop, it keeps the metrics and wakes each request that has news."""
 
-    def __init__(self, engine: _core.Engine, metrics: Metrics) -> None:
-        self._engine, self._metrics = engine, metrics
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
         self._loop = asyncio.get_running_loop()
-        self._steps = engine.stats().steps
-        self._step_tokens = 0
 
     def __call__(self, choices: list[Choice]) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
@@ -182,12 +197,10 @@ class Relay:
             if ended:
                 choice.replies = None
                 self._count_end(choice, ended, replies.exchange.arrival, now)
+                if replies.on_end:
+                    replies.on_end()
             if replies.waiter and not replies.waiter.done():
                 replies.waiter.set_result(None)
-        if self._step_tokens and (steps := self._engine.stats().steps - self._steps) > 0:
-            self._metrics.iteration_tokens_total.observe(self._step_tokens / steps, steps)
-            self._steps += steps
-            self._step_tokens = 0
 
     def _count_tokens(self, choice: Choice, exchange: Exchange, gained: int, now: float) -> None:
         metrics = self._metrics
@@ -199,12 +212,10 @@ class Relay:
             metrics.iter_token_latency.observe(0, gained - 1)  # These came with the first.
             metrics.prompt_tokens += len(choice.prompt)
             metrics.cached_tokens += choice.cached_tokens
-            self._step_tokens += len(choice.prompt) - choice.cached_tokens - 1
         choice.last_token = now
         choice.counted += gained
         exchange.completion_tokens += gained
         metrics.generation_tokens += gained
-        self._step_tokens += gained
 
     def _count_end(self, choice: Choice, reason: str, arrival: float, now: float) -> None:
         metrics = self._metrics

@@ -13,7 +13,7 @@ from tailrace.server import listening
 from tailrace.server.app import make_app
 from tailrace.server.http_server import HttpServer
 from tailrace.server.joining import Membership
-from tailrace.server.orders import check_settings
+from tailrace.server.preparer import check_settings
 from tailrace.server.service import Service
 from tailrace.server.settings import ServerSettings
 

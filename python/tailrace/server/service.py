@@ -1,9 +1,12 @@
 """The core that every protocol shares: who may start, and when."""
 
 import asyncio
+import bisect
 import functools
+import hashlib
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -14,14 +17,20 @@ from tailrace._pipeline import Pipeline
 from tailrace.server import limits
 from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
+from tailrace.server.fields import Prompted
 from tailrace.server.metrics import Metrics
-from tailrace.server.orders import Order, Preparer
-from tailrace.server.replies import Relay, Replies
+from tailrace.server.orders import Order
+from tailrace.server.preparer import Preparer
+from tailrace.server.replies import Choice, Relay, Replies
 from tailrace.server.settings import ServerSettings
+from tailrace.server.stored import StoredResponses
+from tailrace.server.turns import Turn, Turns
+from tailrace.server.wire import to_json
 
 SessionKey = tuple[str, int]  # The owner and the session's id.
 _Result = TypeVar("_Result")
 _SHORT_BODY = 2**15
+_GRAMMAR_CLASSES = (0, 2**11, 2**14)  # In characters.
 _SHOWN_SETTINGS = (
     "session_len",
     "max_batch_size",
@@ -30,6 +39,16 @@ _SHOWN_SETTINGS = (
     "cache_max_entry_count",
     "enable_prefix_caching",
 )
+
+
+async def built(request: Request, build: Callable[[], _Result]) -> _Result:
+    """For work that grows with the request's body."""
+    return build() if len(Exchange.of(request.scope).body) <= _SHORT_BODY else await asyncio.to_thread(build)
+
+
+def namespace(owner: str, salts: Sequence[str]) -> str:
+    """Requests share cached pages and stored responses only within one."""
+    return hashlib.sha256(to_json([owner, *salts]).encode()).hexdigest() if any(salts) else owner
 
 
 class Service:
@@ -46,17 +65,16 @@ class Service:
         self.draining = False
         config = {name: str(getattr(pipe.backend_config, name)) for name in _SHOWN_SETTINGS}
         self.metrics = Metrics(self.name, self.runner.engine, config)
+        self.stored = StoredResponses()
         self._preparer = Preparer(self.runner, settings)
+        self.check_ids = self._preparer.check_ids
         self._settings = settings
-        self._turns = asyncio.Semaphore(settings.max_concurrent_requests) if settings.max_concurrent_requests else None
+        self._turns = Turns(settings.max_concurrent_requests) if settings.max_concurrent_requests else None
         self._image_turns = asyncio.Semaphore(limits.IMAGE_REQUESTS)
         self.unfinished = 0
         self._in_session: dict[SessionKey, Replies | None] = {}
-        # Apart, so that a short prompt never waits behind a long one, nor either behind a download.
-        self._short, self._long, self._images = (
-            ThreadPoolExecutor(threads, f"tailrace-{name}")
-            for name, threads in (("short", 2), ("long", 4), ("images", 32))
-        )
+        self._pools: dict[tuple[bool, bool, int], ThreadPoolExecutor] = {}
+        self._callers = itertools.count(2**40)
 
     @staticmethod
     def of(request: Request) -> "Service":
@@ -65,7 +83,7 @@ class Service:
 
     @functools.cached_property
     def _relay(self) -> Relay:
-        return Relay(self.runner.engine, self.metrics)
+        return Relay(self.metrics)
 
     def problem(self) -> str:
         """Why no request can be answered, if that is so."""
@@ -82,6 +100,14 @@ class Service:
         if model not in self.models:
             raise HttpError(f"The model {model[:200]!r} does not exist.", field, 404, "model_not_found")
         return "" if model == self.name else model
+
+    def adapter_of(self, body: Prompted) -> str:
+        """As `adapter_for`, where `adapter_name` may name it too."""
+        by_model = "" if body.model is None else self.adapter_for(body.model)
+        by_name = self.adapter_for(body.adapter_name, "adapter_name") if body.adapter_name else by_model
+        if by_model and by_model != by_name:
+            raise HttpError(f"model is {by_model!r}, but adapter_name names another; give one of them", "adapter_name")
+        return by_name
 
     async def encode(self, request: Request, order: Order) -> list[list[int]]:
         exchange = Exchange.of(request.scope)
@@ -101,24 +127,61 @@ class Service:
                 raise HttpError(f"session_id {order.session_id} is in use; wait for its reply, or use -1", "session_id")
             self._in_session[key] = None
             exchange.cleanup.callback(self._in_session.pop, key)
-        await self._wait_for_turn(exchange)
-        if order.has_images():
+        turn = await self._wait_for_turn(exchange)
+        if order.has_images:
             await self._image_turns.acquire()
             exchange.cleanup.callback(self._image_turns.release)
 
-        prepare = functools.partial(self._preparer.choices, order, exchange.owner, adapter)
+        prepare = functools.partial(self._preparer.choices, order, namespace(exchange.owner, order.salts), adapter)
         choices = await self._off_the_loop(exchange, order, prepare)
         exchange.prompt_tokens = sum(len(choice.prompt) for choice in choices[:: order.n])
         replies = Replies(exchange, choices, order.field)
         if key in self._in_session:
             self._in_session[key] = replies
+        exchange.cleanup.callback(self.runner.dispatcher.cancel, choices)
+        if turn and count > self.runner.info.max_batch_size:
+            exchange.cleanup.callback(asyncio.ensure_future(self._submit_in_turns(replies, turn)).cancel)
+        else:
+            self._submit(choices)
+        await replies.begin()
+        return replies
+
+    def _submit(self, choices: list[Choice]) -> None:
         try:
             self.runner.dispatcher.submit(choices, self._relay)
         except TailraceError as error:
             raise HttpError.from_code("engine_unavailable", self.problem() or str(error)) from None
-        exchange.cleanup.callback(self.runner.dispatcher.cancel, choices)
-        await replies.begin()
-        return replies
+
+    async def _submit_in_turns(self, replies: Replies, turn: Turn) -> None:
+        """A long list keeps one batch running. If others wait, it lets that end and goes to the back of the queue."""
+        choices, size, caller = replies.choices, self.runner.info.max_batch_size, next(self._callers)
+        submitted = running = 0
+        ended = asyncio.Event()
+
+        def count_end() -> None:
+            nonlocal running
+            running -= 1
+            ended.set()
+
+        replies.on_end = count_end
+        while submitted < len(choices):
+            if submitted and turn.is_wanted and not running:
+                turn.give_back()
+                await turn.take()
+            if not running or not turn.is_wanted:
+                batch = choices[submitted : submitted + size - running]
+                for choice in batch:
+                    choice.request.caller = caller
+                try:
+                    self._submit(batch)
+                except HttpError as error:
+                    self._relay([choices[submitted].fail("engine_unavailable", str(error))])
+                    return
+                submitted, running = submitted + len(batch), running + len(batch)
+                if replies.cancelled:
+                    self.runner.dispatcher.cancel(batch)
+            ended.clear()
+            await ended.wait()
 
     def cancel(self, key: SessionKey) -> None:
         if replies := self._in_session.get(key):
@@ -142,27 +205,38 @@ class Service:
         self.unfinished += count
         exchange.cleanup.callback(release)
 
-    async def _wait_for_turn(self, exchange: Exchange) -> None:
-        if self._turns:
+    async def _wait_for_turn(self, exchange: Exchange) -> Turn | None:
+        turn = Turn(self._turns, exchange.owner) if self._turns else None
+        if turn:
             self.metrics.held_back += 1
             try:
-                await self._turns.acquire()
+                await turn.take()
             finally:
                 self.metrics.held_back -= 1
-            exchange.cleanup.callback(self._turns.release)
+            exchange.cleanup.callback(turn.give_back)
 
         def leave() -> None:
             self.metrics.routed -= 1
 
         self.metrics.routed += 1
         exchange.cleanup.callback(leave)
+        return turn
+
+    def _pool(self, exchange: Exchange, order: Order) -> ThreadPoolExecutor:
+        """Work waits only behind its like: no short prompt behind a long one, no small grammar behind a large one, and
+        nothing behind a download."""
+        is_long = len(exchange.body) > _SHORT_BODY or order.has_history or order.session_id != -1
+        is_long |= bool(order.config.get("bad_words"))  # Each is looked for in the whole vocabulary.
+        grammar_class = bisect.bisect_left(_GRAMMAR_CLASSES, order.grammar_characters)
+        kind = order.has_images, is_long and not order.has_images, grammar_class
+        if kind not in self._pools:
+            threads = 2 if grammar_class > 1 else 32 if order.has_images else 4 if is_long else 2
+            self._pools[kind] = ThreadPoolExecutor(threads, "tailrace-prepare")
+        return self._pools[kind]
 
     async def _off_the_loop(self, exchange: Exchange, order: Order, work: Callable[[], _Result]) -> _Result:
-        has_grammar = order.tools or order.config.get("response_format")
-        is_long = len(exchange.body) > _SHORT_BODY or has_grammar or order.session_id != -1
-        pool = self._images if order.has_images() else self._long if is_long else self._short
         try:
-            return await asyncio.get_running_loop().run_in_executor(pool, work)
+            return await asyncio.get_running_loop().run_in_executor(self._pool(exchange, order), work)
         except TailraceError:
             if problem := self.problem():
                 raise HttpError.from_code("engine_unavailable", problem) from None

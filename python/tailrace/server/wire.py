@@ -168,7 +168,7 @@ class EventStream(Response):
         exchange: Exchange,
         events: AsyncGenerator[Text, None],
         failure: Callable[[HttpError], Text],
-        keep_alive: Callable[[], Text] = str,
+        keep_alive: Callable[[], Text],
     ) -> None:
         self.status_code, self.background = 200, None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})

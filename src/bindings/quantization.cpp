@@ -9,9 +9,9 @@
 
 #include <memory>
 
+#include "base/machine.h"
 #include "bindings/conversions.h"
 #include "bindings/gil.h"
-#include "cpu/machine.h"
 #include "engine/engine.h"
 #include "quantize/divergence.h"
 #include "quantize/job.h"
@@ -84,7 +84,7 @@ void bind_quantization(nb::module_& module) {
       .def("check", &Job::check, nb::arg("sample"))
       .def("check_room", &Job::check_room, nb::arg("tokens"))
       .def("run", run_job, nb::arg("samples"), nb::arg("folder"), nb::arg("layer_done"));
-  module.def("available_memory", [] { return cpu::available_memory(); });
+  module.def("available_memory", [] { return available_memory(); });
   module.def("divergences", divergences, nb::arg("first"), nb::arg("second"));
 }
 

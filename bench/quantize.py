@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default=random_awq.DEVICE)
     parser.add_argument("--free-gb", type=float, help="fill the card until only so much is free")
     parser.add_argument("--group-size", type=int, default=128)
-    parser.add_argument("--work-dir", type=Path, help="keeps the result, which `--only accuracy` then scores")
+    parser.add_argument("--work-dir", type=Path, help="keeps the last result, which `--only accuracy` then scores")
     parser.add_argument("--only", choices=("time", "accuracy"))
     parser.add_argument("--text", nargs="+", type=Path, default=[], help="default: Python's manual, and licences")
     arguments = parser.parse_args()
@@ -115,7 +115,7 @@ def main() -> None:
             torch.cuda.empty_cache()
             excess = torch.cuda.mem_get_info()[0] - int(arguments.free_gb * 1e9) if arguments.free_gb else 0
             ballast = torch.empty(excess, dtype=torch.uint8, device="cuda") if excess > 0 else None
-            flags = "--device", arguments.device, "--w-group-size", str(arguments.group_size)
+            flags = "--device", arguments.device, "--w-group-size", str(arguments.group_size), "--overwrite"
             print(f"The command took {seconds_to_quantize(folder, result, *flags):.1f} s", flush=True)
             del ballast
         if texts:

@@ -229,6 +229,13 @@ def test_an_empty_key_leaves_nothing_open(monkeypatch):
         find_keys(None, None)
 
 
+def test_the_client_of_a_local_server_sends_nothing_to_an_http_proxy(server, monkeypatch):
+    with mock_servers.serving(lambda request: request.reply(b"{}")) as relay:
+        for name, value in (("http_proxy", relay.url), ("no_proxy", "other.test")):
+            monkeypatch.setenv(name, value)
+        assert (tailrace.APIClient(server.url, "k").available_models, relay.seen) == ([MODEL], [])
+
+
 def test_keys_do_not_show_in_ps():
     with serving("proxy", "--api-keys", "sk-one", "proxy", "--api_keys=sk-two") as proxy:
         line = psutil.Process(proxy.process.pid).cmdline()

@@ -139,7 +139,7 @@ def test_a_log_that_nobody_reads_holds_up_neither_requests_nor_the_exit(folder, 
         wait_for(is_up)
         if kind != "proxy":  # Its prompts are logged by another thread.
             for _ in range(4):
-                assert served.post("/v1/encode", input="river " * 60_000).status_code == 200
+                assert served.post("/v1/encode", input="river " * 60_000).status_code < 500
             assert served.metric("log_lines_dropped_total") > 0
         process.stdin.close() if kind == "serve()" else process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 0

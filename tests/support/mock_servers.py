@@ -1,14 +1,8 @@
-"""HTTP servers on loopback: one that a test scripts, and a stand-in for the Hugging Face Hub."""
+"""An HTTP server on loopback that a test scripts."""
 
 import contextlib
-import hashlib
 import http.server
-import json
-import os
 import threading
-
-_COMMIT = "c" * 40
-_MOST_BYTES_SENT = 2**20
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -45,39 +39,3 @@ def serving(answer, address="127.0.0.1", port=0, tls=None):
             yield server
         finally:
             server.shutdown()
-
-
-@contextlib.contextmanager
-def mock_hub(name, folder, cache):
-    """Serves the folder as the model `name`, to a process with the server's `environment`.
-
-    Large files are linked into the cache beforehand, where the client finds them if it asks for them.
-    """
-    tags = {path.name: hashlib.sha256(path.name.encode()).hexdigest() for path in folder.iterdir()}
-    sizes = {file: (folder / file).stat().st_size for file in tags}
-    blobs = cache / f"models--{name.replace('/', '--')}" / "blobs"
-    blobs.mkdir(parents=True)
-    for file in tags:
-        if sizes[file] > _MOST_BYTES_SENT:
-            (blobs / tags[file]).hardlink_to(folder / file)
-
-    def answer(request):
-        path = request.path.partition("?")[0]
-        file = path.rpartition("/")[2]
-        if path.startswith(f"/api/models/{name}/tree/"):
-            listing = [{"type": "file", "path": file, "size": sizes[file], "oid": tags[file]} for file in tags]
-            request.reply(json.dumps(listing).encode())
-        elif path.startswith(f"/api/models/{name}"):
-            siblings = [{"rfilename": file} for file in tags]
-            request.reply(json.dumps({"id": name, "sha": _COMMIT, "siblings": siblings}).encode())
-        elif path.startswith(f"/{name}/resolve/") and file in tags:
-            body = (folder / file).read_bytes() if request.command == "GET" else b""
-            request.reply(body, Content_Length=sizes[file], ETag=f'"{tags[file]}"', X_Repo_Commit=_COMMIT)
-        else:
-            request.reply(status=404)
-
-    with serving(answer) as server:
-        kept = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "TRANSFORMERS_"))}
-        server.environment = kept | {"HF_ENDPOINT": server.url, "HF_HOME": str(cache), "HF_HUB_CACHE": str(cache)}
-        server.environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
-        yield server

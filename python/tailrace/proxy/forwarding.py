@@ -19,7 +19,7 @@ _MOST_PROXIES = 4
 _VIA = (b"via", b"1.1 tailrace")
 _BUSY_STATUSES = (429, 503)
 _NOT_STORED = b"x-tailrace-not-stored"
-_MOST_EVENT_BYTES = 2**28
+_MOST_EVENT_BYTES = 2**29
 _LMDEPLOY_CODES = {404: 10400, 503: 10401, 502: 10402}
 INTERACTIVE = "/v1/chat/interactive"
 _OWN_HEADERS = {b"connection", b"content-length", b"date", b"expect", b"host", b"keep-alive", b"origin", b"server"}
@@ -161,16 +161,19 @@ class Forwarded(Response):
 
     async def _stream(self, node: Node, answer: Answer, exchange: Exchange, send: Send) -> None:
         """Only whole events go out, so that an error can follow any of them."""
-        ending, held = b"\n" if exchange.path == INTERACTIVE else b"\n\n", b""
+        ending, held = b"\n" if exchange.path == INTERACTIVE else b"\n\n", bytearray()
         while data := await answer.read():
-            events, found, held = (held + data).rpartition(ending)
-            if len(held) > _MOST_EVENT_BYTES:
-                raise ConnectionError(f"an event is longer than {_MOST_EVENT_BYTES} bytes")
-            if found:
+            held += data
+            found = held.rfind(ending, max(len(held) - len(data) - 1, 0))  # A long event is not searched again.
+            if found >= 0:
+                events = bytes(held[: found + len(ending)])
+                del held[: len(events)]
                 await self._begin_stream(node, answer, send)
-                await exchange.write({"type": "http.response.body", "body": events + found, "more_body": True})
+                await exchange.write({"type": "http.response.body", "body": events, "more_body": True})
+            elif len(held) > _MOST_EVENT_BYTES:
+                raise ConnectionError(f"an event is longer than {_MOST_EVENT_BYTES} bytes")
         await self._begin_stream(node, answer, send)
-        await send({"type": "http.response.body", "body": held})
+        await send({"type": "http.response.body", "body": bytes(held)})
 
     async def _begin_stream(self, node: Node, answer: Answer, send: Send) -> None:
         if not self._streaming:

@@ -33,12 +33,12 @@ class Routed(Body):
     cache_salt: Any = None
     extra_key: Any = None
     previous_response_id: Any = None
-    session_id: int = -1  # Read as the node reads it, so that "7" is session 7.
+    session_id: Any = -1
 
     def route(self, caller: str, model: str | None) -> Route:
         context = [caller, self.cache_salt, self.extra_key, model, self.system, self.instructions]
         marks = marks_of(context, self.messages or self.prompt or self.input or self.input_ids or self.text)
-        session = None if self.session_id == -1 else (caller, self.session_id)
+        session = (caller, self.session_id) if isinstance(self.session_id, int) and self.session_id != -1 else None
         return Route(model, marks, session, self._maker())
 
     def _maker(self) -> str | None:

@@ -24,6 +24,9 @@ router = make_router("Proxy")
 
 
 class TurnRequest(Routed):
+    """These are read as the node reads them, so that "7" is session 7."""
+
+    session_id: int = -1
     interactive_mode: bool = False
     cancel: bool = False
     request_output_len: int | None = None

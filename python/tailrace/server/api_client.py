@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -10,6 +11,7 @@ from tailrace._core import TailraceError
 # "continued" on a session's later turns, and "new" on a first turn that must not find an older history.
 SESSION_HEADER = "tailrace-session"
 _CONNECT_SECONDS = 30
+_OWN_MACHINE = re.compile(r"localhost|127(\.\d+){3}|0\.0\.0\.0|::1?")
 _Replies = Generator[dict[str, Any], None, None]
 
 
@@ -28,8 +30,10 @@ def _replies(url: str, headers: dict[str, str] | None, fields: dict[str, Any] | 
     method, content = ("GET", None) if fields is None else ("POST", json.dumps(fields))
     timeout = httpx.Timeout(None, connect=_CONNECT_SECONDS)
     try:
+        # HTTP_PROXY would send this machine's own keys and prompts to another.
+        is_far = not _OWN_MACHINE.fullmatch(httpx.URL(url).host)
         with httpx.stream(
-            method, url, headers=headers, content=content, timeout=timeout, verify=_certificates()
+            method, url, headers=headers, content=content, timeout=timeout, verify=_certificates(), trust_env=is_far
         ) as response:
             unfinished = b""
             # httpx's own lines also end at U+2028, which JSON may hold.

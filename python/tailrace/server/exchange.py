@@ -77,7 +77,7 @@ class Exchange:
 
 
 def _cause(error: HttpError) -> str:
-    """Its message may quote the request."""
+    """Its message may quote the request, unless the fault is the server's own state."""
     field = _FIELD.match(error.param or "")
     cause = (error.code or error.type) + (f" in {field[0]}" if field else "")
-    return f"{cause}: {error}" if shows_requests() else cause
+    return f"{cause}: {error}" if shows_requests() or error.code == "engine_unavailable" else cause

@@ -169,7 +169,9 @@ def test_where_a_reply_begins_follows_from_its_prompt(tmp_path, markers, parsers
     for messages in thinking + answering:
         thinks = messages in thinking
         reply = chat.reply(chat.plan(parsers, messages=messages), " Paris.")
-        assert (reply.reasoning, reply.content) == (("Paris.", "") if thinks else ("", " Paris."))
+        assert (reply.reasoning, reply.content) == (
+            (" " * (len(messages) == 2) + "Paris.", "") if thinks else ("", " Paris.")
+        )
         plan = chat.plan(parsers, with_pattern("yes"), messages=messages)
         assert (chat.accepts(plan, "Hm</think>yes"), chat.accepts(plan, "yes")) == (thinks, not thinks)
     new_turn = chat.plan(parsers, variables={"add_generation_prompt": True}, messages=answering[0])

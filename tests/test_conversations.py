@@ -194,6 +194,12 @@ def test_our_tool_prompt_teaches_the_format_that_is_read(chats):
         assert_in_order(text, "system\nBe brief.\n\n# Tools", json.dumps(WEATHER), example, "<|im_start|>user")
 
 
+def test_reasoning_that_only_the_named_parser_knows_of_comes_back(chats):
+    messages = [ASK, turn("assistant", "Wait.", reasoning_content="So.", tool_calls=[call("{}")]), RESULT]
+    text = shown(chats("short ids"), messages, tools=TOOLS, parsers=[None, "mistral"])
+    assert "[/INST][THINK]\nSo.\n[/THINK]\n\nWait.[TOOL_CALLS]" in text
+
+
 def test_the_template_for_tools_is_used_only_with_them(tmp_path):
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text(TEMPLATES["one call"])

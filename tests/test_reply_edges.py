@@ -6,7 +6,7 @@ import tokenizers
 from support.checkpoints import Recipe, write_checkpoint
 from support.text_folders import edit_json, write_llama_sentencepiece, write_metaspace
 from support.tool_calls import with_pattern
-from tailrace import GenerationConfig, TurbomindEngineConfig, pipeline
+from tailrace import BaseChatTemplate, GenerationConfig, TurbomindEngineConfig, pipeline
 
 INST = (
     "{{ bos_token }}{% for m in messages %}"
@@ -42,6 +42,14 @@ def test_only_a_new_turn_loses_the_tokenizers_space(pipe):
     begun = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "It is"}]
     assert pipe(begun, config).text == pipe("hi", config, do_preprocess=False).text == " the the the"
     assert pipe("hi", GenerationConfig(response_format=with_pattern(" the"))).text == " the"
+
+
+def test_without_a_template_a_reply_continues_the_text(pipe, monkeypatch):
+    ids = pipe.tokenizer.get_vocab()
+    monkeypatch.setattr(pipe, "chat_template", BaseChatTemplate())
+    assert (
+        pipe("hi", GenerationConfig(max_new_tokens=1, logit_bias={ids.get("▁the") or ids["the"]: 100})).text == " the"
+    )
 
 
 def test_only_allowed_ids_are_drawn(pipe):

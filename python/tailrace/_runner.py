@@ -112,8 +112,8 @@ class Runner:
 
         A prompt may have `most_tokens`, or else must leave room for a reply. `keep_last` drops its earlier tokens.
         """
-        room = Room(self.info.session_len - 1 if most_tokens is None else most_tokens, keep_last)
         only_counted = (most_tokens or 0) > self.info.session_len
+        room = Room(self.info.session_len - 1 if most_tokens is None else most_tokens, keep_last, only_counted)
         limit = "the most that is counted, whatever the context length; send less" if only_counted else self._limit()
         results = self.encoder.encode(prompts, templated, variables, policy, memory, room, limit)
         if logger.isEnabledFor(logging.INFO):

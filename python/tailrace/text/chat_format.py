@@ -1,6 +1,5 @@
 """A model's way with tools and reasoning, and what that makes of one chat request."""
 
-import dataclasses
 import functools
 import reprlib
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from tailrace._log import notice
 from tailrace._options import one_of, optional
 from tailrace.text.call_formats import CALL_FORMATS
 from tailrace.text.call_reader import Offer
-from tailrace.text.fitting import CALL_FORMAT
+from tailrace.text.fitting import CALL_FORMAT, MARKERS
 from tailrace.text.grammar import Grammar, constrains
 from tailrace.text.prompts import EncodedPrompt, Ending
 from tailrace.text.reasoning import ALL_MARKERS, MISTRAL_THINK, THINK, Markers, Reasoning
@@ -41,24 +40,9 @@ class ReplyPlan(NamedTuple):
     new_parser: Callable[[], ReplyParser] | None  # One for each choice, if there is anything to parse.
 
 
-@dataclasses.dataclass(frozen=True)
-class ChatPlan:
+class ChatPlan(NamedTuple):
     variables: dict[str, Any]  # For the template.
     after: Callable[[list[int]], ReplyPlan]  # Of the prompt that they made.
-    stand_in: Callable[[], list[int]]
-    given: GenerationConfig
-
-    @functools.cached_property
-    def _usual(self) -> ReplyPlan:
-        return self.after(self.stand_in())
-
-    @property
-    def config(self) -> GenerationConfig:
-        return self._usual.config
-
-    @property
-    def new_parser(self) -> Callable[[], ReplyParser]:
-        return self._usual.new_parser or ReplyParser
 
 
 class _Choice(NamedTuple):
@@ -114,24 +98,16 @@ class ChatFormat:
             variables["tools"] = [{"type": "function", "function": function} for function in shown.values()]
             if self.tool_call_parser != self._traits.call_format:
                 variables[CALL_FORMAT] = self._format
+            if self._markers != self._traits.markers:
+                variables[MARKERS] = self._markers
             if self._tells and self._traits.tools:
                 self._tells = False
                 notice(
                     "the chat template does not show a known format of tool calls, so they are read as JSON with a "
                     "name and arguments; --tool-call-parser chooses another format"
                 )
-
-        def stand_in() -> list[int]:
-            prompt = EncodedPrompt([])
-            if self._markers:
-                switches = {name: variables[name] for name in ("enable_thinking", "thinking") if name in variables}
-                prompt.ending = Ending(
-                    self._template.messages2prompt([{"role": "user", "content": "Hello"}], **switches), "Hello"
-                )
-            return prompt
-
         after = functools.partial(self._reply_plan, config, choice, variables.get("enable_thinking"))
-        return ChatPlan(variables, after, stand_in, config)
+        return ChatPlan(variables, after)
 
     def _reply_plan(self, config: GenerationConfig, choice: _Choice, thinks: Any, prompt: list[int]) -> ReplyPlan:
         ending = prompt.ending if isinstance(prompt, EncodedPrompt) else Ending()
@@ -161,7 +137,8 @@ class ChatFormat:
         text, said = ending.text.rstrip(), ending.said.strip()
         if ending.continues and said:
             begun = said.startswith(opener) or text.removesuffix(said).rstrip().endswith(opener)
-            return Reasoning(markers, begun=True) if begun and closer not in said and text.endswith(said) else None
+            is_open = begun and closer not in said and text.endswith(said)
+            return Reasoning(markers, begun=True, has_text=said != opener) if is_open else None
         if text.endswith(closer):
             return None
         if text.endswith(opener):

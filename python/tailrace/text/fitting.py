@@ -15,12 +15,12 @@ from tailrace.text import tool_history
 from tailrace.text.call_formats import CALL_FORMATS, CallFormat
 from tailrace.text.codec import shared_length
 from tailrace.text.conversation import Message, Texts
-from tailrace.text.reasoning import THINK
+from tailrace.text.reasoning import THINK, Markers
 from tailrace.text.shield import mark
 from tailrace.text.template_traits import EFFORTS, Traits
 
-# The variable for a format of calls that the caller chose. No template can name it.
-CALL_FORMAT = "tailrace call format"
+# Variables for a format of calls and for markers of reasoning that the template does not show. None can name them.
+CALL_FORMAT, MARKERS = "tailrace call format", "tailrace markers"
 
 _CONTINUE_HERE = mark("continue")
 _TEXT_HERE = re.compile(mark(r"text(\d+)"))
@@ -49,7 +49,8 @@ def fitted_prompt(traits: Traits, messages: list[Message], variables: dict[str, 
     messages = [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
     if continues:
         messages[-1] = _appended(messages[-1], f"{_CONTINUE_HERE} ")
-    messages = _with_reasoning(traits, messages)
+    markers = variables.pop(MARKERS, None)
+    messages = _with_reasoning(traits, messages, markers if isinstance(markers, Markers) else traits.markers)
     messages = _with_systems(traits, _with_tools(traits, messages, variables, call_format))
     try:
         text = _filled(traits, messages, variables)
@@ -93,7 +94,7 @@ def _joined(messages: list[Message], like: Message) -> Message:
     return like | {"content": "\n\n".join(str(message["content"]) for message in messages if message["content"])}
 
 
-def _with_reasoning(traits: Traits, messages: list[Message]) -> list[Message]:
+def _with_reasoning(traits: Traits, messages: list[Message], markers: Markers | None) -> list[Message]:
     """A template with no place for it gets that of the turns since the user's last, as the model wrote it."""
     users = [place for place, message in enumerate(messages) if message["role"] == "user"]
     turns = list(messages)
@@ -106,10 +107,8 @@ def _with_reasoning(traits: Traits, messages: list[Message]) -> list[Message]:
                 reasoning, content = f"{reasoning}\n\n{content}", ""
             fields = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), reasoning)
             turns[place] = message | fields | {"content": content}
-        elif (
-            not traits.reasoning_part and place > (users[-1] if users else -1) and (traits.markers or not traits.tools)
-        ):
-            opener, closer = traits.markers or THINK
+        elif not traits.reasoning_part and place > (users[-1] if users else -1) and (markers or not traits.tools):
+            opener, closer = markers or THINK
             turns[place] = message | {"content": f"{opener}\n{reasoning}\n{closer}\n\n{content}"}
     return turns
 

@@ -179,15 +179,22 @@ class PromptEncoder:
         rendered = [self._render(prompt, templated, variables) for prompt in prompts]
         # All the texts in one call, which a tokenizer spreads over its threads.
         encoded = iter(self._tokenise([ending.text for ending, images in rendered if not images], templated, room))
+
+        def with_images(text: str, images: list[ImagePart]) -> EncodedPrompt:
+            def measure(planned: list[TiledImage]) -> int:
+                return len(self._with_images(text, planned, templated, room))
+
+            must_fit = room.most is not None and not room.only_counted
+            tiled = self._reader().read(images, policy, memory, measure if must_fit else None)
+            return self._with_images(text, tiled, templated, room)
+
         results = [
-            self._with_images(ending.text, self._reader().read(images, policy, memory), templated, room)
-            if images
-            else self._opened(next(encoded), templated)
+            with_images(ending.text, images) if images else self._opened(next(encoded), templated)
             for ending, images in rendered
         ]
         for (ending, _), result in zip(rendered, results, strict=True) if templated else ():
             result.ending = ending
-            if not (ending.continues and ending.said):
+            if self.template._has_turns and not (ending.continues and ending.said):
                 result.reply_opening = self.template._reply_opening or " " * self._vocabulary.codec.prefixes_space
         return results
 

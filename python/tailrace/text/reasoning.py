@@ -23,6 +23,7 @@ class Reasoning:
 
     markers: Markers = THINK
     begun: bool = False  # By the prompt. Otherwise there is none unless the reply opens with the marker.
+    has_text: bool = False  # Whether the prompt has its first words too, so that a blank belongs to it.
 
 
 class AnswerFinder:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from tailrace.text.call_reader import CallReader, Offer, Place
 from tailrace.text.cursor import BLANKS, Cursor, Reading, Words
 from tailrace.text.reasoning import Reasoning
-from tailrace.text.tools import ToolCall, joined_calls
+from tailrace.text.tools import ToolCall
 
 _REASONING, _CONTENT = "reasoning", "content"
 _FENCE = Words("```")
@@ -61,7 +61,6 @@ class ReplyParser:
         self._blanks: list[str] = []  # Held, as a marker may follow.
         self._last_said = ""
         self._call: _Call | None = None
-        self._calls: list[ToolCall] = []
         self._reading = self._read(reasoning)
 
     def feed(self, text: str, finish: str | None = None) -> list[Delta]:
@@ -85,16 +84,6 @@ class ReplyParser:
                 deltas[-1].calls.append(ToolCall(kind.name, gained, kind.index, kind.id, kind.is_new, kind.is_closed))
                 kind.is_new = False
         return deltas
-
-    def add(self, text: str, last: bool) -> Delta:
-        """As `feed`, with each call held until it is whole."""
-        deltas = self.feed(text, "stop" if last else None)
-        self._calls += [call for delta in deltas for call in delta.calls]
-        whole = Delta("".join(each.reasoning for each in deltas), "".join(each.content for each in deltas))
-        if any(call.closes for delta in deltas for call in delta.calls):
-            calls = joined_calls(self._calls)
-            whole.calls, self._calls = ([call for call in calls if call.closes is wanted] for wanted in (True, False))
-        return whole
 
     def open_call(self, name: str) -> None:
         if self._offer and (self._several or not self.call_count):
@@ -133,7 +122,8 @@ class ReplyParser:
         cursor = self._cursor
         if reasoning and ((yield from cursor.take_after_blanks(_words(reasoning.markers.opener))) or reasoning.begun):
             self._kind, self.in_reasoning = _REASONING, True
-            yield from cursor.run(BLANKS)
+            if not reasoning.has_text:
+                yield from cursor.run(BLANKS)
             yield from self._read_reasoning(reasoning.markers.closer)
             self._kind, self.in_reasoning, self._blanks, self._last_said = _CONTENT, False, [], ""
             yield from cursor.run(BLANKS)

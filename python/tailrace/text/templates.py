@@ -63,10 +63,18 @@ class BaseChatTemplate:
 
     def _prompt_for(self, prompt: str | list[Message], variables: dict[str, Any]) -> str:
         """A subclass that writes prompts itself may have no place for tools."""
+        if self.capability == "completion" and isinstance(prompt, str) and variables.get("tools"):
+            raise InvalidArgumentError("tools need a template whose capability is 'chat'; leave them out")
         if not (self._is_overridden and variables.get("tools")):
             return self.messages2prompt(prompt, **variables)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         return fitted_prompt(self._own_traits, messages, variables)
+
+    @property
+    def _has_turns(self) -> bool:
+        """If not, a reply continues the text."""
+        is_bare = type(self) is BaseChatTemplate and not (self.eoh or self.assistant)
+        return self.capability != "completion" and not is_bare
 
     @property
     def _is_overridden(self) -> bool:

@@ -12,7 +12,7 @@ from tailrace.text.codec import shared_length
 
 Encode = Callable[[list[str]], list[list[int]]]
 
-_LEAST_BYTES, _USUAL_BYTES, _MOST_BYTES = 2**16, 2**19, 2**20
+_LEAST_BYTES, _USUAL_BYTES, _MOST_BYTES = 2**16, 2**19, 900_000  # tiktoken fails on a million blanks.
 _BYTES_A_TOKEN = 8  # So that nearly every text that fits is one window.
 _OVERLAP = 2048
 _SHIFTS = 256  # In a run of one character, an overlap must begin where a token does.
@@ -24,6 +24,7 @@ class Room:
 
     most: int | None = None  # Tokenising stops once it has passed this.
     keep_last: int | None = None  # In place of that, earlier tokens may be dropped.
+    only_counted: bool = False  # So the model's context need not hold them.
 
     @property
     def window_bytes(self) -> int:
@@ -83,7 +84,7 @@ def _in_windows(room: Room, encode: Callable[[str], list[int]], text: str) -> li
             if room.keep_last:
                 del done[: -room.keep_last]
         elif size < _MOST_BYTES:
-            size *= 2
+            size = min(2 * size, _MOST_BYTES)
             end = _window_end(text, start, size)
             ids = encode(text[start:end])
         else:

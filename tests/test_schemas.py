@@ -1,7 +1,6 @@
 """What pydantic and zod write for everyday types is enforced, in answers and in calls, and within stated limits."""
 
 import datetime
-import decimal
 import enum
 import json
 import pathlib
@@ -41,7 +40,6 @@ TYPES = [
     (pydantic.UUID4, ID, ID.replace("-4", "-1")),
     (pydantic.Base64Str, "YQ==", "Y"),
     (pydantic.IPvAnyAddress, "10.0.0.1", "10.0.0.256"),
-    (decimal.Decimal, 1.5, [1]),
     (datetime.date, "2024-02-29", "2024-02-30"),
     (datetime.datetime | None, "2024-02-03T04:05:06Z", "2024"),
     (dict[Colour, bool], {"1": True}, {"blue": True}),

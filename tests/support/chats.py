@@ -53,6 +53,7 @@ class Chat:
         self.template = choose_template(None, family, self.vocabulary)
         self.width = self.vocabulary.codec.size + 5
         self.end = self.vocabulary.eos_id
+        self._compiled = {}
 
     def _planned(self, messages, parsers=(), response_format=None, variables=None, **request):
         config = GenerationConfig(response_format=response_format)
@@ -73,7 +74,9 @@ class Chat:
         return self.vocabulary.to_bytes(ids, False).decode()
 
     def masks(self, grammar):
-        return TokenMasks(grammar, self.vocabulary, self.width, [self.end])
+        if grammar.text not in self._compiled:
+            self._compiled[grammar.text] = TokenMasks(grammar, self.vocabulary, self.width, [self.end])
+        return self._compiled[grammar.text]
 
     def answer_masks(self, response_format):
         grammar = Grammar("response_format", self.vocabulary.control_ids)

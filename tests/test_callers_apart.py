@@ -11,6 +11,8 @@ from support.adapters import write_adapter
 from support.scripted import TINY, write_model
 from support.servers import PATIENCE_SECONDS, events, said, threaded, wait_for
 from support.tool_calls import with_schema
+from tailrace.server import limits, routing
+from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
 from tailrace.server.turns import Turns
 
@@ -149,6 +151,35 @@ def test_a_small_grammar_never_waits_behind_large_ones(server, monkeypatch):
                 assert server.answer(COMPLETIONS, prompt="a", max_tokens=1, **small)["choices"][0]["text"][0] == "{"
         finally:
             ending.set()
+
+
+def test_bodies_of_very_many_values_wait_only_for_each_other(server, monkeypatch):
+    parse, parsing, ending = routing._parse, [], threading.Event()
+
+    def slow_if_many(model, data):
+        if b"0,0,0" in data:
+            parsing.append(True)
+            assert ending.wait(PATIENCE_SECONDS)
+            raise HttpError("it need not be parsed")
+        return parse(model, data)
+
+    monkeypatch.setattr(routing, "_parse", slow_if_many)
+    with ThreadPoolExecutor(33) as clients:
+        try:
+            for _ in range(33):  # More than asyncio has threads.
+                clients.submit(server.http.post, COMPLETIONS, content=b"[" + b"0," * 140_000)
+            wait_for(lambda: routing._ONE_AT_A_TIME._work_queue.qsize() == 32)
+            server.answer(COMPLETIONS, prompt="a", max_tokens=1, user="x" * 200_000)
+            assert len(parsing) == 1
+        finally:
+            ending.set()
+
+
+def test_changes_to_the_tools_are_limited(server):
+    changes = [{"type": "configuration_update", "tools": {"replace": []}}] * (limits.KNOWN_TOOLS + 1)
+    assert "4096 tools" in server.post(RESPONSES, input=[*changes, *said()]).text
+    tools = [{"type": "web_search_20250305", "name": "web_search"}] * (limits.KNOWN_TOOLS + 1)
+    assert "4096 tools" in server.post(MESSAGES, messages=said(), max_tokens=1, tools=tools).text
 
 
 def test_a_long_list_gives_up_its_turn(folder, monkeypatch):

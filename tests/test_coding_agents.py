@@ -1,14 +1,21 @@
 """Requests in the shapes that Codex and Claude Code send, the tools that clients offer, and streams that stay alive."""
 
+import base64
+import io
 import json
 import logging
+import re
 import threading
 
 import anthropic.types
 import pytest
 
-from support.scripted import Script, call, scripted, strict, write_model
-from support.servers import MODEL, PATIENCE_SECONDS, said
+from support.checkpoints import Recipe
+from support.images import blotches
+from support.scripted import TEMPLATE, Script, call, scripted, strict, write_model
+from support.servers import MODEL, PATIENCE_SECONDS, said, threaded
+from support.text_folders import edit_json
+from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from tailrace.server import limits
 from tailrace.server.anthropic import tools as anthropic_tools
 from tailrace.server.custom_tools import LEFT_OUT
@@ -17,6 +24,7 @@ CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/respons
 RULES = "Read a file before you change it, and run the tests afterwards. " * 30
 COMMAND = {"type": "object", "properties": {"cmd": {"type": "string"}}, "required": ["cmd"]}
 RUN = {"type": "function", "name": "run", "description": "Runs a command.", "strict": False, "parameters": COMMAND}
+SMALL = {"width": 128, "mlp_width": 128, "layers": 1, "heads": 2, "kv_heads": 1, "positions": 16384}
 PATCH = '*** Begin\n+print("é\\😀")\n*** End'
 
 
@@ -342,6 +350,33 @@ def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_clients_look_for
             response = server.post(path, **fields, stream=True)
             assert response.status_code == 400 and "--session-len" not in response.text
             assert "prompt is too long" in response.text and "context length" in response.text
+
+
+def test_codex_s_instructions_under_a_template_that_allows_one_system_message(tmp_path):
+    only_one = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('late') }}{% endfor %}"
+    edit_json(write_model(tmp_path) / "tokenizer_config.json", chat_template=only_one + TEMPLATE)
+    with scripted(tmp_path) as server:
+        server.answer(RESPONSES, instructions="One.", input=[message("developer", "Two."), *said("Three.")])
+        assert re.search(r"system\nOne.\s+Two.<\|im_end\|>\n<\|im_start\|>user\nThree.", server.script.prompt)
+
+
+def test_images_in_the_agents_shapes(tmp_path):
+    folder = write_vision_checkpoint(tmp_path, VisionRecipe("300m", Recipe("internlm2", **SMALL)))
+    file = io.BytesIO()
+    blotches(0).resize((1600, 1200)).save(file, "JPEG")
+    data = base64.b64encode(file.getvalue()).decode()
+    with threaded(folder, {"session_len": 16384}) as server:
+
+        def count(detail, wrapped=lambda part: {"role": "user", "content": [part]}):
+            part = {"type": "input_image", "image_url": f"data:image/jpeg;base64,{data}", "detail": detail}
+            return server.answer(f"{RESPONSES}/input_tokens", input=[*said(), wrapped(part)])["input_tokens"]
+
+        low = count("low")
+        assert count("original") >= count("high") > low
+        assert count("low", lambda part: {"type": "function_call_output", "call_id": "1", "output": [part]}) >= low
+        image = {"type": "image", "source": {"type": "base64", "media_type": "image/jpeg", "data": data}}
+        result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
+        assert server.answer(f"{MESSAGES}/count_tokens", messages=[*said(), *said([result])])["input_tokens"] >= low
 
 
 def test_anthropic_s_limits_on_tokens(tmp_path):

@@ -10,8 +10,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from support import tool_calls
 from support.scripted import call, scripted, strict, write_model
 from support.servers import MODEL, said
+from support.text_folders import edit_json
 from tailrace.server.custom_tools import CustomInput
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -161,6 +163,57 @@ def test_a_call_that_was_cut_short_can_be_sent_back(server, stream):
     anthropic.messages.create(
         **fields | {"messages": [*said(), {"role": "assistant", "content": message.content}, *said()]}
     )
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"path": oops}',
+        '{"path": "a" "b"}',
+        '{"path": "a", "lines": [1,, 2]}',
+        '{"path": "a\\q"}',
+        '"a"',
+        '{"path": "\\ud800"}',
+    ],
+)
+@pytest.mark.parametrize("route", ["chat", "anthropic", "responses", "previous_response_id"])
+def test_a_malformed_call_can_be_sent_back(server, route, arguments):
+    server.script.text = f'<tool_call>\n{{"name": "read", "arguments": {arguments}}}\n</tool_call>'
+    for stream in (False, True):
+        ROUTES[route](server, stream)
+        assert "read" in server.script.prompt.split("<|im_start|>assistant\n")[1]
+
+
+# Each with the format that its model writes.
+PUBLISHED = {
+    "Qwen3-VL-4B-Instruct": "qwen",
+    "Qwen3.6-35B-A3B": "qwen3coder",
+    "Qwen3.8-27B": "qwen3coder",
+    "Nemotron-3-Nano-30B-A3B": "qwen3coder",
+    "GLM-4.5": "glm47",
+    "SmolLM3-3B": "qwen",
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_round_trip_through_published_templates(shared_checkpoints, tmp_path, name):
+    template = (shared_checkpoints / name / "chat_template.jinja").read_text()
+    edit_json(write_model(tmp_path) / "tokenizer_config.json", chat_template=template)
+    calls = tool_calls.CALLS[PUBLISHED[name]].replace("get_weather", "read").replace("city", "path")
+    reasons = "<think>" in template
+    with scripted(tmp_path) as server:
+        server.clients, server.script.reads = (strict(server.openai()), strict(server.anthropic())), False
+        thought = "Two steps.\n</think>\n\n" * reasons
+        server.script.text = lambda prompt: (
+            "<think>\n" * (reasons and not prompt.rstrip().endswith("<think>"))
+            + f"{thought}Let me look.\n{calls}\n{calls}"
+        )
+        for route in ("chat", "anthropic's signature", "responses"):
+            ROUTES[route](server, route == "chat")
+            prompt = server.script.prompt
+            assert ("Two steps." in prompt, "Let me look." in prompt, prompt.count("上海 42")) == (reasons, True, 2), (
+                route
+            )
 
 
 @pytest.mark.parametrize("stream", [False, True])

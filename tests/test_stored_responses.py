@@ -35,6 +35,12 @@ def test_a_conversation_continues_and_branches(server):
     assert "One" in server.script.prompt
 
 
+def test_the_input_items_come_in_pages(server):
+    turns = [*said("One"), {"role": "assistant", "content": "Two"}, *said("Three")]
+    listed = server.mine.input_items.list(server.mine.create(model=MODEL, input=turns).id, limit=2)
+    assert (len(listed.data), [item.content[0].text for item in listed]) == (2, ["Three", "Two", "One"])
+
+
 def test_no_response_crosses_keys_or_salts(server):
     kept = server.mine.create(model=MODEL, input="Secret")
     salted = server.mine.create(model=MODEL, input="Secret", extra_body={"cache_salt": "s"})

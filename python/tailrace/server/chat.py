@@ -10,8 +10,8 @@ from tailrace.server.custom_tools import CustomInput
 from tailrace.server.logprobs import TokenNames
 from tailrace.server.openai_shapes import Writer
 from tailrace.server.replies import Piece
-from tailrace.server.routing import make_router
-from tailrace.server.service import Service, built
+from tailrace.server.routing import built, make_router
+from tailrace.server.service import Service
 from tailrace.server.wire import data_event, sliced
 from tailrace.text.tools import ToolCall, joined_calls
 from tailrace.text.vocabulary import Vocabulary

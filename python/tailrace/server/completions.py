@@ -15,8 +15,8 @@ from tailrace.server.logprobs import Scores, TokenNames, column
 from tailrace.server.openai_shapes import OpenAiRequest, Writer
 from tailrace.server.orders import Order, TokenIds
 from tailrace.server.replies import Piece
-from tailrace.server.routing import Items, make_router
-from tailrace.server.service import Service, built
+from tailrace.server.routing import Items, built, make_router
+from tailrace.server.service import Service
 from tailrace.server.wire import Sliced, finite, sliced
 from tailrace.text.vocabulary import Vocabulary
 

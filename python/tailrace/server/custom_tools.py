@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from tailrace.server import limits
 from tailrace.server.errors import HttpError
 from tailrace.server.known_fields import Once
 from tailrace.text.tools import Function, arguments_object
@@ -32,6 +33,11 @@ def object_of(names: str, types: dict[str, dict[str, Any]]) -> dict[str, Any]:
     properties = {name.rstrip("?"): types.get(name.rstrip("?"), STRING) for name in names.split()}
     required = [name for name in names.split() if not name.endswith("?")]
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def check_tool_count(count: int) -> None:
+    if count > limits.KNOWN_TOOLS:
+        raise HttpError(f"the request has over {limits.KNOWN_TOOLS} tools and changes to them; send fewer", "tools")
 
 
 def cannot_choose(tool: Any) -> HttpError:

@@ -14,8 +14,8 @@ from tailrace.server.known_fields import spelled
 from tailrace.server.logprobs import Scores, TokenNames, best_first, column, pairs
 from tailrace.server.orders import Order, TokenIds
 from tailrace.server.replies import Choice, Piece
-from tailrace.server.routing import Items, make_router
-from tailrace.server.service import Service, built
+from tailrace.server.routing import Items, built, make_router
+from tailrace.server.service import Service
 from tailrace.server.wire import (
     DONE,
     EventStream,

@@ -16,8 +16,8 @@ from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
 from tailrace.server.fields import ImageData, Sampling, TopK, image_parts
 from tailrace.server.replies import Piece, Replies
-from tailrace.server.routing import make_router
-from tailrace.server.service import Service, built
+from tailrace.server.routing import built, make_router
+from tailrace.server.service import Service
 from tailrace.server.sessions import SESSION_PATH, History, Sessions, asked_id, session_lost
 from tailrace.server.wire import EventStream, interactive_failure, json_response, to_json
 

@@ -27,5 +27,6 @@ SALT_CHARACTERS = 1024
 BAD_WORDS = 64
 STORED_RESPONSES = 16384
 STORED_BYTES = 2**29
+KNOWN_TOOLS = 4096  # Those that a request lists, deferred or not, and each change to them in its conversation.
 LOGGED_NAMES = 256  # Of fields that are not known, and again of tools that are left out.
 PROMPT_TOP_LOGPROBS = 20

@@ -1,13 +1,13 @@
 """A message's content as OpenAI's chat has it, from what each protocol sends."""
 
 import base64
-import binascii
 import json
 import re
 import urllib.parse
 from typing import Any
 
 from tailrace.server.errors import HttpError
+from tailrace.text.files import decode_text
 
 Part = dict[str, Any]
 Content = str | list[Part]
@@ -15,9 +15,8 @@ Content = str | list[Part]
 ONLY_TEXT_AND_IMAGES = "reads only text and images"
 NO_FILES = "stores no files"
 # Claude Code's bookkeeping. It changes with each request, and would keep every prompt out of the prefix cache.
-_BILLING_LINE = re.compile(
-    r"^[ \t]*x-anthropic-billing-header:(?:[ \t]*[\w.-]+=[^;\r\n]*;?)*[ \t]*[\r\n]*", re.IGNORECASE | re.MULTILINE
-)
+_BILLING_NAME = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(rf"^[ \t]*{_BILLING_NAME}(?:[ \t]*[\w.-]+=[^;\r\n]*;?)*[ \t]*[\r\n]*", re.MULTILINE)
 _SEAL = "tailrace:"
 _TEXT_TYPES = re.compile(r"text/.*|application/(.*\+)?(json|xml|yaml|x-yaml|toml|javascript|x-sh|sql)")
 
@@ -56,8 +55,6 @@ def file_part(data: Any, name: Any, field: str) -> Part:
         return image_part(data)
     if not _TEXT_TYPES.fullmatch(kind):
         raise HttpError(f"{field} has file_data of the type {kind}, but this server {ONLY_TEXT_AND_IMAGES}", field)
-    from tailrace.text.files import decode_text
-
     body = data[found.end() :]
     try:
         raw = base64.b64decode(body) if found[2].endswith(";base64") else urllib.parse.unquote_to_bytes(body)
@@ -67,19 +64,22 @@ def file_part(data: Any, name: Any, field: str) -> Part:
     return text_part(f"{name}:\n{text}" if name else text)
 
 
-def instructions(role: str, content: Any) -> list[dict[str, Any]]:
+def _without_bookkeeping(text: str) -> str:
+    return _BILLING_LINE.sub("", text) if _BILLING_NAME in text else text
+
+
+def instructions(role: str, content: Content | None) -> list[dict[str, Any]]:
     """The message, less a client's bookkeeping; or none, if it held nothing else."""
+    kept = content
     if isinstance(content, str):
-        kept: Any = _BILLING_LINE.sub("", content)
-    elif isinstance(content, list):
+        kept = _without_bookkeeping(content)
+    elif content:
         kept = []
         for part in content:
-            text = part.get("text")
-            left = _BILLING_LINE.sub("", text) if isinstance(text, str) else None
-            if left or not text or left is None:
-                kept.append(part if left is None else part | {"text": left})
-    else:
-        kept = content
+            if not (isinstance(text := part.get("text"), str) and text):
+                kept.append(part)
+            elif left := _without_bookkeeping(text):
+                kept.append(part | {"text": left})
     return [{"role": role, "content": kept}] if kept or not content else []
 
 
@@ -94,7 +94,7 @@ def unsealed(token: str | None) -> str:
         return ""
     try:
         return base64.b64decode(token.removeprefix(_SEAL), validate=True).decode()
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise HttpError(
             "returned reasoning has an altered signature or encrypted_content; send it as it came"
         ) from None

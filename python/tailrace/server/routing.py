@@ -5,6 +5,7 @@ import functools
 import reprlib
 import typing
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, TypeVar
 
 import pydantic
@@ -18,7 +19,11 @@ from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
 from tailrace.server.wire import error_response
 
-_PARSED_ON_THE_LOOP = 2**16
+SHORT_BODY = 2**15
+_MANY_VALUES = 2**17
+_MANY_KEY = "tailrace.many_values"
+# Python takes seconds over a body of very many values. Such bodies wait only for each other.
+_ONE_AT_A_TIME = ThreadPoolExecutor(1, "tailrace-parse")
 _Item = TypeVar("_Item")
 
 # A list that reports its first bad item alone, where pydantic can: from 2.8.
@@ -27,7 +32,7 @@ Items = Annotated[list[_Item], _FAIL_FAST]
 
 
 class Body(pydantic.BaseModel):
-    """Unknown fields are ignored, and a null is a field left out."""
+    """A null is a field left out."""
 
     model_config = pydantic.ConfigDict(allow_inf_nan=False, protected_namespaces=())
 
@@ -37,9 +42,18 @@ class Body(pydantic.BaseModel):
         return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
+def has_many_values(request: Request) -> bool:
+    return _MANY_KEY in request.scope
+
+
+async def built(request: Request, build: Callable[[], _Item]) -> _Item:
+    """For work that grows with the request's body."""
+    if len(Exchange.of(request.scope).body) <= SHORT_BODY:
+        return build()
+    return await asyncio.get_running_loop().run_in_executor(_ONE_AT_A_TIME if has_many_values(request) else None, build)
+
+
 def _parse(model: type[Body], data: bytes) -> Body:
-    if len(data) > limits.BODY_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > limits.BODY_VALUES:
-        raise HttpError(f"the body has over {limits.BODY_VALUES} commas and brackets; send less", status=413)
     try:
         value = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
@@ -78,8 +92,14 @@ async def _read(model: type[Body], request: Request) -> Body:
     kind = request.headers.get("content-type", "application/json").partition(";")[0].strip().lower()
     if kind != "application/json":
         raise HttpError(f"the Content-Type header is {kind!r}; set it to application/json")
-    parse = functools.partial(_parse, model, Exchange.of(request.scope).body)
-    return parse() if len(parse.args[1]) <= _PARSED_ON_THE_LOOP else await asyncio.to_thread(parse)
+    data = Exchange.of(request.scope).body
+    if len(data) > _MANY_VALUES:
+        values = await asyncio.to_thread(lambda: data.count(b",") + data.count(b"[") + data.count(b"{"))
+        if values > limits.BODY_VALUES:
+            raise HttpError(f"the body has over {limits.BODY_VALUES} commas and brackets; send less", status=413)
+        if values > _MANY_VALUES:
+            request.scope[_MANY_KEY] = True
+    return await built(request, functools.partial(_parse, model, data))
 
 
 class _Route(APIRoute):

@@ -22,6 +22,7 @@ from tailrace.server.metrics import Metrics
 from tailrace.server.orders import Order
 from tailrace.server.preparer import Preparer
 from tailrace.server.replies import Choice, Relay, Replies
+from tailrace.server.routing import SHORT_BODY, has_many_values
 from tailrace.server.settings import ServerSettings
 from tailrace.server.stored import StoredResponses
 from tailrace.server.turns import Turn, Turns
@@ -29,7 +30,6 @@ from tailrace.server.wire import to_json
 
 SessionKey = tuple[str, int]  # The owner and the session's id.
 _Result = TypeVar("_Result")
-_SHORT_BODY = 2**15
 _GRAMMAR_CLASSES = (0, 2**11, 2**14)  # In characters.
 _SHOWN_SETTINGS = (
     "session_len",
@@ -39,11 +39,6 @@ _SHOWN_SETTINGS = (
     "cache_max_entry_count",
     "enable_prefix_caching",
 )
-
-
-async def built(request: Request, build: Callable[[], _Result]) -> _Result:
-    """For work that grows with the request's body."""
-    return build() if len(Exchange.of(request.scope).body) <= _SHORT_BODY else await asyncio.to_thread(build)
 
 
 def namespace(owner: str, salts: Sequence[str]) -> str:
@@ -73,7 +68,7 @@ class Service:
         self._image_turns = asyncio.Semaphore(limits.IMAGE_REQUESTS)
         self.unfinished = 0
         self._in_session: dict[SessionKey, Replies | None] = {}
-        self._pools: dict[tuple[bool, bool, int], ThreadPoolExecutor] = {}
+        self._pools: dict[tuple[bool, bool, bool, int], ThreadPoolExecutor] = {}
         self._callers = itertools.count(2**40)
 
     @staticmethod
@@ -112,7 +107,7 @@ class Service:
     async def encode(self, request: Request, order: Order) -> list[list[int]]:
         exchange = Exchange.of(request.scope)
         self._admit(exchange, 1)
-        return await self._off_the_loop(exchange, order, functools.partial(self._preparer.encode, order))
+        return await self._off_the_loop(request, order, functools.partial(self._preparer.encode, order))
 
     async def start(self, request: Request, order: Order, adapter: str = "") -> Replies:
         """Returns once the engine has accepted the order. Whatever ends the exchange cancels what is left of it."""
@@ -133,7 +128,7 @@ class Service:
             exchange.cleanup.callback(self._image_turns.release)
 
         prepare = functools.partial(self._preparer.choices, order, namespace(exchange.owner, order.salts), adapter)
-        choices = await self._off_the_loop(exchange, order, prepare)
+        choices = await self._off_the_loop(request, order, prepare)
         exchange.prompt_tokens = sum(len(choice.prompt) for choice in choices[:: order.n])
         replies = Replies(exchange, choices, order.field)
         if key in self._in_session:
@@ -222,21 +217,23 @@ class Service:
         exchange.cleanup.callback(leave)
         return turn
 
-    def _pool(self, exchange: Exchange, order: Order) -> ThreadPoolExecutor:
+    def _pool(self, request: Request, order: Order) -> ThreadPoolExecutor:
         """Work waits only behind its like: no short prompt behind a long one, no small grammar behind a large one, and
         nothing behind a download."""
-        is_long = len(exchange.body) > _SHORT_BODY or order.has_history or order.session_id != -1
+        is_long = len(Exchange.of(request.scope).body) > SHORT_BODY or order.has_history or order.session_id != -1
         is_long |= bool(order.config.get("bad_words"))  # Each is looked for in the whole vocabulary.
         grammar_class = bisect.bisect_left(_GRAMMAR_CLASSES, order.grammar_characters)
-        kind = order.has_images, is_long and not order.has_images, grammar_class
+        kind = order.has_images, is_long and not order.has_images, has_many_values(request), grammar_class
         if kind not in self._pools:
-            threads = 2 if grammar_class > 1 else 32 if order.has_images else 4 if is_long else 2
+            threads = (
+                2 if grammar_class > 1 or has_many_values(request) else 32 if order.has_images else 4 if is_long else 2
+            )
             self._pools[kind] = ThreadPoolExecutor(threads, "tailrace-prepare")
         return self._pools[kind]
 
-    async def _off_the_loop(self, exchange: Exchange, order: Order, work: Callable[[], _Result]) -> _Result:
+    async def _off_the_loop(self, request: Request, order: Order, work: Callable[[], _Result]) -> _Result:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._pool(exchange, order), work)
+            return await asyncio.get_running_loop().run_in_executor(self._pool(request, order), work)
         except TailraceError:
             if problem := self.problem():
                 raise HttpError.from_code("engine_unavailable", problem) from None

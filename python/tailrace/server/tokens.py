@@ -12,8 +12,8 @@ from tailrace.server.fields import Prompted, TokenId
 from tailrace.server.known_fields import Fields
 from tailrace.server.logprobs import TokenNames
 from tailrace.server.orders import Order
-from tailrace.server.routing import Items, make_router
-from tailrace.server.service import Service, built
+from tailrace.server.routing import Items, built, make_router
+from tailrace.server.service import Service
 from tailrace.server.wire import JsonReply, Sliced, json_parts, json_response, sliced, to_json
 from tailrace.text.tokenizer import Tokenizer
 

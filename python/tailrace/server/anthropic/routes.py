@@ -9,8 +9,8 @@ from tailrace.server.anthropic.reply import Writer
 from tailrace.server.anthropic.request import CountRequest, MessagesRequest
 from tailrace.server.errors import HttpError
 from tailrace.server.exchange import Exchange
-from tailrace.server.routing import make_router
-from tailrace.server.service import Service, built
+from tailrace.server.routing import built, make_router
+from tailrace.server.service import Service
 from tailrace.server.wire import EventStream, JsonReply, Text, anthropic_failure, json_response
 
 router = make_router("Anthropic")

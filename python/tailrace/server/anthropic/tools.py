@@ -1,9 +1,12 @@
 """Anthropic's tools as functions. Its own models know some by type alone, so ours are told what those take."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable
 from typing import Any, Literal
+
+from pydantic import Field
 
 from tailrace.server.custom_tools import (
     BOOLEAN,
@@ -13,6 +16,7 @@ from tailrace.server.custom_tools import (
     STRING,
     array_of,
     cannot_choose,
+    check_tool_count,
     object_of,
     one_of,
 )
@@ -88,7 +92,7 @@ class Tool(Fields):
     strict: bool = False
     defer_loading: bool = False
     allowed_callers: Items[str] = ["direct"]
-    configs: dict[str, Member | None] = {}
+    configs: dict[str, Member | None] = Field({}, max_length=64)
     max_characters: int | None = None
     max_wait_seconds: int | None = None
     display_width_px: int | None = None
@@ -161,12 +165,14 @@ class Toolbox:
         self._deferred: set[str] = set()
         self._removed: set[str] = set()
         self._left_out: list[Tool] = []
+        self._counter = itertools.count(1)
         for tool in tools:
             if tool.name in self._functions:
                 raise HttpError(f"tools has two named {tool.name[:100]!r}; rename one", "tools")
             self.add(tool)
 
     def add(self, tool: Tool) -> None:
+        check_tool_count(next(self._counter))
         family = _family(tool.type)
         if family not in (*_FAMILIES, "custom") or "direct" not in tool.allowed_callers:
             self._left_out.append(tool)

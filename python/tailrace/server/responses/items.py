@@ -102,6 +102,13 @@ class Conversation:
     format: dict[str, Any] | None = None
     messages: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
+    def finished(self) -> list[dict[str, Any]]:
+        """The messages, whose reasoning has so far been a list of texts."""
+        for message in self.messages:
+            if "reasoning_content" in message:
+                message["reasoning_content"] = "\n\n".join(message["reasoning_content"])
+        return self.messages
+
     def assistant(self, *, opens: bool = False) -> dict[str, Any]:
         """The message that the assistant's next item belongs to. One that `opens` cannot follow a finished answer."""
         last = self.messages[-1] if self.messages else {}
@@ -162,8 +169,7 @@ class ReasoningItem(_Item):
 
     def add_to(self, conversation: Conversation) -> None:
         if text := self.text():
-            message = conversation.assistant(opens=True)
-            message["reasoning_content"] = "\n\n".join(filter(None, (message.get("reasoning_content"), text)))
+            conversation.assistant(opens=True).setdefault("reasoning_content", []).append(text)
 
 
 class CallItem(_Item):

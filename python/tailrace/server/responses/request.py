@@ -129,7 +129,7 @@ class ResponsesRequest(Sampling, TemplateFields):
                 item.add_to(conversation)
         for item in items:
             item.add_to(conversation)
-        messages = conversation.messages
+        messages = conversation.finished()
         if self.reasoning_options().context == "current_turn":
             asked = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=0)
             for message in messages[:asked]:

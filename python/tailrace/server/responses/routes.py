@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import json
 from collections.abc import AsyncGenerator
+from typing import Any
 
 from fastapi import Request, Response
 
@@ -11,8 +13,8 @@ from tailrace.server.exchange import Exchange
 from tailrace.server.logprobs import TokenNames
 from tailrace.server.responses.reply import Writer
 from tailrace.server.responses.request import History, Prepared, ResponsesRequest, not_stored
-from tailrace.server.routing import make_router
-from tailrace.server.service import Service, built, namespace
+from tailrace.server.routing import built, make_router
+from tailrace.server.service import Service, namespace
 from tailrace.server.stored import Stored
 from tailrace.server.wire import EventStream, JsonReply, Text, json_response, to_json
 
@@ -86,6 +88,38 @@ async def retrieve(request: Request) -> Response:
     if request.query_params.get("stream") == "true":
         raise HttpError("stream is set, but this server stores a response and not its events; leave it out", "stream")
     return Response(stored.response, media_type="application/json")
+
+
+@router.get("/v1/responses/{response_id}/input_items", include_in_schema=False)
+async def input_items(request: Request) -> Response:
+    """A page of the items that the response's own request gave."""
+    stored, query = _stored(request), request.query_params
+    count, order, after = query.get("limit", "20"), query.get("order", "desc"), query.get("after")
+    if count not in map(str, range(1, 101)) or order not in ("asc", "desc"):
+        raise HttpError("limit must be from 1 to 100, and order asc or desc")
+
+    def page() -> Response:
+        items = [_listed(item, f"{stored.id}_{place}") for place, item in enumerate(json.loads(stored.input))]
+        items = items if order == "asc" else items[::-1]
+        ids = [item["id"] for item in items]
+        if after is not None and after not in ids:
+            raise HttpError("after names no item of this response", "after")
+        start = 0 if after is None else ids.index(after) + 1
+        data = items[start : start + int(count)]
+        ends = {"first_id": data[0]["id"] if data else "", "last_id": data[-1]["id"] if data else ""}
+        return json_response({"object": "list", "data": data, "has_more": start + len(data) < len(items), **ends})
+
+    return await asyncio.to_thread(page)
+
+
+def _listed(item: dict[str, Any], spare_id: str) -> dict[str, Any]:
+    """In a list, every item has an id and a status, and a message's content is in parts."""
+    if item["type"] == "message":
+        is_reply = item["role"] == "assistant"
+        parts = [{"text": item["content"]}] if isinstance(item["content"], str) else item["content"]
+        kind = {"type": "output_text", "annotations": []} if is_reply else {"type": "input_text"}
+        item = item | {"content": [part | kind if "text" in part else {"detail": "auto"} | part for part in parts]}
+    return {"status": "completed"} | item | {"id": item.get("id") or spare_id}
 
 
 @router.delete("/v1/responses/{response_id}", include_in_schema=False)

@@ -1,5 +1,6 @@
 """The Responses API's tools as functions. OpenAI's models know some by type alone; ours are told what those take."""
 
+import itertools
 import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from tailrace.server.custom_tools import (
     STRING,
     array_of,
     cannot_choose,
+    check_tool_count,
     custom_function,
     object_of,
     one_of,
@@ -118,6 +120,7 @@ class Toolbox:
         self.by_name: dict[str, Offered] = {}  # By the function's.
         self._removed: set[str] = set()
         self._left_out: list[str] = []
+        self._counter = itertools.count(1)
         for offered in self._read(tools):
             if self.by_name.setdefault(name := offered.function["name"], offered) is not offered:
                 raise HttpError(f"tools has two named {name[:100]!r}; rename one", "tools")
@@ -167,6 +170,7 @@ class Toolbox:
 
     def _named(self, references: Any, field: str) -> list[str]:
         """The functions that stand for these tools. One that was left out has none."""
+        check_tool_count(next(self._counter))
         names, spaces = set(), set()
         for reference in _entries(references, field):
             kind, inner = reference.get("type") or "function", reference.get("function")
@@ -183,6 +187,7 @@ class Toolbox:
     def _read(self, tools: Any, namespace: dict[str, Any] | None = None) -> Iterable[Offered]:
         about = namespace and namespace.get("description")
         for tool in _entries(tools):
+            check_tool_count(next(self._counter))
             kind, callers = tool.get("type") or "function", tool.get("allowed_callers") or ["direct"]
             if not isinstance(kind, str) or not isinstance(callers, list):
                 raise HttpError("tools has one whose type is no string, or whose allowed_callers is no list", "tools")

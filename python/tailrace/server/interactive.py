@@ -98,6 +98,9 @@ async def interactive(body: InteractiveRequest, request: Request) -> Response:
 
     async def start() -> Replies:
         nonlocal prompt_tokens, remembers
+        if (now := sessions.find(key)) and now.tokens != history.tokens:
+            message = f"session_id {body.session_id} had another turn meanwhile; send this one again"
+            raise HttpError(message, "session_id")
         replies = await service.start(request, order, adapter)
         prompt_tokens = len(replies.choices[0].prompt)
         remembers = remembers and (found is None or sessions.knows(key))  # Else it was ended while this turn waited.

@@ -14,6 +14,7 @@ import transformers
 
 from support.checkpoints import Recipe, reference_model, write_checkpoint
 from support.edited_checkpoints import PROMPT, TINY, edited, logits_of
+from support.matching import open_engine
 from support.saved_models import save_model, sharp_model
 from support.saved_vision_models import QwenRecipe, internvl_model, write_internvl, write_qwen
 from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
@@ -156,6 +157,18 @@ def test_a_towers_heads_may_go_by_the_usual_name(saved):
     assert "num_attention_heads` is 3" in problems_with(
         saved("qwen2_vl"), {"vision_config": {"num_attention_heads": 3}}
     )
+
+
+def test_a_vision_models_type_may_be_named_at_the_top_alone(saved, tmp_path):
+    fields = {"dtype": "bfloat16", "text_config": {"dtype": None}}
+    folder = edited(
+        saved("qwen2_vl"),
+        tmp_path / "model",
+        fields,
+        lambda stored: {name: values.float() for name, values in stored.items()},
+    )
+    with open_engine(folder) as engine:
+        assert engine.info.dtype == "bfloat16"
 
 
 def test_an_override_of_a_repeated_field_is_not_lost(saved, tmp_path):

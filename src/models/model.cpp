@@ -65,11 +65,14 @@ void reject_unknown_overrides(const Config& overrides, const Config& stored, con
 }
 
 /// The tensors' own type counts for more than the config's, which conversions leave stale.
-DType stored_compute_type(const DecoderSpec& decoder, const Config& config) {
+DType stored_compute_type(const DecoderSpec& decoder, const Config& decoder_config, const Config& config) {
   const StoredMatrix& matrix = *typical_down(decoder.layers.front().mlp).slices.front().stored;
   const DType stored = matrix.format == WeightFormat::dense ? matrix.weight.type : matrix.scales.type;
   if (stored != DType::f32) return stored;
-  return half_type_named(config.text("dtype", config.text("torch_dtype", ""))).value_or(DType::f16);
+  const auto named_in = [](const Config& part) {
+    return half_type_named(part.text("dtype", part.text("torch_dtype", "")));
+  };
+  return named_in(decoder_config).value_or(named_in(config).value_or(DType::f16));
 }
 
 void apply_dynamic_ntk(double factor, RopeSettings& rope) {
@@ -117,7 +120,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
     throw InvalidArgumentError(concat("model_format is '", options.model_format, "', but the tensors in ",
                                       folder.string(), " are '", format, "'. Leave model_format unset."));
   }
-  decoder.compute_type = half_type_named(options.dtype).value_or(stored_compute_type(decoder, decoder_config));
+  decoder.compute_type = half_type_named(options.dtype).value_or(stored_compute_type(decoder, decoder_config, config));
   decoder.numerics = options.numerics;
   const TowerUse tower_use = vision ? TowerUse::runs : takes_images(family) ? TowerUse::left_out : TowerUse::none;
   decoder.lora = read_loras(options.adapters, decoder, tower_use, notices);

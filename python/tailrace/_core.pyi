@@ -138,7 +138,6 @@ class Update:
     top_logprobs: list[dict[int, float]]  # Best first. Like all these lists, it is made anew at each reading.
     prompt_logprobs: list[float]  # Of each prompt token after the first.
     prompt_top_logprobs: list[dict[int, float]]  # For each of those places, if the request asks for any.
-    prompt_likeliest: list[tuple[int, float]]  # The best token in each of those places, if `logprobs` is above 0.
     logits: NDArray[np.float32] | None  # [rows, vocabulary]; a token's row is the one it was drawn from.
     hidden_states: NDArray[np.float32] | None  # After the final norm, for the same rows.
     cached_tokens: int

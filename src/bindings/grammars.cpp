@@ -77,7 +77,7 @@ class Library {
   void find(const char* name, Function*& function) const {
     function = handle_ == nullptr ? nullptr : reinterpret_cast<Function*>(::dlsym(handle_, name));
     if (function != nullptr) return;
-    throw Error(concat("The installed llguidance lacks ", name, ". Run `pip install 'llguidance>=1.4,<1.10'`."));
+    throw Error(concat("The installed llguidance lacks ", name, ". Run `pip install llguidance==1.9.1`."));
   }
 
   void* handle_;

@@ -186,13 +186,6 @@ void bind_update(nb::module_& module) {
       .def_prop_ro("running_seconds", running_seconds)
       .def_prop_ro("top_logprobs", [](const ShapedUpdate& self) { return dicts_of(self.top_logprobs); })
       .def_prop_ro("prompt_top_logprobs", [](const ShapedUpdate& self) { return dicts_of(self.prompt_top_logprobs); })
-      .def_prop_ro("prompt_likeliest",
-                   [](const ShapedUpdate& self) {
-                     nb::list pairs;
-                     for (const auto& top : self.prompt_top_logprobs)
-                       pairs.append(nb::make_tuple(top[0].token, top[0].logprob));
-                     return pairs;
-                   })
       .def_prop_ro("logits", [](ShapedUpdate& self) { return rows_of(self, self.logits, self.vocabulary); })
       .def_prop_ro("hidden_states", [](ShapedUpdate& self) { return rows_of(self, self.hidden_states, self.width); })
       .def_prop_ro("finish_reason",

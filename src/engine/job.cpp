@@ -126,7 +126,6 @@ Job::Job(RequestId id, Request request, const RequestContext& context)
     grammar_ = std::make_shared<GrammarState>(GrammarState{std::move(request_.grammar)});
   }
   if (fixed_mask_.empty()) move_to_end(request_.bad_token_ids, std::vector(context.token_gaps));
-  if (request_.logprobs > 0 && request_.prompt_top_logprobs == 0) request_.prompt_top_logprobs = 1;
   if (request_.prompt_logprobs) prompt_top_count_ = top_count(request_.prompt_top_logprobs, kPromptTopRoom, context);
   if (request_.logprobs > 0 || prompt_top_count_ > 0) token_gaps_ = context.token_gaps;
   drawing_row_ = drawing_row(request_, context);

@@ -58,6 +58,8 @@ FILES = {
     "tabs.tsv": table(ROWS, delimiter="\t"),
     "joined.csv": "".join("\ufeff" + table([row]) for row in ROWS),
     "excel.txt": table(ROWS, delimiter="\t").encode("utf-16"),
+    "pasted.csv": f"```csv\n{table(ROWS)}```\n",
+    "pasted.jsonl": f"```json\n// Mine\n{''.join(LINES)}```",
     "table.txt": table(ROWS),
     "array.txt": json.dumps(ROWS, indent=2),
     "strings.txt": json.dumps(TEXTS),

@@ -145,6 +145,9 @@ def test_heic_is_read_once_its_plugin_is_installed(monkeypatch):
 def test_a_format_that_is_not_read_is_named():
     with pytest.raises(InvalidArgumentError, match="format SVG, which is not read"):
         load_image(b'<?xml version="1.0"?>\n<svg/>')
+    single, double = (struct.pack("<HHIH", 258, 3, 1, bits) for bits in (32, 64))
+    with pytest.raises(InvalidArgumentError, match="a TIFF that is cut off, or of a kind that Pillow does not read"):
+        load_image(tiff(RAMP).replace(single, double))
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
 FILES = {
     "a.jinja": JINJA.encode(),
     "notepad.jinja.txt": JINJA.replace("\n", "\r\n").encode("utf-16"),
+    "pasted.jinja": f"```jinja\n{JINJA}```\n".encode(),
     "no suffix": JINJA.encode("utf-8-sig"),
     "misnamed.json": JINJA.encode(),
     "quoted.jinja": json.dumps(JINJA).encode(),

@@ -4,11 +4,13 @@
 #include <limits>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "base/file.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/safetensors_writer.h"
+#include "cuda/caller_context.h"
 #include "engine/validation.h"
 #include "quantize/quantizer.h"
 
@@ -58,6 +60,11 @@ Model open_source(const fs::path& source, const EngineOptions& options, const Re
   return model;
 }
 
+ChosenDevices open_devices(const EngineOptions& options) {
+  const cuda::CallerContext kept;
+  return choose_devices(options);
+}
+
 NamedTensors by_name(const TensorSet& set) {
   NamedTensors tensors;
   // A model that opened has other types only in tables that it rebuilds, such as `position_ids`.
@@ -103,7 +110,12 @@ QuantizationJob::QuantizationJob(const fs::path& source, const EngineOptions& op
     : model_(open_source(source, options, recipe)),
       recipe_(recipe),
       tensors_(by_name(read_tensors(source))),
-      devices_(choose_devices(options)) {}
+      devices_(open_devices(options)) {}
+
+QuantizationJob::~QuantizationJob() {
+  const cuda::CallerContext kept;
+  const ChosenDevices closing = std::move(devices_);
+}
 
 std::uint64_t QuantizationJob::output_bytes() const {
   std::uint64_t bytes = 0;
@@ -131,10 +143,12 @@ void QuantizationJob::check(const Request& sample) const {
 }
 
 void QuantizationJob::check_room(std::int64_t tokens) const {
+  const cuda::CallerContext kept;
   check_room_for_tokens(model_.decoder, *devices_.devices.front(), tokens);
 }
 
 void QuantizationJob::run(std::span<const Request> samples, const fs::path& folder, const JobWatcher& watcher) {
+  const cuda::CallerContext kept;
   std::vector<CalibrationSample> prompts;
   for (const Request& sample : samples) {
     check(sample);

@@ -30,6 +30,7 @@ class QuantizationJob {
   QuantizationJob(const std::filesystem::path& source, const EngineOptions& options, const Recipe& recipe);
   QuantizationJob(const QuantizationJob&) = delete;
   QuantizationJob& operator=(const QuantizationJob&) = delete;
+  ~QuantizationJob();
 
   const Model& model() const { return model_; }
   const ChosenDevices& devices() const { return devices_; }

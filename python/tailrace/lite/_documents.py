@@ -130,6 +130,6 @@ def _read_text(path: Path) -> str:
         text = error.object[: error.start].decode(error.encoding, "replace")
         bad = len(text)
     if bad >= 0:
-        number = text.count("\n", 0, bad) + 1
-        raise InvalidArgumentError(f"{path}, line {number} is not UTF-8 text; save the file as UTF-8, uncompressed")
+        number, nul = text.count("\n", 0, bad) + 1, ", as it has a NUL character" * (bad < len(text))
+        raise InvalidArgumentError(f"{path}, line {number} is not UTF-8 text{nul}; save it as UTF-8, uncompressed")
     return text

@@ -87,7 +87,7 @@ def _from_fields(fields: dict[str, Any]) -> Any:
         return fields["text"]
     name, question = first(_QUESTIONS)
     if question is None:
-        if text := first(_OTHER_TEXTS)[1]:
+        if text := first(_OTHER_TEXTS + _ANSWERS)[1]:
             return text
         return "" if any(fields[key] in ("", None) for key in _FIELDS.intersection(fields)) else None
     if isinstance(question, str) and isinstance(context := first(_CONTEXTS, bar=name)[1], str):

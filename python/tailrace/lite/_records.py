@@ -11,14 +11,15 @@ from typing import Any
 
 from tailrace._core import InvalidArgumentError
 from tailrace.lite._record_shapes import FORMS, has_known_fields, is_chat
+from tailrace.text.fences import unfenced
 
 Record = tuple[str, Any]  # Where it stands, for messages; and its value.
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _JSON_OPENING = re.compile(r"""[\s\ufeff]*(?:(?:\[\s*){0,2}\{\s*["']|\[\s*"(?:[^"\\\n]|\\.)*"\s*[,\]])""")
-# Files that were joined keep their byte-order marks.
-_BETWEEN_VALUES = re.compile(r"[\s\ufeff,]*")
+# Files that were joined keep their byte-order marks, and people add comments.
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff,]*(?://.*[\s\ufeff,]*)*")
 _WRAPPERS = ("data", "rows", "train", "instances", "examples")
 _DELIMITERS = ",\t;|"
 _MOST_TITLE_LINES = 20
@@ -27,6 +28,8 @@ _MOST_TITLE_LINES = 20
 def read_records(path: Path, text: str) -> list[Record] | None:
     """None for prose."""
     suffix = path.suffix.lower()
+    text, lines_before = unfenced(text)
+    text = "\n" * lines_before + text
     if suffix in _JSON_SUFFIXES or _JSON_OPENING.match(text[:65536]):
         return _json_records(path, text)
     if (rows := _table_records(path, text, named=suffix in _TABLE_SUFFIXES)) is not None:

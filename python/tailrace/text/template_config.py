@@ -10,6 +10,7 @@ from typing import Any
 from tailrace._core import CheckpointError, InvalidArgumentError
 from tailrace._log import logger, notice
 from tailrace._options import TEXT, WORDS, Options, Rule, check, one_of, option, suggestion
+from tailrace.text.fences import unfenced
 from tailrace.text.files import read_text
 from tailrace.text.jinja_template import JinjaTemplate, ProcessorTemplate, _compile
 from tailrace.text.templates import MARKERS, MODELS, BaseChatTemplate
@@ -79,6 +80,7 @@ class ChatTemplateConfig(Options):
 
 
 def _fields_in(text: str, suffix: str) -> dict[str, Any]:
+    text, _ = unfenced(text)
     try:
         values = json.loads(text)
     except json.JSONDecodeError:

@@ -96,6 +96,11 @@ def _open(data: bytes) -> Image.Image:
     except UnidentifiedImageError:
         if not data:
             raise ImageError("it is empty") from None
+        if data.startswith((b"II*\0", b"MM\0*")):
+            raise ImageError(
+                "it is a TIFF that is cut off, or of a kind that Pillow does not read, such as floats in colour or of "
+                "64 bits; save it as PNG"
+            ) from None
         if kind := next((name for name, start in _UNREAD.items() if start.match(data[:1024])), None):
             raise ImageError(f"it is in the format {kind}, which is not read; save it as PNG or JPEG") from None
         raise ImageError(

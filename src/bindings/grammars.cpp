@@ -77,7 +77,7 @@ class Library {
   void find(const char* name, Function*& function) const {
     function = handle_ == nullptr ? nullptr : reinterpret_cast<Function*>(::dlsym(handle_, name));
     if (function != nullptr) return;
-    throw Error(concat("The installed llguidance lacks ", name, ". Run `pip install llguidance==1.9.1`."));
+    throw Error(concat("The installed llguidance lacks ", name, ". Run `pip install 'llguidance>=1.5.1,<2'`."));
   }
 
   void* handle_;

@@ -43,7 +43,8 @@ CardLimits read_limits(const Card& card, const std::string& kernel_path) {
               stands_in ? kSm80MultiprocessorBytes : attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
           .hopper = hopper,
           .cublas = may_use_cublas(card),
-          .overlaps_in_graphs = may_overlap_in_graphs(card)};
+          .overlaps_in_graphs = may_overlap_in_graphs(card),
+          .reverses_blocks = card.reverses_blocks};
 }
 
 class CudaDevice final : public Device {

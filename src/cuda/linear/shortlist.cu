@@ -163,18 +163,23 @@ __global__ void __launch_bounds__(kHands) set_bar_kernel(const __grid_constant__
   const Drawable is_drawable(sample, arguments.part);
   float best = -INFINITY;
   int winner = -1;
-  for_each_value(arguments.logits_of(row), arguments.logits.width, [&](int token, float logit) {
-    if (logit > best && is_drawable(token)) {
-      best = logit;
-      winner = token;
-    }
-  });
+  const auto deal = [&](int token, float logit) {
+    winner = logit > best ? token : winner;
+    best = fmaxf(best, logit);
+  };
+  const int outputs = min(arguments.logits.width, sample.tokens_among(INT32_MAX) - arguments.part.first_token);
+  if (sample.mask < 0) {
+    for_each_value(arguments.logits_of(row), outputs, deal);
+  } else {
+    for_each_value(arguments.logits_of(row), outputs,
+                   [&](int token, float logit) { deal(token, is_drawable(token) ? logit : -INFINITY); });
+  }
   const float offset = measure_input<T>(arguments);
 
   // The threshold's last bits stay clear, which lets in a few more hands than are wanted.
   const uint32_t key = order_key(best);
-  uint32_t threshold = 0;
-  for (uint32_t bit = 1U << 31; bit >= 1U << 11; bit >>= 1) {
+  uint32_t threshold = wanted == 1 ? block_max(key, 0U) : 0;
+  for (uint32_t bit = 1U << 31; wanted > 1 && bit >= 1U << 11; bit >>= 1) {
     if (__syncthreads_count(key >= (threshold | bit)) >= wanted) threshold |= bit;
   }
   const bool is_finalist = winner >= 0 && key >= threshold;
@@ -213,7 +218,7 @@ __device__ uint32_t rows_in_reach(const Arguments& arguments, int first_row, int
 #pragma unroll
   for (int row = 0; row < kRows; ++row) logits[row] = arguments.logits_of(first_row + min(row, rows - 1))[token];
   const std::byte* word = rough.chunk(token / kPanelOutputs, 0) + kChunkNibbleBytes + token % kPanelOutputs * 4;
-#pragma unroll 8
+#pragma unroll(64 / kRows)
   for (int chunk = 0; chunk < rough.chunks(); ++chunk) {
     const float step = __half2float(*reinterpret_cast<const half*>(word + chunk * (kChunkNibbleBytes + kGroupBytes)));
     const auto* energies =
@@ -260,7 +265,7 @@ __device__ void rescore_batch(const Arguments& arguments, int first_row, const L
     inputs[half] = (rows >> own & 1) != 0 ? arguments.input_of(first_row + own) : nullptr;
   }
   float sums[2][4] = {};
-#pragma unroll 2
+#pragma unroll 4
   for (int first = 4 * warp; first < arguments.vectors(); first += 4 * kWarps) {
     const int vector = first + lane % 4;
     const auto load = [&](const uint4* from) {
@@ -296,7 +301,7 @@ __device__ void rescore_batch(const Arguments& arguments, int first_row, const L
 /// A thread takes a token. A block's panels come from all over the vocabulary, since likely tokens have low ids.
 /// Neighbouring blocks take the same tokens for other rows, so each weight leaves memory once at most.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 4) rescore_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kThreads, 3) rescore_kernel(const __grid_constant__ Arguments arguments) {
   __shared__ Listed listed[kThreads];
   __shared__ int count;
   const PackedMatrix& rough = arguments.rough.matrix;

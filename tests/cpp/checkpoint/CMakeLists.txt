@@ -9,6 +9,6 @@ list(TRANSFORM readers REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/checkpoint/\\0.cp
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 tailrace_test(fuzz
   SOURCES fuzz_main.cpp fuzz_target.cpp ${PROJECT_SOURCE_DIR}/src/base/file.cpp ${readers}
-  NEEDS nlohmann_json::nlohmann_json)
+  NEEDS tailrace_base nlohmann_json::nlohmann_json)
 target_compile_options(fuzz_tests PRIVATE -O0 -D_GLIBCXX_ASSERTIONS ${sanitizers})
 target_link_options(fuzz_tests PRIVATE ${sanitizers})

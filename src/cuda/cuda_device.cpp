@@ -43,8 +43,7 @@ CardLimits read_limits(const Card& card, const std::string& kernel_path) {
               stands_in ? kSm80MultiprocessorBytes : attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
           .hopper = hopper,
           .cublas = may_use_cublas(card),
-          .overlaps_in_graphs = may_overlap_in_graphs(card),
-          .reverses_blocks = card.reverses_blocks};
+          .overlaps_in_graphs = may_overlap_in_graphs(card)};
 }
 
 class CudaDevice final : public Device {

@@ -20,8 +20,6 @@ struct Card : GpuFacts {
   std::vector<std::string> kernel_paths;
   /// Why we cannot use the card, and the fix. Empty if we can.
   std::string problem;
-  /// For tests: kernels whose blocks depend on each other then number them from the last.
-  bool reverses_blocks = false;
 };
 
 struct Survey {

@@ -35,8 +35,6 @@ struct CardLimits {
   /// As in cuda/support.h.
   bool cublas = true;
   bool overlaps_in_graphs = true;
-  /// As in Card.
-  bool reverses_blocks = false;
 
   /// The shared memory that each of `blocks` blocks can have if they are to share a multiprocessor.
   int shared_bytes_each(int blocks) const;

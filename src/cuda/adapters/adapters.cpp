@@ -122,7 +122,9 @@ class CardAdapters final : public AdapterOps {
       terms += product.terms.size();
     }
     Carver carver(memory);
-    return {{carver.take<LoraTile>(tiles), tiles, carver.take<TaggedSum>(tiles * sums), sums},
+    const int tags = static_cast<int>(products_.size()) + 1;
+    return {{carver.take<LoraTile>(tiles), tiles, carver.take<TaggedSum>(tiles * sums), sums,
+             carver.take<std::int32_t>(tags), tags},
             carver.take<CardTerm>(terms),
             carver.bytes()};
   }

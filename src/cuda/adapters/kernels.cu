@@ -37,6 +37,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const SortArguments 
     for (size_t index = threadIdx.x; index < arguments.plan.tile_sums; index += kSortThreads) sums[index] = {};
     return;
   }
+  for (int tag = threadIdx.x; tag < arguments.plan.tags; tag += kSortThreads) arguments.plan.started[tag] = 0;
   __syncthreads();
   for (int row = threadIdx.x; row < arguments.count; row += kSortThreads) next_place(row);
   __syncthreads();
@@ -119,7 +120,6 @@ struct Arguments {
   int reducing_blocks;
   /// For each tile.
   int expanding_blocks;
-  bool reverses_blocks;
 };
 
 /// A block takes one split of one band. Rows and weights go straight to the tensor cores, which permutes the inputs of
@@ -193,13 +193,11 @@ __device__ __forceinline__ void reduce(const Arguments& arguments, unsigned bloc
 }
 
 /// Waits for the partial sums, kBatch at a time. Leaves the tile's reduced rows in `reduced`, as [bands, kLoraTileRows,
-/// kBandRanks]. False if this thread's did not all come in time.
+/// kBandRanks].
 template <typename T, int kBatch>
-__device__ __forceinline__ bool add_up_splits(const CardProduct& product, const TaggedSum* partial_sums, int bands,
+__device__ __forceinline__ void add_up_splits(const CardProduct& product, const TaggedSum* partial_sums, int bands,
                                               bool has_row, T* reduced) {
   const int splits = product.splits();
-  // A few hundred microseconds, where the usual wait is two or three.
-  int patience = 512;
 #pragma unroll 1
   for (int band = 0; band < bands; ++band) {
     float total = 0;
@@ -207,8 +205,7 @@ __device__ __forceinline__ bool add_up_splits(const CardProduct& product, const 
     for (int first = 0; has_row && first < splits; first += kBatch) {
       const TaggedSum* sums = partial_sums + (band * splits + first) * kBandSums + threadIdx.x;
       TaggedSum parts[kBatch];
-      bool complete = true;
-      do {
+      for (bool complete = false; !complete;) {
 #pragma unroll
         for (int index = 0; index < kBatch; ++index) {
           parts[index] = first + index < splits ? poll(sums + index * kBandSums) : TaggedSum{0, product.tag};
@@ -216,13 +213,13 @@ __device__ __forceinline__ bool add_up_splits(const CardProduct& product, const 
         complete = true;
 #pragma unroll
         for (const TaggedSum& part : parts) complete &= part.tag == product.tag;
-      } while (!complete && --patience > 0);
+      }
 #pragma unroll
       for (const TaggedSum& part : parts) total += part.value;
     }
     reduced[band * kBandSums + threadIdx.x] = static_cast<T>(total);
   }
-  return patience > 0;
+  __syncthreads();
 }
 
 /// A lane's weights for one strip and one band. Its product j takes the strip's outputs in an order that gives the lane
@@ -254,11 +251,10 @@ struct Piece {
   }
 };
 
-/// A warp takes kStrips strips of one part's outputs. With kAdds the output is f32. If the partial sums do not come, it
-/// writes nothing, and returns false.
+/// A warp takes kStrips strips of one part's outputs. With kAdds the output is f32.
 template <typename T, int kStrips, bool kAdds>
-__device__ __forceinline__ bool expand(const Arguments& arguments, int block, T* reduced) {
-  // Products that add have the most splits, and need registers for those.
+__device__ __forceinline__ void expand(const Arguments& arguments, int block, T* reduced) {
+  // Products that add have the most splits, and need registers for those and for the old values.
   constexpr int kHeldBands = kAdds ? 2 : kHeldPieces / kStrips;
   constexpr int kPolledSplits = kAdds ? 14 : 8;
   constexpr int kBlockOutputs = kWarps * kStrips * kStrip;
@@ -276,10 +272,7 @@ __device__ __forceinline__ bool expand(const Arguments& arguments, int block, T*
     part_start += product.part_outputs[part];
   }
   const CardTerm term = product.terms[max(slot, 0) * product.parts + part];
-  if (slot < 0 || (kAdds && term.rank == 0)) {
-    leave_early();
-    return true;
-  }
+  if (slot < 0 || (kAdds && term.rank == 0)) return leave_early();
 
   const int outputs = product.part_outputs[part];
   const int first_output = block * kBlockOutputs + threadIdx.x / kWarpLanes * kStrips * kStrip;
@@ -301,8 +294,6 @@ __device__ __forceinline__ bool expand(const Arguments& arguments, int block, T*
            (column < width ? column : column - width);
   };
   wait_for_inputs();
-  const TaggedSum* partial_sums = arguments.plan.partial_sums + product.sums_before(tile_index, part, 0);
-  const bool came = add_up_splits<T, kPolledSplits>(product, partial_sums, bands, rows.of_thread >= 0, reduced);
   float4 old[2][2] = {};
   if constexpr (kAdds) {
 #pragma unroll
@@ -313,7 +304,8 @@ __device__ __forceinline__ bool expand(const Arguments& arguments, int block, T*
       }
     }
   }
-  if (!__syncthreads_and(came)) return false;
+  add_up_splits<T, kPolledSplits>(product, arguments.plan.partial_sums + product.sums_before(tile_index, part, 0),
+                                  bands, rows.of_thread >= 0, reduced);
 
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
@@ -349,37 +341,21 @@ __device__ __forceinline__ bool expand(const Arguments& arguments, int block, T*
       }
     }
   }
-  return true;
-}
-
-__device__ __forceinline__ int block_number(const Arguments& arguments) {
-  return arguments.reverses_blocks ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-}
-
-/// Does the work of its tile's reducing blocks too, which will write the same bits again. It is kept out of line, where
-/// it costs the usual way no registers.
-template <typename T, int kStrips, bool kAdds>
-__device__ __noinline__ void expand_alone(const Arguments& arguments, std::byte* shared) {
-  const int block = block_number(arguments) - arguments.reducing_blocks;
-  const int tile_blocks = arguments.reducing_blocks / arguments.plan.tile_count;
-#pragma unroll 1
-  for (int other = 0; other < tile_blocks; ++other) {
-    reduce<T>(arguments, block / arguments.expanding_blocks * tile_blocks + other,
-              reinterpret_cast<float(*)[kBandSums]>(shared));
-    __syncthreads();
-  }
-  expand<T, kStrips, kAdds>(arguments, block, reinterpret_cast<T*>(shared));
 }
 
 template <typename T, int kStrips, bool kAdds>
 __global__ void __launch_bounds__(kThreads, 3) adapt_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(16) std::byte shared[];
   let_next_kernel_start();
-  const int block = block_number(arguments);
+  // Only this launch uses the count, and the sort that cleared it has ended, so there is nothing to wait for.
+  __shared__ int drawn;
+  if (threadIdx.x == 0) drawn = atomicAdd(arguments.plan.started + arguments.product.tag, 1);
+  __syncthreads();
+  const int block = drawn;
   if (block < arguments.reducing_blocks) {
     reduce<T>(arguments, block, reinterpret_cast<float(*)[kBandSums]>(shared));
-  } else if (!expand<T, kStrips, kAdds>(arguments, block - arguments.reducing_blocks, reinterpret_cast<T*>(shared))) {
-    expand_alone<T, kStrips, kAdds>(arguments, shared);
+  } else {
+    expand<T, kStrips, kAdds>(arguments, block - arguments.reducing_blocks, reinterpret_cast<T*>(shared));
   }
 }
 
@@ -405,8 +381,7 @@ void adapt_tiles(Launcher& launcher, const LoraPlan& plan, const CardProduct& pr
                         : strips == 2 ? adapt_kernel<T, 2, false>
                                       : adapt_kernel<T, 4, false>;
     launcher.launch(kernel, shape,
-                    {plan, product, input.data, output, further_output, reducing_blocks, expanding_blocks,
-                     launcher.limits().reverses_blocks});
+                    {plan, product, input.data, output, further_output, reducing_blocks, expanding_blocks});
   });
 }
 

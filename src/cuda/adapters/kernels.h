@@ -1,6 +1,6 @@
 // The kernels behind AdapterOps. A step's rows are sorted into tiles that have one adapter each. A product then takes
 // one launch: its first blocks leave partial sums, for which its later blocks wait, to add them up and expand them.
-// GPUs start blocks in order, but CUDA does not promise it. So a block that has waited long makes its sums itself.
+// A block draws its number as it starts, so none waits for one that has not, in whatever order CUDA starts them.
 //
 // All hold their weights in registers, which they fill while earlier kernels still run, and take so little shared
 // memory that they fit beside a base product. The order of every sum follows from the product's shape alone.
@@ -76,9 +76,12 @@ struct LoraPlan {
   TaggedSum* partial_sums = nullptr;
   /// The most that any product writes for one tile.
   std::size_t tile_sums = 0;
+  /// For each product, by its tag: how many of its blocks have started in this step.
+  std::int32_t* started = nullptr;
+  int tags = 0;
 };
 
-/// Also clears the last step's tags. Later kernels may read the tiles without waiting.
+/// Also clears the last step's tags and counts. Later kernels may read the tiles without waiting.
 void sort_into_tiles(Launcher& launcher, const BatchRow* rows, int count, const LoraPlan& plan);
 
 /// Adds to an f32 `output`, and overwrites any other. Outputs past its width go to `further_output`.

@@ -2,7 +2,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "cuda/cuda_device.h"
 #include "device/adapters.h"
 #include "ops/rig.h"
 #include "ops/stored.h"
@@ -197,25 +196,6 @@ TEST_P(Adapters, GiveEachRowItsOwnTermsWhenReplayed) {
             << name_of(compute_type) << ", " << shape.inputs << " inputs, batch " << index;
       }
     }
-  }
-}
-
-TEST_P(Adapters, NeedNoOrderOfBlocks) {
-  if (!GetParam().cuda) GTEST_SKIP() << "A CPU has no blocks.";
-  const cuda::Survey machine = cuda::survey({});
-  cuda::Card card = machine.cards.front();
-  card.reverses_blocks = true;
-  Rig reversed(cuda::open_card(card, GetParam().path, machine.cublas_path));
-  // The blocks that wait now come first, and are more than a GPU holds.
-  for (const Case& shape :
-       {Case{Use::added, 2056, {4096}, {24, 7, 16}, 2000}, {Use::gated, 1096, {8192, 8192}, {16, 9}, 2000}}) {
-    const auto result_on = [&](Rig& own) {
-      Trial trial(own, shape, DType::f16);
-      const Table input = trial.random_rows(shape.inputs);
-      const Table old = trial.random_rows(shape.outputs());
-      return trial.run(input, old, {trial.random_batch()}).front();
-    };
-    EXPECT_TRUE(equals(result_on(reversed), result_on(rig())));
   }
 }
 

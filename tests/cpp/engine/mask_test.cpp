@@ -70,6 +70,7 @@ TEST_P(Masks, CostNoStepAndKeepTwoInFlightAloneOrInACrowd) {
     for (int seed = 0; seed < masked + free; ++seed) {
       requests.push_back(seed < masked ? masked_request(30, seed) : request_of(9, 30, seed));
     }
+    probe.steps = 0;
     probe.covered_waits = 0;
     const auto engine = open(8, 500, 20);
     const int unstaged_in_loading = probe.unstaged_uploads;

@@ -56,8 +56,7 @@ def fitted_prompt(traits: Traits, messages: list[Message], variables: dict[str, 
         text = _filled(traits, messages, variables)
     except InvalidArgumentError as refusal:
         try:
-            tools = {"tools": tool_history.completed(variables["tools"])} if variables.get("tools") else {}
-            text = _filled(traits, _alternating(tool_history.paired(messages, False)), variables | tools)
+            text = _filled_strictly(traits, messages, variables)
         except InvalidArgumentError:
             raise refusal from None
     if not continues:
@@ -67,6 +66,18 @@ def fitted_prompt(traits: Traits, messages: list[Message], variables: dict[str, 
         raise InvalidArgumentError("the model's chat template drops the last message; end on the user's turn")
     # The space after the mark is gone if the template trims content.
     return opened if rest.startswith(" ") else opened.rstrip()
+
+
+def _filled_strictly(traits: Traits, messages: list[Message], variables: dict[str, Any]) -> str:
+    """For a template that has refused the conversation as it stood."""
+    if variables.get("tools"):
+        variables = variables | {"tools": tool_history.completed(variables["tools"])}
+    turns = _alternating(tool_history.paired(messages, False))
+    try:
+        return _filled(traits, turns, variables)
+    except InvalidArgumentError:  # Qwen3.5's wants a turn of the user's that is more than a tool's result.
+        count = _leading_systems(turns)
+        return _filled(traits, [*turns[:count], {"role": "user", "content": _FILLER}, *turns[count:]], variables)
 
 
 def _variables(traits: Traits, given: dict[str, Any], continues: bool) -> dict[str, Any]:

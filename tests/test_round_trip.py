@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from support import tool_calls
 from support.scripted import call, scripted, strict, write_model
 from support.servers import MODEL, said
+from tailrace.server.anthropic.tool_input import ToolInput
+from tailrace.text.tools import arguments_object
 from support.text_folders import edit_json
 from tailrace.server.custom_tools import CustomInput
 
@@ -182,6 +184,32 @@ def test_a_malformed_call_can_be_sent_back(server, route, arguments):
     for stream in (False, True):
         ROUTES[route](server, stream)
         assert "read" in server.script.prompt.split("<|im_start|>assistant\n")[1]
+
+
+@pytest.mark.parametrize("arguments", ['{"path": "say "hi""}', '{"lines": [1, {"a": oops}], "path": "a"}', "{,}"])
+def test_anthropic_s_stream_gives_no_part_of_a_malformed_call_for_its_arguments(server, arguments):
+    server.script.text = f'<tool_call>\n{{"name": "read", "arguments": {arguments}}}\n</tool_call>'
+    whole, streamed = (through_anthropic(server, stream).content[0].input for stream in (False, True))
+    assert list(whole) == ["INVALID_JSON"]
+    assert {key: value for key, value in streamed.items() if value is not None} == whole
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.dictionaries(st.text(max_size=2), VALUES, max_size=3), st.text('{}[]",:\\ 1a', max_size=3), st.data())
+def test_anthropic_s_streamed_input_is_json_whatever_the_model_slips_in(value, slip, data):
+    text = json.dumps(value)
+    at, size = data.draw(st.integers(0, len(text))), data.draw(st.integers(1, 9))
+    text, streamed = text[:at] + slip + text[at:], ToolInput()
+    sent = "".join(streamed.add(text[start : start + size]) for start in range(0, len(text), size))
+    found, expected = json.loads(sent + streamed.end(text)), arguments_object(text)
+    assert found == (dict.fromkeys(found) | expected if "INVALID_JSON" in expected else expected)
+    assert slip or sent == text[:-1]
 
 
 # Each with the format that its model writes.

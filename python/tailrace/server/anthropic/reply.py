@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tailrace.server.anthropic.request import MessagesRequest
+from tailrace.server.anthropic.tool_input import ToolInput
 from tailrace.server.parts import sealed
 from tailrace.server.replies import Choice, Piece
 from tailrace.server.wire import Stencil, event_parts, named_event, new_id
@@ -27,6 +28,7 @@ class Writer:
         self._blocks: list[dict[str, Any]] = []
         self._open = ""
         self._texts: list[str] = []
+        self._input = ToolInput()
         self._stencil: Stencil | None = None
         self._last = Piece(0, 0, "", [], [])
         self._unsent = Piece(0, 0, "", [], [])  # Tokens that no event has carried.
@@ -75,6 +77,7 @@ class Writer:
     def _call(self, call: ToolCall) -> None:
         if call.opens:
             self._begin("tool_use", {"id": call.id, "name": call.name, "input": {}} | self._members.get(call.name, {}))
+            self._input = ToolInput()
         if call.arguments:
             self._gain(call.arguments)
         if call.closes:
@@ -119,7 +122,11 @@ class Writer:
 
     def _gain(self, text: str) -> None:
         self._texts.append(text)
-        if not self._body.stream or (self._omits_thinking and self._open == "thinking"):
+        if self._body.stream and not (self._omits_thinking and self._open == "thinking"):
+            self._send(self._input.add(text) if self._open == "tool_use" else text)
+
+    def _send(self, text: str) -> None:
+        if not text:
             return
         if self._has_tokens:
             self._tell("content_block_delta", **self._delta(text), **self._tokens())
@@ -146,5 +153,7 @@ class Writer:
             self._tell("content_block_delta", index=index, delta=delta)
         elif not self._body.stream:
             block |= {"text": text} if self._open == "text" else {"input": arguments_object(text)}
+        elif self._open == "tool_use":
+            self._send(self._input.end(text))
         self._open = ""
         self._tell("content_block_stop", index=index)

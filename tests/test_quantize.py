@@ -22,6 +22,7 @@ from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from tailrace import GenerationConfig, Tokenizer, _core
 from tailrace.lite._comparison import compare
 from tailrace.lite._running import Hardware
+from tailrace.text.vocabulary import load_vocabulary
 
 FAMILIES = {
     "llama": Recipe("llama", biased=True, kv_heads=4),
@@ -101,7 +102,8 @@ def test_transformers_reads_the_files_alike_and_they_beat_lmdeploy_s(source_for,
         assert_match(ours, generate(engine, random_prompts([70], recipe.vocabulary)), kl_limit(engine, device))
 
     quantize_as_lmdeploy(theirs, torch.tensor(outcome.samples), settings.get("w_group_size", 128))
-    tokens = torch.tensor(random_prompts([128] * 8, recipe.vocabulary))
+    # Like any text, the samples hold none of the ids that pad the embeddings.
+    tokens = torch.tensor(random_prompts([128] * 8, load_vocabulary(tmp_path).codec.size))
     own_kl, their_kl = (mean_kl(original(tokens).logits, model(tokens).logits) for model in (ours, theirs))
     # Random weights leave little to gain, and LMDeploy's zero points are always free.
     assert own_kl < (0.97 if {"w_sym", "format"} & set(settings) else 0.85) * their_kl

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -11,6 +12,7 @@ from support.servers import environment
 from support.text_folders import KINDS, WORDS, text_folder
 from tailrace import GenerationConfig, TurbomindEngineConfig, pipeline
 from tailrace.text import windows
+from tailrace.text.content import parts_of
 from tailrace.text.prompts import PromptEncoder, PromptTooLongError
 from tailrace.text.template_config import choose_template
 from tailrace.text.vocabulary import load_vocabulary
@@ -80,6 +82,16 @@ def test_huge_prompts_at_once_under_a_cap_on_memory_and_time(folder):
     variables = environment(RAYON_NUM_THREADS="2", MALLOC_ARENA_MAX="8", OPENBLAS_NUM_THREADS="1")
     done = subprocess.run([sys.executable, "-c", UNDER_A_CAP, folder], capture_output=True, text=True, env=variables)
     assert (done.returncode, done.stdout.split()) == (0, ["context_length_exceeded"] * 10), done.stderr
+
+
+def test_empty_parts_do_not_each_copy_a_long_one():
+    def seconds(first):
+        start = time.thread_time()
+        [text] = parts_of([{"type": "text", "text": text} for text in (first, *[""] * 10_000)])
+        assert text == first + "\n" * 10_000
+        return time.thread_time() - start
+
+    assert seconds("x" * 2**22) < 10 * seconds("x") + 0.1
 
 
 def test_a_refusal_has_the_words_that_clients_look_for(folder):

@@ -56,12 +56,25 @@ def test_a_reply_that_came_in_slices_is_whole(folder):
     assert [len(top) for top in listed.logprobs] == [250] * 100
 
 
-def test_a_requests_running_time_includes_its_first_step(folder):
-    with open_engine(folder, session_len=4096, cache_max_entry_count=80, num_threads=1) as engine:
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """A prompt that a CPU takes in one step, of up to 512 tokens, lasts long enough to time."""
+    return write_checkpoint(tmp_path_factory.mktemp("deep"), Recipe(layers=24))
+
+
+def test_a_requests_running_time_includes_its_first_step(deep):
+    with open_engine(deep, session_len=512, cache_max_entry_count=16, num_threads=1) as engine:
         start = time.perf_counter()
-        [update] = last_updates(engine, engine.submit([make_request([5] * 4000, max_new_tokens=1)]))
+        [update] = last_updates(engine, engine.submit([make_request([5] * 500, max_new_tokens=1)]))
         running = update.running_seconds
         assert running > time.perf_counter() - start - running
+
+
+def test_an_idle_server_counts_a_prefill_as_no_queue_time(deep):
+    with threaded(deep, {"session_len": 512, "cache_max_entry_count": 16}) as server:
+        server.answer("/v1/completions", prompt=[5] * 500, max_tokens=1)
+        queue, prefill = (server.metric(f"request_{stage}_time_seconds_sum") for stage in ("queue", "prefill"))
+    assert queue < prefill
 
 
 def test_each_step_is_counted_at_its_own_size(folder):

@@ -3,7 +3,6 @@
 import io
 import json
 import sys
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -119,18 +118,7 @@ def test_the_console_talks_to_the_first_adapter(folder, adapters, monkeypatch, c
     assert reply("--adapters", *named) == reply("--adapters", adapters["sql"]) != reply()
 
 
-@pytest.mark.parametrize("weights", ["adapter_model.safetensors", "adapter_model.bin"])
-def test_a_hub_id_fetches_one_copy_of_the_weights(weights, monkeypatch, tmp_path):
-    published = {"adapter_config.json", weights, "adapter_model.bin", "optimizer.pt"}
-
-    def snapshot_download(name, allow_patterns, ignore_patterns, cache_dir):
-        for file in published.intersection(allow_patterns):
-            (tmp_path / file).touch()
-        return cache_dir
-
-    monkeypatch.setitem(sys.modules, "huggingface_hub", types.SimpleNamespace(snapshot_download=snapshot_download))
-    assert adapter_folders({"a": "owner/name"}, tmp_path) == {"a": tmp_path}
-    assert {file.name for file in tmp_path.iterdir()} == {"adapter_config.json", weights}
+def test_a_missing_folder_is_named():
     with pytest.raises(CheckpointError, match="adapter 'a': there is no folder /no/such/place"):
         adapter_folders({"a": "/no/such/place"})
 

@@ -154,8 +154,14 @@ def test_half_a_download_is_never_used_and_goes_on(publish, monkeypatch, file, f
 
 
 def test_the_first_command_answers_from_a_hub_that_lists_nothing_and_after_it_has_gone(smollm2, tmp_path):
+    # The console samples, and so small a model does not name Paris every time.
+    greedy = (
+        "import functools; from tailrace.cli import chat, run; "
+        "chat.GenerationConfig = functools.partial(chat.GenerationConfig, top_k=1); run()"
+    )
+
     def answer():
-        command = [sys.executable, "-m", "tailrace", "chat", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+        command = [sys.executable, "-c", greedy, "chat", "HuggingFaceTB/SmolLM2-135M-Instruct"]
         environment = hub.environment | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         question = "What is the capital of France?"
         result = subprocess.run(command, input=question, env=environment, capture_output=True, text=True)

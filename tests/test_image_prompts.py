@@ -36,9 +36,9 @@ SIZES = st.tuples(st.integers(30, 1300), st.integers(30, 1300))
 @pytest.fixture(scope="module")
 def pipe_for(tmp_path_factory):
     @functools.cache
-    def load(kind, family="internlm2"):
+    def load(kind, family="internlm2", session_len=8100):
         folder = write_vision_checkpoint(tmp_path_factory.mktemp("model"), VisionRecipe(kind, Recipe(family)))
-        return open_pipeline(folder, session_len=8100)
+        return open_pipeline(folder, session_len=session_len, cache_max_entry_count=144)
 
     yield load
     load.cache_clear()
@@ -151,7 +151,8 @@ def test_the_tile_budget(pipe_for, options, tiles):
 
 
 def test_4khd_with_its_model_cards_budget(pipe_for):
-    assert encode(pipe_for("4khd"), [user(image_part(blotches(0), max_dynamic_patch=55))]).count(0) == 8005
+    pipe = pipe_for("4khd", session_len=8600)  # The system message must fit too.
+    assert encode(pipe, [user(image_part(blotches(0), max_dynamic_patch=55))]).count(0) == 8005
 
 
 @pytest.mark.parametrize("kind", ["vl", "4khd", "2.5", "300m"])

@@ -93,7 +93,7 @@ def test_seeds(pipe):
 
 def test_penalties_and_biases_apply_to_greedy_decoding(pipe):
     penalties = {"repetition_penalty": 1.2, "presence_penalty": 1.5, "frequency_penalty": 0.4}
-    biases = dict.fromkeys(range(400, 420), 12)
+    biases = dict.fromkeys(range(300, 320), 12)
     config = GenerationConfig(
         max_new_tokens=80, ignore_eos=True, output_logits="generation", logit_bias=biases, **penalties
     )
@@ -103,8 +103,8 @@ def test_penalties_and_biases_apply_to_greedy_decoding(pipe):
         scores = RepetitionPenaltyLogitsProcessor(1.2)(torch.tensor([prompt + reply[:step]]), logits[None])[0]
         counts = torch.tensor(reply[:step], dtype=torch.long).bincount(minlength=len(logits))
         scores = scores - 1.5 * (counts > 0) - 0.4 * counts
-        scores[400:420] += 12
-        assert reply[step] == scores.argmax()
+        scores[300:320] += 12
+        assert reply[step] == scores[: pipe._runner.vocabulary.codec.size].argmax()  # Later rows have no token.
     assert len(reply) == 80
 
 

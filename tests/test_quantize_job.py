@@ -222,6 +222,7 @@ def test_a_finished_result_is_replaced_only_when_asked(source, earlier, tmp_path
     with pytest.raises(InvalidArgumentError, match=r"holds train\.jsonl; name a new"):
         auto_gptq(source, calib_dataset=out / "train.jsonl", overwrite=True)
     assert (contents(out), len(list(out.iterdir()))) == (before, len(before))
+    monkeypatch.setattr(_job, "_POOR_KL", 1.0)  # Random weights, uncalibrated, lose more than a real model may.
     assert command("quantize", source, *flags, "--overwrite") == 0
     assert json.loads((out / "config.json").read_text())["quantization_config"]["quant_method"] == "awq"
     assert set(contents(out)) == set(contents(earlier))

@@ -95,7 +95,7 @@ def test_every_route_answers_as_on_one_server(fleet):
         ("/generate", {"prompt": "Hello", "max_tokens": 4, "temperature": 0}),
         ("/v1/encode", {"input": "Hello"}),
         ("/v1/messages/count_tokens", {"messages": said()}),
-        ("/v1/completions", {"prompt": "Hello", "top_p": 0}),
+        ("/v1/completions", {"prompt": "Hello", "top_p": 2}),
         ("/v1/chat/completions", {"messages": 3, "model": 3}),
     ):
         ours, theirs = front.post(path, **fields), one.post(path, **fields)

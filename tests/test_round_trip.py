@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from support import tool_calls
 from support.scripted import call, scripted, strict, write_model
 from support.servers import MODEL, said
-from tailrace.server.anthropic.tool_input import ToolInput
-from tailrace.text.tools import arguments_object
 from support.text_folders import edit_json
+from tailrace.server.anthropic.tool_input import ToolInput
 from tailrace.server.custom_tools import CustomInput
+from tailrace.text.tools import arguments_object
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "lines": {"type": "array"}}}

@@ -121,7 +121,8 @@ def test_echo_scores_the_prompt_as_transformers_does(server, count):
     assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
     assert scores.token_logprobs[1 : len(ids)] == pytest.approx(rows[range(len(rows)), ids[1:]].tolist(), abs=0.1)
     likeliest = [max(top.values()) for top in scores.top_logprobs[1 : len(ids)]]
-    assert likeliest == pytest.approx(rows.amax(1).tolist(), abs=0.1)
+    listed = rows[:, : server.pipe._runner.vocabulary.codec.size]  # Later rows have no token.
+    assert likeliest == pytest.approx(listed.amax(1).tolist(), abs=0.1)
     assert all(
         text.startswith(token, at) for token, at in zip(scores.tokens[: len(ids)], scores.text_offset, strict=False)
     )

@@ -6,6 +6,7 @@ import re
 import jsonschema
 import pytest
 
+from support.chats import joined
 from support.checkpoints import Recipe, write_checkpoint
 from support.tool_calls import CLOCK, WEATHER, with_pattern, with_schema
 from tailrace import GenerationConfig, InvalidArgumentError, TurbomindEngineConfig, pipeline
@@ -92,6 +93,7 @@ def test_a_family_keeps_to_a_pattern_and_calls_a_named_tool(tmp_path, family):
         assert re.fullmatch("[a-z]{9}", pipe("a", config(with_pattern("[a-z]{9}"))).text)
         chat = ChatFormat(pipe.chat_template, pipe._runner.vocabulary)
         plan = chat.plan(config(max_new_tokens=200), {}, tools=tools, tool_choice={"name": "get_weather"})
-        reply = plan.new_parser().add(pipe("a", plan.config, **plan.variables).text, last=True)
+        reading = plan.after(*pipe._runner.encoder.encode(["a"], True, plan.variables))
+        reply = joined(reading.new_parser().feed(pipe("a", reading.config, **plan.variables).text, "stop"))
     assert (reply.content, [call.name for call in reply.calls]) == ("", ["get_weather"])
     jsonschema.validate(json.loads(reply.calls[0].arguments), parameters)

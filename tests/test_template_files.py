@@ -70,7 +70,7 @@ def test_tools_and_reasoning_are_told_from_the_caller_s_template(folder):
     vocabulary = load_vocabulary(folder)
     config = ChatTemplateConfig("hf", chat_template=JINJA + "{% if tools %}<tool_call>{% endif %}<think>")
     found = ChatFormat(choose_template(config, "internlm2", vocabulary), vocabulary)
-    assert (found.tool_call_parser, found.reasons) == ("qwen", True)
+    assert (found.tool_call_parser, found._reasons) == ("qwen", True)
 
 
 def test_a_file_of_markers_is_read_and_written_as_lmdeploy_has_it(folder, tmp_path):

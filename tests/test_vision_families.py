@@ -89,7 +89,7 @@ def test_the_match_needs_the_lora(folder_for, name):
     [("xcomposer2-vl", 1225), ("xcomposer2d5", 841), ("xcomposer2-4khd", 3661), ("internvl2-300m-qwen2", 1792)],
 )
 def test_the_rows_of_a_small_image(folder_for, name, rows):
-    with open_pipeline(folder_for(RECIPES[name])) as pipe:
+    with open_pipeline(folder_for(RECIPES[name]), session_len=4608) as pipe:
         assert encode(pipe, ("describe this image", blotches(0))).count(0) == rows
 
 

@@ -181,9 +181,9 @@ class Generation(Job[Response]):
         self._ids += ids
         self._text.append(self._reply.add(ids, last=reason is not None))
         if self._recipe.gives_logprobs:
-            best = update.top_logprobs or [[]] * len(ids)
+            best = update.top_logprobs or [{}] * len(ids)
             for token, logprob, others in zip(ids, update.logprobs, best, strict=False):
-                self._logprobs.append(dict(others) | {token: logprob})
+                self._logprobs.append(others | {token: logprob})
         if self._recipe.make_tensor:
             for parts, rows in ((self._logits, update.logits), (self._hidden_states, update.hidden_states)):
                 if rows is not None:

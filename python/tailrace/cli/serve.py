@@ -134,7 +134,7 @@ def _given(arguments: argparse.Namespace, kind: Any) -> dict[str, Any]:
 
 
 def server_settings(arguments: argparse.Namespace) -> ServerSettings:
-    given = _given(arguments, ServerSettings) | {"api_keys": key_flags.keys(arguments)}
+    given: dict[str, Any] = _given(arguments, ServerSettings) | {"api_keys": key_flags.keys(arguments)}
     if arguments.key_opens and given["api_keys"]:
         given.setdefault("server_name", "0.0.0.0")
     return ServerSettings(**given)

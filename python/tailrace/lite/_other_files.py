@@ -15,8 +15,15 @@ from tailrace._log import logger, notice
 from tailrace.lite._work_folder import some_of, write_json
 from tailrace.text.files import read_object
 
-_FOR_OTHER_ENGINES = ("*.tiktoken", "tiktoken.model", "tokenizer.model.v[0-9]*", "tekken.json", "vocab.txt")
-_FOR_OTHER_ENGINES += ("video_preprocessor_config.json", "configuration.json")
+_FOR_OTHER_ENGINES = (
+    "*.tiktoken",
+    "tiktoken.model",
+    "tokenizer.model.v[0-9]*",
+    "tekken.json",
+    "vocab.txt",
+    "video_preprocessor_config.json",
+    "configuration.json",
+)
 _LICENCES = (
     *(f"{stem}{suffix}" for stem in ("LICENSE", "NOTICE") for suffix in ("", ".txt", ".md")),
     *(f"{stem}{suffix}" for stem in ("[Ll]icen[cs]e", "Notice") for suffix in ("", ".txt", ".md", ".pdf")),

@@ -91,7 +91,7 @@ class Forwarded(Response):
     def _choose(self, tried: list[Node]) -> Node | None:
         return self._nodes.choose(self._route, tried)
 
-    def _headers(self, scope: Scope) -> HeaderList:
+    def _onward_headers(self, scope: Scope) -> HeaderList:
         return onward_headers(scope)
 
     def _answered(self, node: Node, status: int) -> None:
@@ -142,7 +142,7 @@ class Forwarded(Response):
         exchange = Exchange.of(scope)
         target = urllib.parse.quote(exchange.path, errors="replace").encode()
         target += b"?" + scope["query_string"] if scope["query_string"] else b""
-        async with node.upstream.request(scope["method"], target, self._headers(scope), exchange.body) as answer:
+        async with node.upstream.request(scope["method"], target, self._onward_headers(scope), exchange.body) as answer:
             self._status, headers = answer.status, dict(answer.headers)
             if headers.get(b"content-type", b"").startswith(b"text/event-stream"):
                 await self._stream(node, answer, exchange, send)

@@ -102,8 +102,8 @@ class _Turn(Forwarded):
             return super()._choose(tried)
         return None if tried or self._nodes.closed else self._nodes.by_url.get(self._keeper)
 
-    def _headers(self, scope: Scope) -> HeaderList:
-        headers = [header for header in super()._headers(scope) if header[0] != SESSION_HEADER.encode()]
+    def _onward_headers(self, scope: Scope) -> HeaderList:
+        headers = [header for header in super()._onward_headers(scope) if header[0] != SESSION_HEADER.encode()]
         claim = "continued" if self._keeper else self._claim or ("new" if self._keeper == ENDED else None)
         return [*headers, (SESSION_HEADER.encode(), claim.encode("latin-1"))] if claim else headers
 

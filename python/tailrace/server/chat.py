@@ -54,7 +54,7 @@ class _Writer(Writer):
 
     def describe(self, piece: Piece) -> dict[str, Any]:
         body, reason = self._request, piece.finish_reason
-        described = {
+        described: dict[str, Any] = {
             "index": piece.index,
             **({"delta": self._delta(piece)} if body.stream else {"message": self._message(piece)}),
             "logprobs": None,

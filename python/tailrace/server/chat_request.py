@@ -57,10 +57,10 @@ def _given(fields: Any) -> Any:
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
-    call = _given(call)
+    call = dict(_given(call))
     if isinstance(custom := call.pop("custom", None), dict):
-        function = {"name": custom.get("name"), "arguments": {"input": custom.get("input") or ""}}
-        return call | {"type": "function", "function": function}
+        wrapped = {"name": custom.get("name"), "arguments": {"input": custom.get("input") or ""}}
+        return call | {"type": "function", "function": wrapped}
     if isinstance(function := call.get("function"), dict):
         # The name leads, as the model wrote it. The openai client sorts the keys.
         return call | {"function": {"name": function.get("name")} | _given(function)}

@@ -1,14 +1,14 @@
 """The request fields that several protocols share, under our names and under vLLM's and SGLang's."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, Json
 
 from tailrace._options import INT32_MAX
 from tailrace.server import limits
 from tailrace.server.errors import HttpError
-from tailrace.server.known_fields import Fields, spelled
+from tailrace.server.known_fields import Fields, Names, spelled
 from tailrace.server.logprobs import pairs
 from tailrace.server.orders import Order, TokenIds
 from tailrace.server.replies import Piece
@@ -98,7 +98,7 @@ class _ConfigFields(Fields):
 class Prompted(Fields):
     """What every route takes that turns a prompt into tokens."""
 
-    HARMLESS = ("user", "request_id", "rid", "priority")
+    HARMLESS: ClassVar[Names] = ("user", "request_id", "rid", "priority")
     REFUSED = {
         "chat_template": "uses the template that it was started with",
         **dict.fromkeys(("prompt_embeds", "input_embeds"), "takes no embeddings over HTTP"),
@@ -117,12 +117,17 @@ class Prompted(Fields):
     def order_of(self, field: str, prompts: Sequence[Prompt | TokenIds], config: dict[str, Any], **more: Any) -> Order:
         if self.truncate_prompt_tokens == 0:
             raise HttpError("truncate_prompt_tokens is 0, which leaves no prompt; raise it", "truncate_prompt_tokens")
-        shared = {"keep_last": self.truncate_prompt_tokens, "add_special_tokens": self.add_special_tokens}
-        return Order(field, prompts, config, **{"salts": (self.cache_salt, self.extra_key)} | shared | more)
+        shared: dict[str, Any] = {
+            "keep_last": self.truncate_prompt_tokens,
+            "add_special_tokens": self.add_special_tokens,
+            "salts": (self.cache_salt, self.extra_key),
+        }
+        return Order(field, prompts, config, **shared | more)
 
 
 class Sampling(Prompted, _ConfigFields, _Constraints):
-    HARMLESS = ("guided_decoding_backend", "length_penalty", "stream_interval")  # The penalty is for beams alone.
+    # The penalty is for beams alone.
+    HARMLESS: ClassVar[Names] = ("guided_decoding_backend", "length_penalty", "stream_interval")
     REFUSED = {
         "use_beam_search": "has no beam search",
         "stop_regex": "stops only at strings and tokens",

@@ -13,6 +13,8 @@ from tailrace.server import limits
 from tailrace.server.errors import HttpError
 from tailrace.server.routing import Body
 
+Names = tuple[str, ...]
+
 _LONGEST_NAME = 64
 
 
@@ -53,13 +55,14 @@ class _Rules(NamedTuple):
 class Fields(Body):
     """A class adds to the tables of its bases."""
 
-    HARMLESS: ClassVar[Iterable[str]] = ()  # They cannot change a reply here.
+    HARMLESS: ClassVar[Names] = ()  # They cannot change a reply here.
     REFUSED: ClassVar[Mapping[str, str]] = {}  # Unless empty or false. Each with what this server lacks.
 
     @classmethod
     @functools.cache
     def _rules(cls) -> _Rules:
-        known, spellings, refused = set(), [], {}
+        refused: dict[str, str] = {}
+        known, spellings = set(), []
         for name, field in cls.model_fields.items():
             alias = field.validation_alias
             names = list(map(str, alias.choices if isinstance(alias, pydantic.AliasChoices) else [alias or name]))

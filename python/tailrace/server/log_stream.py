@@ -78,10 +78,10 @@ class Spool(io.RawIOBase):
 
 def never_block() -> None:
     """For the rest of this process, unless the program has put a stream of its own in standard error's place."""
-    if sys.stderr is None or sys.stderr is not sys.__stderr__:
+    if (stream := sys.__stderr__) is None or sys.stderr is not stream:
         return
-    spool = Spool(sys.stderr.fileno())
-    sys.stderr = io.TextIOWrapper(spool, sys.stderr.encoding, "backslashreplace", line_buffering=True)
+    spool = Spool(stream.fileno())
+    sys.stderr = io.TextIOWrapper(spool, stream.encoding, "backslashreplace", line_buffering=True)
     atexit.register(spool.drain)
 
 

@@ -1,10 +1,10 @@
 """The fields that reach a chat template, with every client's way to switch reasoning off or set its effort."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from tailrace.server.known_fields import Fields, spelled
+from tailrace.server.known_fields import Fields, Names, spelled
 from tailrace.server.routing import Items
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -22,7 +22,7 @@ class Reasoning(Fields):
     enabled: bool | None = None
     max_tokens: int | None = None
     exclude: bool = False
-    summary: _Summary | None = Field(None, validation_alias=spelled("summary", "generate_summary"))
+    summary: _Summary | None = Field(default=None, validation_alias=spelled("summary", "generate_summary"))
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
     mode: Literal["standard"] = "standard"
 
@@ -39,7 +39,7 @@ class Thinking(Fields):
 
 
 class TemplateFields(Fields):
-    HARMLESS = ("stream_reasoning",)
+    HARMLESS: ClassVar[Names] = ("stream_reasoning",)
 
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None

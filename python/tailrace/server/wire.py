@@ -122,7 +122,8 @@ def event_parts(value: Any, name: str = "") -> Iterator[str]:
 
 def _slices(parts: Iterable[str]) -> Iterator[tuple[str, bool]]:
     """Each with whether more follow."""
-    held, size = [], 0
+    held: list[str] = []
+    size = 0
     for part in parts:
         if size >= _SLICE_CHARACTERS:
             yield "".join(held), True

@@ -120,7 +120,9 @@ def _admits(alternative: Schema, value: Any) -> bool:
         return value in choices
     if isinstance(value, dict):
         return all(key in value for key in field(alternative, "required", list) if isinstance(key, str))
-    bounds = [(holds, part.get(key)) for part in parts_of(alternative) for key, holds in _BOUNDS.items()]
+    bounds: list[tuple[Any, Any]] = [
+        (holds, part.get(key)) for part in parts_of(alternative) for key, holds in _BOUNDS.items()
+    ]
     numbers = ("integer", "number")
     return kind_of(value) not in numbers or all(holds(value, at) for holds, at in bounds if kind_of(at) in numbers)
 

@@ -32,7 +32,7 @@ def _turn(role: str, content: Any, **fields: Any) -> Message:
 
 
 _USER, _ANSWER = _turn("user", "Zuser"), _turn("assistant", "Zanswer")
-_THOUGHT = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), "Zthought")
+_THOUGHT: dict[str, Any] = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), "Zthought")
 
 
 def _exchange(shape: CallShape, count: int = 1, **fields: Any) -> list[Message]:

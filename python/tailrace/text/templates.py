@@ -106,7 +106,7 @@ class BaseChatTemplate:
             if isinstance(message, NamedTurn):
                 opener = opener.replace("\n", f"{message.label}\n", 1)
             parts += [opener, str(message["content"] or ""), closer]
-        return "".join(parts) + self._reply_marker() * variables["add_generation_prompt"]
+        return "".join(parts) + self._reply_marker() * bool(variables["add_generation_prompt"])
 
     def _with_system(self, messages: list[Message]) -> list[Message]:
         if self.meta_instruction and not (messages and messages[0]["role"] == "system"):

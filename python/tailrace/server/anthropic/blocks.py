@@ -1,12 +1,12 @@
 """Anthropic's turns and their blocks, as OpenAI's chat has them."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
 from tailrace.server.anthropic.tools import Tool, Toolbox, function_name
-from tailrace.server.known_fields import Fields, refusing
+from tailrace.server.known_fields import Fields, Names, refusing
 from tailrace.server.parts import (
     NO_FILES,
     ONLY_TEXT_AND_IMAGES,
@@ -26,7 +26,7 @@ _NO_PDF = "reads no PDF, only documents of text"
 
 
 class _Block(Fields):
-    HARMLESS = ("cache_control",)
+    HARMLESS: ClassVar[Names] = ("cache_control",)
 
     def parts(self) -> list[Part]:
         """Its text and images."""

@@ -46,7 +46,7 @@ class Writer:
         if self._is_started:
             return ""
         self._is_started = True
-        message = self._head | {"content": []} | self._ending() | {"usage": self._usage()}
+        message: dict[str, Any] = self._head | {"content": []} | self._ending() | {"usage": self._usage()}
         return named_event("message_start", message=message)
 
     def events(self) -> str | Iterator[str]:

@@ -1,6 +1,6 @@
 """A request for Anthropic's messages."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ from tailrace.server.anthropic.blocks import TextBlock, Turn, TurnConfig, conten
 from tailrace.server.anthropic.tools import Tool, Toolbox, ToolChoice
 from tailrace.server.custom_tools import LEFT_OUT
 from tailrace.server.fields import Prompted, RawTokens, Sampling, StopStrings, schema_format
-from tailrace.server.known_fields import Fields, refusing
+from tailrace.server.known_fields import Fields, Names, refusing
 from tailrace.server.orders import Order
 from tailrace.server.parts import instructions
 from tailrace.server.routing import Items
@@ -31,7 +31,7 @@ class OutputConfig(TurnConfig):
 
 class KeptTurns(Fields):
     type: Literal["thinking_turns", "all"]
-    value: int = Field(1, ge=0)
+    value: int = Field(default=1, ge=0)
 
 
 class ClearThinking(Fields):
@@ -63,7 +63,7 @@ class Resumption(Fields):
 
 class CountRequest(Prompted, TemplateFields, RawTokens):
     # Of Anthropic's billing, regions, cache and refusals.
-    HARMLESS = (
+    HARMLESS: ClassVar[Names] = (
         *("metadata", "service_tier", "speed", "inference_geo", "cache_control", "diagnostics", "billing_policy"),
         *("fallbacks", "fallback_credit_token", "server_timeout_minutes", "user_profile_id", "workspace_id"),
     )
@@ -80,7 +80,7 @@ class CountRequest(Prompted, TemplateFields, RawTokens):
     tool_choice: ToolChoice = ToolChoice()
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
-    context_management: ContextManagement = ContextManagement()
+    context_management: ContextManagement = ContextManagement(edits=[])
     mcp_servers: Items[dict[str, Any]] = []
     resumption: Annotated[Resumption, refusing({"enabled": "gives no tokens for resumption"})] | None = None
 

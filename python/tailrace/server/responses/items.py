@@ -3,11 +3,11 @@
 import dataclasses
 import json
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from tailrace.server.known_fields import Fields, refusing
+from tailrace.server.known_fields import Fields, Names, refusing
 from tailrace.server.parts import (
     NO_FILES,
     ONLY_TEXT_AND_IMAGES,
@@ -34,7 +34,7 @@ _LACKS = {
 
 
 class _Part(Fields):
-    HARMLESS = ("prompt_cache_breakpoint",)
+    HARMLESS: ClassVar[Names] = ("prompt_cache_breakpoint",)
     REFUSED = {"file_id": NO_FILES, "file_url": "fetches only images"}
 
 
@@ -133,7 +133,7 @@ class Conversation:
 
 
 class _Item(Fields):
-    HARMLESS = ("status", "caller", "async", "async_", "created_by")
+    HARMLESS: ClassVar[Names] = ("status", "caller", "async", "async_", "created_by")
 
     id: str = ""
 

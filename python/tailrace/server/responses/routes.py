@@ -42,7 +42,7 @@ async def responses(body: ResponsesRequest, request: Request) -> Response:
         whole = to_json(writer.response | {"output": output}).encode()
         items = {item["id"]: to_json(item).encode() for item in output}
         space = namespace(exchange.owner, prepared.order.salts)
-        stored = Stored(writer.response["id"], space, history.previous, whole, prepared.input, items)
+        stored = Stored(str(writer.response["id"]), space, history.previous, whole, prepared.input, items)
         service.stored.keep(exchange.owner, stored)
 
     async def events() -> AsyncGenerator[Text, None]:

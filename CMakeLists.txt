@@ -19,7 +19,7 @@ find_package(Threads REQUIRED)
 include(cmake/library.cmake)
 include(cmake/cuda.cmake)
 
-foreach(folder base checkpoint cluster cpu cuda layers models engine quantize)
+foreach(folder base checkpoint cluster cpu cuda backends layers models engine quantize)
   add_subdirectory(src/${folder})
 endforeach()
 

@@ -1,4 +1,4 @@
-"""Measures what a card's shortcuts cost on a real model in 4 bits: `activations="fp8"`, and the shortlisted head.
+"""Measures what a GPU's shortcuts cost on a real model in 4 bits: `activations="fp8"`, and the shortlisted head.
 
 The KL is from the original model under transformers in f32, so it includes the loss of the 4-bit weights.
 

@@ -1,4 +1,4 @@
-"""Times Tailrace and any LMDeploy, one after the other on one card, and prints a Markdown table.
+"""Times Tailrace and any LMDeploy, one after the other on one GPU, and prints a Markdown table.
 
 LMDeploy is taken from Python's path, and from each folder given to --peer, such as one made by
 `pip install --target FOLDER lmdeploy`. A MODEL that does not exist is first written with random weights.
@@ -60,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("--peer", nargs="+", type=Path, default=[], help="folders that each hold an LMDeploy")
-    parser.add_argument("--kernels", nargs="+", default=[""], help="our kernel paths; by default the card's best")
+    parser.add_argument("--kernels", nargs="+", default=[""], help="our kernel paths; by default the GPU's best")
     parser.add_argument("--only", nargs="+", default=[], help="the workloads to run")
     parser.add_argument("--set", nargs="+", default=[], help="settings of Tailrace alone")
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file to draw the figures in; needs matplotlib")

@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("model", help="a folder or a Hub id")
     parser.add_argument("--random", action="store_true")
     parser.add_argument("--device", choices=("cpu", "cuda"), default=random_awq.DEVICE)
-    parser.add_argument("--free-gb", type=float, help="fill the card until only so much is free")
+    parser.add_argument("--free-gb", type=float, help="fill the GPU until only so much is free")
     parser.add_argument("--group-size", type=int, default=128)
     parser.add_argument("--work-dir", type=Path, help="keeps the last result, which `--only accuracy` then scores")
     parser.add_argument("--only", choices=("time", "accuracy"))

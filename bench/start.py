@@ -1,6 +1,6 @@
 """Times a new process from its launch to its first token, on random checkpoints of full size, and prints a table.
 
-On a card: the 7B in AWQ from cached files and from a cold disk, and InternVL2-26B (51 GB) at two ranks on one card.
+On a GPU: the 7B in AWQ from cached files and from a cold disk, and InternVL2-26B (51 GB) at two ranks on one GPU.
 With `--device cpu`: a 16-bit 1.8B, or `--model`. Cached figures are medians of three, after one untimed start.
 "Own memory" leaves out the page cache. "Resident" is the kernel's peak figure, which counts mapped files too.
 
@@ -97,7 +97,7 @@ def write_shard(path: Path, shapes: Shapes, filling: memoryview) -> None:
 
 
 def write(folder: Path, name: str, tiny: bool) -> None:
-    """Runs in a process of its own, so that the one that measures holds neither PyTorch's memory nor the card."""
+    """Runs in a process of its own, so that the one that measures holds neither PyTorch's memory nor the GPU."""
     import torch
 
     import random_awq
@@ -127,11 +127,11 @@ class Start:
     resident_bytes: int
 
 
-def own_bytes(process: int, on_card: bool) -> int:
-    """A card's pinned memory counts as shared. So do files in /dev/shm, which only the CPU maps."""
+def own_bytes(process: int, on_gpu: bool) -> int:
+    """A GPU's pinned memory counts as shared. So do files in /dev/shm, which only the CPU maps."""
     status = Path(f"/proc/{process}/status").read_text()
     kilobytes = {name: int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", status)}
-    return 1024 * (kilobytes.get("RssAnon", kilobytes.get("VmRSS", 0)) + on_card * kilobytes.get("RssShmem", 0))
+    return 1024 * (kilobytes.get("RssAnon", kilobytes.get("VmRSS", 0)) + on_gpu * kilobytes.get("RssShmem", 0))
 
 
 def start(folder: Path, settings: dict[str, Any]) -> Start:

@@ -38,14 +38,14 @@ constexpr int kMaxTiles = 13;
 
 struct DecoderShape {
   AttentionShape attention;
-  int mlp_width;
+  int intermediate_size;
   int vocabulary;
 };
 
 constexpr DecoderShape kInternLm2{{kLayers, 32, 8, 128, DType::f16}, 14336, 92544};
 constexpr DecoderShape kGlm4{{kLayers, 32, 2, 128, DType::f16}, 13696, 151552};
 
-/// A short random pattern, repeated: real bits make the card draw its real power.
+/// A short random pattern, repeated: real bits make the GPU draw its real power.
 template <typename Draw>
 std::vector<std::byte> random_bytes(std::size_t count, Draw draw) {
   std::mt19937 random(1);
@@ -121,15 +121,15 @@ class Bench {
     const std::map<std::string, MatrixSource> sources{
         {"qkv", random_matrix(shape.attention.qkv_width(), kWidth, dense)},
         {"output", random_matrix(kWidth, kWidth, dense)},
-        {"gate_up", random_matrix(2 * shape.mlp_width, kWidth, dense, true)},
-        {"down", random_matrix(kWidth, shape.mlp_width, dense)},
+        {"gate_up", random_matrix(2 * shape.intermediate_size, kWidth, dense, true)},
+        {"down", random_matrix(kWidth, shape.intermediate_size, dense)},
         {"head", head_matrix(shape.vocabulary)},
         {"tower_qkv", tower_matrix(3 * kTowerWidth, kTowerWidth)},
         {"tower_output", tower_matrix(kTowerWidth, kTowerWidth)},
         {"tower_up", tower_matrix(4 * kTowerWidth, kTowerWidth)},
         {"tower_down", tower_matrix(kTowerWidth, 4 * kTowerWidth)}};
     const auto loader = device_->create_loader();
-    StepLimits limits{kMaxRows, kMaxSequences, kMaxSequences, shape.vocabulary, shape.attention, {}};
+    Needs limits{kMaxRows, kMaxSequences, kMaxSequences, shape.vocabulary, shape.attention, {}};
     limits.attention.numerics = numerics;
     for (const auto& [name, source] : sources) {
       for (int layer = 0; layer < (name == "head" ? 1 : kLayers); ++layer) {
@@ -149,10 +149,10 @@ class Bench {
     residual_ = random_rows(DType::f32, kMaxRows, kWidth);
     qkv_ = random_rows(DType::f16, kMaxRows, shape.attention.qkv_width());
     attended_ = random_rows(DType::f16, kMaxRows, kWidth);
-    gated_ = random_rows(DType::f16, kMaxRows, shape.mlp_width);
+    gated_ = random_rows(DType::f16, kMaxRows, shape.intermediate_size);
     logits_ = random_rows(DType::f32, kMaxSequences, shape.vocabulary);
-    rope_ = {RopePairing::half_split, shape.attention.head_size,
-             on_card(std::vector<float>(shape.attention.head_size / 2, 0.01F))};
+    rope_ = {RopePairing::half_split, shape.attention.head_dim,
+             on_gpu(std::vector<float>(shape.attention.head_dim / 2, 0.01F))};
     for (int page = 0; page < kPages; page += kMaxRows / kPageTokens) {
       const Batch batch = make_batch(1, kMaxRows, kMaxRows, page);
       device_->plan_attention(batch, *cache_, rope_);
@@ -187,7 +187,7 @@ class Bench {
 
  private:
   template <typename Element>
-  Element* on_card(const std::vector<Element>& values) {
+  Element* on_gpu(const std::vector<Element>& values) {
     std::byte* memory = buffers_.emplace_back(device_->allocate(values.size() * sizeof(Element))).get();
     device_->upload(memory, values.data(), values.size() * sizeof(Element));
     finish();
@@ -196,8 +196,8 @@ class Bench {
 
   Rows random_rows(DType type, int count, int width) {
     const std::size_t values = static_cast<std::size_t>(count) * width;
-    return {on_card(type == DType::f32 ? random_bytes(values, normal_floats(0, 3))
-                                       : random_bytes(values, normal_halves(0, 1))),
+    return {on_gpu(type == DType::f32 ? random_bytes(values, normal_floats(0, 3))
+                                      : random_bytes(values, normal_halves(0, 1))),
             type, count, width};
   }
 
@@ -220,9 +220,9 @@ class Bench {
     batch.row_count = count * rows_each;
     batch.sequence_count = count;
     batch.decode_count = rows_each == 1 ? count : 0;
-    batch.rows = on_card(rows);
-    batch.sequences = on_card(sequences);
-    batch.pages = on_card(pages);
+    batch.rows = on_gpu(rows);
+    batch.sequences = on_gpu(sequences);
+    batch.pages = on_gpu(pages);
     return batch;
   }
 
@@ -250,7 +250,7 @@ class Bench {
     const Rows qkv = reshaped(gated_, rows, 3 * kTowerWidth);
     const Rows attended = reshaped(attended_, rows, kTowerWidth);
     const Rows widened = reshaped(gated_, rows, 4 * kTowerWidth);
-    if (name == "tower_attention") return device_->attend_tiles(qkv, kTileTokens, kTowerHeads, attended);
+    if (name == "tower_attention") return device_->attend_spans(qkv, kTileTokens, kTowerHeads, attended);
     const Matrix& matrix = *matrices_.at(name)[layer];
     if (name == "tower_qkv") return device_->linear(residual, matrix, qkv, {.norm = &tower_norm_});
     if (name == "tower_up")
@@ -260,7 +260,7 @@ class Bench {
   }
 
   double time_shortlist(int rows, int reads_best) {
-    const SampleRow* samples = on_card(std::vector(std::max(rows, 1), SampleRow{.reads_best = reads_best}));
+    const SampleRow* samples = on_gpu(std::vector(std::max(rows, 1), SampleRow{.reads_best = reads_best}));
     return time([&](int) { multiply("head", 0, rows, samples); });
   }
 
@@ -271,8 +271,8 @@ class Bench {
                                                  {"unfiltered", {.temperature = 0.8F}}};
     if (!kinds.contains(name) || rows > kMaxSequences)
       throw InvalidArgumentError(concat("There is no case ", name, " ", rows, "."));
-    const Sampling sampling{on_card(std::vector(rows, kinds.at(name))), nullptr,
-                            on_card(std::vector<TokenLogprob>(rows))};
+    const Sampling sampling{on_gpu(std::vector(rows, kinds.at(name))), nullptr,
+                            on_gpu(std::vector<TokenLogprob>(rows))};
     return time([&](int) { device_->sample(logits_.slice(0, rows), {}, sampling); });
   }
 
@@ -284,10 +284,10 @@ class Bench {
   template <typename Layer>
   double time(Layer layer) {
     const std::uint64_t key = ++cases_;
-    const auto replay = [&](int times) {
+    const auto run_graph = [&](int times) {
       const auto start = std::chrono::steady_clock::now();
       for (int turn = 0; turn < times; ++turn) {
-        device_->replay(key, [&] {
+        device_->run_graph(key, [&] {
           for (int index = 0; index < 2 * kLayers; ++index) layer(index % kLayers);
         });
       }
@@ -296,8 +296,8 @@ class Bench {
       return elapsed.count() / times;
     };
     constexpr double kMicroseconds = 15e3;
-    replay(1);
-    return replay(1 + static_cast<int>(kMicroseconds / replay(1))) / (2 * kLayers);
+    run_graph(1);
+    return run_graph(1 + static_cast<int>(kMicroseconds / run_graph(1))) / (2 * kLayers);
   }
 
   std::unique_ptr<Device> device_;

@@ -1,6 +1,6 @@
 """Times vision towers against transformers', and the first token of the full-size 4-bit XComposer2-4KHD.
 
-The checkpoints are random, and written on the card. Each figure is a median, with a new image each time.
+The checkpoints are random, and written on the GPU. Each figure is a median, with a new image each time.
 
     vision.py [--only tower|qwen|first-token] [--tiny]
 """
@@ -60,7 +60,7 @@ def our_tower(folder: Path, tile: int) -> float:
 
 @torch.inference_mode()
 def their_tower(recipe: VisionRecipe) -> float:
-    """From normalised tiles on the card to the projector's rows there."""
+    """From normalised tiles on the GPU to the projector's rows there."""
     from support.vision_references import InternVlTower
 
     tower = InternVlTower(recipe, image_tensors(recipe, DEVICE))
@@ -76,7 +76,7 @@ def tower(folder: Path, tiny: bool) -> None:
     theirs = their_tower(recipe)
     print("InternViT-300M and its projector, 13 tiles, bfloat16")
     print(f"  {'Tailrace, with the upload and a stub decoder':50}{ours:8.1f} ms")
-    print(f"  {'transformers with SDPA, tiles already on the card':50}{theirs:8.1f} ms   {theirs / ours:.2f}x ours")
+    print(f"  {'transformers with SDPA, tiles already on the GPU':50}{theirs:8.1f} ms   {theirs / ours:.2f}x ours")
 
 
 @torch.inference_mode()

@@ -1,5 +1,5 @@
 # Reads TAILRACE_CUDA (auto, off, or a toolkit's folder) and sets TAILRACE_HAS_CUDA. With CUDA it also enables the
-# language and sets TAILRACE_CUDA_INCLUDE, TAILRACE_CUDA_RUNTIME and TAILRACE_LATER_ARCHS.
+# language and sets TAILRACE_CUDA_INCLUDE, TAILRACE_CUDA_RUNTIME and TAILRACE_ARCHS.
 set(TAILRACE_HAS_CUDA OFF)
 set(oldest_cuda 12.1)
 string(TOLOWER "${TAILRACE_CUDA}" choice)

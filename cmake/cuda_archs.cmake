@@ -1,5 +1,5 @@
-# Sets TAILRACE_LATER_ARCHS: the compute capabilities after Hopper's that get machine code from ${nvcc}. They are those
-# in the environment's TAILRACE_CUDA_ARCHS, or else those of this machine's GPUs that the toolkit knows.
+# Sets TAILRACE_ARCHS: the compute capabilities that get machine code from ${nvcc}. They are those in the environment's
+# TAILRACE_CUDA_ARCHS; or else 80, 90, and those of this machine's later GPUs that the toolkit knows.
 set(named "$ENV{TAILRACE_CUDA_ARCHS}")
 set(wanted "${named}")
 if(NOT named)
@@ -11,13 +11,18 @@ list(REMOVE_DUPLICATES wanted)
 execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE known)
 string(REGEX MATCHALL "[0-9]+" known "${known}")
 
-set(TAILRACE_LATER_ARCHS)
+list(FILTER known INCLUDE REGEX "^([89].|...)$")
+list(REMOVE_DUPLICATES known)
+set(TAILRACE_ARCHS)
+if(NOT named)
+  set(TAILRACE_ARCHS 80 90)
+endif()
 foreach(arch ${wanted})
   if(named AND NOT arch IN_LIST known)
     string(JOIN ", " choices ${known})
-    message(FATAL_ERROR "TAILRACE_CUDA_ARCHS names ${arch}, but ${nvcc} knows only ${choices}. "
+    message(FATAL_ERROR "TAILRACE_CUDA_ARCHS names ${arch}, but Tailrace and ${nvcc} know only ${choices}. "
                         "List some of those, or set TAILRACE_CUDA to a newer toolkit's folder.")
-  elseif(arch IN_LIST known AND arch GREATER 90)
-    list(APPEND TAILRACE_LATER_ARCHS ${arch})
+  elseif(named OR (arch IN_LIST known AND arch GREATER 90))
+    list(APPEND TAILRACE_ARCHS ${arch})
   endif()
 endforeach()

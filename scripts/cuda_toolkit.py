@@ -38,7 +38,7 @@ def choose() -> Choice:
         reason = f"the system's CUDA {_text(version)} ({nvcc})"
         if driver and driver[0] < version[0]:
             reason += (
-                f". The driver supports only CUDA {_text(driver)}, so this build cannot use the card: update the "
+                f". The driver supports only CUDA {_text(driver)}, so this build cannot use the GPU: update the "
                 f"driver, or set TAILRACE_CUDA to the folder of an older toolkit ({_text(OLDEST)} or later)"
             )
         return Choice("auto", reason)
@@ -54,7 +54,7 @@ def choose() -> Choice:
     return Choice(
         "off",
         f"the CPU alone, as {lack} and the driver, which supports CUDA {_text(driver)}, is too old for PyPI's nvcc. "
-        f"To use the card, install a CUDA 12 toolkit ({_text(OLDEST)} or later) or driver {PYPI_DRIVER}, "
+        f"To use the GPU, install a CUDA 12 toolkit ({_text(OLDEST)} or later) or driver {PYPI_DRIVER}, "
         "and then Tailrace again",
     )
 

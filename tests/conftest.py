@@ -30,11 +30,11 @@ def _survey():
 
 def _why_not(kernel_path):
     survey = _survey()
-    if not survey.cards:
-        return survey.problem or "no NVIDIA card is visible"
-    card = survey.cards[0]
-    if kernel_path not in card.kernel_paths:
-        return card.problem or f"the {card.name} cannot run the {kernel_path} kernels"
+    if not survey.gpus:
+        return survey.problem or "no NVIDIA GPU is visible"
+    gpu = survey.gpus[0]
+    if kernel_path not in gpu.kernel_paths:
+        return gpu.problem or f"the {gpu.name} cannot run the {kernel_path} kernels"
     return None
 
 

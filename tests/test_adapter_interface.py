@@ -82,10 +82,10 @@ def test_an_adapter_is_a_model_over_http(folder, adapters):
     greedy = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
     engine = {"adapters": adapters, "session_len": 128}
     with threaded(folder, engine) as server:
-        cards = server.http.get("/v1/models").json()["data"]
-        assert [(card["id"], card["parent"]) for card in cards] == [(MODEL, None), ("sql", MODEL), ("poetry", MODEL)]
-        assert server.http.get("/v1/models/sql").json() == cards[1]
-        assert [card["id"] for card in server.http.get("/anthropic/v1/models").json()["data"]] == [MODEL, *adapters]
+        entries = server.http.get("/v1/models").json()["data"]
+        assert [(entry["id"], entry["parent"]) for entry in entries] == [(MODEL, None), ("sql", MODEL), ("poetry", MODEL)]
+        assert server.http.get("/v1/models/sql").json() == entries[1]
+        assert [entry["id"] for entry in server.http.get("/anthropic/v1/models").json()["data"]] == [MODEL, *adapters]
         for model in (MODEL, *adapters):
             name = None if model == MODEL else model
             wanted = server.pipe("Hello", SHORT, adapter_name=name).text

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support.cards import needs_card
+from support.gpus import needs_gpu
 from support.checkpoints import Recipe, write_checkpoint
 from support.matching import open_engine, random_prompts
 from support.requests import make_request, run
 
-pytestmark = [pytest.mark.gpu, needs_card]
+pytestmark = [pytest.mark.gpu, needs_gpu]
 
 
 @pytest.fixture(scope="module")

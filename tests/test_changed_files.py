@@ -137,7 +137,7 @@ def test_other_weights_during_the_load_are_an_error(weights, originals, device):
         engine = _core.Engine(str(weights.parent), options, overwrite)
     except CheckpointError as error:
         message = str(error)
-    else:  # A card may have read all of so small a file by its first report.
+    else:  # A GPU may have read all of so small a file by its first report.
         assert device == "cuda" and answer(engine).token_ids == expected
         engine.close()
         return

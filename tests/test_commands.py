@@ -81,10 +81,10 @@ def test_check_env(tmp_path):
     assert "plain" in report["CPU kernels"]
 
 
-def test_check_env_says_why_a_card_is_unusable():
-    card = types.SimpleNamespace(index=0, name="T4", compute_capability=75, total_bytes=2**34, problem="too old")
+def test_check_env_says_why_a_gpu_is_unusable():
+    gpu = types.SimpleNamespace(index=0, name="T4", compute_capability=75, total_bytes=2**34, problem="too old")
     survey = types.SimpleNamespace(
-        build_version="12.1", driver_needed="525", driver_version="12.4", cublas_path="", cards=[card], problem=""
+        build_version="12.1", driver_needed="525", driver_version="12.4", cublas_path="", gpus=[gpu], problem=""
     )
     report = check_env.devices(survey)
     assert report["GPU 0"] == "T4, 16.0 GiB, compute capability 7.5, unusable: too old"

@@ -29,7 +29,7 @@ def machine(monkeypatch, tmp_path):
     [
         ("12.1", None, "auto", "the system's CUDA 12.1"),
         ("12.10", (13, 0), "auto", "the system's CUDA 12.10"),
-        ("13.0", (12, 4), "auto", "supports only CUDA 12.4, so this build cannot use the card"),
+        ("13.0", (12, 4), "auto", "supports only CUDA 12.4, so this build cannot use the GPU"),
         (None, (13, 0), None, "PyPI's CUDA 13.0, as there is no nvcc"),
         ("11.8", (13, 2), None, "is CUDA 11.8, older than 12.1"),
         ("broken", (13, 0), None, "does not run"),
@@ -63,10 +63,10 @@ def test_pypi_s_toolkit_is_found_on_the_import_path(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("gpus", "named", "result"),
     [
-        ("", "", "archs: []"),
-        ("8.9 9.0", "", "archs: []"),
-        ("12.0 12.0 10.0 13.5", "", "archs: [120;100]"),
-        ("12.0", "9.0, 100", "archs: [100]"),
+        ("", "", "archs: [80;90]"),
+        ("8.9 9.0", "", "archs: [80;90]"),
+        ("12.0 12.0 10.0 13.5", "", "archs: [80;90;120;100]"),
+        ("12.0", "9.0, 100", "archs: [90;100]"),
         ("", "135", "TAILRACE_CUDA_ARCHS names 135"),
     ],
 )
@@ -77,7 +77,7 @@ def test_later_gpus_get_machine_code(tmp_path, gpus, named, result):
     script = tmp_path / "archs.cmake"
     script.write_text(
         f'cmake_minimum_required(VERSION 3.24)\ninclude("{Path(__file__).parents[1]}/cmake/cuda_archs.cmake")\n'
-        'message("archs: [${TAILRACE_LATER_ARCHS}]")'
+        'message("archs: [${TAILRACE_ARCHS}]")'
     )
     variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "TAILRACE_CUDA_ARCHS": named}
     assert (

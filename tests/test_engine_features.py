@@ -1,4 +1,4 @@
-"""Batching, chunking, the prefix cache and preemption change no bit on the CPU, and no answer on a card."""
+"""Batching, chunking, the prefix cache and preemption change no bit on the CPU, and no answer on a GPU."""
 
 import numpy as np
 import pytest
@@ -125,11 +125,11 @@ def test_running_ahead_gives_the_tokens_of_running_in_step(folder, device):
 def test_fp8_activations_round_long_prompts_alone(folder, reference, device):
     settings = {"session_len": 640, "activations": "fp8"}
     if device == "cpu":
-        with pytest.raises(InvalidArgumentError, match="activations is 'fp8', which needs a card"):
+        with pytest.raises(InvalidArgumentError, match="activations is 'fp8', which needs a GPU"):
             open_engine(folder, device, **settings).__enter__()
         return
     if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this card has no FP8")
+        pytest.skip("this GPU has no FP8")
     with open_engine(folder, device, **settings) as engine:
         short, long = (divergences(reference, generate(engine, random_prompts([n], 515)))[0].mean() for n in (400, 600))
         assert short < kl_limit(engine, device) < long < FP8_KL_LIMIT

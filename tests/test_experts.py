@@ -200,7 +200,7 @@ def test_an_adapter_may_change_attention_but_no_expert(saved, tmp_path):
 
 
 def inspect(folder, **settings):
-    """For a card, which it need not have."""
+    """For a GPU, which it need not have."""
     options = _core.EngineOptions()
     for name, value in settings.items():
         setattr(options, name, value)
@@ -217,7 +217,7 @@ def test_inspecting_plans_for_the_experts_and_lists_a_layer_of_them_once(saved):
     assert 0 < len(wrong.problems) <= 2 * 3  # Two layers, of three linears.
 
 
-def test_a_card_refuses_an_expert_that_is_ordered_unlike_the_rest(saved, tmp_path):
+def test_a_gpu_refuses_an_expert_that_is_ordered_unlike_the_rest(saved, tmp_path):
     folder = shutil.copytree(saved("qwen3-desc_act")[0], tmp_path / "model")
     assert inspect(folder).misfit == ""
     tensors = load_file(saved("qwen3-desc_act")[0] / "model.safetensors")

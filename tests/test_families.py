@@ -91,7 +91,7 @@ def test_runs_in_the_other_16_bit_type(name, dtype, device, folder_for):
 
 @pytest.mark.parametrize("recipe", EDGE_RECIPES.values(), ids=EDGE_RECIPES)
 def test_matches_at_every_edge(recipe, device, folder_for):
-    # The edges are those of a card's tiles and graphs, so a few serve for the CPU.
+    # The edges are those of a GPU's tiles and graphs, so a few serve for the CPU.
     streams, lengths = ([9], [1, 129]) if device == "cpu" else (EDGE_STREAMS, EDGE_PROMPTS)
     settings = {"session_len": 2200, "max_batch_size": 257, "max_prefill_token_num": 4096, "cache_max_entry_count": 600}
     with open_engine(folder_for(recipe), device, **settings) as engine:

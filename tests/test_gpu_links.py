@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from support import nodes as fixtures
-from support.cards import needs_card
+from support.gpus import needs_gpu
 from support.checkpoints import Recipe, reference_model, write_checkpoint
 from support.matching import MEAN_KL_LIMITS, Run, assert_match, divergences, generate, open_engine, random_prompts
 from support.nodes import NCCL_ON_LOOPBACK, assert_answers_as_one_rank, nodes
@@ -20,7 +20,7 @@ from tailrace import InvalidArgumentError
 from tailrace._libraries import library_folders
 
 address, folder, launch, node = fixtures.address, fixtures.folder, fixtures.launch, fixtures.node
-pytestmark = [pytest.mark.gpu, needs_card]
+pytestmark = [pytest.mark.gpu, needs_gpu]
 
 SAVE_LOGITS = textwrap.dedent("""
     import contextlib, json, pathlib, sys, numpy

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support.cards import free_bytes
+from support.gpus import free_bytes
 from support.checkpoints import Recipe
 from support.images import blotches, image_part, open_pipeline, saved, user
 from support.matching import WORST_ROW_FACTOR, kl_limit
@@ -86,7 +86,7 @@ def test_an_answer_ignores_how_it_was_scheduled(run_crowd, device, name, setting
     for expected, found in zip(alone, crowded, strict=True):
         if device == "cpu":
             assert found.logits.numpy().tobytes() == expected.logits.numpy().tobytes()
-        # On a card, rounding may tip a choice, after which the texts part.
+        # On a GPU, rounding may tip a choice, after which the texts part.
         rows = int(np.cumprod(np.equal(expected.token_ids, found.token_ids)).sum()) + 1
         wanted, got = (response.logits[:rows].double().log_softmax(-1) for response in (expected, found))
         assert (wanted.exp() * (wanted - got)).sum(-1).max() < WORST_ROW_FACTOR * limit
@@ -237,10 +237,10 @@ def test_a_thousand_requests_leave_memory_level(load, device):
         return resident_bytes(), free_bytes() if device == "cuda" else 0
 
     with load("internvl", device, cache_max_entry_count=32, session_len=256) as pipe:
-        # The CPU commits its 2,048 cached tiles as they fill. A card's libraries load kernels as they first meet each
+        # The CPU commits its 2,048 cached tiles as they fill. A GPU's libraries load kernels as they first meet each
         # size of batch, and a large host starts more threads.
         warm_up = 2000 if device == "cuda" else 700
-        (host_before, card_before), (host_after, card_after) = serve(warm_up), serve(1000)
+        (host_before, gpu_before), (host_after, gpu_after) = serve(warm_up), serve(1000)
         assert (stats(pipe).tiles_encoded, stats(pipe).pages_in_use) == (3 * (warm_up + 1000), 0)
     assert host_after - host_before < 16e6
-    assert card_before - card_after < 8e6
+    assert gpu_before - gpu_after < 8e6

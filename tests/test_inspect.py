@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import start
-from support.cards import needs_card
+from support.gpus import needs_gpu
 from support.checkpoints import Recipe, write_checkpoint
 from support.matching import open_engine
 from support.text_folders import edit_json
@@ -80,7 +80,7 @@ def test_each_kind_of_misshapen_tensor_is_named_once(inspect, folder):
     assert len(problems) == 4
 
 
-def test_a_model_of_51_gb_is_planned_for_cards_from_its_headers(inspect, original, tmp_path):
+def test_a_model_of_51_gb_is_planned_for_gpus_from_its_headers(inspect, original, tmp_path):
     config, shapes = start.internvl2(tiny=False)
     (tmp_path / "config.json").write_text(json.dumps(config))
     for path in original.glob("tokenizer*"):
@@ -92,7 +92,7 @@ def test_a_model_of_51_gb_is_planned_for_cards_from_its_headers(inspect, origina
 
     status, text = inspect(tmp_path, "--card-memory", "24GB", "--tp", 2)
     assert status == 1
-    assert "fits: no. The model does not fit: a card of 24.00 GB" in text
+    assert "fits: no. The model does not fit: a GPU of 24.00 GB" in text
     status, text = inspect(tmp_path, "--card-memory", "23034MiB", "--tp", 4, "--session-len", 8192)
     assert (status, "fits: yes" in text, "estimates" in text) == (0, True, True)
     weights = [float(gigabytes) for gigabytes in re.findall(r"weights (\S+) GB", text)]
@@ -110,7 +110,7 @@ def test_a_model_of_51_gb_is_planned_for_cards_from_its_headers(inspect, origina
         (Recipe(head_size=32), "heads have 32 dimensions"),
     ],
 )
-def test_a_width_that_no_card_takes_is_refused_before_loading(recipe, cause, tmp_path):
+def test_a_width_that_no_gpu_takes_is_refused_before_loading(recipe, cause, tmp_path):
     (write_checkpoint if isinstance(recipe, Recipe) else write_vision_checkpoint)(tmp_path, recipe)
     options = _core.EngineOptions()
     options.device, options.session_len, options.max_batch_size = "cpu", 256, 1
@@ -119,9 +119,9 @@ def test_a_width_that_no_card_takes_is_refused_before_loading(recipe, cause, tmp
 
 
 @pytest.mark.gpu
-@needs_card
+@needs_gpu
 @pytest.mark.parametrize("devices", [[0], [0, 0, 0]])
-def test_a_planned_card_sizes_weights_and_pages_as_a_real_one(devices, tmp_path):
+def test_a_planned_gpu_sizes_weights_and_pages_as_a_real_one(devices, tmp_path):
     write_vision_checkpoint(tmp_path, VisionRecipe("4khd", Recipe("internlm2", group_size=128)))
     options = _core.EngineOptions()
     options.devices, options.session_len, options.cache_max_entry_count = devices, 256, 16

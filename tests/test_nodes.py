@@ -1,4 +1,4 @@
-"""One model over several processes, on loopback: through their own links on the CPU, and through NCCL on a card."""
+"""One model over several processes, on loopback: through their own links on the CPU, and through NCCL on a GPU."""
 
 import contextlib
 import ctypes
@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from support import nodes as fixtures
-from support.cards import needs_card
+from support.gpus import needs_gpu
 from support.checkpoints import Recipe, write_checkpoint
 from support.nodes import LIMITS, NCCL_ON_LOOPBACK, assert_answers_as_one_rank, nodes
 from support.saved_vision_models import QwenRecipe, write_qwen
@@ -35,7 +35,7 @@ def assert_all_fail(leader, cause):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_card])])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
 def test_two_processes_answer_as_one_and_either_outlives_the_other(device, victim, node, folder, address):
     leader, follower = (
         node(nodes(address, rank, device=device), NCCL_HOSTID=f"node{rank}", **NCCL_ON_LOOPBACK) for rank in (0, 1)
@@ -63,10 +63,10 @@ def nccl_version():
 
 
 @pytest.mark.gpu
-@needs_card
+@needs_gpu
 def test_two_threads_answer_as_one_through_nccl(node, folder, tmp_path):
     if (version := nccl_version()) < (2, 30):
-        pytest.skip("NCCL {}.{} allows one rank a card; 2.30 has NCCL_MULTI_RANK_GPU_ENABLE".format(*version))
+        pytest.skip("NCCL {}.{} allows one rank a GPU; 2.30 has NCCL_MULTI_RANK_GPU_ENABLE".format(*version))
     log = tmp_path / "nccl.log"
     variables = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(log)}
     both = node(LIMITS | {"device": "cuda", "devices": [0, 0]}, **variables, **NCCL_ON_LOOPBACK)
@@ -197,7 +197,7 @@ def test_ctrl_c_ends_the_wait_for_a_node(node, address):
     [
         ({"tp": 3}, "multiple of nnodes"),
         ({"node_rank": 2}, "numbered 0 to 1"),
-        ({"devices": [0, 0]}, "this node's cards alone"),
+        ({"devices": [0, 0]}, "this node's GPUs alone"),
         ({"nnodes": 1}, "nnodes is 1"),
         *(({"dist_init_addr": text}, "a free port") for text in (None, "127.0.0.1", ":1", "127.0.0.1:70000")),
     ],

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import quantize as benchmark
 from quantized_weights import load_unpacked, quantize_as_lmdeploy, unpacked
-from support.cards import needs_card
+from support.gpus import needs_gpu
 from support.checkpoints import Recipe, checkpoint_tensors, reference_model, write_checkpoint, write_tensors
 from support.images import blotches, encode, image_part, open_pipeline, photograph, user
 from support.matching import assert_match, generate, kl_limit, open_engine, random_prompts
@@ -33,7 +33,7 @@ FAMILIES = {
     "xcomposer2d5": VisionRecipe("2.5", Recipe("internlm2")),
     "internvl2": VisionRecipe("300m", Recipe("qwen2")),
 }
-# The scaled weights are float32. A card rounds them, and its activations, to 16 bits.
+# The scaled weights are float32. A GPU rounds them, and its activations, to 16 bits.
 SAME_KL = {"cpu": 1e-5, "float16": 0.0004, "bfloat16": 0.006}
 
 
@@ -180,7 +180,7 @@ def test_compare_scores_the_text_after_an_image(source_for, tmp_path):
 
 
 @pytest.mark.gpu
-@needs_card
+@needs_gpu
 def test_a_real_model_beats_lmdeploy_s_default(smollm2, tmp_path):
     outcome = quantized(smollm2, tmp_path, "cuda", w_group_size=64, calib_samples=64, calib_seqlen=256)
     assert "Paris" in str(outcome)
@@ -193,7 +193,7 @@ def test_a_real_model_beats_lmdeploy_s_default(smollm2, tmp_path):
 
 
 @pytest.mark.gpu
-@needs_card
+@needs_gpu
 def test_a_real_vision_model_still_sees(smolvlm, tmp_path):
     print(quantized(smolvlm, tmp_path, "cuda", w_group_size=64, calib_samples=64, calib_seqlen=256))
     with open_pipeline(tmp_path, "cuda") as pipe:

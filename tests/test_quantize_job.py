@@ -97,7 +97,7 @@ def test_progress_tells_the_time_left(monkeypatch, caplog):
         ({"calib_seqlen": 5000}, "the model takes 4096"),
         ({"calib_dataset": "wikitext"}, "neither a file nor one of wikitext2"),
         ({"calib_dataset": "c4", "calib_samples": 0}, "would go unused"),
-        ({"device": "npu"}, "a card such as cuda:1"),
+        ({"device": "npu"}, "a GPU such as cuda:1"),
     ],
 )
 def test_bad_settings(source, tmp_path, settings, cause):
@@ -342,16 +342,16 @@ def test_ctrl_c_and_a_full_disk(source, tmp_path):
     assert [file.name for file in (tmp_path / "out").rglob("*.*")] == ["identity.json"]
 
 
-def test_a_model_too_large_for_the_card_samples_on_the_cpu(source, monkeypatch, caplog):
-    def small_card(folder, config, *rest, runner=_running.Runner):
+def test_a_model_too_large_for_the_gpu_samples_on_the_cpu(source, monkeypatch, caplog):
+    def small_gpu(folder, config, *rest, runner=_running.Runner):
         if config.device == "cuda":
             raise OutOfMemoryError("The model does not fit")
         return runner(folder, config, *rest)
 
-    monkeypatch.setattr(_running, "Runner", small_card)
+    monkeypatch.setattr(_running, "Runner", small_gpu)
     with _running.loaded(source, _running.Hardware.named("cuda:1", None), 4, 64) as runner:
         assert runner.info.device.startswith("CPU")
-    assert "the card cannot hold" in caplog.text
+    assert "the GPU cannot hold" in caplog.text
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", " \r\n")])

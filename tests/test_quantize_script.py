@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from quantize import seconds_to_quantize
-from support.cards import needs_card, only_free
+from support.gpus import needs_gpu, only_free
 from support.checkpoints import Recipe
 from support.full_size_xcomposer import REPLY, full_size, write_xcomposer
 from support.images import blotches, saved
@@ -34,7 +34,7 @@ is_long = pytest.mark.skipif(not os.environ.get("TAILRACE_TEST_LONG"), reason="t
     [
         pytest.param("cpu", NARROW, FEW_SAMPLES, id="narrow"),
         pytest.param("cpu", full_size("4khd", 2, group_size=0), FEW_SAMPLES, id="two layers", marks=is_long),
-        pytest.param("cuda", full_size("4khd", group_size=0), [], id="whole", marks=[pytest.mark.gpu, needs_card]),
+        pytest.param("cuda", full_size("4khd", group_size=0), [], id="whole", marks=[pytest.mark.gpu, needs_gpu]),
     ],
 )
 def test_the_steps(tmp_path, request, monkeypatch, where, recipe, flags):

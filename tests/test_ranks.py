@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from support.cards import needs_card
+from support.gpus import needs_gpu
 from support.checkpoints import Recipe, write_checkpoint
 from support.matching import DECODE_STEPS, WORST_ROW_FACTOR, open_engine, random_prompts
 from support.requests import make_request, run
@@ -117,10 +117,10 @@ def test_reduced_models_on_the_cpu(tmp_path, name, group_size):
 
 
 @pytest.mark.gpu
-@needs_card
+@needs_gpu
 @pytest.mark.parametrize("group_size", [0, 128], ids=["16-bit", "4-bit"])
 @pytest.mark.parametrize("name", MODELS)
-def test_real_widths_on_one_card(tmp_path, name, group_size):
+def test_real_widths_on_one_gpu(tmp_path, name, group_size):
     # Quantising leaves the vocabulary's tables alone, so writing their gigabytes twice would show nothing more.
     model = with_decoder(MODELS[name], group_size=group_size, **({"vocabulary": 8003} if group_size else {}))
     try:

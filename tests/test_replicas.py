@@ -168,7 +168,7 @@ def test_a_killed_server_fails_only_the_streams_that_it_had_begun(fleet):
     [
         (["--replicas", 0], "replicas is 0"),
         (["--replicas", 3, "--max-replicas", 2], "set it to --replicas, 3, or more"),
-        (["--replicas", 2, "--devices", "0,1"], "Ray chooses each replica's cards"),
+        (["--replicas", 2, "--devices", "0,1"], "Ray chooses each replica's GPUs"),
         (["--replicas", 2], "config.json"),
     ],
 )

@@ -116,7 +116,7 @@ def test_qwens_logits_match(qwen_folder, device, name, ranks):
 
 
 def test_a_picture_of_several_parts_passes_round_the_ranks(qwen_folder, device):
-    """All but attention takes 1,024 rows at a time on a CPU, and 16,384 on a card."""
+    """All but attention takes 1,024 rows at a time on a CPU, and 16,384 on a GPU."""
     images = [IMAGES[2], blotches(3, (532, 420) if device == "cpu" else (1932, 1708)), IMAGES[1]]
     inputs = transformers.Qwen2VLImageProcessorPil(max_pixels=12845056)(images, return_tensors="pt")
     limits = {"session_len": 4608, "max_prefill_token_num": 4608, "hf_overrides": {"max_position_embeddings": 4608}}
@@ -271,7 +271,7 @@ def test_a_setting_that_we_cannot_follow_is_refused(qwen_folder, internvl, tmp_p
         open_pipeline(folder)
 
 
-def test_a_card_refuses_other_heads(qwen_folder):
+def test_a_gpu_refuses_other_heads(qwen_folder):
     options = _core.EngineOptions()
     assert not _core.inspect(str(qwen_folder()), options, 24 << 30).misfit
     options.config_overrides = json.dumps({"vision_config": {"num_heads": 4}})

@@ -12,7 +12,7 @@ import pytest
 
 import lmdeploy
 import tailrace
-from support.cards import needs_card
+from support.gpus import needs_gpu
 from support.checkpoints import Recipe, write_checkpoint
 from support.servers import MODEL, environment, events, launched, said, threaded, wait_for
 from support.text_folders import edit_json
@@ -41,7 +41,7 @@ def command(*words, given=""):
 
 
 @pytest.mark.parametrize("ranks", [[], ["--devices", "0,0,0,0"]], ids=["present", "four"])
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_card])])
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
 def test_lmdeploy_s_command_line_serves_glm4(tmp_path, where, ranks):
     folder = write_checkpoint(tmp_path, Recipe("glm4", heads=8))
     line = ["--backend", "turbomind", "--model-name", "chatglm4", "--tp", "4", "--server-port", "10000"]

@@ -98,5 +98,5 @@ def test_the_heads_rough_copy_can_be_left_out(tmp_path, device):
         with model_flags.open_pipeline(parser.parse_args(words)) as pipe:
             found.append((pipe("Hello", GenerationConfig(max_new_tokens=8)).token_ids, pipe._runner.info.weight_bytes))
     assert found[0][0] == found[1][0]
-    if device == "cpu":  # A card counts the copy among its scratch memory.
+    if device == "cpu":  # A GPU counts the copy among its scratch memory.
         assert found[0][1] - found[1][1] >= 32003 * 256 // 2

@@ -55,7 +55,7 @@ def test_tokens_are_those_of_the_whole_head(folder, devices):
 
 
 def test_tokens_are_those_of_the_whole_head_in_batches_of_their_own(folder, device):
-    """A card shortlists only a batch in which no row needs the whole head."""
+    """A GPU shortlists only a batch in which no row needs the whole head."""
     with open_engine(folder, device, max_batch_size=12) as engine:
         for fields in [{}, {"top_k": 50, "temperature": 50.0}, {"top_k": 2000, "temperature": 50.0}]:
             for prompts in (PROMPTS[:1], PROMPTS * 3):

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from support.cards import needs_card, only_free
+from support.gpus import needs_gpu, only_free
 from support.full_size_xcomposer import REPLY, full_size, write_xcomposer
 from support.images import blotches, saved
 from support.mock_hub import mock_hub
@@ -31,7 +31,7 @@ print(json.dumps(asyncio.run(cell())))
 
 
 @pytest.mark.parametrize(
-    ("where", "layers"), [("cpu", 2), pytest.param("cuda", None, marks=[pytest.mark.gpu, needs_card])]
+    ("where", "layers"), [("cpu", 2), pytest.param("cuda", None, marks=[pytest.mark.gpu, needs_gpu])]
 )
 def test_the_script(tmp_path, request, where, layers):
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))  # pytest would keep these gigabytes.

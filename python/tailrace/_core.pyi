@@ -13,7 +13,7 @@ class InvalidArgumentError(TailraceError, ValueError): ...
 class OutOfMemoryError(TailraceError): ...
 class DeviceError(TailraceError): ...
 
-class Card:
+class Gpu:
     index: int
     name: str
     compute_capability: int
@@ -26,7 +26,7 @@ class Survey:
     driver_needed: str
     driver_version: str
     cublas_path: str
-    cards: list[Card]
+    gpus: list[Gpu]
     problem: str
 
 def survey_cuda(library_folders: Sequence[str]) -> Survey: ...
@@ -177,7 +177,7 @@ class EngineInfo:
     cache_bytes: int
     cache_tokens: int
     notices: list[str]  # Lines for the user: the device chosen, a shortened session.
-    warnings: list[str]  # Such as a card that could not be used.
+    warnings: list[str]  # Such as a GPU that could not be used.
 
 class EngineStats:
     running: int
@@ -250,8 +250,8 @@ class Inspection:
     misfit: str
     problems: list[str]
 
-def inspect(folder: str, options: EngineOptions, card_bytes: int) -> Inspection:
-    """For this machine, or for cards of `card_bytes` each if that is not 0."""
+def inspect(folder: str, options: EngineOptions, gpu_bytes: int) -> Inspection:
+    """For this machine, or for GPUs of `gpu_bytes` each if that is not 0."""
 
 class QuantizationJob:
     def __init__(self, source: str, options: EngineOptions, format: str, group_size: int, symmetric: bool) -> None:

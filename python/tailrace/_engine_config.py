@@ -43,8 +43,8 @@ _CACHE_SIZE = Rule(
 _CACHE_BITS = Rule(
     lambda value: integer(0).holds(value) and value in (0, 4, 8), "8 or 4 for a KV cache of so many bits, or 0 for 16"
 )
-_CARDS = Rule(
-    lambda value: list_of(integer(0)).holds(value) and len(value) > 0, "a list of cards' indices, one for each rank"
+_GPUS = Rule(
+    lambda value: list_of(integer(0)).holds(value) and len(value) > 0, "a list of GPUs' indices, one for each rank"
 )
 _ADAPTERS = Rule(
     lambda value: (
@@ -70,7 +70,7 @@ class QuantPolicy(enum.IntEnum):
 @dataclasses.dataclass(kw_only=True)
 class EngineConfig(Options):
     device: Literal["auto", "cuda", "cpu"] = option("auto", one_of(*DEVICES))
-    devices: list[int] | None = option(None, _CARDS)
+    devices: list[int] | None = option(None, _GPUS)
     tp: int = option(1, integer(1))
     num_threads: int | None = option(None, integer(1, 1024))
     dtype: Literal["auto", "float16", "bfloat16"] = option("auto", one_of(*DTYPES))

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "base/byte_source.h"
+#include "base/stored_tensor.h"
 
 namespace tailrace {
 
@@ -28,5 +30,14 @@ class MemorySource final : public ByteSource {
   std::vector<std::byte> bytes_;
   std::string name_;
 };
+
+/// `count` f32 copies of `value`.
+inline StoredTensor filled_tensor(int count, float value) {
+  const std::vector<float> values(count, value);
+  const std::span bytes = std::as_bytes(std::span(values));
+  return {.name = "constant",
+          .source = std::make_shared<MemorySource>(std::vector(bytes.begin(), bytes.end())),
+          .shape = {count}};
+}
 
 }  // namespace tailrace

@@ -7,6 +7,7 @@
 
 #include "base/byte_source.h"
 #include "base/dtype.h"
+#include "base/error.h"
 
 namespace tailrace {
 
@@ -28,5 +29,10 @@ struct StoredTensor {
 
   std::uint64_t bytes() const { return elements() * size_of(type); }
 };
+
+/// Names the tensor and its file. `complaint` has no full stop.
+inline CheckpointError tensor_error(const StoredTensor& tensor, const std::string& complaint) {
+  return CheckpointError(concat(tensor.source->name(), ": tensor `", tensor.name, "` ", complaint, "."));
+}
 
 }  // namespace tailrace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <iomanip>
 #include <string>
 #include <string_view>
 
@@ -24,6 +25,18 @@ inline std::string ascii_lower(std::string text) {
     if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
   }
   return text;
+}
+
+/// For building keys.
+template <typename Value>
+void append_bytes(std::string& key, const Value& value) {
+  key.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+/// For messages: "5.21 GB".
+inline std::string describe_bytes(double bytes) {
+  if (bytes >= 1e9) return concat(std::fixed, std::setprecision(2), bytes / 1e9, " GB");
+  return concat(std::fixed, std::setprecision(bytes >= 1e7 ? 0 : 2), bytes / 1e6, " MB");
 }
 
 }  // namespace tailrace

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "engine/request.h"
+#include "engine/requests/request.h"
 
 namespace tailrace::bindings {
 

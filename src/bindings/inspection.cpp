@@ -53,12 +53,12 @@ void bind_inspection(nb::module_& module) {
 
   module.def(
       "inspect",
-      [](const std::filesystem::path& folder, const EngineOptions& options, std::size_t card_bytes) {
+      [](const std::filesystem::path& folder, const EngineOptions& options, std::size_t gpu_bytes) {
         const auto settled = std::make_unique<const EngineOptions>(options);
         const GilRelease released;
-        return inspect(folder, *settled, card_bytes);
+        return inspect(folder, *settled, gpu_bytes);
       },
-      nb::arg("folder"), nb::arg("options"), nb::arg("card_bytes"));
+      nb::arg("folder"), nb::arg("options"), nb::arg("gpu_bytes"));
 }
 
 }  // namespace tailrace::bindings

@@ -6,16 +6,15 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include "backends/device_choice.h"
 #include "bindings/conversions.h"
 #include "bindings/gil.h"
 #include "bindings/grammars.h"
 #include "bindings/inspection.h"
 #include "bindings/quantization.h"
 #include "bindings/requests.h"
-#include "cpu/cpu_device.h"
-#include "cuda/cuda_device.h"
 #include "engine/engine.h"
-#include "engine/node.h"
+#include "engine/nodes/node.h"
 
 namespace tailrace::bindings {
 namespace {
@@ -49,18 +48,18 @@ void bind_errors(nb::module_& module) {
 }
 
 void bind_hardware(nb::module_& module) {
-  using cuda::Card;
+  using cuda::Gpu;
   using cuda::Survey;
-  nb::class_<Card> card(module, "Card");
-  card.def_ro("index", &Card::index)
-      .def_ro("compute_capability", &Card::compute_capability)
-      .def_ro("total_bytes", &Card::total_bytes)
-      .def_ro("kernel_paths", &Card::kernel_paths);
-  def_text<Card>(card, "name", &Card::name);
-  def_text(card, "problem", &Card::problem);
+  nb::class_<Gpu> gpu(module, "Gpu");
+  gpu.def_ro("index", &Gpu::index)
+      .def_ro("compute_capability", &Gpu::compute_capability)
+      .def_ro("total_bytes", &Gpu::total_bytes)
+      .def_ro("kernel_paths", &Gpu::kernel_paths);
+  def_text<Gpu>(gpu, "name", &Gpu::name);
+  def_text(gpu, "problem", &Gpu::problem);
 
   nb::class_<Survey> survey(module, "Survey");
-  survey.def_ro("cards", &Survey::cards);
+  survey.def_ro("gpus", &Survey::gpus);
   def_text(survey, "build_version", &Survey::build_version);
   def_text(survey, "driver_needed", &Survey::driver_needed);
   def_text(survey, "driver_version", &Survey::driver_version);

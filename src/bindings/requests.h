@@ -2,7 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "engine/request.h"
+#include "engine/requests/request.h"
 
 namespace tailrace::bindings {
 

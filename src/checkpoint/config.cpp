@@ -58,25 +58,25 @@ struct Config::Document {
   std::string text;
 };
 
-struct Config::Node {
+struct Config::Source {
   std::shared_ptr<Document> document;
   const Json* object = nullptr;
 
   static Config top(Json root, const std::string& origin) {
     const auto whole = std::make_shared<Document>(Document{std::move(root), origin, {}, {}, {}});
-    return {std::make_shared<Node>(Node{whole, &whole->root}), ""};
+    return {std::make_shared<Source>(Source{whole, &whole->root}), ""};
   }
 
   static const Json& field(const Config& config, const std::string& key) {
     static const Json kAbsent;
-    const Node& node = *config.node_;
+    const Source& node = *config.node_;
     node.document->consulted.insert(config.path_of(key));
     const auto found = node.object->find(key);
     return found == node.object->end() ? kAbsent : *found;
   }
 };
 
-Config::Config(std::shared_ptr<const Node> node, std::string path) : node_(std::move(node)), path_(std::move(path)) {}
+Config::Config(std::shared_ptr<const Source> node, std::string path) : node_(std::move(node)), path_(std::move(path)) {}
 
 Config Config::read(const std::filesystem::path& path) {
   const File file(path);
@@ -106,13 +106,13 @@ Config Config::parse(std::string_view text, const std::string& origin) {
   }
   if (!root.is_object())
     throw CheckpointError(concat(origin, " should be a JSON object, but is ", describe(root), "."));
-  return Node::top(std::move(root), origin);
+  return Source::top(std::move(root), origin);
 }
 
 Config Config::with_overrides(const Config& overrides) const {
   Json merged = *node_->object;
   merged.merge_patch(*overrides.node_->object);
-  Config config = Node::top(std::move(merged), concat(origin(), " with ", overrides.origin()));
+  Config config = Source::top(std::move(merged), concat(origin(), " with ", overrides.origin()));
   list_nulls(*overrides.node_->object, "", config.node_->document->removed);
   return config;
 }
@@ -138,25 +138,25 @@ std::vector<std::string> Config::keys_as_written(const std::string& key) const {
   return names;
 }
 
-bool Config::has(const std::string& key) const { return !Node::field(*this, key).is_null(); }
+bool Config::has(const std::string& key) const { return !Source::field(*this, key).is_null(); }
 
 bool Config::is_null(const std::string& key) const {
   return !has(key) && (node_->object->contains(key) || node_->document->removed.contains(path_of(key)));
 }
 
 bool Config::is_off(const std::string& key) const {
-  const Json& value = Node::field(*this, key);
+  const Json& value = Source::field(*this, key);
   return value.empty() || value == false || (value.is_string() && value.get_ref<const std::string&>().empty());
 }
 
-bool Config::is_text(const std::string& key) const { return Node::field(*this, key).is_string(); }
+bool Config::is_text(const std::string& key) const { return Source::field(*this, key).is_string(); }
 
-bool Config::is_list(const std::string& key) const { return Node::field(*this, key).is_array(); }
+bool Config::is_list(const std::string& key) const { return Source::field(*this, key).is_array(); }
 
 bool Config::was_consulted(const std::string& key) const { return node_->document->consulted.contains(path_of(key)); }
 
 int Config::integer(const std::string& key, int least, int most, std::optional<int> fallback) const {
-  const Json& value = Node::field(*this, key);
+  const Json& value = Source::field(*this, key);
   if (value.is_null() && fallback) return *fallback;
   if (value.is_number()) {
     // Some tools write 4096 as 4096.0.
@@ -167,28 +167,28 @@ int Config::integer(const std::string& key, int least, int most, std::optional<i
 }
 
 double Config::number(const std::string& key, double least, double most, std::optional<double> fallback) const {
-  const Json& value = Node::field(*this, key);
+  const Json& value = Source::field(*this, key);
   if (fallback && !node_->object->contains(key)) return *fallback;
   if (value.is_number() && value.get<double>() >= least && value.get<double>() <= most) return value.get<double>();
   reject(key, concat("should be a number from ", least, " to ", most));
 }
 
 bool Config::flag(const std::string& key, bool fallback) const {
-  const Json& value = Node::field(*this, key);
+  const Json& value = Source::field(*this, key);
   if (value.is_null()) return fallback;
   if (!value.is_boolean()) reject(key, "should be true or false");
   return value.get<bool>();
 }
 
 std::string Config::text(const std::string& key, const std::optional<std::string>& fallback) const {
-  const Json& value = Node::field(*this, key);
+  const Json& value = Source::field(*this, key);
   if (value.is_null() && fallback) return *fallback;
   if (!value.is_string()) reject(key, "should be a string");
   return value.get<std::string>();
 }
 
 std::vector<std::string> Config::texts(const std::string& key) const {
-  const Json& value = Node::field(*this, key);
+  const Json& value = Source::field(*this, key);
   if (value.is_null()) return {};
   if (!value.is_array() ||
       !std::all_of(value.begin(), value.end(), [](const Json& item) { return item.is_string(); })) {
@@ -198,7 +198,7 @@ std::vector<std::string> Config::texts(const std::string& key) const {
 }
 
 std::vector<std::int64_t> Config::sizes(const std::string& key) const {
-  const Json& value = Node::field(*this, key);
+  const Json& value = Source::field(*this, key);
   if (!value.is_array() || !std::all_of(value.begin(), value.end(), is_size)) {
     reject(key, "should be a list of whole numbers from 0 to 2^63 - 1");
   }
@@ -207,13 +207,13 @@ std::vector<std::int64_t> Config::sizes(const std::string& key) const {
 
 Config Config::object(const std::string& key) const {
   static const Json kEmpty = Json::object();
-  const Json& value = Node::field(*this, key);
+  const Json& value = Source::field(*this, key);
   if (!value.is_null() && !value.is_object()) reject(key, "should be an object");
-  return {std::make_shared<Node>(Node{node_->document, value.is_null() ? &kEmpty : &value}), path_of(key) + "."};
+  return {std::make_shared<Source>(Source{node_->document, value.is_null() ? &kEmpty : &value}), path_of(key) + "."};
 }
 
 void Config::reject(const std::string& key, const std::string& objection) const {
-  const std::string found = node_->object->contains(key) ? describe(Node::field(*this, key)) : "missing";
+  const std::string found = node_->object->contains(key) ? describe(Source::field(*this, key)) : "missing";
   throw CheckpointError(concat(origin(), ": `", path_of(key), "` is ", found, ", but ", objection, "."));
 }
 

@@ -61,11 +61,11 @@ class Config {
 
  private:
   struct Document;
-  struct Node;
+  struct Source;
 
-  Config(std::shared_ptr<const Node> node, std::string path);
+  Config(std::shared_ptr<const Source> node, std::string path);
 
-  std::shared_ptr<const Node> node_;
+  std::shared_ptr<const Source> node_;
   std::string path_;
 };
 

@@ -17,8 +17,8 @@ constexpr const char* kMethod = "quant_method";
 constexpr std::string_view kCompressed = "compressed-tensors";
 constexpr const char* kGroupSize = "group_size";
 constexpr int kLargestInt = std::numeric_limits<int>::max();
-constexpr int kLargestGroup = 1 << 24;
-constexpr int kSmallestGroup = 32;
+constexpr int kLargestDeclaredGroup = 1 << 24;
+constexpr int kGroupMultiple = 32;
 
 [[noreturn]] void reject_format(const Config& quantization, const std::string& key) {
   quantization.reject(key, std::string(kFormatsRun));
@@ -166,16 +166,16 @@ void DeclaredQuantization::read_linears(const Config& fields, const std::string&
 
 void DeclaredQuantization::read_group_size(const Config& fields, const std::string& key) {
   if (!fields.has(key)) return;
-  const int size = fields.integer(key, kOneGroup, kLargestGroup);
-  if (size != kOneGroup && (size == 0 || size % kSmallestGroup != 0)) reject_format(fields, key);
+  const int size = fields.integer(key, kOneGroup, kLargestDeclaredGroup);
+  if (size != kOneGroup && (size == 0 || size % kGroupMultiple != 0)) reject_format(fields, key);
   hints_.group_sizes.insert(size);
 }
 
 void DeclaredQuantization::read_block(const Config& fields, const std::string& key) {
   if (!fields.has(key)) return;
   const std::vector<std::int64_t> sides = fields.sizes(key);
-  const auto is_sound = [](std::int64_t side) { return side >= 1 && side <= kLargestGroup; };
-  if (sides.size() != 2 || !std::ranges::all_of(sides, is_sound) || sides[1] % kSmallestGroup != 0) {
+  const auto is_sound = [](std::int64_t side) { return side >= 1 && side <= kLargestDeclaredGroup; };
+  if (sides.size() != 2 || !std::ranges::all_of(sides, is_sound) || sides[1] % kGroupMultiple != 0) {
     fields.reject(key, "should be a block's outputs, then its inputs, which are a multiple of 32");
   }
   if (std::exchange(has_block_, true) && (sides[0] != hints_.block_outputs || sides[1] != hints_.block_inputs)) {
@@ -252,7 +252,7 @@ void DeclaredQuantization::check_agrees(const FoundQuantization& found) const {
     }
   }
   for (const Config& fields : grouped_) {
-    if (!fields.has(kGroupSize) || found.group_sizes.contains(fields.integer(kGroupSize, kOneGroup, kLargestGroup)))
+    if (!fields.has(kGroupSize) || found.group_sizes.contains(fields.integer(kGroupSize, kOneGroup, kLargestDeclaredGroup)))
       continue;
     const std::string sizes =
         found.group_sizes.empty() ? "no 4-bit groups" : concat("groups of ", join(found.group_sizes));

@@ -10,10 +10,6 @@ namespace tailrace {
 
 std::string describe(const Shape& shape) { return concat("[", join(shape), "]"); }
 
-CheckpointError tensor_error(const StoredTensor& tensor, const std::string& complaint) {
-  return CheckpointError(concat(tensor.source->name(), ": tensor `", tensor.name, "` ", complaint, "."));
-}
-
 void TensorSet::add(StoredTensor tensor, std::string stored_type) {
   const auto [place, is_new] = entries_.try_emplace(tensor.name);
   if (!is_new) {

@@ -23,9 +23,6 @@ struct Extent {
 /// "[4096, 11008]".
 std::string describe(const Shape& shape);
 
-/// "<file>: tensor `<name>` <complaint>."
-CheckpointError tensor_error(const StoredTensor& tensor, const std::string& complaint);
-
 /// Whether it only holds the place of a faulty tensor, so that the rest can be checked.
 inline bool is_stand_in(const StoredTensor& tensor) { return tensor.source->size() == 0; }
 

@@ -26,7 +26,7 @@ class HostCommunicator final : public Communicator {
 
   int rank() const override { return rank_; }
   int ranks() const override { return cluster_.count() * local_ranks_; }
-  bool is_replayable() const override { return true; }
+  bool fits_in_graphs() const override { return true; }
 
   /// Rank 0 may hold a message from every rank at once.
   std::size_t scratch_bytes(const CommunicatorLimits& limits) const override {

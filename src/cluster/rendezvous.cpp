@@ -106,7 +106,7 @@ class Caller {
   std::size_t filled_ = 0;
 };
 
-Message greeting(int rank, const Terms& terms) {
+Message greeting(int rank, const Handshake& terms) {
   MessageWriter writer;
   writer.field<std::int32_t>(rank);
   for (const auto& [name, value] : terms) writer.list(printable(value));
@@ -114,7 +114,7 @@ Message greeting(int rank, const Terms& terms) {
 }
 
 /// Returns the node's rank. Throws InvalidArgumentError for a node that differs, and DeviceError for nonsense.
-int check_greeting(std::string_view body, const Terms& terms, const std::vector<Socket>& joined) {
+int check_greeting(std::string_view body, const Handshake& terms, const std::vector<Socket>& joined) {
   MessageReader reader(body);
   std::int32_t rank = 0;
   reader.field(rank);
@@ -140,7 +140,7 @@ int check_greeting(std::string_view body, const Terms& terms, const std::vector<
 /// Node 0's side of the meeting.
 class Door {
  public:
-  Door(const NodeOptions& nodes, const Terms& terms, std::vector<Socket>& joined)
+  Door(const NodeOptions& nodes, const Handshake& terms, std::vector<Socket>& joined)
       : nodes_(nodes), terms_(terms), joined_(joined), listener_(Socket::listen(Address::parse(nodes.address))) {}
 
   std::string host() const { return listener_.host(); }
@@ -225,14 +225,14 @@ class Door {
   }
 
   const NodeOptions& nodes_;
-  const Terms& terms_;
+  const Handshake& terms_;
   std::vector<Socket>& joined_;
   Socket listener_;
   std::deque<Caller> callers_;
   std::string hint_;
 };
 
-void gather(const NodeOptions& nodes, const Terms& terms, Seconds deadline, const WhileWaiting& while_waiting,
+void gather(const NodeOptions& nodes, const Handshake& terms, Seconds deadline, const WhileWaiting& while_waiting,
             std::vector<Socket>& joined) {
   Door door(nodes, terms, joined);
   for (const Clock::time_point start = Clock::now();;) {
@@ -258,7 +258,7 @@ InvalidArgumentError impostor(const NodeOptions& nodes) {
                                      "is not node 0. Check dist_init_addr."));
 }
 
-Socket call(const NodeOptions& nodes, const Terms& terms, Seconds deadline, const WhileWaiting& while_waiting) {
+Socket call(const NodeOptions& nodes, const Handshake& terms, Seconds deadline, const WhileWaiting& while_waiting) {
   const Address address = Address::parse(nodes.address);
   const Clock::time_point start = Clock::now();
   std::string failure;
@@ -310,7 +310,8 @@ void answer_all(const std::vector<Socket>& sockets, std::string_view refusal) {
 
 }  // namespace
 
-std::vector<Socket> meet(const NodeOptions& nodes, Terms terms, Seconds deadline, const WhileWaiting& while_waiting) {
+std::vector<Socket> meet(const NodeOptions& nodes, Handshake terms, Seconds deadline,
+                         const WhileWaiting& while_waiting) {
   terms["nnodes"] = concat(nodes.count);
   std::vector<Socket> sockets(nodes.count);
   if (nodes.rank > 0) {

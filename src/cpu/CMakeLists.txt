@@ -1,11 +1,6 @@
-tailrace_library(cpu
-  SOURCES
-    adapters.cpp cache_folder.cpp communicator.cpp cpu_device.cpp host_device.cpp memory.cpp
-    grid_ops.cpp packed_weights.cpp patches.cpp sampler.cpp weights.cpp
-    experts.cpp plain/plain_device.cpp
-    vector/attention.cpp vector/blocked_matrix.cpp vector/linear.cpp vector/nibble_packing.cpp vector/query_run.cpp
-    vector/rounded_rows.cpp vector/shortlist.cpp vector/tile_attention.cpp vector/vector_device.cpp
-  NEEDS tailrace_base)
+tailrace_sources(portable *.cpp)
+list(FILTER portable EXCLUDE REGEX "kernels.cpp|algebra")
+tailrace_library(cpu SOURCES ${portable} NEEDS tailrace_base)
 # A row's bits must not depend on which copy of a loop the compiler fused.
 target_compile_options(tailrace_cpu PRIVATE -ffp-contract=off)
 

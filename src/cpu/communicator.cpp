@@ -5,15 +5,15 @@
 
 #include "cpu/cpu_device.h"
 #include "cpu/memory.h"
-#include "device/meeting.h"
+#include "device/common/barrier.h"
 
 namespace tailrace::cpu {
 namespace {
 
 struct Board {
-  explicit Board(int ranks) : meeting(ranks), posted(ranks) {}
+  explicit Board(int ranks) : barrier(ranks), posted(ranks) {}
 
-  Meeting meeting;
+  Barrier barrier;
   /// What each rank brings to the current call.
   std::vector<Rows> posted;
 };
@@ -25,7 +25,7 @@ class HostCommunicator final : public Communicator {
 
   int rank() const override { return rank_; }
   int ranks() const override { return static_cast<int>(board_->posted.size()); }
-  bool is_replayable() const override { return false; }
+  bool fits_in_graphs() const override { return false; }
   std::size_t scratch_bytes(const CommunicatorLimits& /*limits*/) const override { return 0; }
   void reserve(const CommunicatorLimits& /*limits*/) override {}
 
@@ -59,17 +59,17 @@ class HostCommunicator final : public Communicator {
     });
   }
 
-  void abort(const std::string& reason) override { board_->meeting.abort(reason); }
+  void abort(const std::string& reason) override { board_->barrier.abort(reason); }
 
  private:
   template <typename Work>
   void exchange(const Rows& own, const Work& work) {
     // After an abort a slow rank may still be reading the last call's posts, so none may be overwritten.
-    board_->meeting.throw_if_aborted();
+    board_->barrier.throw_if_aborted();
     board_->posted[rank_] = own;
-    board_->meeting.arrive();
+    board_->barrier.arrive();
     work(board_->posted);
-    board_->meeting.arrive();
+    board_->barrier.arrive();
   }
 
   std::shared_ptr<Board> board_;

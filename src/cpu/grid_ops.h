@@ -1,13 +1,22 @@
 #pragma once
 
-#include <memory>
+#include <cstdint>
 
 #include "base/thread_pool.h"
-#include "device/device.h"
+#include "device/grid.h"
 
 namespace tailrace::cpu {
 
-/// They attend by the device's own `attend_tiles`, and so are plain or fast as it is.
-std::shared_ptr<GridOps> create_grid_ops(Device& device, ThreadPool& pool);
+class HostGridOps final : public GridOps {
+ public:
+  explicit HostGridOps(ThreadPool& pool) : pool_(pool) {}
+
+  void cut_patches(const std::uint8_t* pixels, const PatchGrid& grid, const PatchFormat& format, int first_row,
+                   const Rows& patches) override;
+  void apply_rope(const Rows& qkv, const GridRope& rope) override;
+
+ private:
+  ThreadPool& pool_;
+};
 
 }  // namespace tailrace::cpu

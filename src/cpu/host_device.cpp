@@ -7,8 +7,6 @@
 #include "base/error.h"
 #include "base/machine.h"
 #include "cpu/algebra.h"
-#include "cpu/experts.h"
-#include "cpu/grid_ops.h"
 #include "cpu/kv_cache.h"
 #include "cpu/memory.h"
 #include "cpu/patches.h"
@@ -30,7 +28,7 @@ void copy_bytes(void* destination, const void* source, std::size_t bytes) {
 constexpr int kMostPatchesAtOnce = 96;
 
 /// Limits do not say which matrix, if any, projects patches. Memory that is never written costs nothing.
-ScratchSize patch_scratch_size(const StepLimits& limits) {
+ScratchSize patch_scratch_size(const Needs& limits) {
   std::size_t floats = 0;
   for (const MatrixUse& use : limits.matrices) {
     floats = std::max(floats, static_cast<std::size_t>(use.matrix->inputs()) * std::min(use.rows, kMostPatchesAtOnce));
@@ -47,6 +45,16 @@ std::string HostDevice::description() const {
   return concat("CPU (", threads(), threads() == 1 ? " thread, " : " threads, ", kernel_path_, " kernels)");
 }
 
+// Longer steps gain a CPU nothing, and would hold up decoding sequences and cancellation for many seconds.
+DeviceTraits HostDevice::traits() const {
+  return {.shares_memory = true,
+          .isolates_rows = true,
+          .shortlists_each_row = true,
+          .sequences = 64,
+          .prompt_rows = 512,
+          .tower_rows = 2048};
+}
+
 std::size_t HostDevice::free_bytes() const { return available_memory(); }
 
 Buffer HostDevice::allocate(std::size_t bytes) { return allocate_pages(bytes); }
@@ -54,10 +62,6 @@ Buffer HostDevice::allocate(std::size_t bytes) { return allocate_pages(bytes); }
 std::unique_ptr<Fence> HostDevice::create_fence() { return std::make_unique<PassedFence>(); }
 
 std::unique_ptr<Algebra> HostDevice::create_algebra() { return cpu::create_algebra(kernel_path_, pool_); }
-
-std::shared_ptr<GridOps> HostDevice::create_grid_ops() { return cpu::create_grid_ops(*this, pool_); }
-
-std::shared_ptr<ExpertOps> HostDevice::create_expert_ops() { return cpu::create_expert_ops(*this, pool_); }
 
 std::size_t HostDevice::page_bytes(const AttentionShape& shape) const {
   return head_page_bytes(shape) * shape.kv_heads * shape.layers;
@@ -67,12 +71,15 @@ std::unique_ptr<KvCache> HostDevice::create_cache(const AttentionShape& shape, i
   return std::make_unique<PagePool>(shape, pages, head_page_bytes(shape));
 }
 
-std::size_t HostDevice::workspace_bytes(const StepLimits& limits) const {
-  return Sampler::bytes(limits.vocabulary) * threads() + patch_scratch_size(limits).bytes(threads());
+std::size_t HostDevice::workspace_bytes(const Needs& limits) const {
+  return Sampler::bytes(limits.vocabulary) * threads() + patch_scratch_size(limits).bytes(threads()) +
+         HostAdapters::scratch_bytes(limits) + HostExperts::scratch_bytes(limits);
 }
 
-void HostDevice::reserve(const StepLimits& limits) {
+void HostDevice::reserve(const Needs& limits) {
   patches_ = Scratch(patch_scratch_size(limits), threads());
+  adapters_.reserve(limits);
+  experts_.reserve(limits);
   samplers_.clear();
   for (int thread = 0; thread < threads(); ++thread) samplers_.emplace_back(limits.vocabulary, summarize_logits_);
 }
@@ -98,7 +105,7 @@ void HostDevice::embed(const Matrix& table, int first_token, const Batch& batch,
       static_cast<const MappedMatrix&>(table).read_weights(output, row_of(residual, index));
     }
     const BatchSequence& sequence = batch.sequences[row.sequence];
-    if (sequence.length > 0) page_token(batch, sequence, token_index(sequence, index)) = token;
+    if (sequence.length > 0) batch.history(sequence, token_index(sequence, index)) = token;
   });
 }
 
@@ -123,14 +130,6 @@ void HostDevice::normalize_columns(const Rows& rows, int first_column, int colum
 
 void HostDevice::fill_rows(const Vector& vector, const Rows& rows) {
   for (int row = 0; row < rows.count; ++row) std::copy_n(values_of(vector), rows.width, row_of(rows, row));
-}
-
-void HostDevice::select_adapter_rows(const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) {
-  for (int row = 0; row < rows.count; ++row) {
-    const bool selected = batch_rows[row].adapter == adapter;
-    float* values = row_of(rows, row);
-    std::transform(values, values + rows.width, values, [=](float value) { return selected ? value * scale : 0; });
-  }
 }
 
 void HostDevice::embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) {

@@ -5,6 +5,9 @@
 #include <vector>
 
 #include "base/thread_pool.h"
+#include "cpu/adapters.h"
+#include "cpu/experts.h"
+#include "cpu/grid_ops.h"
 #include "cpu/row_norm.h"
 #include "cpu/sampler.h"
 #include "cpu/scratch.h"
@@ -18,7 +21,7 @@ class HostDevice : public Device {
   HostDevice(std::string kernel_path, int threads, SummarizeLogits summarize_logits);
 
   std::string description() const override;
-  bool is_asynchronous() const override { return false; }
+  DeviceTraits traits() const override;
   std::size_t free_bytes() const override;
   DType activation_type(DType /*compute_type*/) const override { return DType::f32; }
 
@@ -26,26 +29,26 @@ class HostDevice : public Device {
   Buffer allocate_staging(std::size_t bytes) override { return allocate(bytes); }
   std::unique_ptr<Fence> create_fence() override;
   std::unique_ptr<Algebra> create_algebra() override;
-  std::shared_ptr<AdapterOps> create_adapter_ops() override;
-  std::shared_ptr<GridOps> create_grid_ops() override;
-  std::shared_ptr<ExpertOps> create_expert_ops() override;
   std::size_t page_bytes(const AttentionShape& shape) const override;
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override;
-  std::size_t workspace_bytes(const StepLimits& limits) const override;
-  void reserve(const StepLimits& limits) override;
+  std::size_t workspace_bytes(const Needs& limits) const override;
+  void reserve(const Needs& limits) override;
 
   void upload(void* device_memory, const void* host_memory, std::size_t bytes) override;
   void download(void* host_memory, const void* device_memory, std::size_t bytes) override;
 
   int padded_decode_count(int sequences) const override { return sequences; }
-  void replay(std::uint64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
+  void run_graph(std::uint64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
+
+  AdapterOps& adapter_ops() override { return adapters_; }
+  ExpertOps& expert_ops() override { return experts_; }
+  GridOps& grid_ops() override { return grid_ops_; }
 
   void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override;
   void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override;
   void normalize(const Rows& input, const Norm& norm, const Rows& output) override;
   void normalize_columns(const Rows& rows, int first_column, int columns, const Norm& norm) override;
   void fill_rows(const Vector& vector, const Rows& rows) override;
-  void select_adapter_rows(const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) override;
   void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) override;
   void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) override;
 
@@ -58,7 +61,7 @@ class HostDevice : public Device {
   virtual void normalize_row(const float* input, const RowNorm& norm, int width, float* output) const = 0;
   /// Of one page of one KV head in one layer. Unless a path has its own layout, it holds f32 keys and values.
   virtual std::size_t head_page_bytes(const AttentionShape& shape) const {
-    return sizeof(float) * 2 * kPageTokens * shape.head_size;
+    return sizeof(float) * 2 * kPageTokens * shape.head_dim;
   }
 
   std::string kernel_path_;
@@ -67,6 +70,9 @@ class HostDevice : public Device {
   /// One for each thread.
   std::vector<Sampler> samplers_;
   Scratch patches_;
+  HostAdapters adapters_{*this, pool_};
+  HostExperts experts_{*this, pool_};
+  HostGridOps grid_ops_{pool_};
 };
 
 }  // namespace tailrace::cpu

@@ -33,18 +33,8 @@ inline int token_index(const BatchSequence& sequence, int row) {
   return sequence.length - sequence.rows + row - sequence.first_row;
 }
 
-/// The earliest token that `token` attends to.
-inline int window_start(const AttentionShape& shape, int token) {
-  return shape.window == 0 ? 0 : std::max(0, token + 1 - shape.window);
-}
-
-inline int page_of(const Batch& batch, const BatchSequence& sequence, int token) {
-  return batch.pages[sequence.first_page + token / kPageTokens];
-}
-
-inline std::int32_t& page_token(const Batch& batch, const BatchSequence& sequence, int token) {
-  const auto page = static_cast<std::size_t>(page_of(batch, sequence, token));
-  return batch.page_tokens[page * kPageTokens + token % kPageTokens];
+inline int page_of(const Batch& batch, const BatchSequence& sequence, const PagedLayer& layer, int token) {
+  return batch.page(sequence.first_block + token / kPageTokens, layer.column);
 }
 
 }  // namespace tailrace::cpu

@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "base/half.h"
-#include "device/input_order.h"
+#include "device/common/input_order.h"
 
 namespace tailrace::cpu {
 

@@ -45,13 +45,13 @@ inline void prepare_head(const AttentionShape& shape, const Rope& rope, const Ve
                          float* head) {
   if (norm != nullptr) {
     double squares = 0;
-    for (int i = 0; i < shape.head_size; ++i) squares += static_cast<double>(head[i]) * head[i];
-    const auto scale = static_cast<float>(1 / std::sqrt(squares / shape.head_size + rope.norms.epsilon));
+    for (int i = 0; i < shape.head_dim; ++i) squares += static_cast<double>(head[i]) * head[i];
+    const auto scale = static_cast<float>(1 / std::sqrt(squares / shape.head_dim + rope.norms.epsilon));
     const float* weights = values_of(*norm);
-    for (int i = 0; i < shape.head_size; ++i) head[i] = head[i] * scale * weights[i];
+    for (int i = 0; i < shape.head_dim; ++i) head[i] = head[i] * scale * weights[i];
   }
   turn_head(rope, turns, head);
-  if (shape.numerics.cache_bits < 16) spread_head(head, shape.head_size);
+  if (shape.numerics.cache_bits < 16) spread_head(head, shape.head_dim);
 }
 
 }  // namespace tailrace::cpu

@@ -88,7 +88,7 @@ void Sampler::penalize(std::span<const float> logits, const Batch& batch, const 
   const BatchSequence& sequence = batch.sequences[row.sequence];
   const auto for_each_token_from = [&](int first, const auto& visit) {
     for (int index = first; index < sequence.length; ++index) {
-      const auto token = static_cast<std::size_t>(page_token(batch, sequence, index));
+      const auto token = static_cast<std::size_t>(batch.history(sequence, index));
       // A row given as an embedding may carry an id that the head lacks.
       if (token < logits.size()) visit(token);
     }

@@ -58,6 +58,10 @@ class Loader final : public WeightLoader {
     return matrices_.emplace_back(create_matrix_(source, compute_type));
   }
 
+  std::shared_ptr<const LoraSet> add_lora(const LoraParts& parts, DType compute_type) override {
+    return cpu::add_lora(parts, compute_type, *this);
+  }
+
   std::shared_ptr<const Vector> add_vector(const StoredTensor& tensor) override {
     return vectors_.emplace_back(tensor, std::make_shared<FloatVector>()).second;
   }

@@ -23,17 +23,16 @@ Survey survey(const std::vector<std::string>& /*library_folders*/) {
 
 std::unique_ptr<Device> create_device(int index, const std::string& /*kernel_path*/,
                                       const std::vector<std::string>& /*library_folders*/) {
-  throw DeviceError(concat("Cannot use card ", index, ": ", kBuiltWithoutCuda, "."));
+  throw DeviceError(concat("Cannot use GPU ", index, ": ", kBuiltWithoutCuda, "."));
 }
 
-std::unique_ptr<Device> open_card(const Card& card, const std::string& kernel_path,
-                                  const std::string& /*cublas_path*/) {
-  return create_device(card.index, kernel_path, {});
+std::unique_ptr<Device> open_gpu(const Gpu& gpu, const std::string& kernel_path, const std::string& /*cublas_path*/) {
+  return create_device(gpu.index, kernel_path, {});
 }
 
 Communicators create_communicators(std::span<Device* const> /*devices*/, const World& /*world*/,
                                    const std::vector<std::string>& /*library_folders*/) {
-  throw DeviceError(concat("Cannot join cards: ", kBuiltWithoutCuda, "."));
+  throw DeviceError(concat("Cannot join GPUs: ", kBuiltWithoutCuda, "."));
 }
 
 }  // namespace tailrace::cuda

@@ -7,13 +7,13 @@
 #include "cuda/adapters/adapters.h"
 #include "cuda/algebra/algebra.h"
 #include "cuda/attention/attention.h"
-#include "cuda/card_queue.h"
 #include "cuda/experts/experts.h"
+#include "cuda/gpu_queue.h"
 #include "cuda/linear/linear.h"
 #include "cuda/rows/rows.h"
 #include "cuda/runtime.h"
 #include "cuda/sampling/sampler.h"
-#include "cuda/shapes.h"
+#include "cuda/sizes/gpu_sizes.h"
 #include "cuda/vision/grid_ops.h"
 #include "cuda/vision/patches.h"
 #include "cuda/weights/loader.h"
@@ -24,45 +24,42 @@ namespace {
 /// The shared memory that an L4, an A10G or an L20 gives a block, and has in a multiprocessor.
 constexpr int kSm80SharedBytes = 99 * 1024;
 constexpr int kSm80MultiprocessorBytes = 100 * 1024;
-/// What the driver takes as work first runs: kernels' code, cuBLASLt's among it, and recorded steps.
-constexpr std::size_t kDriverBytes = std::size_t{384} << 20U;
 
-CardLimits read_limits(const Card& card, const std::string& kernel_path) {
+GpuLimits read_limits(const Gpu& gpu, const std::string& kernel_path) {
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
-    check(cudaDeviceGetAttribute(&value, which, card.index), "reading the card's limits");
+    check(cudaDeviceGetAttribute(&value, which, gpu.index), "reading the GPU's limits");
     return value;
   };
   const bool hopper = kernel_path == "sm90";
   // A GPU that is forced onto the sm80 path stands in for the smallest of those that need it.
-  const bool stands_in = kernel_path != card.kernel_paths.front();
+  const bool stands_in = kernel_path != gpu.kernel_paths.front();
   const int block_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
           .block_shared_bytes = hopper ? block_bytes : std::min(block_bytes, kSm80SharedBytes),
           .multiprocessor_shared_bytes =
               stands_in ? kSm80MultiprocessorBytes : attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
           .hopper = hopper,
-          .cublas = may_use_cublas(card),
-          .overlaps_in_graphs = may_overlap_in_graphs(card)};
+          .cublas = may_use_cublas(gpu),
+          .overlaps_in_graphs = may_overlap_in_graphs(gpu)};
 }
 
-class CudaDevice final : public Device {
+class CudaDevice final : public Device, public GpuSizes {
  public:
-  /// The card must be current.
-  CudaDevice(const Card& card, const std::string& kernel_path, const std::string& cublas_path)
-      : facts_(card),
-        description_(concat(card.name, " (cuda:", card.index, ", ", kernel_path, " kernels)")),
-        queue_(card.index, read_limits(card, kernel_path)),
-        linear_(launcher_, card.index, cublas_path),
+  /// The GPU must be current.
+  CudaDevice(const Gpu& gpu, const std::string& kernel_path, const std::string& cublas_path)
+      : GpuSizes(read_limits(gpu, kernel_path)),
+        facts_(gpu),
+        description_(concat(gpu.name, " (cuda:", gpu.index, ", ", kernel_path, " kernels)")),
+        queue_(gpu.index, read_limits(gpu, kernel_path)),
+        linear_(launcher_, gpu.index, cublas_path),
         attention_(launcher_) {}
 
   ~CudaDevice() override { queue_.drain(); }
 
-  CardQueue& queue() { return queue_; }
+  GpuQueue& queue() { return queue_; }
 
   std::string description() const override { return description_; }
-  bool is_asynchronous() const override { return true; }
-  DType activation_type(DType compute_type) const override { return compute_type; }
 
   std::size_t free_bytes() const override {
     queue_.select();
@@ -74,7 +71,7 @@ class CudaDevice final : public Device {
 
   Buffer allocate(std::size_t bytes) override {
     queue_.select();
-    return allocate_on_card(bytes);
+    return allocate_on_gpu(bytes);
   }
 
   Buffer allocate_staging(std::size_t bytes) override {
@@ -83,32 +80,35 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<Fence> create_fence() override { return queue_.create_fence(); }
-  std::unique_ptr<WeightLoader> create_loader() override { return create_card_loader(queue_.card()); }
+  std::unique_ptr<WeightLoader> create_loader() override { return create_gpu_loader(queue_.gpu()); }
   std::unique_ptr<Algebra> create_algebra() override { return cuda::create_algebra(queue_); }
-  std::shared_ptr<AdapterOps> create_adapter_ops() override { return cuda::create_adapter_ops(queue_); }
-  std::shared_ptr<ExpertOps> create_expert_ops() override { return cuda::create_expert_ops(queue_); }
-  std::shared_ptr<GridOps> create_grid_ops() override { return cuda::create_grid_ops(queue_); }
-  std::size_t page_bytes(const AttentionShape& shape) const override { return cache_page_bytes(shape); }
 
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override {
     queue_.select();
-    return std::make_unique<CardCache>(shape, pages);
+    return std::make_unique<GpuCache>(shape, pages);
   }
 
-  std::size_t workspace_bytes(const StepLimits& limits) const override {
-    return carve_scratch(nullptr, limits).bytes + kDriverBytes;
+  std::size_t workspace_bytes(const Needs& needs) const override {
+    check_numerics(needs.attention.numerics);
+    return GpuSizes::workspace_bytes(needs);
   }
 
-  void reserve(const StepLimits& limits) override {
+  void reserve(const Needs& needs) override {
+    check_numerics(needs.attention.numerics);
     queue_.drain();
     workspace_.reset();
-    workspace_ = allocate_on_card(carve_scratch(nullptr, limits).bytes);
-    const Scratch scratch = carve_scratch(workspace_.get(), limits);
-    check(cudaMemsetAsync(workspace_.get(), 0, scratch.bytes, queue_.stream()), "clearing scratch memory");
+    Arena sized;
+    carve_workspace(sized, needs);
+    workspace_ = allocate_on_gpu(sized.bytes());
+    Arena arena(workspace_.get());
+    const Workspace workspace = carve_workspace(arena, needs);
+    check(cudaMemsetAsync(workspace_.get(), 0, arena.bytes(), queue_.stream()), "clearing scratch memory");
     launcher_.separate();
-    linear_.use_scratch(scratch.linear);
-    attention_.use_scratch(scratch.attention);
-    sampler_scratch_ = scratch.sampler;
+    linear_.use_scratch(workspace.linear);
+    attention_.use_scratch(workspace.attention);
+    adapters_.use_scratch(workspace.lora, needs);
+    experts_.use_scratch(workspace.experts, needs.attention.compute_type);
+    sampler_scratch_ = workspace.sampler;
   }
 
   void upload(void* device_memory, const void* host_memory, std::size_t bytes) override {
@@ -119,12 +119,11 @@ class CudaDevice final : public Device {
     queue_.copy(host_memory, device_memory, bytes);
   }
 
-  int padded_decode_count(int sequences) const override {
-    if (sequences <= kFewRows) return sequences;
-    return round_up(sequences, sequences <= 64 ? 8 : sequences <= 256 ? 16 : 32);
-  }
+  void run_graph(std::uint64_t key, const std::function<void()>& enqueue) override { queue_.run_graph(key, enqueue); }
 
-  void replay(std::uint64_t key, const std::function<void()>& enqueue) override { queue_.replay(key, enqueue); }
+  AdapterOps& adapter_ops() override { return adapters_; }
+  ExpertOps& expert_ops() override { return experts_; }
+  GridOps& grid_ops() override { return grid_ops_; }
 
   void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override {
     if (select_for(batch.row_count)) cuda::embed(launcher_, packed_of(table), first_token, batch, residual);
@@ -146,10 +145,6 @@ class CudaDevice final : public Device {
     if (select_for(rows.count)) cuda::fill_rows(launcher_, vector, rows);
   }
 
-  void select_adapter_rows(const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) override {
-    if (select_for(rows.count)) cuda::select_adapter_rows(launcher_, rows, batch_rows, adapter, scale);
-  }
-
   void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) override {
     if (!select_for(residual.count)) return;
     const PackedMatrix& projection = packed_of(*embedding.projection);
@@ -159,21 +154,23 @@ class CudaDevice final : public Device {
     add_positions(launcher_, embedding, residual);
   }
 
-  void attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output) override {
-    if (select_for(qkv.count)) attention_.attend_tiles(qkv, tokens, heads, output);
+  void attend_spans(const Rows& qkv, const Spans& spans, int heads, const Rows& output) override {
+    if (select_for(qkv.count)) attention_.attend_spans(qkv, spans, heads, output);
   }
 
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
     if (select_for(input.count)) linear_.run(input, packed_of(matrix), output, options);
   }
 
-  void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope) override {
-    if (select_for(batch.row_count)) attention_.plan(batch, cache, rope);
+  void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope,
+                      std::span<const int> windows) override {
+    if (select_for(batch.row_count)) attention_.plan(batch, cache, rope, windows);
   }
 
-  void attend(const Rows& qkv, const Batch& batch, KvCache& cache, int layer, const Rope& rope,
-              const Rows& output) override {
-    if (select_for(batch.row_count)) attention_.attend(qkv, batch, static_cast<CardCache&>(cache), layer, rope, output);
+  void attend_paged(const Rows& qkv, const Batch& batch, KvCache& cache, const PagedLayer& layer, const Rope& rope,
+                    const Rows& output) override {
+    if (!select_for(batch.row_count)) return;
+    attention_.attend_paged(qkv, batch, static_cast<GpuCache&>(cache), layer, rope, output);
   }
 
   void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) override {
@@ -181,22 +178,9 @@ class CudaDevice final : public Device {
   }
 
  private:
-  struct Scratch {
-    LinearScratch linear;
-    AttentionPlan attention;
-    SamplerScratch sampler;
-    std::size_t bytes;
-  };
-
-  Scratch carve_scratch(std::byte* memory, const StepLimits& limits) const {
-    if (const std::string problem = limits.attention.numerics.fp8_activations ? fp8_problem(facts_) : "";
-        !problem.empty()) {
-      throw InvalidArgumentError(concat("activations is 'fp8', but ", problem));
-    }
-    Carver carver(memory);
-    return {carve_linear_scratch(carver, launcher_.limits(), limits),
-            Attention::carve_scratch(carver, launcher_.limits(), limits), carve_sampler_scratch(carver, limits),
-            carver.bytes()};
+  void check_numerics(const Numerics& numerics) const {
+    const std::string problem = numerics.fp8_activations ? fp8_problem(facts_) : "";
+    if (!problem.empty()) throw InvalidArgumentError(concat("activations is 'fp8', but ", problem));
   }
 
   /// Whether an op over so many rows has anything to do.
@@ -207,41 +191,44 @@ class CudaDevice final : public Device {
 
   GpuFacts facts_;
   std::string description_;
-  CardQueue queue_;
+  GpuQueue queue_;
   Launcher& launcher_ = queue_.launcher();
   Buffer workspace_;
   Linear linear_;
   Attention attention_;
+  GpuAdapters adapters_{queue_, linear_};
+  GpuExperts experts_{queue_};
+  GpuGridOps grid_ops_{queue_};
   SamplerScratch sampler_scratch_;
 };
 
 }  // namespace
 
-CardQueue& queue_of(Device& device) { return static_cast<CudaDevice&>(device).queue(); }
+GpuQueue& queue_of(Device& device) { return static_cast<CudaDevice&>(device).queue(); }
 
 std::unique_ptr<Device> create_device(int index, const std::string& kernel_path,
                                       const std::vector<std::string>& library_folders) {
   const Survey machine = survey(library_folders);
   const auto refusal = [index](const auto&... cause) {
-    return DeviceError(concat("Cannot use card ", index, ". ", cause...));
+    return DeviceError(concat("Cannot use GPU ", index, ". ", cause...));
   };
   if (!machine.problem.empty()) throw refusal(machine.problem);
-  if (index < 0 || index >= std::ssize(machine.cards)) {
-    throw refusal("This process sees ", machine.cards.size(), " cards. Check nvidia-smi and CUDA_VISIBLE_DEVICES.");
+  if (index < 0 || index >= std::ssize(machine.gpus)) {
+    throw refusal("This process sees ", machine.gpus.size(), " GPUs. Check nvidia-smi and CUDA_VISIBLE_DEVICES.");
   }
-  const Card& card = machine.cards[index];
-  if (!card.problem.empty()) throw refusal(card.problem);
-  const std::string path = kernel_path.empty() ? card.kernel_paths.front() : kernel_path;
-  if (std::ranges::find(card.kernel_paths, path) == card.kernel_paths.end()) {
-    throw refusal(card.name, " cannot run the ", path, " kernels. Unset TAILRACE_KERNELS, or set it to ",
-                  card.kernel_paths.front(), ".");
+  const Gpu& gpu = machine.gpus[index];
+  if (!gpu.problem.empty()) throw refusal(gpu.problem);
+  const std::string path = kernel_path.empty() ? gpu.kernel_paths.front() : kernel_path;
+  if (std::ranges::find(gpu.kernel_paths, path) == gpu.kernel_paths.end()) {
+    throw refusal(gpu.name, " cannot run the ", path, " kernels. Unset TAILRACE_KERNELS, or set it to ",
+                  gpu.kernel_paths.front(), ".");
   }
-  return open_card(card, path, machine.cublas_path);
+  return open_gpu(gpu, path, machine.cublas_path);
 }
 
-std::unique_ptr<Device> open_card(const Card& card, const std::string& kernel_path, const std::string& cublas_path) {
-  check(cudaSetDevice(card.index), "opening the card");
-  return std::make_unique<CudaDevice>(card, kernel_path, cublas_path);
+std::unique_ptr<Device> open_gpu(const Gpu& gpu, const std::string& kernel_path, const std::string& cublas_path) {
+  check(cudaSetDevice(gpu.index), "opening the GPU");
+  return std::make_unique<CudaDevice>(gpu, kernel_path, cublas_path);
 }
 
 }  // namespace tailrace::cuda

@@ -112,7 +112,7 @@ __device__ __forceinline__ bool elect_one() {
   return elected != 0;
 }
 
-/// Copies one box of `map`; see BoxDescriber.
+/// Copies one box of `map`; see TensorMaps.
 __device__ __forceinline__ void copy_box(uint32_t destination, const CUtensorMap& map, const BoxPlace& place,
                                          uint32_t barrier) {
   asm volatile(

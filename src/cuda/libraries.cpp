@@ -14,7 +14,6 @@
 namespace tailrace::cuda {
 namespace {
 
-constexpr int kBuildMajor = CUDART_VERSION / 1000;
 
 std::string path_of(void* library) {
   link_map* entry = nullptr;
@@ -83,13 +82,13 @@ void* find_symbol(void* library, const char* name) {
   return symbol;
 }
 
-CUtensorMap BoxDescriber::describe_matrices(const void* data, int matrices, int rows, int columns, int box_rows) {
+CUtensorMap TensorMaps::describe_matrices(const void* data, int matrices, int rows, int columns, int box_rows) {
   const std::size_t row = columns;
   return describe(data, 2, {{columns, kBoxColumns, 1}, {rows, box_rows, row}, {matrices, 1, rows * row}},
                   CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-CUtensorMap BoxDescriber::describe_chunks(const PackedMatrix& matrix, int box_panels) {
+CUtensorMap TensorMaps::describe_chunks(const PackedMatrix& matrix, int box_panels) {
   // A box's row has at most 256 elements, so a chunk is several rows of the widest type.
   const int rows = matrix.value_bytes() / 1024;
   const int columns = matrix.chunk_bytes() / rows / 8;
@@ -100,7 +99,7 @@ CUtensorMap BoxDescriber::describe_chunks(const PackedMatrix& matrix, int box_pa
                   CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
-CUtensorMap BoxDescriber::describe_quads(const void* weights, int panels, int columns, int box_panels) {
+CUtensorMap TensorMaps::describe_quads(const void* weights, int panels, int columns, int box_panels) {
   const std::size_t row = columns;
   return describe(weights, 2,
                   {{columns, kBoxColumns, 1},
@@ -110,8 +109,8 @@ CUtensorMap BoxDescriber::describe_quads(const void* weights, int panels, int co
                   CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-CUtensorMap BoxDescriber::describe(const void* data, int element_bytes, std::initializer_list<Dimension> dimensions,
-                                   CUtensorMapSwizzle swizzle) {
+CUtensorMap TensorMaps::describe(const void* data, int element_bytes, std::initializer_list<Dimension> dimensions,
+                                 CUtensorMapSwizzle swizzle) {
   if (encode_ == nullptr) {
     encode_ = reinterpret_cast<decltype(encode_)>(find_symbol(open_library("libcuda.so.1"), "cuTensorMapEncodeTiled"));
   }

@@ -8,9 +8,11 @@
 #include <string>
 #include <vector>
 
-#include "cuda/weights/packed.h"
+#include "cuda/sizes/packed.h"
 
 namespace tailrace::cuda {
+
+inline constexpr int kBuildMajor = CUDART_VERSION / 1000;
 
 /// The path of the first of `names` among the libraries that the process has loaded, then those in `folders`, then the
 /// system's. Empty if there is none.
@@ -39,7 +41,7 @@ struct BoxPlace {
 
 /// Describes lists of row-major matrices to Hopper's copy engine. A box is zero where it passes an edge, and rows past
 /// an edge are slower to fill than real ones.
-class BoxDescriber {
+class TensorMaps {
  public:
   /// For 16-bit values. A box is `box_rows` by kBoxColumns, and lands in shared memory as `swizzled_offset<128>` has
   /// it.

@@ -1,4 +1,4 @@
-// The instructions that every card from Ampere on has, and the 16-bit types.
+// The instructions that every GPU from Ampere on has, and the 16-bit types.
 #pragma once
 
 #include <cuda_bf16.h>

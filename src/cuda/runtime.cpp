@@ -11,14 +11,14 @@ void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // So that a later call is not blamed for an error that can be recovered from.
   if (status == cudaErrorMemoryAllocation) {
-    throw OutOfMemoryError(concat("The card ran out of memory while ", action,
+    throw OutOfMemoryError(concat("The GPU ran out of memory while ", action,
                                   ". Stop other programs that use it, or lower cache_max_entry_count."));
   }
   throw DeviceError(
       concat("CUDA failed while ", action, ": ", cudaGetErrorString(status), " (", cudaGetErrorName(status), ")."));
 }
 
-Buffer allocate_on_card(std::size_t bytes) {
+Buffer allocate_on_gpu(std::size_t bytes) {
   void* memory = nullptr;
   check(cudaMalloc(&memory, std::max<std::size_t>(bytes, 1)), concat("allocating ", bytes, " bytes").c_str());
   return {static_cast<std::byte*>(memory), cudaFree};
@@ -30,7 +30,7 @@ Buffer allocate_pinned(std::size_t bytes) {
   if (status == cudaErrorMemoryAllocation) {
     cudaGetLastError();
     throw OutOfMemoryError(concat("The host could not pin ", bytes,
-                                  " bytes for copies to the card. Free some memory, or lower max_batch_size."));
+                                  " bytes for copies to the GPU. Free some memory, or lower max_batch_size."));
   }
   check(status, "pinning host memory");
   return {static_cast<std::byte*>(memory), cudaFreeHost};
@@ -48,22 +48,17 @@ OwnedEvent create_event() {
   return {event, cudaEventDestroy};
 }
 
-int CardLimits::shared_bytes_each(int blocks) const {
-  constexpr int kReservedByDriver = 1024;
-  return std::min(block_shared_bytes, multiprocessor_shared_bytes / blocks - kReservedByDriver);
-}
-
 void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, const void* arguments) {
   catch_up();
   if (!configured_kernels_.contains(kernel)) {
-    // The attribute is shared by every user of the card, so it gets the card's limit and not this path's.
-    int card = 0;
+    // The attribute is shared by every user of the GPU, so it gets the GPU's limit and not this path's.
+    int gpu = 0;
     int most_shared_bytes = 0;
     int all_shared_bytes = 0;
     cudaFuncAttributes traits{};
-    check(cudaGetDevice(&card), "finding the current card");
-    check(cudaDeviceGetAttribute(&most_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, card), "reading limits");
-    check(cudaDeviceGetAttribute(&all_shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, card),
+    check(cudaGetDevice(&gpu), "finding the current GPU");
+    check(cudaDeviceGetAttribute(&most_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu), "reading limits");
+    check(cudaDeviceGetAttribute(&all_shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, gpu),
           "reading limits");
     check(cudaFuncGetAttributes(&traits, kernel), "loading a kernel");
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -96,6 +91,7 @@ void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, cons
   void* argument_list = const_cast<void*>(arguments);
   check(cudaLaunchKernelExC(&config, kernel, &argument_list), "launching a kernel");
   overlap_next_ = true;
+  last_was_gemm_ = shape.is_gemm;
 }
 
 }  // namespace tailrace::cuda

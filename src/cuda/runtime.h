@@ -9,6 +9,8 @@
 #include <unordered_set>
 #include <utility>
 
+#include "cuda/sizes/limits.h"
+#include "device/common/arena.h"
 #include "device/device.h"
 
 namespace tailrace::cuda {
@@ -16,8 +18,8 @@ namespace tailrace::cuda {
 /// Throws OutOfMemoryError or DeviceError, naming what was being done, unless `status` is success.
 void check(cudaError_t status, const char* action);
 
-/// Memory on the current card.
-Buffer allocate_on_card(std::size_t bytes);
+/// Memory on the current GPU.
+Buffer allocate_on_gpu(std::size_t bytes);
 Buffer allocate_pinned(std::size_t bytes);
 
 using OwnedStream = std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)>;
@@ -25,41 +27,29 @@ using OwnedEvent = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
 OwnedStream create_stream();
 OwnedEvent create_event();
 
-/// What kernels may count on, under the chosen kernel path.
-struct CardLimits {
-  int multiprocessors = 0;
-  int block_shared_bytes = 0;
-  int multiprocessor_shared_bytes = 0;
-  /// The sm90 path: wgmma, bulk copies and dependent launch.
-  bool hopper = false;
-  /// As in cuda/support.h.
-  bool cublas = true;
-  bool overlaps_in_graphs = true;
-
-  /// The shared memory that each of `blocks` blocks can have if they are to share a multiprocessor.
-  int shared_bytes_each(int blocks) const;
-};
-
 struct LaunchShape {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
   /// On Hopper: the blocks, along x, that run together and can reach each other's shared memory.
   int cluster_blocks = 1;
+  /// See `Launcher::follows_gemm`.
+  bool is_gemm = false;
 };
 
 /// Launches kernels on a stream. On Hopper each may start while the one before it still runs, so every kernel must call
 /// `wait_for_inputs` before it writes anything, or reads what an earlier kernel wrote.
 class Launcher {
  public:
-  Launcher(cudaStream_t stream, const CardLimits& limits) : stream_(stream), limits_(limits) {}
+  Launcher(cudaStream_t stream, const GpuLimits& limits) : stream_(stream), limits_(limits) {}
 
   /// For work that follows all the launches so far.
   cudaStream_t stream() {
     catch_up();
+    last_was_gemm_ = false;
     return stream_;
   }
-  const CardLimits& limits() const { return limits_; }
+  const GpuLimits& limits() const { return limits_; }
 
   template <typename Arguments>
   void launch(void (*kernel)(Arguments), const LaunchShape& shape, const std::type_identity_t<Arguments>& arguments) {
@@ -72,6 +62,9 @@ class Launcher {
     catch_up();
     overlap_next_ = false;
   }
+
+  /// Whether the next kernel will start beside a tiled GEMM, and not a small kernel. Only speed may depend on this.
+  bool follows_gemm() const { return last_was_gemm_ && !postponed_; }
 
   /// Whether launches go into a CUDA graph.
   bool is_recording() const { return is_recording_; }
@@ -92,32 +85,12 @@ class Launcher {
   void launch_untyped(const void* kernel, const LaunchShape& shape, const void* arguments);
 
   cudaStream_t stream_;
-  CardLimits limits_;
+  GpuLimits limits_;
   bool overlap_next_ = false;
+  bool last_was_gemm_ = false;
   bool is_recording_ = false;
   std::function<void()> postponed_;
   std::unordered_set<const void*> configured_kernels_;
-};
-
-/// Deals out the parts of one allocation. Run once with no memory, it only adds up their size.
-class Carver {
- public:
-  explicit Carver(std::byte* memory = nullptr) : memory_(memory) {}
-
-  template <typename Element>
-  Element* take(std::size_t count) {
-    std::byte* part = memory_ == nullptr ? nullptr : memory_ + bytes_;
-    bytes_ += round_up(count * sizeof(Element), kAlignment);
-    return reinterpret_cast<Element*>(part);
-  }
-
-  std::size_t bytes() const { return bytes_; }
-
- private:
-  static constexpr std::size_t kAlignment = 256;
-
-  std::byte* memory_;
-  std::size_t bytes_ = 0;
 };
 
 }  // namespace tailrace::cuda

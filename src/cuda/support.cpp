@@ -9,7 +9,6 @@ namespace {
 
 constexpr int kAmpere = 80;
 constexpr int kAda = 89;
-constexpr int kHopper = 90;
 /// An H100 PCIe's. An H20 has 78.
 constexpr int kFewestOfWholeHoppers = 114;
 
@@ -23,13 +22,6 @@ std::string capability_text(const GpuFacts& gpu) {
   return concat(gpu.compute_capability / 10, ".", gpu.compute_capability % 10);
 }
 
-/// Machine code runs on later GPUs of its own major version.
-bool has_native_code(const GpuFacts& gpu) {
-  return std::ranges::any_of(gpu.native_code, [&](int built) {
-    return built / 10 == gpu.compute_capability / 10 && built <= gpu.compute_capability;
-  });
-}
-
 std::string how_to_build_natively(const GpuFacts& gpu) {
   return concat("install again with a CUDA toolkit that knows this GPU, and TAILRACE_CUDA_ARCHS=",
                 gpu.compute_capability, " if the build cannot see it.");
@@ -39,12 +31,24 @@ std::string how_to_build_natively(const GpuFacts& gpu) {
 
 std::string version_text(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
 
+// Machine code runs on later GPUs of its own major version.
+bool has_native_code(const GpuFacts& gpu) {
+  return std::ranges::any_of(gpu.native_code, [&](int built) {
+    return built / 10 == gpu.compute_capability / 10 && built <= gpu.compute_capability;
+  });
+}
+
 std::string code_problem(const GpuFacts& gpu) {
   if (gpu.compute_capability < kAmpere) {
     return concat("Its compute capability is ", capability_text(gpu),
-                  ", and the kernels need 8.0 (Ampere) or later. Use another card, or device='cpu'.");
+                  ", and the kernels need 8.0 (Ampere) or later. Use another GPU, or device='cpu'.");
   }
-  if (has_native_code(gpu) || gpu.driver_version >= gpu.build_version) return "";
+  if (has_native_code(gpu)) return "";
+  if (std::ranges::count(gpu.native_code, kAmpere) == 0) {
+    return concat("This build has no code for compute capability ", capability_text(gpu), ". To add it, ",
+                  how_to_build_natively(gpu));
+  }
+  if (gpu.driver_version >= gpu.build_version) return "";
   return concat("This build has no machine code for compute capability ", capability_text(gpu),
                 ", and a driver for CUDA ", version_text(gpu.driver_version), " cannot compile the PTX of CUDA ",
                 version_text(gpu.build_version), ". Update the driver, or ", how_to_build_natively(gpu));
@@ -52,7 +56,7 @@ std::string code_problem(const GpuFacts& gpu) {
 
 std::string fp8_problem(const GpuFacts& gpu) {
   if (gpu.compute_capability < kAda) {
-    return "this card has no FP8, which came with Ada and Hopper. Leave activations unset.";
+    return "this GPU has no FP8, which came with Ada and Hopper. Leave activations unset.";
   }
   if (gpu.compute_capability == kAda && gpu.cublas_version() < kCublasWithFp8OnAda) {
     return concat("cuBLASLt has FP8 on Ada only from CUDA 12.1 update 1. ", kNewerCublas);

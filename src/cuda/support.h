@@ -8,6 +8,9 @@
 
 namespace tailrace::cuda {
 
+/// As `GpuFacts::compute_capability` counts.
+inline constexpr int kHopper = 90;
+
 struct GpuFacts {
   std::string name;
   /// Major * 10 + minor.
@@ -18,7 +21,7 @@ struct GpuFacts {
   /// As CUDA counts: 12030 is 12.3.
   int driver_version = 0;
   int build_version = 0;
-  /// The compute capabilities for which this build has machine code.
+  /// The compute capabilities for which this build has machine code. With 80 comes PTX.
   std::vector<int> native_code = {};
   /// As cuBLASLt counts: 120405 is 12.4.5. Asking loads the library, which is slow.
   std::function<int()> cublas_version = nullptr;
@@ -27,6 +30,7 @@ struct GpuFacts {
 /// "12.3", for one of CUDA's version numbers.
 std::string version_text(int version);
 
+bool has_native_code(const GpuFacts& gpu);
 /// Why no kernel can run there, and the fix. Empty if they can.
 std::string code_problem(const GpuFacts& gpu);
 /// Why `activations="fp8"` cannot, and the fix. Empty if it can.

@@ -10,35 +10,34 @@
 namespace tailrace::cuda {
 namespace {
 
-constexpr int kBuildMajor = CUDART_VERSION / 1000;
-constexpr int kHopper = 90;
 
-Card describe_card(int index, int driver_version, const Survey& machine) {
-  Card card;
-  card.index = index;
+Gpu describe_gpu(int index, int driver_version, const Survey& machine) {
+  Gpu gpu;
+  gpu.index = index;
   cudaDeviceProp properties{};
   if (const cudaError_t status = cudaGetDeviceProperties(&properties, index); status != cudaSuccess) {
-    card.problem = concat("Its properties cannot be read: ", cudaGetErrorString(status), ". Check it with nvidia-smi.");
-    return card;
+    gpu.problem = concat("Its properties cannot be read: ", cudaGetErrorString(status), ". Check it with nvidia-smi.");
+    return gpu;
   }
-  card.name = properties.name;
-  card.compute_capability = properties.major * 10 + properties.minor;
-  card.total_bytes = properties.totalGlobalMem;
-  card.multiprocessors = properties.multiProcessorCount;
-  card.integrated = properties.integrated != 0;
-  card.driver_version = driver_version;
-  card.build_version = CUDART_VERSION;
-  card.native_code = {TAILRACE_NATIVE_CODE};
-  card.cublas_version = [path = machine.cublas_path] { return cublas_version(path); };
-  card.problem = code_problem(card);
-  if (!card.problem.empty()) return card;
-  if (card.compute_capability == kHopper) card.kernel_paths.emplace_back("sm90");
-  card.kernel_paths.emplace_back("sm80");
+  gpu.name = properties.name;
+  gpu.compute_capability = properties.major * 10 + properties.minor;
+  gpu.total_bytes = properties.totalGlobalMem;
+  gpu.multiprocessors = properties.multiProcessorCount;
+  gpu.integrated = properties.integrated != 0;
+  gpu.driver_version = driver_version;
+  gpu.build_version = CUDART_VERSION;
+  gpu.native_code = {TAILRACE_NATIVE_CODE};
+  gpu.cublas_version = [path = machine.cublas_path] { return cublas_version(path); };
+  gpu.problem = code_problem(gpu);
+  if (!gpu.problem.empty()) return gpu;
+  // That path overlaps launches, for which every kernel needs Hopper's own code.
+  if (gpu.compute_capability == kHopper && has_native_code(gpu)) gpu.kernel_paths.emplace_back("sm90");
+  gpu.kernel_paths.emplace_back("sm80");
   if (machine.cublas_path.empty()) {
-    card.problem = concat("cuBLASLt was not found. Install Tailrace with the extra cuda", kBuildMajor,
-                          ", or put the folder of libcublasLt.so.", kBuildMajor, " in LD_LIBRARY_PATH.");
+    gpu.problem = concat("cuBLASLt was not found. Install Tailrace with the extra cuda", kBuildMajor,
+                         ", or put the folder of libcublasLt.so.", kBuildMajor, " in LD_LIBRARY_PATH.");
   }
-  return card;
+  return gpu;
 }
 
 }  // namespace
@@ -53,7 +52,7 @@ Survey survey(const std::vector<std::string>& library_folders) {
   if (cudaDriverGetVersion(&driver_version) != cudaSuccess || driver_version == 0) {
     if (access("/dev/nvidiactl", F_OK) == 0) {
       found.problem =
-          "The machine has an NVIDIA card, but the driver's libcuda.so.1 cannot be opened. Install the driver's "
+          "The machine has an NVIDIA GPU, but the driver's libcuda.so.1 cannot be opened. Install the driver's "
           "libraries; in a container, start it with --gpus all.";
     }
     return found;
@@ -77,7 +76,7 @@ Survey survey(const std::vector<std::string>& library_folders) {
     return found;
   }
   found.cublas_path = find_cublas(library_folders);
-  for (int index = 0; index < count; ++index) found.cards.push_back(describe_card(index, driver_version, found));
+  for (int index = 0; index < count; ++index) found.gpus.push_back(describe_gpu(index, driver_version, found));
   return found;
 }
 

@@ -14,11 +14,11 @@ __device__ __forceinline__ uint64_t describe_operand(uint32_t address, uint32_t 
 }
 
 /// Comes between a write to a register and a wgmma that reads it.
-__device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kPending>
-__device__ __forceinline__ void wait_for_products() {
+__device__ __forceinline__ void wait_for_wgmma() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
@@ -36,7 +36,7 @@ __device__ __forceinline__ void pin(Element (&values)[kCount]) {
   for (int index = 0; index < kCount; ++index) pin(values[index]);
 }
 
-inline constexpr int kMostProductColumns = 160;
+inline constexpr int kMostWgmmaColumns = 160;
 
 // An instruction names each of its sums, so every width needs text of its own.
 // clang-format off
@@ -89,7 +89,7 @@ inline constexpr int kMostProductColumns = 160;
 template <typename T, bool kAccumulate = true, bool kTransposeB = false, int kTiles>
 __device__ __forceinline__ void multiply_add_async(float (&sums)[kTiles][4], const uint4& a, uint64_t b) {
   constexpr int kColumns = 8 * kTiles;
-  static_assert(kColumns % 16 == 0 && kColumns <= kMostProductColumns);
+  static_assert(kColumns % 16 == 0 && kColumns <= kMostWgmmaColumns);
   if constexpr (kIsHalf<T>) {
     TAILRACE_EACH_WIDTH(TAILRACE_FROM_REGISTERS, "f16")
   } else {
@@ -100,7 +100,7 @@ __device__ __forceinline__ void multiply_add_async(float (&sums)[kTiles][4], con
 /// The same for the first kColumns of the sums, with `a` in shared memory too. With kFp8 its 32 bytes a row are E4M3.
 template <typename T, bool kFp8, int kColumns, int kTiles>
 __device__ __forceinline__ void multiply_add_shared_async(float (&sums)[kTiles][4], uint64_t a, uint64_t b) {
-  static_assert(kColumns % 16 == 0 && kColumns <= 8 * kTiles && kColumns <= kMostProductColumns);
+  static_assert(kColumns % 16 == 0 && kColumns <= 8 * kTiles && kColumns <= kMostWgmmaColumns);
   if constexpr (kFp8) {
     TAILRACE_EACH_WIDTH(TAILRACE_FROM_SHARED, "k32.f32.e4m3.e4m3", "")
   } else if constexpr (kIsHalf<T>) {

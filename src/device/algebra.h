@@ -2,8 +2,8 @@
 
 #include <variant>
 
-#include "device/column_jobs.h"
-#include "device/rounding_jobs.h"
+#include "device/common/column_jobs.h"
+#include "device/common/rounding_jobs.h"
 
 namespace tailrace {
 

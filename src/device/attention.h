@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
+#include "base/arithmetic.h"
 #include "base/dtype.h"
 #include "device/numerics.h"
 
@@ -9,21 +11,49 @@ namespace tailrace {
 
 class Vector;
 
-/// One rank's attention. Query head h reads KV head h / (query_heads / kv_heads); scores scale by 1 / sqrt(head_size).
+/// One rank's attention. Query head h reads KV head h / (query_heads / kv_heads); scores scale by 1 / sqrt(head_dim).
 struct AttentionShape {
+  /// Those that share a page.
   int layers = 0;
   int query_heads = 0;
   int kv_heads = 0;
-  int head_size = 0;
+  int head_dim = 0;
   /// The model's 16-bit type.
   DType compute_type = DType::f16;
-  /// If not 0, a query sees only this many of the latest keys, its own included.
-  int window = 0;
   Numerics numerics = {};
 
-  int qkv_width() const { return (query_heads + 2 * kv_heads) * head_size; }
-  int output_width() const { return query_heads * head_size; }
+  int qkv_width() const { return (query_heads + 2 * kv_heads) * head_dim; }
+  int output_width() const { return query_heads * head_dim; }
 };
+
+/// Where one layer's keys and values lie, and which of them it reads.
+struct PagedLayer {
+  /// Among the layers of its page.
+  int layer = 0;
+  /// Of `Batch::pages`.
+  int column = 0;
+  /// If not 0, a query sees only this many of the latest keys, its own included.
+  int window = 0;
+  /// The place of that window among those that the step was planned for.
+  int group = 0;
+};
+
+/// The earliest token that `token` attends to.
+TAILRACE_HOST_DEVICE inline int window_start(int window, int token) {
+  return window == 0 || token < window ? 0 : token + 1 - window;
+}
+
+/// Adjacent spans of rows, all of one length.
+struct SpanRun {
+  int first_row = 0;
+  int length = 0;
+  int spans = 0;
+
+  int rows() const { return length * spans; }
+};
+
+/// How rows divide into spans that attend within themselves. The runs cover all the rows, and some may be empty.
+using Spans = std::array<SpanRun, 4>;
 
 enum class RopePairing : std::uint8_t {
   /// Dimension i turns with i + dimensions / 2.
@@ -32,7 +62,7 @@ enum class RopePairing : std::uint8_t {
   interleaved,
 };
 
-/// RMSNorms over each query head and each key head. Both weights are [head_size], or both are null.
+/// RMSNorms over each query head and each key head. Both weights are [head_dim], or both are null.
 struct HeadNorms {
   const Vector* query = nullptr;
   const Vector* key = nullptr;
@@ -42,7 +72,7 @@ struct HeadNorms {
 /// Pair i turns by the f32 angle position * (frequencies[i] * 2^(-rope_log2_stretch * 2i / dimensions)).
 struct Rope {
   RopePairing pairing = RopePairing::half_split;
-  /// The leading dimensions of a head that turn; the rest pass through.
+  /// The leading dimensions of a head that rotate; the rest pass through. 0 suits any plan.
   int dimensions = 0;
   /// Device memory, [dimensions / 2].
   const float* frequencies = nullptr;
@@ -55,7 +85,7 @@ struct Rope {
   HeadNorms norms = {};
 };
 
-/// A pool of pages for every layer, in its device's own layout. A page may hold anything before it is written.
+/// A pool of equal pages, in its device's own layout. A page may hold anything before it is written.
 class KvCache {
  public:
   KvCache(const AttentionShape& shape, int pages) : shape_(shape), pages_(pages) {}

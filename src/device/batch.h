@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/arithmetic.h"
 #include "base/dtype.h"
 
 namespace tailrace {
@@ -25,6 +26,14 @@ struct Rows {
   }
 };
 
+struct RowSpan {
+  int first = 0;
+  int count = 0;
+
+  int end() const { return first + count; }
+  Rows of(const Rows& rows) const { return rows.slice(first, count); }
+};
+
 /// One sequence's part in a step: its rows are its last `rows` tokens.
 struct BatchSequence {
   std::int32_t first_row = 0;
@@ -32,8 +41,8 @@ struct BatchSequence {
   /// Tokens in the cache once this step's are written. Zero marks padding: one row that reads and writes no page,
   /// and whose attention output is zero. Padding counts among `Batch::decode_count`.
   std::int32_t length = 0;
-  /// Where its ceil(length / kPageTokens) pages start in `Batch::pages`.
-  std::int32_t first_page = 0;
+  /// Where its ceil(length / kPageTokens) blocks start in `Batch::pages`.
+  std::int32_t first_block = 0;
   /// Dynamic NTK: log2 of the factor on the RoPE base. Zero for none.
   float rope_log2_stretch = 0;
 };
@@ -56,7 +65,7 @@ struct BatchRow {
 constexpr std::int32_t pending_token(int slot) { return -1 - slot; }
 
 /// The tokens of one step. Pointers are to device memory. Rows are in the order of their sequences.
-/// Ops launch by the counts alone and read all else on the device, so that a recorded step can be replayed.
+/// Ops launch by the counts alone and read all else on the device, so that a CUDA graph can serve many steps.
 struct Batch {
   int row_count = 0;
   int sequence_count = 0;
@@ -64,13 +73,27 @@ struct Batch {
   int decode_count = 0;
   const BatchRow* rows = nullptr;
   const BatchSequence* sequences = nullptr;
+  /// [blocks, page_columns], where a block is kPageTokens of a sequence's tokens. Column 0 has its page of
+  /// `page_tokens`, and each layer names the column that has its page of the KV cache. Behind that layer's window, an
+  /// entry means nothing.
   const std::int32_t* pages = nullptr;
   /// The token last sampled for each slot.
   std::int32_t* slot_tokens = nullptr;
-  /// [pages in the pool, kPageTokens]: the token id behind each cache entry. `embed` writes it and penalties read it.
+  /// [pages of history, kPageTokens]: the sequences' token ids. `embed` writes them and penalties read them.
   std::int32_t* page_tokens = nullptr;
   /// f32 rows of the model's width; may be empty.
   Rows embeddings;
+  int page_columns = 1;
+
+  TAILRACE_HOST_DEVICE int page(int block, int column) const {
+    return pages[static_cast<std::ptrdiff_t>(block) * page_columns + column];
+  }
+
+  /// The id of a sequence's token number `index`.
+  TAILRACE_HOST_DEVICE std::int32_t& history(const BatchSequence& sequence, int index) const {
+    const std::ptrdiff_t own = page(sequence.first_block + index / kPageTokens, 0);
+    return page_tokens[own * kPageTokens + index % kPageTokens];
+  }
 };
 
 }  // namespace tailrace

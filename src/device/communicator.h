@@ -37,8 +37,8 @@ class Communicator {
 
   virtual int rank() const = 0;
   virtual int ranks() const = 0;
-  /// Whether calls may be made inside `Device::replay`.
-  virtual bool is_replayable() const = 0;
+  /// Whether calls may be made inside `Device::run_graph`.
+  virtual bool fits_in_graphs() const = 0;
 
   /// What `reserve` takes on this rank's device.
   virtual std::size_t scratch_bytes(const CommunicatorLimits& limits) const = 0;
@@ -68,7 +68,7 @@ class SoleRank final : public Communicator {
  public:
   int rank() const override { return 0; }
   int ranks() const override { return 1; }
-  bool is_replayable() const override { return true; }
+  bool fits_in_graphs() const override { return true; }
   std::size_t scratch_bytes(const CommunicatorLimits& /*limits*/) const override { return 0; }
   void reserve(const CommunicatorLimits& /*limits*/) override {}
   void all_reduce(const Rows& /*rows*/) override {}

@@ -4,12 +4,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <string>
-#include <vector>
+#include <span>
 
 #include "device/attention.h"
 #include "device/batch.h"
 #include "device/sampling.h"
+#include "device/sizes.h"
 #include "device/vision.h"
 #include "device/weights.h"
 
@@ -56,7 +56,7 @@ struct LinearOptions {
   bool accumulate = false;
   /// Applied after the bias. Only for a dense matrix that is not gated, without `accumulate`.
   Activation activation = Activation::none;
-  /// One factor an output, applied after the bias. Only for a dense matrix, with `accumulate`.
+  /// One factor an output, applied after the bias. Only for a dense matrix that is not gated.
   const Vector* output_scale = nullptr;
   /// Empty, or rows of the activation type and the output's size, added beside the bias: an adapter's term. For a gated
   /// matrix this goes to the gate and `up_addend` to the up projection. Not with `accumulate` or an activation.
@@ -71,40 +71,11 @@ struct LinearOptions {
   bool may_round_input = false;
 };
 
-/// A matrix that `linear` will be given, and the most rows that it will multiply at once.
-struct MatrixUse {
-  const Matrix* matrix = nullptr;
-  int rows = 0;
-};
-
-/// The worst step, from which a device sizes its own scratch memory.
-struct StepLimits {
-  int rows = 0;
-  int sequences = 0;
-  /// The most rows of logits in one call of `sample`.
-  int sample_rows = 0;
-  int vocabulary = 0;
-  /// Its numerics rule every op.
-  AttentionShape attention;
-  /// These need not be loaded yet.
-  std::vector<MatrixUse> matrices;
-};
-
 /// The seam between models and hardware. One thread at a time uses a device, though not always the same one.
 /// Copies and ops run in the order of their calls, and may finish after the call returns. None allocates device memory.
 /// An op given no rows does nothing.
-class Device {
+class Device : public virtual DeviceSizes {
  public:
-  virtual ~Device() = default;
-
-  /// For people: "NVIDIA L4 (cuda:0, sm80 kernels)".
-  virtual std::string description() const = 0;
-  /// Whether calls return before their work is done, which is when planning a step ahead pays.
-  virtual bool is_asynchronous() const = 0;
-  virtual std::size_t free_bytes() const = 0;
-  /// The type of the rows between ops, for a model of the 16-bit `compute_type`. The residual and logits are f32.
-  virtual DType activation_type(DType compute_type) const = 0;
-
   // Set-up. Whatever allocates throws OutOfMemoryError.
 
   virtual Buffer allocate(std::size_t bytes) = 0;
@@ -112,18 +83,11 @@ class Device {
   virtual Buffer allocate_staging(std::size_t bytes) = 0;
   virtual std::unique_ptr<Fence> create_fence() = 0;
   virtual std::unique_ptr<WeightLoader> create_loader() = 0;
+  std::unique_ptr<WeightList> create_weight_list() final { return create_loader(); }
   virtual std::unique_ptr<Algebra> create_algebra() = 0;
-  // The ops that only some models need. They run in order with the device's own, and must not outlive it.
-  virtual std::shared_ptr<AdapterOps> create_adapter_ops() = 0;
-  virtual std::shared_ptr<ExpertOps> create_expert_ops() = 0;
-  virtual std::shared_ptr<GridOps> create_grid_ops() = 0;
-  /// One page's size over all layers. Throws CheckpointError for a shape that this device cannot run.
-  virtual std::size_t page_bytes(const AttentionShape& shape) const = 0;
   virtual std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) = 0;
-  /// What `reserve` takes, with what recorded steps and libraries will.
-  virtual std::size_t workspace_bytes(const StepLimits& limits) const = 0;
-  /// Comes before any op. Calling it again replaces the scratch memory and forgets recorded steps.
-  virtual void reserve(const StepLimits& limits) = 0;
+  /// Comes before any op, once the weights are loaded. Calling it again replaces the scratch memory and forgets graphs.
+  virtual void reserve(const Needs& needs) = 0;
 
   // Copies. The host's side must stay untouched until a later fence has passed. Any host memory will do, but only
   // staging memory lets the call return at once.
@@ -131,15 +95,15 @@ class Device {
   virtual void upload(void* device_memory, const void* host_memory, std::size_t bytes) = 0;
   virtual void download(void* host_memory, const void* device_memory, std::size_t bytes) = 0;
 
-  // Replay.
+  /// Does what `enqueue` does. A GPU captures the ops as a CUDA graph on a key's first use and launches that
+  /// thereafter, so under one key `enqueue` must always call the same ops with the same arguments, and nothing but ops.
+  virtual void run_graph(std::uint64_t key, const std::function<void()>& enqueue) = 0;
 
-  /// The count, `sequences` or more, to which a batch of one-row sequences is padded so that few recordings serve all.
-  virtual int padded_decode_count(int sequences) const = 0;
-  /// Does what `enqueue` does. A device may record the ops on a key's first use and replay them thereafter, so under
-  /// one key `enqueue` must always call the same ops with the same arguments, and nothing but ops.
-  virtual void replay(std::uint64_t key, const std::function<void()>& enqueue) = 0;
+  // Ops. Those that only some models need run in order with the rest.
 
-  // Ops.
+  virtual AdapterOps& adapter_ops() = 0;
+  virtual ExpertOps& expert_ops() = 0;
+  virtual GridOps& grid_ops() = 0;
 
   /// Writes each row's embedding to the f32 `residual`, and its token id to `batch.page_tokens`.
   /// `table` is dense, with one output for each token from `first_token` on, and may serve as the head too. A token
@@ -160,29 +124,27 @@ class Device {
   /// Fills each of the f32 `rows` with `vector`, which is as wide.
   virtual void fill_rows(const Vector& vector, const Rows& rows) = 0;
 
-  /// Multiplies by `scale` those of `rows` whose entry in `batch_rows` names `adapter`, and sets the others to zero.
-  /// `rows` have the activation type, and `batch_rows` is device memory.
-  virtual void select_adapter_rows(const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) = 0;
-
   /// Writes the first residual of a vision transformer: `embedding.tokens()` f32 rows for each tile.
-  /// `tiles` is device memory, and `embedding.projection` is among the StepLimits' matrices with as many rows.
+  /// `tiles` is device memory, and `embedding.projection` is among the Needs' matrices with as many rows.
   virtual void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) = 0;
 
-  /// Unmasked attention within each run of `tokens` rows, with scores scaled by 1 / sqrt(head size). A row of `qkv`
-  /// holds `heads` query heads, then as many key heads, then value heads. On a card a head has 64 or 128 dimensions.
-  virtual void attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output) = 0;
+  /// Unmasked attention within each span, with no cache, and with scores scaled by 1 / sqrt(head_dim). A row of `qkv`
+  /// holds `heads` query heads, then as many key heads, then value heads.
+  virtual void attend_spans(const Rows& qkv, const Spans& spans, int heads, const Rows& output) = 0;
 
   /// output = matrix * input + bias, gated if the matrix is. `output` is f32 or has the activation type.
   virtual void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) = 0;
 
-  /// Once a step, before `attend`: the work that all layers share, such as angles and how keys are split.
-  virtual void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope) = 0;
+  /// Once a step, before `attend_paged`: the work that layers share, such as RoPE's angles, and how the keys within
+  /// each of the `windows` are split.
+  virtual void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope,
+                              std::span<const int> windows) = 0;
 
-  /// Turns the queries and keys, writes keys and values to the cache, and attends causally over each sequence's pages.
-  /// A row of `qkv` holds the query heads, then the key heads, then the value heads; it may be overwritten.
-  /// No sequence reads a page that another writes in the same step.
-  virtual void attend(const Rows& qkv, const Batch& batch, KvCache& cache, int layer, const Rope& rope,
-                      const Rows& output) = 0;
+  /// Applies RoPE to the queries and keys, writes keys and values to the cache, and attends causally over each
+  /// sequence's pages. A row of `qkv` holds the query heads, then the key heads, then the value heads; it may be
+  /// overwritten. No sequence reads a page that another writes in the same step.
+  virtual void attend_paged(const Rows& qkv, const Batch& batch, KvCache& cache, const PagedLayer& layer,
+                            const Rope& rope, const Rows& output) = 0;
 
   /// Chooses a token from each row of the f32 `logits`, which stay as they are.
   virtual void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) = 0;

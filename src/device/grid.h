@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/arithmetic.h"
+#include "device/attention.h"
 #include "device/batch.h"
 
 namespace tailrace {
@@ -56,6 +57,17 @@ struct PatchGrid {
             horizontal.windows * vertical.windows};
   }
 
+  /// Each window's rows, or all the rows as one span.
+  Spans spans(bool windowed) const {
+    if (!windowed) return {{{0, patches(), 1}}};
+    Spans all;
+    for (int index = 0; index < kRuns; ++index) {
+      const WindowRun own = run(index);
+      all.at(index) = {own.first * feature_patches(), own.width * own.height * feature_patches(), own.windows};
+    }
+    return all;
+  }
+
   TAILRACE_HOST_DEVICE GridPlace feature_place(int feature) const {
     const int left_run = feature < run(2).first ? 0 : 2;
     const WindowRun own = run(feature < run(left_run + 1).first ? left_run : left_run + 1);
@@ -93,14 +105,12 @@ struct PatchFormat {
   std::array<float, 3> deviation{};
 };
 
-struct GridAttention {
+/// Pair i of a head is dimensions i and i + 2q, where q is a quarter of its size. For i below q it rotates by
+/// y * base^(-i / q), and pair q + i likewise by x.
+struct GridRope {
   PatchGrid grid;
   int heads = 0;
-  /// Pair i of a head is dimensions i and i + 2q, where q is a quarter of its size. For i below q it turns by
-  /// y * rope_base^(-i / q), and pair q + i turns likewise by x.
-  float rope_base = 0;
-  /// Whether a row sees its window alone, rather than the whole picture.
-  bool windowed = false;
+  float base = 0;
 };
 
 /// The ops of a tower that takes pictures of any size. They follow the rules of `Device`'s.
@@ -108,18 +118,13 @@ class GridOps {
  public:
   virtual ~GridOps() = default;
 
-  /// The width of the rows that `linear` takes for a dense matrix of so many inputs. The spare columns count for
-  /// nothing, if they are finite.
-  virtual int input_width(int inputs) const = 0;
-
-  /// Writes the picture's rows from `first_row` on to `patches`, which have the activation type.
+  /// Writes the picture's rows from `first_row` on to `patches`, which have the activation type and any spare columns.
   /// `pixels` is device memory, [height, width, 3].
   virtual void cut_patches(const std::uint8_t* pixels, const PatchGrid& grid, const PatchFormat& format, int first_row,
                            const Rows& patches) = 0;
 
-  /// Turns the queries and keys in place, then attends as `Device::attend_tiles` does. The rows are one picture's.
-  /// On a card a head has 64, 80 or 128 dimensions.
-  virtual void attend(const Rows& qkv, const GridAttention& attention, const Rows& output) = 0;
+  /// Rotates the queries and keys of one picture in place. The rows are as `Device::attend_spans` takes them.
+  virtual void apply_rope(const Rows& qkv, const GridRope& rope) = 0;
 };
 
 }  // namespace tailrace

@@ -6,7 +6,7 @@ namespace tailrace {
 struct Numerics {
   /// Bits of a cached key or value: 16 for the device's own type, or 8 or 4.
   int cache_bits = 16;
-  /// A card may round the inputs of a decoder's large products to FP8.
+  /// A GPU may round the inputs of a decoder's large products to FP8.
   bool fp8_activations = false;
   /// A row's bits must not depend on the rest of its batch, nor on how its sequence was cut into steps.
   bool batch_invariant = false;

@@ -30,7 +30,7 @@ struct PatchEmbedding {
   int patch_size = 0;
   std::array<float, 3> mean{};
   std::array<float, 3> deviation{};
-  /// Dense, with or without a bias. Its inputs are [channel, y, x], and on no device need they be a multiple of 8.
+  /// Dense and `padded`, with or without a bias. Its inputs are [channel, y, x].
   std::shared_ptr<const Matrix> projection;
   /// [tokens, width].
   std::shared_ptr<const Vector> positions;

@@ -7,10 +7,8 @@
 
 #include "base/error.h"
 #include "cluster/cluster.h"
-#include "cuda/caller_context.h"
 #include "engine/memory_plan.h"
-#include "engine/node.h"
-#include "layers/lora_spec.h"
+#include "engine/nodes/node.h"
 
 namespace tailrace {
 namespace {
@@ -27,7 +25,7 @@ std::optional<VisionInfo> vision_info(const Model& model, const TileLimits& limi
 
 std::unique_ptr<Engine> Engine::open(const std::filesystem::path& folder, const EngineOptions& options,
                                      const LoadProgress& progress) {
-  const cuda::CallerContext kept;
+  const CallerContext kept;
   validate(options);
   if (options.nodes.rank > 0) throw InvalidArgumentError("Only node 0 has an engine. The others follow it.");
   const FileWatch::Scope files;
@@ -57,9 +55,9 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
   std::vector<std::size_t> rank_weight_bytes;
   for (const MemoryFacts& rank : group_->facts()) rank_weight_bytes.push_back(rank.weight_bytes);
   if (!plan.notice.empty()) notices.push_back(plan.notice);
-  if (plan.session_len > model.context_limit) {
-    warnings.push_back(concat("session_len is ", plan.session_len, ", but the model was made for ", model.context_limit,
-                              " tokens at most. Answers beyond that may be poor."));
+  if (limits.session_len > model.context_limit) {
+    warnings.push_back(concat("session_len is ", limits.session_len, ", but the model was made for ",
+                              model.context_limit, " tokens at most. Answers beyond that may be poor."));
   }
   info_ = {.family = model.family,
            .variant = model.variant,
@@ -68,8 +66,8 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
            .dtype = std::string(name_of(model.decoder.compute_type)),
            .device = group_->facts().front().device,
            .vocab_size = shape.vocabulary,
-           .hidden_size = shape.width,
-           .session_len = plan.session_len,
+           .hidden_size = shape.hidden_size,
+           .session_len = limits.session_len,
            .context_limit = model.context_limit,
            .max_batch_size = limits.sequences,
            .rank_weight_bytes = std::move(rank_weight_bytes),
@@ -79,18 +77,18 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
            .notices = std::move(notices),
            .warnings = std::move(warnings)};
   context_ = {.vocabulary = shape.vocabulary,
-              .width = shape.width,
-              .session_len = plan.session_len,
+              .width = shape.hidden_size,
+              .session_len = limits.session_len,
               .host_bytes = host_bytes(),
               .compute_type = model.decoder.compute_type,
               .rope = model.decoder.rope,
               .images = model.vision ? std::optional(model.vision->layout()) : std::nullopt,
               .picture_area = limits.tiles.picture_area,
-              .adapters = adapter_names(model.decoder),
+              .adapters = model.decoder.lora.names(),
               .context_limit = model.context_limit,
               .head_shortlist = options.head_shortlist,
               .token_count = options.tokenizer_size < shape.vocabulary ? options.tokenizer_size : 0};
-  loop_ = std::make_unique<StepLoop>(*runner_, limits, group_->first().device().is_asynchronous(),
+  loop_ = std::make_unique<StepLoop>(*runner_, limits, group_->first().device().traits().runs_ahead,
                                      Seconds(options.mask_wait_seconds), outbox_);
   if (cluster_) cluster_->on_fault([this](const std::string& fault) { abort(fault); });
 }
@@ -112,14 +110,14 @@ void Engine::set_unused_ids(std::vector<std::int32_t> ids) {
 
 std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
   std::vector<RequestId> ids;
-  std::vector<std::shared_ptr<Job>> jobs;
+  std::vector<std::shared_ptr<RequestState>> states;
   std::vector<Update> refusals;
   for (Request& request : requests) {
     const RequestId id = ids.emplace_back(next_id_++);
     // The top bit keeps these apart from the callers that requests name.
     if (request.caller == 0) request.caller = ~static_cast<std::uint64_t>(ids.front());
     try {
-      jobs.push_back(std::make_shared<Job>(id, std::move(request), context_));
+      states.push_back(std::make_shared<RequestState>(id, std::move(request), context_));
     } catch (const InvalidArgumentError& error) {
       const bool too_long = dynamic_cast<const ContextLengthError*>(&error) != nullptr;
       Update& refusal = refusals.emplace_back();
@@ -127,7 +125,7 @@ std::vector<RequestId> Engine::submit(std::vector<Request> requests) {
       refusal.fail(too_long ? ErrorCode::context_length_exceeded : ErrorCode::invalid_request, error.what());
     }
   }
-  loop_->add(std::move(jobs));
+  loop_->add(std::move(states));
   outbox_.post(refusals);
   return ids;
 }
@@ -143,7 +141,7 @@ void Engine::abort(const std::string& reason) {
 }
 
 void Engine::close() {
-  const cuda::CallerContext kept;
+  const CallerContext kept;
   const std::lock_guard lock(closing_);
   loop_->stop();
   runner_.reset();

@@ -10,11 +10,11 @@
 #include <string>
 #include <vector>
 
+#include "backends/device_choice.h"
 #include "device/weights.h"
-#include "engine/device_choice.h"
 #include "engine/options.h"
 #include "engine/outbox.h"
-#include "engine/request.h"
+#include "engine/requests/request.h"
 #include "engine/step_loop.h"
 #include "models/model.h"
 

@@ -1,35 +1,40 @@
 #include "engine/inspection.h"
 
+#include <deque>
 #include <utility>
 
-#include "cuda/caller_context.h"
-#include "engine/planned_card.h"
-#include "engine/rank_group.h"
+#include "backends/planned_gpus.h"
+#include "engine/worker/model_shard.h"
 
 namespace tailrace {
 namespace {
 
-void add_plan(const Model& model, const EngineOptions& options, ChosenDevices chosen, Inspection& found) {
-  found.notes = chosen.warnings;
-  const RankGroup group(model, std::move(chosen));
-  for (const MemoryFacts& facts : group.facts()) {
+/// For `ChosenDevices` or `PlannedGpus`.
+void add_plan(const Model& model, const EngineOptions& options, const auto& chosen, Inspection& found) {
+  std::deque<ModelShard> shards;
+  std::vector<MemoryFacts> ranks;
+  for (std::size_t rank = 0; rank < chosen.devices.size(); ++rank) {
+    DeviceSizes& device = *chosen.devices[rank];
+    const ModelShard& shard =
+        shards.emplace_back(model, device, *chosen.communicators.ranks[rank], *device.create_weight_list());
+    const MemoryFacts& facts = ranks.emplace_back(shard.facts());
     found.ranks.push_back({.device = facts.device, .free_bytes = facts.free_bytes, .weight_bytes = facts.weight_bytes});
   }
-  const MemoryPlan plan = group.plan(options);
-  for (std::size_t rank = 0; rank < found.ranks.size(); ++rank) {
-    found.ranks[rank].step_bytes = group.facts()[rank].step_bytes(plan.limits, plan.session_len);
-    found.ranks[rank].cache_bytes = group.facts()[rank].page_bytes * plan.limits.pages;
+  const MemoryPlan plan = plan_ranks(ranks, chosen.places, options);
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+    found.ranks[rank].step_bytes = ranks[rank].step_bytes(plan.limits);
+    found.ranks[rank].cache_bytes = ranks[rank].page_bytes * plan.limits.pages;
   }
   found.cache_tokens = plan.limits.pages * kPageTokens;
-  found.session_len = plan.session_len;
+  found.session_len = plan.limits.session_len;
   found.max_batch_size = plan.limits.sequences;
   if (!plan.notice.empty()) found.notes.push_back(plan.notice);
 }
 
 }  // namespace
 
-Inspection inspect(const std::filesystem::path& folder, const EngineOptions& options, std::size_t card_bytes) {
-  const cuda::CallerContext kept;
+Inspection inspect(const std::filesystem::path& folder, const EngineOptions& options, std::size_t gpu_bytes) {
+  const CallerContext kept;
   validate(options);
   ModelSurvey survey = survey_model(folder, model_options(options));
   Inspection found;
@@ -42,7 +47,13 @@ Inspection inspect(const std::filesystem::path& folder, const EngineOptions& opt
   found.dtype = name_of(model.decoder.compute_type);
   found.context_limit = model.context_limit;
   try {
-    add_plan(model, options, card_bytes > 0 ? plan_cards(options, card_bytes) : choose_devices(options), found);
+    if (gpu_bytes > 0) {
+      add_plan(model, options, plan_gpus(options, gpu_bytes), found);
+    } else {
+      const ChosenDevices chosen = choose_devices(options);
+      found.notes = chosen.warnings;
+      add_plan(model, options, chosen, found);
+    }
   } catch (const Error& error) {
     found.misfit = error.what();
   }

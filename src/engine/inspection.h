@@ -36,8 +36,8 @@ struct Inspection {
   std::vector<std::string> problems;
 };
 
-/// What loading would find, from headers alone: on this machine, or on cards of `card_bytes` each if that is not 0.
+/// What loading would find, from headers alone: on this machine, or on GPUs of `gpu_bytes` each if that is not 0.
 /// Throws InvalidArgumentError for a bad option.
-Inspection inspect(const std::filesystem::path& folder, const EngineOptions& options, std::size_t card_bytes);
+Inspection inspect(const std::filesystem::path& folder, const EngineOptions& options, std::size_t gpu_bytes);
 
 }  // namespace tailrace

@@ -6,25 +6,21 @@
 #include <cstdint>
 #include <iomanip>
 #include <limits>
+#include <map>
 #include <vector>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/text.h"
 #include "device/batch.h"
 
 namespace tailrace {
 namespace {
 
-// Longer steps gain a CPU nothing, and would hold up decoding streams and cancellation for many seconds.
-constexpr int kMaxCpuPromptRows = 512;
-constexpr int kMaxCardPromptRows = 1 << 16;
 // Idle pages on a CPU keep memory from other programs, so they take this share of the free memory at most.
 constexpr double kCpuIdleShare = 0.125;
 // Keeps the pool's tokens within 32 bits.
 constexpr double kMaxPages = 1 << 24;
-// The tower's rows in one step. A card takes an image of any usual tile budget at once; a CPU soon returns to decoding.
-constexpr int kCpuTowerRows = 2048;
-constexpr int kCardTowerRows = 18432;
 // The tiles of the largest picture that is encoded whole: Qwen's own `max_pixels`.
 constexpr int kWholePictureTiles = 16384;
 // The rows of encoded tiles that are kept.
@@ -35,8 +31,7 @@ constexpr int kPictureArea = 64;
 constexpr double kImageShare = 0.25;
 
 int default_batch_size(const MemoryFacts& facts) {
-  if (facts.is_cpu) return 64;
-  return static_cast<double>(facts.free_bytes) < 40e9 ? 256 : 1024;
+  return static_cast<double>(facts.free_bytes) < 40e9 ? std::min(facts.traits.sequences, 256) : facts.traits.sequences;
 }
 
 /// The figures of a plan in the making. Doubles hold any byte count exactly, and cannot wrap.
@@ -64,17 +59,17 @@ TileLimits tile_limits(const MemoryFacts& facts, int batch, int slots) {
 }
 
 /// Halves the counts of tiles that the options leave open until they fit their share.
-TileLimits plan_tiles(const MemoryFacts& facts, const EngineOptions& options, SchedulerLimits limits, int session_len) {
+TileLimits plan_tiles(const MemoryFacts& facts, const EngineOptions& options, SchedulerLimits limits) {
   if (facts.tower_tokens == 0) return {};
-  const Budget text{facts, static_cast<double>(facts.step_bytes(limits, session_len))};
-  int batch = std::max((facts.is_cpu ? kCpuTowerRows : kCardTowerRows) / facts.tower_tokens, 1);
-  if (facts.images.whole) batch = std::min(kWholePictureTiles, session_len);
+  const Budget text{facts, static_cast<double>(facts.step_bytes(limits))};
+  int batch = std::max(facts.traits.tower_rows / facts.tower_tokens, 1);
+  if (facts.images.whole) batch = std::min(kWholePictureTiles, limits.session_len);
   int slots = std::max(kTileCacheRows / facts.images.tile_rows(), batch);
   for (;; slots = ceil_div(slots, 2)) {
     limits.tiles =
         tile_limits(facts, options.max_tile_batch > 0 ? options.max_tile_batch : batch,
                     options.tile_cache_size > 0 ? options.tile_cache_size : std::max(slots, options.max_tile_batch));
-    const double bytes = static_cast<double>(facts.step_bytes(limits, session_len)) - text.step_bytes;
+    const double bytes = static_cast<double>(facts.step_bytes(limits)) - text.step_bytes;
     if (bytes <= kImageShare * text.left() || slots == 1) return limits.tiles;
     // A smaller cache costs only time, but a smaller batch shrinks whole pictures.
     batch = facts.images.whole ? std::min(batch, ceil_div(slots, 2)) : ceil_div(batch, 2);
@@ -83,13 +78,17 @@ TileLimits plan_tiles(const MemoryFacts& facts, const EngineOptions& options, Sc
 
 void check_model_fits(const Budget& budget, const SchedulerLimits& limits) {
   if (budget.pages_left() >= 1) return;
-  const SchedulerLimits least{.sequences = 1, .prompt_rows = 1, .tiles = tile_limits(budget.facts, 1, 1)};
-  const Budget smallest{budget.facts, static_cast<double>(budget.facts.step_bytes(least, kPageTokens))};
+  const SchedulerLimits least{.sequences = 1,
+                              .prompt_rows = 1,
+                              .tiles = tile_limits(budget.facts, 1, 1),
+                              .table_windows = limits.table_windows,
+                              .session_len = kPageTokens};
+  const Budget smallest{budget.facts, static_cast<double>(budget.facts.step_bytes(least))};
   const std::string fix = smallest.pages_left() >= 1
                               ? concat("Lower max_prefill_token_num (now ", limits.prompt_rows,
                                        ") or max_batch_size (now ", limits.sequences, "), or free some memory.")
                               : concat("Use a smaller or 4-bit (AWQ) checkpoint, or free some memory",
-                                       budget.facts.is_cpu ? "." : ", or set the device to cpu.");
+                                       budget.facts.traits.shares_memory ? "." : ", or set the device to cpu.");
   throw OutOfMemoryError(
       concat("The model does not fit: ", budget.summary(), ", which leaves nothing for the KV cache. ", fix));
 }
@@ -102,16 +101,17 @@ double pool_pages(const Budget& budget, double setting) {
                                 ". Lower it to ", budget.pages_left(), " or less, or give a share such as 0.8."));
 }
 
-[[noreturn]] void refuse_session(const Budget& budget, const EngineOptions& options, int pages) {
+[[noreturn]] void refuse_session(const Budget& budget, const EngineOptions& options, const SchedulerLimits& limits) {
+  const int pages = limits.pages;
   const int tokens = options.session_len > 0 ? options.session_len : kPageTokens;
-  const int needed = ceil_div(tokens, kPageTokens);
+  const int needed = limits.pages_for(tokens);
   const double share = std::ceil(100 * (needed + 0.5) * budget.page_bytes() / budget.left()) / 100;
   std::string fix = "free some memory";
   if (needed <= budget.pages_left()) {
     const bool as_share = options.cache_max_entry_count < 1 && share < 1;
     fix = concat("raise cache_max_entry_count to ", as_share ? concat(share) : concat(needed));
   }
-  if (pages > 0) fix += concat(", or lower session_len to ", pages * kPageTokens, ", or leave it unset");
+  if (pages > 0) fix += concat(", or lower session_len to ", limits.session_len, ", or leave it unset");
   throw OutOfMemoryError(concat(options.session_len > 0 ? "A session_len of " : "One page of ", tokens,
                                 " tokens needs ", describe_bytes(needed * budget.page_bytes()),
                                 " of KV cache, but cache_max_entry_count=", options.cache_max_entry_count, " gives ",
@@ -133,7 +133,7 @@ std::string session_notice(int session_len, int wanted, const EngineOptions& opt
 MemoryPlan smallest_plan(std::span<const MemoryFacts> devices, const EngineOptions& options,
                          const TakeSmallest& take_smallest) {
   const auto figures_of = [](MemoryPlan& of) {
-    return std::array{&of.session_len,           &of.limits.sequences,   &of.limits.prompt_rows, &of.limits.pages,
+    return std::array{&of.limits.session_len,    &of.limits.sequences,   &of.limits.prompt_rows, &of.limits.pages,
                       &of.limits.max_idle_pages, &of.limits.tiles.slots, &of.limits.tiles.batch};
   };
   MemoryPlan plan;
@@ -145,7 +145,7 @@ MemoryPlan smallest_plan(std::span<const MemoryFacts> devices, const EngineOptio
   if (take_smallest) take_smallest(smallest);
   for (std::size_t i = 0; i < smallest.size(); ++i) *figures_of(plan)[i] = smallest[i];
   // Another process's figures need not agree with each other.
-  plan.session_len = std::min(plan.session_len, plan.limits.pages * kPageTokens);
+  plan.limits.session_len = plan.limits.longest_sequence(plan.limits.pages, plan.limits.session_len);
   return plan;
 }
 
@@ -156,30 +156,31 @@ MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options) {
   MemoryPlan plan;
   SchedulerLimits& limits = plan.limits;
   limits.prefix_caching = options.enable_prefix_caching;
+  limits.table_windows = facts.table_windows;
   limits.sequences = options.max_batch_size > 0 ? options.max_batch_size : default_batch_size(facts);
-  limits.prompt_rows = static_cast<int>(
-      std::min<std::int64_t>({options.max_prefill_token_num, facts.is_cpu ? kMaxCpuPromptRows : kMaxCardPromptRows,
-                              std::int64_t{limits.sequences} * wanted}));
+  limits.prompt_rows = static_cast<int>(std::min<std::int64_t>(
+      {options.max_prefill_token_num, facts.traits.prompt_rows, std::int64_t{limits.sequences} * wanted}));
 
   // The step's page lists grow with the session, which cannot outgrow the memory.
-  const auto longest =
-      static_cast<int>(std::clamp<std::size_t>(facts.free_bytes / facts.page_bytes * kPageTokens, 1, wanted));
-  limits.tiles = plan_tiles(facts, options, limits, longest);
-  const Budget budget{facts, static_cast<double>(facts.step_bytes(limits, longest))};
+  const double most_pages = std::floor(kMaxPages / std::max(limits.tables(), limits.history_per_page()));
+  const double all_pages = std::floor(static_cast<double>(facts.free_bytes) / static_cast<double>(facts.page_bytes));
+  limits.session_len = std::max(limits.longest_sequence(static_cast<int>(std::min(all_pages, most_pages)), wanted), 1);
+  limits.tiles = plan_tiles(facts, options, limits);
+  const Budget budget{facts, static_cast<double>(facts.step_bytes(limits))};
   check_model_fits(budget, limits);
 
-  double pages = std::min(pool_pages(budget, options.cache_max_entry_count), kMaxPages);
-  if (facts.is_cpu && options.cache_max_entry_count < 1) {
+  double pages = std::min(pool_pages(budget, options.cache_max_entry_count), most_pages);
+  if (facts.traits.shares_memory && options.cache_max_entry_count < 1) {
     pages = std::min(pages, static_cast<double>(limits.sequences) * ceil_div(wanted, kPageTokens));
   }
   limits.pages = static_cast<int>(pages);
   limits.max_idle_pages = static_cast<int>(
-      facts.is_cpu ? std::min(pages, kCpuIdleShare * budget.free_bytes() / budget.page_bytes()) : pages);
+      facts.traits.shares_memory ? std::min(pages, kCpuIdleShare * budget.free_bytes() / budget.page_bytes()) : pages);
 
-  plan.session_len = std::min(wanted, limits.pages * kPageTokens);
-  if (plan.session_len == wanted) return plan;
-  if (options.session_len > 0 || limits.pages == 0) refuse_session(budget, options, limits.pages);
-  plan.notice = session_notice(plan.session_len, wanted, options);
+  limits.session_len = limits.longest_sequence(limits.pages, wanted);
+  if (limits.session_len == wanted) return plan;
+  if (options.session_len > 0 || limits.pages == 0) refuse_session(budget, options, limits);
+  plan.notice = session_notice(plan.limits.session_len, wanted, options);
   return plan;
 }
 
@@ -189,8 +190,8 @@ MemoryFacts on_one_device(std::span<const MemoryFacts> ranks) {
     all.free_bytes = std::min(all.free_bytes, rank.free_bytes);
     all.weight_bytes += rank.weight_bytes;
     all.page_bytes += rank.page_bytes;
-    all.step_bytes = [earlier = all.step_bytes, own = rank.step_bytes](const SchedulerLimits& limits, int session_len) {
-      return earlier(limits, session_len) + own(limits, session_len);
+    all.step_bytes = [earlier = all.step_bytes, own = rank.step_bytes](const SchedulerLimits& limits) {
+      return earlier(limits) + own(limits);
     };
   }
   if (ranks.size() > 1) all.device += concat(", which ", ranks.size(), " ranks share,");
@@ -207,13 +208,18 @@ MemoryPlan plan_memory(std::span<const MemoryFacts> devices, const EngineOptions
   agreed.max_tile_batch = step.tiles.batch;
   agreed.tile_cache_size = step.tiles.slots;
   MemoryPlan plan = smallest_plan(devices, agreed, take_smallest);
-  plan.notice = session_notice(plan.session_len, wanted_session(devices.front(), options), options);
+  plan.notice = session_notice(plan.limits.session_len, wanted_session(devices.front(), options), options);
   return plan;
 }
 
-std::string describe_bytes(double bytes) {
-  if (bytes >= 1e9) return concat(std::fixed, std::setprecision(2), bytes / 1e9, " GB");
-  return concat(std::fixed, std::setprecision(bytes >= 1e7 ? 0 : 2), bytes / 1e6, " MB");
+MemoryPlan plan_ranks(std::span<const MemoryFacts> ranks, std::span<const int> places, const EngineOptions& options,
+                      const TakeSmallest& take_smallest) {
+  std::map<int, std::vector<MemoryFacts>> by_place;
+  for (std::size_t index = 0; index < ranks.size(); ++index) by_place[places[index]].push_back(ranks[index]);
+  std::vector<MemoryFacts> devices;
+  devices.reserve(by_place.size());
+  for (const auto& [place, sharers] : by_place) devices.push_back(on_one_device(sharers));
+  return plan_memory(devices, options, take_smallest);
 }
 
 }  // namespace tailrace

@@ -4,11 +4,11 @@
 #include <functional>
 #include <span>
 #include <string>
+#include <vector>
 
+#include "engine/nodes/peers.h"
 #include "engine/options.h"
-#include "engine/peers.h"
-#include "engine/scheduler.h"
-#include "layers/image_layout.h"
+#include "engine/scheduler/limits.h"
 
 namespace tailrace {
 
@@ -18,22 +18,23 @@ inline constexpr int kMaxLogitRows = 256;
 struct MemoryFacts {
   /// For messages.
   std::string device;
-  /// Its memory is committed on use and shared with other programs, and its steps are slow.
-  bool is_cpu = false;
+  DeviceTraits traits;
   std::size_t free_bytes = 0;
   std::size_t weight_bytes = 0;
+  /// Of 64 tokens in every layer, with their history.
   std::size_t page_bytes = 0;
   int context_limit = 0;
   /// All that the worst step takes: activations, logits, the device's workspace, the step's own buffers and the tiles.
-  std::function<std::size_t(const SchedulerLimits& limits, int session_len)> step_bytes;
+  std::function<std::size_t(const SchedulerLimits& limits)> step_bytes;
   /// The rows of one tile in the tower, or 0 without one.
   int tower_tokens = 0;
   ImageLayout images{};
+  /// As in `CacheLayout`.
+  std::vector<int> table_windows = {0};
 };
 
 struct MemoryPlan {
   SchedulerLimits limits;
-  int session_len = 0;
   /// A line for the user if the pool shortened the session; otherwise empty.
   std::string notice;
 };
@@ -48,7 +49,8 @@ MemoryFacts on_one_device(std::span<const MemoryFacts> ranks);
 MemoryPlan plan_memory(std::span<const MemoryFacts> devices, const EngineOptions& options,
                        const TakeSmallest& take_smallest);
 
-/// For messages: "5.21 GB".
-std::string describe_bytes(double bytes);
+/// The same for ranks, of which those with equal `places` share a device.
+MemoryPlan plan_ranks(std::span<const MemoryFacts> ranks, std::span<const int> places, const EngineOptions& options,
+                      const TakeSmallest& take_smallest = nullptr);
 
 }  // namespace tailrace

@@ -28,8 +28,8 @@ void check_ranks(const EngineOptions& options) {
     throw InvalidArgumentError(concat("devices lists ", options.devices.size(), " ranks, but ",
                                       options.tp > 1 ? "tp is " : "the limit is ", most, ". List at most that many."));
   }
-  for (const int card : options.devices) {
-    if (card < 0) throw InvalidArgumentError(concat("devices holds ", card, ". Cards are numbered from 0."));
+  for (const int gpu : options.devices) {
+    if (gpu < 0) throw InvalidArgumentError(concat("devices holds ", gpu, ". GPUs are numbered from 0."));
   }
 }
 
@@ -57,7 +57,7 @@ void check_nodes(const EngineOptions& options) {
   if (!options.devices.empty() && std::ssize(options.devices) != options.tp / nodes) {
     throw InvalidArgumentError(concat("devices lists ", options.devices.size(), " ranks, but with tp=", options.tp,
                                       " and nnodes=", nodes, " each node has ", options.tp / nodes,
-                                      ". List this node's cards alone."));
+                                      ". List this node's GPUs alone."));
   }
 }
 

@@ -1,17 +1,16 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
+#include "backends/device_choice.h"
 #include "cluster/node_options.h"
-#include "tailrace/options.h"
 
 namespace tailrace {
 
 /// RoPE's f32 positions are exact up to here.
 inline constexpr int kMaxSessionLength = 1 << 24;
 
-struct EngineOptions : LoadOptions {
+struct EngineOptions : DeviceOptions {
   // These four are as in `ModelOptions`.
   std::string model_format;
   std::string config_overrides;
@@ -22,8 +21,6 @@ struct EngineOptions : LoadOptions {
   int tile_cache_size = 0;
   /// The least that a step waits for its masks before it goes on without the rows that lack them.
   double mask_wait_seconds = 0.002;
-  /// Searched for cuBLASLt and NCCL.
-  std::vector<std::string> library_folders;
   /// With several nodes, `tp` counts the ranks of all, and `devices` lists this node's.
   NodeOptions nodes;
 };

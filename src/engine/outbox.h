@@ -7,7 +7,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "engine/request.h"
+#include "engine/requests/request.h"
 
 namespace tailrace {
 

@@ -34,16 +34,16 @@ StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, bool runs_
         lock.unlock();
         if (wakes) woken_.notify_one();
       }) {
-  stats_.pages = limits.pages;
+  stats_.pages = limits.pool_pages();
   thread_ = std::thread([this] { run(); });
 }
 
 StepLoop::~StepLoop() { stop(); }
 
-void StepLoop::add(std::vector<std::shared_ptr<Job>> jobs) {
+void StepLoop::add(std::vector<std::shared_ptr<RequestState>> requests) {
   std::unique_lock lock(mutex_);
   if (!stopping_ && stats_.fault.empty()) {
-    move_to_end(arrivals_, std::move(jobs));
+    move_to_end(arrivals_, std::move(requests));
     lock.unlock();
     woken_.notify_one();
     return;
@@ -51,9 +51,9 @@ void StepLoop::add(std::vector<std::shared_ptr<Job>> jobs) {
   const std::string reason = stopping_ ? "The engine is closed. Load the model again." : stats_.fault;
   lock.unlock();
   std::vector<Update> refusals;
-  for (const auto& job : jobs) {
-    job->update().fail(ErrorCode::engine_unavailable, reason);
-    refusals.push_back(job->take_update());
+  for (const auto& state : requests) {
+    state->update().fail(ErrorCode::engine_unavailable, reason);
+    refusals.push_back(state->take_update());
   }
   outbox_.post(refusals);
 }
@@ -98,7 +98,7 @@ void StepLoop::run() {
       advance();
       report();
     }
-    while (!jobs_.empty()) abort(*jobs_.begin()->second);
+    while (!requests_.empty()) abort(*requests_.begin()->second);
     report();
   } catch (const std::exception& error) {
     runner_.abort(error.what());
@@ -126,10 +126,10 @@ bool StepLoop::read_inbox() {
   stats_.waiting += static_cast<int>(arrivals.size());
   lock.unlock();
 
-  for (const auto& job : arrivals) jobs_.emplace(job->id(), job);
-  for (const auto& job : arrivals) scheduler_.add(job->id(), job->take_sequence());
+  for (const auto& state : arrivals) requests_.emplace(state->id(), state);
+  for (const auto& state : arrivals) scheduler_.add(state->id(), state->take_sequence());
   for (const RequestId id : cancellations) {
-    if (const auto found = jobs_.find(id); found != jobs_.end()) abort(*found->second);
+    if (const auto found = requests_.find(id); found != requests_.end()) abort(*found->second);
   }
   take_masks(std::move(masks));
   return !stopping;
@@ -141,7 +141,7 @@ void StepLoop::advance() {
   const bool has_work = !step.plan.chunks.empty();
   idle_ = !has_work && runner_.in_flight() == 0;
   if (has_work) {
-    for (const Chunk& chunk : step.plan.chunks) step.jobs.push_back(jobs_.at(chunk.request));
+    for (const Chunk& chunk : step.plan.chunks) step.requests.push_back(requests_.at(chunk.request));
     ++steps_;
     report(static_cast<int>(step.plan.tokens.size()));
     runner_.launch();
@@ -151,7 +151,7 @@ void StepLoop::advance() {
 }
 
 void StepLoop::collect() {
-  runner_.collect([this](Job& job, std::span<const std::int32_t> tokens) { receive(job, tokens); });
+  runner_.collect([this](RequestState& state, std::span<const std::int32_t> tokens) { receive(state, tokens); });
   if (masks_under_way_ > 0 || !mask_tasks_.empty()) mask_workers_.start(mask_tasks_);
   // It rises slowly, since a step with a long prompt says nothing of the next.
   usual_step_ = std::min<Seconds>(runner_.last_duration(), usual_step_ * 1.25);
@@ -165,9 +165,9 @@ void StepLoop::draw(const Step& step) {
       report();
     }
     wait_for_masks(step);
-    for (std::size_t chunk = 0; chunk < step.jobs.size(); ++chunk) {
+    for (std::size_t chunk = 0; chunk < step.requests.size(); ++chunk) {
       if (!step.lacks_mask(chunk)) continue;
-      scheduler_.redo_draw(step.jobs[chunk]->id());
+      scheduler_.redo_draw(step.requests[chunk]->id());
       ++late_masks_;
     }
   }
@@ -199,46 +199,46 @@ void StepLoop::wait_for_masks(const Step& step) {
 void StepLoop::take_masks(std::vector<MadeMask> masks) {
   for (MadeMask& made : masks) {
     --masks_under_way_;
-    const auto found = jobs_.find(made.request);
-    if (found == jobs_.end()) continue;
-    Job& job = *found->second;
+    const auto found = requests_.find(made.request);
+    if (found == requests_.end()) continue;
+    RequestState& state = *found->second;
     if (!made.mask.empty()) {
-      job.set_mask(std::move(made.mask));
+      state.set_mask(std::move(made.mask));
       scheduler_.mask_arrived(made.request, made.took > mask_allowance());
       continue;
     }
-    job.update().finish_reason = FinishReason::complete;
-    if (made.error != ErrorCode::none) job.update().fail(made.error, std::move(made.error_message));
-    finish(job);
+    state.update().finish_reason = FinishReason::complete;
+    if (made.error != ErrorCode::none) state.update().fail(made.error, std::move(made.error_message));
+    finish(state);
   }
 }
 
-void StepLoop::receive(Job& job, std::span<const std::int32_t> tokens) {
-  for (const std::int32_t token : tokens) scheduler_.append(job.id(), token);
-  if (job.finished()) return finish(job);
+void StepLoop::receive(RequestState& state, std::span<const std::int32_t> tokens) {
+  for (const std::int32_t token : tokens) scheduler_.append(state.id(), token);
+  if (state.finished()) return finish(state);
   if (tokens.empty()) return;
-  if (job.grammar()) {
-    mask_tasks_.push_back({job.id(), job.grammar(), tokens.back(), scheduler_.has_slow_masks(job.id())});
+  if (state.grammar()) {
+    mask_tasks_.push_back({state.id(), state.grammar(), tokens.back(), scheduler_.has_slow_masks(state.id())});
     ++masks_under_way_;
   }
-  if (job.request().stream) updates_.push_back(job.take_update());
+  if (state.request().stream) updates_.push_back(state.take_update());
 }
 
-void StepLoop::abort(Job& job) {
-  job.update().finish_reason = FinishReason::abort;
-  finish(job);
+void StepLoop::abort(RequestState& state) {
+  state.update().finish_reason = FinishReason::abort;
+  finish(state);
 }
 
-void StepLoop::finish(Job& job) {
-  const RequestId id = job.id();
-  if (job.update().error == ErrorCode::internal_error) {
+void StepLoop::finish(RequestState& state) {
+  const RequestId id = state.id();
+  if (state.update().error == ErrorCode::internal_error) {
     scheduler_.discard(id);
   } else {
     scheduler_.remove(id);
   }
-  if (job.grammar()) mask_tasks_.push_back({id, std::move(job.grammar())});
-  updates_.push_back(job.take_update());
-  jobs_.erase(id);
+  if (state.grammar()) mask_tasks_.push_back({id, std::move(state.grammar())});
+  updates_.push_back(state.take_update());
+  requests_.erase(id);
 }
 
 // The figures go first, so that whoever sees a request end also sees its pages free.
@@ -246,7 +246,7 @@ void StepLoop::report(int new_step_tokens) {
   {
     const std::lock_guard lock(mutex_);
     stats_.waiting = scheduler_.waiting();
-    stats_.running = static_cast<int>(jobs_.size()) - stats_.waiting;
+    stats_.running = static_cast<int>(requests_.size()) - stats_.waiting;
     stats_.pages_in_use = scheduler_.pool().in_use();
     stats_.pages_cached = scheduler_.pool().idle();
     stats_.steps = steps_;
@@ -264,11 +264,11 @@ void StepLoop::fail_all(const std::string& fault) {
     const std::lock_guard lock(mutex_);
     stats_.running = stats_.waiting = stats_.pages_in_use = stats_.pages_cached = 0;
     stats_.fault = fault;
-    for (const auto& job : std::exchange(arrivals_, {})) jobs_.emplace(job->id(), job);
+    for (const auto& state : std::exchange(arrivals_, {})) requests_.emplace(state->id(), state);
   }
-  for (const auto& [id, job] : std::exchange(jobs_, {})) {
-    job->update().fail(ErrorCode::engine_unavailable, fault);
-    updates_.push_back(job->take_update());
+  for (const auto& [id, state] : std::exchange(requests_, {})) {
+    state->update().fail(ErrorCode::engine_unavailable, fault);
+    updates_.push_back(state->take_update());
   }
   outbox_.post(updates_);
 }

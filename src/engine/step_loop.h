@@ -12,11 +12,11 @@
 #include <vector>
 
 #include "cluster/node_options.h"
-#include "engine/job.h"
-#include "engine/mask_workers.h"
 #include "engine/outbox.h"
-#include "engine/scheduler.h"
-#include "engine/step_runner.h"
+#include "engine/requests/mask_workers.h"
+#include "engine/requests/request_state.h"
+#include "engine/scheduler/scheduler.h"
+#include "engine/worker/step_runner.h"
 
 namespace tailrace {
 
@@ -48,7 +48,7 @@ class StepLoop {
   StepLoop& operator=(const StepLoop&) = delete;
   ~StepLoop();
 
-  void add(std::vector<std::shared_ptr<Job>> jobs);
+  void add(std::vector<std::shared_ptr<RequestState>> requests);
   void cancel(RequestId id);
   /// Fails every job, now and later, as a fault of the device does.
   void fail(const std::string& reason);
@@ -67,9 +67,9 @@ class StepLoop {
   void wait_for_masks(const Step& step);
   void take_masks(std::vector<MadeMask> masks);
   Seconds mask_allowance() const;
-  void receive(Job& job, std::span<const std::int32_t> tokens);
-  void abort(Job& job);
-  void finish(Job& job);
+  void receive(RequestState& state, std::span<const std::int32_t> tokens);
+  void abort(RequestState& state);
+  void finish(RequestState& state);
   void report(int new_step_tokens = 0);
   void fail_all(const std::string& fault);
 
@@ -80,7 +80,7 @@ class StepLoop {
 
   // The loop's thread alone uses these.
   Scheduler scheduler_;
-  std::unordered_map<RequestId, std::shared_ptr<Job>> jobs_;
+  std::unordered_map<RequestId, std::shared_ptr<RequestState>> requests_;
   std::vector<Update> updates_;
   std::vector<MaskTask> mask_tasks_;
   std::int64_t steps_ = 0;
@@ -94,7 +94,7 @@ class StepLoop {
   // The mutex guards these.
   mutable std::mutex mutex_;
   std::condition_variable woken_;
-  std::vector<std::shared_ptr<Job>> arrivals_;
+  std::vector<std::shared_ptr<RequestState>> arrivals_;
   std::vector<RequestId> cancellations_;
   std::vector<MadeMask> masks_;
   /// The loop is not woken for fewer.

@@ -1,55 +1,123 @@
 #include "layers/attention.h"
 
-#include "layers/lora.h"
+#include <utility>
+
+#include "layers/linear.h"
 
 namespace tailrace {
 namespace {
 
-MatrixSource parted_by_heads(MatrixSource source, const DecoderShape& shape) {
-  source.input_unit = shape.head_size;
+struct HeadShare {
+  Share query;
+  Share kv;
+};
+
+HeadShare head_share(const HeadShape& heads, Shard shard) {
+  if (shard.rank >= shard.ranks) return {};
+  const int group = heads.query_heads / heads.kv_heads;
+  if (shard.ranks <= heads.kv_heads) {
+    const Share kv = share_of(heads.kv_heads, 1, shard);
+    return {{kv.first * group, kv.count * group}, kv};
+  }
+  int kv_head = 0;
+  while (share_of(shard.ranks, 1, {kv_head, heads.kv_heads}).end() <= shard.rank) ++kv_head;
+  const Share holders = share_of(shard.ranks, 1, {kv_head, heads.kv_heads});
+  const Share query = share_of(group, 1, {shard.rank - holders.first, holders.count});
+  return {{kv_head * group + query.first, query.count}, {kv_head, query.count > 0 ? 1 : 0}};
+}
+
+MatrixSource parted_by_heads(MatrixSource source, const HeadShape& heads) {
+  source.input_unit = heads.head_dim;
   return source;
 }
 
-std::shared_ptr<const Vector> add_any(const StoredTensor& tensor, WeightLoader& loader) {
-  return tensor.source ? loader.add_vector(tensor) : nullptr;
-}
+class Attention final : public Sublayer {
+ public:
+  Attention(const AttentionSpec& spec, Norm norm, const SublayerSetup& setup)
+      : activation_type_(setup.activation_type),
+        attended_width_(spec.heads.query_heads * spec.heads.head_dim),
+        paged_(setup.paged),
+        has_rope_(spec.has_rope),
+        norm_(std::move(norm)),
+        qkv_(spec.qkv, setup),
+        output_(parted_by_heads(spec.output, spec.heads), setup),
+        query_norm_(add_norm(spec.query_norm, setup.weights)),
+        key_norm_(add_norm(spec.key_norm, setup.weights)) {}
+
+  void declare(Needs& needs) const override {
+    Arena scratch;
+    carve(scratch, needs.rows);
+    qkv_.declare_project(needs, scratch);
+    output_.declare_add_to(needs);
+  }
+
+  Rows run(StepContext step, const Rows& residual) const override {
+    const auto [qkv, attended] = carve(step.scratch, residual.count);
+    qkv_.project(step, residual, norm_, qkv);
+    Rope rope = has_rope_ ? step.rope : Rope{};
+    rope.norms = {query_norm_.weight.get(), key_norm_.weight.get(), query_norm_.epsilon};
+    step.device.attend_paged(qkv, step.batch, *step.cache, paged_, rope, attended);
+    output_.add_to(step, attended, residual);
+    return attended;
+  }
+
+ private:
+  std::pair<Rows, Rows> carve(Arena& scratch, int rows) const {
+    return {scratch.take_rows(activation_type_, rows, qkv_.outputs()),
+            scratch.take_rows(activation_type_, rows, attended_width_)};
+  }
+
+  DType activation_type_;
+  int attended_width_;
+  PagedLayer paged_;
+  bool has_rope_;
+  Norm norm_;
+  Linear qkv_;
+  Linear output_;
+  Norm query_norm_;
+  Norm key_norm_;
+};
 
 }  // namespace
 
-Attention::Attention(const DecoderSpec& spec, int layer, const Placement& placement, WeightLoader& loader)
-    : placement_(placement),
-      layer_(layer),
-      norm_{loader.add_vector(spec.layers[layer].attention.norm), spec.norm_epsilon},
-      qkv_(loader.add_matrix(spec.layers[layer].attention.qkv, spec.compute_type)),
-      output_(loader.add_matrix(parted_by_heads(spec.layers[layer].attention.output, spec.shape), spec.compute_type)),
-      query_norm_(add_any(spec.layers[layer].attention.query_norm, loader)),
-      key_norm_(add_any(spec.layers[layer].attention.key_norm, loader)),
-      qkv_adapter_(spec.layers[layer].attention.qkv_adapter, spec.compute_type, placement, loader),
-      output_adapter_(spec.layers[layer].attention.output_adapter, spec.compute_type, placement, loader) {}
-
-void Attention::write_term(const Rows& residual, const AttentionStep& step, const AdapterStep& adapted) const {
-  Device& device = placement_.device();
-  if (adapted.lora.qkv != nullptr) {
-    adapted.lora.qkv->linear(residual, norm_, *qkv_, step.qkv);
-  } else {
-    linear_with_addends(device, residual, *qkv_, step.qkv, adapted.span,
-                        {.norm = &norm_, .addend = qkv_adapter_.term(residual, norm_, adapted, adapted.addend)});
+std::vector<int> AttentionSpec::feeding_outputs() const {
+  std::vector<int> values(output.inputs());
+  for (int input = 0; input < output.inputs(); ++input) {
+    const int kv_head = input / heads.head_dim / (heads.query_heads / heads.kv_heads);
+    values[input] = (heads.query_heads + heads.kv_heads + kv_head) * heads.head_dim + input % heads.head_dim;
   }
-  Rope rope = step.rope;
-  rope.norms = {query_norm_.get(), key_norm_.get(), norm_.epsilon};
-  device.attend(step.qkv, step.batch, step.cache, layer_, rope, step.attended);
-  if (adapted.lora.output != nullptr) {
-    adapted.lora.output->begin_term(step.attended, *output_, residual);
-  } else {
-    placement_.begin_term(step.attended, *output_, residual);
-    output_adapter_.add_to(step.attended, adapted, residual);
-  }
+  return values;
 }
 
-void Attention::list_matrices(int rows, std::vector<MatrixUse>& uses) const {
-  uses.push_back({qkv_.get(), rows});
-  uses.push_back({output_.get(), rows});
-  for (const Adapter* adapter : {&qkv_adapter_, &output_adapter_}) adapter->list_matrices(rows, uses);
+int AttentionSpec::usable_ranks(int ranks) const {
+  if (!is_quantized(qkv) && !is_quantized(output)) return ranks;
+  if (heads.head_dim % kShardOutputUnit != 0) return 1;
+  const auto divides_well = [&](int parts) {
+    for (int part = 0; part < parts; ++part) {
+      if (head_share(heads, {part, parts}).query.first * heads.head_dim % kShardInputUnit != 0) return false;
+    }
+    return true;
+  };
+  while (!divides_well(ranks)) --ranks;
+  return ranks;
+}
+
+AttentionSpec AttentionSpec::shard(Shard shard) const {
+  const HeadShare own = head_share(heads, shard);
+  const auto columns = [&](int heads_before, Share share) {
+    return Share{(heads_before + share.first) * heads.head_dim, share.count * heads.head_dim};
+  };
+  AttentionSpec part = *this;
+  if (shard.ranks == 1 && shard.rank == 0) return part;
+  part.heads = {own.query.count, own.kv.count, heads.head_dim};
+  part.qkv = take_outputs(qkv, {columns(0, own.query), columns(heads.query_heads, own.kv),
+                                columns(heads.query_heads + heads.kv_heads, own.kv)});
+  part.output = take_inputs(output, columns(0, own.query));
+  return part;
+}
+
+std::unique_ptr<Sublayer> AttentionSpec::create(Norm norm, const SublayerSetup& setup) const {
+  return std::make_unique<Attention>(*this, std::move(norm), setup);
 }
 
 }  // namespace tailrace

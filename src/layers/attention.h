@@ -1,44 +1,45 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <vector>
 
-#include "device/device.h"
-#include "layers/adapter.h"
-#include "layers/decoder_spec.h"
-#include "layers/placement.h"
+#include "layers/norm.h"
+#include "layers/sharding.h"
+#include "layers/sublayer.h"
 
 namespace tailrace {
 
-/// What every layer's attention is given in one step.
-struct AttentionStep {
-  const Batch& batch;
-  KvCache& cache;
-  const Rope& rope;
-  /// Scratch rows.
-  Rows qkv;
-  Rows attended;
-};
+/// Causal self-attention over the KV cache.
+struct AttentionSpec {
+  HeadShape heads;
+  /// All the query heads, then the key heads, then the value heads.
+  MatrixSource qkv;
+  MatrixSource output;
+  /// As in `PagedLayer`.
+  int window = 0;
+  bool has_rope = true;
+  /// Both or neither; see `HeadNorms`.
+  std::optional<NormSpec> query_norm = {};
+  std::optional<NormSpec> key_norm = {};
 
-/// Pre-norm causal self-attention.
-class Attention {
- public:
-  Attention(const DecoderSpec& spec, int layer, const Placement& placement, WeightLoader& loader);
+  static void visit_matrices(auto& spec, const auto& visit) {
+    if (spec.heads.query_heads == 0) return;
+    visit(spec.qkv);
+    visit(spec.output);
+  }
 
-  /// Leaves this rank's term in `residual`, as `Placement::begin_term` has it.
-  void write_term(const Rows& residual, const AttentionStep& step, const AdapterStep& adapted) const;
-  void list_matrices(int rows, std::vector<MatrixUse>& uses) const;
+  std::vector<int> settings() const { return {heads.query_heads, heads.kv_heads, window, has_rope ? 1 : 0}; }
+  CacheSpec cache() const { return {heads, window}; }
+  /// For each input of `output`, the output of `qkv` to which it is proportional.
+  std::vector<int> feeding_outputs() const;
 
- private:
-  Placement placement_;
-  int layer_;
-  Norm norm_;
-  std::shared_ptr<const Matrix> qkv_;
-  std::shared_ptr<const Matrix> output_;
-  /// Null without head norms.
-  std::shared_ptr<const Vector> query_norm_;
-  std::shared_ptr<const Vector> key_norm_;
-  Adapter qkv_adapter_;
-  Adapter output_adapter_;
+  /// All the ranks, unless quantised heads are of a size that cannot be divided everywhere.
+  int usable_ranks(int ranks) const;
+  /// Whole KV heads with their query heads; or, when ranks outnumber KV heads, one KV head with some of its query
+  /// heads.
+  AttentionSpec shard(Shard shard) const;
+  std::unique_ptr<Sublayer> create(Norm norm, const SublayerSetup& setup) const;
 };
 
 }  // namespace tailrace

@@ -1,93 +1,104 @@
 #include "layers/experts.h"
 
 #include <algorithm>
-#include <array>
-#include <cstdint>
-
-#include "layers/activations.h"
+#include <utility>
 
 namespace tailrace {
+namespace {
 
-Experts::Experts(const DecoderSpec& part, const Placement& placement, WeightLoader& loader)
-    : placement_(placement),
-      activation_type_(placement.device().activation_type(part.compute_type)),
-      batch_invariant_(part.numerics.batch_invariant) {
-  const auto add = [&](const MatrixSource& source) {
-    return source.slices.empty() ? nullptr : loader.add_matrix(source, part.compute_type);
-  };
-  for (std::size_t index = 0; index < part.layers.size(); ++index) {
-    const MlpSpec& mlp = part.layers[index].mlp;
-    if (!mlp.experts) continue;
-    Layer& layer = layers_[index];
-    layer.norm = {loader.add_vector(mlp.norm), part.norm_epsilon};
-    layer.router = add(mlp.experts->router);
-    layer.set.routing = mlp.experts->routing;
-    layer.set.first = mlp.experts->first;
-    for (const MatrixSource& source : mlp.experts->gate_ups) layer.set.gate_ups.push_back(add(source));
-    for (const MatrixSource& source : mlp.experts->downs) layer.set.downs.push_back(add(source));
-    layer.shared_gate_up = add(mlp.experts->shared_gate_up);
-    layer.shared_down = add(mlp.experts->shared_down);
-  }
+/// Whole groups and blocks in every format.
+constexpr int kExpertUnit = 128;
+
+/// Sharding every expert loads the ranks evenly whatever the routing. Whole experts suit those too narrow to divide
+/// nearly evenly, and those under `desc_act`, whose parts would differ in size.
+bool shards_each_expert(const ExpertsSpec& spec, int ranks) {
+  return std::ranges::all_of(spec.downs, [&](const MatrixSource& down) {
+    return (down.inputs() % (kExpertUnit * ranks) == 0 || down.inputs() >= 4 * kExpertUnit * ranks) &&
+           !down.slices.front().stored->input_groups;
+  });
 }
 
-void Experts::list_matrices(int rows, std::vector<MatrixUse>& uses) const {
-  for (const auto& [index, layer] : layers_) {
-    uses.push_back({layer.router.get(), rows});
-    if (layer.shared_down)
-      uses.insert(uses.end(), {{layer.shared_gate_up.get(), rows}, {layer.shared_down.get(), rows}});
+class Experts final : public Sublayer {
+ public:
+  Experts(const ExpertsSpec& spec, Norm norm, const SublayerSetup& setup)
+      : activation_type_(setup.activation_type),
+        batch_invariant_(setup.batch_invariant),
+        norm_(std::move(norm)),
+        router_(setup.weights.add_matrix(spec.router, setup.compute_type)),
+        set_{spec.routing, router_->inputs(), spec.first, setup.weights.add_experts(spec.gate_ups, setup.compute_type),
+             setup.weights.add_experts(spec.downs, setup.compute_type)} {
+    if (spec.shared.empty()) return;
+    shared_gate_up_ = setup.weights.add_matrix(spec.shared.gate_up, setup.compute_type);
+    shared_down_ = setup.weights.add_matrix(spec.shared.down, setup.compute_type);
+  }
+
+  void declare(Needs& needs) const override {
+    needs.experts.push_back(&set_);
+    const auto use = [&](const std::shared_ptr<const Matrix>& matrix) {
+      if (matrix) needs.matrices.push_back({matrix.get(), needs.rows});
+    };
+    for (const auto& matrix : {router_, shared_gate_up_, shared_down_}) use(matrix);
     // The first stands for all.
-    if (layer.set.held() > 0) {
-      uses.insert(uses.end(), {{layer.set.gate_ups.front().get(), rows}, {layer.set.downs.front().get(), rows}});
+    if (set_.held() > 0) {
+      use(set_.gate_ups.front());
+      use(set_.downs.front());
     }
+    Arena scratch;
+    carve(scratch, needs.rows);
+    needs.hold_sublayer(scratch.bytes());
   }
-}
 
-std::vector<Rows*> Experts::Activations::all() {
-  std::vector<Rows*> rows = {&scores, &shared_gated, &shared_term};
-  for (Rows* each : scratch.all()) rows.push_back(each);
-  return rows;
-}
-
-Experts::Activations Experts::unplaced_activations(int rows) const {
-  const Layer& layer = layers_.begin()->second;
-  const int width = layer.router->inputs();
-  const int shared_rows = layer.shared_down ? rows : 0;
-  return {.scratch = ExpertScratch::unplaced(layer.set, rows, width, activation_type_),
-          .scores = {nullptr, DType::f32, rows, layer.router->outputs()},
-          .shared_gated = {nullptr, activation_type_, shared_rows, layer.shared_down ? layer.shared_down->inputs() : 0},
-          .shared_term = {nullptr, DType::f32, shared_rows, width}};
-}
-
-std::size_t Experts::activation_bytes(int rows) const {
-  return layers_.empty() ? 0 : bytes_together(unplaced_activations(rows).all());
-}
-
-void Experts::allocate(int rows) {
-  if (layers_.empty()) return;
-  Device& device = placement_.device();
-  ops_ = device.create_expert_ops();
-  activations_ = unplaced_activations(rows);
-  memory_ = allocate_together(device, activations_.all());
-  static constexpr std::array<std::int32_t, kMaxExperts> kZeros{};
-  const Rows& counts = activations_.scratch.counts;
-  if (counts.bytes() > 0) device.upload(counts.data, kZeros.data(), counts.bytes());
-}
-
-void Experts::write_term(std::size_t layer_index, const Rows& residual) const {
-  Device& device = placement_.device();
-  const Layer& layer = layers_.at(layer_index);
-  MixOptions options{.norm = &layer.norm,
-                     .scores = first_rows(activations_.scores, residual.count),
-                     .accumulate = placement_.rank() == 0,
-                     .batch_invariant = batch_invariant_};
-  if (layer.shared_down) {
-    const Rows gated = first_rows(activations_.shared_gated, residual.count);
-    options.shared = first_rows(activations_.shared_term, residual.count);
-    device.linear(residual, *layer.shared_gate_up, gated, {.norm = &layer.norm, .may_round_input = true});
-    device.linear(gated, *layer.shared_down, options.shared, {.may_round_input = true});
+  Rows run(StepContext step, const Rows& residual) const override {
+    const auto [scores, shared_gated, shared_term] = carve(step.scratch, residual.count);
+    if (shared_down_) {
+      step.device.linear(residual, *shared_gate_up_, shared_gated, {.norm = &norm_, .may_round_input = true});
+      step.device.linear(shared_gated, *shared_down_, shared_term, {.may_round_input = true});
+    }
+    step.device.linear(residual, *router_, scores, {.norm = &norm_});
+    step.device.expert_ops().mix(residual, set_, {&norm_, scores, shared_term, step.keeps_residual, batch_invariant_});
+    return {};
   }
-  device.linear(residual, *layer.router, options.scores, {.norm = &layer.norm});
-  ops_->mix(residual, layer.set, options, activations_.scratch);
+
+ private:
+  struct Buffers {
+    Rows scores;
+    Rows shared_gated = {};
+    Rows shared_term = {};
+  };
+
+  Buffers carve(Arena& scratch, int rows) const {
+    const Rows scores = scratch.take_rows(DType::f32, rows, router_->outputs());
+    if (!shared_down_) return {scores};
+    return {scores, scratch.take_rows(activation_type_, rows, shared_down_->inputs()),
+            scratch.take_rows(DType::f32, rows, set_.hidden_size)};
+  }
+
+  DType activation_type_;
+  bool batch_invariant_;
+  Norm norm_;
+  std::shared_ptr<const Matrix> router_;
+  ExpertSet set_;
+  // Null without a shared expert, or a share of it.
+  std::shared_ptr<const Matrix> shared_gate_up_;
+  std::shared_ptr<const Matrix> shared_down_;
+};
+
+}  // namespace
+
+ExpertsSpec ExpertsSpec::shard(Shard shard) const {
+  const bool shards_each = shards_each_expert(*this, shard.ranks);
+  const Share own = shards_each ? Share{0, routing.experts} : share_of(routing.experts, 1, shard);
+  ExpertsSpec part{routing, router, shared.shard_by(kExpertUnit, shard), own.first, {}, {}};
+  for (int index = own.first; index < own.end(); ++index) {
+    MlpSpec expert = MlpSpec{gate_ups[index], downs[index]}.shard_by(kExpertUnit, shards_each ? shard : Shard{});
+    part.gate_ups.push_back(std::move(expert.gate_up));
+    part.downs.push_back(std::move(expert.down));
+  }
+  return part;
+}
+
+std::unique_ptr<Sublayer> ExpertsSpec::create(Norm norm, const SublayerSetup& setup) const {
+  return std::make_unique<Experts>(*this, std::move(norm), setup);
 }
 
 }  // namespace tailrace

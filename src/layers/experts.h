@@ -1,57 +1,37 @@
 #pragma once
 
-#include <cstddef>
-#include <map>
 #include <memory>
 #include <vector>
 
-#include "layers/experts_spec.h"
-#include "layers/placement.h"
+#include "device/experts.h"
+#include "layers/mlp.h"
 
 namespace tailrace {
 
-/// One rank's part of all the layers whose MLP is a mixture of experts. There may be none.
-class Experts {
- public:
-  Experts(const DecoderSpec& part, const Placement& placement, WeightLoader& loader);
+/// A mixture of experts, each a gated MLP.
+struct ExpertsSpec {
+  Routing routing;
+  /// An output for each expert, then one for any shared expert's gate.
+  MatrixSource router;
+  /// An expert that every row takes. It may be empty.
+  MlpSpec shared;
+  /// The experts from `first` on. Each list's matrices agree in shape and format.
+  int first = 0;
+  std::vector<MatrixSource> gate_ups;
+  std::vector<MatrixSource> downs;
 
-  void list_matrices(int rows, std::vector<MatrixUse>& uses) const;
-  /// What `allocate` takes.
-  std::size_t activation_bytes(int rows) const;
-  void allocate(int rows);
+  static void visit_matrices(auto& spec, const auto& visit) {
+    MlpSpec::visit_matrices(spec.shared, visit);
+    visit(spec.router);
+    for (auto& matrix : spec.gate_ups) visit(matrix);
+    for (auto& matrix : spec.downs) visit(matrix);
+  }
 
-  bool serve(std::size_t layer) const { return layers_.contains(layer); }
-  /// Leaves this rank's term in `residual`, as `Placement::begin_term` has it.
-  void write_term(std::size_t layer, const Rows& residual) const;
+  std::vector<int> settings() const { return {routing.experts, routing.chosen, routing.renormalized ? 1 : 0}; }
 
- private:
-  struct Layer {
-    Norm norm;
-    std::shared_ptr<const Matrix> router;
-    ExpertSet set;
-    /// Null without a shared expert, or a share of it.
-    std::shared_ptr<const Matrix> shared_gate_up;
-    std::shared_ptr<const Matrix> shared_down;
-  };
-
-  struct Activations {
-    ExpertScratch scratch;
-    Rows scores;
-    Rows shared_gated;
-    Rows shared_term;
-
-    std::vector<Rows*> all();
-  };
-
-  Activations unplaced_activations(int rows) const;
-
-  Placement placement_;
-  DType activation_type_;
-  bool batch_invariant_;
-  std::map<std::size_t, Layer> layers_;
-  std::shared_ptr<ExpertOps> ops_;
-  Buffer memory_;
-  Activations activations_;
+  /// Every rank routes for itself.
+  ExpertsSpec shard(Shard shard) const;
+  std::unique_ptr<Sublayer> create(Norm norm, const SublayerSetup& setup) const;
 };
 
 }  // namespace tailrace

@@ -1,71 +1,57 @@
 #pragma once
 
-#include <array>
-#include <cstddef>
-#include <deque>
+#include <map>
 #include <memory>
+#include <span>
+#include <string>
 #include <vector>
 
-#include "device/adapters.h"
-#include "layers/adapter.h"
-#include "layers/decoder_spec.h"
-#include "layers/placement.h"
+#include "base/stored_matrix.h"
+#include "device/batch.h"
+#include "device/weights.h"
 
 namespace tailrace {
 
-/// What all of a rank's LoRA products share.
-struct LoraBench {
-  Placement placement;
-  std::shared_ptr<AdapterOps> ops;
-  /// Scratch.
-  Rows normed = {};
-  Rows addend = {};
-  Rows up_addend = {};
-
-  std::array<Rows*, 3> scratch() { return {&normed, &addend, &up_addend}; }
+/// One stored linear layer's result gains scale * lora_b * lora_a * input.
+struct LoraPair {
+  std::shared_ptr<const StoredMatrix> lora_a;
+  std::shared_ptr<const StoredMatrix> lora_b;
+  float scale = 0;
 };
 
-/// One product of a layer, in which each row gains the term of its own adapter.
-class LoraProduct {
- public:
-  LoraProduct(const LoraBench& bench, int number) : bench_(&bench), number_(number) {}
-
-  /// As `Device::linear`.
-  void linear(const Rows& residual, const Norm& norm, const Matrix& matrix, const Rows& output) const;
-  /// As `Placement::begin_term`.
-  void begin_term(const Rows& input, const Matrix& matrix, const Rows& residual) const;
-
- private:
-  const LoraBench* bench_;
-  int number_;
+/// An adapter, checked against the model.
+struct Lora {
+  std::string name;
+  /// By the `module_name` of the model's matrix. So a pair is stacked and sharded exactly as that matrix is.
+  std::map<std::string, LoraPair> pairs;
 };
 
-/// One rank's part of the caller's LoRA adapters. It is set up as the decoder is.
-class Loras {
- public:
-  /// `part` is the rank's own, and has adapters.
-  Loras(const DecoderSpec& part, const Placement& placement, WeightLoader& loader);
-  Loras(const Loras&) = delete;
-  Loras& operator=(const Loras&) = delete;
+/// In the order of their `BatchRow::adapter`.
+struct LoraSpec {
+  /// The model's own Partial LoRA, for image rows. Most have no pairs here.
+  Lora image;
+  /// The caller's.
+  std::vector<Lora> adapters;
 
-  void list_matrices(int rows, std::vector<MatrixUse>& uses) const { bench_.ops->list_matrices(rows, uses); }
-  /// What `allocate` takes.
-  std::size_t scratch_bytes(int rows) const;
-  void allocate(int rows);
-
-  /// Once a step, before any product.
-  void plan(const Batch& batch) const;
-  const LoraLayer& layer(std::size_t index) const { return layers_[index]; }
-
- private:
-  /// Null if no adapter touches the matrix.
-  const LoraProduct* add_product(const MatrixSource& matrix, const DecoderSpec& part, WeightLoader& loader);
-  LoraBench unplaced_bench(int rows) const;
-
-  LoraBench bench_;
-  std::deque<LoraProduct> products_;
-  std::vector<LoraLayer> layers_;
-  Buffer memory_;
+  std::vector<std::string> names() const;
+  /// Every adapter's terms for `matrix`. Empty if none touches it.
+  LoraParts parts_of(const MatrixSource& matrix) const;
 };
+
+/// "model.layers.0.mlp.up_proj".
+inline std::string module_name(const StoredMatrix& matrix) {
+  return matrix.weight.name.substr(0, matrix.weight.name.rfind('.'));
+}
+
+/// The part of a step that goes through the adapters.
+struct LoraRows {
+  /// Holds all the rows that have terms, and may hold others. Empty in a step that has none.
+  RowSpan span;
+  /// As `AdapterOps::plan` takes them, counted from the span's start.
+  std::vector<RowSpan> image_runs;
+};
+
+/// `rows` are in host memory. If any has one of the caller's adapters, the span is all of them.
+LoraRows find_lora_rows(std::span<const BatchRow> rows, bool adapts_images);
 
 }  // namespace tailrace

@@ -1,39 +1,67 @@
 #include "layers/mlp.h"
 
-#include "layers/lora.h"
+#include <numeric>
+#include <utility>
+
+#include "layers/linear.h"
 
 namespace tailrace {
+namespace {
 
-Mlp::Mlp(const DecoderSpec& spec, int layer, const Placement& placement, WeightLoader& loader)
-    : placement_(placement),
-      norm_{loader.add_vector(spec.layers[layer].mlp.norm), spec.norm_epsilon},
-      gate_up_(loader.add_matrix(spec.layers[layer].mlp.gate_up, spec.compute_type)),
-      down_(loader.add_matrix(spec.layers[layer].mlp.down, spec.compute_type)),
-      gate_adapter_(spec.layers[layer].mlp.gate_adapter, spec.compute_type, placement, loader),
-      up_adapter_(spec.layers[layer].mlp.up_adapter, spec.compute_type, placement, loader),
-      down_adapter_(spec.layers[layer].mlp.down_adapter, spec.compute_type, placement, loader) {}
+/// Whole tiles for a GPU's kernels.
+constexpr int kDenseMlpUnit = 64;
 
-void Mlp::write_term(const Rows& residual, const Rows& gated, const AdapterStep& adapted) const {
-  if (adapted.lora.gate_up != nullptr) {
-    adapted.lora.gate_up->linear(residual, norm_, *gate_up_, gated);
-  } else {
-    linear_with_addends(placement_.device(), residual, *gate_up_, gated, adapted.span,
-                        {.norm = &norm_,
-                         .addend = gate_adapter_.term(residual, norm_, adapted, adapted.addend),
-                         .up_addend = up_adapter_.term(residual, norm_, adapted, adapted.up_addend)});
+class Mlp final : public Sublayer {
+ public:
+  Mlp(const MlpSpec& spec, Norm norm, const SublayerSetup& setup)
+      : activation_type_(setup.activation_type),
+        norm_(std::move(norm)),
+        gate_up_(spec.gate_up, setup),
+        down_(spec.down, setup) {}
+
+  void declare(Needs& needs) const override {
+    Arena scratch;
+    carve(scratch, needs.rows);
+    gate_up_.declare_project(needs, scratch);
+    down_.declare_add_to(needs);
   }
-  if (adapted.lora.down != nullptr) {
-    adapted.lora.down->begin_term(gated, *down_, residual);
-  } else {
-    placement_.begin_term(gated, *down_, residual);
-    down_adapter_.add_to(gated, adapted, residual);
+
+  Rows run(StepContext step, const Rows& residual) const override {
+    const Rows gated = carve(step.scratch, residual.count);
+    gate_up_.project(step, residual, norm_, gated);
+    down_.add_to(step, gated, residual);
+    return gated;
   }
+
+ private:
+  Rows carve(Arena& scratch, int rows) const { return scratch.take_rows(activation_type_, rows, gate_up_.outputs()); }
+
+  DType activation_type_;
+  Norm norm_;
+  Linear gate_up_;
+  Linear down_;
+};
+
+}  // namespace
+
+std::vector<int> MlpSpec::feeding_outputs() const {
+  std::vector<int> ups(down.inputs());
+  std::iota(ups.begin(), ups.end(), down.inputs());
+  return ups;
 }
 
-void Mlp::list_matrices(int rows, std::vector<MatrixUse>& uses) const {
-  uses.push_back({gate_up_.get(), rows});
-  uses.push_back({down_.get(), rows});
-  for (const Adapter* adapter : {&gate_adapter_, &up_adapter_, &down_adapter_}) adapter->list_matrices(rows, uses);
+MlpSpec MlpSpec::shard_by(int unit, Shard shard) const {
+  if (empty() || shard.ranks == 1) return *this;
+  const Share own = share_of(down.inputs(), unit, shard);
+  return {take_outputs(gate_up, {own, {down.inputs() + own.first, own.count}}), take_inputs(down, own)};
+}
+
+MlpSpec MlpSpec::shard(Shard shard) const {
+  return shard_by(is_quantized(down) ? down.group_size() : kDenseMlpUnit, shard);
+}
+
+std::unique_ptr<Sublayer> MlpSpec::create(Norm norm, const SublayerSetup& setup) const {
+  return std::make_unique<Mlp>(*this, std::move(norm), setup);
 }
 
 }  // namespace tailrace

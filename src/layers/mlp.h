@@ -1,31 +1,35 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
-#include "device/device.h"
-#include "layers/adapter.h"
-#include "layers/decoder_spec.h"
-#include "layers/placement.h"
+#include "layers/sharding.h"
+#include "layers/sublayer.h"
 
 namespace tailrace {
 
-/// The pre-norm gated MLP: down(silu(gate) * up).
-class Mlp {
- public:
-  Mlp(const DecoderSpec& spec, int layer, const Placement& placement, WeightLoader& loader);
+/// The gated MLP: down(silu(gate) * up).
+struct MlpSpec {
+  /// Gated.
+  MatrixSource gate_up;
+  MatrixSource down;
 
-  /// Leaves this rank's term in `residual`, as `Placement::begin_term` has it. `gated` is scratch.
-  void write_term(const Rows& residual, const Rows& gated, const AdapterStep& adapted) const;
-  void list_matrices(int rows, std::vector<MatrixUse>& uses) const;
+  bool empty() const { return down.slices.empty(); }
 
- private:
-  Placement placement_;
-  Norm norm_;
-  std::shared_ptr<const Matrix> gate_up_;
-  std::shared_ptr<const Matrix> down_;
-  Adapter gate_adapter_;
-  Adapter up_adapter_;
-  Adapter down_adapter_;
+  static void visit_matrices(auto& spec, const auto& visit) {
+    if (spec.empty()) return;
+    visit(spec.gate_up);
+    visit(spec.down);
+  }
+
+  std::vector<int> settings() const { return {down.inputs()}; }
+  /// For each input of `down`, the output of `gate_up` to which it is proportional.
+  std::vector<int> feeding_outputs() const;
+
+  /// By runs of `unit` of the intermediate size.
+  MlpSpec shard_by(int unit, Shard shard) const;
+  MlpSpec shard(Shard shard) const;
+  std::unique_ptr<Sublayer> create(Norm norm, const SublayerSetup& setup) const;
 };
 
 }  // namespace tailrace

@@ -2,28 +2,21 @@
 
 #include "device/communicator.h"
 #include "device/device.h"
+#include "layers/sharding.h"
 
 namespace tailrace {
 
-/// Where a layer runs: one rank's device, and its link to the other ranks. Both outlive the layer.
-class Placement {
- public:
-  Placement(Device& device, Communicator& communicator) : device_(&device), communicator_(&communicator) {}
+/// What a model's parts are built from. They then know their sizes, but have no memory.
+struct LayerSetup {
+  const DeviceSizes& device;
+  WeightList& weights;
+  Shard shard = {};
+};
 
-  Device& device() const { return *device_; }
-  Communicator& communicator() const { return *communicator_; }
-  int rank() const { return communicator_->rank(); }
-  int ranks() const { return communicator_->ranks(); }
-
-  /// Adds matrix * input, times any `scale`, to the f32 `residual`.
-  void add_product(const Rows& input, const Matrix& matrix, const Rows& residual, const Vector* scale = nullptr) const;
-  /// Makes `residual` this rank's term of the next residual, which is the sum over the ranks. Only rank 0's term keeps
-  /// the old one.
-  void begin_term(const Rows& input, const Matrix& matrix, const Rows& residual) const;
-
- private:
-  Device* device_;
-  Communicator* communicator_;
+/// Where they run: one rank's device, and its link to the other ranks. Both outlive them.
+struct Placement {
+  Device* device = nullptr;
+  Communicator* communicator = nullptr;
 };
 
 }  // namespace tailrace

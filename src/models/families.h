@@ -4,9 +4,9 @@
 #include <string>
 #include <string_view>
 
-#include "layers/vision_spec.h"
-#include "models/decoder_reader.h"
-#include "models/llama.h"
+#include "layers/vision/spec.h"
+#include "models/readers/decoder.h"
+#include "models/text/llama.h"
 
 namespace tailrace {
 
@@ -30,28 +30,23 @@ struct Family {
   bool has_own_code = false;
   /// Of a text family whose tensors have Llama's names, for a vision model that renames them. Otherwise null.
   LlamaLayout (*layout)(const Config& config) = nullptr;
+  bool takes_images = false;
 };
 
 /// Throws CheckpointError, listing the families, if the config names none of them.
 const Family& find_family(const Config& config);
 /// The same, among those that take no images.
 const Family& find_text_family(const Config& config);
-bool takes_images(const Family& family);
 /// The family that the tensors show: some XComposer configs claim to be InternLM2's.
 const Family& confirm_family(const Family& claimed, const TensorSet& tensors);
 
 /// Throws CheckpointError if the object is absent.
 Config nested_config(const Config& config, const std::string& key);
 
-// Each is defined in the file of its name.
-DecoderSpec read_internlm2(const DecoderSource& source);
-DecoderSpec read_glm4(const DecoderSource& source);
-ModelParts read_xcomposer2(const DecoderSource& source, bool language_model_only);
-ModelParts read_internvl2(const DecoderSource& source, bool language_model_only);
-ModelParts read_internvl(const DecoderSource& source, bool language_model_only);
-ModelParts read_qwen2_vl(const DecoderSource& source, bool language_model_only);
-ModelParts read_qwen2_5_vl(const DecoderSource& source, bool language_model_only);  // In qwen2_vl.cpp.
-ModelParts read_smolvlm(const DecoderSource& source, bool language_model_only);
+#define LLAMA_FAMILY(model_type, ...) LlamaLayout model_type##_layout(const Config& config);
+#define TEXT_FAMILY(name, ...) DecoderSpec read_##name(const DecoderSource& source);
+#define VISION_FAMILY(name, ...) ModelParts read_##name(const DecoderSource& source, bool language_model_only);
+#include "models/families.def"
 
 /// XComposer's mark.
 bool has_partial_lora(const TensorSet& tensors);

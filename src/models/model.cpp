@@ -7,10 +7,9 @@
 #include "checkpoint/advice.h"
 #include "checkpoint/declared_quantization.h"
 #include "checkpoint/folder.h"
-#include "layers/experts_spec.h"
-#include "models/extras.h"
 #include "models/families.h"
-#include "models/lora_reader.h"
+#include "models/readers/extras.h"
+#include "models/readers/lora.h"
 
 namespace tailrace {
 namespace {
@@ -66,7 +65,7 @@ void reject_unknown_overrides(const Config& overrides, const Config& stored, con
 
 /// The tensors' own type counts for more than the config's, which conversions leave stale.
 DType stored_compute_type(const DecoderSpec& decoder, const Config& decoder_config, const Config& config) {
-  const StoredMatrix& matrix = *typical_down(decoder.layers.front().mlp).slices.front().stored;
+  const StoredMatrix& matrix = *decoder.layers.front().back().matrices().back()->slices.front().stored;
   const DType stored = matrix.format == WeightFormat::dense ? matrix.weight.type : matrix.scales.type;
   if (stored != DType::f32) return stored;
   const auto named_in = [](const Config& part) {
@@ -122,8 +121,8 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   }
   decoder.compute_type = half_type_named(options.dtype).value_or(stored_compute_type(decoder, decoder_config, config));
   decoder.numerics = options.numerics;
-  const TowerUse tower_use = vision ? TowerUse::runs : takes_images(family) ? TowerUse::left_out : TowerUse::none;
-  decoder.lora = read_loras(options.adapters, decoder, tower_use, notices);
+  const TowerUse tower_use = vision ? TowerUse::runs : family.takes_images ? TowerUse::left_out : TowerUse::none;
+  decoder.lora.adapters = read_loras(options.adapters, decoder, tower_use, notices);
   if (vision) {
     const DType own = vision->tower.patch_projection.slices.front().stored->weight.type;
     vision->compute_type = half_type_named(options.dtype).value_or(own == DType::f32 ? decoder.compute_type : own);

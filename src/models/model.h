@@ -7,14 +7,14 @@
 #include <vector>
 
 #include "layers/decoder_spec.h"
-#include "layers/vision_spec.h"
+#include "layers/vision/spec.h"
 
 namespace tailrace {
 
 struct ModelOptions {
   /// "auto", "float16" or "bfloat16".
   std::string dtype = "auto";
-  /// Empty, or a claim to check against the tensors: "hf", "awq" or "gptq".
+  /// Empty, or a claim to check against the tensors: "hf", "awq", "gptq", "compressed-tensors" or "fp8".
   std::string model_format{};
   /// Empty, or a JSON object merged into config.json.
   std::string config_overrides{};
@@ -33,7 +33,7 @@ struct Model {
   std::string family;
   /// Of xcomposer2: "vl", "4khd" or "2.5". Of InternVL: its decoder's family. Otherwise empty.
   std::string variant;
-  /// "awq" or "gptq" if any linear is quantised, else "hf".
+  /// As `ModelOptions::model_format`: "hf" unless some linear is quantised.
   std::string format;
   /// The longest sequence that the config provides for, RoPE scaling included.
   int context_limit = 0;

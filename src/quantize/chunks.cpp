@@ -6,14 +6,13 @@
 #include <optional>
 #include <utility>
 
-#include "engine/image_encoder.h"
-#include "engine/rope_positions.h"
-#include "layers/adapter.h"
+#include "engine/requests/rope_positions.h"
+#include "layers/vision/image_encoder.h"
 
 namespace tailrace {
 namespace {
 
-/// Enough to keep a card busy. A longer sample is a chunk of its own.
+/// Enough to keep a GPU busy. A longer sample is a chunk of its own.
 constexpr int kChunkRows = 2048;
 constexpr int kTilesAtOnce = 4;
 
@@ -25,7 +24,7 @@ class Pictures {
  public:
   Pictures(Workbench& bench, const Placement& placement, const VisionSpec& vision, const ChunkPlan& plan,
            WeightLoader& loader)
-      : bench_(bench), layout_(vision.layout()), encoder_(create_image_encoder(vision, placement, loader)) {
+      : bench_(bench), placement_(placement), layout_(vision.layout()), encoder_(vision, {bench.device(), loader}) {
     limits_ = {.rows = layout_.tile_rows(), .batch = kTilesAtOnce};
     for (const auto& samples : plan.chunks) {
       int slots = 0;
@@ -42,12 +41,12 @@ class Pictures {
     }
   }
 
-  void list_matrices(std::vector<MatrixUse>& uses) const { encoder_->list_matrices(limits_, uses); }
+  void declare(Needs& needs) const { encoder_.declare(needs, limits_); }
 
   void allocate(int width) {
     table_ = bench_.panel(kSeparatorRows + limits_.slots * limits_.rows, width);
-    staging_ = bench_.device().allocate_staging(encoder_->input_bytes(limits_));
-    encoder_->allocate(limits_, table());
+    staging_ = bench_.device().allocate_staging(encoder_.input_bytes(limits_));
+    encoder_.allocate(placement_, limits_, table());
   }
 
   const ImageLayout& layout() const { return layout_; }
@@ -69,22 +68,23 @@ class Pictures {
     }
     for (std::size_t first = 0; first < orders.size(); first += kTilesAtOnce) {
       bench_.poll();
-      encoder_->encode({&orders[first], std::min<std::size_t>(kTilesAtOnce, orders.size() - first)}, staging_.get());
+      encoder_.encode({&orders[first], std::min<std::size_t>(kTilesAtOnce, orders.size() - first)}, staging_.get());
       bench_.finish();
     }
   }
 
  private:
   Workbench& bench_;
+  Placement placement_;
   ImageLayout layout_;
-  std::unique_ptr<ImageEncoder> encoder_;
+  ImageEncoder encoder_;
   TileLimits limits_;
   OwnedPanel table_;
   Buffer staging_;
   int next_slot_ = 0;
 };
 
-SampleChunk make_chunk(Workbench& bench, std::span<const CalibrationSample> samples, const RopeSettings& rope,
+SampleChunk make_chunk(Workbench& bench, std::span<const CalibrationSample> samples, const DecoderSpec& decoder,
                        std::optional<Pictures>& pictures) {
   SampleChunk chunk;
   std::vector<BatchRow> rows;
@@ -95,15 +95,15 @@ SampleChunk make_chunk(Workbench& bench, std::span<const CalibrationSample> samp
     const int length = length_of(sample);
     const auto first_row = static_cast<int>(rows.size());
     const auto sequence = static_cast<int>(sequences.size());
-    sequences.push_back({first_row, length, length, static_cast<int>(pages.size()), rope.log2_stretch(length)});
+    sequences.push_back({first_row, length, length, static_cast<int>(pages.size()), decoder.rope.log2_stretch(length)});
     pages.resize(pages.size() + ceil_div(length, kPageTokens));
     const RopePositions positions = pictures ? RopePositions(sample.images, pictures->layout()) : RopePositions();
     for (int index = 0; index < length; ++index) {
       positions.place(rows.emplace_back(BatchRow{sample.tokens[index], index, sequence}));
     }
     for (const ImageSpan& image : sample.images) pictures->add(*image.picture, &rows[first_row + image.first_token]);
-    chunk.has_images |= !sample.images.empty();
   }
+  chunk.lora = find_lora_rows(rows, !decoder.lora.image.pairs.empty());
   std::iota(pages.begin(), pages.end(), 0);
   const auto upload = [&](const auto& elements) {
     const auto copy = bench.upload(elements);
@@ -147,14 +147,15 @@ ChunkPlan::ChunkPlan(std::span<const CalibrationSample> samples) {
   }
 }
 
-StepLimits chunk_limits(const ChunkPlan& plan, const DecoderSpec& decoder, std::vector<MatrixUse> matrices) {
-  const DecoderShape& shape = decoder.shape;
-  return {.rows = plan.rows,
-          .sequences = plan.sequences,
-          .sample_rows = 1,
-          .vocabulary = shape.vocabulary,
-          .attention = {1, shape.query_heads, shape.kv_heads, shape.head_size, decoder.compute_type, decoder.window},
-          .matrices = std::move(matrices)};
+Needs chunk_needs(const ChunkPlan& plan, const DecoderSpec& decoder) {
+  Needs needs{plan.rows, plan.sequences, 1, decoder.shape.vocabulary};
+  for (const SublayerSpec& sublayer : decoder.layers.front()) {
+    if (const std::optional<CacheSpec> cache = sublayer.cache()) {
+      needs.attention = {1, cache->heads.query_heads, cache->heads.kv_heads, cache->heads.head_dim,
+                         decoder.compute_type};
+    }
+  }
+  return needs;
 }
 
 std::vector<SampleChunk> embed_samples(Workbench& bench, const Placement& placement, const Model& model,
@@ -163,17 +164,17 @@ std::vector<SampleChunk> embed_samples(Workbench& bench, const Placement& placem
   const auto loader = device.create_loader();
   const auto table = loader->add_matrix(model.decoder.embeddings, model.decoder.compute_type);
   std::optional<Pictures> pictures;
-  std::vector<MatrixUse> uses;
-  if (has_images(plan)) pictures.emplace(bench, placement, model.vision.value(), plan, *loader).list_matrices(uses);
+  Needs needs = chunk_needs(plan, model.decoder);
+  if (has_images(plan)) pictures.emplace(bench, placement, model.vision.value(), plan, *loader).declare(needs);
   loader->load([&](std::uint64_t, std::uint64_t) { bench.poll(); });
-  device.reserve(chunk_limits(plan, model.decoder, uses));
+  device.reserve(needs);
   if (pictures) pictures->allocate(residual.width);
 
   const auto page_tokens = bench.array<std::int32_t>(static_cast<std::size_t>(plan.pages) * kPageTokens);
   std::vector<SampleChunk> chunks;
   int first_row = 0;
   for (const auto& samples : plan.chunks) {
-    SampleChunk& chunk = chunks.emplace_back(make_chunk(bench, samples, model.decoder.rope, pictures));
+    SampleChunk& chunk = chunks.emplace_back(make_chunk(bench, samples, model.decoder, pictures));
     chunk.first_row = std::exchange(first_row, first_row + chunk.batch.row_count);
     Batch batch = chunk.batch;
     batch.page_tokens = page_tokens.data();

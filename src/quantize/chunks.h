@@ -14,7 +14,7 @@ namespace tailrace {
 struct SampleChunk {
   /// Among the rows of all samples.
   int first_row = 0;
-  bool has_images = false;
+  LoraRows lora;
   Batch batch;
   std::vector<Buffer> memory;
 
@@ -34,8 +34,8 @@ struct ChunkPlan {
   int pages = 1;
 };
 
-/// What a device needs to run a chunk through `matrices`.
-StepLimits chunk_limits(const ChunkPlan& plan, const DecoderSpec& decoder, std::vector<MatrixUse> matrices);
+/// For a chunk, before any sublayer has declared itself. The cache holds one layer.
+Needs chunk_needs(const ChunkPlan& plan, const DecoderSpec& decoder);
 
 /// Makes the chunks, and writes the rows that enter the first layer, those of images included, to `residual`.
 std::vector<SampleChunk> embed_samples(Workbench& bench, const Placement& placement, const Model& model,

@@ -10,8 +10,7 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/safetensors_writer.h"
-#include "cuda/caller_context.h"
-#include "engine/validation.h"
+#include "engine/requests/validation.h"
 #include "quantize/quantizer.h"
 
 namespace tailrace {
@@ -21,19 +20,22 @@ namespace fs = std::filesystem;
 
 std::set<const StoredMatrix*> linears_of(const DecoderSpec& decoder) {
   std::set<const StoredMatrix*> linears;
-  for (const auto& [attention, mlp] : decoder.layers) {
-    for (const MatrixSource* product : {&attention.qkv, &attention.output, &mlp.gate_up, &mlp.down}) {
-      for (const MatrixSlice& slice : product->slices) linears.insert(slice.stored.get());
-    }
+  for (const SublayerSpec* sublayer : decoder.sublayers()) {
+    sublayer->visit_matrices([&](const MatrixSource& matrix) {
+      for (const MatrixSlice& slice : matrix.slices) linears.insert(slice.stored.get());
+    });
   }
   return linears;
 }
 
-void check_group_size(const DecoderShape& shape, int group_size) {
+void check_group_size(const DecoderSpec& decoder, int group_size) {
   if (group_size != 32 && group_size != 64 && group_size != 128) {
     throw InvalidArgumentError(concat("The group size is ", group_size, ". Set --w-group-size to 32, 64 or 128."));
   }
-  const std::array widths = {shape.width, shape.query_heads * shape.head_size, shape.mlp_width};
+  std::vector<int> widths;
+  for (const SublayerSpec* sublayer : decoder.sublayers()) {
+    sublayer->visit_matrices([&](const MatrixSource& matrix) { widths.push_back(matrix.inputs()); });
+  }
   const int largest = std::accumulate(widths.begin(), widths.end(), group_size, std::gcd<int, int>);
   for (const int width : widths) {
     if (width % group_size == 0) continue;
@@ -51,17 +53,18 @@ Model open_source(const fs::path& source, const EngineOptions& options, const Re
     throw InvalidArgumentError(concat(source.string(), " is already quantised (", model.format,
                                       "). Run it as it is, or quantise the original 16-bit model."));
   }
-  if (std::ranges::any_of(model.decoder.layers, [](const LayerSpec& layer) { return layer.mlp.experts != nullptr; })) {
+  if (std::ranges::any_of(model.decoder.sublayers(),
+                          [](const SublayerSpec* each) { return !feeding_outputs(*each); })) {
     throw InvalidArgumentError(concat(source.string(), " is a mixture of experts (", model.family,
                                       "), and the quantiser takes only dense models. Run it as it is, or use a "
                                       "release in AWQ, GPTQ or FP8."));
   }
-  check_group_size(model.decoder.shape, recipe.group_size);
+  check_group_size(model.decoder, recipe.group_size);
   return model;
 }
 
 ChosenDevices open_devices(const EngineOptions& options) {
-  const cuda::CallerContext kept;
+  const CallerContext kept;
   return choose_devices(options);
 }
 
@@ -113,7 +116,7 @@ QuantizationJob::QuantizationJob(const fs::path& source, const EngineOptions& op
       devices_(open_devices(options)) {}
 
 QuantizationJob::~QuantizationJob() {
-  const cuda::CallerContext kept;
+  const CallerContext kept;
   const ChosenDevices closing = std::move(devices_);
 }
 
@@ -136,19 +139,19 @@ void QuantizationJob::check(const Request& sample) const {
                                       model_.context_limit, ". Shorten it, or lower its images' max_dynamic_patch."));
   }
   validate(sample, {.vocabulary = model_.decoder.shape.vocabulary,
-                    .width = model_.decoder.shape.width,
+                    .width = model_.decoder.shape.hidden_size,
                     .session_len = std::numeric_limits<int>::max(),
                     .images = model_.vision ? std::optional(model_.vision->layout()) : std::nullopt,
                     .picture_area = std::numeric_limits<int>::max()});
 }
 
 void QuantizationJob::check_room(std::int64_t tokens) const {
-  const cuda::CallerContext kept;
+  const CallerContext kept;
   check_room_for_tokens(model_.decoder, *devices_.devices.front(), tokens);
 }
 
 void QuantizationJob::run(std::span<const Request> samples, const fs::path& folder, const JobWatcher& watcher) {
-  const cuda::CallerContext kept;
+  const CallerContext kept;
   std::vector<CalibrationSample> prompts;
   for (const Request& sample : samples) {
     check(sample);

@@ -30,10 +30,6 @@ std::vector<float> inverses_of(std::span<const float> values) {
 
 }  // namespace
 
-std::string linear_name(const StoredMatrix& matrix) {
-  return matrix.weight.name.substr(0, matrix.weight.name.rfind('.'));
-}
-
 StoredTensor tensor_in_memory(std::string name, DType type, Shape shape, std::vector<std::byte> bytes) {
   return {std::move(name), std::make_shared<MemorySource>(std::move(bytes)), 0, type, std::move(shape)};
 }
@@ -57,14 +53,14 @@ void LayerTensors::divide_norm(const StoredTensor& norm, std::vector<float>& fac
 }
 
 void LayerTensors::multiply_inputs(const StoredMatrix& linear, std::span<const float> factors) {
-  const std::string name = linear_name(linear);
+  const std::string name = module_name(linear);
   if (!changed_.contains(name + ".qweight")) multiply(linear.weight, false, factors);
   for (const StoredTensor& half : adapter_halves(name, "_A.weight")) multiply(half, false, factors);
 }
 
 void LayerTensors::divide_outputs(const StoredMatrix& linear, std::span<const float> divisors) {
   if (std::ranges::all_of(divisors, [](float divisor) { return divisor == 1; })) return;
-  const std::string name = linear_name(linear);
+  const std::string name = module_name(linear);
   const std::vector<float> factors = inverses_of(divisors);
   if (const auto scales = changed_.find(name + ".scales"); scales != changed_.end()) {
     multiply(scales->second, false, factors);
@@ -75,25 +71,25 @@ void LayerTensors::divide_outputs(const StoredMatrix& linear, std::span<const fl
   for (const StoredTensor& half : adapter_halves(name, "_B.weight")) multiply(half, true, factors);
 }
 
-LayerSpec LayerTensors::spec_of(LayerSpec original) const {
+AdaptedSublayer LayerTensors::current(SublayerSpec original, const LoraSpec& lora) const {
+  AdaptedSublayer now{std::move(original), {}};
+  now.spec.input_norm.weight = StoredTensor(current(now.spec.input_norm.weight));
   // Slices of one matrix must go on sharing it.
   std::map<std::shared_ptr<const StoredMatrix>, std::shared_ptr<const StoredMatrix>> replacements;
-  const auto replace = [&](MatrixSource& matrix) {
+  now.spec.visit_matrices([&](MatrixSource& matrix) {
     for (MatrixSlice& slice : matrix.slices) {
       auto& replacement = replacements[slice.stored];
       if (!replacement) replacement = current(*slice.stored);
       slice.stored = replacement;
     }
-  };
-  auto& [attention, mlp] = original;
-  for (StoredTensor* norm : {&attention.norm, &mlp.norm}) *norm = StoredTensor(current(*norm));
-  for (MatrixSource* matrix : {&attention.qkv, &attention.output, &mlp.gate_up, &mlp.down}) replace(*matrix);
-  for (AdapterSpec* adapter :
-       {&attention.qkv_adapter, &attention.output_adapter, &mlp.gate_adapter, &mlp.up_adapter, &mlp.down_adapter}) {
-    replace(adapter->reduce);
-    replace(adapter->expand);
+  });
+  for (const auto& [stored, replacement] : replacements) {
+    const auto found = lora.image.pairs.find(module_name(*stored));
+    if (found == lora.image.pairs.end()) continue;
+    const LoraPair& pair = found->second;
+    now.lora.image.pairs[found->first] = {current(*pair.lora_a), current(*pair.lora_b), pair.scale};
   }
-  return original;
+  return now;
 }
 
 const StoredTensor& LayerTensors::current(const StoredTensor& tensor) const {
@@ -102,7 +98,7 @@ const StoredTensor& LayerTensors::current(const StoredTensor& tensor) const {
 }
 
 std::shared_ptr<const StoredMatrix> LayerTensors::current(const StoredMatrix& matrix) const {
-  const std::string name = linear_name(matrix);
+  const std::string name = module_name(matrix);
   TensorSet own("the quantised layer");
   for (const auto& [key, tensor] : changed_) own.add(tensor, std::string(name_of(tensor.type)));
   const auto add_unchanged = [&](const StoredTensor& tensor) {

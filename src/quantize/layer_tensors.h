@@ -9,11 +9,13 @@
 
 namespace tailrace {
 
-/// The linear's name, without `.weight`.
-std::string linear_name(const StoredMatrix& matrix);
-
 StoredTensor tensor_in_memory(std::string name, DType type, Shape shape, std::vector<std::byte> bytes);
 StoredTensor tensor_of_floats(std::string name, DType type, Shape shape, std::span<const float> values);
+
+struct AdaptedSublayer {
+  SublayerSpec spec;
+  LoraSpec lora;
+};
 
 /// The tensors of one layer that quantising has changed, over the checkpoint's own.
 class LayerTensors {
@@ -32,8 +34,8 @@ class LayerTensors {
   /// In its weights or their scales, its bias and its adapters.
   void divide_outputs(const StoredMatrix& linear, std::span<const float> divisors);
 
-  /// `original`, as it is now.
-  LayerSpec spec_of(LayerSpec original) const;
+  /// The sublayer as it is now, with its own pairs of the Partial LoRA in `lora`.
+  AdaptedSublayer current(SublayerSpec original, const LoraSpec& lora) const;
 
  private:
   const StoredTensor& current(const StoredTensor& tensor) const;

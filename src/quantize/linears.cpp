@@ -67,7 +67,7 @@ void Linears::store(Workbench& bench, const Panel& levels, const Grids& grids, c
                     LayerTensors& tensors) const {
   const bool is_gptq = recipe.packing == Packing::gptq;
   for (const Part& part : parts_) {
-    const std::string name = linear_name(*part.stored);
+    const std::string name = module_name(*part.stored);
     const Panel zeros = part.of(grids.zeros);
     tensors.put(packed(bench, name + ".qweight", part.of(levels), is_gptq));
     tensors.put(is_gptq ? gptq_zeros(name + ".qzeros", zeros) : packed(bench, name + ".qzeros", zeros, false));

@@ -7,47 +7,46 @@
 namespace tailrace {
 namespace {
 
-constexpr std::array kHalves = {Half::attention, Half::mlp};
+/// A sublayer of two GEMMs: the first reads the norm, and the second adds to the residual.
+struct GemmPair {
+  explicit GemmPair(const SublayerSpec& sublayer)
+      : norm(sublayer.input_norm), first(*sublayer.matrices().front()), second(*sublayer.matrices().back()) {
+    const std::vector<int> outputs = feeding_outputs(sublayer).value();
+    for (const int output : outputs) feeds.push_back(first.column_of(output));
+  }
 
-struct HalfSpec {
-  HalfSpec(Half half, const LayerSpec& layer)
-      : norm(half == Half::mlp ? layer.mlp.norm : layer.attention.norm),
-        first(half == Half::mlp ? layer.mlp.gate_up : layer.attention.qkv),
-        second(half == Half::mlp ? layer.mlp.down : layer.attention.output) {}
-
-  StoredTensor norm;
+  NormSpec norm;
   Linears first;
   Linears second;
+  /// For each input of the second, the first's column to which it is proportional.
+  std::vector<int> feeds;
 };
 
-/// For each input of the second product, the first's column to which it is proportional: a value, or an up projection.
-std::vector<int> feeding_columns(Half half, const HalfSpec& spec, const DecoderShape& shape) {
-  std::vector<int> columns(spec.second.inputs());
-  for (int input = 0; input < std::ssize(columns); ++input) {
-    const int kv_head = input / shape.head_size / (shape.query_heads / shape.kv_heads);
-    const int value = (shape.query_heads + shape.kv_heads + kv_head) * shape.head_size + input % shape.head_size;
-    columns[input] = spec.first.column_of(half == Half::mlp ? shape.mlp_width + input : value);
-  }
-  return columns;
-}
-
-/// What rounding the largest matrix takes, or else running two copies of a half beside their statistics.
+/// What rounding the largest matrix takes, or else running two copies of a sublayer beside their statistics.
 std::size_t layer_bytes(const LayerSpec& layer) {
   std::size_t most = 0;
-  for (const Half half : kHalves) {
-    const HalfSpec spec(half, layer);
-    for (const Linears* linears : {&spec.first, &spec.second}) {
-      most = std::max(most, rounding_bytes(linears->inputs(), linears->columns()));
-    }
+  for (const SublayerSpec& sublayer : layer) {
+    sublayer.visit_matrices([&](const MatrixSource& matrix) {
+      most = std::max(most, rounding_bytes(matrix.inputs(), matrix.stacked_outputs()));
+    });
   }
   return most;
 }
 
 }  // namespace
 
+std::optional<std::vector<int>> feeding_outputs(const SublayerSpec& sublayer) {
+  return std::visit(
+      [](const auto& kind) -> std::optional<std::vector<int>> {
+        if constexpr (requires { kind.feeding_outputs(); }) return kind.feeding_outputs();
+        return {};
+      },
+      sublayer.body);
+}
+
 void check_room_for_tokens(const DecoderSpec& decoder, Device& device, std::int64_t tokens) {
   // The residuals of the original model and of the quantised one.
-  const std::size_t token_bytes = 2 * sizeof(float) * decoder.shape.width * tokens;
+  const std::size_t token_bytes = 2 * sizeof(float) * decoder.shape.hidden_size * tokens;
   check_room(device, layer_bytes(decoder.layers.front()), token_bytes, tokens);
 }
 
@@ -59,49 +58,47 @@ class Quantizer::Work {
         source_(tensors),
         recipe_(recipe),
         group_{recipe.group_size, recipe.symmetric || recipe.packing == Packing::gptq},
-        bench_(placement.device(), std::move(poll)),
+        bench_(*placement.device, std::move(poll)),
         streams_(bench_, placement, model, samples, layer_bytes(decoder_.layers.front())) {}
 
   NamedTensors quantize_layer() {
     const LayerSpec& layer = decoder_.layers.at(next_layer_++);
     LayerTensors tensors(source_, recipe_.packing == Packing::none);
-    for (const Half half : kHalves) {
-      const HalfSpec spec(half, layer);
-      quantize_first(spec, tensors);
-      Statistics statistics = streams_.before_second(half, layer, tensors.spec_of(layer));
-      quantize_second(spec, feeding_columns(half, spec, decoder_.shape), std::move(statistics), tensors);
-      streams_.pass_quantized(half, tensors.spec_of(layer));
+    for (const SublayerSpec& sublayer : layer) {
+      const GemmPair pair(sublayer);
+      quantize_first(pair, tensors);
+      quantize_second(pair, streams_.before_second(sublayer, tensors.current(sublayer, decoder_.lora)), tensors);
+      streams_.pass_quantized(tensors.current(sublayer, decoder_.lora));
     }
     return tensors.changed();
   }
 
   void replay_layer(const NamedTensors& stored) {
     const LayerSpec& layer = decoder_.layers.at(next_layer_++);
-    const LayerSpec quantized = LayerTensors(source_, false, stored).spec_of(layer);
-    for (const Half half : kHalves) {
-      streams_.pass_original(half, layer);
-      streams_.pass_quantized(half, quantized);
+    const LayerTensors tensors(source_, false, stored);
+    for (const SublayerSpec& sublayer : layer) {
+      streams_.pass_original(sublayer);
+      streams_.pass_quantized(tensors.current(sublayer, decoder_.lora));
     }
   }
 
  private:
-  void quantize_first(const HalfSpec& spec, LayerTensors& tensors) {
-    const OwnedPanel weights = spec.first.load(bench_);
-    Statistics statistics = streams_.before_first(spec.norm, weights);
-    std::vector<float> factors = search(spec.first, weights, statistics, {});
-    tensors.divide_norm(spec.norm, factors);
-    round(spec.first, weights, std::move(statistics), factors, tensors);
+  void quantize_first(const GemmPair& pair, LayerTensors& tensors) {
+    const OwnedPanel weights = pair.first.load(bench_);
+    Statistics statistics = streams_.before_first(pair.norm, weights);
+    std::vector<float> factors = search(pair.first, weights, statistics, {});
+    tensors.divide_norm(pair.norm.weight, factors);
+    round(pair.first, weights, std::move(statistics), factors, tensors);
   }
 
   // The first product is rounded by now, but dividing one of its outputs only divides that output's scales.
-  void quantize_second(const HalfSpec& spec, const std::vector<int>& feeds, Statistics statistics,
-                       LayerTensors& tensors) {
-    const OwnedPanel weights = spec.second.load(bench_);
-    const std::vector<float> factors = search(spec.second, weights, statistics, feeds);
-    std::vector<float> divisors(spec.first.columns(), 1);
-    for (std::size_t input = 0; input < feeds.size(); ++input) divisors[feeds[input]] = factors[input];
-    spec.first.divide_columns(divisors, tensors);
-    round(spec.second, weights, std::move(statistics), factors, tensors);
+  void quantize_second(const GemmPair& pair, Statistics statistics, LayerTensors& tensors) {
+    const OwnedPanel weights = pair.second.load(bench_);
+    const std::vector<float> factors = search(pair.second, weights, statistics, pair.feeds);
+    std::vector<float> divisors(pair.first.columns(), 1);
+    for (std::size_t input = 0; input < pair.feeds.size(); ++input) divisors[pair.feeds[input]] = factors[input];
+    pair.first.divide_columns(divisors, tensors);
+    round(pair.second, weights, std::move(statistics), factors, tensors);
   }
 
   std::vector<float> search(const Linears& linears, const Panel& weights, const Statistics& statistics,
@@ -136,8 +133,8 @@ class Quantizer::Work {
 Quantizer::Quantizer(const Model& model, const NamedTensors& tensors, const Recipe& recipe,
                      std::span<const CalibrationSample> samples, Device& device, Communicator& communicator,
                      std::function<void()> poll)
-    : work_(std::make_unique<Work>(model, tensors, recipe, samples, Placement(device, communicator), std::move(poll))) {
-}
+    : work_(std::make_unique<Work>(model, tensors, recipe, samples, Placement{&device, &communicator},
+                                   std::move(poll))) {}
 
 Quantizer::~Quantizer() = default;
 

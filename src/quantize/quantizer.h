@@ -12,6 +12,10 @@
 
 namespace tailrace {
 
+/// For each input of a sublayer's second GEMM, the output of its first to which it is proportional. Empty for a kind
+/// that has no such pair, which the quantiser cannot take.
+std::optional<std::vector<int>> feeding_outputs(const SublayerSpec& sublayer);
+
 /// Throws OutOfMemoryError if so many calibration tokens cannot fit, however they are cut into samples.
 void check_room_for_tokens(const DecoderSpec& decoder, Device& device, std::int64_t tokens);
 

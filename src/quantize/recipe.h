@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/stored_tensor.h"
-#include "engine/request.h"
+#include "engine/requests/request.h"
 
 namespace tailrace {
 

@@ -1,7 +1,7 @@
 #include "quantize/streams.h"
 
-#include "engine/memory_plan.h"
-#include "layers/activations.h"
+#include "base/text.h"
+#include "device/adapters.h"
 #include "layers/rope_table.h"
 
 namespace tailrace {
@@ -17,13 +17,21 @@ void check_room(Device& device, std::size_t layer_bytes, std::size_t token_bytes
 
 Streams::Streams(Workbench& bench, const Placement& placement, const Model& model,
                  std::span<const CalibrationSample> samples, std::size_t spare_bytes)
-    : bench_(bench), placement_(placement), decoder_(model.decoder), plan_(samples), memory_(unplaced_memory()) {
+    : bench_(bench), decoder_(model.decoder), plan_(samples) {
   Device& device = bench.device();
-  const StepLimits limits = chunk_limits(plan_, decoder_, {});
-  const std::size_t token_bytes = bytes_together(memory_.all()) + device.page_bytes(limits.attention) * plan_.pages;
-  check_room(device, spare_bytes + device.workspace_bytes(limits), token_bytes, plan_.total_rows);
-  buffer_ = allocate_together(device, memory_.all());
-  cache_ = device.create_cache(limits.attention, plan_.pages);
+  Needs needs = chunk_needs(plan_, decoder_);
+  const auto weights = device.create_weight_list();
+  std::vector<Loaded> all;
+  for (const SublayerSpec* sublayer : decoder_.sublayers())
+    all.push_back(create({*sublayer, decoder_.lora}, *weights, needs));
+  Arena sized;
+  carve(sized, needs.sublayer_bytes);
+  const std::size_t token_bytes = sized.bytes() + device.page_bytes(needs.attention) * plan_.pages;
+  check_room(device, spare_bytes + device.workspace_bytes(needs), token_bytes, plan_.total_rows);
+  buffer_ = device.allocate(sized.bytes());
+  Arena arena(buffer_.get());
+  memory_ = carve(arena, needs.sublayer_bytes);
+  cache_ = device.create_cache(needs.attention, plan_.pages);
   const RopeTable table(decoder_.rope);
   rope_table_ = bench.upload(table.words());
   rope_ = table.over(rope_table_.data());
@@ -32,85 +40,69 @@ Streams::Streams(Workbench& bench, const Placement& placement, const Model& mode
   bench.run(Gather{Panel::of(memory_.original), Panel::of(memory_.quantized)});
 }
 
-Streams::Memory Streams::unplaced_memory() const {
-  const DType type = bench_.device().activation_type(decoder_.compute_type);
-  const int width = decoder_.shape.width;
-  const int qkv_width = chunk_limits(plan_, decoder_, {}).attention.qkv_width();
-  const int inner = std::max(inner_width(Half::attention), inner_width(Half::mlp));
-  const int rank = decoder_.largest_adapter_rank();
-  const int adapted_rows = rank > 0 ? plan_.rows : 0;
-  return {.original = {nullptr, DType::f32, plan_.total_rows, width},
-          .quantized = {nullptr, DType::f32, plan_.total_rows, width},
-          .qkv = {nullptr, type, plan_.rows, qkv_width},
-          .inner = {nullptr, type, plan_.rows, inner},
-          .reduced = {nullptr, type, adapted_rows, rank},
-          .addend = {nullptr, type, adapted_rows, std::max(qkv_width, inner)},
-          .up_addend = {nullptr, type, adapted_rows, inner},
-          .inputs = {nullptr, DType::f32, plan_.rows, std::max(width, inner)},
-          .errors = {nullptr, DType::f32, plan_.rows, width},
-          .token_weights = {nullptr, DType::f32, 1, plan_.rows}};
+Streams::Memory Streams::carve(Arena& arena, std::size_t sublayer_bytes) const {
+  const int hidden_size = decoder_.shape.hidden_size;
+  int most_inputs = hidden_size;
+  for (const SublayerSpec* sublayer : decoder_.sublayers()) {
+    most_inputs = std::max(most_inputs, sublayer->matrices().back()->inputs());
+  }
+  return {.original = arena.take_rows(DType::f32, plan_.total_rows, hidden_size),
+          .quantized = arena.take_rows(DType::f32, plan_.total_rows, hidden_size),
+          .sublayer = arena.take_arena(sublayer_bytes),
+          .inputs = arena.take_rows(DType::f32, plan_.rows, most_inputs),
+          .errors = arena.take_rows(DType::f32, plan_.rows, hidden_size),
+          .token_weights = arena.take_rows(DType::f32, 1, plan_.rows)};
 }
 
-int Streams::inner_width(Half half) const {
-  return half == Half::mlp ? decoder_.shape.mlp_width : decoder_.shape.query_heads * decoder_.shape.head_size;
+Streams::Loaded Streams::create(const Source& source, WeightList& weights, Needs& needs) const {
+  const DType activation_type = bench_.device().activation_type(decoder_.compute_type);
+  // A device whose rows are f32 may still round them for a bf16 model, which statistics are better without.
+  const DType compute_type = activation_type == DType::f32 ? DType::f16 : decoder_.compute_type;
+  const std::optional<CacheSpec> cache = source.spec.cache();
+  Loaded loaded{source.spec.create({.weights = weights,
+                                    .compute_type = compute_type,
+                                    .activation_type = activation_type,
+                                    .lora = source.lora,
+                                    .paged = {.window = cache ? cache->window : 0}}),
+                cache};
+  loaded.sublayer->declare(needs);
+  return loaded;
 }
 
-std::vector<Streams::Block> Streams::load(Half half, const std::vector<LayerSpec>& layers) {
+std::vector<Streams::Loaded> Streams::load(std::initializer_list<Source> sources) {
   const auto loader = bench_.device().create_loader();
-  std::vector<Block> blocks;
-  std::vector<MatrixUse> uses;
-  for (const LayerSpec& layer : layers) {
-    DecoderSpec alone;
-    // A device whose rows are f32 may still round them for a bf16 model, which statistics are better without.
-    const bool has_wide_rows = bench_.device().activation_type(decoder_.compute_type) == DType::f32;
-    alone.compute_type = has_wide_rows ? DType::f16 : decoder_.compute_type;
-    alone.norm_epsilon = decoder_.norm_epsilon;
-    alone.layers = {layer};
-    if (half == Half::attention) {
-      blocks.emplace_back(Attention(alone, 0, placement_, *loader));
-    } else {
-      blocks.emplace_back(Mlp(alone, 0, placement_, *loader));
-    }
-    std::visit([&](const auto& block) { block.list_matrices(plan_.rows, uses); }, blocks.back());
-  }
+  Needs needs = chunk_needs(plan_, decoder_);
+  std::vector<Loaded> all;
+  for (const Source& source : sources) all.push_back(create(source, *loader, needs));
   loader->load({});
-  bench_.device().reserve(chunk_limits(plan_, decoder_, uses));
-  return blocks;
+  bench_.device().reserve(needs);
+  return all;
 }
 
-Rows Streams::run(const Block& block, const SampleChunk& chunk, const Rows& residual) {
+Rows Streams::run(const Loaded& loaded, const SampleChunk& chunk, const Rows& residual) {
   bench_.poll();
-  AdapterStep adapted;
-  if (chunk.has_images && memory_.reduced.count > 0) {
-    adapted = {{0, residual.count}, chunk.batch.rows, memory_.reduced, memory_.addend, memory_.up_addend};
-  }
-  const auto* mlp = std::get_if<Mlp>(&block);
-  const Rows inner = view(memory_.inner, residual.count, inner_width(mlp != nullptr ? Half::mlp : Half::attention));
-  if (mlp != nullptr) {
-    mlp->write_term(residual, inner, adapted);
-    return inner;
-  }
-  bench_.device().plan_attention(chunk.batch, *cache_, rope_);
-  std::get<Attention>(block).write_term(
-      residual, {chunk.batch, *cache_, rope_, first_rows(memory_.qkv, residual.count), inner}, adapted);
-  return inner;
+  Device& device = bench_.device();
+  const auto& [lora_rows, image_runs] = chunk.lora;
+  if (lora_rows.count > 0) device.adapter_ops().plan(chunk.batch.rows + lora_rows.first, lora_rows.count, image_runs);
+  if (loaded.cache) device.plan_attention(chunk.batch, *cache_, rope_, {&loaded.cache->window, 1});
+  return loaded.sublayer->run({device, true, chunk.batch, cache_.get(), rope_, lora_rows, memory_.sublayer}, residual);
 }
 
-void Streams::pass(Half half, const LayerSpec& layer, const Rows& stream) {
-  const std::vector<Block> blocks = load(half, {layer});
-  for (const SampleChunk& chunk : chunks_) run(blocks.front(), chunk, chunk.of(stream));
+void Streams::pass(const Source& source, const Rows& stream) {
+  const std::vector<Loaded> loaded = load({source});
+  for (const SampleChunk& chunk : chunks_) run(loaded.front(), chunk, chunk.of(stream));
   bench_.finish();
 }
 
 // The error at the outputs is the inputs' drift times the weights. There are more outputs than inputs, so it is cheaper
 // to sum the drift's moments and multiply by the weights once.
-Statistics Streams::before_first(const StoredTensor& norm_weights, const Panel& weights) {
+Statistics Streams::before_first(const NormSpec& norm_spec, const Panel& weights) {
   Device& device = bench_.device();
   const auto loader = device.create_loader();
-  const Norm norm{loader->add_vector(norm_weights), decoder_.norm_epsilon};
+  const Norm norm = add_norm(norm_spec, *loader);
   loader->load({});
 
-  const int width = decoder_.shape.width;
+  const int width = decoder_.shape.hidden_size;
   Statistics statistics(bench_, width);
   const OwnedPanel drift_moments = bench_.zeros(width, width);
   for (const SampleChunk& chunk : chunks_) {
@@ -130,21 +122,22 @@ Statistics Streams::before_first(const StoredTensor& norm_weights, const Panel& 
 
 // The error includes the residual's own. A token counts as the next norm will see it, so that the few with huge
 // residuals do not drown the rest.
-Statistics Streams::before_second(Half half, const LayerSpec& original, const LayerSpec& partly_rounded) {
-  const std::vector<Block> blocks = load(half, {original, partly_rounded});
-  Statistics statistics(bench_, inner_width(half));
-  statistics.pull = bench_.zeros(inner_width(half), decoder_.shape.width);
+Statistics Streams::before_second(const SublayerSpec& original, const AdaptedSublayer& partly_rounded) {
+  const std::vector<Loaded> both = load({{original, decoder_.lora}, {partly_rounded.spec, partly_rounded.lora}});
+  const int inner_width = original.matrices().back()->inputs();
+  Statistics statistics(bench_, inner_width);
+  statistics.pull = bench_.zeros(inner_width, decoder_.shape.hidden_size);
   auto* token_weights = static_cast<float*>(memory_.token_weights.data);
   for (const SampleChunk& chunk : chunks_) {
     const Rows wanted = chunk.of(memory_.original);
     const Rows reached = first_rows(memory_.errors, wanted.count);
-    run(blocks.front(), chunk, wanted);
+    run(both.front(), chunk, wanted);
     bench_.run(Gather{Panel::of(chunk.of(memory_.quantized)), Panel::of(reached)});
-    const Rows inner = run(blocks.back(), chunk, reached);
+    const Rows inner = run(both.back(), chunk, reached);
 
     const Panel inputs = Panel::of(view(memory_.inputs, inner.count, inner.width));
     const Panel errors = Panel::of(reached);
-    bench_.run(InverseRms{Panel::of(wanted), std::max(decoder_.norm_epsilon, 1e-12F), token_weights});
+    bench_.run(InverseRms{Panel::of(wanted), std::max(original.input_norm.epsilon, 1e-12F), token_weights});
     bench_.run(WeighRows{inner, {}, token_weights, inputs});
     bench_.run(WeighRows{wanted, errors, token_weights, errors});
     statistics.add(bench_, inputs);

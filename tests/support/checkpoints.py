@@ -156,7 +156,7 @@ def _pack_gptq(nibbles, part):
 
 
 def checkpoint_tensors(recipe, device="cpu"):
-    """A card draws its numbers quickly, but they are not those of `reference_model`."""
+    """A GPU draws its numbers quickly, but they are not those of `reference_model`."""
     with torch.device(device):
         return {name: tensor.cpu() for name, tensor in _tensors_on_default_device(recipe).items()}
 

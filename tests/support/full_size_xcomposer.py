@@ -1,4 +1,4 @@
-"""A 4-bit XComposer with its real widths, as LMDeploy 0.5 saved one. A card draws its numbers in seconds."""
+"""A 4-bit XComposer with its real widths, as LMDeploy 0.5 saved one. A GPU draws its numbers in seconds."""
 
 import dataclasses
 import math

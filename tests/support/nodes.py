@@ -39,7 +39,7 @@ SCRIPT = textwrap.dedent("""
             print("=>", json.dumps([error, answer([{"prompt": [5]}])[0][2], engine.stats().fault]), flush=True)
 """)
 LIMITS = {"session_len": 256, "max_batch_size": 4, "cache_max_entry_count": 16}
-# With a host id each, processes on one card pass for machines.
+# With a host id each, processes on one GPU pass for machines.
 NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
@@ -95,7 +95,7 @@ def launch(tmp_path, request):
             started.append(process)
             stack.enter_context(process.child)
             stack.callback(process.child.kill)
-            # A hang becomes a failure. A card's minutes are dear, and its machine is not busy.
+            # A hang becomes a failure. A GPU's minutes are dear, and its machine is not busy.
             lifetime = threading.Timer(45 if request.node.get_closest_marker("gpu") else 240, process.child.kill)
             lifetime.start()
             stack.callback(lifetime.cancel)

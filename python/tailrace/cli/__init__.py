@@ -38,7 +38,7 @@ def _parser(name: str) -> argparse.ArgumentParser:
         ("compare", "show how far one checkpoint's predictions are from another's", compare),
         ("bench", "time a running server", bench),
         ("inspect", "show a model's family, problems and memory plan, from its headers alone", inspect),
-        ("check_env", "show the cards, the driver and the kernels, and why a card cannot be used", check_env),
+        ("check_env", "show the GPUs, the driver and the kernels, and why a GPU cannot be used", check_env),
     ):
         subparser = commands.add_parser(command, help=summary, description=summary)
         module.add_arguments(subparser)

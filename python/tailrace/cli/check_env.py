@@ -82,22 +82,22 @@ def _software() -> dict[str, str]:
 
 
 def devices(survey: _core.Survey) -> dict[str, str]:
-    usable = [card for card in survey.cards if not card.problem]
+    usable = [gpu for gpu in survey.gpus if not gpu.problem]
     build = f"CUDA {survey.build_version}, which needs driver {survey.driver_needed} or later"
     report = {
         "CPU kernels": ", ".join(_core.cpu_kernel_paths()),
         "CPU threads": str(_core.default_thread_count()),
-        "Built with": build if survey.build_version else "no CUDA; reinstall where nvcc is present to use a card",
+        "Built with": build if survey.build_version else "no CUDA; reinstall where nvcc is present to use a GPU",
         "Driver": f"supports CUDA {survey.driver_version}" if survey.driver_version else "not found",
         "CUDA available": str(bool(usable)),
     }
     if survey.problem:
         report["CUDA problem"] = survey.problem
-    for card in survey.cards:
-        capability = f"compute capability {card.compute_capability // 10}.{card.compute_capability % 10}"
-        state = f"unusable: {card.problem}" if card.problem else f"kernels {', '.join(card.kernel_paths)}"
-        report[f"GPU {card.index}"] = f"{card.name}, {card.total_bytes / 2**30:.1f} GiB, {capability}, {state}"
-    if survey.cards:
+    for gpu in survey.gpus:
+        capability = f"compute capability {gpu.compute_capability // 10}.{gpu.compute_capability % 10}"
+        state = f"unusable: {gpu.problem}" if gpu.problem else f"kernels {', '.join(gpu.kernel_paths)}"
+        report[f"GPU {gpu.index}"] = f"{gpu.name}, {gpu.total_bytes / 2**30:.1f} GiB, {capability}, {state}"
+    if survey.gpus:
         report["cuBLASLt"] = survey.cublas_path or "not found"
     return report
 

@@ -34,7 +34,7 @@ def size(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_arguments(parser)
     parser.add_argument(
-        "--card-memory", type=size, default=0, metavar="SIZE", help="plan for cards of this size, such as 24GB, instead"
+        "--card-memory", type=size, default=0, metavar="SIZE", help="plan for GPUs of this size, such as 24GB, instead"
     )
 
 
@@ -42,7 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
     set_level(arguments.log_level)
     config = model_flags.engine_config(arguments)
     if arguments.card_memory and config.device == "cpu":
-        raise _core.InvalidArgumentError("--card-memory plans for cards, but --device is cpu; remove one of them")
+        raise _core.InvalidArgumentError("--card-memory plans for GPUs, but --device is cpu; remove one of them")
     if config.nnodes > 1 and not arguments.card_memory:
         raise _core.InvalidArgumentError("the other nodes' memory cannot be seen from here; add --card-memory")
     options = engine_options(config)
@@ -120,6 +120,6 @@ def _plan(found: _core.Inspection, estimated: bool) -> list[str]:
     if estimated and found.ranks:
         lines.append(
             "note: The weights are exact. The free memory and a step's buffers are estimates, and so is all that "
-            "follows from them; allow 1 GB a card either way."
+            "follows from them; allow 1 GB a GPU either way."
         )
     return lines + [f"note: {note}" for note in found.notes]

@@ -32,8 +32,8 @@ def policy(text: str) -> int:
 
 # Each sets the engine config's field of the same name.
 _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
-    "--device": {"choices": DEVICES, "help": "default: auto, which is CUDA if a card is visible"},
-    "--devices": {"type": indices, "metavar": "INDEX", "help": "each rank's card; ranks may share one"},
+    "--device": {"choices": DEVICES, "help": "default: auto, which is CUDA if a GPU is visible"},
+    "--devices": {"type": indices, "metavar": "INDEX", "help": "each rank's GPU; ranks may share one"},
     "--tp": {"type": int, "help": "the most devices to use"},
     "--nnodes": {"type": int, "help": "the machines that share the model; --tp then counts the ranks of all"},
     "--node-rank": {"type": int, "help": "this machine's number; node 0 alone takes requests"},
@@ -50,7 +50,7 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--hf-overrides": {"type": json.loads, "metavar": "JSON", "help": "values that replace those of config.json"},
     "--language-model-only": {"action": "store_true", "help": "leave a vision model's tower unloaded"},
     "--quant-policy": {"type": policy, "help": "8 or 4: the bits of a value in the KV cache; default: 0, which is 16"},
-    "--activations": {"choices": ACTIVATIONS, "help": "fp8: faster prompts, at some accuracy, on cards that have FP8"},
+    "--activations": {"choices": ACTIVATIONS, "help": "fp8: faster prompts, at some accuracy, on GPUs that have FP8"},
     "--batch-invariant": {"action": "store_true", "help": "a request's logits never depend on other requests"},
     "--disable-head-shortlist": {
         "action": "store_false",

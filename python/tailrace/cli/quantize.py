@@ -14,7 +14,7 @@ def truth(text: str) -> bool:
 
 
 def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, or a card such as cuda:1")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, or a GPU such as cuda:1")
     parser.add_argument("--threads", type=int, dest="num_threads", help="CPU threads; default: the cores allowed")
     parser.add_argument("--dtype", choices=DTYPES, default="auto", help="default: the checkpoint's own")
     parser.add_argument("--download-dir", help="where downloads are kept")

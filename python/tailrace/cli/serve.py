@@ -52,7 +52,7 @@ _SERVER_FLAGS: dict[str, dict[str, Any]] = {
 _REPLICA_FLAGS: dict[str, dict[str, Any]] = {
     "--replicas": {"type": int, "metavar": "N", "help": "serve this many copies of the model, on Ray Serve"},
     "--max-replicas": {"type": int, "metavar": "N", "help": "let Ray add copies under load, up to this many"},
-    "--requests-per-replica": {"type": int, "metavar": "N", "help": "Ray's aim; default: 64 on cards, 4 on CPUs"},
+    "--requests-per-replica": {"type": int, "metavar": "N", "help": "Ray's aim; default: 64 on GPUs, 4 on CPUs"},
     "--ray-address": {"metavar": "ADDRESS", "help": "an existing Ray cluster; default: start one here"},
 }
 _PROXY_SHARES = (

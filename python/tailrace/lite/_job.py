@@ -90,7 +90,7 @@ def quantize(settings: Settings, hardware: Hardware) -> Outcome:
         _other_files.write_other_files(
             source, folder.draft, job.family, settings.format, settings.w_group_size, settings.dtype
         )
-        del job  # With its memory on the card.
+        del job  # With its memory on the GPU.
         comparison = _try_out(source, folder, settings, hardware)
         figures = {name: getattr(comparison, name) for name in ("mean_kl", "top1_agreement")}
         folder.publish(recipe | {"calib_dataset": dataset and dataset.name} | figures)

@@ -30,7 +30,7 @@ class Hardware:
         parts = re.fullmatch(r"(auto|cpu|cuda)|cuda:([0-9]{1,4})", str(device))
         if not parts:
             raise _core.InvalidArgumentError(
-                f"device is {device!r}; set it to auto, cpu, cuda, or a card such as cuda:1"
+                f"device is {device!r}; set it to auto, cpu, cuda, or a GPU such as cuda:1"
             )
         return cls(parts[1] or "cuda", [int(parts[2])] if parts[2] else None, num_threads)
 
@@ -43,7 +43,7 @@ class Hardware:
 
 @contextlib.contextmanager
 def loaded(folder: Path, hardware: Hardware, streams: int, length: int | None, **fields: Any) -> Iterator[Runner]:
-    """With room for so many streams if it can be had. A model that the card cannot hold runs on the CPU."""
+    """With room for so many streams if it can be had. A model that the GPU cannot hold runs on the CPU."""
     streams = min(streams, _MOST_STREAMS)
     fields |= {"session_len": length, "max_batch_size": streams, "max_prefill_token_num": _PREFILL_TOKENS}
     runner = _load(folder, hardware, fields, pages=length and streams * (length // _PAGE_TOKENS + 2))
@@ -66,7 +66,7 @@ def _load(folder: Path, hardware: Hardware, fields: dict[str, Any], pages: int |
         if hardware.device == "cpu":
             raise
     runner = load(hardware.settled(on_cpu=True))
-    notice(f"the card cannot hold all of {folder}, so this step runs on the CPU, which is far slower")
+    notice(f"the GPU cannot hold all of {folder}, so this step runs on the CPU, which is far slower")
     return runner
 
 

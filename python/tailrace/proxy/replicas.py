@@ -52,7 +52,7 @@ def check(wanted: ReplicaSettings, config: TurbomindEngineConfig, settings: Serv
     if wanted.requests_per_replica and wanted.most() == wanted.replicas:
         raise InvalidArgumentError("--requests-per-replica steers autoscaling; add a --max-replicas above --replicas")
     for flag, is_set, reason in (
-        ("--devices", config.devices, "Ray chooses each replica's cards; CUDA_VISIBLE_DEVICES limits its choice"),
+        ("--devices", config.devices, "Ray chooses each replica's GPUs; CUDA_VISIBLE_DEVICES limits its choice"),
         ("--nnodes", config.nnodes > 1, "a replica stays on one machine"),
         ("--proxy-url", settings.proxy_url, "POST this server's address to that proxy's /nodes/add instead"),
         ("--allow-terminate-by-client", settings.allow_terminate_by_client, "Ray would start the replica again"),
@@ -94,10 +94,10 @@ def _share(wanted: ReplicaSettings, config: TurbomindEngineConfig) -> tuple[Turb
     import ray
 
     machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    cards = [int(machine.get("GPU", 0)) for machine in machines]
+    gpus = [int(machine.get("GPU", 0)) for machine in machines]
     device = os.environ.get("TAILRACE_DEVICE", "auto") if config.device == "auto" else config.device
-    if device == "cuda" or (device != "cpu" and any(cards)):
-        room, fix = sum(count // config.tp for count in cards), f"{sum(cards)} cards at --tp {config.tp}"
+    if device == "cuda" or (device != "cpu" and any(gpus)):
+        room, fix = sum(count // config.tp for count in gpus), f"{sum(gpus)} GPUs at --tp {config.tp}"
         config, needs = dataclasses.replace(config, device="cuda"), {"num_gpus": config.tp, "num_cpus": 0.0}
     else:
         cores = [int(machine.get("CPU", 0)) for machine in machines]

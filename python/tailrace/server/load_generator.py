@@ -1,6 +1,6 @@
 """Streams many requests at an OpenAI server and times them.
 
-While a reply arrives, its bytes are only stamped and kept, on a bare connection, so that one process outpaces a card.
+While a reply arrives, its bytes are only stamped and kept, on a bare connection, so that one process outpaces a GPU.
 """
 
 import asyncio

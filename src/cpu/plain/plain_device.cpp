@@ -57,28 +57,28 @@ struct CachedHead {
   const PagePool& cache;
   const Batch& batch;
   const BatchSequence& sequence;
-  int layer;
+  PagedLayer layer;
   int kv_head;
   /// The token that counts as the first.
   int start = 0;
 
   float* key(int index) const {
     const int token = start + index;
-    auto* page = reinterpret_cast<float*>(cache.head(page_of(batch, sequence, token), layer, kv_head));
-    return page + std::ptrdiff_t{2} * (token % kPageTokens) * cache.shape().head_size;
+    auto* page = reinterpret_cast<float*>(cache.head(page_of(batch, sequence, layer, token), layer.layer, kv_head));
+    return page + std::ptrdiff_t{2} * (token % kPageTokens) * cache.shape().head_dim;
   }
-  float* value(int index) const { return key(index) + cache.shape().head_size; }
+  float* value(int index) const { return key(index) + cache.shape().head_dim; }
 
   /// A quantised cache is only imitated: it holds the rounded numbers as floats.
   void store(float* head, float* place) const {
     const AttentionShape& shape = cache.shape();
     const float scale = shape.numerics.cache_bits < 16 ? round_to_levels(shape, head) : 1;
-    std::transform(head, head + shape.head_size, place, [=](float level) { return level * scale; });
+    std::transform(head, head + shape.head_dim, place, [=](float level) { return level * scale; });
   }
 };
 
-/// One head of one tile's rows.
-struct TileHead {
+/// One head of one span's rows.
+struct SpanHead {
   Rows qkv;
   std::ptrdiff_t first_column;
 
@@ -151,13 +151,14 @@ class PlainDevice final : public HostDevice {
     });
   }
 
-  void plan_attention(const Batch& /*batch*/, const KvCache& /*cache*/, const Rope& /*rope*/) override {}
+  void plan_attention(const Batch& /*batch*/, const KvCache& /*cache*/, const Rope& /*rope*/,
+                      std::span<const int> /*windows*/) override {}
 
-  void attend(const Rows& qkv, const Batch& batch, KvCache& cache, int layer, const Rope& rope,
-              const Rows& output) override {
+  void attend_paged(const Rows& qkv, const Batch& batch, KvCache& cache, const PagedLayer& layer, const Rope& rope,
+                    const Rows& output) override {
     const AttentionShape& shape = cache.shape();
     const auto head_of = [&](const Rows& rows, int row, std::ptrdiff_t head) {
-      return row_of(rows, row) + head * shape.head_size;
+      return row_of(rows, row) + head * shape.head_dim;
     };
     const auto cached = [&](int row, int kv_head) -> CachedHead {
       return {static_cast<const PagePool&>(cache), batch, batch.sequences[batch.rows[row].sequence], layer, kv_head};
@@ -186,22 +187,25 @@ class PlainDevice final : public HostDevice {
       CachedHead head = cached(row, query_head / (shape.query_heads / shape.kv_heads));
       float* attended = head_of(output, row, query_head);
       if (head.sequence.length == 0) {
-        std::fill_n(attended, shape.head_size, 0.0F);
+        std::fill_n(attended, shape.head_dim, 0.0F);
       } else {
         const int token = token_index(head.sequence, row);
-        head.start = window_start(shape, token);
-        attend_head(head_of(qkv, row, query_head), head, shape.head_size, token + 1 - head.start, attended);
+        head.start = window_start(layer.window, token);
+        attend_head(head_of(qkv, row, query_head), head, shape.head_dim, token + 1 - head.start, attended);
       }
     });
   }
 
-  void attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output) override {
+  void attend_spans(const Rows& qkv, const Spans& spans, int heads, const Rows& output) override {
     const int size = output.width / heads;
-    pool().for_each(qkv.count * heads, [&](int task, int /*thread*/) {
-      const int row = task % qkv.count;
-      const TileHead head{qkv.slice(row - row % tokens, tokens), std::ptrdiff_t{task / qkv.count} * size};
-      attend_head(head.query(row % tokens), head, size, tokens, row_of(output, row) + head.first_column);
-    });
+    for (const SpanRun& run : spans) {
+      pool().for_each(run.rows() * heads, [&](int task, int /*thread*/) {
+        const int row = run.first_row + task % run.rows();
+        const int token = task % run.length;
+        const SpanHead head{qkv.slice(row - token, run.length), std::ptrdiff_t{task / run.rows()} * size};
+        attend_head(head.query(token), head, size, run.length, row_of(output, row) + head.first_column);
+      });
+    }
   }
 
  private:

@@ -26,10 +26,10 @@ void write_quantized_token(const AttentionShape& shape, std::size_t columns, flo
                            std::size_t place, std::byte* page) {
   reinterpret_cast<float*>(page + PageLayout::kKeyScales)[place] = round_to_levels(shape, key);
   reinterpret_cast<float*>(page + PageLayout::kValueScales)[place] = round_to_levels(shape, value);
-  const std::size_t width = PageLayout(shape.head_size).width;
+  const std::size_t width = PageLayout(shape.head_dim).width;
   // `index` counts integers as in a page of 16 bits. A byte's low half is always written before its high half.
   const auto put = [&](const float* head, std::size_t dimension, std::size_t index, std::size_t distance) {
-    const int level = std::cmp_less(dimension, shape.head_size) ? static_cast<int>(head[dimension]) : 0;
+    const int level = std::cmp_less(dimension, shape.head_dim) ? static_cast<int>(head[dimension]) : 0;
     if (shape.numerics.cache_bits == 8) {
       page[PageLayout::kKeys + index] = static_cast<std::byte>(level);
       return;
@@ -50,7 +50,7 @@ void write_quantized_token(const AttentionShape& shape, std::size_t columns, flo
 
 /// The room at the start of a thread's scratch memory for a quantised page to be widened in.
 std::size_t widened_floats(const AttentionShape& shape) {
-  return shape.numerics.cache_bits < 16 ? PageLayout(shape.head_size).bytes() / sizeof(float) : 0;
+  return shape.numerics.cache_bits < 16 ? PageLayout(shape.head_dim).bytes() / sizeof(float) : 0;
 }
 
 }  // namespace
@@ -59,19 +59,19 @@ struct Attention::Call {
   const Rows& qkv;
   const Batch& batch;
   const PagePool& cache;
-  int layer;
+  const PagedLayer& layer;
   const Rope& rope;
   const Rows& output;
 
   float* head_of(const Rows& rows, int row, std::ptrdiff_t head) const {
-    return row_of(rows, row) + head * cache.shape().head_size;
+    return row_of(rows, row) + head * cache.shape().head_dim;
   }
 };
 
 ScratchSize Attention::scratch_size(const AttentionShape& shape, int rows) {
   // What is shared is each row's turns.
-  return {static_cast<std::size_t>(shape.head_size) * rows,
-          widened_floats(shape) + QueryRun::scratch_floats(shape.head_size, kMostQueriesARun)};
+  return {static_cast<std::size_t>(shape.head_dim) * rows,
+          widened_floats(shape) + QueryRun::scratch_floats(shape.head_dim, kMostQueriesARun)};
 }
 
 float* Attention::turns_of(int row, const Rope& rope) const {
@@ -96,8 +96,8 @@ void Attention::plan(const Batch& batch, const AttentionShape& shape, const Rope
   }
 }
 
-void Attention::run(const Rows& qkv, const Batch& batch, const PagePool& cache, int layer, const Rope& rope,
-                    const Rows& output) {
+void Attention::run(const Rows& qkv, const Batch& batch, const PagePool& cache, const PagedLayer& layer,
+                    const Rope& rope, const Rows& output) {
   if (batch.row_count == 0) return;
   const Call call{qkv, batch, cache, layer, rope, output};
   const int kv_heads = cache.shape().kv_heads;
@@ -113,12 +113,12 @@ void Attention::store_row(const Call& call, int row, float* scratch) const {
   if (sequence.length == 0) return;
   const AttentionShape& shape = call.cache.shape();
   const int token = token_index(sequence, row);
-  const int page = page_of(call.batch, sequence, token);
-  const HeadRounder rounder(kernels_, shape.head_size, scratch);
+  const int page = page_of(call.batch, sequence, call.layer, token);
+  const HeadRounder rounder(kernels_, shape.head_dim, scratch);
   for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
     float* key = call.head_of(call.qkv, row, shape.query_heads + kv_head);
     float* value = call.head_of(call.qkv, row, shape.query_heads + shape.kv_heads + kv_head);
-    std::byte* cached = call.cache.head(page, call.layer, kv_head);
+    std::byte* cached = call.cache.head(page, call.layer.layer, kv_head);
     prepare_head(shape, call.rope, call.rope.norms.key, turns_of(row, call.rope), key);
     if (shape.numerics.cache_bits < 16) {
       write_quantized_token(shape, kernels_.block_outputs(), key, value, token % kPageTokens, cached);
@@ -137,9 +137,9 @@ void Attention::attend_run(const Call& call, const Queries& run, int kv_head, fl
     return call.head_of(rows, row_of_query(query), kv_head * group + (run.first + query) % group);
   };
   const auto visible_to = [&](int query) { return token_index(sequence, row_of_query(query)) + 1; };
-  const auto hidden_from = [&](int query) { return window_start(shape, visible_to(query) - 1); };
+  const auto hidden_from = [&](int query) { return window_start(call.layer.window, visible_to(query) - 1); };
 
-  const QueryRun queries(kernels_, shape.head_size, run.count, scratch + widened_floats(shape));
+  const QueryRun queries(kernels_, shape.head_dim, run.count, scratch + widened_floats(shape));
   for (int query = 0; query < run.count; ++query) {
     float* head = head_in(call.qkv, query);
     prepare_head(shape, call.rope, call.rope.norms.query, turns_of(row_of_query(query), call.rope), head);
@@ -147,7 +147,8 @@ void Attention::attend_run(const Call& call, const Queries& run, int kv_head, fl
   }
   const int tokens = visible_to(run.count - 1);
   const auto page_at = [&](int token) {
-    return call.cache.head(page_of(call.batch, sequence, std::min(token, tokens - 1)), call.layer, kv_head);
+    const int page = page_of(call.batch, sequence, call.layer, std::min(token, tokens - 1));
+    return call.cache.head(page, call.layer.layer, kv_head);
   };
   for (int token = hidden_from(0) / kPageTokens * kPageTokens; token < tokens; token += kPageTokens) {
     queries.visit(page_at(token), token, page_at(token + kPageTokens), shape.numerics.cache_bits,

@@ -16,12 +16,13 @@ class Attention {
   Attention(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
   static ScratchSize scratch_size(const AttentionShape& shape, int rows);
-  void reserve(const StepLimits& limits) {
+  void reserve(const Needs& limits) {
     scratch_ = Scratch(scratch_size(limits.attention, limits.rows), pool_.threads());
   }
 
   void plan(const Batch& batch, const AttentionShape& shape, const Rope& rope);
-  void run(const Rows& qkv, const Batch& batch, const PagePool& cache, int layer, const Rope& rope, const Rows& output);
+  void run(const Rows& qkv, const Batch& batch, const PagePool& cache, const PagedLayer& layer, const Rope& rope,
+           const Rows& output);
 
  private:
   /// A sequence's queries for one KV head count row by row, and within a row head by head.

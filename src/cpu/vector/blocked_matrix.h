@@ -7,7 +7,7 @@
 
 #include "cpu/vector/kernels.h"
 #include "cpu/weights.h"
-#include "device/input_order.h"
+#include "device/common/input_order.h"
 
 namespace tailrace::cpu {
 

@@ -27,7 +27,7 @@ class DenseProducts {
   static constexpr int kLanes = Simd::kLanes;
   static constexpr int kTileRows = Simd::kTileRows;
   static constexpr std::size_t kBlockOutputs = ProductLayout{kLanes}.block_outputs();
-  static constexpr int kFewRows = kTileRows / 2;
+  static constexpr int kMostGemvRows = kTileRows / 2;
   static constexpr int kFewOutputs = 4;
 
   static void stage(const float* row, int inputs, float* staged) {
@@ -44,11 +44,11 @@ class DenseProducts {
 
   static void multiply_few(const WeightBlock& block, const float* rows, int count, float* sums) {
     const std::size_t stride = layout_of(block.inputs).padded_row();
-    for (int first = 0; first < count; first += kFewRows) {
-      const int tile_rows = std::min(kFewRows, count - first);
-      Floats chains[kFewRows * kBlockOutputs];
+    for (int first = 0; first < count; first += kMostGemvRows) {
+      const int tile_rows = std::min(kMostGemvRows, count - first);
+      Floats chains[kMostGemvRows * kBlockOutputs];
       with_type(block, [&](auto type) {
-        with_constant<kFewRows>(tile_rows, [&](auto constant_rows) {
+        with_constant<kMostGemvRows>(tile_rows, [&](auto constant_rows) {
 #pragma GCC unroll 1
           for (std::size_t output = 0; output < kBlockOutputs; output += kFewOutputs) {
             dot_tile<type(), constant_rows()>(block, output, rows + first * stride, stride, chains + output);

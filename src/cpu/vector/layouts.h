@@ -50,7 +50,7 @@ struct PageLayout {
   /// Whole blocks on every instruction set.
   static constexpr int kHeadPadding = 32;
 
-  constexpr explicit PageLayout(int head_size) : width(round_up(head_size, kHeadPadding)) {}
+  constexpr explicit PageLayout(int head_dim) : width(round_up(head_dim, kHeadPadding)) {}
 
   static constexpr std::size_t kKeyScales = 0;
   static constexpr std::size_t kValueScales = sizeof(float) * kPageTokens;

@@ -42,7 +42,7 @@ ScratchSize Linear::scratch_size(const BlockedMatrix& matrix, int rows) const {
   return size;
 }
 
-ScratchSize Linear::scratch_size(const StepLimits& limits) const {
+ScratchSize Linear::scratch_size(const Needs& limits) const {
   ScratchSize most;
   for (const MatrixUse& use : limits.matrices) {
     most.cover(scratch_size(static_cast<const BlockedMatrix&>(*use.matrix), use.rows));
@@ -61,7 +61,7 @@ void Linear::run_in_parts(const Call& call, bool is_dense) {
       if (rows->count > 0) *rows = rows->slice(first, std::min(part_rows, count - first));
     }
     if (is_dense) {
-      multiply_dense(part);
+      dense_gemm(part);
     } else {
       multiply_nibbles(part);
     }
@@ -82,27 +82,27 @@ void Linear::for_each_panel(const Call& call, int most_blocks, const Multiply& m
     float* sums = scratch_.of_thread(thread);
     const int end = task_starts_[task + 1];
     for (int first = task_starts_[task]; first < end; first += most_blocks) {
-      const Panel panel{first, std::min(most_blocks, end - first), end, sums, sums + sum_floats(call.input.count)};
+      const RowBlock panel{first, std::min(most_blocks, end - first), end, sums, sums + sum_floats(call.input.count)};
       multiply(panel);
       finish(call, panel);
     }
   });
 }
 
-void Linear::finish(const Call& call, const Panel& panel) const {
+void Linear::finish(const Call& call, const RowBlock& panel) const {
   const auto& [input, matrix, output, options] = call;
   const std::size_t block_sums = static_cast<std::size_t>(kernels_.block_outputs()) * output.count;
   for (int index = 0; index < panel.count; index += matrix.gated() ? 2 : 1) {
     const BlockedMatrix::Block& block = matrix.blocks()[panel.first + index];
     const int column = block.first_stacked;
-    const auto terms_of = [](const float* sums, const float* biases, const Rows& addend, int first) -> BlockTerms {
+    const auto handshake_of = [](const float* sums, const float* biases, const Rows& addend, int first) -> BlockTerms {
       return {sums, biases + first, addend.count > 0 ? row_of(addend, 0) + first : nullptr};
     };
     const float* sums = panel.sums + index * block_sums;
     const float* biases = matrix.biases().data();
-    kernels_.finish({.terms = terms_of(sums, biases, options.addend, column),
+    kernels_.finish({.terms = handshake_of(sums, biases, options.addend, column),
                      .up = matrix.gated()
-                               ? terms_of(sums + block_sums, biases + matrix.outputs(), options.up_addend, column)
+                               ? handshake_of(sums + block_sums, biases + matrix.outputs(), options.up_addend, column)
                                : BlockTerms(),
                      .activation = options.activation,
                      .scales = options.output_scale != nullptr ? values_of(*options.output_scale) + column : nullptr,
@@ -119,7 +119,7 @@ void Linear::stage(const float* row, const Norm* norm, const BlockedMatrix& matr
   matrix.dense_kernels().stage(norm != nullptr ? staged : row, matrix.inputs(), staged);
 }
 
-void Linear::multiply_dense(const Call& call) {
+void Linear::dense_gemm(const Call& call) {
   const BlockedMatrix& matrix = call.matrix;
   const DenseKernels& dense = matrix.dense_kernels();
   const ProductLayout layout = matrix.dense_layout();
@@ -129,7 +129,7 @@ void Linear::multiply_dense(const Call& call) {
       stage(row_of(call.input, first + row), call.options.norm, matrix, staged + row * layout.padded_row());
     }
   };
-  const auto weights_of = [&](const Panel& panel, int index, int distance) {
+  const auto weights_of = [&](const RowBlock& panel, int index, int distance) {
     WeightBlock block = matrix.dense_weights(matrix.blocks()[panel.first + index]);
     const int next = panel.first + index + distance;
     block.upcoming = next < panel.task_end ? matrix.dense_weights(matrix.blocks()[next]).weights : block.weights;
@@ -138,7 +138,7 @@ void Linear::multiply_dense(const Call& call) {
 
   if (rows <= kMostUnpackedRows) {
     stage_rows(0, rows, scratch_.shared());
-    for_each_panel(call, kMostPanelBlocks, [&](const Panel& panel) {
+    for_each_panel(call, kMostPanelBlocks, [&](const RowBlock& panel) {
       for (int index = 0; index < panel.count; ++index) {
         dense.multiply_few(weights_of(panel, index, 1), scratch_.shared(), rows,
                            panel.sums + index * layout.block_outputs() * rows);
@@ -151,7 +151,7 @@ void Linear::multiply_dense(const Call& call) {
     stage_rows(tile * layout.tile_rows, count, scratch_.of_thread(thread));
     dense.pack_tile(scratch_.of_thread(thread), count, layout.inputs, scratch_.shared() + tile * layout.tile());
   });
-  for_each_panel(call, dense_panel_blocks(layout), [&](const Panel& panel) {
+  for_each_panel(call, dense_panel_blocks(layout), [&](const RowBlock& panel) {
     std::array<WeightBlock, kMostPanelBlocks> blocks;
     for (int index = 0; index < panel.count; ++index) blocks[index] = weights_of(panel, index, panel.count);
     dense.multiply_many(blocks.data(), panel.count, scratch_.shared(), rows, panel.scratch, panel.sums);
@@ -181,7 +181,7 @@ void Linear::multiply_nibbles(const Call& call) {
   });
 
   const std::size_t block_sums = static_cast<std::size_t>(kernels_.block_outputs()) * call.input.count;
-  for_each_panel(call, kMostPanelBlocks, [&](const Panel& panel) {
+  for_each_panel(call, kMostPanelBlocks, [&](const RowBlock& panel) {
     // Memory is fastest as one stream. Many rows gain more by serving several blocks while they are in the cache.
     const int together = call.input.count <= kMostStreamedRows ? 1 : panel.count;
     for (int index = 0; index < panel.count; index += together) {

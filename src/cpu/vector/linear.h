@@ -13,8 +13,8 @@ class Linear {
  public:
   Linear(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  ScratchSize scratch_size(const StepLimits& limits) const;
-  void reserve(const StepLimits& limits) { scratch_ = Scratch(scratch_size(limits), pool_.threads()); }
+  ScratchSize scratch_size(const Needs& limits) const;
+  void reserve(const Needs& limits) { scratch_ = Scratch(scratch_size(limits), pool_.threads()); }
 
   /// With the weights as they are stored.
   void run(const Rows& input, const BlockedMatrix& matrix, const Rows& output, const LinearOptions& options) {
@@ -36,7 +36,7 @@ class Linear {
     LinearOptions options;
   };
   /// Blocks that a thread multiplies together. Its task goes on up to `task_end`.
-  struct Panel {
+  struct RowBlock {
     int first = 0;
     int count = 0;
     int task_end = 0;
@@ -50,11 +50,11 @@ class Linear {
   void stage(const float* row, const Norm* norm, const BlockedMatrix& matrix, float* staged) const;
   std::size_t sum_floats(int rows) const;
   void run_in_parts(const Call& call, bool is_dense);
-  void multiply_dense(const Call& call);
+  void dense_gemm(const Call& call);
   void multiply_nibbles(const Call& call);
   template <typename Multiply>
   void for_each_panel(const Call& call, int most_blocks, const Multiply& multiply);
-  void finish(const Call& call, const Panel& panel) const;
+  void finish(const Call& call, const RowBlock& panel) const;
 
   const Kernels& kernels_;
   ThreadPool& pool_;

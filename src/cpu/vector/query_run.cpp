@@ -14,18 +14,18 @@ constexpr std::size_t kShortBytes = sizeof(std::int16_t);
 
 }  // namespace
 
-HeadRounder::HeadRounder(const Kernels& kernels, int head_size, float* scratch)
+HeadRounder::HeadRounder(const Kernels& kernels, int head_dim, float* scratch)
     : kernels_(kernels),
-      head_size_(head_size),
-      layout_(head_size),
+      head_dim_(head_dim),
+      layout_(head_dim),
       padded_(scratch),
       shorts_(reinterpret_cast<std::byte*>(scratch + layout_.width)) {
-  std::fill(padded_ + head_size, padded_ + layout_.width, 0.0F);
+  std::fill(padded_ + head_dim, padded_ + layout_.width, 0.0F);
 }
 
 float HeadRounder::round(const float* head, std::byte* units, std::size_t unit_stride) const {
   const auto width = static_cast<int>(layout_.width);
-  if (head_size_ < width) head = std::copy_n(head, head_size_, padded_) - head_size_;
+  if (head_dim_ < width) head = std::copy_n(head, head_dim_, padded_) - head_dim_;
   return kernels_.round_to_shorts(head, width, units, unit_stride);
 }
 
@@ -50,18 +50,18 @@ void HeadRounder::write_token(const float* key, const float* value, int place, s
   }
 }
 
-std::size_t QueryRun::scratch_floats(int head_size, int count) {
-  const std::size_t width = PageLayout(head_size).width;
-  return HeadRounder::scratch_floats(head_size) + (width + width / 2 + sizeof(SoftmaxState) / sizeof(float)) * count;
+std::size_t QueryRun::scratch_floats(int head_dim, int count) {
+  const std::size_t width = PageLayout(head_dim).width;
+  return HeadRounder::scratch_floats(head_dim) + (width + width / 2 + sizeof(SoftmaxState) / sizeof(float)) * count;
 }
 
-QueryRun::QueryRun(const Kernels& kernels, int head_size, int count, float* scratch)
+QueryRun::QueryRun(const Kernels& kernels, int head_dim, int count, float* scratch)
     : kernels_(kernels),
-      head_size_(head_size),
+      head_dim_(head_dim),
       count_(count),
-      layout_(head_size),
-      rounder_(kernels, head_size, scratch),
-      sums_(scratch + HeadRounder::scratch_floats(head_size)),
+      layout_(head_dim),
+      rounder_(kernels, head_dim, scratch),
+      sums_(scratch + HeadRounder::scratch_floats(head_dim)),
       queries_(reinterpret_cast<std::byte*>(sums_ + layout_.width * count)),
       states_(reinterpret_cast<SoftmaxState*>(queries_ + layout_.width * count * kShortBytes)) {
   std::fill_n(sums_, layout_.width * count, 0.0F);
@@ -72,7 +72,7 @@ void QueryRun::set_query(int index, const float* head, int visible, int hidden) 
   const float scale =
       rounder_.round(head, queries_ + first * layout_.width * kShortBytes + (index - first) * kUnitBytes,
                      kUnitBytes * std::min(kernels_.tile_rows, count_ - first));
-  const float to_powers_of_two = std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(head_size_));
+  const float to_powers_of_two = std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(head_dim_));
   new (states_ + index)
       SoftmaxState{.visible = visible, .hidden = hidden, .scale = scale * to_powers_of_two, .reference = -INFINITY};
 }
@@ -86,7 +86,7 @@ void QueryRun::write_result(int index, float* head) const {
   const SoftmaxState& state = states_[index];
   const float share = state.visible == 0 ? 0 : 1 / std::reduce(state.masses, state.masses + kMostLanes);
   const float* sums = sums_ + index * layout_.width;
-  std::transform(sums, sums + head_size_, head, [=](float sum) { return sum * share; });
+  std::transform(sums, sums + head_dim_, head, [=](float sum) { return sum * share; });
 }
 
 }  // namespace tailrace::cpu

@@ -10,9 +10,9 @@ namespace tailrace::cpu {
 /// Rounds heads of one size, through one thread's scratch memory.
 class HeadRounder {
  public:
-  static std::size_t scratch_floats(int head_size) { return 2 * PageLayout(head_size).width; }
+  static std::size_t scratch_floats(int head_dim) { return 2 * PageLayout(head_dim).width; }
 
-  HeadRounder(const Kernels& kernels, int head_size, float* scratch);
+  HeadRounder(const Kernels& kernels, int head_dim, float* scratch);
 
   void write_token(const float* key, const float* value, int place, std::byte* page) const;
   /// Returns the scale.
@@ -20,7 +20,7 @@ class HeadRounder {
 
  private:
   const Kernels& kernels_;
-  int head_size_;
+  int head_dim_;
   PageLayout layout_;
   float* padded_;
   std::byte* shorts_;
@@ -29,9 +29,9 @@ class HeadRounder {
 /// Queries that share their keys, on their way through the pages.
 class QueryRun {
  public:
-  static std::size_t scratch_floats(int head_size, int count);
+  static std::size_t scratch_floats(int head_dim, int count);
 
-  QueryRun(const Kernels& kernels, int head_size, int count, float* scratch);
+  QueryRun(const Kernels& kernels, int head_dim, int count, float* scratch);
 
   const HeadRounder& rounder() const { return rounder_; }
   /// It sees the tokens from `hidden` up to `visible`. Neither is less than the previous query's.
@@ -44,7 +44,7 @@ class QueryRun {
 
  private:
   const Kernels& kernels_;
-  int head_size_;
+  int head_dim_;
   int count_;
   PageLayout layout_;
   HeadRounder rounder_;

@@ -58,7 +58,7 @@ ScratchSize Shortlist::scratch_size(const Matrix& head, int rows) {
       2 * static_cast<std::size_t>(head.outputs() / kHandTokens)};
 }
 
-ScratchSize Shortlist::scratch_size(const StepLimits& limits) {
+ScratchSize Shortlist::scratch_size(const Needs& limits) {
   ScratchSize most;
   for (const MatrixUse& use : limits.matrices) {
     if (applies(static_cast<const BlockedMatrix&>(*use.matrix))) most.cover(scratch_size(*use.matrix, use.rows));
@@ -66,7 +66,7 @@ ScratchSize Shortlist::scratch_size(const StepLimits& limits) {
   return most;
 }
 
-void Shortlist::reserve(const StepLimits& limits) {
+void Shortlist::reserve(const Needs& limits) {
   scratch_ = Scratch(scratch_size(limits), pool_.threads());
   for (const MatrixUse& use : limits.matrices) {
     const auto& head = static_cast<const BlockedMatrix&>(*use.matrix);

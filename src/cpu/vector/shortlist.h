@@ -15,9 +15,9 @@ class Shortlist {
 
   static bool applies(const BlockedMatrix& matrix) { return matrix.is_dense() && matrix.has_nibbles(); }
 
-  static ScratchSize scratch_size(const StepLimits& limits);
+  static ScratchSize scratch_size(const Needs& limits);
   /// The weights must be loaded.
-  void reserve(const StepLimits& limits);
+  void reserve(const Needs& limits);
 
   /// `options` has samples, and at most a norm besides.
   void run(const Rows& input, const BlockedMatrix& head, const Rows& logits, const LinearOptions& options);

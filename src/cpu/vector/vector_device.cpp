@@ -4,7 +4,7 @@
 #include "cpu/vector/attention.h"
 #include "cpu/vector/linear.h"
 #include "cpu/vector/shortlist.h"
-#include "cpu/vector/tile_attention.h"
+#include "cpu/vector/span_attention.h"
 
 namespace tailrace::cpu {
 namespace {
@@ -17,7 +17,7 @@ class VectorDevice final : public HostDevice {
         linear_(kernels_, pool()),
         shortlist_(kernels_, linear_, pool()),
         attention_(kernels_, pool()),
-        tile_attention_(kernels_, pool()) {}
+        span_attention_(kernels_, pool()) {}
 
   std::unique_ptr<WeightLoader> create_loader() override {
     return cpu::create_loader(
@@ -27,19 +27,19 @@ class VectorDevice final : public HostDevice {
         pool());
   }
 
-  std::size_t workspace_bytes(const StepLimits& limits) const override {
+  std::size_t workspace_bytes(const Needs& limits) const override {
     return HostDevice::workspace_bytes(limits) + linear_.scratch_size(limits).bytes(threads()) +
            Shortlist::scratch_size(limits).bytes(threads()) +
            Attention::scratch_size(limits.attention, limits.rows).bytes(threads()) +
-           TileAttention::scratch_size().bytes(threads());
+           SpanAttention::scratch_size().bytes(threads());
   }
 
-  void reserve(const StepLimits& limits) override {
+  void reserve(const Needs& limits) override {
     HostDevice::reserve(limits);
     linear_.reserve(limits);
     shortlist_.reserve(limits);
     attention_.reserve(limits);
-    tile_attention_.reserve();
+    span_attention_.reserve();
   }
 
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
@@ -51,17 +51,21 @@ class VectorDevice final : public HostDevice {
     }
   }
 
-  void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope) override {
+  void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope,
+                      std::span<const int> /*windows*/) override {
     attention_.plan(batch, cache.shape(), rope);
   }
 
-  void attend(const Rows& qkv, const Batch& batch, KvCache& cache, int layer, const Rope& rope,
-              const Rows& output) override {
+  void attend_paged(const Rows& qkv, const Batch& batch, KvCache& cache, const PagedLayer& layer, const Rope& rope,
+                    const Rows& output) override {
     attention_.run(qkv, batch, static_cast<const PagePool&>(cache), layer, rope, output);
   }
 
-  void attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output) override {
-    tile_attention_.run(qkv, tokens, heads, output);
+  void attend_spans(const Rows& qkv, const Spans& spans, int heads, const Rows& output) override {
+    for (const SpanRun& run : spans) {
+      const RowSpan rows{run.first_row, run.rows()};
+      span_attention_.run(rows.of(qkv), run.length, heads, rows.of(output));
+    }
   }
 
  private:
@@ -70,14 +74,14 @@ class VectorDevice final : public HostDevice {
   }
 
   std::size_t head_page_bytes(const AttentionShape& shape) const override {
-    return PageLayout(shape.head_size).bytes(shape.numerics.cache_bits);
+    return PageLayout(shape.head_dim).bytes(shape.numerics.cache_bits);
   }
 
   const Kernels kernels_;
   Linear linear_;
   Shortlist shortlist_;
   Attention attention_;
-  TileAttention tile_attention_;
+  SpanAttention span_attention_;
 };
 
 }  // namespace

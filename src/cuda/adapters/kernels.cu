@@ -113,7 +113,7 @@ struct ThreadRows {
 
 struct Arguments {
   LoraPlan plan;
-  CardProduct product;
+  LoraShape product;
   const void* input;
   Rows output;
   Rows further_output;
@@ -126,7 +126,7 @@ struct Arguments {
 /// both alike.
 template <typename T>
 __device__ __forceinline__ void reduce(const Arguments& arguments, unsigned block, float (*of_warps)[kBandSums]) {
-  const CardProduct& product = arguments.product;
+  const LoraShape& product = arguments.product;
   const int split = block % product.splits();
   const int band = block / product.splits() % product.bands;
   const int part = block / (product.splits() * product.bands) % product.parts;
@@ -135,7 +135,7 @@ __device__ __forceinline__ void reduce(const Arguments& arguments, unsigned bloc
   const int slot = tile.slot;
   const bool is_first_of_slot = tile_index == 0 || arguments.plan.tiles[tile_index - 1].slot != slot;
   const ThreadRows rows(tile);
-  const CardTerm term = product.terms[max(slot, 0) * product.parts + part];
+  const LoraWeights term = product.terms[max(slot, 0) * product.parts + part];
   if (band * kBandRanks >= term.rank) return leave_early();
 
   const int warp = threadIdx.x / kWarpLanes;
@@ -153,13 +153,13 @@ __device__ __forceinline__ void reduce(const Arguments& arguments, unsigned bloc
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int rank = band * kBandRanks + half * 8 + lane / 4;
-    for_each_vector(term.reduce, rank, rank < term.rank,
+    for_each_vector(term.lora_a, rank, rank < term.rank,
                     [&](int strip, const T* at) { fetch_weights(weights[half][strip], at); });
   }
   // The blocks that expand may find no room until the product ahead has ended.
   if (is_first_of_slot) {
     const size_t bytes = sizeof(T) * product.part_outputs[part] * round_up(term.rank, kVectorValues);
-    prefetch_share(term.expand, bytes, band * product.splits() + split,
+    prefetch_share(term.lora_b, bytes, band * product.splits() + split,
                    ceil_div(term.rank, kBandRanks) * product.splits());
   }
   wait_for_inputs();
@@ -195,7 +195,7 @@ __device__ __forceinline__ void reduce(const Arguments& arguments, unsigned bloc
 /// Waits for the partial sums, kBatch at a time. Leaves the tile's reduced rows in `reduced`, as [bands, kLoraTileRows,
 /// kBandRanks].
 template <typename T, int kBatch>
-__device__ __forceinline__ void add_up_splits(const CardProduct& product, const TaggedSum* partial_sums, int bands,
+__device__ __forceinline__ void add_up_splits(const LoraShape& product, const TaggedSum* partial_sums, int bands,
                                               bool has_row, T* reduced) {
   const int splits = product.splits();
 #pragma unroll 1
@@ -227,7 +227,7 @@ __device__ __forceinline__ void add_up_splits(const CardProduct& product, const 
 struct Piece {
   uint2 weights[4] = {};
 
-  __device__ __forceinline__ void fetch(const CardTerm& term, int first_output, int outputs, int band) {
+  __device__ __forceinline__ void fetch(const LoraWeights& term, int first_output, int outputs, int band) {
     const int lane = lane_index();
     const int pitch = round_up(term.rank, kVectorValues);
     const int rank = band * kBandRanks + lane % 4 * 4;
@@ -235,7 +235,7 @@ struct Piece {
     const size_t output = first_output + lane / 8 * 8 + lane / 4 % 2;
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      fetch_weights(weights[pair], term.expand + ((output + 2 * pair) * pitch + rank) * 2);
+      fetch_weights(weights[pair], term.lora_b + ((output + 2 * pair) * pitch + rank) * 2);
     }
   }
 
@@ -259,7 +259,7 @@ __device__ __forceinline__ void expand(const Arguments& arguments, int block, T*
   constexpr int kPolledSplits = kAdds ? 14 : 8;
   constexpr int kBlockOutputs = kWarps * kStrips * kStrip;
   static_assert(!kAdds || kStrips == 1);
-  const CardProduct& product = arguments.product;
+  const LoraShape& product = arguments.product;
   const int tile_index = block / arguments.expanding_blocks;
   const LoraTile& tile = arguments.plan.tiles[tile_index];
   const int slot = tile.slot;
@@ -271,7 +271,7 @@ __device__ __forceinline__ void expand(const Arguments& arguments, int block, T*
     block -= ceil_div(product.part_outputs[part], kBlockOutputs);
     part_start += product.part_outputs[part];
   }
-  const CardTerm term = product.terms[max(slot, 0) * product.parts + part];
+  const LoraWeights term = product.terms[max(slot, 0) * product.parts + part];
   if (slot < 0 || (kAdds && term.rank == 0)) return leave_early();
 
   const int outputs = product.part_outputs[part];
@@ -366,7 +366,7 @@ void sort_into_tiles(Launcher& launcher, const BatchRow* rows, int count, const 
   launcher.separate();
 }
 
-void adapt_tiles(Launcher& launcher, const LoraPlan& plan, const CardProduct& product, const Rows& input,
+void adapt_tiles(Launcher& launcher, const LoraPlan& plan, const LoraShape& product, const Rows& input,
                  const Rows& output, const Rows& further_output) {
   const bool adds = output.type == DType::f32;
   const int strips = adds || product.bands > 2 ? 1 : kHeldPieces / product.bands;

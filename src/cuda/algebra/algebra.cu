@@ -98,9 +98,9 @@ __global__ void job_kernel(JobArguments<Job> arguments) {
   if (column < arguments.columns) run_cell(arguments.job, blockIdx.x / across, column);
 }
 
-class CardAlgebra final : public Algebra {
+class GpuAlgebra final : public Algebra {
  public:
-  explicit CardAlgebra(CardQueue& queue) : queue_(queue) {}
+  explicit GpuAlgebra(GpuQueue& queue) : queue_(queue) {}
 
   void add_product(const Product& product) override {
     launch(add_product_kernel, dim3(ceil_div(product.sums.columns, kTile), ceil_div(product.sums.rows, kTile)),
@@ -111,7 +111,7 @@ class CardAlgebra final : public Algebra {
 
  private:
   struct JobLauncher {
-    CardAlgebra& algebra;
+    GpuAlgebra& algebra;
 
     template <typename Job>
     void operator()(const Job& job) const {
@@ -128,11 +128,11 @@ class CardAlgebra final : public Algebra {
     queue_.launcher().launch(kernel, {blocks, threads}, arguments);
   }
 
-  CardQueue& queue_;
+  GpuQueue& queue_;
 };
 
 }  // namespace
 
-std::unique_ptr<Algebra> create_algebra(CardQueue& queue) { return std::make_unique<CardAlgebra>(queue); }
+std::unique_ptr<Algebra> create_algebra(GpuQueue& queue) { return std::make_unique<GpuAlgebra>(queue); }
 
 }  // namespace tailrace::cuda

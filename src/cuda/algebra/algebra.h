@@ -2,11 +2,11 @@
 
 #include <memory>
 
-#include "cuda/card_queue.h"
+#include "cuda/gpu_queue.h"
 #include "device/algebra.h"
 
 namespace tailrace::cuda {
 
-std::unique_ptr<Algebra> create_algebra(CardQueue& queue);
+std::unique_ptr<Algebra> create_algebra(GpuQueue& queue);
 
 }  // namespace tailrace::cuda

@@ -1,12 +1,14 @@
 #pragma once
 
+#include <span>
+
 #include "cuda/attention/kernels.h"
 
 namespace tailrace::cuda {
 
-class CardCache final : public KvCache {
+class GpuCache final : public KvCache {
  public:
-  CardCache(const AttentionShape& shape, int pages);
+  GpuCache(const AttentionShape& shape, int pages);
 
   std::byte* layer(int index) const { return memory_.get() + index * layer_bytes_; }
   /// See `AttentionCall::wide_cache`. All the layers of a quantised cache share one, which follows them.
@@ -17,24 +19,23 @@ class CardCache final : public KvCache {
   Buffer memory_;
 };
 
-/// The `plan_attention`, `attend` and `attend_tiles` ops.
+/// The `plan_attention`, `attend_paged` and `attend_spans` ops.
 class Attention {
  public:
-  static AttentionPlan carve_scratch(Carver& carver, const CardLimits& card, const StepLimits& limits);
-
   explicit Attention(Launcher& launcher) : launcher_(launcher) {}
 
   void use_scratch(const AttentionPlan& scratch) { scratch_ = scratch; }
-  void plan(const Batch& batch, const KvCache& cache, const Rope& rope);
-  void attend(const Rows& qkv, const Batch& batch, const CardCache& cache, int layer, const Rope& rope,
-              const Rows& output);
-  void attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output);
+  void plan(const Batch& batch, const KvCache& cache, const Rope& rope, std::span<const int> windows);
+  void attend_paged(const Rows& qkv, const Batch& batch, const GpuCache& cache, const PagedLayer& layer,
+                    const Rope& rope, const Rows& output);
+  void attend_spans(const Rows& qkv, const Spans& spans, int heads, const Rows& output);
 
  private:
-  AttentionCall describe_call(const Batch& batch, const AttentionShape& shape, const Rope& rope) const;
+  AttentionCall describe_call(const Batch& batch, const AttentionShape& shape, const PagedLayer& layer,
+                              const Rope& rope) const;
 
   Launcher& launcher_;
-  BoxDescriber describer_;
+  TensorMaps tensor_maps_;
   AttentionPlan scratch_;
 };
 

@@ -6,9 +6,9 @@
 
 namespace tailrace::cuda {
 
-template <typename T, int kHeadSize>
+template <typename T, int kHeadDim>
 struct Heads {
-  static constexpr int kVectors = kHeadSize / kVectorValues;
+  static constexpr int kVectors = kHeadDim / kVectorValues;
 
   const AttentionCall& call;
 
@@ -16,11 +16,11 @@ struct Heads {
   __device__ int value_head(int kv_head) const { return key_head(kv_head) + call.shape.kv_heads; }
 
   __device__ T* input(int row, int head) const {
-    return static_cast<T*>(call.qkv) + (static_cast<size_t>(row) * value_head(call.shape.kv_heads) + head) * kHeadSize;
+    return static_cast<T*>(call.qkv) + (static_cast<size_t>(row) * value_head(call.shape.kv_heads) + head) * kHeadDim;
   }
 
   __device__ T* output(int row, int head) const {
-    return static_cast<T*>(call.output) + (static_cast<size_t>(row) * call.shape.query_heads + head) * kHeadSize;
+    return static_cast<T*>(call.output) + (static_cast<size_t>(row) * call.shape.query_heads + head) * kHeadDim;
   }
 
   __device__ Part load(int row, int head, int vector) const {
@@ -41,11 +41,11 @@ struct Heads {
 #pragma unroll
       for (int distance = 1; distance < kVectors; distance *= 2)
         squares += __shfl_xor_sync(kAllLanes, squares, distance);
-      const float scale = rsqrtf(fmaf(squares, 1.0F / kHeadSize, call.rope.norms.epsilon));
+      const float scale = rsqrtf(fmaf(squares, 1.0F / kHeadDim, call.rope.norms.epsilon));
 #pragma unroll
       for (float& value : part.values) value = __fmul_rn(value, scale);
     }
-    if (call.shape.numerics.cache_bits < 16) part = spread<kHeadSize>(part);
+    if (call.shape.numerics.cache_bits < 16) part = spread<kHeadDim>(part);
     return head < value_head(0) ? part : own;
   }
 
@@ -75,7 +75,7 @@ struct Heads {
     const int first = vector * kVectorValues;
     const int pairs = call.rope.dimensions / 2;
     const bool interleaved = call.rope.pairing == RopePairing::interleaved;
-    const float2* angles = call.plan.angles + static_cast<size_t>(row) * (kHeadSize / 2);
+    const float2* angles = call.plan.angles + static_cast<size_t>(row) * (kHeadDim / 2);
     if (pairs % kVectorValues != 0) return turn_singly(input(row, head), first, angles, pairs, interleaved, norm);
     if (!interleaved) return turn_halves(own, row, head, vector, norm);
     if (first >= 2 * pairs) return weighted(own, norm, vector);
@@ -98,9 +98,8 @@ struct Heads {
     const bool turns = vector < 2 * half;
     const bool upper = vector >= half;
     const int other_vector = !turns ? vector : upper ? vector - half : vector + half;
-    const float4* twos =
-        reinterpret_cast<const float4*>(call.plan.angles + static_cast<size_t>(row) * (kHeadSize / 2)) +
-        (turns ? 4 * min(vector, other_vector) : 0);
+    const float4* twos = reinterpret_cast<const float4*>(call.plan.angles + static_cast<size_t>(row) * (kHeadDim / 2)) +
+                         (turns ? 4 * min(vector, other_vector) : 0);
     const float4 all[4] = {twos[0], twos[1], twos[2], twos[3]};
     const Part other = weighted(load(row, head, other_vector), norm, other_vector);
     own = weighted(own, norm, vector);
@@ -143,9 +142,9 @@ struct Heads {
 
 /// Calls `function` with a value of the compute type, and with the head size as a type.
 template <typename Function>
-void with_heads(DType compute_type, int head_size, Function function) {
+void with_heads(DType compute_type, int head_dim, Function function) {
   with_type(compute_type, [&](auto type) {
-    if (head_size == 64) {
+    if (head_dim == 64) {
       function(type, std::integral_constant<int, 64>{});
     } else {
       function(type, std::integral_constant<int, 128>{});

@@ -1,68 +1,22 @@
-// The kernels behind `plan_attention` and `attend`, and the layouts that they share.
+// The kernels behind `plan_attention`, `attend_paged` and `attend_spans`.
 #pragma once
 
 #include <cstdint>
 
-#include "cuda/attention/page_layout.h"
 #include "cuda/libraries.h"
 #include "cuda/runtime.h"
+#include "cuda/sizes/attention_plan.h"
 
 namespace tailrace::cuda {
-
-/// Some pages of a one-row sequence, which one block attends over for each KV head.
-struct KeySpan {
-  /// The sequence, which is also its row; -1 for an unused entry.
-  std::int32_t sequence;
-  std::int32_t length;
-  /// Where the sequence's pages start in `Batch::pages`.
-  std::int32_t page_list;
-  std::int32_t first_page;
-  std::int32_t end_page;
-  /// How many the sequence has.
-  std::int32_t spans;
-  /// The sequence's partial results are consecutive. A span leaves one, or one for each fixed span in it.
-  std::int32_t first_partial;
-  std::int32_t partials;
-  std::int32_t own_partial;
-  /// The first fixed span in it, or kFixedSpans if none are fixed.
-  std::int32_t fixed_span;
-};
-
-/// The query heads that one block of the decode kernel takes: the rows of one tensor-core product.
-inline constexpr int kDecodeHeads = 16;
-
-/// The queries of a prefill block. Those of one KV head are numbered token by token, so that they share its keys.
-inline constexpr int kTileQueries = 128;
-
-struct QueryTile {
-  /// Has no rows in an unused entry.
-  BatchSequence sequence;
-  std::int32_t first_query;
-};
-
-/// A step's work lists, which the card makes from the batch so that a recorded step can be replayed.
-struct AttentionPlan {
-  /// [rows, head_size / 2]: the cosine and sine for each pair that turns.
-  float2* angles = nullptr;
-  KeySpan* spans = nullptr;
-  QueryTile* tiles = nullptr;
-  /// [partials, query heads, head_size + 4]: an unnormalised output, then its largest score and sum of weights.
-  float* partials = nullptr;
-  /// [sequences, query heads]: how many spans have finished. Zero between launches.
-  std::int32_t* arrivals = nullptr;
-  /// Keys are cut into about this many spans, and each sequence may add one.
-  int even_spans = 0;
-  int span_count = 0;
-  int tile_count = 0;
-};
 
 struct AttentionCall {
   AttentionShape shape;
   Batch batch;
   Rope rope;
   AttentionPlan plan;
+  PagedLayer layer;
   void* qkv = nullptr;
-  /// One layer: [page, KV head], each a CardPage.
+  /// One layer: [page, KV head], each a GpuPage.
   std::byte* cache = nullptr;
   /// The same in 16 bits, for prompts: the cache itself, or room to restore the pages that they read.
   std::byte* wide_cache = nullptr;
@@ -80,43 +34,57 @@ struct AttentionCall {
            shape.numerics.cache_bits == 16;
   }
 
-  /// The earliest token that `token` attends to.
-  TAILRACE_HOST_DEVICE int window_start(int token) const {
-    return shape.window == 0 || token < shape.window ? 0 : token + 1 - shape.window;
-  }
-  TAILRACE_HOST_DEVICE int first_page_seen(int token) const { return window_start(token) / kPageTokens; }
+  TAILRACE_HOST_DEVICE int first_page_seen(int token) const { return window_start(layer.window, token) / kPageTokens; }
+  /// This layer's page for a row of `Batch::pages`.
+  TAILRACE_HOST_DEVICE int pool_page(int block) const { return batch.page(block, layer.column); }
 
-  TAILRACE_HOST_DEVICE std::byte* page(std::byte* layer, CardPage layout, int pool_page, int kv_head) const {
-    return layer + (static_cast<std::size_t>(pool_page) * shape.kv_heads + kv_head) * layout.bytes();
+  TAILRACE_HOST_DEVICE std::byte* page(std::byte* pages, GpuPage layout, int index, int kv_head) const {
+    return pages + (static_cast<std::size_t>(index) * shape.kv_heads + kv_head) * layout.bytes();
   }
 };
 
-/// The arguments of `attend_tiles`. Here an image's tile is called a picture, as a tile is of queries.
-struct PictureAttentionCall {
+/// The arguments of `attend_spans`. A block takes kTileQueries queries of one span and one head.
+struct SpanAttentionCall {
+  struct Run {
+    int first_row;
+    int length;
+    /// Its blocks end here.
+    int end_tile;
+  };
+
+  SpanAttentionCall(const Rows& rows, const Spans& spans, int head_count, const Rows& result)
+      : qkv(rows), output(result), heads(head_count) {
+    int tiles = 0;
+    Run* next = runs;
+    for (const SpanRun& run : spans) {
+      tiles += run.spans * heads * ceil_div(run.length, kTileQueries);
+      *next++ = {run.first_row, run.length, tiles};
+    }
+  }
+
   Rows qkv;
   Rows output;
-  int tokens = 0;
-  int heads = 0;
+  int heads;
+  Run runs[std::tuple_size_v<Spans>] = {};  // NOLINT(modernize-avoid-c-arrays): kernels index it.
 
-  int head_size() const { return output.width / heads; }
-  int pictures() const { return qkv.count / tokens; }
-  TAILRACE_HOST_DEVICE int tiles_each() const { return ceil_div(tokens, kTileQueries); }
-  int query_tiles() const { return pictures() * heads * tiles_each(); }
+  int head_dim() const { return output.width / heads; }
+  int query_tiles() const { return std::end(runs)[-1].end_tile; }
 };
 
-/// Needs only the call's shape, batch, rope and plan.
+/// Needs only the call's shape, batch, rope, plan and window.
 void make_attention_plan(Launcher& launcher, const AttentionCall& call);
 
-/// All of `attend` for the one-row sequences. A block fetches `stages` pages ahead.
+/// All of `attend_paged` for the one-row sequences. A block fetches `stages` pages ahead.
 void attend_decode(Launcher& launcher, const AttentionCall& call, int stages);
 
 /// For the other sequences: turns their keys and caches them with their values, which are zero to the page's end.
 /// Then fills `wide_cache`, if that is not the cache.
 void write_prefill_cache(Launcher& launcher, const AttentionCall& call);
 void attend_prefill_sm80(Launcher& launcher, const AttentionCall& call);
-void attend_prefill_sm90(Launcher& launcher, BoxDescriber& describer, const AttentionCall& call, int cache_pages);
+void attend_prefill_sm90(Launcher& launcher, TensorMaps& tensor_maps, const AttentionCall& call, int cache_pages);
 
-void attend_pictures_sm80(Launcher& launcher, const PictureAttentionCall& call);
-void attend_pictures_sm90(Launcher& launcher, BoxDescriber& describer, const PictureAttentionCall& call);
+void attend_spans_sm80(Launcher& launcher, const SpanAttentionCall& call);
+/// For a call of one run, which covers its rows.
+void attend_spans_sm90(Launcher& launcher, TensorMaps& tensor_maps, const SpanAttentionCall& call);
 
 }  // namespace tailrace::cuda

@@ -2,8 +2,8 @@
 // Neighbouring lanes hold a head, eight dimensions each, and the whole warp must call what takes a `Part`.
 #pragma once
 
-#include "cuda/attention/page_layout.h"
 #include "cuda/primitives.cuh"
+#include "cuda/sizes/page_layout.h"
 
 namespace tailrace::cuda {
 
@@ -25,10 +25,10 @@ struct Part {
 };
 
 /// The Hadamard rotation of queries and keys.
-template <int kHeadSize>
+template <int kHeadDim>
 __device__ __forceinline__ Part spread(Part part) {
 #pragma unroll
-  for (int distance = 1; distance < kHeadSize; distance *= 2) {
+  for (int distance = 1; distance < kHeadDim; distance *= 2) {
     const Part before = part;
 #pragma unroll
     for (int i = 0; i < kVectorValues; ++i) {
@@ -40,7 +40,7 @@ __device__ __forceinline__ Part spread(Part part) {
     }
   }
 #pragma unroll
-  for (float& value : part.values) value = __fmul_rn(value, kHeadSize == 64 ? 0.125F : 0.08838834764831845F);
+  for (float& value : part.values) value = __fmul_rn(value, kHeadDim == 64 ? 0.125F : 0.08838834764831845F);
   return part;
 }
 
@@ -52,7 +52,7 @@ struct CacheRow {
 };
 
 /// Levels are stored without a sign, the lowest as zero.
-template <typename T, int kHeadSize>
+template <typename T, int kHeadDim>
 __device__ __forceinline__ CacheRow<T> round_for_cache(const Part& part, int bits) {
   if (bits == 16) return {part.pack<T>(), {}};
   // With the sign last, these order as magnitudes do, and NaN comes above all.
@@ -61,7 +61,7 @@ __device__ __forceinline__ CacheRow<T> round_for_cache(const Part& part, int bit
   for (const float value : part.values)
     peak = max(peak, __funnelshift_l(__float_as_uint(value), __float_as_uint(value), 1));
 #pragma unroll
-  for (int distance = 1; distance < kHeadSize / kVectorValues; distance *= 2) {
+  for (int distance = 1; distance < kHeadDim / kVectorValues; distance *= 2) {
     peak = max(peak, __shfl_xor_sync(kAllLanes, peak, distance));
   }
   const float middle = bits == 8 ? 128 : 8;
@@ -83,7 +83,7 @@ __device__ __forceinline__ CacheRow<T> round_for_cache(const Part& part, int bit
 
 /// Writes row `row`, counted through keys and then values, to a page. `vector` is the lane's place in its head.
 template <typename T>
-__device__ __forceinline__ void store_row(const CardPage& layout, std::byte* page, int row, int vector,
+__device__ __forceinline__ void store_row(const GpuPage& layout, std::byte* page, int row, int vector,
                                           const CacheRow<T>& rounded) {
   const int offset = vector * layout.bits;
   if (offset % 16 == 0) *reinterpret_cast<uint4*>(page + row * layout.row_bytes() + offset) = rounded.vector;

@@ -49,7 +49,7 @@ __device__ void list_spans(const AttentionCall& call) {
       const int partial = span * partials / spans;
       plan.spans[listed + scan.before + span] = {.sequence = index,
                                                  .length = sequence.length,
-                                                 .page_list = sequence.first_page,
+                                                 .first_block = sequence.first_block,
                                                  .first_page = start_of(partial),
                                                  .end_page = start_of((span + 1) * partials / spans),
                                                  .spans = spans,
@@ -81,8 +81,8 @@ __device__ void list_tiles(const AttentionCall& call) {
 }
 
 __device__ void compute_angle(const AttentionCall& call, int index) {
-  const int row = index / (call.shape.head_size / 2);
-  const int pair = index % (call.shape.head_size / 2);
+  const int row = index / (call.shape.head_dim / 2);
+  const int pair = index % (call.shape.head_dim / 2);
   if (row >= call.batch.row_count || 2 * pair >= call.rope.dimensions) return;
   const BatchRow entry = call.batch.rows[row];
   const float stretch = call.batch.sequences[entry.sequence].rope_log2_stretch;
@@ -111,7 +111,8 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const __grid_constant__ 
 }  // namespace
 
 void make_attention_plan(Launcher& launcher, const AttentionCall& call) {
-  const int angle_blocks = ceil_div(call.batch.row_count * (call.shape.head_size / 2), kThreads);
+  const int angles = call.rope.dimensions == 0 ? 0 : call.batch.row_count * (call.shape.head_dim / 2);
+  const int angle_blocks = ceil_div(angles, kThreads);
   launcher.launch(plan_kernel, {dim3(2 + angle_blocks), kThreads}, call);
 }
 

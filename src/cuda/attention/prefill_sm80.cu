@@ -10,30 +10,32 @@ constexpr int kSets = 2;
 constexpr int kThreads = kTileQueries / (16 * kSets) * kWarpLanes;
 
 /// `source` is the page's keys or its values.
-template <int kHeadSize, typename T>
+template <int kHeadDim, typename T>
 __device__ __forceinline__ void fetch_page(uint32_t destination, const KeyPage<T>& page, const T* source) {
-  constexpr int kVectors = kHeadSize / kVectorValues;
-  const int vector = threadIdx.x % kVectors;
-  const int own_row = threadIdx.x % kThreads / kVectors;
-  destination += swizzled_offset<kHeadSize * 2>(own_row, vector);
+  constexpr int kRowBytes = kStagedRowBytes<kHeadDim>;
+  constexpr int kRowVectors = kRowBytes / 16;
+  const int vector = threadIdx.x % kRowVectors;
+  const int own_row = threadIdx.x % kThreads / kRowVectors;
+  destination += swizzled_offset<kRowBytes>(own_row, vector);
 #pragma unroll
-  for (int first = 0; first < kPageTokens; first += kThreads / kVectors) {
-    copy_async(destination + first * kHeadSize * 2,
+  for (int first = 0; first < kPageTokens; first += kThreads / kRowVectors) {
+    if (vector * kVectorValues >= kHeadDim) break;
+    copy_async(destination + first * kRowBytes,
                source + min(first + own_row, page.rows - 1) * page.pitch + vector * kVectorValues);
   }
   commit_copies();
 }
 
 /// Attention over the fixed spans that are finished.
-template <int kHeadSize>
+template <int kHeadDim>
 struct EarlierSpans {
-  float output[kHeadSize / 2];
+  float output[kHeadDim / 2];
   float largest[2];
   float weight[2];
 
-  __device__ __forceinline__ void take(RunningAttention<kHeadSize>& running) {
+  __device__ __forceinline__ void take(RunningAttention<kHeadDim>& running) {
 #pragma unroll
-    for (int index = 0; index < kHeadSize / 2; ++index) output[index] = running.output[index / 4][index % 4];
+    for (int index = 0; index < kHeadDim / 2; ++index) output[index] = running.output[index / 4][index % 4];
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
       largest[query] = running.largest[query];
@@ -42,10 +44,10 @@ struct EarlierSpans {
     running = {};
   }
 
-  __device__ __forceinline__ void merge_into(RunningAttention<kHeadSize>& running) const {
+  __device__ __forceinline__ void merge_into(RunningAttention<kHeadDim>& running) const {
     const SpanMerge merges[2] = {{largest[0], running.largest[0]}, {largest[1], running.largest[1]}};
 #pragma unroll
-    for (int index = 0; index < kHeadSize / 2; ++index) {
+    for (int index = 0; index < kHeadDim / 2; ++index) {
       float& sum = running.output[index / 4][index % 4];
       sum = merges[index / 2 % 2](output[index], sum);
     }
@@ -62,7 +64,7 @@ template <typename Tile>
 __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_constant__ typename Tile::Call call) {
   using T = typename Tile::T;
   using Staging = QueryStaging<Tile>;
-  constexpr int kHeadSize = Tile::kHeadSize;
+  constexpr int kHeadDim = Tile::kHeadDim;
   extern __shared__ __align__(128) std::byte shared[];
   const Tile tile(call);
   wait_for_inputs();
@@ -75,26 +77,26 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
   const int seen_by_all = tile.visible_keys(0);
 
   KeyPage<T> page = tile.page(0);
-  fetch_page<kHeadSize>(keys, page, page.keys);
+  fetch_page<kHeadDim>(keys, page, page.keys);
 #pragma unroll 1
   for (int set = 0; set < kSets; ++set) Staging(tile, shared, first_query + 16 * set).load();
 
-  RunningAttention<kHeadSize> running[kSets];
-  EarlierSpans<kHeadSize> in_local_memory[kSets];
-  EarlierSpans<kHeadSize>* earlier = in_local_memory;
+  RunningAttention<kHeadDim> running[kSets];
+  EarlierSpans<kHeadDim> in_local_memory[kSets];
+  EarlierSpans<kHeadDim>* earlier = in_local_memory;
   bool has_earlier = false;
   int span_end = tile.span_end(0);
   for (int index = 0; index < pages; ++index) {
     wait_for_copies<0>();
     __syncthreads();
-    fetch_page<kHeadSize>(values, page, page.values);
+    fetch_page<kHeadDim>(values, page, page.values);
     page = tile.page(min(index + 1, pages - 1));
     Scores<kPageTokens> scores[kSets] = {};
-    add_scores<T, kHeadSize, kPageTokens>(scores, Staging(tile, shared, first_query).address(), keys);
+    add_scores<T, kHeadDim, kPageTokens>(scores, Staging(tile, shared, first_query).address(), keys);
 
     wait_for_copies<0>();
     __syncthreads();
-    if (index + 1 < pages) fetch_page<kHeadSize>(keys, page, page.keys);
+    if (index + 1 < pages) fetch_page<kHeadDim>(keys, page, page.keys);
     const int first_key = index * kPageTokens;
     const int passed = first_key + tile.window();
     if (first_key + kPageTokens > seen_by_all || (tile.window() != 0 && passed < seen_by_all + kTileQueries)) {
@@ -111,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
       running[set].template weigh<kPageTokens>(scores[set]);
       running[set].rescale_output();
     }
-    add_values<T, kHeadSize, kPageTokens>(running, scores, values);
+    add_values<T, kHeadDim, kPageTokens>(running, scores, values);
 
     if (span_end < 0 || (index + 1 < span_end && index + 1 < pages)) continue;
     asm("" : "+l"(earlier));  // Hiding the address keeps these out of the registers.
@@ -128,22 +130,23 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
   for (int set = 0; set < kSets; ++set) Staging(tile, shared, first_query + 16 * set).store(running[set]);
 }
 
-template <template <typename, int> class Tile, typename Call>
-void launch(Launcher& launcher, DType type, int head_size, const Call& call) {
-  with_heads(type, head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
-    launcher.launch(prefill_kernel<Tile<T, HeadSize::value>>,
-                    {dim3(call.query_tiles()), kThreads, (kTileQueries + 2 * kPageTokens) * head_size * 2}, call);
-  });
+template <typename Tile>
+void launch(Launcher& launcher, const typename Tile::Call& call) {
+  constexpr int kSharedBytes = (kTileQueries + 2 * kPageTokens) * kStagedRowBytes<Tile::kHeadDim>;
+  launcher.launch(prefill_kernel<Tile>, {dim3(call.query_tiles()), kThreads, kSharedBytes}, call);
 }
 
 }  // namespace
 
 void attend_prefill_sm80(Launcher& launcher, const AttentionCall& call) {
-  launch<PromptTile>(launcher, call.shape.compute_type, call.shape.head_size, call);
+  with_heads(call.shape.compute_type, call.shape.head_dim,
+             [&]<typename T, typename HeadDim>(T, HeadDim) { launch<PromptTile<T, HeadDim::value>>(launcher, call); });
 }
 
-void attend_pictures_sm80(Launcher& launcher, const PictureAttentionCall& call) {
-  launch<PictureTile>(launcher, call.qkv.type, call.head_size(), call);
+void attend_spans_sm80(Launcher& launcher, const SpanAttentionCall& call) {
+  with_span_heads(call.qkv.type, call.head_dim(), [&]<typename T, typename HeadDim>(T, HeadDim) {
+    launch<SpanTile<T, HeadDim::value>>(launcher, call);
+  });
 }
 
 }  // namespace tailrace::cuda

@@ -25,17 +25,17 @@ struct Arguments {
   Call call;
 };
 
-template <int kHeadSize>
+template <int kHeadDim>
 struct Layout {
-  static constexpr int kStageBytes = kRunKeys * kHeadSize * 2;
+  static constexpr int kStageBytes = kRunKeys * kStagedRowBytes<kHeadDim>;
   static constexpr int kQueriesOffset = kStages * kStageBytes;
-  static constexpr int kBarriersOffset = kQueriesOffset + kTileQueries * kHeadSize * 2;
+  static constexpr int kBarriersOffset = kQueriesOffset + kTileQueries * kStagedRowBytes<kHeadDim>;
   static constexpr int kBytes = kBarriersOffset + StageRing::kBarrierBytes;
 };
 
 template <typename Tile>
 __device__ void produce(const CUtensorMap& map, const Tile& tile, uint32_t stages, StageRing ring, int pages) {
-  constexpr int kStageBytes = Layout<Tile::kHeadSize>::kStageBytes;
+  constexpr int kStageBytes = Layout<Tile::kHeadDim>::kStageBytes;
   for (int first_page = 0; first_page < pages; first_page += kRunPages) {
     BoxPlace keys[kRunPages];
     // A run past the last page repeats it, under the mask.
@@ -49,7 +49,7 @@ __device__ void produce(const CUtensorMap& map, const Tile& tile, uint32_t stage
       for (int page = 0; page < kRunPages; ++page) {
         BoxPlace box = values == 0 ? keys[page] : tile.value_box(keys[page]);
 #pragma unroll
-        for (int column = 0; column < Tile::kHeadSize / kBoxColumns; ++column, box.column += kBoxColumns) {
+        for (int column = 0; column < ceil_div(Tile::kHeadDim, kBoxColumns); ++column, box.column += kBoxColumns) {
           copy_box(stages + ring.stage() * kStageBytes + column * kColumnBytes + page * kPageTokens * kBoxRowBytes, map,
                    box, ring.full_barrier());
         }
@@ -58,116 +58,157 @@ __device__ void produce(const CUtensorMap& map, const Tile& tile, uint32_t stage
   }
 }
 
-/// Unless `paired`, the second warpgroup has no queries and has left.
+/// A warp's 16 queries on their way through the keys, a run at a time. Its warpgroup starts each wgmma together.
 template <typename Tile>
-__device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int warp, bool paired) {
-  using T = typename Tile::T;
-  constexpr int kHeadSize = Tile::kHeadSize;
-  using Shared = Layout<kHeadSize>;
-  const QueryStaging<Tile> staging(tile, shared + Shared::kQueriesOffset, 16 * warp);
-  staging.load();
-  uint4 queries[kHeadSize / 16];
+class Consumer {
+ public:
+  /// The queries are staged.
+  __device__ __forceinline__ Consumer(const Tile& tile, uint32_t stages, StageRing ring, int warp, uint32_t queries)
+      : tile_(tile), stages_(stages), ring_(ring) {
 #pragma unroll
-  for (int step = 0; step < kHeadSize / 16; ++step) queries[step] = load_queries<kHeadSize>(staging.address(), step);
-  const int seen_by_all = tile.visible_keys(16 * warp);
-  const int visible[2] = {tile.visible_keys(16 * warp + lane_index() / 4),
-                          tile.visible_keys(16 * warp + lane_index() / 4 + 8)};
+    for (int step = 0; step < kHeadDim / 16; ++step) queries_[step] = load_queries<kHeadDim>(queries, step);
+    seen_by_all_ = tile.visible_keys(16 * warp);
+    visible_[0] = tile.visible_keys(16 * warp + lane_index() / 4);
+    visible_[1] = tile.visible_keys(16 * warp + lane_index() / 4 + 8);
+  }
 
-  RunningAttention<kHeadSize> running;
-  Scores<kRunKeys> scores;
-  uint4 weights[kRunKeys / 16];
+  __device__ __forceinline__ void weigh_first_run() {
+    const int key_stage = take_stage();
+    start_scores(scores_, key_stage);
+    wait_for_wgmma<0>();
+    ring_.release(key_stage);
+    weigh(scores_, 0);
+    pack_weights();
+    value_stage_ = take_stage();
+  }
 
-  const auto take_stage = [&] {
-    ring.wait_until_full();
-    const int stage = ring.stage();
-    ring.advance();
-    return stage;
-  };
-  const auto start_scores = [&](auto& scores, int stage) {
-    const uint64_t keys = describe_operand(shared_address(shared) + stage * Shared::kStageBytes);
-    pin(scores);
-    begin_products();
-    multiply_add_async<T, false>(scores, queries[0], keys);
-#pragma unroll
-    for (int step = 1; step < kHeadSize / 16; ++step) {
-      const int offset = 16 * step / kBoxColumns * kColumnBytes + 16 * step % kBoxColumns * 2;
-      multiply_add_async<T>(scores, queries[step], keys + offset / 16);
-    }
-    commit_products();
-  };
-  const auto start_values = [&](int stage, int keys = kRunKeys) {
-    const uint64_t values = describe_operand(shared_address(shared) + stage * Shared::kStageBytes, kColumnBytes);
-    pin(running.output);
-    pin(weights);
-    begin_products();
-#pragma unroll
-    for (int step = 0; step < keys / 16; ++step) {
-      multiply_add_async<T, true, true>(running.output, weights[step], values + 16 * step * kBoxRowBytes / 16);
-    }
-    commit_products();
-  };
-  const auto weigh = [&](auto& scores, int first_key) {
-    constexpr int kKeys = 8 * std::extent_v<std::remove_reference_t<decltype(scores)>>;
-    pin(scores);
-    if (first_key + kKeys > seen_by_all) mask_scores<kKeys>(scores, {visible[0] - first_key, visible[1] - first_key});
-    if (const int passed = first_key + tile.window(); tile.window() != 0 && passed < seen_by_all + 16)
-      mask_early_scores<kKeys>(scores, {visible[0] - passed, visible[1] - passed});
-    running.template weigh<kKeys>(scores);
-  };
-  const auto pack_weights = [&] {
-#pragma unroll
-    for (int step = 0; step < kRunKeys / 16; ++step) weights[step] = weights_operand<T, kRunKeys>(scores, step);
-  };
-
-  const Turns turns(warp / kWarpgroupWarps);
-  int key_stage = take_stage();
-  start_scores(scores, key_stage);
-  wait_for_products<0>();
-  ring.release(key_stage);
-  weigh(scores, 0);
-  pack_weights();
-  int value_stage = take_stage();
-
-  const int key_count = tile.visible_keys(kTileQueries - 1);
-  int first_key = kRunKeys;
-  for (; first_key + kTailKeys < key_count; first_key += kRunKeys) {
-    key_stage = take_stage();
+  /// Weighs a run while the tensor cores add the values of the one before. `turns` counts only if `paired`.
+  __device__ __forceinline__ void weigh_next_run(int first_key, const Turns& turns, bool paired) {
+    const int key_stage = take_stage();
     if (paired) turns.take();
-    start_scores(scores, key_stage);
-    start_values(value_stage);
+    start_scores(scores_, key_stage);
+    start_values(value_stage_);
     if (paired) turns.pass();
-    wait_for_products<1>();
-    ring.release(key_stage);
-    weigh(scores, first_key);
-    pin(scores);
+    wait_for_wgmma<1>();
+    ring_.release(key_stage);
+    weigh(scores_, first_key);
+    pin(scores_);
     // Waiting here also keeps the assembler from moving the wait for the values ahead of the softmax.
     const int next_value_stage = take_stage();
-    wait_for_products<0>();
-    pin(running.output);
-    pin(weights);
-    ring.release(value_stage);
-    value_stage = next_value_stage;
-    running.rescale_output();
+    wait_for_values();
+    ring_.release(value_stage_);
+    value_stage_ = next_value_stage;
+    running_.rescale_output();
     pack_weights();
   }
 
-  start_values(value_stage);
-  wait_for_products<0>();
-  pin(running.output);
-  pin(weights);
-  if (first_key < key_count) {
+  __device__ __forceinline__ void add_last_values() {
+    start_values(value_stage_);
+    wait_for_values();
+  }
+
+  __device__ __forceinline__ void add_tail(int first_key) {
     Scores<kTailKeys> tail;
     start_scores(tail, take_stage());
-    wait_for_products<0>();
+    wait_for_wgmma<0>();
     weigh(tail, first_key);
-    running.rescale_output();
-    weights[0] = weights_operand<T, kTailKeys>(tail, 0);
+    running_.rescale_output();
+    weights_[0] = weights_operand<T, kTailKeys>(tail, 0);
     start_values(take_stage(), kTailKeys);
-    wait_for_products<0>();
-    pin(running.output);
+    wait_for_wgmma<0>();
+    pin(running_.output);
   }
+
+  __device__ __forceinline__ const RunningAttention<Tile::kHeadDim>& result() const { return running_; }
+
+ private:
+  using T = typename Tile::T;
+  static constexpr int kHeadDim = Tile::kHeadDim;
+  static constexpr int kStageBytes = Layout<kHeadDim>::kStageBytes;
+
+  __device__ __forceinline__ int take_stage() {
+    ring_.wait_until_full();
+    const int stage = ring_.stage();
+    ring_.advance();
+    return stage;
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void start_scores(float (&scores)[kTiles][4], int stage) {
+    const uint64_t keys = describe_operand(stages_ + stage * kStageBytes);
+    pin(scores);
+    begin_wgmma();
+    multiply_add_async<T, false>(scores, queries_[0], keys);
+#pragma unroll
+    for (int step = 1; step < kHeadDim / 16; ++step) {
+      const int offset = 16 * step / kBoxColumns * kColumnBytes + 16 * step % kBoxColumns * 2;
+      multiply_add_async<T>(scores, queries_[step], keys + offset / 16);
+    }
+    commit_wgmma();
+  }
+
+  __device__ __forceinline__ void start_values(int stage, int keys = kRunKeys) {
+    const uint64_t values = describe_operand(stages_ + stage * kStageBytes, kColumnBytes);
+    pin(running_.output);
+    pin(weights_);
+    begin_wgmma();
+#pragma unroll
+    for (int step = 0; step < keys / 16; ++step) {
+      multiply_add_async<T, true, true>(running_.output, weights_[step], values + 16 * step * kBoxRowBytes / 16);
+    }
+    commit_wgmma();
+  }
+
+  __device__ __forceinline__ void wait_for_values() {
+    wait_for_wgmma<0>();
+    pin(running_.output);
+    pin(weights_);
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void weigh(float (&scores)[kTiles][4], int first_key) {
+    constexpr int kKeys = 8 * kTiles;
+    pin(scores);
+    if (first_key + kKeys > seen_by_all_)
+      mask_scores<kKeys>(scores, {visible_[0] - first_key, visible_[1] - first_key});
+    if (const int passed = first_key + tile_.window(); tile_.window() != 0 && passed < seen_by_all_ + 16)
+      mask_early_scores<kKeys>(scores, {visible_[0] - passed, visible_[1] - passed});
+    running_.template weigh<kKeys>(scores);
+  }
+
+  __device__ __forceinline__ void pack_weights() {
+#pragma unroll
+    for (int step = 0; step < kRunKeys / 16; ++step) weights_[step] = weights_operand<T, kRunKeys>(scores_, step);
+  }
+
+  const Tile& tile_;
+  uint32_t stages_;
+  StageRing ring_;
+  int seen_by_all_;
+  int visible_[2];
+  /// Holds the values that `weights_` are for.
+  int value_stage_;
+  uint4 queries_[kHeadDim / 16];
+  RunningAttention<kHeadDim> running_;
+  Scores<kRunKeys> scores_;
+  uint4 weights_[kRunKeys / 16];
+};
+
+/// Unless `paired`, the second warpgroup has no queries and has left.
+template <typename Tile>
+__device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int warp, bool paired) {
+  const QueryStaging<Tile> staging(tile, shared + Layout<Tile::kHeadDim>::kQueriesOffset, 16 * warp);
+  staging.load();
+  Consumer<Tile> consumer(tile, shared_address(shared), ring, warp, staging.address());
+  const Turns turns(warp / kWarpgroupWarps);
+  consumer.weigh_first_run();
+  const int key_count = tile.visible_keys(kTileQueries - 1);
+  int first_key = kRunKeys;
+  for (; first_key + kTailKeys < key_count; first_key += kRunKeys) consumer.weigh_next_run(first_key, turns, paired);
+  consumer.add_last_values();
+  if (first_key < key_count) consumer.add_tail(first_key);
   if (paired && warp < kWarpgroupWarps) turns.take();  // The turn that would be left over.
-  staging.store(running);
+  staging.store(consumer.result());
 }
 
 template <typename Tile>
@@ -175,7 +216,7 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
     prefill_kernel(const __grid_constant__ Arguments<typename Tile::Call> arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
   const Tile tile(arguments.call);
-  const StageRing ring(shared_address(shared) + Layout<Tile::kHeadSize>::kBarriersOffset, kStages);
+  const StageRing ring(shared_address(shared) + Layout<Tile::kHeadDim>::kBarriersOffset, kStages);
   let_next_kernel_start();
   if (threadIdx.x == kConsumerThreads) prefetch_map(arguments.keys_and_values);
   const bool paired = tile.output(kTileQueries / 2) != nullptr;
@@ -196,28 +237,31 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
   }
 }
 
-template <template <typename, int> class Tile, typename Call>
-void launch(Launcher& launcher, DType type, int head_size, const CUtensorMap& keys_and_values, const Call& call) {
-  with_heads(type, head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
-    launcher.launch(prefill_kernel<Tile<T, HeadSize::value>>,
-                    {dim3(call.query_tiles()), kConsumerThreads + kWarpgroupThreads, Layout<HeadSize::value>::kBytes},
-                    {keys_and_values, call});
-  });
+template <typename Tile>
+void launch(Launcher& launcher, const CUtensorMap& keys_and_values, const typename Tile::Call& call) {
+  launcher.launch(prefill_kernel<Tile>,
+                  {dim3(call.query_tiles()), kConsumerThreads + kWarpgroupThreads, Layout<Tile::kHeadDim>::kBytes},
+                  {keys_and_values, call});
 }
 
 }  // namespace
 
-void attend_prefill_sm90(Launcher& launcher, BoxDescriber& describer, const AttentionCall& call, int cache_pages) {
+void attend_prefill_sm90(Launcher& launcher, TensorMaps& tensor_maps, const AttentionCall& call, int cache_pages) {
   const AttentionShape& shape = call.shape;
-  const CUtensorMap cache = describer.describe_matrices(call.wide_cache, cache_pages * shape.kv_heads * 2, kPageTokens,
-                                                        shape.head_size, kPageTokens);
-  launch<PromptTile>(launcher, shape.compute_type, shape.head_size, cache, call);
+  const CUtensorMap cache = tensor_maps.describe_matrices(call.wide_cache, cache_pages * shape.kv_heads * 2,
+                                                          kPageTokens, shape.head_dim, kPageTokens);
+  with_heads(shape.compute_type, shape.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
+    launch<PromptTile<T, HeadDim::value>>(launcher, cache, call);
+  });
 }
 
-void attend_pictures_sm90(Launcher& launcher, BoxDescriber& describer, const PictureAttentionCall& call) {
+void attend_spans_sm90(Launcher& launcher, TensorMaps& tensor_maps, const SpanAttentionCall& call) {
+  const int length = call.runs[0].length;
   const CUtensorMap rows =
-      describer.describe_matrices(call.qkv.data, call.pictures(), call.tokens, call.qkv.width, kPageTokens);
-  launch<PictureTile>(launcher, call.qkv.type, call.head_size(), rows, call);
+      tensor_maps.describe_matrices(call.qkv.data, call.qkv.count / length, length, call.qkv.width, kPageTokens);
+  with_span_heads(call.qkv.type, call.head_dim(), [&]<typename T, typename HeadDim>(T, HeadDim) {
+    launch<SpanTile<T, HeadDim::value>>(launcher, rows, call);
+  });
 }
 
 }  // namespace tailrace::cuda

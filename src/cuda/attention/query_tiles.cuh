@@ -22,7 +22,7 @@ class PromptTile {
  public:
   using T = Element;
   using Call = AttentionCall;
-  static constexpr int kHeadSize = kSize;
+  static constexpr int kHeadDim = kSize;
 
   __device__ explicit PromptTile(const Call& call)
       : heads_{call},
@@ -38,7 +38,7 @@ class PromptTile {
   }
 
   /// Zero for none.
-  __device__ int window() const { return heads_.call.shape.window; }
+  __device__ int window() const { return heads_.call.layer.window; }
 
   /// Where the fixed span that holds a page ends, if spans are fixed.
   __device__ int span_end(int page) const {
@@ -59,8 +59,8 @@ class PromptTile {
 
   __device__ KeyPage<T> page(int index) const {
     const Call& call = heads_.call;
-    const T* keys = reinterpret_cast<const T*>(call.page(call.wide_cache, {kHeadSize, 16}, pool_page(index), kv_head_));
-    return {keys, keys + kPageTokens * kHeadSize, kHeadSize, kPageTokens};
+    const T* keys = reinterpret_cast<const T*>(call.page(call.wide_cache, {kHeadDim, 16}, pool_page(index), kv_head_));
+    return {keys, keys + kPageTokens * kHeadDim, kHeadDim, kPageTokens};
   }
 
   /// For the copy engine, the cache is matrices of one page's keys or values.
@@ -71,7 +71,7 @@ class PromptTile {
 
  private:
   __device__ int pool_page(int index) const {
-    return heads_.call.batch.pages[tile_.sequence.first_page + first_page_ + index];
+    return heads_.call.pool_page(tile_.sequence.first_block + first_page_ + index);
   }
 
   __device__ int token_of(int query) const {
@@ -83,57 +83,72 @@ class PromptTile {
     return kv_head_ * heads_.call.group() + static_cast<unsigned>(tile_.first_query + query) % heads_.call.group();
   }
 
-  Heads<T, kHeadSize> heads_;
+  Heads<T, kHeadDim> heads_;
   QueryTile tile_;
   int kv_head_;
   int first_page_;
 };
 
-/// Part of an image's tile, whose queries see all its keys, straight from the rows.
+/// Part of a span, whose queries see all its keys, straight from the rows.
 template <typename Element, int kSize>
-class PictureTile {
+class SpanTile {
  public:
   using T = Element;
-  using Call = PictureAttentionCall;
-  static constexpr int kHeadSize = kSize;
+  using Call = SpanAttentionCall;
+  static constexpr int kHeadDim = kSize;
 
-  __device__ explicit PictureTile(const Call& call)
-      : call_(call),
-        first_query_(blockIdx.x % call.tiles_each() * kTileQueries),
-        column_(blockIdx.x / call.tiles_each() % call.heads * kHeadSize),
-        picture_(blockIdx.x / call.tiles_each() / call.heads) {}
+  __device__ explicit SpanTile(const Call& call) : call_(call) {
+    int run = 0;
+    unsigned tile = blockIdx.x;
+    for (; blockIdx.x >= call.runs[run].end_tile; ++run) tile = blockIdx.x - call.runs[run].end_tile;
+    length_ = call.runs[run].length;
+    const int tiles_each = ceil_div(length_, kTileQueries);
+    first_query_ = tile % tiles_each * kTileQueries;
+    column_ = tile / tiles_each % call.heads * kHeadDim;
+    span_ = tile / tiles_each / call.heads;
+    first_row_ = call.runs[run].first_row + span_ * length_;
+  }
 
   __device__ bool unused() const { return false; }
-  __device__ int visible_keys(int) const { return call_.tokens; }
+  __device__ int visible_keys(int) const { return length_; }
   __device__ int window() const { return 0; }
   __device__ int span_end(int) const { return -1; }
 
   __device__ uint4 load_query(int query, int vector) const {
-    return reinterpret_cast<const uint4*>(row_of(call_.qkv, min(first_query_ + query, call_.tokens - 1)))[vector];
+    return reinterpret_cast<const uint4*>(row_of(call_.qkv, min(first_query_ + query, length_ - 1)))[vector];
   }
 
   __device__ T* output(int query) const {
-    return first_query_ + query < call_.tokens ? row_of(call_.output, first_query_ + query) : nullptr;
+    return first_query_ + query < length_ ? row_of(call_.output, first_query_ + query) : nullptr;
   }
 
   __device__ KeyPage<T> page(int index) const {
     const T* keys = row_of(call_.qkv, index * kPageTokens) + call_.output.width;
-    return {keys, keys + call_.output.width, call_.qkv.width, call_.tokens - index * kPageTokens};
+    return {keys, keys + call_.output.width, call_.qkv.width, length_ - index * kPageTokens};
   }
 
-  /// For the copy engine, the rows are one matrix a picture.
-  __device__ BoxPlace key_box(int index) const { return {call_.output.width + column_, index * kPageTokens, picture_}; }
-  __device__ BoxPlace value_box(BoxPlace keys) const { return {keys.column + call_.output.width, keys.row, picture_}; }
+  /// For TMA, the rows are one matrix a span.
+  __device__ BoxPlace key_box(int index) const { return {call_.output.width + column_, index * kPageTokens, span_}; }
+  __device__ BoxPlace value_box(BoxPlace keys) const { return {keys.column + call_.output.width, keys.row, span_}; }
 
  private:
   __device__ T* row_of(const Rows& rows, int token) const {
-    return static_cast<T*>(rows.data) + (static_cast<size_t>(picture_) * call_.tokens + token) * rows.width + column_;
+    return static_cast<T*>(rows.data) + static_cast<size_t>(first_row_ + token) * rows.width + column_;
   }
 
   const Call& call_;
+  int length_;
   int first_query_;
   int column_;
-  int picture_;
+  int span_;
+  int first_row_;
 };
+
+/// As `with_heads`, with the size that only towers have.
+template <typename Function>
+void with_span_heads(DType compute_type, int head_dim, Function function) {
+  if (head_dim != 80) return with_heads(compute_type, head_dim, function);
+  with_type(compute_type, [&](auto type) { function(type, std::integral_constant<int, 80>{}); });
+}
 
 }  // namespace tailrace::cuda

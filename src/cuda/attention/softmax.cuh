@@ -65,13 +65,13 @@ __device__ __forceinline__ uint4 weights_operand(const Scores<kKeys>& weights, i
 }
 
 /// The warp adds up kOutputs of the dimensions.
-template <int kHeadSize, int kOutputs = kHeadSize>
+template <int kHeadDim, int kOutputs = kHeadDim>
 struct RunningAttention {
   /// log2(e) / sqrt(head size): scores are kept as powers of two.
-  static constexpr float kScoreScale = kLog2E * (kHeadSize == 64   ? 0.125F
-                                                 : kHeadSize == 80 ? 0.11180339887498948F
-                                                                   : 0.08838834764831845F);
-  static_assert(kHeadSize == 64 || kHeadSize == 80 || kHeadSize == 128);
+  static constexpr float kScoreScale = kLog2E * (kHeadDim == 64   ? 0.125F
+                                                 : kHeadDim == 80 ? 0.11180339887498948F
+                                                                  : 0.08838834764831845F);
+  static_assert(kHeadDim == 64 || kHeadDim == 80 || kHeadDim == 128);
 
   float output[kOutputs / 8][4] = {};
   float largest[2] = {kNoScore, kNoScore};
@@ -126,22 +126,28 @@ struct RunningAttention {
 
 // The products by mma.sync. Queries, keys and values lie in shared memory as rows of one head, by `swizzled_offset`.
 
-template <int kHeadSize>
+/// The swizzle needs whole lines, so a head of 80 has spare room after it, which no MMA reads.
+template <int kHeadDim>
+inline constexpr int kStagedRowBytes = round_up(kHeadDim * 2, 128);
+
+template <int kHeadDim>
 __device__ __forceinline__ uint4 load_queries(uint32_t queries, int step) {
-  return load_matrices(queries + swizzled_offset<kHeadSize * 2>(lane_index() % 16, 2 * step + lane_index() / 16));
+  return load_matrices(queries +
+                       swizzled_offset<kStagedRowBytes<kHeadDim>>(lane_index() % 16, 2 * step + lane_index() / 16));
 }
 
 /// For kSets sets of 16 queries.
-template <typename T, int kHeadSize, int kKeys, int kSets>
+template <typename T, int kHeadDim, int kKeys, int kSets>
 __device__ __forceinline__ void add_scores(Scores<kKeys> (&scores)[kSets], uint32_t queries, uint32_t keys) {
-  constexpr int kBytesOf16 = 16 * kHeadSize * 2;
+  constexpr int kBytesOf16 = 16 * kStagedRowBytes<kHeadDim>;
   const int lane = lane_index();
 #pragma unroll
-  for (int step = 0; step < kHeadSize / 16; ++step) {
+  for (int step = 0; step < kHeadDim / 16; ++step) {
     uint4 operands[kSets];
 #pragma unroll
-    for (int set = 0; set < kSets; ++set) operands[set] = load_queries<kHeadSize>(queries + set * kBytesOf16, step);
-    const uint32_t own = keys + swizzled_offset<kHeadSize * 2>(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
+    for (int set = 0; set < kSets; ++set) operands[set] = load_queries<kHeadDim>(queries + set * kBytesOf16, step);
+    const uint32_t own =
+        keys + swizzled_offset<kStagedRowBytes<kHeadDim>>(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
 #pragma unroll
     for (int pair = 0; pair < kKeys / 16; ++pair) {
       const uint4 key = load_matrices(own + pair * kBytesOf16);
@@ -154,8 +160,8 @@ __device__ __forceinline__ void add_scores(Scores<kKeys> (&scores)[kSets], uint3
   }
 }
 
-template <typename T, int kHeadSize, int kKeys, int kSets>
-__device__ __forceinline__ void add_values(RunningAttention<kHeadSize> (&running)[kSets],
+template <typename T, int kHeadDim, int kKeys, int kSets>
+__device__ __forceinline__ void add_values(RunningAttention<kHeadDim> (&running)[kSets],
                                            const Scores<kKeys> (&weights)[kSets], uint32_t values) {
   const int lane = lane_index();
 #pragma unroll
@@ -164,9 +170,10 @@ __device__ __forceinline__ void add_values(RunningAttention<kHeadSize> (&running
 #pragma unroll
     for (int set = 0; set < kSets; ++set) operands[set] = weights_operand<T, kKeys>(weights[set], step);
 #pragma unroll
-    for (int pair = 0; pair < kHeadSize / 16; ++pair) {
-      const uint4 value = load_matrices_transposed(values + step * 16 * kHeadSize * 2 +
-                                                   swizzled_offset<kHeadSize * 2>(lane % 16, 2 * pair + lane / 16));
+    for (int pair = 0; pair < kHeadDim / 16; ++pair) {
+      const uint4 value =
+          load_matrices_transposed(values + step * 16 * kStagedRowBytes<kHeadDim> +
+                                   swizzled_offset<kStagedRowBytes<kHeadDim>>(lane % 16, 2 * pair + lane / 16));
 #pragma unroll
       for (int set = 0; set < kSets; ++set) {
         multiply_add<T>(running[set].output[2 * pair], operands[set], value.x, value.y);

@@ -8,7 +8,7 @@ namespace tailrace::cuda {
 template <typename Tile>
 class QueryStaging {
  public:
-  static constexpr int kRowBytes = Tile::kHeadSize * 2;
+  static constexpr int kRowBytes = kStagedRowBytes<Tile::kHeadDim>;
   static constexpr int kBytes = 16 * kRowBytes;
 
   /// `queries` has room for the whole tile's.
@@ -20,16 +20,16 @@ class QueryStaging {
   __device__ __forceinline__ void load() const {
     uint4 values[kTurns];
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) values[turn] = tile_.load_query(first_ + row_in(turn), own_vector());
+    for (int turn = 0; turn < kTurns; ++turn) values[turn] = tile_.load_query(first_ + row_in(turn), vector_in(turn));
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      store_shared(address() + swizzled_offset<kRowBytes>(row_in(turn), own_vector()), values[turn]);
+      store_shared(address() + swizzled_offset<kRowBytes>(row_in(turn), vector_in(turn)), values[turn]);
     }
     __syncwarp();
   }
 
   /// The results pass through the same memory, so that whole lines are written.
-  __device__ __forceinline__ void store(const RunningAttention<Tile::kHeadSize>& running) const {
+  __device__ __forceinline__ void store(const RunningAttention<Tile::kHeadDim>& running) const {
     const int lane = lane_index();
     __syncwarp();
 #pragma unroll
@@ -48,18 +48,18 @@ class QueryStaging {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       if (auto* output = reinterpret_cast<uint4*>(tile_.output(first_ + row_in(turn)))) {
-        output[own_vector()] =
-            *reinterpret_cast<const uint4*>(memory_ + swizzled_offset<kRowBytes>(row_in(turn), own_vector()));
+        output[vector_in(turn)] =
+            *reinterpret_cast<const uint4*>(memory_ + swizzled_offset<kRowBytes>(row_in(turn), vector_in(turn)));
       }
     }
   }
 
  private:
-  static constexpr int kVectors = Tile::kHeadSize / kVectorValues;
+  static constexpr int kVectors = Tile::kHeadDim / kVectorValues;
   static constexpr int kTurns = 16 * kVectors / kWarpLanes;
 
   static __device__ int row_in(int turn) { return (turn * kWarpLanes + lane_index()) / kVectors; }
-  static __device__ int own_vector() { return lane_index() % kVectors; }
+  static __device__ int vector_in(int turn) { return (turn * kWarpLanes % kVectors + lane_index()) % kVectors; }
 
   const Tile& tile_;
   std::byte* memory_;

@@ -8,19 +8,19 @@ namespace {
 constexpr int kThreads = 128;
 
 /// A block takes one row.
-template <typename T, int kHeadSize>
+template <typename T, int kHeadDim>
 __global__ void __launch_bounds__(kThreads) write_cache_kernel(const __grid_constant__ AttentionCall call) {
-  using Head = Heads<T, kHeadSize>;
+  using Head = Heads<T, kHeadDim>;
   const Head heads{call};
   let_next_kernel_start();
   const int row = call.batch.decode_count + blockIdx.x;
   const BatchSequence sequence = call.batch.sequences[call.batch.rows[row].sequence];
   const int place = sequence.length - sequence.rows + row - sequence.first_row;
-  const int pool_page = sequence.length == 0 ? 0 : call.batch.pages[sequence.first_page + place / kPageTokens];
+  const int pool_page = sequence.length == 0 ? 0 : call.pool_page(sequence.first_block + place / kPageTokens);
   wait_for_inputs();
   if (sequence.length == 0) return;
 
-  const CardPage layout{kHeadSize, call.shape.numerics.cache_bits};
+  const GpuPage layout{kHeadDim, call.shape.numerics.cache_bits};
   const int vector = threadIdx.x % Head::kVectors;
   // Each turn takes some keys with their values, or later some queries.
   const int kv_heads = call.shape.kv_heads;
@@ -33,8 +33,8 @@ __global__ void __launch_bounds__(kThreads) write_cache_kernel(const __grid_cons
     __syncwarp();
     if (head < call.shape.query_heads) reinterpret_cast<uint4*>(heads.input(row, head))[vector] = part.pack<T>();
     if (first >= kv_heads) continue;
-    const CacheRow<T> key = round_for_cache<T, kHeadSize>(part, layout.bits);
-    const CacheRow<T> value = round_for_cache<T, kHeadSize>(value_part, layout.bits);
+    const CacheRow<T> key = round_for_cache<T, kHeadDim>(part, layout.bits);
+    const CacheRow<T> value = round_for_cache<T, kHeadDim>(value_part, layout.bits);
     if (index >= kv_heads) continue;
     std::byte* page = call.page(call.cache, layout, pool_page, index);
     store_row(layout, page, place % kPageTokens, vector, key);
@@ -49,22 +49,22 @@ __global__ void __launch_bounds__(kThreads) write_cache_kernel(const __grid_cons
 }
 
 /// A row of blocks takes one sequence, and a block one page of one KV head at a time.
-template <typename T, int kHeadSize>
+template <typename T, int kHeadDim>
 __global__ void __launch_bounds__(kThreads) widen_kernel(const __grid_constant__ AttentionCall call) {
-  constexpr int kVectors = kHeadSize / kVectorValues;
+  constexpr int kVectors = kHeadDim / kVectorValues;
   constexpr int kBatch = 8;
   let_next_kernel_start();
   const BatchSequence sequence = call.batch.sequences[call.batch.decode_count + blockIdx.y];
-  const CardPage layout{kHeadSize, call.shape.numerics.cache_bits};
+  const GpuPage layout{kHeadDim, call.shape.numerics.cache_bits};
   const int kv_heads = call.shape.kv_heads;
   const int first = call.first_page_seen(sequence.length - sequence.rows) * kv_heads;
   const int shift = threadIdx.x * layout.bits % 16;
   wait_for_inputs();
 
   for (int item = first + blockIdx.x; item < ceil_div(sequence.length, kPageTokens) * kv_heads; item += gridDim.x) {
-    const int pool_page = call.batch.pages[sequence.first_page + item / kv_heads];
+    const int pool_page = call.pool_page(sequence.first_block + item / kv_heads);
     const std::byte* page = call.page(call.cache, layout, pool_page, item % kv_heads);
-    auto* wide = reinterpret_cast<uint4*>(call.page(call.wide_cache, {kHeadSize, 16}, pool_page, item % kv_heads));
+    auto* wide = reinterpret_cast<uint4*>(call.page(call.wide_cache, {kHeadDim, 16}, pool_page, item % kv_heads));
     for (int start = threadIdx.x; start < 2 * kPageTokens * kVectors; start += kBatch * kThreads) {
       uint4 vectors[kBatch];
       uint32_t scales[kBatch];
@@ -91,14 +91,14 @@ __global__ void __launch_bounds__(kThreads) widen_kernel(const __grid_constant__
 
 void write_prefill_cache(Launcher& launcher, const AttentionCall& call) {
   const Batch& batch = call.batch;
-  with_heads(call.shape.compute_type, call.shape.head_size, [&]<typename T, typename HeadSize>(T, HeadSize) {
-    launcher.launch(write_cache_kernel<T, HeadSize::value>, {dim3(batch.row_count - batch.decode_count), kThreads},
+  with_heads(call.shape.compute_type, call.shape.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
+    launcher.launch(write_cache_kernel<T, HeadDim::value>, {dim3(batch.row_count - batch.decode_count), kThreads},
                     call);
     if (call.wide_cache == call.cache) return;
     const int sequences = batch.sequence_count - batch.decode_count;
     const int multiprocessors = launcher.limits().multiprocessors;
     const dim3 blocks(std::max(multiprocessors, 8 * multiprocessors / sequences), sequences);
-    launcher.launch(widen_kernel<T, HeadSize::value>, {blocks, kThreads}, call);
+    launcher.launch(widen_kernel<T, HeadDim::value>, {blocks, kThreads}, call);
   });
 }
 

@@ -1,12 +1,29 @@
 #pragma once
 
-#include <memory>
-
-#include "cuda/card_queue.h"
-#include "device/experts.h"
+#include "cuda/experts/kernels.h"
+#include "cuda/gpu_queue.h"
 
 namespace tailrace::cuda {
 
-std::shared_ptr<ExpertOps> create_expert_ops(CardQueue& queue);
+class GpuExperts final : public ExpertOps {
+ public:
+  explicit GpuExperts(GpuQueue& queue) : queue_(queue) {}
+
+  /// Its memory is zero.
+  void use_scratch(const Arena& scratch, DType compute_type) {
+    scratch_ = scratch;
+    compute_type_ = compute_type;
+  }
+
+  void mix(const Rows& residual, const ExpertSet& set, const MixOptions& options) override;
+
+ private:
+  /// `spare` has a row for each pair, as wide as the input.
+  void multiply(const Mixture& mixture, GroupedGemm gemm, const Rows& spare);
+
+  GpuQueue& queue_;
+  Arena scratch_;
+  DType compute_type_ = DType::f16;
+};
 
 }  // namespace tailrace::cuda

@@ -2,7 +2,7 @@
 // PieceReader turns one into operands.
 #pragma once
 
-#include "cuda/linear/few_rows_weights.cuh"
+#include "cuda/linear/gemv_weights.cuh"
 
 namespace tailrace::cuda {
 

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "cuda/runtime.h"
-#include "cuda/weights/packed.h"
-#include "device/experts.h"
+#include "cuda/sizes/packed.h"
+#include "device/common/expert_scratch.h"
 
 namespace tailrace::cuda {
 
@@ -33,7 +33,7 @@ struct Mixture {
 };
 
 /// All of `mix` in two launches, for rows so few that they seldom share an expert.
-void mix_few_rows(Launcher& launcher, const Mixture& mixture, const MatrixBank& gate_ups, const MatrixBank& downs);
+void mix_by_gemv(Launcher& launcher, const Mixture& mixture, const MatrixBank& gate_ups, const MatrixBank& downs);
 
 /// Fills the scratch's normed rows, choices, members and counts.
 void route_rows(Launcher& launcher, const Mixture& mixture);
@@ -41,7 +41,7 @@ void route_rows(Launcher& launcher, const Mixture& mixture);
 void combine_terms(Launcher& launcher, const Mixture& mixture);
 
 /// Multiplies each pair's row of input by its expert's matrix, into its own row of output.
-struct GroupedProduct {
+struct GroupedGemm {
   MatrixBank bank;
   Rows input;
   /// How many consecutive pairs share a row of input.
@@ -51,10 +51,10 @@ struct GroupedProduct {
 
 /// Writes each pair's row of input to its own row of `ordered`, in its matrix's `input_order`. They may be the same.
 /// The matrix has no padding among its inputs, and a row fits in shared memory.
-void order_inputs(Launcher& launcher, const Mixture& mixture, const GroupedProduct& product, const Rows& ordered);
+void order_inputs(Launcher& launcher, const Mixture& mixture, const GroupedGemm& product, const Rows& ordered);
 
 // Neither splits a sum, so a row's bits ignore its batch.
-void multiply_groups_sm80(Launcher& launcher, const Mixture& mixture, const GroupedProduct& product);
-void multiply_groups_sm90(Launcher& launcher, const Mixture& mixture, const GroupedProduct& product);
+void grouped_gemm_sm80(Launcher& launcher, const Mixture& mixture, const GroupedGemm& product);
+void grouped_gemm_sm90(Launcher& launcher, const Mixture& mixture, const GroupedGemm& product);
 
 }  // namespace tailrace::cuda

@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
 }
 
 struct OrderArguments {
-  GroupedProduct product;
+  GroupedGemm product;
   const ExpertChoice* choices;
   Rows ordered;
 };
@@ -103,7 +103,7 @@ void combine_terms(Launcher& launcher, const Mixture& mixture) {
   });
 }
 
-void order_inputs(Launcher& launcher, const Mixture& mixture, const GroupedProduct& product, const Rows& ordered) {
+void order_inputs(Launcher& launcher, const Mixture& mixture, const GroupedGemm& product, const Rows& ordered) {
   launcher.launch(order_kernel, {dim3(mixture.pairs()), kThreads, static_cast<int>(product.input.row_bytes())},
                   {product, static_cast<const ExpertChoice*>(mixture.scratch.choices.data), ordered});
 }

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "cuda/libraries.h"
 #include "cuda/runtime.h"
+#include "cuda/sizes/linear_scratch.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -51,7 +52,7 @@ class Blas::Library {
     const float kept = accumulate ? 1 : 0;
     check_blas(multiply_(handle_, problem.product.get(), &one, weights, problem.weights.get(), input.data,
                          problem.input.get(), &kept, output.data, problem.output.get(), output.data,
-                         problem.output.get(), &known->second, workspace, kWorkspaceBytes, stream),
+                         problem.output.get(), &known->second, workspace, kBlasWorkspaceBytes, stream),
                "multiplying");
   }
 
@@ -90,7 +91,7 @@ class Blas::Library {
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       check_blas(set_preference_(preference, attribute, &value, sizeof(value)), choosing);
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{kWorkspaceBytes});
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{kBlasWorkspaceBytes});
     // Split sums stay in f32 and are added in order, so that they neither overflow nor vary from run to run.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     for (const auto operand : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
@@ -134,9 +135,9 @@ class Blas::Library {
   std::map<std::tuple<DType, DType, int, int, int>, cublasLtMatmulAlgo_t> algorithms_;
 };
 
-Blas::Blas(int card, const std::string& library_path)
-    : library_(std::async(std::launch::async, [card, library_path] {
-        check(cudaSetDevice(card), "selecting the card");
+Blas::Blas(int gpu, const std::string& library_path)
+    : library_(std::async(std::launch::async, [gpu, library_path] {
+        check(cudaSetDevice(gpu), "selecting the GPU");
         return std::make_shared<Library>(library_path);
       })) {}
 

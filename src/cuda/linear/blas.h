@@ -14,11 +14,8 @@ namespace tailrace::cuda {
 /// Large 16-bit products, by cuBLASLt.
 class Blas {
  public:
-  /// What Hopper's best kernels ask for.
-  static constexpr std::size_t kWorkspaceBytes = std::size_t{32} << 20U;
-
   /// The library opens in the background, since that takes longer than loading a small model.
-  Blas(int card, const std::string& library_path);
+  Blas(int gpu, const std::string& library_path);
   ~Blas();
 
   /// output (+)= input * weights', where `weights` is row-major [output.width, input.width] in the input's type.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/primitives.cuh"
-#include "cuda/weights/packed.h"
+#include "cuda/sizes/packed.h"
 
 namespace tailrace::cuda {
 
@@ -201,11 +201,11 @@ class Fp8Reader {
 
 /// A warp starts copying a chunk to shared memory. `source` is the lane's first 16 bytes.
 template <int kValueBytes = kChunkNibbleBytes>
-__device__ __forceinline__ void copy_chunk_async(uint32_t destination, const std::byte* source, int chunk_bytes) {
-  destination += lane_index() * 16;
+__device__ __forceinline__ void copy_chunk_async(uint32_t epilogue, const std::byte* source, int chunk_bytes) {
+  epilogue += lane_index() * 16;
 #pragma unroll
-  for (int offset = 0; offset < kValueBytes; offset += kStepBytes) copy_async(destination + offset, source + offset);
-  if (kValueBytes + lane_index() * 16 < chunk_bytes) copy_async(destination + kValueBytes, source + kValueBytes);
+  for (int offset = 0; offset < kValueBytes; offset += kStepBytes) copy_async(epilogue + offset, source + offset);
+  if (kValueBytes + lane_index() * 16 < chunk_bytes) copy_async(epilogue + kValueBytes, source + kValueBytes);
 }
 
 /// Calls `function` with a null pointer to the type that reads the chunks of a 4-bit or FP8 matrix.

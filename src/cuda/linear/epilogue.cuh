@@ -31,7 +31,7 @@ __device__ __forceinline__ float2 gate(float4 values) {
   return {times_sigmoid(values.x, values.x) * values.y, times_sigmoid(values.z, values.z) * values.w};
 }
 
-__device__ __forceinline__ bool has_output(const Destination& to, int output) {
+__device__ __forceinline__ bool has_output(const Epilogue& to, int output) {
   return output < to.rows.width * (to.gated ? 2 : 1);
 }
 
@@ -48,7 +48,7 @@ __device__ __forceinline__ float value_at(const Rows& rows, int row, int column)
 
 /// With whole quads it has no branch, so that a thread's loads overlap: a quad that does not exist reads the first.
 template <typename T, bool kWholeQuads>
-__device__ __forceinline__ float4 load_addends(const Destination& to, const QuadPlace& at) {
+__device__ __forceinline__ float4 load_addends(const Epilogue& to, const QuadPlace& at) {
   if constexpr (kWholeQuads) {
     const size_t start = at.exists ? static_cast<size_t>(at.row) * to.addend.width + (at.output >> to.gated) : 0;
     const T* firsts = static_cast<const T*>(to.addend.data);
@@ -68,7 +68,7 @@ __device__ __forceinline__ float4 load_addends(const Destination& to, const Quad
 
 /// Applies all that comes before gating and storing. Only a dense matrix has an activation or a scale.
 template <typename T, bool kDense, bool kWholeQuads, int kCount, typename PlaceOf>
-__device__ __forceinline__ void complete_quads(const Destination& to, float4 (&quads)[kCount], PlaceOf place_of) {
+__device__ __forceinline__ void complete_quads(const Epilogue& to, float4 (&quads)[kCount], PlaceOf place_of) {
   const auto update = [&](auto function) {
 #pragma unroll
     for (int index = 0; index < kCount; ++index) quads[index] = function(quads[index], place_of(index));
@@ -106,7 +106,7 @@ __device__ __forceinline__ void complete_quads(const Destination& to, float4 (&q
 
 /// For a destination of whole quads. `place_of(index)` tells where each quad goes.
 template <typename T, bool kDense, int kCount, typename PlaceOf>
-__device__ __forceinline__ void store_quads(const Destination& to, float4 (&quads)[kCount], PlaceOf place_of) {
+__device__ __forceinline__ void store_quads(const Epilogue& to, float4 (&quads)[kCount], PlaceOf place_of) {
   complete_quads<T, kDense, true>(to, quads, place_of);
   const auto wide_at = [&](const QuadPlace& at) {
     return reinterpret_cast<float4*>(element_at<float>(to.rows, at.row, at.output));
@@ -147,7 +147,7 @@ __device__ __forceinline__ void store_quads(const Destination& to, float4 (&quad
 template <typename T>
 class QuadStore {
  public:
-  __device__ QuadStore(const Destination& to, int row, int output)
+  __device__ QuadStore(const Epilogue& to, int row, int output)
       : to_(to), at_{row, output, row < to.rows.count && has_output(to, output)} {
     if (!at_.exists || !to.accumulate) return;
     if (to.has_whole_quads()) {
@@ -187,7 +187,7 @@ class QuadStore {
   }
 
  private:
-  const Destination& to_;
+  const Epilogue& to_;
   QuadPlace at_;
   float4 old_{};
 };

@@ -1,4 +1,4 @@
-// Rounding to E4M3 by integer arithmetic, since Ada cards run code compiled for Ampere, which has no such instruction.
+// Rounding to E4M3 by integer arithmetic, since Ada GPUs run code compiled for Ampere, which has no such instruction.
 #pragma once
 
 #include "cuda/primitives.cuh"

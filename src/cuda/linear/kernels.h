@@ -3,12 +3,14 @@
 
 #include "cuda/libraries.h"
 #include "cuda/runtime.h"
-#include "cuda/weights/packed.h"
+#include "cuda/sizes/linear_scratch.h"
+#include "cuda/sizes/packed.h"
+#include "cuda/sizes/routes.h"
 
 namespace tailrace::cuda {
 
 /// Where a product's sums go, and what happens to them on the way.
-struct Destination {
+struct Epilogue {
   /// As wide as the matrix's outputs after gating.
   Rows rows;
   const float* bias = nullptr;
@@ -33,8 +35,8 @@ struct Destination {
 
   bool suits_tiles() const { return has_whole_quads() && activation == Activation::none && scale == nullptr; }
 
-  Destination slice(int first, int count) const {
-    Destination part = *this;
+  Epilogue slice(int first, int count) const {
+    Epilogue part = *this;
     for (Rows* each : {&part.rows, &part.addend, &part.up_addend}) {
       if (each->data != nullptr) *each = each->slice(first, count);
     }
@@ -43,15 +45,12 @@ struct Destination {
   }
 };
 
-/// Up to this many rows, a product is bound by reading the weights, and no block shares an output with another.
-inline constexpr int kFewRows = 8;
-
-/// Whether multiply_few_rows can apply a norm to so many rows itself.
-bool few_rows_can_normalize(const Rows& input, const Norm& norm);
+/// Whether gemv can apply a norm to so many rows itself.
+bool gemv_can_normalize(const Rows& input, const Norm& norm);
 
 /// `input` is f32 if there is a norm.
-void multiply_few_rows(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix,
-                       const Destination& destination);
+void gemv(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix,
+          const Epilogue& epilogue);
 
 /// How a product is cut among blocks.
 struct Tiling {
@@ -62,7 +61,7 @@ struct Tiling {
   int splits = 1;
   /// The blocks that share a multiprocessor.
   int sharers = 1;
-  /// For multiply_dense_sm90, whose blocks work in pairs on two tiles of rows.
+  /// For dense_gemm_sm90, whose blocks work in pairs on two tiles of rows.
   bool paired = false;
   /// For Hopper's shortest tile of a 4-bit matrix: scales go on the sums, so their last bits differ from other tiles'.
   bool scales_sums = false;
@@ -71,7 +70,7 @@ struct Tiling {
   static constexpr int kMostRows = 160;
   static constexpr int kLeastPairedRows = 64;
   static constexpr int kDensePanels = 4;
-  /// Each height is a kernel to compile, so multiply_tiles_sm90 has them all only for 4-bit matrices.
+  /// Each height is a kernel to compile, so gemm_sm90 has them all only for 4-bit matrices.
   static constexpr bool is_common(int tile_rows) {
     return tile_rows == 16 || (tile_rows % 32 == 0 && tile_rows <= 128);
   }
@@ -88,32 +87,31 @@ struct Tiling {
   int stage_bytes(const PackedMatrix& matrix) const { return rows * kChunkInputs * 2 + panels * chunk_bytes(matrix); }
 };
 
-// These two take a tiling from `choose_tiling`, and a destination that `suits_tiles`. `follows_product` says that
-// the kernel before is another product, and not a norm or attention.
-void multiply_tiles_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix, const Tiling& tiling,
-                         const Destination& destination);
-void multiply_tiles_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const PackedMatrix& matrix,
-                         const Tiling& tiling, const Destination& destination, bool follows_product);
+// These two take a tiling from `choose_tiling`, and a destination that `suits_tiles`.
+void gemm_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix, const Tiling& tiling,
+               const Epilogue& epilogue);
+void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const PackedMatrix& matrix,
+               const Tiling& tiling, const Epilogue& epilogue);
 
 /// `weights` has a row for each padded output, of the input's type, which may be FP8. The tiling comes from
 /// `choose_dense_tiling`, and the destination has whole quads.
-void multiply_dense_sm90(Launcher& launcher, BoxDescriber& describer, const Rows& input, const std::byte* weights,
-                         const PackedMatrix& matrix, const Tiling& tiling, const Destination& destination);
+void dense_gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const std::byte* weights,
+                     const PackedMatrix& matrix, const Tiling& tiling, const Epilogue& epilogue);
 
 /// The last part of a product: to add up the `splits` equal runs of rows of `sums`, in order, and store them.
-struct Finish {
+struct SplitKReduce {
   /// As wide as the matrix's padded outputs. They are f32 unless there is one split and the destination has whole
   /// quads.
   Rows sums;
   int splits = 1;
   DType compute_type = DType::f16;
-  Destination destination;
+  Epilogue epilogue;
 };
 
-void finish_sums(Launcher& launcher, const Finish& finish);
-/// Whether `finish` stores `input`, and can apply `norm` to it in the same launch.
-bool can_normalize(const Finish& finish, const Rows& input, const Norm& norm);
-void finish_and_normalize(Launcher& launcher, const Finish& finish, const Norm& norm, const Rows& normed);
+void split_k_reduce(Launcher& launcher, const SplitKReduce& reduce);
+/// Whether `reduce` stores `input`, and can apply `norm` to it in the same launch.
+bool can_normalize(const SplitKReduce& reduce, const Rows& input, const Norm& norm);
+void split_k_reduce_and_normalize(Launcher& launcher, const SplitKReduce& reduce, const Norm& norm, const Rows& normed);
 
 /// Writes a 4-bit or FP8 matrix in the dense layout.
 void unpack_matrix(Launcher& launcher, const PackedMatrix& matrix, std::byte* dense);
@@ -121,13 +119,6 @@ void unpack_matrix(Launcher& launcher, const PackedMatrix& matrix, std::byte* de
 /// Column i of `output` becomes column `order[i]` of `input`, after any norm, or zero for -1.
 void reorder_columns(Launcher& launcher, const Rows& input, const Norm* norm, const std::int32_t* order,
                      const Rows& output);
-
-/// Rows of E4M3, and the scale of each. Their width is a multiple of kFp8Multiple.
-struct Fp8Rows {
-  std::byte* values = nullptr;
-  float* scales = nullptr;
-};
-inline constexpr int kFp8Multiple = 16;
 
 /// `input` is f32 if there is a norm, which is an RMSNorm.
 void round_rows_to_fp8(Launcher& launcher, const Rows& input, const Norm* norm, const Fp8Rows& rounded);

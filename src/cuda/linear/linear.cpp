@@ -4,10 +4,10 @@
 #include <utility>
 
 #include "base/error.h"
-#include "cuda/linear/routes.h"
 #include "cuda/linear/shortlist.h"
 #include "cuda/linear/tiling.h"
 #include "cuda/rows/rows.h"
+#include "cuda/sizes/routes.h"
 
 namespace tailrace::cuda {
 
@@ -17,14 +17,14 @@ void Linear::use_scratch(const LinearScratch& scratch) {
 }
 
 void Linear::run(Rows input, const PackedMatrix& matrix, const Rows& output, const LinearOptions& options) {
-  const Destination destination{output,
-                                matrix.bias,
-                                matrix.gated,
-                                options.accumulate,
-                                options.activation,
-                                values_of(options.output_scale),
-                                options.addend,
-                                options.up_addend};
+  const Epilogue epilogue{output,
+                          matrix.bias,
+                          matrix.gated,
+                          options.accumulate,
+                          options.activation,
+                          values_of(options.output_scale),
+                          options.addend,
+                          options.up_addend};
   const Norm* norm = options.norm;
   if (matrix.input_order != nullptr) {
     const Rows reordered = spare_input(matrix, input.count);
@@ -38,13 +38,13 @@ void Linear::run(Rows input, const PackedMatrix& matrix, const Rows& output, con
 
   if (options.may_round_input && is_rounded(scratch_.numerics, matrix, input.count)) {
     if (norm != nullptr && norm->bias != nullptr) input = normalized(input, std::exchange(norm, nullptr), matrix);
-    multiply_in_fp8(input, norm, matrix, destination);
+    fp8_gemm(input, norm, matrix, epilogue);
   } else if (options.samples != nullptr && &matrix == scratch_.head && input.count <= kMostShortlistedRows) {
     input = normalized(input, norm, matrix);
-    multiply(input, nullptr, scratch_.rough_head.matrix, destination);
+    multiply(input, nullptr, scratch_.rough_head.matrix, epilogue);
     rescore_best(launcher_, input, matrix, scratch_.rough_head, options, output);
   } else {
-    multiply(input, norm, matrix, destination);
+    multiply(input, norm, matrix, epilogue);
   }
 }
 
@@ -55,21 +55,21 @@ Rows Linear::normalized(const Rows& input, const Norm* norm, const PackedMatrix&
   return normed;
 }
 
-void Linear::multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, const Destination& destination) {
+void Linear::multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, const Epilogue& epilogue) {
   const Numerics& numerics = scratch_.numerics;
-  const bool has_few_rows = is_few(numerics, input.count);
-  if (norm != nullptr && !(has_few_rows && few_rows_can_normalize(input, *norm))) {
+  const bool is_gemv = takes_gemv(numerics, input.count);
+  if (norm != nullptr && !(is_gemv && gemv_can_normalize(input, *norm))) {
     input = normalized(input, std::exchange(norm, nullptr), matrix);
   }
-  if (has_few_rows) {
-    multiply_few_rows(launcher_, input, norm, matrix, destination);
+  if (is_gemv) {
+    gemv(launcher_, input, norm, matrix, epilogue);
   } else if (is_unpacked(launcher_.limits(), numerics, matrix, input.count)) {
     unpack_matrix(launcher_, matrix, scratch_.unpacked);
-    multiply_dense(input, matrix, scratch_.unpacked, destination);
-  } else if (is_tiled(launcher_.limits(), numerics, matrix, input.count, destination)) {
-    multiply_tiles(input, matrix, destination);
+    dense_gemm(input, matrix, scratch_.unpacked, epilogue);
+  } else if (is_tiled(launcher_.limits(), numerics, matrix, input.count, epilogue.has_whole_quads())) {
+    tiled_gemm(input, matrix, epilogue);
   } else {
-    multiply_dense(input, matrix, matrix.weights, destination);
+    dense_gemm(input, matrix, matrix.weights, epilogue);
   }
 }
 
@@ -78,78 +78,76 @@ void Linear::normalize(const Rows& input, const Norm& norm, const Rows& output) 
   if (launcher_.has_postponed() && !scratch_.numerics.batch_invariant && output.type != DType::f32 &&
       can_normalize(postponed_, input, norm)) {
     launcher_.cancel_postponed();
-    finish_and_normalize(launcher_, postponed_, norm, output);
+    split_k_reduce_and_normalize(launcher_, postponed_, norm, output);
   } else {
     cuda::normalize(launcher_, input, norm, output);
   }
 }
 
-void Linear::multiply_in_fp8(const Rows& input, const Norm* norm, const PackedMatrix& matrix, Destination destination) {
+void Linear::fp8_gemm(const Rows& input, const Norm* norm, const PackedMatrix& matrix, Epilogue epilogue) {
   round_rows_to_fp8(launcher_, input, norm, scratch_.fp8_input);
   round_matrix_to_fp8(launcher_, matrix, {scratch_.unpacked, scratch_.fp8_weight_scales});
-  destination.row_scales = scratch_.fp8_input.scales;
-  destination.weight_scales = scratch_.fp8_weight_scales;
-  multiply_dense({scratch_.fp8_input.values, DType::f8_e4m3, input.count, input.width}, matrix, scratch_.unpacked,
-                 destination);
+  epilogue.row_scales = scratch_.fp8_input.scales;
+  epilogue.weight_scales = scratch_.fp8_weight_scales;
+  dense_gemm({scratch_.fp8_input.values, DType::f8_e4m3, input.count, input.width}, matrix, scratch_.unpacked,
+             epilogue);
 }
 
-void Linear::multiply_tiles(const Rows& input, const PackedMatrix& matrix, const Destination& destination) {
+void Linear::tiled_gemm(const Rows& input, const PackedMatrix& matrix, const Epilogue& epilogue) {
   const int splits = scratch_.numerics.batch_invariant ? invariant_splits(matrix) : 0;
-  const auto multiply = [&](const Rows& rows, const Destination& to) {
+  const auto multiply = [&](const Rows& rows, const Epilogue& to) {
     const Tiling tiling = choose_tiling(launcher_.limits(), matrix, rows.count, splits);
     const bool is_direct = tiling.splits == 1 && to.suits_tiles();
     const Rows sums{scratch_.sums, DType::f32, tiling.splits * rows.count, matrix.padded_outputs()};
     if (launcher_.limits().hopper) {
-      multiply_tiles_sm90(launcher_, describer_, rows, matrix, tiling, is_direct ? to : Destination{sums},
-                          rows.data == last_tiled_output_);
+      gemm_sm90(launcher_, tensor_maps_, rows, matrix, tiling, is_direct ? to : Epilogue{sums});
     } else {
-      multiply_tiles_sm80(launcher_, rows, matrix, tiling, is_direct ? to : Destination{sums});
+      gemm_sm80(launcher_, rows, matrix, tiling, is_direct ? to : Epilogue{sums});
     }
-    last_tiled_output_ = is_direct ? to.rows.data : nullptr;
     if (is_direct) return;
     // A norm of these rows often comes next, and can then share the launch.
     postponed_ = {sums, tiling.splits, matrix.compute_type, to};
-    launcher_.postpone([this] { finish_sums(launcher_, postponed_); });
+    launcher_.postpone([this] { split_k_reduce(launcher_, postponed_); });
   };
-  const int least_sums = splits > 1 ? splits : destination.suits_tiles() ? 0 : 1;
-  in_runs(input, destination, sizeof(float) * least_sums * matrix.padded_outputs(), multiply);
+  const int least_sums = splits > 1 ? splits : epilogue.suits_tiles() ? 0 : 1;
+  in_runs(input, epilogue, sizeof(float) * least_sums * matrix.padded_outputs(), multiply);
 }
 
-void Linear::multiply_dense(const Rows& input, const PackedMatrix& matrix, const std::byte* weights,
-                            const Destination& destination) {
-  const CardLimits& limits = launcher_.limits();
+void Linear::dense_gemm(const Rows& input, const PackedMatrix& matrix, const std::byte* weights,
+                        const Epilogue& epilogue) {
+  const GpuLimits& limits = launcher_.limits();
   const bool has_cublas = uses_cublas(limits, scratch_.numerics);
   const auto multiply = [&](const Rows& rows, const Rows& output, bool accumulate) {
     blas_.multiply(rows, weights, output, accumulate, scratch_.blas, launcher_.stream());
   };
-  if (has_cublas && destination.takes_bare_sums() && matrix.outputs % 8 == 0) {
-    multiply(input, destination.rows, destination.accumulate);
+  if (has_cublas && epilogue.takes_bare_sums() && matrix.outputs % 8 == 0) {
+    multiply(input, epilogue.rows, epilogue.accumulate);
     return;
   }
-  if (limits.hopper && destination.has_whole_quads()) {
-    const Tiling tiling = choose_dense_tiling(limits, matrix, input, destination);
-    if (!has_cublas || dense_fills_card(limits, matrix, input, tiling)) {
-      multiply_dense_sm90(launcher_, describer_, input, weights, matrix, tiling, destination);
+  if (limits.hopper && epilogue.has_whole_quads()) {
+    const Tiling tiling = choose_dense_tiling(limits, matrix, input, epilogue);
+    if (!has_cublas || dense_fills_gpu(limits, matrix, input, tiling)) {
+      dense_gemm_sm90(launcher_, tensor_maps_, input, weights, matrix, tiling, epilogue);
       return;
     }
   }
   // Sums of FP8 values that lack their scales would overflow fp16.
-  const DType quads_type = input.type == DType::f8_e4m3 ? DType::bf16 : destination.rows.type;
-  const DType type = destination.has_whole_quads() ? quads_type : DType::f32;
-  in_runs(input, destination, size_of(type) * matrix.padded_outputs(), [&](const Rows& rows, const Destination& to) {
+  const DType quads_type = input.type == DType::f8_e4m3 ? DType::bf16 : epilogue.rows.type;
+  const DType type = epilogue.has_whole_quads() ? quads_type : DType::f32;
+  in_runs(input, epilogue, size_of(type) * matrix.padded_outputs(), [&](const Rows& rows, const Epilogue& to) {
     const Rows sums{scratch_.sums, type, rows.count, matrix.padded_outputs()};
     multiply(rows, sums, false);
-    finish_sums(launcher_, {sums, 1, matrix.compute_type, to});
+    split_k_reduce(launcher_, {sums, 1, matrix.compute_type, to});
   });
 }
 
 template <typename Multiply>
-void Linear::in_runs(const Rows& input, const Destination& destination, std::size_t row_sums_bytes, Multiply multiply) {
+void Linear::in_runs(const Rows& input, const Epilogue& epilogue, std::size_t row_sums_bytes, Multiply multiply) {
   const int runs = row_sums_bytes == 0 ? 1 : ceil_div(input.count, scratch_.sums_bytes / row_sums_bytes);
   const int run_rows = ceil_div(input.count, runs);
   for (int first = 0; first < input.count; first += run_rows) {
     const int count = std::min(run_rows, input.count - first);
-    multiply(input.slice(first, count), destination.slice(first, count));
+    multiply(input.slice(first, count), epilogue.slice(first, count));
   }
 }
 

@@ -2,16 +2,16 @@
 
 #include "cuda/libraries.h"
 #include "cuda/linear/blas.h"
-#include "cuda/linear/scratch.h"
+#include "cuda/linear/kernels.h"
 #include "cuda/runtime.h"
+#include "cuda/sizes/linear_scratch.h"
 
 namespace tailrace::cuda {
 
 /// The `linear` op: chooses a kernel by the matrix's format and the number of rows.
 class Linear {
  public:
-  Linear(Launcher& launcher, int card, const std::string& cublas_path)
-      : launcher_(launcher), blas_(card, cublas_path) {}
+  Linear(Launcher& launcher, int gpu, const std::string& cublas_path) : launcher_(launcher), blas_(gpu, cublas_path) {}
 
   /// The weights must be loaded.
   void use_scratch(const LinearScratch& scratch);
@@ -25,25 +25,22 @@ class Linear {
   void normalize(const Rows& input, const Norm& norm, const Rows& output);
 
  private:
-  void multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, const Destination& destination);
+  void multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, const Epilogue& epilogue);
   /// `input` itself without a norm.
   Rows normalized(const Rows& input, const Norm* norm, const PackedMatrix& matrix);
-  void multiply_in_fp8(const Rows& input, const Norm* norm, const PackedMatrix& matrix, Destination destination);
-  void multiply_tiles(const Rows& input, const PackedMatrix& matrix, const Destination& destination);
-  void multiply_dense(const Rows& input, const PackedMatrix& matrix, const std::byte* weights,
-                      const Destination& destination);
-  /// Calls `multiply(rows, destination)` for as few runs of rows as have room for their sums.
+  void fp8_gemm(const Rows& input, const Norm* norm, const PackedMatrix& matrix, Epilogue epilogue);
+  void tiled_gemm(const Rows& input, const PackedMatrix& matrix, const Epilogue& epilogue);
+  void dense_gemm(const Rows& input, const PackedMatrix& matrix, const std::byte* weights, const Epilogue& epilogue);
+  /// Calls `multiply(rows, epilogue)` for as few runs of rows as have room for their sums.
   template <typename Multiply>
-  void in_runs(const Rows& input, const Destination& destination, std::size_t row_sums_bytes, Multiply multiply);
+  void in_runs(const Rows& input, const Epilogue& epilogue, std::size_t row_sums_bytes, Multiply multiply);
 
   Launcher& launcher_;
   Blas blas_;
-  BoxDescriber describer_;
+  TensorMaps tensor_maps_;
   LinearScratch scratch_;
   /// What the launcher holds back, if it does.
-  Finish postponed_;
-  /// What the last tiled product wrote with no pass after it. Only speed depends on this.
-  const void* last_tiled_output_ = nullptr;
+  SplitKReduce postponed_;
 };
 
 }  // namespace tailrace::cuda

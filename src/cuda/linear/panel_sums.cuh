@@ -37,7 +37,7 @@ __device__ __forceinline__ void add_products(PanelSums<kRows>& sums, const uint4
 }
 
 /// Asks L2 for what `store_panel` will add to, if anything.
-__device__ __forceinline__ void prefetch_panel(const Destination& to, int first_row, int rows, int panel) {
+__device__ __forceinline__ void prefetch_panel(const Epilogue& to, int first_row, int rows, int panel) {
   if (!to.accumulate || !has_output(to, panel * kPanelOutputs)) return;
 #pragma unroll 1
   for (int row = first_row + lane_index(); row < first_row + rows; row += kWarpLanes) {
@@ -47,7 +47,7 @@ __device__ __forceinline__ void prefetch_panel(const Destination& to, int first_
 
 /// Stores the first `rows` rows of a panel, to a destination of whole quads that, unless kDense, `suits_tiles`.
 template <typename T, int kRows, bool kDense = false>
-__device__ __forceinline__ void store_panel(const Destination& to, int first_row, int rows, int panel,
+__device__ __forceinline__ void store_panel(const Epilogue& to, int first_row, int rows, int panel,
                                             PanelSums<kRows>& sums) {
   constexpr int kTurnTiles = kRows > 16 ? 4 : 2;
   const int output = panel * kPanelOutputs + lane_index() / 4 * 4;

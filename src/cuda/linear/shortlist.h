@@ -1,8 +1,8 @@
 // A GPU's side of device/shortlist.h.
 #pragma once
 
-#include "cuda/linear/shortlist_shape.h"
 #include "cuda/runtime.h"
+#include "cuda/sizes/shortlist.h"
 
 namespace tailrace::cuda {
 

@@ -10,7 +10,7 @@ constexpr int kMaxSplits = 16;
 
 bool has_nibbles(const PackedMatrix& matrix) { return matrix.quantized() && !matrix.fp8; }
 
-bool has_kernel(const CardLimits& limits, const PackedMatrix& matrix, const Tiling& tiling) {
+bool has_kernel(const GpuLimits& limits, const PackedMatrix& matrix, const Tiling& tiling) {
   if (2 * tiling.stage_bytes(matrix) > limits.block_shared_bytes) return false;
   if (!matrix.quantized() && tiling.panels != Tiling::kDensePanels) return false;
   if (!Tiling::is_common(tiling.rows) && !(limits.hopper && has_nibbles(matrix))) return false;
@@ -20,14 +20,14 @@ bool has_kernel(const CardLimits& limits, const PackedMatrix& matrix, const Tili
 }
 
 /// Short tiles run best as two narrow blocks to a multiprocessor.
-int sharers_of(const CardLimits& limits, const PackedMatrix& matrix, const Tiling& tiling) {
+int sharers_of(const GpuLimits& limits, const PackedMatrix& matrix, const Tiling& tiling) {
   const bool is_short = tiling.panels == 4 && tiling.rows <= 64;
   const int least_stages = limits.hopper ? 3 : 2;
   return is_short && least_stages * tiling.stage_bytes(matrix) < limits.shared_bytes_each(2) ? 2 : 1;
 }
 
-/// Microseconds on an H100. Other cards are slower throughout, which changes the ranking little.
-double estimate_time(const CardLimits& limits, const PackedMatrix& matrix, int rows, const Tiling& tiling) {
+/// Microseconds on an H100. Other GPUs are slower throughout, which changes the ranking little.
+double estimate_time(const GpuLimits& limits, const PackedMatrix& matrix, int rows, const Tiling& tiling) {
   const int tiles = tiling.tiles(matrix, rows);
   // For 8 panels on one multiprocessor: unpacking, then multiplying. Half as many leave it partly idle.
   const double full_chunk = limits.hopper ? 0.28 + 0.0089 * tiling.rows : 0.45 + 0.0185 * tiling.rows;
@@ -45,11 +45,11 @@ double estimate_time(const CardLimits& limits, const PackedMatrix& matrix, int r
 /// Whether a dense product has so many inputs that storing its sums is a small part of it.
 bool is_long(const Rows& input) { return input.row_bytes() >= 8192; }
 
-int paired_waves(const CardLimits& limits, int tiles) { return ceil_div(tiles, limits.multiprocessors / 2 * 2); }
+int paired_waves(const GpuLimits& limits, int tiles) { return ceil_div(tiles, limits.multiprocessors / 2 * 2); }
 
 }  // namespace
 
-Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int rows, int splits) {
+Tiling choose_tiling(const GpuLimits& limits, const PackedMatrix& matrix, int rows, int splits) {
   const std::size_t sums_bytes = sizeof(float) * rows * matrix.padded_outputs();
   const int fitting_splits = std::clamp(static_cast<int>(kSplitSumsBytes / sums_bytes), 1, kMaxSplits);
   const int most_splits = splits > 0 ? splits : std::min(fitting_splits, matrix.chunks());
@@ -76,10 +76,10 @@ Tiling choose_tiling(const CardLimits& limits, const PackedMatrix& matrix, int r
   return best;
 }
 
-Tiling choose_dense_tiling(const CardLimits& limits, const PackedMatrix& matrix, const Rows& input,
-                           const Destination& destination) {
+Tiling choose_dense_tiling(const GpuLimits& limits, const PackedMatrix& matrix, const Rows& input,
+                           const Epilogue& epilogue) {
   // Nothing hides the stores of a wide tile, so they must be a small part of it.
-  const bool may_be_wide = is_long(input) && !destination.accumulate && destination.activation == Activation::none;
+  const bool may_be_wide = is_long(input) && !epilogue.accumulate && epilogue.activation == Activation::none;
   // Fetching a tile's weights costs as much as this many rows, and a wide tile saves a twentieth by reading less.
   constexpr int kWeightsInRows = 36;
   Tiling best;
@@ -98,7 +98,7 @@ Tiling choose_dense_tiling(const CardLimits& limits, const PackedMatrix& matrix,
   return best;
 }
 
-bool dense_fills_card(const CardLimits& limits, const PackedMatrix& matrix, const Rows& input, const Tiling& tiling) {
+bool dense_fills_gpu(const GpuLimits& limits, const PackedMatrix& matrix, const Rows& input, const Tiling& tiling) {
   // Up to here the time goes to reading the weights, which does not need every multiprocessor.
   constexpr int kMemoryBoundRows = 192;
   const int tiles = tiling.tiles(matrix, input.count);

@@ -36,10 +36,10 @@ Communicators create_communicators(std::span<Device* const> devices, const World
                              "Copies through host memory corrupt data. Check the GPUs with nvidia-smi, or use tp=1.");
                        }};
 
-  std::set<int> cards;
-  for (Device* device : devices) cards.insert(queue_of(*device).card());
+  std::set<int> gpus;
+  for (Device* device : devices) gpus.insert(queue_of(*device).gpu());
   const bool one_process = std::ssize(devices) == world.ranks;
-  const bool share_a_card = cards.size() < devices.size();
+  const bool share_a_gpu = gpus.size() < devices.size();
   const bool nccl_may_share = environment("NCCL_MULTI_RANK_GPU_ENABLE") == "1";
   const std::string forced = environment("TAILRACE_TRANSPORT");
   if (one_process && (forced == "peer" || forced == "host")) return (forced == "peer" ? peer : host).join();
@@ -47,12 +47,12 @@ Communicators create_communicators(std::span<Device* const> devices, const World
     throw InvalidArgumentError(concat("TAILRACE_TRANSPORT is '", forced,
                                       "'. Unset it, or set it to nccl, or on one machine to peer or host."));
   }
-  if (share_a_card && !nccl_may_share) {
+  if (share_a_gpu && !nccl_may_share) {
     if (!one_process || forced == "nccl") {
-      throw DeviceError("Through NCCL each rank needs a card of its own. List no card twice in `devices`.");
+      throw DeviceError("Through NCCL each rank needs a GPU of its own. List no GPU twice in `devices`.");
     }
     // Within one GPU there is no link to distrust.
-    return cards.size() == 1 ? join_by_copies(devices, CopyRoute::direct) : join_by_first({peer, host});
+    return gpus.size() == 1 ? join_by_copies(devices, CopyRoute::direct) : join_by_first({peer, host});
   }
   return !one_process || nccl_may_share || forced == "nccl" ? nccl.join() : join_by_first({nccl, peer, host});
 }

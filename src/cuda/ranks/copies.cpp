@@ -3,7 +3,7 @@
 
 #include "cuda/ranks/communicators.h"
 #include "cuda/rows/rows.h"
-#include "device/meeting.h"
+#include "device/common/barrier.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -15,7 +15,7 @@ struct Offer {
 };
 
 struct Group {
-  Group(std::span<Device* const> devices, CopyRoute way) : route(way), meeting(std::ssize(devices)) {
+  Group(std::span<Device* const> devices, CopyRoute way) : route(way), barrier(std::ssize(devices)) {
     for (Device* device : devices) {
       queues.emplace_back(&queue_of(*device))->select();
       offers.emplace_back();
@@ -23,10 +23,10 @@ struct Group {
   }
 
   CopyRoute route;
-  std::vector<CardQueue*> queues;
+  std::vector<GpuQueue*> queues;
   /// Used in turn, since a rank can be one meeting ahead of another.
   std::vector<std::array<Offer, 2>> offers;
-  Meeting meeting;
+  Barrier barrier;
 };
 
 class CopyCommunicator final : public Communicator {
@@ -36,16 +36,16 @@ class CopyCommunicator final : public Communicator {
 
   int rank() const override { return rank_; }
   int ranks() const override { return std::ssize(group_->queues); }
-  bool is_replayable() const override { return false; }
+  bool fits_in_graphs() const override { return false; }
 
   std::size_t scratch_bytes(const CommunicatorLimits& limits) const override {
-    const bool one_card = std::ranges::all_of(group_->queues, [&](const CardQueue* other) { return is_here(*other); });
-    return rank_ != 0 || one_card ? 0 : sizeof(float) * limits.rows * limits.width;
+    const bool one_gpu = std::ranges::all_of(group_->queues, [&](const GpuQueue* other) { return is_here(*other); });
+    return rank_ != 0 || one_gpu ? 0 : sizeof(float) * limits.rows * limits.width;
   }
 
   void reserve(const CommunicatorLimits& limits) override {
     queue_.select();
-    arrivals_ = allocate_on_card(scratch_bytes(limits));
+    arrivals_ = allocate_on_gpu(scratch_bytes(limits));
     if (group_->route == CopyRoute::direct) return;
     const auto values_in = [](std::size_t rows, int width) { return rows * width; };
     staged_ = allocate_pinned(sizeof(float) * std::max({values_in(limits.rows, limits.width), limits.passed_values,
@@ -82,13 +82,13 @@ class CopyCommunicator final : public Communicator {
   }
 
   void abort(const std::string& reason) override {
-    for (CardQueue* queue : group_->queues) queue->fail(reason);
-    group_->meeting.abort(reason);
+    for (GpuQueue* queue : group_->queues) queue->fail(reason);
+    group_->barrier.abort(reason);
   }
 
  private:
-  bool is_here(const CardQueue& other) const {
-    return group_->route == CopyRoute::direct && other.card() == queue_.card();
+  bool is_here(const GpuQueue& other) const {
+    return group_->route == CopyRoute::direct && other.gpu() == queue_.gpu();
   }
   Offer& offer_of(int rank) { return group_->offers[rank][turn_]; }
 
@@ -102,7 +102,7 @@ class CopyCommunicator final : public Communicator {
       offer_of(rank_).rows.data = staged_.get();
     }
     check(cudaEventRecord(offer_of(rank_).ready.get(), queue_.stream()), "signalling the other ranks");
-    group_->meeting.arrive();
+    group_->barrier.arrive();
     for (int other = 0; other < ranks(); ++other) {
       if (other == rank_) continue;
       check(cudaStreamWaitEvent(queue_.stream(), offer_of(other).ready.get(), 0), "waiting for another rank");
@@ -111,10 +111,10 @@ class CopyCommunicator final : public Communicator {
   }
 
   std::shared_ptr<Group> group_;
-  CardQueue& queue_;
+  GpuQueue& queue_;
   int rank_;
   int turn_ = 0;
-  /// Another card's rows, on their way into rank 0's sum.
+  /// Another GPU's rows, on their way into rank 0's sum.
   Buffer arrivals_;
   /// What it offers, on the route through the host. The others have read it by the next meeting.
   Buffer staged_;

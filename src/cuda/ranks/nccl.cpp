@@ -11,7 +11,7 @@
 namespace tailrace::cuda {
 namespace {
 
-/// What NCCL takes on a card when it first needs another way to connect.
+/// What NCCL takes on a GPU when it first needs another way to connect.
 constexpr std::size_t kLaterConnectionBytes = std::size_t{256} << 20U;
 
 using Links = std::vector<std::unique_ptr<NcclLink>>;
@@ -39,7 +39,7 @@ class NcclCommunicator final : public Communicator {
 
   int rank() const override { return rank_; }
   int ranks() const override { return ranks_; }
-  bool is_replayable() const override { return replayable_; }
+  bool fits_in_graphs() const override { return fits_in_graphs_; }
 
   std::size_t scratch_bytes(const CommunicatorLimits& limits) const override {
     return carve(nullptr, limits).bytes + kLaterConnectionBytes;
@@ -48,7 +48,7 @@ class NcclCommunicator final : public Communicator {
   void reserve(const CommunicatorLimits& limits) override {
     queue_.select();
     memory_.reset();
-    memory_ = allocate_on_card(carve(nullptr, limits).bytes);
+    memory_ = allocate_on_gpu(carve(nullptr, limits).bytes);
     scratch_ = carve(memory_.get(), limits);
   }
 
@@ -108,11 +108,11 @@ class NcclCommunicator final : public Communicator {
   /// Connects, and sends known values both directly and by replay. Returns why steps cannot be replayed, if so.
   std::string start(const Nccl::Id& id, Device& device) {
     constexpr const char* kCorrupt =
-        "NCCL changed test values on their way, so the cards' link corrupts data. Try NCCL_P2P_DISABLE=1.";
+        "NCCL changed test values on their way, so the GPUs' link corrupts data. Try NCCL_P2P_DISABLE=1.";
     link_.connect(id, rank_, ranks_);
     if (!carries_data(device, *this, [this] { link_.finish_work(); })) throw DeviceError(kCorrupt);
     reserve({});
-    probe_ = allocate_on_card(kProbeValues * sizeof(float));
+    probe_ = allocate_on_gpu(kProbeValues * sizeof(float));
     probe_staging_ = allocate_pinned(kProbeValues * sizeof(float));
     const Rows probe{probe_.get(), DType::f32, 1, kProbeValues};
     const auto sum_directly = [&] { sum(probe); };
@@ -125,12 +125,14 @@ class NcclCommunicator final : public Communicator {
     } catch (const DeviceError& error) {
       obstacle = error.what();
     }
-    replayable_ = probe_sum(obstacle.empty() ? 0 : 1, sum_directly) == 0;
-    if (replayable_ && probe_sum(1, [&] { queue_.replay(kProbeKey, sum_directly); }) != static_cast<float>(ranks_)) {
+    fits_in_graphs_ = probe_sum(obstacle.empty() ? 0 : 1, sum_directly) == 0;
+    if (fits_in_graphs_ &&
+        probe_sum(1, [&] { queue_.run_graph(kProbeKey, sum_directly); }) != static_cast<float>(ranks_)) {
       throw DeviceError(kCorrupt);
     }
     queue_.drain();
-    return replayable_ ? "" : concat("Steps that use NCCL cannot be recorded here, so decoding is slower. ", obstacle);
+    return fits_in_graphs_ ? ""
+                           : concat("Steps that use NCCL cannot be recorded here, so decoding is slower. ", obstacle);
   }
 
  private:
@@ -153,13 +155,13 @@ class NcclCommunicator final : public Communicator {
     const std::size_t packed_values = limits.term_type == DType::f32 ? 0 : limits.rows * width;
     // Two terms give the same sum in either order.
     const bool adds_itself = limits.batch_invariant && ranks_ > 2;
-    Carver carver(memory);
-    return {.parts = carver.take<float>(static_cast<std::size_t>(limits.joined_rows) * limits.joined_width),
-            .residual = carver.take<float>(packed_values),
-            .terms = carver.take<std::byte>(packed_values * size_of(limits.term_type)),
+    Arena arena(memory);
+    return {.parts = arena.take<float>(static_cast<std::size_t>(limits.joined_rows) * limits.joined_width),
+            .residual = arena.take<float>(packed_values),
+            .terms = arena.take<std::byte>(packed_values * size_of(limits.term_type)),
             .term_type = limits.term_type,
-            .shares = adds_itself ? carver.take<float>(round_up(limits.rows, ranks_) * width) : nullptr,
-            .bytes = carver.bytes()};
+            .shares = adds_itself ? arena.take<float>(round_up(limits.rows, ranks_) * width) : nullptr,
+            .bytes = arena.bytes()};
   }
 
   bool packs(const Rows& rows) const {
@@ -227,10 +229,10 @@ class NcclCommunicator final : public Communicator {
   std::shared_ptr<Links> links_;
   NcclLink& link_;
   const Nccl& nccl_;
-  CardQueue& queue_;
+  GpuQueue& queue_;
   int rank_;
   int ranks_;
-  bool replayable_ = false;
+  bool fits_in_graphs_ = false;
 };
 
 Nccl::Id agree_on_id(const Nccl& nccl, const World& world) {
@@ -256,7 +258,7 @@ Communicators join_by_nccl(std::span<Device* const> devices, const World& world,
   queue_of(*devices.front()).select();
   const Nccl::Id id = agree_on_id(*nccl, world);
   const auto links = std::make_shared<Links>();
-  const auto peers = std::make_shared<Meeting>(std::ssize(devices));
+  const auto peers = std::make_shared<Barrier>(std::ssize(devices));
   for (Device* device : devices) links->push_back(std::make_unique<NcclLink>(nccl, queue_of(*device), peers));
 
   Communicators joined;

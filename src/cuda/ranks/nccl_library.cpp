@@ -9,7 +9,7 @@ Nccl::Nccl(const std::vector<std::string>& folders) {
   const std::string fix = concat("Install Tailrace with the extra cuda", CUDART_VERSION / 1000,
                                  ", or put the folder of libnccl.so.2 in LD_LIBRARY_PATH.");
   const std::string path = find_library({"libnccl.so.2"}, folders);
-  if (path.empty()) throw DeviceError(concat("NCCL, which joins cards, was not found. ", fix));
+  if (path.empty()) throw DeviceError(concat("NCCL, which joins GPUs, was not found. ", fix));
   void* library = open_library(path);
   const auto bind = [library]<typename Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(find_symbol(library, name));

@@ -8,12 +8,12 @@ namespace tailrace::cuda {
 namespace {
 
 constexpr const char* kAdvice =
-    "NCCL_DEBUG=INFO shows more. In a container, give /dev/shm at least 1 GB (--shm-size); between cards, try "
+    "NCCL_DEBUG=INFO shows more. In a container, give /dev/shm at least 1 GB (--shm-size); between GPUs, try "
     "NCCL_P2P_DISABLE=1; between machines, name their network in NCCL_SOCKET_IFNAME.";
 
 }  // namespace
 
-NcclLink::NcclLink(std::shared_ptr<const Nccl> nccl, CardQueue& queue, std::shared_ptr<Meeting> peers)
+NcclLink::NcclLink(std::shared_ptr<const Nccl> nccl, GpuQueue& queue, std::shared_ptr<Barrier> peers)
     : nccl_(std::move(nccl)), queue_(queue), peers_(std::move(peers)) {
   queue_.set_peers(peers_, [this] { cut_if_broken(); });
 }
@@ -70,7 +70,7 @@ void NcclLink::cut(const std::string& reason) {
   aborting_ = std::async(std::launch::async, [this] {
     // A call sees the cut and returns at once, unless it is stuck behind the very kernel that only the abort can end.
     if (in_use_.try_lock_for(std::chrono::seconds(1))) in_use_.unlock();
-    cudaSetDevice(queue_.card());
+    cudaSetDevice(queue_.gpu());
     if (comm_ != nullptr) nccl_->abort(comm_);
   });
 }

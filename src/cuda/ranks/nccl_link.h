@@ -6,7 +6,7 @@
 #include <mutex>
 #include <optional>
 
-#include "cuda/card_queue.h"
+#include "cuda/gpu_queue.h"
 #include "cuda/ranks/nccl_library.h"
 
 namespace tailrace::cuda {
@@ -18,13 +18,13 @@ class NcclLink {
   static constexpr std::chrono::seconds kPatience{60};
 
   /// All the process's links share `peers`.
-  NcclLink(std::shared_ptr<const Nccl> nccl, CardQueue& queue, std::shared_ptr<Meeting> peers);
+  NcclLink(std::shared_ptr<const Nccl> nccl, GpuQueue& queue, std::shared_ptr<Barrier> peers);
   NcclLink(const NcclLink&) = delete;
   NcclLink& operator=(const NcclLink&) = delete;
   ~NcclLink();
 
   const Nccl& nccl() const { return *nccl_; }
-  CardQueue& queue() const { return queue_; }
+  GpuQueue& queue() const { return queue_; }
 
   /// Returns once every rank has called it.
   void connect(const Nccl::Id& id, int rank, int ranks);
@@ -47,8 +47,8 @@ class NcclLink {
   void throw_if_cut();
 
   std::shared_ptr<const Nccl> nccl_;
-  CardQueue& queue_;
-  std::shared_ptr<Meeting> peers_;
+  GpuQueue& queue_;
+  std::shared_ptr<Barrier> peers_;
   /// Held while `comm_` is in use.
   std::timed_mutex in_use_;
   Nccl::Comm* comm_ = nullptr;

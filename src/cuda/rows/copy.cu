@@ -51,8 +51,7 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const EmbedArguments ar
 
   if (threadIdx.x != 0 || sequence.length == 0) return;
   const int place = sequence.length - sequence.rows + static_cast<int>(blockIdx.x) - sequence.first_row;
-  const size_t page = batch.pages[sequence.first_page + place / kPageTokens];
-  batch.page_tokens[page * kPageTokens + place % kPageTokens] = token;
+  batch.history(sequence, place) = token;
 }
 
 struct GatherArguments {
@@ -84,24 +83,6 @@ __global__ void __launch_bounds__(kThreads) add_kernel(const AddArguments argume
   if (column < arguments.width) arguments.sums[index] += arguments.values[index];
 }
 
-struct SelectArguments {
-  Rows rows;
-  const BatchRow* batch_rows;
-  int adapter;
-  float scale;
-};
-
-template <typename T>
-__global__ void __launch_bounds__(kThreads) select_kernel(const SelectArguments arguments) {
-  let_next_kernel_start();
-  wait_for_inputs();
-  const bool kept = arguments.batch_rows[blockIdx.x].adapter == arguments.adapter;
-  T* row = static_cast<T*>(arguments.rows.data) + static_cast<size_t>(blockIdx.x) * arguments.rows.width;
-  for (int column = threadIdx.x; column < arguments.rows.width; column += kThreads) {
-    row[column] = static_cast<T>(kept ? static_cast<float>(row[column]) * arguments.scale : 0.0F);
-  }
-}
-
 }  // namespace
 
 void embed(Launcher& launcher, const PackedMatrix& table, int first_token, const Batch& batch, const Rows& residual) {
@@ -123,13 +104,7 @@ void add_rows(Launcher& launcher, const Rows& rows, const Rows& sum) {
 }
 
 void fill_rows(Launcher& launcher, const Vector& vector, const Rows& rows) {
-  gather_rows(launcher, {static_cast<const CardVector&>(vector).values, DType::f32, 1, rows.width}, nullptr, rows);
-}
-
-void select_adapter_rows(Launcher& launcher, const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) {
-  with_type(rows.type, [&]<typename T>(T) {
-    launcher.launch(select_kernel<T>, {dim3(rows.count), kThreads}, {rows, batch_rows, adapter, scale});
-  });
+  gather_rows(launcher, {static_cast<const GpuVector&>(vector).values, DType::f32, 1, rows.width}, nullptr, rows);
 }
 
 }  // namespace tailrace::cuda

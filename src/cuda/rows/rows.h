@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/runtime.h"
-#include "cuda/weights/packed.h"
+#include "cuda/sizes/packed.h"
 
 namespace tailrace::cuda {
 
@@ -11,7 +11,6 @@ void gather_rows(Launcher& launcher, const Rows& input, const std::int32_t* indi
 /// sum += rows, both f32.
 void add_rows(Launcher& launcher, const Rows& rows, const Rows& sum);
 void fill_rows(Launcher& launcher, const Vector& vector, const Rows& rows);
-void select_adapter_rows(Launcher& launcher, const Rows& rows, const BatchRow* batch_rows, int adapter, float scale);
 void normalize_columns(Launcher& launcher, const Rows& rows, int first_column, int columns, const Norm& norm);
 void normalize(Launcher& launcher, const Rows& input, const Norm& norm, const Rows& output);
 

@@ -9,8 +9,7 @@ namespace tailrace::cuda {
 namespace {
 
 constexpr int kScanThreads = 256;
-constexpr int kThreadTokens = 16;
-constexpr int kSliceTokens = kScanThreads * kThreadTokens;
+constexpr int kThreadTokens = kSliceTokens / kScanThreads;
 
 struct Arguments {
   const float* logits;
@@ -51,8 +50,7 @@ __device__ void adjust(const Arguments& arguments, const SampleRow& row, int fir
     const Batch& batch = arguments.batch;
     const BatchSequence sequence = batch.sequences[row.sequence];
     for (int place = threadIdx.x; place < sequence.length; place += kScanThreads) {
-      const size_t page = batch.pages[sequence.first_page + place / kPageTokens];
-      const unsigned index = batch.page_tokens[page * kPageTokens + place % kPageTokens] - first_token;
+      const unsigned index = batch.history(sequence, place) - first_token;
       if (index >= kSliceTokens) continue;
       if (place < row.prompt_length) {
         atomicOr(&seen[index], kInPrompt);
@@ -233,12 +231,6 @@ __global__ void __launch_bounds__(kSelectThreads) choose_kernel(const __grid_con
 }
 
 }  // namespace
-
-SamplerScratch carve_sampler_scratch(Carver& carver, const StepLimits& limits) {
-  const std::size_t rows = limits.sample_rows;
-  return {carver.take<float>(rows * limits.vocabulary),
-          carver.take<SliceSummary>(rows * ceil_div(limits.vocabulary, kSliceTokens))};
-}
 
 void sample(Launcher& launcher, const SamplerScratch& scratch, const Rows& logits, const Batch& batch,
             const Sampling& sampling) {

@@ -1,11 +1,22 @@
 #pragma once
 
-#include <memory>
+#include <cstdint>
 
-#include "cuda/card_queue.h"
+#include "cuda/gpu_queue.h"
+#include "device/grid.h"
 
 namespace tailrace::cuda {
 
-std::shared_ptr<GridOps> create_grid_ops(CardQueue& queue);
+class GpuGridOps final : public GridOps {
+ public:
+  explicit GpuGridOps(GpuQueue& queue) : queue_(queue) {}
+
+  void cut_patches(const std::uint8_t* pixels, const PatchGrid& grid, const PatchFormat& format, int first_row,
+                   const Rows& patches) override;
+  void apply_rope(const Rows& qkv, const GridRope& rope) override;
+
+ private:
+  GpuQueue& queue_;
+};
 
 }  // namespace tailrace::cuda

@@ -1,6 +1,6 @@
 #include "cuda/primitives.cuh"
+#include "cuda/sizes/packed.h"
 #include "cuda/vision/patches.h"
-#include "cuda/weights/packed.h"
 
 namespace tailrace::cuda {
 namespace {

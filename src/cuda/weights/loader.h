@@ -6,7 +6,7 @@
 
 namespace tailrace::cuda {
 
-/// A loader that packs all its weights into one allocation on `card`.
-std::unique_ptr<WeightLoader> create_card_loader(int card);
+/// A loader that packs all its weights into one allocation on `gpu`.
+std::unique_ptr<WeightLoader> create_gpu_loader(int gpu);
 
 }  // namespace tailrace::cuda

@@ -41,14 +41,14 @@ __device__ half zero_entry(int zero_point) { return __float2half_rn(1024.0F + ze
 
 /// A `step_word` of 4-bit weights. `word_of(row)` is the word of the stored inputs 8 * row to 8 * row + 7.
 template <typename WordOf>
-__device__ uint32_t gather_nibbles(const Placement& placement, int step, int quad_lane, WordOf word_of) {
-  const int32_t* order = placement.matrix.input_order;
+__device__ uint32_t gather_nibbles(const SliceLayout& layout, int step, int quad_lane, WordOf word_of) {
+  const int32_t* order = layout.matrix.input_order;
   uint32_t word = 0;
   for (int nibble = 0; nibble < 8; ++nibble) {
     const int packed = step * kStepInputs + nibble % 4 * 8 + 2 * quad_lane + nibble / 4;
     const int column = order == nullptr ? packed : order[packed];
     if (column < 0) continue;
-    const int input = placement.first_input + column;
+    const int input = layout.first_input + column;
     word |= ((word_of(input / 8) >> (4 * (input % 8))) & 15) << (4 * nibble);
   }
   return word;
@@ -71,53 +71,52 @@ void for_each_cell(int rows, int columns, cudaStream_t stream, Visit visit) {
 /// Calls `write(entry, staged row, column, stored output)` for each `group_entry` that `staged` has a value for. Along
 /// the axis of outputs, each of the tensor's elements covers `element_outputs`.
 template <typename Write>
-void repack_groups(const StagedRows& staged, const Placement& placement, int element_outputs, cudaStream_t stream,
+void repack_groups(const StagedRows& staged, const SliceLayout& layout, int element_outputs, cudaStream_t stream,
                    Write write) {
-  const int groups = placement.matrix.inputs / placement.matrix.group_size;
+  const int groups = layout.matrix.inputs / layout.matrix.group_size;
   for_each_cell(
-      groups, placement.count, stream, [staged, placement, element_outputs, write] __device__(int group, int index) {
-        const int stored_group =
-            placement.stored_groups != nullptr
-                ? placement.stored_groups[group]
-                : (placement.first_input + group * placement.matrix.group_size) / placement.scale_inputs;
+      groups, layout.count, stream, [staged, layout, element_outputs, write] __device__(int group, int index) {
+        const int stored_group = layout.stored_groups != nullptr
+                                     ? layout.stored_groups[group]
+                                     : (layout.first_input + group * layout.matrix.group_size) / layout.scale_inputs;
         if (stored_group < 0) return;
-        const int output = placement.first_stored + index;
-        const bool by_outputs = has_output_rows(placement.format);
+        const int output = layout.first_stored + index;
+        const bool by_outputs = has_output_rows(layout.format);
         const int row = (by_outputs ? output / element_outputs : stored_group) - staged.first;
         if (row < 0 || row >= staged.count) return;
-        write(group_entry(placement.matrix, group, placement.matrix.place_of(placement.first_stacked + index)), row,
+        write(group_entry(layout.matrix, group, layout.matrix.place_of(layout.first_stacked + index)), row,
               by_outputs ? stored_group : output / element_outputs, output);
       });
 }
 
 /// The part of a placement that lies in staged rows, where a row is an output.
-Placement overlap(const StagedRows& staged, const Placement& placement) {
-  const int first = std::max(staged.first, placement.first_stored);
-  const int end = std::min(staged.first + staged.count, placement.first_stored + placement.count);
-  Placement part = placement;
+SliceLayout overlap(const StagedRows& staged, const SliceLayout& layout) {
+  const int first = std::max(staged.first, layout.first_stored);
+  const int end = std::min(staged.first + staged.count, layout.first_stored + layout.count);
+  SliceLayout part = layout;
   part.first_stored = first;
-  part.first_stacked += first - placement.first_stored;
+  part.first_stacked += first - layout.first_stored;
   part.count = end - first;
   return part;
 }
 
 /// Any packed word may take some of its nibbles from the staged rows, and the others from rows on other streams.
-void repack_scattered_gptq(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
-  const int words = placement.matrix.inputs / kStepInputs * 4;
-  for_each_cell(words, placement.count, stream, [staged, placement] __device__(int index, int output) {
-    const uint32_t word = gather_nibbles(placement, index / 4, index % 4, [&](int stored_row) {
+void repack_scattered_gptq(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
+  const int words = layout.matrix.inputs / kStepInputs * 4;
+  for_each_cell(words, layout.count, stream, [staged, layout] __device__(int index, int output) {
+    const uint32_t word = gather_nibbles(layout, index / 4, index % 4, [&](int stored_row) {
       const int row = stored_row - staged.first;
-      return row >= 0 && row < staged.count ? staged_word(staged, row, placement.first_stored + output) : 0U;
+      return row >= 0 && row < staged.count ? staged_word(staged, row, layout.first_stored + output) : 0U;
     });
-    const int place = placement.matrix.place_of(placement.first_stacked + output);
-    if (word != 0) atomicOr(&step_word(placement.matrix, index / 4, place, index % 4), word);
+    const int place = layout.matrix.place_of(layout.first_stacked + output);
+    if (word != 0) atomicOr(&step_word(layout.matrix, index / 4, place, index % 4), word);
   });
 }
 
 }  // namespace
 
-void repack_dense(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
-  const Placement part = overlap(staged, placement);
+void repack_dense(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
+  const SliceLayout part = overlap(staged, layout);
   for_each_cell(part.count, ceil_div(part.inputs, 2), stream, [staged, part] __device__(int output, int pair) {
     const size_t from =
         static_cast<size_t>(part.first_stored - staged.first + output) * staged.width + part.first_input + 2 * pair;
@@ -130,59 +129,59 @@ void repack_dense(const StagedRows& staged, const Placement& placement, cudaStre
   });
 }
 
-void repack_bias(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
-  const Placement part = overlap(staged, placement);
+void repack_bias(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
+  const SliceLayout part = overlap(staged, layout);
   for_each_cell(part.count, 1, stream, [staged, part] __device__(int output, int) {
     part.matrix.bias[part.matrix.place_of(part.first_stacked + output)] =
         staged_value(staged, part.first_stored - staged.first + output);
   });
 }
 
-void repack_awq_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
+void repack_awq_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
   // A cell is one stored column of words and one lane of a quad: 8 outputs by the 8 inputs that this lane holds.
-  const int columns = placement.count / kWordOutputs * 4;
-  for_each_cell(staged.count / kStepInputs, columns, stream, [staged, placement] __device__(int staged_step, int cell) {
-    const int step = (staged.first - placement.first_input) / kStepInputs + staged_step;
-    if (step < 0 || step >= placement.inputs / kStepInputs) return;
+  const int columns = layout.count / kWordOutputs * 4;
+  for_each_cell(staged.count / kStepInputs, columns, stream, [staged, layout] __device__(int staged_step, int cell) {
+    const int step = (staged.first - layout.first_input) / kStepInputs + staged_step;
+    if (step < 0 || step >= layout.inputs / kStepInputs) return;
     const int column = cell / 4;
     const int quad_lane = cell % 4;
     uint32_t stored[8];
     for (int nibble = 0; nibble < 8; ++nibble) {
       const int input = staged_step * kStepInputs + nibble % 4 * 8 + 2 * quad_lane + nibble / 4;
-      stored[nibble] = staged_word(staged, input, placement.first_stored / kWordOutputs + column);
+      stored[nibble] = staged_word(staged, input, layout.first_stored / kWordOutputs + column);
     }
 
     for (int output = 0; output < kWordOutputs; ++output) {
       uint32_t word = 0;
       for (int nibble = 0; nibble < 8; ++nibble) word |= awq_nibble(stored[nibble], output) << (4 * nibble);
-      const int place = placement.matrix.place_of(placement.first_stacked + column * kWordOutputs + output);
-      step_word(placement.matrix, step, place, quad_lane) = word;
+      const int place = layout.matrix.place_of(layout.first_stacked + column * kWordOutputs + output);
+      step_word(layout.matrix, step, place, quad_lane) = word;
     }
   });
 }
 
-void repack_gptq_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
-  if (placement.matrix.input_order != nullptr) return repack_scattered_gptq(staged, placement, stream);
+void repack_gptq_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
+  if (layout.matrix.input_order != nullptr) return repack_scattered_gptq(staged, layout, stream);
   constexpr int kStepRows = kStepInputs / kGptqRowInputs;
   // A cell is one output and one lane of a quad, which takes one byte of each of the step's rows.
-  const int columns = placement.count * 4;
-  for_each_cell(staged.count / kStepRows, columns, stream, [staged, placement] __device__(int staged_step, int cell) {
-    const int step = staged.first / kStepRows - placement.first_input / kStepInputs + staged_step;
-    if (step < 0 || step >= placement.inputs / kStepInputs) return;
+  const int columns = layout.count * 4;
+  for_each_cell(staged.count / kStepRows, columns, stream, [staged, layout] __device__(int staged_step, int cell) {
+    const int step = staged.first / kStepRows - layout.first_input / kStepInputs + staged_step;
+    if (step < 0 || step >= layout.inputs / kStepInputs) return;
     const int output = cell / 4;
     const int quad_lane = cell % 4;
     uint32_t word = 0;
     for (int row = 0; row < kStepRows; ++row) {
       const uint32_t pair =
-          staged_word(staged, staged_step * kStepRows + row, placement.first_stored + output) >> (8 * quad_lane);
+          staged_word(staged, staged_step * kStepRows + row, layout.first_stored + output) >> (8 * quad_lane);
       word |= ((pair & 15) | (((pair >> 4) & 15) << 16)) << (4 * row);
     }
-    step_word(placement.matrix, step, placement.matrix.place_of(placement.first_stacked + output), quad_lane) = word;
+    step_word(layout.matrix, step, layout.matrix.place_of(layout.first_stacked + output), quad_lane) = word;
   });
 }
 
-void repack_int4_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
-  const Placement part = overlap(staged, placement);
+void repack_int4_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
+  const SliceLayout part = overlap(staged, layout);
   for_each_cell(
       part.count, part.matrix.inputs / kStepInputs * 4, stream, [staged, part] __device__(int output, int index) {
         const int row = part.first_stored - staged.first + output;
@@ -191,9 +190,9 @@ void repack_int4_weights(const StagedRows& staged, const Placement& placement, c
       });
 }
 
-void repack_fp8_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
+void repack_fp8_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
   constexpr int kFp8StepInputs = kStepInputs / 2;
-  const Placement part = overlap(staged, placement);
+  const SliceLayout part = overlap(staged, layout);
   for_each_cell(part.count, part.inputs / 4, stream, [staged, part] __device__(int output, int index) {
     const size_t row = part.first_stored - staged.first + output;
     const int step = index / 4;
@@ -205,10 +204,10 @@ void repack_fp8_weights(const StagedRows& staged, const Placement& placement, cu
   });
 }
 
-void repack_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
-  const uint32_t offset = 0x11111111U * placement.zero_offset;
-  const bool is_awq = placement.format == WeightFormat::awq;
-  repack_groups(staged, placement, kWordOutputs, stream,
+void repack_zeros(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
+  const uint32_t offset = 0x11111111U * layout.zero_offset;
+  const bool is_awq = layout.format == WeightFormat::awq;
+  repack_groups(staged, layout, kWordOutputs, stream,
                 [staged, offset, is_awq] __device__(half * entry, int row, int column, int output) {
                   const uint32_t word = staged_word(staged, row, column) + offset;
                   const int index = output % kWordOutputs;
@@ -216,10 +215,10 @@ void repack_zeros(const StagedRows& staged, const Placement& placement, cudaStre
                 });
 }
 
-void repack_scales(const StagedRows& staged, const Placement& placement, cudaStream_t stream) {
-  const bool is_fp8 = placement.matrix.fp8;
-  const bool is_symmetric = placement.is_symmetric;
-  repack_groups(staged, placement, placement.scale_outputs, stream,
+void repack_scales(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
+  const bool is_fp8 = layout.matrix.fp8;
+  const bool is_symmetric = layout.is_symmetric;
+  repack_groups(staged, layout, layout.scale_outputs, stream,
                 [staged, is_fp8, is_symmetric] __device__(half * entry, int row, int column, int) {
                   const float scale = staged_value(staged, static_cast<size_t>(row) * staged.width + column);
                   if (is_fp8) {

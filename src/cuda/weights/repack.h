@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "cuda/weights/packed.h"
+#include "cuda/sizes/packed.h"
 
 namespace tailrace::cuda {
 
@@ -14,7 +14,7 @@ TAILRACE_HOST_DEVICE inline bool has_output_rows(WeightFormat format) {
   return format != WeightFormat::awq && format != WeightFormat::gptq;
 }
 
-/// Consecutive rows of a stored tensor, copied to the card as they are.
+/// Consecutive rows of a stored tensor, copied to the GPU as they are.
 struct StagedRows {
   const std::byte* data = nullptr;
   DType type = DType::f32;
@@ -25,7 +25,7 @@ struct StagedRows {
 };
 
 /// Outputs [first_stored, first_stored + count) of a stored matrix, which stand from `first_stacked` on in `matrix`.
-struct Placement {
+struct SliceLayout {
   PackedMatrix matrix;
   int first_stored = 0;
   int first_stacked = 0;
@@ -40,22 +40,22 @@ struct Placement {
   int zero_offset = 0;
   /// Every zero point is 8, and none is stored.
   bool is_symmetric = false;
-  /// With `PackedMatrix::input_order`: on the card, `InputOrder::stored_group` of each group.
+  /// With `PackedMatrix::input_order`: on the GPU, `InputOrder::stored_group` of each group.
   const std::int32_t* stored_groups = nullptr;
 };
 
-/// Moves what `staged` holds of `placement` into the packed layout.
-using Repack = void (*)(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+/// Moves what `staged` holds of `layout` into the packed layout.
+using Repack = void (*)(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
 
-void repack_dense(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
-void repack_bias(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+void repack_dense(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
+void repack_bias(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
 /// For these two, `staged` holds whole steps.
-void repack_awq_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
-void repack_gptq_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
-void repack_int4_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
-void repack_fp8_weights(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
-void repack_zeros(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
-void repack_scales(const StagedRows& staged, const Placement& placement, cudaStream_t stream);
+void repack_awq_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
+void repack_gptq_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
+void repack_int4_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
+void repack_fp8_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
+void repack_zeros(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
+void repack_scales(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
 
 /// `staged` has rows of one element, and `vector` is the whole destination.
 void widen_vector(const StagedRows& staged, float* vector, cudaStream_t stream);

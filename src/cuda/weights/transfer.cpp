@@ -15,12 +15,12 @@
 namespace tailrace::cuda {
 namespace {
 
-/// Eight threads read cached files about as fast as the link to the card takes them.
+/// Eight threads read cached files about as fast as the link to the GPU takes them.
 constexpr std::size_t kMaxReaders = 8;
 constexpr std::size_t kSlotsEach = 2;
 
 struct Queue {
-  /// Each is the transfers of one range, in order of their cards.
+  /// Each is the transfers of one range, in order of their GPUs.
   std::vector<std::span<const Transfer>> reads;
   std::size_t slot_bytes = 0;
   std::atomic<std::size_t> next = 0;
@@ -29,34 +29,34 @@ struct Queue {
   void abandon() { next = reads.size(); }
 };
 
-/// A reader's way onto one card. One staging slot suffices, as a stream keeps order.
+/// A reader's way onto one GPU. One staging slot suffices, as a stream keeps order.
 struct Lane {
   std::byte* staging = nullptr;
   OwnedStream stream = create_stream();
   std::array<OwnedEvent, kSlotsEach> copied{create_event(), create_event()};
 };
 
-void select_card(int card) { check(cudaSetDevice(card), "selecting the card"); }
+void select_gpu(int gpu) { check(cudaSetDevice(gpu), "selecting the GPU"); }
 
-/// Reads into one pinned slot while the other is being copied. `staging` has a slot a reader on each card.
+/// Reads into one pinned slot while the other is being copied. `staging` has a slot a reader on each GPU.
 void read_until_empty(Queue& queue, std::size_t reader, std::byte* pinned, const std::map<int, Buffer>& staging) {
   std::map<int, Lane> lanes;
-  for (const auto& [card, memory] : staging) {
-    select_card(card);
-    lanes[card].staging = memory.get() + reader * queue.slot_bytes;
+  for (const auto& [gpu, memory] : staging) {
+    select_gpu(gpu);
+    lanes[gpu].staging = memory.get() + reader * queue.slot_bytes;
   }
   for (std::size_t turn = 0;; turn = (turn + 1) % kSlotsEach) {
     const std::size_t index = queue.next++;
     if (index >= queue.reads.size()) break;
     const Transfer& range = queue.reads[index].front();
     std::byte* slot = pinned + (reader * kSlotsEach + turn) * queue.slot_bytes;
-    for (const auto& [card, lane] : lanes) check(cudaEventSynchronize(lane.copied[turn].get()), "copying weights");
+    for (const auto& [gpu, lane] : lanes) check(cudaEventSynchronize(lane.copied[turn].get()), "copying weights");
     range.source->read(range.offset, {slot, range.bytes});
     int staged_on = -1;
     for (const Transfer& transfer : queue.reads[index]) {
-      const Lane& lane = lanes.at(transfer.card);
-      if (std::exchange(staged_on, transfer.card) != transfer.card) {
-        select_card(transfer.card);
+      const Lane& lane = lanes.at(transfer.gpu);
+      if (std::exchange(staged_on, transfer.gpu) != transfer.gpu) {
+        select_gpu(transfer.gpu);
         check(cudaMemcpyAsync(lane.staging, slot, range.bytes, cudaMemcpyHostToDevice, lane.stream.get()),
               "copying weights");
         check(cudaEventRecord(lane.copied[turn].get(), lane.stream.get()), "copying weights");
@@ -65,7 +65,7 @@ void read_until_empty(Queue& queue, std::size_t reader, std::byte* pinned, const
     }
     queue.bytes_read += range.bytes;
   }
-  for (const auto& [card, lane] : lanes) check(cudaStreamSynchronize(lane.stream.get()), "repacking weights");
+  for (const auto& [gpu, lane] : lanes) check(cudaStreamSynchronize(lane.stream.get()), "repacking weights");
 }
 
 }  // namespace
@@ -74,7 +74,7 @@ void run_transfers(std::vector<Transfer> transfers, const LoadProgress& progress
   const auto range_of = [](const Transfer& each) {
     return std::tie(each.source->name(), each.source, each.offset, each.bytes);
   };
-  std::ranges::sort(transfers, {}, [&](const Transfer& each) { return std::pair(range_of(each), each.card); });
+  std::ranges::sort(transfers, {}, [&](const Transfer& each) { return std::pair(range_of(each), each.gpu); });
   Queue queue;
   std::map<int, Buffer> staging;
   std::uint64_t total_bytes = 0;
@@ -84,12 +84,12 @@ void run_transfers(std::vector<Transfer> transfers, const LoadProgress& progress
     queue.reads.emplace_back(first, end);
     queue.slot_bytes = std::max(queue.slot_bytes, round_up(first->bytes, 4096));
     total_bytes += first->bytes;
-    for (; first != end; ++first) staging.try_emplace(first->card);
+    for (; first != end; ++first) staging.try_emplace(first->gpu);
   }
   const std::size_t reader_count = std::min<std::size_t>(kMaxReaders, 1 + total_bytes / (4 * kTransferBytes));
-  for (auto& [card, memory] : staging) {
-    select_card(card);
-    memory = allocate_on_card(reader_count * queue.slot_bytes);
+  for (auto& [gpu, memory] : staging) {
+    select_gpu(gpu);
+    memory = allocate_on_gpu(reader_count * queue.slot_bytes);
   }
   const Buffer pinned = allocate_pinned(reader_count * kSlotsEach * queue.slot_bytes);
 
@@ -115,8 +115,8 @@ void run_transfers(std::vector<Transfer> transfers, const LoadProgress& progress
     queue.abandon();
     readers.clear();
     // Copies in flight still use the buffers. The first error is the one to report.
-    for (const auto& [card, memory] : staging) {
-      if (cudaSetDevice(card) == cudaSuccess) cudaDeviceSynchronize();
+    for (const auto& [gpu, memory] : staging) {
+      if (cudaSetDevice(gpu) == cudaSuccess) cudaDeviceSynchronize();
     }
     throw;
   }

@@ -59,9 +59,9 @@ class Nodes : public testing::Test {
 
   /// What node 0 makes of these bytes from a node that has joined.
   std::string fault_after(const std::string& bytes) const {
-    auto follower = arrive(1);
+    auto worker = arrive(1);
     Cluster leader(0, arrive(0).get(), 2, kPatience);
-    const std::vector<Socket> sockets = follower.get();
+    const std::vector<Socket> sockets = worker.get();
     sockets.front().send(bytes);
     std::string fault = failure_of([&] { leader.receive(1, 0); });
     sockets.front().stop_sending();
@@ -114,8 +114,8 @@ TEST_F(Nodes, StrangersNeitherJoinNorHoldUpTheNodes) {
     strangers.push_back(stranger(bytes));
   }
   while (strangers.size() < 400) strangers.push_back(stranger(""));
-  Cluster follower(1, arrive(1).get(), 1, kPatience);
-  follower.send(0, 0, "from the real one");
+  Cluster worker(1, arrive(1).get(), 1, kPatience);
+  worker.send(0, 0, "from the real one");
   EXPECT_EQ(Cluster(0, leader.get(), 1, kPatience).receive(1, 0), "from the real one");
 }
 
@@ -125,8 +125,8 @@ TEST_F(Nodes, AnotherProtocolOrSecretIsTurnedAwayAndNode0WaitsOn) {
   for (const char* other : {"", "a secret that the test's nodes sharE"}) {
     EXPECT_THAT(failure_of([&] { arrive(1, 2, kPatience, other).get(); }), HasSubstr("SECRET is not node 0's"));
   }
-  Cluster follower(1, arrive(1, 2, kPatience, kSecret).get(), 1, kPatience);
-  follower.send(0, 0, "from the real one");
+  Cluster worker(1, arrive(1, 2, kPatience, kSecret).get(), 1, kPatience);
+  worker.send(0, 0, "from the real one");
   EXPECT_EQ(Cluster(0, leader.get(), 1, kPatience).receive(1, 0), "from the real one");
 }
 
@@ -173,18 +173,18 @@ TEST_F(Nodes, ARankTakenTwiceIsRefusedOnEveryNode) {
 TEST_F(Nodes, MessagesArriveWholeAndInOrderBeforeACleanEnd) {
   auto arrival = arrive(1);
   Cluster leader(0, arrive(0).get(), 2, kPatience);
-  Cluster follower(1, arrival.get(), 2, kPatience);
+  Cluster worker(1, arrival.get(), 2, kPatience);
   Message large(9'000'001, '\0');
   for (std::size_t index = 0; index < large.size(); ++index) large[index] = static_cast<char>(index % 251);
-  follower.allow_messages_of(large.size());
+  worker.allow_messages_of(large.size());
   leader.send(1, 1, large);
   leader.send(1, 0, "aside");
   leader.send(1, 1, "");
-  EXPECT_EQ(follower.receive(0, 0), "aside");
+  EXPECT_EQ(worker.receive(0, 0), "aside");
   leader.close();
-  EXPECT_TRUE(follower.receive(0, 1) == large);
-  EXPECT_EQ(follower.next(0, 1), "");
-  EXPECT_FALSE(follower.next(0, 1).has_value());
+  EXPECT_TRUE(worker.receive(0, 1) == large);
+  EXPECT_EQ(worker.next(0, 1), "");
+  EXPECT_FALSE(worker.next(0, 1).has_value());
 }
 
 TEST_F(Nodes, OneNodesFailureReachesAllWithItsReason) {

@@ -23,7 +23,7 @@ TEST(CpuDevice, CommitsCacheMemoryOnlyAsItIsUsed) {
     return pages * sysconf(_SC_PAGESIZE);
   };
   const std::unique_ptr<Device> device = create_device("", 1);
-  const AttentionShape shape{.layers = 8, .query_heads = 4, .kv_heads = 4, .head_size = 64};
+  const AttentionShape shape{.layers = 8, .query_heads = 4, .kv_heads = 4, .head_dim = 64};
   const std::size_t before = resident_bytes();
   const std::unique_ptr<KvCache> cache = device->create_cache(shape, 256);
   EXPECT_LT(resident_bytes(), before + 16 * device->page_bytes(shape));

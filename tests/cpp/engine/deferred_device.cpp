@@ -45,8 +45,8 @@ class DeferredDevice final : public Device {
     probe_.bytes_allocated += page_bytes(shape) * pages;
     return cpu_->create_cache(shape, pages);
   }
-  std::size_t workspace_bytes(const StepLimits& limits) const override { return cpu_->workspace_bytes(limits); }
-  void reserve(const StepLimits& limits) override {
+  std::size_t workspace_bytes(const Needs& limits) const override { return cpu_->workspace_bytes(limits); }
+  void reserve(const Needs& limits) override {
     probe_.bytes_allocated += workspace_bytes(limits);
     limits_ = limits;
     cpu_->reserve(limits);
@@ -68,7 +68,7 @@ class DeferredDevice final : public Device {
   int padded_decode_count(int sequences) const override {
     return static_cast<int>(std::bit_ceil(static_cast<unsigned>(sequences)));
   }
-  void replay(std::uint64_t key, const std::function<void()>& enqueue_ops) override {
+  void run_graph(std::uint64_t key, const std::function<void()>& enqueue_ops) override {
     const auto [recording, is_new] = recordings_.try_emplace(key);
     if (is_new) {
       recording_ = &recording->second;
@@ -81,7 +81,7 @@ class DeferredDevice final : public Device {
 
   void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override {
     enqueue([=, this, &table] {
-      if (++probe_.steps == probe_.failing_step) throw DeviceError("The card fell off the bus.");
+      if (++probe_.steps == probe_.failing_step) throw DeviceError("The GPU fell off the bus.");
       check_batch(batch);
       step_residual_ = residual.data;
       cpu_->embed(table, first_token, batch, residual);
@@ -120,8 +120,8 @@ class DeferredDevice final : public Device {
       cpu_->embed_patches(embedding, tiles, residual);
     });
   }
-  void attend_tiles(const Rows& qkv, int tokens, int heads, const Rows& output) override {
-    enqueue([=, this] { cpu_->attend_tiles(qkv, tokens, heads, output); });
+  void attend_spans(const Rows& qkv, int tokens, int heads, const Rows& output) override {
+    enqueue([=, this] { cpu_->attend_spans(qkv, tokens, heads, output); });
   }
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
     check_product(input, matrix, output, options);
@@ -254,7 +254,7 @@ class DeferredDevice final : public Device {
 
   void enqueue(const Work& work) {
     if (recording_ != nullptr) return recording_->push_back(work);
-    // A card reports a fault from whichever call comes next.
+    // A GPU reports a fault from whichever call comes next.
     if (!fault_.empty()) throw DeviceError(fault_);
     queue_.push_back(work);
     ++enqueued_;
@@ -274,7 +274,7 @@ class DeferredDevice final : public Device {
   Pace pace_;
   DeviceProbe& probe_;
   std::unique_ptr<Device> cpu_ = cpu::create_device("", 1);
-  StepLimits limits_;
+  Needs limits_;
   Memory device_memory_;
   Memory staging_memory_;
   std::deque<Work> queue_;

@@ -7,7 +7,7 @@
 
 namespace tailrace {
 
-/// When a deferred device does the work that it is given. A card may do either, or anything between.
+/// When a deferred device does the work that it is given. A GPU may do either, or anything between.
 enum class Pace : std::uint8_t {
   /// Only what a waited fence needs, and only then.
   latest,
@@ -22,10 +22,10 @@ struct DeviceProbe {
   std::atomic<int> padding_rows = 0;
   /// Steps enqueued while an earlier one had not been waited for.
   std::atomic<int> steps_ahead = 0;
-  /// Waits at whose end a card would have had more work to go on with.
+  /// Waits at whose end a GPU would have had more work to go on with.
   std::atomic<int> covered_waits = 0;
   std::atomic<int> uploads = 0;
-  /// Uploads that would make the host wait for a card.
+  /// Uploads that would make the host wait for a GPU.
   std::atomic<int> unstaged_uploads = 0;
   /// Summed over the linear layers.
   std::atomic<int> adapted_rows = 0;
@@ -40,7 +40,7 @@ struct DeviceProbe {
   std::atomic<int> failing_step = 0;
 };
 
-/// The CPU, behaving as a card does: it queues copies and ops, pads decode batches, and replays recorded ops with their
+/// The CPU, behaving as a GPU does: it queues copies and ops, pads decode batches, and replays recorded ops with their
 /// recorded arguments. New memory holds rubbish. It throws DeviceError at any breach of the Device contract that it
 /// sees.
 std::unique_ptr<Device> create_deferred_device(Pace pace, DeviceProbe& probe);

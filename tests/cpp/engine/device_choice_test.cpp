@@ -1,4 +1,4 @@
-#include "engine/device_choice.h"
+#include "backends/device_choice.h"
 
 #include <gmock/gmock.h>
 
@@ -32,12 +32,12 @@ class DeviceChoice : public testing::Test {
     for (const auto& [name, value] : saved_) value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str());
   }
 
-  void add_card(const std::string& problem = "") {
-    survey.cards.push_back({{.name = "L4", .compute_capability = 89, .native_code = {80}},
-                            static_cast<int>(survey.cards.size()),
-                            0,
-                            {"sm80"},
-                            problem});
+  void add_gpu(const std::string& problem = "") {
+    survey.gpus.push_back({{.name = "L4", .compute_capability = 89, .native_code = {80}},
+                           static_cast<int>(survey.gpus.size()),
+                           0,
+                           {"sm80"},
+                           problem});
   }
 
   ChosenDevices choose(const std::string& device, const std::vector<int>& devices = {}, int tp = 1) {
@@ -50,7 +50,7 @@ class DeviceChoice : public testing::Test {
     return choose_devices(options, {.ranks = 0},
                           {[this](const auto& /*folders*/) { return survey; },
                            [this](int /*index*/, const std::string& path, const auto& /*folders*/) {
-                             card_path = path;
+                             gpu_path = path;
                              return cpu::create_device("", 1);
                            },
                            [](auto /*devices*/, const World& world, const auto& /*folders*/) {
@@ -62,7 +62,7 @@ class DeviceChoice : public testing::Test {
 
   EngineOptions base;
   cuda::Survey survey;
-  std::string card_path = "no card was opened";
+  std::string gpu_path = "no GPU was opened";
 
  private:
   std::map<std::string, std::optional<std::string>> saved_;
@@ -71,14 +71,14 @@ class DeviceChoice : public testing::Test {
 TEST_F(DeviceChoice, FallsBackToTheCpuWithOneLine) {
   const ChosenDevices chosen = choose("auto");
   EXPECT_TRUE(chosen.is_cpu);
-  EXPECT_THAT(chosen.notices, ElementsAre(HasSubstr("no NVIDIA card")));
+  EXPECT_THAT(chosen.notices, ElementsAre(HasSubstr("no NVIDIA GPU")));
   EXPECT_THAT(chosen.warnings, IsEmpty());
   EXPECT_THAT(choose("cpu").notices, IsEmpty());
-  EXPECT_THAT([&] { choose("cuda"); }, ThrowsMessage<DeviceError>(HasSubstr("no NVIDIA card")));
+  EXPECT_THAT([&] { choose("cuda"); }, ThrowsMessage<DeviceError>(HasSubstr("no NVIDIA GPU")));
 }
 
-TEST_F(DeviceChoice, WarnsOfAnUnusableCardOrFailsIfItWasAskedFor) {
-  add_card("Update the driver.");
+TEST_F(DeviceChoice, WarnsOfAnUnusableGpuOrFailsIfItWasAskedFor) {
+  add_gpu("Update the driver.");
   const auto names_the_cause = AllOf(HasSubstr("L4"), HasSubstr("Update the driver."));
   EXPECT_TRUE(choose("auto").is_cpu);
   EXPECT_THAT(choose("auto").warnings, ElementsAre(names_the_cause));
@@ -89,9 +89,9 @@ TEST_F(DeviceChoice, WarnsOfAnUnusableCardOrFailsIfItWasAskedFor) {
 }
 
 TEST_F(DeviceChoice, ObeysTheOptionAndThenTheEnvironment) {
-  add_card();
+  add_gpu();
   EXPECT_FALSE(choose("auto").is_cpu);
-  EXPECT_THAT([&] { choose("auto", {1}); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("no card 1")));
+  EXPECT_THAT([&] { choose("auto", {1}); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("no GPU 1")));
   setenv("TAILRACE_DEVICE", "cpu", 1);
   EXPECT_TRUE(choose("auto").is_cpu);
   EXPECT_FALSE(choose("cuda").is_cpu);
@@ -99,8 +99,8 @@ TEST_F(DeviceChoice, ObeysTheOptionAndThenTheEnvironment) {
   EXPECT_THAT([&] { choose("auto"); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("TAILRACE_DEVICE is 'tpu'")));
 }
 
-TEST_F(DeviceChoice, UsesAtMostTpCardsOrThoseListed) {
-  for (int card = 0; card < 3; ++card) add_card();
+TEST_F(DeviceChoice, UsesAtMostTpGpusOrThoseListed) {
+  for (int gpu = 0; gpu < 3; ++gpu) add_gpu();
   EXPECT_THAT(choose("cuda", {}, 2).places, ElementsAre(0, 1));
   EXPECT_THAT(choose("cuda", {}, 2).warnings, ElementsAre("The links are slow."));
   EXPECT_THAT(choose("cuda", {}, 8).notices, ElementsAre(HasSubstr("rank 2 on"), HasSubstr("the 3 that are present")));
@@ -109,29 +109,29 @@ TEST_F(DeviceChoice, UsesAtMostTpCardsOrThoseListed) {
   EXPECT_THAT(choose("cpu", {0, 1}).places, ElementsAre(0, 0));
   EXPECT_THAT([&] { choose("cuda", {0, 1, 2}, 2); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("tp is 2")));
   EXPECT_THAT([&] { choose("cuda", {0, -1}); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("-1")));
-  EXPECT_THAT([&] { choose("cuda", {0, 3}); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("no card 3")));
+  EXPECT_THAT([&] { choose("cuda", {0, 3}); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("no GPU 3")));
 }
 
 TEST_F(DeviceChoice, SaysOnceWhatSlowsItsGpus) {
-  for (int card = 0; card < 2; ++card) {
-    add_card();
-    survey.cards.back().compute_capability = 120;
+  for (int gpu = 0; gpu < 2; ++gpu) {
+    add_gpu();
+    survey.gpus.back().compute_capability = 120;
   }
   EXPECT_THAT(choose("cuda", {}, 2).notices, ElementsAre(HasSubstr("TAILRACE_CUDA_ARCHS=120"), HasSubstr("2 ranks")));
 }
 
 TEST_F(DeviceChoice, GivesAKernelPathOnlyToItsOwnKindOfDevice) {
-  add_card();
+  add_gpu();
   setenv("TAILRACE_KERNELS", "plain", 1);
   EXPECT_FALSE(choose("cuda").is_cpu);
-  EXPECT_EQ(card_path, "");
+  EXPECT_EQ(gpu_path, "");
   setenv("TAILRACE_KERNELS", "sm90", 1);
   EXPECT_TRUE(choose("cpu").is_cpu);
   EXPECT_THAT([&] { choose("auto"); }, ThrowsMessage<InvalidArgumentError>(HasSubstr("runs only sm80")));
   setenv("TAILRACE_KERNELS", "plain,sm80", 1);
   EXPECT_THAT(choose("cpu").devices[0]->description(), HasSubstr("plain"));
   choose("cuda");
-  EXPECT_EQ(card_path, "sm80");
+  EXPECT_EQ(gpu_path, "sm80");
   for (const char* bad : {"sse", "plain,avx2"}) {
     setenv("TAILRACE_KERNELS", bad, 1);
     EXPECT_THAT([&] { choose("cpu"); }, ThrowsMessage<InvalidArgumentError>(HasSubstr(bad)));

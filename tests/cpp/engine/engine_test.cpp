@@ -1,4 +1,4 @@
-// The loop that runs ahead, on a device that behaves as a card does, must give the bits that the CPU gives in step.
+// The loop that runs ahead, on a device that behaves as a GPU does, must give the bits that the CPU gives in step.
 #include "engine/engine.h"
 
 #include <random>

@@ -215,8 +215,8 @@ TEST(ImageLayout, CountsThePublishedRows) {
   EXPECT_EQ((ImageLayout{448, 16, false}).rows({7, 1}), 1792);
 }
 
-TEST(TilePool, EvictsTheTileUnusedLongestButNoneOfThisStep) {
-  TilePool pool({.slots = 2, .rows = 1, .batch = 2, .picture_area = 4});
+TEST(EncoderCache, EvictsTheTileUnusedLongestButNoneOfThisStep) {
+  EncoderCache pool({.slots = 2, .rows = 1, .batch = 2, .picture_area = 4});
   const auto claim = [&](const char* key, int area = 1) {
     const auto result = pool.claim({key, area});
     return result ? concat(result->is_new ? "new " : "old ", result->slot) : "none";
@@ -228,8 +228,8 @@ TEST(TilePool, EvictsTheTileUnusedLongestButNoneOfThisStep) {
   EXPECT_THAT((std::array{claim("a"), claim("c"), claim("b")}), ElementsAre("old 0", "new 1", "none"));
 }
 
-TEST(TilePool, GivesAWholePictureTheRunOfSlotsUnusedLongest) {
-  TilePool pool({.slots = 10, .rows = 1, .batch = 9, .picture_area = 9});
+TEST(EncoderCache, GivesAWholePictureTheRunOfSlotsUnusedLongest) {
+  EncoderCache pool({.slots = 10, .rows = 1, .batch = 9, .picture_area = 9});
   const auto step = [&](std::initializer_list<std::pair<const char*, int>> pictures) {
     pool.begin_step();
     std::string found;

@@ -1,4 +1,4 @@
-#include "engine/page_pool.h"
+#include "engine/scheduler/page_pool.h"
 
 #include <gtest/gtest.h>
 

@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 #include "engine/engine_rig.h"
-#include "layers/cut.h"
+#include "layers/sharding.h"
 
 namespace tailrace {
 namespace {
@@ -44,9 +44,9 @@ MemoryFacts rank_with(double free_bytes, std::size_t page_bytes) {
 TEST(RankPlans, TheSmallestPoolServesAll) {
   EngineOptions options;
   options.cache_max_entry_count = 0.5;
-  // The small card decides the batch, and the large one, with its larger pages, the pool.
-  const std::vector<MemoryFacts> cards = {rank_with(24e9, 1'000'000), rank_with(80e9, 8'000'000)};
-  const MemoryPlan plan = plan_memory(cards, options, nullptr);
+  // The small GPU decides the batch, and the large one, with its larger pages, the pool.
+  const std::vector<MemoryFacts> gpus = {rank_with(24e9, 1'000'000), rank_with(80e9, 8'000'000)};
+  const MemoryPlan plan = plan_memory(gpus, options, nullptr);
   EXPECT_EQ(plan.limits.sequences, 256);
   EXPECT_EQ(plan.limits.pages, (80'000 - 4000 - 256) / 2 / 8);
   EXPECT_THAT(plan.notice, HasSubstr(concat("session_len is ", plan.limits.pages * kPageTokens)));
@@ -69,11 +69,11 @@ class FailingLink final : public Communicator {
 
   int rank() const override { return link_->rank(); }
   int ranks() const override { return link_->ranks(); }
-  bool is_replayable() const override { return false; }
+  bool fits_in_graphs() const override { return false; }
   std::size_t scratch_bytes(const CommunicatorLimits& limits) const override { return link_->scratch_bytes(limits); }
   void reserve(const CommunicatorLimits& limits) override { link_->reserve(limits); }
   void all_reduce(const Rows& rows) override {
-    if (--left_ == 0) throw DeviceError("The card fell off the bus.");
+    if (--left_ == 0) throw DeviceError("The GPU fell off the bus.");
     link_->all_reduce(rows);
   }
   void join_columns(const Rows& part, std::span<const int> edges, const Rows& whole) override {
@@ -128,7 +128,7 @@ TEST_F(SeveralRanks, AFaultOnAnyRankFailsEveryRequest) {
     for (int round = 0; round < 2; ++round) {
       for (const Update& update : run(engine, requests)) {
         EXPECT_EQ(update.error, ErrorCode::engine_unavailable);
-        EXPECT_THAT(update.error_message, HasSubstr(rank == 0 ? "fell off" : "Rank 2 failed: The card fell off"));
+        EXPECT_THAT(update.error_message, HasSubstr(rank == 0 ? "fell off" : "Rank 2 failed: The GPU fell off"));
       }
     }
     EXPECT_THAT(engine.stats().fault, HasSubstr("fell off"));

@@ -1,4 +1,4 @@
-#include "engine/step_message.h"
+#include "engine/nodes/step_message.h"
 
 #include <gtest/gtest.h>
 
@@ -30,7 +30,7 @@ class StepMessage : public testing::Test {
     requests[0].temperature = 1;
     requests[2].allowed_token_ids = {1, 2, 3};
     Engine engine(model, choose_devices(options), options, nullptr,
-                  {.send = [this](const StepOrder& order) { messages.push_back(encode_step(order)); }});
+                  {.send = [this](const StepInputs& order) { messages.push_back(encode_step(order)); }});
     run(engine, requests);
 
     // A rank of a sole device takes the same inputs, and needs no partner to run them.
@@ -39,10 +39,10 @@ class StepMessage : public testing::Test {
     group->load(plan, nullptr);
   }
 
-  StepOrder decode(std::string_view message) const { return decode_step(message, group->first().capacity(), plan); }
+  StepInputs decode(std::string_view message) const { return decode_step(message, group->first().capacity(), plan); }
 
   template <typename Value>
-  static Value& input(StepOrder& order, std::size_t offset) {
+  static Value& input(StepInputs& order, std::size_t offset) {
     return *reinterpret_cast<Value*>(&order.inputs[offset]);
   }
 
@@ -66,10 +66,10 @@ TEST_F(StepMessage, RealStepsPassUnchangedAndCutOnesDoNot) {
 }
 
 TEST_F(StepMessage, EachIndexIsHeldToItsCapacity) {
-  const StepOrder good = decode(messages.front());
+  const StepInputs good = decode(messages.front());
   const InputLayout layout(good);
   const auto expect_limit = [&](std::size_t offset, std::int32_t last_allowed, std::int32_t first_refused) {
-    StepOrder order = good;
+    StepInputs order = good;
     input<std::int32_t>(order, offset) = last_allowed;
     EXPECT_NO_THROW(decode(encode_step(order))) << "at " << offset;
     input<std::int32_t>(order, offset) = first_refused;
@@ -101,7 +101,7 @@ TEST_F(StepMessage, AnyWordMadeHugeIsRefusedOrRunsHarmlessly) {
         Message changed = message;
         std::memcpy(&changed[offset], &word, sizeof word);
         try {
-          StepOrder order = decode(changed);
+          StepInputs order = decode(changed);
           order.embedding_rows = order.image_rows.count = 0;  // As on a rank above 0, there are no such rows.
           const TokenMask masks(order.mask_words, 0xffU);
           group->first().run_layers(order, order.inputs);

@@ -49,7 +49,7 @@ class Trial {
     ops_->add_product({parts.back()}, compute_type, *loader);
     product_ = ops_->add_product(parts, compute_type, *loader);
     loader->load(nullptr);
-    StepLimits limits = small_limits(shape.rows, compute_type);
+    Needs limits = small_limits(shape.rows, compute_type);
     ops_->list_matrices(shape.rows, limits.matrices);
     rig.device().reserve(limits);
     ops_->reserve(shape.rows);
@@ -85,7 +85,7 @@ class Trial {
     for (const std::vector<BatchRow>& batch : batches) {
       rig_.write(rows, batch);
       if (shape_.use == Use::added) rig_.write(first, old.values);
-      replayed ? rig_.device().replay(1, enqueue) : enqueue();
+      replayed ? rig_.device().run_graph(1, enqueue) : enqueue();
       const std::array halves = {rig_.read(first), rig_.read(second)};
       Table& result = results.emplace_back(input.rows, shape_.outputs());
       for (int row = 0; row < result.rows; ++row) {

@@ -59,7 +59,7 @@ PerSequence random_qkv(const AttentionCase& spec) {
     for (const int length : final_lengths(spec.steps)) {
       Table table = random.table(length, shape.qkv_width(), 1);
       for (int row = 0; row < length; ++row) {
-        for (int i = 0; i < (shape.query_heads + shape.kv_heads) * shape.head_size; ++i) table.at(row, i) *= kAmplitude;
+        for (int i = 0; i < (shape.query_heads + shape.kv_heads) * shape.head_dim; ++i) table.at(row, i) *= kAmplitude;
       }
       layer.push_back(exact_in_every_type(std::move(table)));
     }
@@ -76,7 +76,7 @@ class Runner {
         steps_(steps),
         type_(rig.device().activation_type(compute_type)),
         rope_(rig.upload_rope(spec.pairing, spec.rope_dimensions)) {
-    StepLimits limits = small_limits(kPoisonPages * kPageTokens, compute_type);
+    Needs limits = small_limits(kPoisonPages * kPageTokens, compute_type);
     limits.attention = spec.shape;
     limits.attention.compute_type = compute_type;
     limits.sequences = kPoisonPages;
@@ -154,7 +154,7 @@ class Runner {
       rope_.rope.axes = axes_.as<std::int32_t>();
     }
     for (int index = 0; spec_.head_norms && index < 2 * spec_.shape.layers; ++index) {
-      const Table weights = exact_in_every_type(random.table(1, spec_.shape.head_size, kAmplitude));
+      const Table weights = exact_in_every_type(random.table(1, spec_.shape.head_dim, kAmplitude));
       norms_.push_back(rig_.load_vector(weights, DType::f32));
     }
   }
@@ -228,7 +228,7 @@ void expect_each(const PerSequence& got, const PerSequence& wanted, const char* 
 
 std::string describe(const AttentionCase& spec) {
   const AttentionShape& shape = spec.shape;
-  return concat(spec.name, ": ", shape.query_heads, " query and ", shape.kv_heads, " KV heads of ", shape.head_size,
+  return concat(spec.name, ": ", shape.query_heads, " query and ", shape.kv_heads, " KV heads of ", shape.head_dim,
                 ", ", spec.rope_dimensions, spec.pairing == RopePairing::half_split ? " half-split" : " interleaved",
                 " RoPE dimensions", spec.stretched ? ", stretched" : "", ", window ", shape.window, ", ",
                 shape.numerics.cache_bits, " bits");
@@ -287,11 +287,11 @@ std::vector<Step> mixed_steps() {
 
 TAILRACE_OP_SUITE(Attention);
 
-void check_group_sizes(const Target& target, Rig& rig, int head_size) {
+void check_group_sizes(const Target& target, Rig& rig, int head_dim) {
   for (const int group : {1, 2, 3, 4, 7, 8, 9, 16, 17, 32}) {
     const int kv_heads = group < 4 ? 3 : group < 17 ? 2 : 1;
-    const AttentionShape shape{1, group * kv_heads, kv_heads, head_size};
-    check_attention(target, rig, {"mixed", shape, RopePairing::half_split, head_size, false, mixed_steps()});
+    const AttentionShape shape{1, group * kv_heads, kv_heads, head_dim};
+    check_attention(target, rig, {"mixed", shape, RopePairing::half_split, head_dim, false, mixed_steps()});
   }
 }
 
@@ -299,22 +299,22 @@ TEST_P(Attention, GroupSizesWithHeadsOf64) { check_group_sizes(GetParam(), rig()
 TEST_P(Attention, GroupSizesWithHeadsOf128) { check_group_sizes(GetParam(), rig(), 128); }
 
 TEST_P(Attention, RopeVariantsOverSeveralLayers) {
-  for (const int head_size : {64, 128}) {
+  for (const int head_dim : {64, 128}) {
     for (const RopePairing pairing : {RopePairing::half_split, RopePairing::interleaved}) {
-      const AttentionShape shape{3, 4, 2, head_size};
-      check_attention(GetParam(), rig(), {"layers", shape, pairing, head_size / 2, false, mixed_steps()});
-      check_attention(GetParam(), rig(), {"layers", shape, pairing, head_size, true, mixed_steps()});
+      const AttentionShape shape{3, 4, 2, head_dim};
+      check_attention(GetParam(), rig(), {"layers", shape, pairing, head_dim / 2, false, mixed_steps()});
+      check_attention(GetParam(), rig(), {"layers", shape, pairing, head_dim, true, mixed_steps()});
     }
   }
   check_attention(GetParam(), rig(), {"mixed", {1, 2, 1, 128}, RopePairing::half_split, 32, true, mixed_steps()});
 }
 
 TEST_P(Attention, OddHeadSizes) {
-  if (GetParam().cuda) GTEST_SKIP() << "Cards run heads of 64 and 128.";
-  for (const int head_size : {2, 16, 20, 80, 256}) {
-    if (kIsEmulated && head_size != 20) continue;
+  if (GetParam().cuda) GTEST_SKIP() << "GPUs run heads of 64 and 128.";
+  for (const int head_dim : {2, 16, 20, 80, 256}) {
+    if (kIsEmulated && head_dim != 20) continue;
     check_attention(GetParam(), rig(),
-                    {"mixed", {2, 6, 2, head_size}, RopePairing::half_split, head_size, false, mixed_steps()});
+                    {"mixed", {2, 6, 2, head_dim}, RopePairing::half_split, head_dim, false, mixed_steps()});
   }
 }
 
@@ -351,7 +351,7 @@ TEST_P(Attention, ManySequences) {
 }
 
 AttentionCase mixed_case(const std::string& name, const AttentionShape& shape) {
-  return {name, shape, RopePairing::half_split, shape.head_size, false, mixed_steps()};
+  return {name, shape, RopePairing::half_split, shape.head_dim, false, mixed_steps()};
 }
 
 TEST_P(Attention, Windows) {
@@ -367,20 +367,20 @@ TEST_P(Attention, Windows) {
 }
 
 TEST_P(Attention, AmplitudeAxesAndHeadNorms) {
-  for (const int head_size : {64, 128}) {
-    for (const int dimensions : {head_size, 20}) {
-      const RopePairing pairing = head_size == 64 ? RopePairing::interleaved : RopePairing::half_split;
+  for (const int head_dim : {64, 128}) {
+    for (const int dimensions : {head_dim, 20}) {
+      const RopePairing pairing = head_dim == 64 ? RopePairing::interleaved : RopePairing::half_split;
       check_attention(GetParam(), rig(),
-                      {"options", {2, 6, 2, head_size}, pairing, dimensions, false, mixed_steps(), 1.2F, true, true});
+                      {"options", {2, 6, 2, head_dim}, pairing, dimensions, false, mixed_steps(), 1.2F, true, true});
     }
   }
 }
 
 TEST_P(Attention, QuantizedCache) {
   for (const int bits : {8, 4}) {
-    for (const auto& [group, head_size, window] : {std::array{4, 128, 0}, {3, 64, 70}, {17, 64, 0}, {2, 20, 0}}) {
-      if (GetParam().cuda ? head_size == 20 : group == 17) continue;
-      AttentionCase spec = mixed_case("still", {2, 2 * group, 2, head_size, DType::f16, window, {.cache_bits = bits}});
+    for (const auto& [group, head_dim, window] : {std::array{4, 128, 0}, {3, 64, 70}, {17, 64, 0}, {2, 20, 0}}) {
+      if (GetParam().cuda ? head_dim == 20 : group == 17) continue;
+      AttentionCase spec = mixed_case("still", {2, 2 * group, 2, head_dim, DType::f16, window, {.cache_bits = bits}});
       spec.still = true;
       check_attention(GetParam(), rig(), spec);
     }
@@ -409,15 +409,15 @@ TEST_P(Attention, QuantizedCacheIsSmallerAndCloseToTheExactOne) {
 
 TEST_P(Attention, BatchInvariance) {
   if (!GetParam().cuda) GTEST_SKIP() << "Every other case holds the CPU to this.";
-  for (const auto& [group, head_size, window, bits] :
+  for (const auto& [group, head_dim, window, bits] :
        {std::array{4, 128, 0, 16}, {17, 64, 0, 16}, {7, 128, 100, 8}, {2, 64, 0, 4}}) {
-    AttentionCase spec = mixed_case("invariant", {1, 2 * group, 2, head_size, DType::f16, window, {bits, false, true}});
+    AttentionCase spec = mixed_case("invariant", {1, 2 * group, 2, head_dim, DType::f16, window, {bits, false, true}});
     spec.head_norms = bits != 4;
     spec.still = bits == 4;
     check_attention(GetParam(), rig(), spec, bits == 8 ? 0.01F : 0);
   }
-  for (const auto& [head_size, window, bits] : {std::array{128, 0, 16}, {64, 700, 8}}) {
-    const AttentionShape shape{1, 2, 1, head_size, DType::f16, window, {bits, false, true}};
+  for (const auto& [head_dim, window, bits] : {std::array{128, 0, 16}, {64, 700, 8}}) {
+    const AttentionShape shape{1, 2, 1, head_dim, DType::f16, window, {bits, false, true}};
     check_attention(GetParam(), rig(), {"long", shape, RopePairing::interleaved, 64, false, long_steps()},
                     bits == 8 ? 0.01F : 0);
   }
@@ -438,7 +438,7 @@ TEST_P(Attention, LastPagesOfAPoolOfMoreThanFourBillionElements) {
     spec.still = bits == 4;
     const int skipped_pages = static_cast<int>((std::size_t{1} << 32U) / (std::size_t{2} * kPageTokens * 8 * 128));
     if (rig().device().free_bytes() < 2 * rig().device().page_bytes(spec.shape) * skipped_pages) {
-      GTEST_SKIP() << "The card has too little free memory.";
+      GTEST_SKIP() << "The GPU has too little free memory.";
     }
     const PerSequence qkv = random_qkv(spec);
     expect_each(Runner(rig(), spec, spec.steps, DType::f16, skipped_pages).run(qkv),

@@ -23,7 +23,7 @@ INSTANTIATE_TEST_SUITE_P(, CpuShortcuts, testing::ValuesIn(vector_targets()),
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CpuShortcuts);
 
 Table multiply(Rig& rig, const Matrix& matrix, const Table& input, const LinearOptions& options = {}) {
-  StepLimits limits = small_limits(input.rows, DType::f16);
+  Needs limits = small_limits(input.rows, DType::f16);
   limits.matrices = {{&matrix, input.rows}};
   rig.device().reserve(limits);
   const Tensor given = rig.input(input, DType::f32);

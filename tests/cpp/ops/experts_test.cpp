@@ -75,7 +75,7 @@ class RandomLayer {
     }
     loader->load({});
     loaded_norm_ = rig.load_norm(norm_, DType::f32);
-    StepLimits limits = small_limits(most_rows, compute_type);
+    Needs limits = small_limits(most_rows, compute_type);
     if (case_.held > 0) limits.matrices = {{set_.gate_ups[0].get(), most_rows}, {set_.downs[0].get(), most_rows}};
     rig.device().reserve(limits);
     ops_ = rig.device().create_expert_ops();
@@ -180,7 +180,7 @@ class RandomLayer {
 };
 
 void check(Rig& rig, const Target& target, const Case& of) {
-  // A card changes kernels after 1 to 8 rows, and its tiles hold up to 128 of one expert's.
+  // A GPU changes kernels after 1 to 8 rows, and its tiles hold up to 128 of one expert's.
   const std::vector<int> counts =
       target.cuda ? std::vector{1, 2, 3, 8, 9, 37, 1, 100, 250, 700} : std::vector{1, 3, 40};
   RandomLayer layer(of);
@@ -222,7 +222,7 @@ TEST_P(ExpertMix, MostExpertsAndChoices) {
 }
 
 TEST_P(ExpertMix, LongRowsAndManyPanels) {
-  if (!GetParam().cuda) GTEST_SKIP() << "These sizes mean something only to a card's kernels.";
+  if (!GetParam().cuda) GTEST_SKIP() << "These sizes mean something only to a GPU's kernels.";
   check(rig(), GetParam(), {{DType::f16, 128}, 2048, 768, {128, 8, true}, 30, 12});
   check(rig(), GetParam(), {{DType::f16, 128}, 4480, 128, {16, 2, true}, 0, 6});
   check(rig(), GetParam(), {{DType::f16}, 128, 4200, {4, 2, true}});

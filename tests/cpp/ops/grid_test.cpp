@@ -106,16 +106,16 @@ Table attended(const Table& qkv, const GridAttention& attention) {
   return result;
 }
 
-void check_attention(Rig& rig, const Target& target, const GridAttention& attention, int head_size) {
+void check_attention(Rig& rig, const Target& target, const GridAttention& attention, int head_dim) {
   const int rows = attention.grid.patches();
-  const int width = attention.heads * head_size;
+  const int width = attention.heads * head_dim;
   Table qkv = Random(rows).table(rows, 3 * width, 1);
   // Every other row attends sharply.
   for (int cell = 0; cell < rows * width; ++cell) qkv.at(cell / width, cell % width) *= cell / width % 2 == 1 ? 8 : 1;
   qkv = exact_in_every_type(qkv);
   for (const DType compute_type : rig.compute_types()) {
     SCOPED_TRACE(concat(attention.grid.columns, " x ", attention.grid.rows, attention.windowed ? " in windows, " : ", ",
-                        attention.heads, " heads of ", head_size, ", in ", name_of(compute_type)));
+                        attention.heads, " heads of ", head_dim, ", in ", name_of(compute_type)));
     const DType type = rig.device().activation_type(compute_type);
     rig.device().reserve(small_limits(rows, compute_type));
     const auto run = [&] {

@@ -119,7 +119,7 @@ class Problem {
                   .bare = bare};
     if (has(kNormed)) loaded.norm = rig.load_norm(norm_, spec_.format.type);
     if (has(kScaled)) loaded.scales = rig.load_vector(scales_, spec_.format.type);
-    StepLimits limits = small_limits(most_rows, compute_type);
+    Needs limits = small_limits(most_rows, compute_type);
     limits.matrices = {{loaded.matrix.get(), most_rows}};
     rig.device().reserve(limits);
     return loaded;

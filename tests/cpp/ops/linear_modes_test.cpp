@@ -1,4 +1,4 @@
-// What only a card does to products: batch invariance as a mode, FP8 activations and merged launches. The ordinary
+// What only a GPU does to products: batch invariance as a mode, FP8 activations and merged launches. The ordinary
 // mode, which linear_test.cpp holds to the plain path, is the reference here.
 #include <algorithm>
 #include <array>
@@ -38,7 +38,7 @@ class Product {
   }
 
   void use(const Numerics& numerics, int rows) {
-    StepLimits limits = small_limits(rows, type_);
+    Needs limits = small_limits(rows, type_);
     limits.attention.numerics = numerics;
     limits.matrices = {{matrix_.get(), rows}};
     rig_.device().reserve(limits);
@@ -163,7 +163,7 @@ TEST_P(LinearModes, ANormSeesTheProductBeforeIt) {
       Random random(width);
       const TableNorm table_norm(random, width, false);
       const Norm norm = rig().load_norm(table_norm, DType::f32);
-      StepLimits limits = small_limits(160, type);
+      Needs limits = small_limits(160, type);
       limits.matrices = {{matrix.get(), 160}};
       rig().device().reserve(limits);
       for (const int rows : {9, 64, 160}) {

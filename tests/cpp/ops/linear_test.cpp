@@ -220,7 +220,7 @@ TEST_P(Linear, LargeMatrices) {
 
 // With a tile of outputs for each multiprocessor of an H100, the fewest tiles of rows are the fastest.
 TEST_P(Linear, EveryHeightOfTile) {
-  if (!GetParam().cuda) GTEST_SKIP() << "Only a card's tiles have so many heights.";
+  if (!GetParam().cuda) GTEST_SKIP() << "Only a GPU's tiles have so many heights.";
   const auto check_heights = [&](LinearCase spec, int least, int tiles) {
     for (int height = least; height <= 160; height += 16) spec.row_counts.push_back(tiles * height - 3);
     check_linear(GetParam(), rig(), spec);
@@ -235,7 +235,7 @@ TEST_P(Linear, NoRowsDoNothing) {
   const DType type = rig().device().activation_type(DType::f16);
   const RandomMatrix stored(kF16, 8, 64, false, 1);
   const auto matrix = rig().load({{{stored.stored(), 0, 8}}}, DType::f16);
-  StepLimits limits = small_limits(1, DType::f16);
+  Needs limits = small_limits(1, DType::f16);
   limits.matrices = {{matrix.get(), 1}};
   rig().device().reserve(limits);
   const Table before(1, 8, 3);

@@ -19,7 +19,7 @@ namespace {
 
 TAILRACE_OP_SUITE(Ranks);
 
-/// Ranks that share the CPU or card 0.
+/// Ranks that share the CPU or GPU 0.
 struct Team {
   Team(const Target& target, int ranks) {
     for (int rank = 0; rank < ranks; ++rank) {
@@ -79,7 +79,7 @@ void check_product(Rig& rig, const Matrix& matrix, const MatrixSource& source, c
       tolerances.at(row, output) = static_cast<float>(2 * size) * rounding_error(type);
     }
   }
-  StepLimits limits = small_limits(rows, DType::f16);
+  Needs limits = small_limits(rows, DType::f16);
   limits.matrices = {{&matrix, rows}};
   rig.device().reserve(limits);
   const Tensor given = rig.input(input, type);
@@ -233,7 +233,7 @@ class LossyLink final : public Communicator {
 
   int rank() const override { return sound_->rank(); }
   int ranks() const override { return sound_->ranks(); }
-  bool is_replayable() const override { return false; }
+  bool fits_in_graphs() const override { return false; }
   std::size_t scratch_bytes(const CommunicatorLimits& limits) const override { return sound_->scratch_bytes(limits); }
   void reserve(const CommunicatorLimits& limits) override { sound_->reserve(limits); }
   void all_reduce(const Rows& rows) override { sound_->all_reduce(arriving(rows, 0)); }

@@ -29,10 +29,10 @@ class SharedRigs final : public testing::Environment {
 
 [[maybe_unused]] testing::Environment* const kSharedRigs = testing::AddGlobalTestEnvironment(new SharedRigs);
 
-Rig& shared_rig(const Target& target, int card = 0) {
+Rig& shared_rig(const Target& target, int gpu = 0) {
   std::unique_ptr<Rig>& rig = SharedRigs::by_name()[target.name()];
   if (!rig) {
-    rig = std::make_unique<Rig>(target.cuda ? cuda::create_device(card, target.path, {})
+    rig = std::make_unique<Rig>(target.cuda ? cuda::create_device(gpu, target.path, {})
                                             : cpu::create_device(target.path, 0));
   }
   return *rig;
@@ -52,12 +52,12 @@ void HostBatch::add(int row_count, int length, const std::vector<std::int32_t>& 
   }
 }
 
-StepLimits small_limits(int rows, DType compute_type) {
+Needs small_limits(int rows, DType compute_type) {
   return {.rows = rows,
           .sequences = 1,
           .sample_rows = 1,
           .vocabulary = 8,
-          .attention = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_size = 64, .compute_type = compute_type},
+          .attention = {.layers = 1, .query_heads = 1, .kv_heads = 1, .head_dim = 64, .compute_type = compute_type},
           .matrices = {}};
 }
 
@@ -167,14 +167,14 @@ void OpTest::SetUp() {
   }
   static const cuda::Survey survey = cuda::survey({});
   std::string problems = survey.problem;
-  for (const cuda::Card& card : survey.cards) {
-    if (card.problem.empty() && std::count(card.kernel_paths.begin(), card.kernel_paths.end(), target.path) > 0) {
-      rig_ = &shared_rig(target, card.index);
+  for (const cuda::Gpu& gpu : survey.gpus) {
+    if (gpu.problem.empty() && std::count(gpu.kernel_paths.begin(), gpu.kernel_paths.end(), target.path) > 0) {
+      rig_ = &shared_rig(target, gpu.index);
       return;
     }
-    problems += card.problem;
+    problems += gpu.problem;
   }
-  GTEST_SKIP() << "No card here runs the " << target.path << " kernels. " << problems;
+  GTEST_SKIP() << "No GPU here runs the " << target.path << " kernels. " << problems;
 }
 
 Rig rig_with_other_threads(const Target& target) {

@@ -76,7 +76,7 @@ struct DeviceRope {
 };
 
 /// Limits that suit any device, for a test to raise.
-StepLimits small_limits(int rows, DType compute_type);
+Needs small_limits(int rows, DType compute_type);
 
 /// A device, and the means to move a test's data through its interface.
 class Rig {
@@ -137,7 +137,7 @@ Rig& oracle();
 /// A CPU path with another number of threads than the tests' own device has.
 Rig rig_with_other_threads(const Target& target);
 
-/// Runs each test on every kernel path. Those of CUDA skip where no card can run them.
+/// Runs each test on every kernel path. Those of CUDA skip where no GPU can run them.
 class OpTest : public testing::TestWithParam<Target> {
  protected:
   void SetUp() override;

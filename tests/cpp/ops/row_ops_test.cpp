@@ -62,7 +62,7 @@ void check_embed(Rig& rig, DType stored_type, DType compute_type, int width, int
     wanted_page_tokens[page * kPageTokens + index % kPageTokens] = tokens[row];
   }
 
-  StepLimits limits = small_limits(rows, compute_type);
+  Needs limits = small_limits(rows, compute_type);
   limits.sequences = static_cast<int>(batch.sequences.size());
   rig.device().reserve(limits);
   const Tensor slots = rig.input(slot_tokens);

@@ -65,7 +65,7 @@ std::vector<Sampled> sample(Rig& rig, const std::vector<SampleCase>& cases) {
     free_pages.erase(free_pages.begin(), free_pages.begin() + ceil_div(length, kPageTokens));
   }
 
-  StepLimits limits = small_limits(count, DType::f16);
+  Needs limits = small_limits(count, DType::f16);
   limits.sequences = limits.sample_rows = count;
   limits.vocabulary = table.width;
   rig.device().reserve(limits);

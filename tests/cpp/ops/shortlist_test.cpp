@@ -41,7 +41,7 @@ class Head {
     stored->weight = store(weights, type);
     if (biases.rows > 0) stored->bias = store(biases, DType::f32);
     matrix_ = rig.load({.slices = {{stored, 0, weights.rows}}, .shortlisted = true}, type);
-    StepLimits limits = small_limits(64, type);
+    Needs limits = small_limits(64, type);
     limits.matrices = {{matrix_.get(), 64}};
     rig.device().reserve(limits);
   }

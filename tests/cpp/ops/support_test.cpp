@@ -86,11 +86,11 @@ TEST(GpuSupport, CachedFilesAreFreeMemoryOnAnIntegratedGpu) {
 
 class OtherGpus : public OpTest {
  protected:
-  static cuda::Card first_card() { return cuda::survey({}).cards.front(); }
+  static cuda::Gpu first_gpu() { return cuda::survey({}).gpus.front(); }
 
   /// The library cannot be opened, so any call to it throws.
-  static Rig open_without_cublas(const cuda::Card& card) {
-    return Rig(cuda::open_card(card, GetParam().path, "/no/libcublasLt.so"));
+  static Rig open_without_cublas(const cuda::Gpu& gpu) {
+    return Rig(cuda::open_gpu(gpu, GetParam().path, "/no/libcublasLt.so"));
   }
 
   template <typename... Arguments>
@@ -108,10 +108,10 @@ INSTANTIATE_TEST_SUITE_P(, OtherGpus, testing::Values(Target{true, "sm80"}, Targ
                          [](const auto& instance) { return instance.param.name(); });
 
 TEST_P(OtherGpus, OurKernelsStandInForAnOldCublas) {
-  cuda::Card card = first_card();
-  card.name = "NVIDIA H100 MIG 3g.40gb";
-  card.cublas_version = [] { return 120103; };
-  Rig own = open_without_cublas(card);
+  cuda::Gpu gpu = first_gpu();
+  gpu.name = "NVIDIA H100 MIG 3g.40gb";
+  gpu.cublas_version = [] { return 120103; };
+  Rig own = open_without_cublas(gpu);
   for (const Format format : {Format{DType::f16}, {DType::f16, 128}}) {
     for (const unsigned flags : {0U, kBiased | kAccumulated, kGated | kNormed, unsigned{kWideOutput}}) {
       check_linear(
@@ -123,9 +123,9 @@ TEST_P(OtherGpus, OurKernelsStandInForAnOldCublas) {
 }
 
 TEST_P(OtherGpus, AnIntegratedOneCountsTheHostsMemory) {
-  cuda::Card card = first_card();
-  card.integrated = true;
-  const auto free_bytes = static_cast<double>(open_without_cublas(card).device().free_bytes());
+  cuda::Gpu gpu = first_gpu();
+  gpu.integrated = true;
+  const auto free_bytes = static_cast<double>(open_without_cublas(gpu).device().free_bytes());
   EXPECT_NEAR(free_bytes, static_cast<double>(available_memory()), 1e9);
   EXPECT_THAT(std::getenv("CUDA_MODULE_LOADING"), testing::NotNull());
 }
@@ -134,7 +134,7 @@ TEST_P(OtherGpus, AnIntegratedOneCountsTheHostsMemory) {
 int add_three_times(Rig& rig, const std::function<void()>& in_first_recording) {
   Device& device = rig.device();
   const auto matrix = rig.load({{{RandomMatrix({DType::f16, 128}, 256, 256, false, 1).stored(), 0, 256}}}, DType::f16);
-  StepLimits limits = small_limits(20, DType::f16);
+  Needs limits = small_limits(20, DType::f16);
   limits.matrices = {{matrix.get(), 20}};
   device.reserve(limits);
   const Tensor input = rig.input(Random(1).table(20, 256, 1), DType::f16);
@@ -148,7 +148,7 @@ int add_three_times(Rig& rig, const std::function<void()>& in_first_recording) {
   int calls = 0;
   for (int step = 0; step < 3; ++step) {
     add_twice(direct, [] {});
-    device.replay(1, [&] {
+    device.run_graph(1, [&] {
       add_twice(
           replayed, ++calls == 1 ? in_first_recording : [] {});
     });
@@ -158,9 +158,9 @@ int add_three_times(Rig& rig, const std::function<void()>& in_first_recording) {
 }
 
 TEST_P(OtherGpus, GraphsWorkWithoutOverlap) {
-  cuda::Card card = first_card();
-  card.driver_version = 12020;
-  Rig own = open_without_cublas(card);
+  cuda::Gpu gpu = first_gpu();
+  gpu.driver_version = 12020;
+  Rig own = open_without_cublas(gpu);
   EXPECT_EQ(add_three_times(own, [] {}), 1);
 }
 

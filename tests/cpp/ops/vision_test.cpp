@@ -16,17 +16,17 @@ struct Tiles {
   int count;
   int tokens;
   int heads;
-  int head_size;
+  int head_dim;
 
-  int width() const { return heads * head_size; }
+  int width() const { return heads * head_dim; }
 };
 
-Table attend_tiles(Rig& rig, DType compute_type, const Table& qkv, const Tiles& tiles) {
+Table attend_spans(Rig& rig, DType compute_type, const Table& qkv, const Tiles& tiles) {
   const DType type = rig.device().activation_type(compute_type);
   rig.device().reserve(small_limits(qkv.rows, compute_type));
   const Tensor input = rig.input(qkv, type);
   const Tensor output = rig.output(qkv.rows, tiles.width(), type);
-  rig.device().attend_tiles(input.rows, tiles.tokens, tiles.heads, output.rows);
+  rig.device().attend_spans(input.rows, tiles.tokens, tiles.heads, output.rows);
   return rig.read(output);
 }
 
@@ -34,18 +34,18 @@ Table defined_attention(const Table& qkv, const Tiles& tiles) {
   Table attended(qkv.rows, tiles.width());
   test_threads().for_each(qkv.rows, [&](int row, int /*thread*/) {
     const int first = row - row % tiles.tokens;
-    for (int column = 0; column < tiles.width(); column += tiles.head_size) {
+    for (int column = 0; column < tiles.width(); column += tiles.head_dim) {
       const float* query = &qkv.at(row, column);
-      std::vector<double> sums(tiles.head_size);
+      std::vector<double> sums(tiles.head_dim);
       double mass = 0;
       for (int other = first; other < first + tiles.tokens; ++other) {
         const double score =
-            std::inner_product(query, query + tiles.head_size, &qkv.at(other, tiles.width() + column), 0.0);
-        const double weight = std::exp(score / std::sqrt(tiles.head_size));
-        for (int i = 0; i < tiles.head_size; ++i) sums[i] += weight * qkv.at(other, 2 * tiles.width() + column + i);
+            std::inner_product(query, query + tiles.head_dim, &qkv.at(other, tiles.width() + column), 0.0);
+        const double weight = std::exp(score / std::sqrt(tiles.head_dim));
+        for (int i = 0; i < tiles.head_dim; ++i) sums[i] += weight * qkv.at(other, 2 * tiles.width() + column + i);
         mass += weight;
       }
-      for (int i = 0; i < tiles.head_size; ++i) attended.at(row, column + i) = static_cast<float>(sums[i] / mass);
+      for (int i = 0; i < tiles.head_dim; ++i) attended.at(row, column + i) = static_cast<float>(sums[i] / mass);
     }
   });
   return attended;
@@ -58,7 +58,7 @@ Table random_heads(const Tiles& tiles) {
   for (int row = 0; row < qkv.rows; ++row) {
     for (int column = 0; column < tiles.width(); ++column) {
       qkv.at(row, column) *= row % 3 == 1 ? 8 : 1;
-      if (column % tiles.head_size != 0) continue;
+      if (column % tiles.head_dim != 0) continue;
       qkv.at(row, column) = row % 3 == 2 ? -16 : 0;
       qkv.at(row, tiles.width() + column) = 8;
     }
@@ -79,20 +79,20 @@ TEST_P(Vision, AttendTiles) {
     if (kIsEmulated && tiles.tokens > 70) continue;
     const Table qkv = random_heads(tiles);
     const Table wanted =
-        GetParam().is_plain() ? defined_attention(qkv, tiles) : attend_tiles(oracle(), DType::f16, qkv, tiles);
+        GetParam().is_plain() ? defined_attention(qkv, tiles) : attend_spans(oracle(), DType::f16, qkv, tiles);
     for (const DType compute_type : rig().compute_types()) {
       SCOPED_TRACE(concat(tiles.count, " tiles of ", tiles.tokens, " tokens, ", tiles.heads, " heads of ",
-                          tiles.head_size, ", in ", name_of(compute_type)));
-      const Table got = attend_tiles(rig(), compute_type, qkv, tiles);
+                          tiles.head_dim, ", in ", name_of(compute_type)));
+      const Table got = attend_spans(rig(), compute_type, qkv, tiles);
       // The scaled queries, the weights and the result may each be rounded, and scores carry f32's error.
       const float tolerance = 4 * GetParam().attention_error(rig().device().activation_type(compute_type)) + 1e-5F;
       EXPECT_TRUE(matches(got, wanted, Table(wanted.rows, wanted.width, tolerance)));
       const int last = qkv.rows - tiles.tokens;
       const auto last_alone = [&](Rig& on) {
-        return attend_tiles(on, compute_type, qkv.slice(last, tiles.tokens), tiles);
+        return attend_spans(on, compute_type, qkv.slice(last, tiles.tokens), tiles);
       };
       if (GetParam().cuda) {
-        EXPECT_TRUE(equals(attend_tiles(rig(), compute_type, qkv, tiles), got)) << "differs when run again";
+        EXPECT_TRUE(equals(attend_spans(rig(), compute_type, qkv, tiles), got)) << "differs when run again";
       } else {
         Rig other = rig_with_other_threads(GetParam());
         EXPECT_TRUE(equals(last_alone(other), got.slice(last, tiles.tokens))) << "differs in another batch";
@@ -206,7 +206,7 @@ void check_patches(Rig& rig, DType compute_type, const PatchCase& spec) {
     }
   });
 
-  StepLimits limits = small_limits(rows, compute_type);
+  Needs limits = small_limits(rows, compute_type);
   limits.matrices = {{embedding.projection.get(), rows}};
   rig.device().reserve(limits);
   const Tensor given = rig.input(tiles);

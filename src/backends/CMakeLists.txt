@@ -1,0 +1,1 @@
+tailrace_library(backends NEEDS tailrace_cpu tailrace_cuda)

@@ -1,0 +1,292 @@
+// Products with at most 8 rows, where all that counts is to keep the weights streaming.
+//
+// A block owns whole panels and its warps share the inputs between them, so the sums meet in shared memory in an order
+// that the matrix's shape alone decides. Each warp feeds a ring of its own, and fills it with weights before the kernel
+// ahead of it has finished.
+#include <algorithm>
+
+#include "cuda/linear/gemv_weights.cuh"
+
+namespace tailrace::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpLanes;
+/// The quads of f32 input that a thread holds while it normalises.
+constexpr int kHeldQuads = 16;
+/// Sets rows of input 4 banks apart.
+constexpr int kRowPadding = 16;
+
+struct Arguments {
+  PackedMatrix matrix;
+  Epilogue epilogue;
+  const void* input;
+  const float* norm_weight;
+  float norm_epsilon;
+  int rows;
+  int stages;
+  /// The pieces past its ring that a warp asks L2 for, to keep the memory busy while the input arrives.
+  int prefetches;
+  int slot_bytes;
+  /// From one row of input to the next in shared memory.
+  int input_pitch;
+};
+
+/// Waits for the input, and leaves it normalised in `resident`, zero up to its pitch. `scratch` holds kRows x
+/// kWarps. `meanwhile` runs once the input has been asked for.
+template <typename T, int kRows, typename Meanwhile>
+__device__ void normalize_input(const Arguments& arguments, std::byte* resident, float* scratch, Meanwhile meanwhile) {
+  constexpr int kQuads = kHeldQuads / kRows;
+  const int quads = arguments.matrix.inputs / 4;
+  float4 weights[kQuads];
+  float4 values[kRows][kQuads];
+#pragma unroll
+  for (int held = 0; held < kQuads; ++held) {
+    const int quad = held * kThreads + threadIdx.x;
+    weights[held] = quad < quads ? reinterpret_cast<const float4*>(arguments.norm_weight)[quad] : float4{};
+  }
+  wait_for_inputs();
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+#pragma unroll
+    for (int held = 0; held < kQuads; ++held) {
+      const int quad = held * kThreads + threadIdx.x;
+      const bool present = row < arguments.rows && quad < quads;
+      values[row][held] = present ? static_cast<const float4*>(arguments.input)[row * quads + quad] : float4{};
+    }
+  }
+  meanwhile();
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    float squares = 0;
+#pragma unroll
+    for (const float4 value : values[row]) squares += sum_of_squares(value);
+    squares = warp_sum(squares);
+    if (lane_index() == 0) scratch[row * kWarps + threadIdx.x / kWarpLanes] = squares;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    if (row >= arguments.rows) break;
+    float squares = 0;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) squares += scratch[row * kWarps + warp];
+    const float scale = rsqrtf(squares / arguments.matrix.inputs + arguments.norm_epsilon);
+#pragma unroll
+    for (int held = 0; held < kQuads; ++held) {
+      const int quad = held * kThreads + threadIdx.x;
+      if (quad * 8 < arguments.input_pitch - kRowPadding) {
+        reinterpret_cast<uint2*>(resident + row * arguments.input_pitch)[quad] =
+            pack_quad<T>(values[row][held] * scale * weights[held]);
+      }
+    }
+  }
+  __syncthreads();
+}
+
+/// Walks a warp's share of the matrix, and starts the copies of each piece.
+template <typename T, typename Weights>
+class Fetcher {
+ public:
+  __device__ Fetcher(const Arguments& arguments, int warp, int pieces)
+      : arguments_(arguments),
+        warp_(warp),
+        pieces_(pieces),
+        panel_(warp < pieces ? blockIdx.x : arguments.matrix.panels()) {
+    const int inputs = arguments.matrix.inputs;
+    const int own_input = lane_index() % kRowVectors * kVectorValues;
+    pieces_present_ = ceil_div(inputs - own_input, Weights::kInputs);
+    input_ = static_cast<const std::byte*>(arguments.input) +
+             (lane_index() / kRowVectors * inputs + min(own_input, inputs - kVectorValues)) * 2;
+    start_panel();
+  }
+
+  __device__ bool done() const { return panel_ >= arguments_.matrix.panels(); }
+
+  __device__ __forceinline__ void fetch_weights(uint32_t slot) const {
+    Weights::fetch(slot, arguments_.matrix, weights_, piece_);
+  }
+
+  __device__ __forceinline__ void prefetch_weights() const {
+    Fetcher far = *this;
+#pragma unroll 1
+    for (int index = 0; index < arguments_.prefetches && !far.done(); ++index, far.advance()) {
+      Weights::prefetch(arguments_.matrix, far.weights_);
+    }
+  }
+
+  /// This piece of every row of input.
+  __device__ __forceinline__ void fetch_input(uint32_t epilogue) const {
+    constexpr int kPitch = Weights::kInputs * 2 + kRowPadding;
+    const int own_row = lane_index() / kRowVectors;
+    const bool present = piece_ < pieces_present_;
+    const std::byte* source = input_ + (present ? piece_ * Weights::kInputs * 2 : 0);
+    epilogue += own_row * kPitch + lane_index() % kRowVectors * 16;
+#pragma unroll 1
+    for (int row = own_row; row < arguments_.rows; row += kWarpLanes / kRowVectors) {
+      copy_async_or_zero(epilogue, source, present);
+      epilogue += kWarpLanes / kRowVectors * kPitch;
+      source += kWarpLanes / kRowVectors * arguments_.matrix.inputs * 2;
+    }
+  }
+
+  __device__ __forceinline__ void advance() {
+    piece_ += kWarps;
+    weights_ += kWarps * Weights::stride(arguments_.matrix);
+    if (piece_ < pieces_) return;
+    panel_ += gridDim.x;
+    start_panel();
+  }
+
+ private:
+  static constexpr int kRowVectors = Weights::kInputs / kVectorValues;
+
+  __device__ void start_panel() {
+    piece_ = warp_;
+    weights_ = Weights::locate(arguments_.matrix, panel_) + piece_ * Weights::stride(arguments_.matrix);
+  }
+
+  const Arguments& arguments_;
+  int warp_;
+  int pieces_;
+  int panel_;
+  int piece_;
+  const std::byte* weights_;
+  /// The lane's vector of the first piece, and in how many pieces that vector lies within a row.
+  const std::byte* input_;
+  int pieces_present_;
+};
+
+__host__ __device__ int warp_sums_bytes(int rows) { return 2 * kWarps * rows * kPanelQuads * sizeof(float4); }
+
+/// Shared memory holds the warps' rings, their sums for two panels, and with kNormed the whole input.
+/// Without a norm, each slot holds its piece of the input after its weights.
+template <typename T, typename Weights, bool kNormed>
+__global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(128) std::byte shared[];
+  const PackedMatrix& matrix = arguments.matrix;
+  const int warp = warp_index();
+  const int lane = lane_index();
+  const int rows = arguments.rows;
+  const int panels = matrix.panels();
+  const int pieces = ceil_div(matrix.inputs, Weights::kInputs);
+  const int weight_bytes = Weights::bytes(matrix);
+  const int ring_bytes = arguments.stages * arguments.slot_bytes;
+  const uint32_t ring = shared_address(shared) + warp * ring_bytes;
+  float4* warp_sums = reinterpret_cast<float4*>(shared + kWarps * ring_bytes);
+  std::byte* resident = shared + kWarps * ring_bytes + warp_sums_bytes(rows);
+
+  const Fetcher<T, Weights> start(arguments, warp, pieces);
+  Fetcher<T, Weights> ahead = start;
+  let_next_kernel_start();
+#pragma unroll 1
+  for (int stage = 0; stage < arguments.stages && !ahead.done(); ++stage, ahead.advance()) {
+    ahead.fetch_weights(ring + stage * arguments.slot_bytes);
+    if (kNormed) commit_copies();
+  }
+  if constexpr (kNormed) {
+    const auto prefetch = [&] { ahead.prefetch_weights(); };
+    if (matrix.inputs <= kThreads * kHeldQuads) {
+      normalize_input<T, 4>(arguments, resident, reinterpret_cast<float*>(warp_sums), prefetch);
+    } else {
+      normalize_input<T, 2>(arguments, resident, reinterpret_cast<float*>(warp_sums), prefetch);
+    }
+    // A ring that was not filled has fewer groups than the loop below counts on.
+    if (ahead.done()) wait_for_copies<0>();
+  } else {
+    wait_for_inputs();
+    Fetcher<T, Weights> behind = start;
+#pragma unroll 1
+    for (int stage = 0; stage < arguments.stages; ++stage, behind.advance()) {
+      if (!behind.done()) behind.fetch_input(ring + stage * arguments.slot_bytes + weight_bytes);
+      commit_copies();
+    }
+    ahead.prefetch_weights();
+  }
+
+  // Columns of the product past the last row repeat that row.
+  const int lane_input = min(lane % 8, rows - 1) * arguments.input_pitch + Weights::input_vector(lane / 8) * 16;
+  uint32_t slot = ring;
+  int turn = 0;
+  for (int panel = blockIdx.x; panel < panels; panel += gridDim.x, turn ^= 1) {
+    const QuadStore<T> result(arguments.epilogue, threadIdx.x / kPanelQuads,
+                              panel * kPanelOutputs + threadIdx.x % kPanelQuads * 4);
+
+    PanelSums<8> sums = {};
+#pragma unroll 1
+    for (int piece = warp; piece < pieces; piece += kWarps) {
+      wait_for_copies(arguments.stages - 1);
+      __syncwarp();
+      const uint32_t input = kNormed ? shared_address(resident) + piece * Weights::kInputs * 2 : slot + weight_bytes;
+      Weights::multiply(sums, slot, matrix, input + lane_input);
+      __syncwarp();
+      if (!ahead.done()) {
+        ahead.fetch_weights(slot);
+        if (!kNormed) ahead.fetch_input(slot + weight_bytes);
+        ahead.advance();
+      }
+      commit_copies();
+      slot += arguments.slot_bytes;
+      if (slot == ring + ring_bytes) slot = ring;
+    }
+
+    float4* of_warps = warp_sums + turn * kWarps * rows * kPanelQuads;
+#pragma unroll
+    for (int index = 0; index < 2; ++index) {
+      const int row = lane_row(index);
+      if (row < rows) of_warps[(warp * rows + row) * kPanelQuads + lane / 4] = lane_quad<8>(sums, index);
+    }
+    __syncthreads();
+    if (result.exists()) {
+      float4 total = of_warps[threadIdx.x];
+#pragma unroll
+      for (int other = 1; other < kWarps; ++other) total = total + of_warps[other * rows * kPanelQuads + threadIdx.x];
+      result.store(total);
+    }
+  }
+}
+
+template <typename T, typename Weights, bool kNormed>
+void launch(Launcher& launcher, Arguments arguments) {
+  const GpuLimits& limits = launcher.limits();
+  const int staged_inputs = kNormed ? round_up(arguments.matrix.inputs, Weights::kInputs) : Weights::kInputs;
+  arguments.input_pitch = staged_inputs * 2 + kRowPadding;
+  const int input_bytes = arguments.rows * arguments.input_pitch;
+  arguments.slot_bytes = round_up(Weights::bytes(arguments.matrix) + (kNormed ? 0 : input_bytes), 128);
+  const int fixed_bytes = warp_sums_bytes(arguments.rows) + (kNormed ? input_bytes : 0);
+  const int stage_bytes = kWarps * arguments.slot_bytes;
+
+  // Half of a multiprocessor is left for the next kernel to start in.
+  const int budget = limits.hopper ? limits.shared_bytes_each(2) : limits.block_shared_bytes;
+  arguments.stages = std::min((budget - fixed_bytes) / stage_bytes, kMaxCopyStages);
+  // More would delay the input, and with more rows even this does.
+  constexpr int kPrefetchBytes = 4096;
+  if (limits.hopper && arguments.rows <= 4)
+    arguments.prefetches = ceil_div(kPrefetchBytes, Weights::bytes(arguments.matrix));
+  const int shared_bytes = fixed_bytes + arguments.stages * stage_bytes;
+  // A second wave of blocks would start with empty rings.
+  const int sharers = shared_bytes <= limits.shared_bytes_each(2) ? 2 : 1;
+  const int blocks = std::min(arguments.matrix.panels(), sharers * limits.multiprocessors);
+  launcher.launch(gemv_kernel<T, Weights, kNormed>, {dim3(blocks), kThreads, shared_bytes}, arguments);
+}
+
+}  // namespace
+
+bool gemv_can_normalize(const Rows& input, const Norm& norm) {
+  if (input.count > 4 || norm.bias != nullptr) return false;
+  return input.width <= kThreads * kHeldQuads * (input.count <= 2 ? 2 : 1);
+}
+
+void gemv(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix,
+          const Epilogue& epilogue) {
+  Arguments arguments{.matrix = matrix, .epilogue = epilogue, .input = input.data, .rows = input.count};
+  if (norm != nullptr) {
+    arguments.norm_weight = values_of(norm->weight.get());
+    arguments.norm_epsilon = norm->epsilon;
+  }
+  with_weights(matrix, [&]<typename T, typename Weights>(T, Weights) {
+    (norm != nullptr ? launch<T, Weights, true> : launch<T, Weights, false>)(launcher, arguments);
+  });
+}
+
+}  // namespace tailrace::cuda

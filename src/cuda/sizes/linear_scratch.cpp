@@ -1,0 +1,61 @@
+#include "cuda/sizes/linear_scratch.h"
+
+#include <algorithm>
+
+#include "cuda/sizes/routes.h"
+
+namespace tailrace::cuda {
+namespace {
+
+/// Past this, cuBLASLt multiplies in several runs of rows.
+constexpr std::size_t kMaxSumsBytes = std::size_t{256} << 20U;
+
+}  // namespace
+
+LinearScratch carve_linear_scratch(Arena& arena, const GpuLimits& gpu, const Needs& limits) {
+  const Numerics& numerics = limits.attention.numerics;
+  std::size_t normed_bytes = 0;
+  std::size_t sums_bytes = 0;
+  std::size_t unpacked_bytes = 0;
+  std::size_t rounded_rows = 0;
+  std::size_t rounded_outputs = 0;
+  const PackedMatrix* head = nullptr;
+  for (const MatrixUse& use : limits.matrices) {
+    const PackedMatrix& matrix = packed_of(*use.matrix);
+    const std::size_t rows = use.rows;
+    const bool unpacked = is_unpacked(gpu, numerics, matrix, use.rows);
+    const bool rounded = is_rounded(numerics, matrix, use.rows);
+    normed_bytes = std::max(normed_bytes, rows * matrix.inputs * 2);
+    if (!takes_gemv(numerics, use.rows)) sums_bytes = std::max(sums_bytes, kSplitSumsBytes);
+    if (unpacked || rounded) unpacked_bytes = std::max(unpacked_bytes, matrix.dense_bytes() / (unpacked ? 1 : 2));
+    if (unpacked || rounded || !matrix.quantized()) {
+      sums_bytes = std::max(sums_bytes, std::min(kMaxSumsBytes, rows * matrix.padded_outputs() * sizeof(float)));
+    }
+    if (has_shortlist(matrix, numerics)) head = &matrix;
+    if (rounded) {
+      rounded_rows = std::max(rounded_rows, rows);
+      rounded_outputs = std::max<std::size_t>(rounded_outputs, matrix.padded_outputs());
+    }
+  }
+  RoughHead rough_head;
+  if (head != nullptr) {
+    rough_head = {.matrix = rough_shape(*head),
+                  .centre = arena.take<float>(head->inputs),
+                  .bars = arena.take<float>(kMostShortlistedRows),
+                  .energies = arena.take<float>(std::size_t{kMostShortlistedRows} * head->chunks())};
+    rough_head.matrix.weights = arena.take<std::byte>(rough_head.matrix.weight_bytes());
+  }
+  return {
+      .numerics = numerics,
+      .normed = arena.take<std::byte>(normed_bytes),
+      .sums = arena.take<std::byte>(sums_bytes),
+      .sums_bytes = sums_bytes,
+      .unpacked = arena.take<std::byte>(unpacked_bytes),
+      .fp8_input = {arena.take<std::byte>(rounded_rows > 0 ? normed_bytes / 2 : 0), arena.take<float>(rounded_rows)},
+      .fp8_weight_scales = arena.take<float>(rounded_outputs),
+      .blas = arena.take<std::byte>(kBlasWorkspaceBytes),
+      .head = head,
+      .rough_head = rough_head};
+}
+
+}  // namespace tailrace::cuda

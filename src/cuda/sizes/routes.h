@@ -1,0 +1,48 @@
+// Which family of kernels takes a product, by its matrix and its number of rows.
+#pragma once
+
+#include "cuda/sizes/limits.h"
+#include "cuda/sizes/packed.h"
+
+namespace tailrace::cuda {
+
+/// Up to this many rows, a product is bound by reading the weights, and no block shares an output with another.
+inline constexpr int kMostGemvRows = 8;
+
+/// The width of rows in FP8 is a multiple of this.
+inline constexpr int kFp8Multiple = 16;
+
+/// The few-rows kernel adds in an order of its own, where the others all take the inputs from first to last.
+inline bool takes_gemv(const Numerics& numerics, int rows) {
+  constexpr int kMostRows = 6;
+  static_assert(kMostRows <= kMostGemvRows);
+  return rows <= kMostRows && !numerics.batch_invariant;
+}
+
+/// cuBLASLt chooses its order of adding by the number of rows.
+inline bool uses_cublas(const GpuLimits& gpu, const Numerics& numerics) {
+  return gpu.cublas && !numerics.batch_invariant;
+}
+
+/// Whether enough rows share a matrix to repay writing it out in 16 bits for cuBLASLt.
+inline bool is_unpacked(const GpuLimits& gpu, const Numerics& numerics, const PackedMatrix& matrix, int rows) {
+  constexpr int kRowsToUnpack = 512;
+  return matrix.quantized() && !gpu.hopper && uses_cublas(gpu, numerics) && rows >= kRowsToUnpack;
+}
+
+/// cuBLASLt cannot start before its input is ready.
+inline bool is_tiled(const GpuLimits& gpu, const Numerics& numerics, const PackedMatrix& matrix, int rows,
+                     bool has_whole_quads) {
+  constexpr int kMostDenseRows = 128;
+  if (matrix.quantized()) return true;
+  if (!gpu.hopper) return !uses_cublas(gpu, numerics);
+  return rows <= kMostDenseRows || (!uses_cublas(gpu, numerics) && !has_whole_quads);
+}
+
+/// Whether there are enough rows to repay rounding both operands to FP8.
+inline bool is_rounded(const Numerics& numerics, const PackedMatrix& matrix, int rows) {
+  constexpr int kRowsToRound = 512;
+  return numerics.fp8_activations && rows >= kRowsToRound && matrix.inputs % kFp8Multiple == 0;
+}
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "cuda/sizes/packed.h"
+
+namespace tailrace::cuda {
+
+/// The kernels read a row 16 bytes at a time, so a GEMM's inputs are a multiple of this.
+inline constexpr int kInputMultiple = 8;
+
+/// Checks each weight's shape against the kernels, and lays all out in one allocation.
+class GpuWeightList : public virtual WeightList {
+ public:
+  std::shared_ptr<const Matrix> add_matrix(const MatrixSource& source, DType compute_type) override;
+  std::shared_ptr<const Vector> add_vector(const StoredTensor& tensor) override;
+  std::shared_ptr<const LoraSet> add_lora(const LoraParts& parts, DType compute_type) override;
+  /// They lie one after another, so they are evenly spaced.
+  std::vector<std::shared_ptr<const Matrix>> add_experts(std::span<const MatrixSource> sources,
+                                                         DType compute_type) override;
+  std::size_t device_bytes() const override { return lay_out(nullptr); }
+
+ protected:
+  using Matrices = std::vector<std::pair<std::shared_ptr<GpuMatrix>, MatrixSource>>;
+  using Vectors = std::vector<std::pair<std::shared_ptr<GpuVector>, StoredTensor>>;
+
+  /// Points every handle into `memory`, which may be null, and returns the bytes that they take. A scattered matrix's
+  /// `input_order` is followed by each slice's stored groups, which loading reads.
+  std::size_t lay_out(const Buffer& memory) const;
+
+  const Matrices& matrices() const { return matrices_; }
+  const Vectors& vectors() const { return vectors_; }
+
+ private:
+  Matrices matrices_;
+  Vectors vectors_;
+};
+
+}  // namespace tailrace::cuda

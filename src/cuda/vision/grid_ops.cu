@@ -1,0 +1,118 @@
+// A block takes one row.
+#include <algorithm>
+
+#include "cuda/primitives.cuh"
+#include "cuda/vision/grid_ops.h"
+
+namespace tailrace::cuda {
+namespace {
+
+constexpr int kMaxThreads = 256;
+constexpr int kChannels = 3;
+constexpr int kMostPairs = 64;
+
+struct CutArguments {
+  const uint8_t* pixels;
+  PatchGrid grid;
+  int first_row;
+  Rows patches;
+  int side;
+  int frames;
+  float mean[kChannels];
+  float deviation[kChannels];
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads) cut_kernel(const __grid_constant__ CutArguments arguments) {
+  let_next_kernel_start();
+  const PatchGrid& grid = arguments.grid;
+  const int side = arguments.side;
+  const GridPlace place = grid.patch_place(arguments.first_row + blockIdx.x);
+  const size_t line_bytes = static_cast<size_t>(grid.columns) * grid.merge * side * kChannels;
+  const uint8_t* corner = arguments.pixels + side * (place.y * line_bytes + place.x * kChannels);
+  T* row = static_cast<T*>(arguments.patches.data) + static_cast<size_t>(blockIdx.x) * arguments.patches.width;
+  wait_for_inputs();
+  for (int input = threadIdx.x; input < arguments.patches.width; input += kMaxThreads) {
+    const int channel = input / (side * side * arguments.frames);
+    float value = 0;
+    if (channel < kChannels) {
+      const float pixel = corner[input / side % side * line_bytes + input % side * kChannels + channel];
+      value = (pixel / 255 - arguments.mean[channel]) / arguments.deviation[channel];
+    }
+    row[input] = static_cast<T>(value);
+  }
+}
+
+struct RopeArguments {
+  Rows qkv;
+  GridRope rope;
+  int pairs;
+};
+
+/// A thread turns the eight pairs of two vectors.
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads) rope_kernel(const __grid_constant__ RopeArguments arguments) {
+  __shared__ float2 angles[kMostPairs];
+  let_next_kernel_start();
+  const int quarter = arguments.pairs / 2;
+  if (const int pair = threadIdx.x; pair < arguments.pairs) {
+    const GridPlace place = arguments.rope.grid.patch_place(blockIdx.x);
+    const float frequency = powf(arguments.rope.base, -static_cast<float>(pair % quarter) / quarter);
+    // In half turns, whose reduction is exact and needs no stack.
+    constexpr float kOverPi = 0.3183098861837907F;
+    sincospif((pair < quarter ? place.y : place.x) * frequency * kOverPi, &angles[pair].y, &angles[pair].x);
+  }
+  __syncthreads();
+  wait_for_inputs();
+
+  const int half_vectors = arguments.pairs / kVectorValues;
+  auto* row = reinterpret_cast<uint4*>(static_cast<T*>(arguments.qkv.data) +
+                                       static_cast<size_t>(blockIdx.x) * arguments.qkv.width);
+  for (int task = threadIdx.x; task < 2 * arguments.rope.heads * half_vectors; task += blockDim.x) {
+    const int vector = task % half_vectors;
+    uint4* lower = row + 2 * (task - vector) + vector;
+    uint4 firsts = lower[0];
+    uint4 seconds = lower[half_vectors];
+    const auto turn = [&](int word, uint32_t& first, uint32_t& second) {
+      const float2 even = angles[vector * kVectorValues + 2 * word];
+      const float2 odd = angles[vector * kVectorValues + 2 * word + 1];
+      const float2 x = unpack_pair<T>(first);
+      const float2 y = unpack_pair<T>(second);
+      first = pack_pair<T>(x.x * even.x - y.x * even.y, x.y * odd.x - y.y * odd.y);
+      second = pack_pair<T>(y.x * even.x + x.x * even.y, y.y * odd.x + x.y * odd.y);
+    };
+    turn(0, firsts.x, seconds.x);
+    turn(1, firsts.y, seconds.y);
+    turn(2, firsts.z, seconds.z);
+    turn(3, firsts.w, seconds.w);
+    lower[0] = firsts;
+    lower[half_vectors] = seconds;
+  }
+}
+
+}  // namespace
+
+void GpuGridOps::cut_patches(const std::uint8_t* pixels, const PatchGrid& grid, const PatchFormat& format,
+                             int first_row, const Rows& patches) {
+  if (patches.count == 0) return;
+  queue_.select();
+  CutArguments arguments{pixels, grid, first_row, patches, format.patch_size, format.frames};
+  std::copy_n(format.mean.begin(), kChannels, arguments.mean);
+  std::copy_n(format.deviation.begin(), kChannels, arguments.deviation);
+  with_type(patches.type, [&]<typename T>(T) {
+    queue_.launcher().launch(cut_kernel<T>, {dim3(patches.count), kMaxThreads}, arguments);
+  });
+}
+
+void GpuGridOps::apply_rope(const Rows& qkv, const GridRope& rope) {
+  if (qkv.count == 0) return;
+  queue_.select();
+  const int pairs = qkv.width / (3 * rope.heads) / 2;
+  const int tasks = 2 * rope.heads * pairs / kVectorValues;
+  const int threads = std::clamp(round_up(tasks, kWarpLanes), kMostPairs, kMaxThreads);
+  with_type(qkv.type, [&]<typename T>(T) {
+    queue_.launcher().launch(rope_kernel<T>, {dim3(qkv.count), threads}, {qkv, rope, pairs});
+  });
+}
+
+}  // namespace tailrace::cuda

@@ -1,0 +1,211 @@
+#include "engine/nodes/step_message.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+#include "engine/requests/request.h"
+
+namespace tailrace {
+namespace {
+
+constexpr std::int64_t kAny = std::numeric_limits<std::int32_t>::max();
+
+/// For a writer or a reader.
+template <typename Coder, typename Order>
+void visit_fields(Coder& coder, Order& order) {
+  coder.field(order.rows);
+  coder.field(order.sequences);
+  coder.field(order.decode_count);
+  coder.field(order.page_entries);
+  coder.field(order.outputs);
+  coder.field(order.mask_words);
+  coder.list(order.tiles);
+  coder.field(order.embedding_rows);
+  coder.field(order.image_rows);
+  coder.list(order.passes);
+  coder.list(order.biases);
+  coder.list(order.inputs);
+}
+
+/// A size above 2^63 turns negative, and so fails too.
+void within(const char* name, std::int64_t value, std::int64_t least, std::int64_t most) {
+  if (value >= least && value <= most) return;
+  reject_message(concat("in a step, ", name, " is ", value, ", outside ", least, " to ", most));
+}
+
+void equal(const char* name, std::int64_t value, std::int64_t expected) { within(name, value, expected, expected); }
+
+void require(bool holds, const char* flaw) {
+  if (!holds) reject_message(concat("in a step, ", flaw));
+}
+
+/// Each check relies on those before it.
+class StepCheck {
+ public:
+  StepCheck(const StepInputs& order, const StepCapacity& most, const MemoryPlan& plan, int loras)
+      : order_(order), most_(most), plan_(plan), loras_(loras), layout_(order) {}
+
+  void run() const {
+    check_counts();
+    check_biases();
+    check_sequences();
+    const int history_pages = plan_.limits.history_pages();
+    for (std::size_t entry = 0; entry < order_.page_entries; ++entry) {
+      const int pages = entry % most_.page_columns == 0 ? history_pages : plan_.limits.pool_pages();
+      within("a page", input<std::int32_t>(layout_.pages, entry), 0, pages - 1);
+    }
+    check_passes();
+  }
+
+ private:
+  template <typename Value>
+  Value input(std::size_t part, std::size_t index) const {
+    Value value{};
+    std::memcpy(&value, &order_.inputs[part + index * sizeof(Value)], sizeof value);
+    return value;
+  }
+
+  void check_counts() const {
+    within("the count of rows", order_.rows, 1, most_.rows);
+    within("the count of sequences", order_.sequences, 1, std::min(order_.rows, most_.sequences));
+    // A CUDA graph is known by its count of sequences alone.
+    within("the count of one-row sequences", order_.decode_count, order_.rows == order_.sequences ? order_.rows : 0,
+           order_.sequences);
+    within("the count of pages", order_.page_entries, 0, most_.page_entries);
+    within("the count of outputs", order_.outputs, 0, order_.rows);
+    within("the masks' size", order_.mask_words, 0, std::int64_t{most_.sequences} * mask_words(most_.vocabulary));
+    std::int64_t tiles = 0;
+    for (const TileGrid grid : order_.tiles) {
+      for (const int side : {grid.columns, grid.rows}) within("a picture's side", side, 1, most_.tiles.batch);
+      within("the count of tiles", tiles += grid.tiles(), 0, most_.tiles.batch);
+    }
+    within("the count of embeddings", order_.embedding_rows, 0, order_.rows);
+    within("the count of image rows", order_.image_rows, 0, order_.rows);
+  }
+
+  void check_biases() const {
+    const std::size_t staged = order_.biases.size() <= most_.biases ? order_.biases.size() * sizeof(LogitBias) : 0;
+    equal("the inputs' size", order_.inputs.size(), layout_.biases + staged);
+    require(staged == 0 || std::memcmp(&order_.inputs[layout_.biases], order_.biases.data(), staged) == 0,
+            "the two lists of biases differ");
+    for (const auto& [token, bias] : order_.biases) {
+      within("a biased token", token, 0, most_.vocabulary - 1);
+      require(!std::isnan(bias), "a bias is not a number");
+    }
+  }
+
+  void check_sequences() const {
+    int next_row = 0;
+    for (int index = 0; index < order_.sequences; ++index) {
+      const auto sequence = input<BatchSequence>(layout_.sequences, index);
+      const bool decodes = index < order_.decode_count;
+      equal("a sequence's first row", sequence.first_row, next_row);
+      within("a sequence's count of rows", sequence.rows, 1,
+             std::min(order_.rows - next_row, decodes ? 1 : order_.rows));
+      within("a sequence's length", sequence.length, decodes ? 0 : sequence.rows, plan_.limits.session_len);
+      within(
+          "a sequence's first block", sequence.first_block, 0,
+          static_cast<std::int64_t>(order_.page_entries) / most_.page_columns - ceil_div(sequence.length, kPageTokens));
+      require(std::isfinite(sequence.rope_log2_stretch), "a stretch is not finite");
+      for (const int end = next_row + sequence.rows; next_row < end; ++next_row) {
+        check_row(input<BatchRow>(0, next_row), index);
+      }
+    }
+    equal("the sum of the sequences' rows", next_row, order_.rows);
+  }
+
+  void check_row(const BatchRow& row, int sequence) const {
+    // These ranks hold no embedding rows, and give zeros for any. Such a row's token is never looked up.
+    within("an embedding's row", row.embedding_row, -1, kAny);
+    within("a token", row.token, pending_token(most_.sequences - 1),
+           row.embedding_row < 0 ? most_.vocabulary - 1 : kAny);
+    within("a position", row.position, 0, plan_.limits.session_len - 1);
+    for (const int offset : {row.height_offset, row.width_offset}) {
+      within("a position's offset", offset, 0, plan_.limits.session_len - 1 - row.position);
+    }
+    equal("a row's sequence", row.sequence, sequence);
+    within("an adapter", row.adapter, -1, kImageAdapter + loras_);
+    require(row.adapter != kImageAdapter || order_.image_rows > 0, "an image's row is not counted");
+  }
+
+  void check_passes() const {
+    int next_output = 0;
+    for (const HeadPass& pass : order_.passes) {
+      equal("a pass's first output", pass.first_output, next_output);
+      within("a pass's count of outputs", pass.outputs, 1, std::min(most_.logit_rows, order_.outputs - next_output));
+      within("a pass's first bias", pass.first_bias, 0, order_.biases.size());
+      within("a pass's count of biases", pass.biases, 0,
+             std::min(most_.biases, order_.biases.size() - pass.first_bias));
+      for (const int end = next_output + pass.outputs; next_output < end; ++next_output) {
+        within("an output's row", input<std::int32_t>(layout_.output_rows, next_output), 0, order_.rows - 1);
+        check_sample(input<SampleRow>(layout_.sample_rows, next_output), pass);
+      }
+    }
+    equal("the sum of the passes' outputs", next_output, order_.outputs);
+  }
+
+  void check_sample(const SampleRow& row, const HeadPass& pass) const {
+    const std::int64_t top_room = most_.result_bytes() / sizeof(TokenLogprob) - order_.outputs;
+    within("a draw's sequence", row.sequence, 0, order_.sequences - 1);
+    within("a prompt's length", row.prompt_length, 0, plan_.limits.session_len);
+    within("a slot", row.slot, -1, most_.sequences - 1);
+    within("a forced token", row.forced_token, -1, most_.vocabulary - 1);
+    within("the count of tokens", row.token_count, 0, most_.vocabulary);
+    within("top_k", row.top_k, 0, most_.vocabulary);
+    within("a draw's first bias", row.first_bias, 0, pass.biases);
+    within("a draw's count of biases", row.bias_count, 0, pass.biases - row.first_bias);
+    within("a count of likeliest tokens", row.top_count, 0,
+           std::min(kMaxTopLogprobs, row.token_count > 0 ? row.token_count : most_.vocabulary));
+    within("the first of the likeliest tokens", row.first_top, 0, top_room - row.top_count);
+    within("a mask", row.mask, -1, static_cast<std::int64_t>(order_.mask_words) / mask_words(most_.vocabulary) - 1);
+    require(row.temperature >= 0 && row.top_p >= 0 && row.top_p <= 1 && row.min_p >= 0 && row.min_p <= 1 &&
+                row.repetition_penalty >= 0 && !std::isnan(row.presence_penalty) && !std::isnan(row.frequency_penalty),
+            "a sampling setting is out of range");
+  }
+
+  const StepInputs& order_;
+  const StepCapacity& most_;
+  const MemoryPlan& plan_;
+  int loras_;
+  InputLayout layout_;
+};
+
+}  // namespace
+
+Message encode_step(const StepInputs& order) {
+  MessageWriter writer;
+  visit_fields(writer, order);
+  return writer.finish();
+}
+
+std::size_t longest_step_message(const StepCapacity& most) {
+  // Each sequence draws once at most, and may bias every token.
+  return sizeof(StepInputs) + most.input_bytes() + sizeof(HeadPass) * most.rows + sizeof(TileGrid) * most.tiles.batch +
+         sizeof(LogitBias) * most.sequences * most.vocabulary;
+}
+
+StepInputs decode_step(std::string_view message, const StepCapacity& most, const MemoryPlan& plan, int loras) {
+  StepInputs order;
+  MessageReader reader(message);
+  visit_fields(reader, order);
+  reader.finish();
+  StepCheck(order, most, plan, loras).run();
+  return order;
+}
+
+std::string_view encode_masks(std::span<const std::uint32_t> masks) {
+  return {reinterpret_cast<const char*>(masks.data()), masks.size_bytes()};
+}
+
+std::vector<std::uint32_t> decode_masks(std::string_view message, const StepInputs& order) {
+  equal("the size of the masks that came", message.size(), order.mask_words * sizeof(std::uint32_t));
+  std::vector<std::uint32_t> masks(order.mask_words);
+  std::ranges::copy(message, reinterpret_cast<char*>(masks.data()));
+  return masks;
+}
+
+}  // namespace tailrace

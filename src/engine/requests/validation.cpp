@@ -1,0 +1,166 @@
+#include "engine/requests/validation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <iomanip>
+#include <string_view>
+
+#include "base/text.h"
+#include "device/adapters.h"
+#include "engine/memory_plan.h"
+
+namespace tailrace {
+namespace {
+
+// Far beyond any use, and small enough that no logit overflows.
+constexpr double kMaxAdjustment = 1e6;
+
+void check_range(std::string_view name, double value, double least, double most) {
+  if (value >= least && value <= most) return;
+  throw InvalidArgumentError(
+      concat(std::setprecision(10), name, " is ", value, ". Set it between ", least, " and ", most, "."));
+}
+
+void check_not_negative(std::string_view name, int value) {
+  if (value < 0) throw InvalidArgumentError(concat(name, " is ", value, ". Set it to 0 or more."));
+}
+
+void check_token(std::string_view name, std::int32_t token, int vocabulary) {
+  if (token >= 0 && token < vocabulary) return;
+  throw InvalidArgumentError(concat(name, " holds the token id ", token, ", but the model's ids run from 0 to ",
+                                    vocabulary - 1, ". Take ids from this model's own tokenizer."));
+}
+
+void check_lengths(const Request& request, const RequestContext& context) {
+  const int session_len = context.session_len;
+  if (request.prompt.empty()) throw InvalidArgumentError("The prompt is empty. Give it at least one token.");
+  if (request.max_new_tokens != -1) check_not_negative("max_new_tokens", request.max_new_tokens);
+  check_not_negative("min_new_tokens", request.min_new_tokens);
+  const int longest = request.max_new_tokens == 0 ? session_len : session_len - 1;
+  if (std::ssize(request.prompt) > longest) {
+    throw ContextLengthError(concat("The prompt is too long: ", request.prompt.size(), " tokens > ", longest,
+                                    " maximum, for a context length of ", session_len, ". Shorten it",
+                                    session_len < context.context_limit ? ", or raise session_len." : "."));
+  }
+}
+
+void check_sampling(const Request& request, int vocabulary) {
+  check_range("temperature", request.temperature, 0, kMaxAdjustment);
+  check_not_negative("top_k", request.top_k);
+  check_range("top_p", request.top_p, 0, 1);
+  check_range("min_p", request.min_p, 0, 1);
+  check_range("repetition_penalty", request.repetition_penalty, 1 / kMaxAdjustment, kMaxAdjustment);
+  check_range("presence_penalty", request.presence_penalty, -kMaxAdjustment, kMaxAdjustment);
+  check_range("frequency_penalty", request.frequency_penalty, -kMaxAdjustment, kMaxAdjustment);
+  if (request.logprobs != -1) check_range("logprobs", request.logprobs, 0, kMaxTopLogprobs);
+  check_range("prompt_logprobs", request.prompt_top_logprobs, 0, kMaxPromptTopLogprobs);
+  for (const std::int32_t token : request.allowed_token_ids) check_token("allowed_token_ids", token, vocabulary);
+  for (const std::int32_t token : request.stop_token_ids) check_token("stop_token_ids", token, vocabulary);
+  for (const std::int32_t token : request.bad_token_ids) check_token("bad_token_ids", token, vocabulary);
+  for (const auto& [token, bias] : request.logit_bias) {
+    check_token("logit_bias", token, vocabulary);
+    if (!(bias <= kMaxAdjustment)) check_range(concat("logit_bias[", token, "]"), bias, -HUGE_VAL, kMaxAdjustment);
+  }
+}
+
+/// Marks the tokens that some rows stand in for. `refuse` throws, with the end of a sentence about those rows.
+void cover(std::vector<bool>& covered, int first_token, std::int64_t rows, const auto& refuse) {
+  if (first_token < 0 || first_token + rows > std::ssize(covered)) {
+    refuse(" lie outside the prompt of ", covered.size(), " tokens. Give each a token to stand in for.");
+  }
+  for (int token = first_token; token < first_token + rows; ++token) {
+    if (covered[token]) refuse(" overlap others at token ", token, ". Give each token one at most.");
+    covered[token] = true;
+  }
+}
+
+void check_images(const Request& request, const RequestContext& context, std::vector<bool>& covered) {
+  if (request.images.empty()) return;
+  if (!context.images) {
+    throw InvalidArgumentError(
+        "The request has an image, but the model was loaded without a vision tower. Send text alone, or load a vision "
+        "model without language_model_only.");
+  }
+  const ImageLayout& layout = *context.images;
+  for (const ImageSpan& image : request.images) {
+    const int width = image.picture->width();
+    const int height = image.picture->height();
+    if (width % layout.tile_size != 0 || height % layout.tile_size != 0) {
+      throw InvalidArgumentError(concat("A picture is ", width, " x ", height,
+                                        " pixels. Resize or pad it to whole tiles of ", layout.tile_size, " x ",
+                                        layout.tile_size, "."));
+    }
+    const TileGrid grid = layout.grid_of(width, height);
+    if ((layout.whole || layout.adds_global_tile(grid)) && grid.tiles() > context.picture_area) {
+      throw InvalidArgumentError(concat(
+          "An image has ", grid.columns, " x ", grid.rows, " = ", grid.tiles(),
+          " tiles, but the memory set aside for one image holds ", context.picture_area,
+          layout.whole ? concat(". Lower max_pixels to ",
+                                std::int64_t{context.picture_area} * layout.tile_size * layout.tile_size, " or less.")
+                       : ". Lower max_dynamic_patch to that or less."));
+    }
+    cover(covered, image.first_token, layout.rows(grid), [&](const auto&... fault) {
+      throw InvalidArgumentError(
+          concat("The ", layout.rows(grid), " image rows from token ", image.first_token, fault...));
+    });
+  }
+}
+
+void check_embeddings(const Request& request, int width, std::vector<bool>& covered) {
+  for (const EmbeddingSpan& span : request.embeddings) {
+    const auto refuse = [&](const auto&... fault) {
+      throw InvalidArgumentError(concat("The ", span.rows, " embeddings from token ", span.first_token, fault...));
+    };
+    if (span.width != width) refuse(" have width ", span.width, ". Give rows of the model's width, ", width, ".");
+    cover(covered, span.first_token, span.rows, refuse);
+    if (!std::ranges::all_of(*span.values, [](float value) { return std::isfinite(value); })) {
+      refuse(" hold a NaN or an infinity. Give finite values.");
+    }
+  }
+}
+
+void check_output_size(const Request& request, const RequestContext& context) {
+  const auto prompt_rows = static_cast<int>(request.prompt.size());
+  const int room = context.session_len - prompt_rows;
+  const int reply_rows = request.max_new_tokens < 0 ? room : std::min(request.max_new_tokens, room);
+  const auto rows = [&](OutputRows wanted) {
+    return wanted == OutputRows::none ? 0.0 : reply_rows + (wanted == OutputRows::all ? prompt_rows : 0);
+  };
+  const double bytes = sizeof(float) * (rows(request.output_logits) * context.vocabulary +
+                                        rows(request.output_hidden_states) * context.width);
+  // The rows are copied once as their array grows.
+  const double most = static_cast<double>(context.host_bytes) / 2;
+  if (bytes <= most) return;
+  throw InvalidArgumentError(
+      concat("The logits or hidden states of ", prompt_rows, " prompt tokens and ", reply_rows, " new ones take ",
+             describe_bytes(bytes), ", and this machine has room for ", describe_bytes(most),
+             ". Lower max_new_tokens, shorten the prompt, or ask for 'generation' in place of 'all'."));
+}
+
+}  // namespace
+
+void validate(const Request& request, const RequestContext& context) {
+  if (!request.problem.empty()) throw InvalidArgumentError(request.problem);
+  check_lengths(request, context);
+  for (const std::int32_t token : request.prompt) check_token("The prompt", token, context.vocabulary);
+  check_sampling(request, context.vocabulary);
+  std::vector<bool> covered(request.prompt.size());
+  check_embeddings(request, context.width, covered);
+  check_images(request, context, covered);
+  check_output_size(request, context);
+  if (request.grammar && std::ssize(request.grammar->mask()) != mask_words(context.vocabulary)) {
+    throw InvalidArgumentError("The grammar was compiled for another vocabulary. Compile it for this model's.");
+  }
+}
+
+int adapter_of(const Request& request, const RequestContext& context) {
+  if (request.adapter_name.empty()) return -1;
+  const std::vector<std::string>& names = context.adapters;
+  const auto found = std::ranges::find(names, request.adapter_name);
+  if (found != names.end()) return kFirstLora + static_cast<int>(found - names.begin());
+  throw InvalidArgumentError(concat("adapter_name is '", request.adapter_name.substr(0, 200), "', but ",
+                                    names.empty() ? "no adapters were loaded" : "the adapters are " + join(names),
+                                    ". List it in `adapters` when loading the model, or leave adapter_name unset."));
+}
+
+}  // namespace tailrace

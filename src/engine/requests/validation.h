@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "engine/requests/request.h"
+#include "layers/rope.h"
+#include "layers/vision/image_layout.h"
+
+namespace tailrace {
+
+/// What a request must know of the engine that runs it.
+struct RequestContext {
+  int vocabulary = 0;
+  int width = 0;
+  int session_len = 0;
+  /// The machine's memory, which bounds the logits that a request may ask for.
+  std::size_t host_bytes = 0;
+  DType compute_type = DType::f16;
+  RopeSettings rope{};
+  /// Empty if the model takes no images.
+  std::optional<ImageLayout> images{};
+  /// As in `TileLimits`.
+  int picture_area = 0;
+  /// The names of the LoRA adapters, in order.
+  std::vector<std::string> adapters{};
+  /// The model's own, up to which it is sound to raise `session_len`.
+  int context_limit = 0;
+  bool head_shortlist = true;
+  /// Ids from here on have no token. 0: there are none such.
+  int token_count = 0;
+  /// The ids below those that have no token either, in order.
+  std::vector<std::int32_t> token_gaps{};
+};
+
+class ContextLengthError : public InvalidArgumentError {
+ public:
+  using InvalidArgumentError::InvalidArgumentError;
+};
+
+/// Throws ContextLengthError for a prompt too long, and InvalidArgumentError for any other fault.
+void validate(const Request& request, const RequestContext& context);
+/// The request's `BatchRow::adapter`. Throws InvalidArgumentError for an unknown name.
+int adapter_of(const Request& request, const RequestContext& context);
+
+}  // namespace tailrace

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "engine/scheduler/limits.h"
+#include "engine/scheduler/page_pool.h"
+
+namespace tailrace {
+
+/// A sequence as the cache sees it. A block is kPageTokens of its tokens.
+struct CachedSequence {
+  std::vector<std::int32_t> tokens;
+  /// By block, from the first: what decides its contents besides tokens. Later blocks have none.
+  std::vector<std::string> page_contexts;
+  /// Tokens drawn by a plan and not yet appended.
+  int pending = 0;
+  /// Positions that a plan has computed, or that came from the prefix cache.
+  int computed = 0;
+  /// Positions to compute in all; the last token drawn is never fed back.
+  int final_length = 0;
+
+  // The rest belong to the manager.
+
+  struct Blocks {
+    int first = 0;
+    int end = 0;
+  };
+  /// As in `Batch::pages`.
+  std::vector<std::int32_t> pages;
+  /// By column: the blocks whose pages it holds.
+  std::vector<Blocks> held;
+  /// The leading blocks that came from the index or were offered to it, and the prefix that they make.
+  int indexed_blocks = 0;
+  PrefixId prefix = kEmptyPrefix;
+
+  int length() const { return static_cast<int>(tokens.size()) + pending; }
+  int behind() const { return length() - computed; }
+};
+
+/// Decides which pages each sequence holds, and finds those of its prefix. It sees only integers.
+///
+/// A sequence has a page of history for each block, and a page of the KV cache in each page table. A table with a window
+/// holds only those that the next step may read. The prefix cache finds history by its tokens, and the other pages by the
+/// prefix that their block ends, so a page that has left a window can serve a later request until it is evicted.
+class CacheManager {
+ public:
+  /// Counts of pages, which come from two pools.
+  struct Demand {
+    int history = 0;
+    int cache = 0;
+  };
+
+  explicit CacheManager(const SchedulerLimits& limits);
+
+  int columns() const { return static_cast<int>(windows_.size()); }
+  const PagePool& pool() const { return pool_; }
+
+  /// Adds what a running sequence may yet take: during its prompt, and in a page's worth of steps after it.
+  void add_growth(const CachedSequence& sequence, Demand& owed) const;
+  /// Starts a sequence after the longest cached prefix within its first `most_cached` tokens, if what is `owed` to others
+  /// leaves room for it and its growth. It then reserves, and adds that growth.
+  bool admit(CachedSequence& sequence, int most_cached, Demand& owed);
+  /// Takes the pages for the sequence's next step. If that fails, another must release some.
+  bool reserve(CachedSequence& sequence);
+  /// Offers its full blocks to the prefix cache, and gives up the pages behind its windows.
+  void confirm(CachedSequence& sequence);
+  /// Gives up all its pages, so that it must be computed again.
+  void release(CachedSequence& sequence);
+  /// Takes its tokens' pages out of the prefix cache, whether or not it still holds them.
+  void forget(const CachedSequence& sequence);
+
+ private:
+  /// The longest prefix from which every table can resume.
+  struct Match {
+    int blocks = 0;
+    PrefixId prefix = kEmptyPrefix;
+    std::vector<std::int32_t> pages;
+  };
+
+  Match match(const CachedSequence& sequence, int most_tokens) const;
+  /// The first block that a step from `position` on reads.
+  int first_needed(int column, int position) const;
+  int most_held(int column, const CachedSequence& sequence, int computed) const;
+  std::int32_t& page(CachedSequence& sequence, int block, int column) const;
+  PagePool& pool_of(int column) { return column == 0 ? history_ : pool_; }
+
+  int prompt_rows_;
+  bool prefix_caching_;
+  /// By column.
+  std::vector<int> windows_;
+  PagePool history_;
+  PagePool pool_;
+};
+
+}  // namespace tailrace

@@ -1,0 +1,225 @@
+#include "engine/scheduler/scheduler.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "device/batch.h"
+
+namespace tailrace {
+
+Scheduler::Scheduler(const SchedulerLimits& limits)
+    : prompt_rows_(limits.prompt_rows), cache_(limits), images_(limits.tiles), free_slots_(limits.sequences) {
+  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
+}
+
+// Keeps the line in order.
+template <typename Change>
+void Scheduler::update(Caller& caller, const Change& change) {
+  waiting_ -= static_cast<int>(caller.waiting.size());
+  if (!caller.waiting.empty()) line_.erase({caller.running, caller.turn});
+  change();
+  if (!caller.waiting.empty()) line_.emplace(std::pair(caller.running, caller.turn), &caller);
+  waiting_ += static_cast<int>(caller.waiting.size());
+}
+
+void Scheduler::add(RequestId id, SequenceSpec spec) {
+  Sequence& sequence = sequences_[id];
+  sequence.tokens = std::move(spec.tokens);
+  sequence.page_contexts = std::move(spec.page_contexts);
+  sequence.final_length = sequence.length() + std::max(spec.max_new_tokens - 1, 0);
+  sequence.id = id;
+  sequence.caller = spec.caller;
+  sequence.generates = spec.max_new_tokens > 0;
+  sequence.next_output = spec.prompt_outputs ? 0 : sequence.length() - 1;
+  sequence.images = ImageManager::Tracked(std::move(spec.images));
+  Caller& caller = callers_[sequence.caller];
+  sequence.owner = &caller;
+  if (caller.sequences++ == 0) caller.turn = turns_++;
+  update(caller, [&] { caller.waiting.push_back(&sequence); });
+}
+
+void Scheduler::plan(StepPlan& step) {
+  retire_completed();
+  const bool preempted = grow_running();
+  make_room();
+
+  grants_.clear();
+  step.tiles.clear();
+  images_.begin_step();
+  int budget = prompt_rows_;
+  const auto take_rows = [&](Sequence* sequence) {
+    if (sequence->awaits_mask) return;
+    const int behind = sequence->behind();
+    const int rows = images_.claim(sequence->id, sequence->images, sequence->computed,
+                                   behind > 1 ? std::min(behind, budget) : behind, step.tiles);
+    if (behind > 1) budget -= rows;
+    if (rows > 0) grants_.push_back({sequence, rows});
+  };
+  std::ranges::for_each(running_, take_rows);
+  CacheManager::Demand owed = line_.empty() ? CacheManager::Demand{} : pages_owed();
+  while (!preempted && budget > 0 && admit_next(owed)) take_rows(running_.back());
+
+  step.chunks.clear();
+  step.tokens.clear();
+  step.image_rows.clear();
+  step.pages.clear();
+  for (const bool one_row : {true, false}) {
+    for (const Grant& grant : grants_) {
+      if ((grant.rows == 1) == one_row) write_chunk(grant, step);
+    }
+  }
+}
+
+void Scheduler::append(RequestId id, std::int32_t token) {
+  Sequence& sequence = sequences_.at(id);
+  sequence.tokens.push_back(token);
+  --sequence.pending;
+}
+
+void Scheduler::redo_draw(RequestId id) {
+  Sequence& sequence = sequences_.at(id);
+  --sequence.computed;
+  --sequence.next_output;
+  --sequence.pending;
+  sequence.awaits_mask = true;
+}
+
+void Scheduler::mask_arrived(RequestId id, bool was_slow) {
+  Sequence& sequence = sequences_.at(id);
+  sequence.has_slow_masks = std::exchange(sequence.awaits_mask, false) && was_slow;
+}
+
+void Scheduler::remove(RequestId id) {
+  Sequence& sequence = sequences_.at(id);
+  if (sequence.slot >= 0) {
+    cache_.confirm(sequence);
+    release(sequence);
+    std::erase(running_, &sequence);
+  } else if (sequence.next_output < sequence.final_length) {
+    auto& waiting = sequence.owner->waiting;
+    update(*sequence.owner, [&] { waiting.erase(std::ranges::find(waiting, &sequence)); });
+  }
+  if (--sequence.owner->sequences == 0) callers_.erase(sequence.caller);
+  sequences_.erase(id);
+}
+
+void Scheduler::discard(RequestId id) {
+  Sequence& sequence = sequences_.at(id);
+  cache_.confirm(sequence);
+  cache_.forget(sequence);
+  remove(id);
+}
+
+void Scheduler::retire_completed() {
+  std::erase_if(running_, [this](Sequence* sequence) {
+    cache_.confirm(*sequence);
+    if (sequence->computed < sequence->final_length) return false;
+    release(*sequence);
+    return true;
+  });
+}
+
+// Gives each running sequence the pages for its next step. Returns whether that took a preemption.
+bool Scheduler::grow_running() {
+  const std::int64_t before = preemptions_;
+  for (std::size_t index = 0; index < running_.size();) {
+    if (cache_.reserve(*running_[index])) {
+      ++index;
+    } else {
+      preempt(*youngest_of_busiest());
+      index = 0;
+    }
+  }
+  return preemptions_ > before;
+}
+
+// Lets in callers who would otherwise wait for another's many sequences to end. The gap that this asks for keeps two
+// lists from displacing each other for ever.
+void Scheduler::make_room() {
+  if (line_.empty() || callers_.size() == 1) return;
+  int budget = prompt_rows_;
+  for (const Sequence* sequence : running_) budget -= sequence->behind() > 1 ? sequence->behind() : 0;
+  while (budget > 0 && !line_.empty() && !running_.empty()) {
+    const Caller& next = *line_.begin()->second;
+    Sequence& displaced = *youngest_of_busiest();
+    if (displaced.owner->running < 2 * (next.running + 1) || next.waiting.front()->pending > 0) return;
+    if (CacheManager::Demand owed = pages_owed(); admit_next(owed)) {
+      budget -= running_.back()->behind();
+    } else {
+      preempt(displaced);
+    }
+  }
+}
+
+Scheduler::Sequence* Scheduler::youngest_of_busiest() const {
+  return *std::max_element(running_.rbegin(), running_.rend(), [](const Sequence* one, const Sequence* other) {
+    return one->owner->running < other->owner->running;
+  });
+}
+
+void Scheduler::preempt(Sequence& sequence) {
+  release(sequence);
+  std::erase(running_, &sequence);
+  update(*sequence.owner, [&] { sequence.owner->waiting.push_front(&sequence); });
+  ++preemptions_;
+}
+
+CacheManager::Demand Scheduler::pages_owed() const {
+  CacheManager::Demand owed;
+  for (const Sequence* sequence : running_) cache_.add_growth(*sequence, owed);
+  return owed;
+}
+
+// A sequence starts only if there are pages for its whole prompt, and every sequence that may grow can still have
+// one more. So a page's worth of steps passes between an admission and the next preemption.
+bool Scheduler::admit_next(CacheManager::Demand& owed) {
+  if (line_.empty() || free_slots_.empty()) return false;
+  Caller& caller = *line_.begin()->second;
+  Sequence& sequence = *caller.waiting.front();
+  if (sequence.pending > 0) return false;  // It was preempted just now, and its last token is in a slot that it lost.
+  if (!cache_.admit(sequence, sequence.next_output, owed)) return false;
+
+  sequence.slot = free_slots_.back();
+  free_slots_.pop_back();
+  running_.push_back(&sequence);
+  update(caller, [&] {
+    caller.waiting.pop_front();
+    ++caller.running;
+    // A lone request keeps its place, for the case that it is preempted.
+    if (!caller.waiting.empty()) caller.turn = turns_++;
+  });
+  return true;
+}
+
+void Scheduler::write_chunk(const Grant& grant, StepPlan& step) {
+  Sequence& sequence = *grant.sequence;
+  const int end = sequence.computed + grant.rows;
+  const bool draws = end == sequence.length() && sequence.generates;
+  step.chunks.push_back({.request = sequence.id,
+                         .start = sequence.computed,
+                         .rows = grant.rows,
+                         .outputs = std::max(end - sequence.next_output, 0),
+                         .slot = draws ? sequence.slot : -1,
+                         .first_block = static_cast<std::int32_t>(step.pages.size() / cache_.columns())});
+  for (int position = sequence.computed; position < end; ++position) {
+    const bool known = position < std::ssize(sequence.tokens);
+    step.tokens.push_back(known ? sequence.tokens[position] : pending_token(sequence.slot));
+    step.image_rows.push_back(images_.device_row(sequence.images, position));
+  }
+  const std::ptrdiff_t entries = std::ptrdiff_t{ceil_div(end, kPageTokens)} * cache_.columns();
+  step.pages.insert(step.pages.end(), sequence.pages.begin(), sequence.pages.begin() + entries);
+  sequence.computed = end;
+  sequence.next_output = std::max(sequence.next_output, end);
+  sequence.pending += draws ? 1 : 0;
+  sequence.awaits_mask = draws && sequence.has_slow_masks;
+}
+
+void Scheduler::release(Sequence& sequence) {
+  cache_.release(sequence);
+  free_slots_.push_back(std::exchange(sequence.slot, -1));
+  update(*sequence.owner, [&] { --sequence.owner->running; });
+}
+
+}  // namespace tailrace

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "engine/scheduler/cache_manager.h"
+#include "engine/scheduler/image_manager.h"
+#include "engine/scheduler/step_plan.h"
+
+namespace tailrace {
+
+/// A request as the scheduler sees it. Its prompt and new tokens together must fit in the pool.
+struct SequenceSpec {
+  /// The prompt, which is not empty.
+  std::vector<std::int32_t> tokens;
+  int max_new_tokens = 0;
+  /// Whether every row of the prompt goes through the head, rather than the last alone.
+  bool prompt_outputs = false;
+  /// As in `CachedSequence`.
+  std::vector<std::string> page_contexts;
+  SequenceImages images{};
+  /// Sequences that came together, such as a list's, share one.
+  std::uint64_t caller = 0;
+};
+
+/// Decides which tokens each step computes. A chunk ends early at a tile that its step has no room
+/// to encode.
+///
+/// Callers take turns: the next request to start is the oldest of the caller that has the fewest running, and it may
+/// displace one of a caller that has over twice as many. When pages run out, the youngest request of the caller with
+/// the most gives up its own. Either is computed again later. Neither is ever the oldest that runs, which so always
+/// advances.
+///
+/// A plan counts as done once it is made: steps run in order, so a later one may read what it writes, and may reuse
+/// at once the pages and slots that it was the last to use. One plan at most may be awaiting `append` when the next
+/// is made.
+class Scheduler {
+ public:
+  explicit Scheduler(const SchedulerLimits& limits);
+
+  void add(RequestId id, SequenceSpec spec);
+  /// Overwrites `step`. It has no chunks only if nothing can be done until the last plan's tokens are appended or a
+  /// mask arrives.
+  void plan(StepPlan& step);
+  /// Reports a token that a plan drew.
+  void append(RequestId id, std::int32_t token);
+  /// Takes back the last plan's draw for a sequence that lacked its mask. It then sits out until `mask_arrived`.
+  void redo_draw(RequestId id);
+  /// A draw is planned before its mask is there, except for a sequence that has sat out and whose masks stay slow.
+  void mask_arrived(RequestId id, bool was_slow);
+  bool has_slow_masks(RequestId id) const { return sequences_.at(id).has_slow_masks; }
+  /// Every request ends here, whatever its state. Its full pages stay in the prefix index.
+  void remove(RequestId id);
+  /// Like `remove`, for a request whose pages must not be reused.
+  void discard(RequestId id);
+
+  int waiting() const { return waiting_; }
+  std::int64_t preemptions() const { return preemptions_; }
+  std::int64_t tiles_encoded() const { return images_.tiles_encoded(); }
+  std::int64_t tiles_reused() const { return images_.tiles_reused(); }
+  const PagePool& pool() const { return cache_.pool(); }
+
+ private:
+  struct Caller;
+
+  struct Sequence : CachedSequence {
+    RequestId id = 0;
+    std::uint64_t caller = 0;
+    Caller* owner = nullptr;
+    /// Whether it draws any token.
+    bool generates = false;
+    bool awaits_mask = false;
+    bool has_slow_masks = false;
+    /// The first position that has yet to go through the head.
+    int next_output = 0;
+    /// -1 unless running.
+    int slot = -1;
+    ImageManager::Tracked images;
+  };
+
+  struct Caller {
+    int sequences = 0;
+    int running = 0;
+    /// Oldest first, and all younger than those that run.
+    std::deque<Sequence*> waiting;
+    /// When it came, or last went to the back of the line.
+    std::int64_t turn = 0;
+  };
+
+  struct Grant {
+    Sequence* sequence;
+    int rows;
+  };
+
+  void retire_completed();
+  bool grow_running();
+  void make_room();
+  Sequence* youngest_of_busiest() const;
+  void preempt(Sequence& sequence);
+  CacheManager::Demand pages_owed() const;
+  bool admit_next(CacheManager::Demand& owed);
+  template <typename Change>
+  void update(Caller& caller, const Change& change);
+  void write_chunk(const Grant& grant, StepPlan& step);
+  void release(Sequence& sequence);
+
+  int prompt_rows_;
+  CacheManager cache_;
+  ImageManager images_;
+  std::unordered_map<RequestId, Sequence> sequences_;
+  std::unordered_map<std::uint64_t, Caller> callers_;
+  /// In order of admission. A sequence whose last step is planned neither runs nor waits.
+  std::vector<Sequence*> running_;
+  /// The callers that have sequences waiting, by how many they have running and then by turn.
+  std::map<std::pair<int, std::int64_t>, Caller*> line_;
+  std::int64_t turns_ = 0;
+  int waiting_ = 0;
+  std::vector<int> free_slots_;
+  std::vector<Grant> grants_;
+  std::int64_t preemptions_ = 0;
+};
+
+}  // namespace tailrace

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace tailrace {
+
+using RequestId = std::int64_t;
+
+/// One request's part in a step: the tokens at positions `start` to `start + rows`.
+struct Chunk {
+  RequestId request = 0;
+  std::int32_t start = 0;
+  std::int32_t rows = 0;
+  /// This many trailing rows go through the head. No position does so twice, even after a preemption.
+  std::int32_t outputs = 0;
+  /// The slot that receives the token drawn from the last row, or -1 if none is drawn.
+  std::int32_t slot = -1;
+  /// Where the blocks that cover positions 0 to `end()` start in `StepPlan::pages`.
+  std::int32_t first_block = 0;
+
+  int end() const { return start + rows; }
+  bool draws() const { return slot >= 0; }
+};
+
+/// A tile to encode ahead of a step's chunks, one of which is its request's.
+struct PlannedTile {
+  RequestId request = 0;
+  /// Among the request's tiles.
+  std::int32_t tile = 0;
+  std::int32_t slot = 0;
+};
+
+/// What one step computes.
+struct StepPlan {
+  /// Those of one row come first.
+  std::vector<Chunk> chunks;
+  /// One a row, in the order of the chunks: a token id or a `pending_token`.
+  std::vector<std::int32_t> tokens;
+  /// One a row: the row of the device's image features that stands in for the token, or -1.
+  std::vector<std::int32_t> image_rows;
+  /// As in `Batch`.
+  std::vector<std::int32_t> pages;
+  std::vector<PlannedTile> tiles;
+};
+
+}  // namespace tailrace

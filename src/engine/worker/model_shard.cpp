@@ -1,0 +1,59 @@
+#include "engine/worker/model_shard.h"
+
+namespace tailrace {
+
+ModelShard::ModelShard(const Model& model, const DeviceSizes& device, const Communicator& communicator,
+                       WeightList& weights)
+    : device_(device),
+      communicator_(communicator),
+      shape_(model.decoder.shape),
+      context_limit_(model.context_limit),
+      images_(model.vision ? model.vision->layout() : ImageLayout{}),
+      decoder_(model.decoder, {device, weights, {communicator.rank(), communicator.ranks()}}) {
+  if (model.vision) encoder_.emplace(*model.vision, LayerSetup{device, weights, {communicator.rank(), communicator.ranks()}});
+  weight_bytes_ = weights.device_bytes();
+}
+
+Needs ModelShard::needs(const StepCapacity& most) const {
+  Needs needs{most.rows, most.sequences, most.logit_rows, most.vocabulary};
+  decoder_.declare(needs);
+  if (encoder_ && most.tiles.batch > 0) encoder_->declare(needs, most.tiles);
+  return needs;
+}
+
+CommunicatorLimits ModelShard::communicator_limits(const Needs& needs, const TileLimits& tiles) const {
+  CommunicatorLimits limits = decoder_.communicator_limits(needs);
+  if (encoder_ && tiles.batch > 0) limits.passed_values = encoder_->passed_values(tiles);
+  return limits;
+}
+
+Rows ModelShard::embeddings(const StepCapacity& most) const {
+  const int table_rows = most.tiles.slots > 0 ? kSeparatorRows + most.tiles.slots * most.tiles.rows : 0;
+  return {nullptr, DType::f32, communicator_.rank() == 0 ? most.rows + table_rows : 0, most.hidden_size};
+}
+
+std::size_t ModelShard::step_bytes(const SchedulerLimits& limits) const {
+  const StepCapacity most = capacity(limits);
+  const Needs all = needs(most);
+  return most.input_bytes() + most.result_bytes() + most.slot_bytes() + embeddings(most).bytes() +
+         kHistoryPageBytes * ceil_div(limits.session_len, kPageTokens) + decoder_.activation_bytes(all) +
+         (encoder_ && most.tiles.batch > 0 ? encoder_->activation_bytes(most.tiles) : 0) +
+         device_.workspace_bytes(all) + communicator_.scratch_bytes(communicator_limits(all, most.tiles));
+}
+
+MemoryFacts ModelShard::facts() const {
+  const SchedulerLimits layout{.table_windows = decoder_.cache_layout().table_windows};
+  const std::size_t pool_page_bytes = has_heads() ? device_.page_bytes(decoder_.attention_shape()) : 0;
+  return {.device = device_.description(),
+          .traits = device_.traits(),
+          .free_bytes = device_.free_bytes(),
+          .weight_bytes = weight_bytes_,
+          .page_bytes = pool_page_bytes * layout.tables() + kHistoryPageBytes * layout.history_per_page(),
+          .context_limit = context_limit_,
+          .step_bytes = [this](const SchedulerLimits& limits) { return step_bytes(limits); },
+          .tower_tokens = encoder_ ? encoder_->tokens() : 0,
+          .images = images_,
+          .table_windows = layout.table_windows};
+}
+
+}  // namespace tailrace

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "engine/memory_plan.h"
+#include "engine/worker/step_inputs.h"
+#include "layers/decoder.h"
+#include "layers/vision/image_encoder.h"
+#include "models/model.h"
+
+namespace tailrace {
+
+/// Of a page of `Batch::page_tokens`.
+inline constexpr std::size_t kHistoryPageBytes = kPageTokens * sizeof(std::int32_t);
+
+/// One rank's part of a model, and the sizes of all that its steps use. It needs no hardware, and allocates nothing.
+class ModelShard {
+ public:
+  /// Lists its weights in `weights`. The device and the communicator outlive it.
+  ModelShard(const Model& model, const DeviceSizes& device, const Communicator& communicator, WeightList& weights);
+  ModelShard(const ModelShard&) = delete;
+  ModelShard& operator=(const ModelShard&) = delete;
+
+  Decoder& decoder() { return decoder_; }
+  /// Null for a model of text alone.
+  ImageEncoder* encoder() { return encoder_ ? &*encoder_ : nullptr; }
+  bool has_heads() const { return decoder_.attention_shape().query_heads > 0; }
+
+  /// Its `step_bytes` serves while the shard lives.
+  MemoryFacts facts() const;
+  StepCapacity capacity(const SchedulerLimits& limits) const { return {device_, shape_, limits}; }
+  Needs needs(const StepCapacity& most) const;
+  CommunicatorLimits communicator_limits(const Needs& needs, const TileLimits& tiles) const;
+  /// With no memory. Rank 0's: a step's own embeddings, then the table of image features.
+  Rows embeddings(const StepCapacity& most) const;
+
+ private:
+  std::size_t step_bytes(const SchedulerLimits& limits) const;
+
+  const DeviceSizes& device_;
+  const Communicator& communicator_;
+  DecoderShape shape_;
+  int context_limit_;
+  ImageLayout images_;
+  Decoder decoder_;
+  std::optional<ImageEncoder> encoder_;
+  std::size_t weight_bytes_ = 0;
+};
+
+}  // namespace tailrace

@@ -1,0 +1,103 @@
+#include "engine/worker/worker.h"
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+#include <utility>
+
+#include "base/error.h"
+
+namespace tailrace {
+namespace {
+
+// Only a fence shows that a GPU has failed, but waiting on one holds up the next launch. So that waits for a lull.
+constexpr std::chrono::milliseconds kLull(100);
+
+}  // namespace
+
+Worker::Worker(Rank& rank, FaultHandler on_fault) : rank_(rank), on_fault_(std::move(on_fault)) {
+  for (Slot& slot : slots_) {
+    slot.inputs = rank.device().allocate_staging(rank.capacity().input_bytes());
+    slot.fence = rank.device().create_fence();
+  }
+  thread_ = std::thread([this] { run(); });
+}
+
+Worker::~Worker() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  woken_.notify_one();
+  thread_.join();
+  drain(*slots_.front().fence);
+}
+
+void Worker::add(std::shared_ptr<const StepInputs> order) {
+  const std::lock_guard lock(mutex_);
+  orders_.push_back(std::move(order));
+  woken_.notify_one();
+}
+
+void Worker::add(std::shared_ptr<const TokenMask> masks) {
+  const std::lock_guard lock(mutex_);
+  masks_.push_back(std::move(masks));
+  woken_.notify_one();
+}
+
+void Worker::run() {
+  try {
+    while (auto order = next_order()) launch(std::move(order));
+    while (finished_ < launched_) finish_oldest();
+  } catch (const std::exception& error) {
+    on_fault_(concat("Rank ", rank_.index(), " failed: ", error.what()));
+  }
+}
+
+// Null once the follower is stopping and has no more.
+std::shared_ptr<const StepInputs> Worker::next_order() {
+  std::unique_lock lock(mutex_);
+  const auto has_news = [this] { return stopping_ || !orders_.empty(); };
+  while (finished_ < launched_ && !woken_.wait_for(lock, kLull, has_news)) {
+    lock.unlock();
+    finish_oldest();
+    lock.lock();
+  }
+  woken_.wait(lock, has_news);
+  if (orders_.empty()) return nullptr;
+  auto order = std::move(orders_.front());
+  orders_.pop_front();
+  return order;
+}
+
+// Null if the follower is stopping, as rank 0 has failed in mid-step.
+std::shared_ptr<const TokenMask> Worker::next_masks() {
+  std::unique_lock lock(mutex_);
+  woken_.wait(lock, [this] { return stopping_ || !masks_.empty(); });
+  if (masks_.empty()) return nullptr;
+  auto masks = std::move(masks_.front());
+  masks_.pop_front();
+  return masks;
+}
+
+void Worker::launch(std::shared_ptr<const StepInputs> order) {
+  if (launched_ - finished_ == slots_.size()) finish_oldest();
+  Slot& slot = slots_[launched_++ % slots_.size()];
+  slot.order = std::move(order);
+  std::ranges::copy(slot.order->inputs, slot.inputs.get());
+  if (!slot.order->tiles.empty()) rank_.encoder()->assist(slot.order->tiles);
+  const std::span<const std::byte> staged(slot.inputs.get(), slot.order->inputs.size());
+  rank_.run_layers(*slot.order, staged);
+  auto* staged_masks = at<std::uint32_t>(slot.inputs, rank_.capacity().mask_offset());
+  if (slot.order->mask_words > 0) {
+    const auto masks = next_masks();
+    if (!masks) throw DeviceError("Rank 0 left a step unfinished.");
+    std::ranges::copy(*masks, staged_masks);
+  }
+  rank_.run_head(*slot.order, staged, staged_masks, nullptr);
+  slot.fence->record();
+}
+
+void Worker::finish_oldest() { slots_[finished_++ % slots_.size()].fence->wait(); }
+
+}  // namespace tailrace

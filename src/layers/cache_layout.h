@@ -1,0 +1,25 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "device/attention.h"
+
+namespace tailrace {
+
+/// Deals a decoder's cached sublayers into equal pages. Those with one window form a group, whose pages come and go
+/// together. A page holds as many sublayers as divides every group, so a group may take several pages for a block of
+/// tokens, each in a page table of its own. A model whose layers are alike has one table.
+struct CacheLayout {
+  /// Takes each cached sublayer's window.
+  explicit CacheLayout(std::span<const int> windows);
+
+  int layers_per_page = 0;
+  std::vector<int> group_windows;
+  /// Table t is column t + 1 of `Batch::pages`.
+  std::vector<int> table_windows;
+  /// One for each sublayer.
+  std::vector<PagedLayer> layers;
+};
+
+}  // namespace tailrace

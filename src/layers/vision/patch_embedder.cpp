@@ -1,0 +1,72 @@
+#include "layers/vision/patch_embedder.h"
+
+#include "device/common/arena.h"
+
+namespace tailrace {
+namespace {
+
+std::shared_ptr<const Matrix> add_projection(const VisionSpec& spec, WeightList& weights) {
+  MatrixSource source = spec.tower.patch_projection;
+  source.padded = true;
+  return weights.add_matrix(source, spec.compute_type);
+}
+
+/// For square tiles, with learned positions.
+class TileEmbedder final : public PatchEmbedder {
+ public:
+  TileEmbedder(const VisionSpec& spec, WeightList& weights)
+      : embedding_{.tile_size = spec.tower.shape.tile_size,
+                   .patch_size = spec.tower.shape.patch_size,
+                   .mean = spec.tower.mean,
+                   .deviation = spec.tower.deviation,
+                   .projection = add_projection(spec, weights),
+                   .positions = weights.add_vector(spec.tower.positions),
+                   .class_token = add_if_stored(spec.tower.class_token, weights)},
+        norm_(add_norm(spec.tower.first_norm, weights)) {}
+
+  const Matrix& projection() const override { return *embedding_.projection; }
+  int scratch_width() const override { return 0; }
+
+  void run(Device& device, const TowerInputs& inputs, const PatchGrid& /*grid*/, int first_row, const Rows& rows,
+           const Rows& /*scratch*/) const override {
+    device.embed_patches(embedding_, inputs.on_device + first_row / embedding_.tokens(), rows);
+    if (norm_.weight) device.normalize(rows, norm_, rows);
+  }
+
+ private:
+  PatchEmbedding embedding_;
+  Norm norm_;
+};
+
+/// For a picture of any size, whose patches RoPE will place.
+class GridEmbedder final : public PatchEmbedder {
+ public:
+  GridEmbedder(const VisionSpec& spec, int frames, const LayerSetup& setup)
+      : format_{spec.tower.shape.patch_size, frames, spec.tower.mean, spec.tower.deviation},
+        projection_(add_projection(spec, setup.weights)),
+        patch_width_(round_up(projection_->inputs(), setup.device.traits().input_multiple)) {}
+
+  const Matrix& projection() const override { return *projection_; }
+  int scratch_width() const override { return patch_width_; }
+
+  void run(Device& device, const TowerInputs& inputs, const PatchGrid& grid, int first_row, const Rows& rows,
+           const Rows& scratch) const override {
+    const Rows patches = view(scratch, rows.count, patch_width_);
+    device.grid_ops().cut_patches(inputs.on_host->pixels, grid, format_, first_row, patches);
+    device.linear(patches, *projection_, rows, {});
+  }
+
+ private:
+  PatchFormat format_;
+  std::shared_ptr<const Matrix> projection_;
+  int patch_width_;
+};
+
+}  // namespace
+
+std::unique_ptr<PatchEmbedder> create_patch_embedder(const VisionSpec& spec, const LayerSetup& setup) {
+  if (spec.tower.grid) return std::make_unique<GridEmbedder>(spec, spec.tower.grid->frames, setup);
+  return std::make_unique<TileEmbedder>(spec, setup.weights);
+}
+
+}  // namespace tailrace

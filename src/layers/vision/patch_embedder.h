@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+
+#include "device/grid.h"
+#include "layers/placement.h"
+#include "layers/vision/spec.h"
+
+namespace tailrace {
+
+/// A tower's inputs, from some one on: the same list in two memories. Each is a tile, or a whole picture.
+struct TowerInputs {
+  const ImageTile* on_device = nullptr;
+  const ImageTile* on_host = nullptr;
+};
+
+/// Makes a tower's first residual from pixels.
+class PatchEmbedder {
+ public:
+  virtual ~PatchEmbedder() = default;
+
+  virtual const Matrix& projection() const = 0;
+  /// The width of the scratch rows that `run` needs.
+  virtual int scratch_width() const = 0;
+  /// Writes `rows`, which are whole tiles' and start at `first_row` of the inputs. `grid` is a whole picture's.
+  virtual void run(Device& device, const TowerInputs& inputs, const PatchGrid& grid, int first_row, const Rows& rows,
+                   const Rows& scratch) const = 0;
+};
+
+std::unique_ptr<PatchEmbedder> create_patch_embedder(const VisionSpec& spec, const LayerSetup& setup);
+
+}  // namespace tailrace

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "device/common/arena.h"
+#include "layers/vision/block.h"
+#include "layers/vision/patch_embedder.h"
+
+namespace tailrace {
+
+/// One rank's part of a vision transformer, for up to `tiles` tiles at once. Its inputs are square tiles, or whole
+/// pictures, of which a tile is one feature. Attention stays within a span: a tile, a picture, or one of its windows.
+///
+/// Ranks hold whole blocks and form a ring. Rank 0 embeds a few tiles or one picture at a time, each rank applies its
+/// blocks and passes the rows on, and they end on rank 0 again. That moves far fewer bytes than an all-reduce after
+/// every block would.
+class VisionTower {
+ public:
+  VisionTower(const VisionSpec& spec, const LayerSetup& setup);
+
+  /// A tile's rows: the class token, if any, then its patches.
+  int tokens() const { return tokens_; }
+  /// Only attention needs all of a picture's rows at once, so all else takes this many tiles at most.
+  int gemm_tiles(int tiles) const;
+  /// The most that one `Communicator::pass_on` carries.
+  std::size_t passed_values(int tiles) const;
+
+  void declare(Needs& needs, int tiles) const;
+
+  struct Buffers {
+    Rows residual;
+    Rows qkv;
+    Rows attended;
+    /// One GEMM's patches, or the inside of its MLP.
+    Rows inner;
+  };
+  Buffers carve(Arena& arena, int tiles) const;
+
+  /// Returns the last block's f32 rows. Every rank calls it with the same `grids`, one for each input, but only rank 0
+  /// reads `inputs` and gets the result.
+  Rows forward(const Placement& placement, const Buffers& buffers, std::span<const TileGrid> grids,
+               const TowerInputs& inputs) const;
+
+ private:
+  /// What goes round the ring together.
+  struct Parcel {
+    int first_input = 0;
+    /// Of a whole picture.
+    PatchGrid grid;
+    Rows residual;
+  };
+
+  int parcel_tiles(int tiles) const;
+  std::vector<Parcel> make_parcels(std::span<const TileGrid> grids, const Rows& residual) const;
+  void run_parcel(Device& device, const Buffers& buffers, const Parcel& parcel, const TowerInputs& inputs) const;
+
+  Shard shard_;
+  VisionShape shape_;
+  std::optional<GridSettings> grid_;
+  int merge_;
+  DType activation_type_;
+  int tokens_;
+  int most_gemm_rows_;
+  /// Rank 0 alone has one.
+  std::unique_ptr<PatchEmbedder> embedder_;
+  std::vector<VisionBlock> blocks_;
+};
+
+}  // namespace tailrace

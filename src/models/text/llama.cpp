@@ -1,0 +1,56 @@
+#include "models/text/llama.h"
+
+#include "models/families.h"
+#include "models/readers/standard_config.h"
+
+namespace tailrace {
+namespace {
+
+AttentionSpec read_attention(const DecoderReader& reader, const std::string& name, int layer,
+                             const LlamaLayout& layout) {
+  const DecoderSettings& settings = reader.settings();
+  const MatrixSource qkv =
+      stacked({reader.from_residual(name + "self_attn.q_proj", settings.query_width(), layout.biases.qkv),
+               reader.from_residual(name + "self_attn.k_proj", settings.kv_width(), layout.biases.qkv),
+               reader.from_residual(name + "self_attn.v_proj", settings.kv_width(), layout.biases.qkv)});
+  AttentionSpec attention = reader.attention(
+      layer, qkv,
+      reader.to_residual(name + "self_attn.o_proj", settings.query_width(), layout.biases.attention_output));
+  if (layout.head_norms) {
+    attention.query_norm = reader.norm(name + "self_attn.q_norm", settings.head_dim);
+    attention.key_norm = reader.norm(name + "self_attn.k_norm", settings.head_dim);
+  }
+  return attention;
+}
+
+}  // namespace
+
+LlamaLayout llama_layout(const Config& config) {
+  const bool attention_bias = config.flag("attention_bias", false);
+  return {.settings = read_standard_settings(config, {.sizes = {32000, 4096, 11008, 32, 32}}),
+          .biases = {.qkv = attention_bias, .attention_output = attention_bias, .mlp = config.flag("mlp_bias", false)}};
+}
+
+MlpSpec read_llama_mlp(const DecoderReader& reader, const std::string& name, const Extent& width, bool biased) {
+  return {gated(stacked({reader.from_residual(name + "gate_proj", width, biased),
+                         reader.from_residual(name + "up_proj", width, biased)})),
+          reader.to_residual(name + "down_proj", width, biased)};
+}
+
+DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& layout) {
+  const DecoderReader reader(source, layout.settings);
+  // transformers' AutoModel saves the body alone, which is a whole model if the head is tied.
+  const bool is_bare = source.tensors.contains(source.prefix + "norm.weight") &&
+                       !source.tensors.contains(concat(source.prefix, layout.body, "norm.weight"));
+  const std::string body = is_bare ? "" : layout.body;
+  return reader.read({body + "embed_tokens", body + "norm", layout.head}, [&](int index) {
+    const std::string name = concat(body, "layers.", index, ".");
+    return LayerSpec{{reader.norm(name + "input_layernorm"), read_attention(reader, name, index, layout)},
+                     {reader.norm(name + "post_attention_layernorm"),
+                      layout.read_mlp ? layout.read_mlp(reader, name, index)
+                                      : read_llama_mlp(reader, name + "mlp.", layout.settings.intermediate_size,
+                                                       layout.biases.mlp)}};
+  });
+}
+
+}  // namespace tailrace

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "models/readers/decoder.h"
+
+namespace tailrace {
+
+struct LlamaBiases {
+  bool qkv = false;
+  bool attention_output = false;
+  bool mlp = false;
+};
+
+/// A decoder whose tensors have Llama's names. A family built on another changes the other's layout, then reads it.
+struct LlamaLayout {
+  DecoderSettings settings;
+  LlamaBiases biases = {};
+  /// Whether attention has `q_norm` and `k_norm`.
+  bool head_norms = false;
+  /// What the name of every tensor but the head's starts with.
+  std::string body = "model.";
+  std::string head = "lm_head";
+  /// If set, it reads each layer's MLP or experts. `layer_name` is, say, "model.layers.3.".
+  std::function<SublayerBody(const DecoderReader& reader, const std::string& layer_name, int layer)> read_mlp = nullptr;
+};
+
+DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& layout);
+
+/// `gate_proj`, `up_proj` and `down_proj` under `name`, which ends in a dot.
+MlpSpec read_llama_mlp(const DecoderReader& reader, const std::string& name, const Extent& width, bool biased);
+
+}  // namespace tailrace

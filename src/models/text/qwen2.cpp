@@ -1,0 +1,15 @@
+#include "models/families.h"
+#include "models/readers/standard_config.h"
+
+namespace tailrace {
+
+LlamaLayout qwen2_layout(const Config& config) {
+  const StandardDefaults defaults{.sizes = {151936, 4096, 22016, 32, 32, 32},
+                                  .max_positions = 32768,
+                                  .window_rule = WindowRule::later_layers,
+                                  .use_sliding_window = false,
+                                  .window = 4096};
+  return {.settings = read_standard_settings(config, defaults), .biases = {.qkv = true}};
+}
+
+}  // namespace tailrace

@@ -21,7 +21,7 @@ import torch
 
 import random_awq
 from quantized_weights import load_unpacked, quantize_as_lmdeploy
-from tailrace._hub import model_folder
+from tailrace._loading.hub import model_folder
 from tailrace.lite._job import Settings
 from tailrace.lite._own_text import sample_text
 from tailrace.lite._running import Hardware, loaded

@@ -20,7 +20,7 @@ from pathlib import Path
 import httpx
 
 import random_awq
-from tailrace.server.load_generator import Target, Task, measure
+from tailrace.cli.load_generator import Target, Task, measure
 
 TINY = (8, 256, 2, 2, 256, 512)
 AT_ONCE = 16

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import tailrace
 import workloads
-from tailrace.server.load_generator import Target, Task, measure
+from tailrace.cli.load_generator import Target, Task, measure
 
 NAMES = ("decode_1x64", "mix")
 CLIENTS = 256

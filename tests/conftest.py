@@ -23,7 +23,7 @@ def _own_weight_cache(tmp_path_factory):
 @functools.cache
 def _survey():
     from tailrace import _core
-    from tailrace._libraries import library_folders
+    from tailrace._loading.libraries import library_folders
 
     return _core.survey_cuda(library_folders())
 
@@ -56,7 +56,7 @@ def _real_model(name):
         if not folder.is_dir():
             pytest.skip(f"TAILRACE_TEST_MODELS has no {folder.name}")
         return folder
-    from tailrace._hub import model_folder
+    from tailrace._loading.hub import model_folder
 
     return model_folder(name, weights=True)
 

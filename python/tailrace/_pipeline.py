@@ -7,11 +7,10 @@ import os
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from tailrace import _scoring
 from tailrace._core import InvalidArgumentError
 from tailrace._engine_config import EngineConfig, TurbomindEngineConfig, VisionConfig
 from tailrace._generation_config import GenerationConfig
-from tailrace._hub import model_folder
+from tailrace._loading.hub import model_folder
 from tailrace._log import logger, notice, set_level
 from tailrace._options import (
     TEXT,
@@ -26,7 +25,8 @@ from tailrace._options import (
     suggestion,
 )
 from tailrace._response import Response
-from tailrace._runner import Batch, Runner
+from tailrace._runtime import scoring
+from tailrace._runtime.runner import Batch, Runner
 from tailrace._session import Session
 from tailrace.text.prompts import Prompt, as_batch
 from tailrace.text.template_config import ChatTemplateConfig
@@ -232,7 +232,7 @@ class Pipeline:
 
     def get_ppl(self, input_ids: Any, *, adapter_name: str | None = None) -> list[float]:
         """The mean cross-entropy (not its exponential) of a list of ids, or of each of a list of them."""
-        return _scoring.mean_losses(self._runner, input_ids, _adapter(adapter_name))
+        return scoring.mean_losses(self._runner, input_ids, _adapter(adapter_name))
 
     def get_logits(
         self,
@@ -243,7 +243,7 @@ class Pipeline:
         adapter_name: str | None = None,
     ) -> Any:
         """Logits of shape [sequences, longest, vocabulary], with zeros past each sequence's end."""
-        return _scoring.padded_logits(
+        return scoring.padded_logits(
             self._runner, input_ids, input_embeddings, input_embedding_ranges, _adapter(adapter_name)
         )
 

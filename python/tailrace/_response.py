@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-from tailrace._tensors import join_rows, tensor_maker
+from tailrace._runtime.tensors import join_rows, tensor_maker
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 

@@ -17,7 +17,7 @@ from support.images import data_url, image_part, saved, user
 from support.mock_hub import mock_hub
 from support.mock_servers import serving as serving_files
 from support.servers import launched, said, serving, wait_for
-from tailrace._hub import model_folder
+from tailrace._loading.hub import model_folder
 from tailrace.vision import load_image
 
 SMOLLM2, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -10,7 +10,7 @@ import torch
 
 from support.requests import last_updates, make_request
 from tailrace import _core
-from tailrace._libraries import library_folders
+from tailrace._loading.libraries import library_folders
 
 DECODE_STEPS = 32
 MEAN_KL_LIMITS = {"float16": 0.0002, "bfloat16": 0.002, "awq on the CPU": 0.01}

@@ -21,7 +21,7 @@ SCRIPT = textwrap.dedent("""
     import contextlib, json, pathlib, sys
     from support.requests import make_request, run
     from tailrace import TurbomindEngineConfig
-    from tailrace._loading import load
+    from tailrace._loading.loading import load
 
     def answer(requests):
         updates = run(engine, *(make_request(**fields) for fields in requests))

@@ -16,11 +16,11 @@ from pathlib import Path
 import httpx
 
 import tailrace
+from tailrace._http import listening
 from tailrace.proxy import membership
 from tailrace.proxy.node_file import keep_nodes
 from tailrace.proxy.nodes import Nodes
 from tailrace.proxy.running import Proxy
-from tailrace.server import listening
 from tailrace.server.running import Server
 from tailrace.server.service import Service
 from tailrace.server.settings import ServerSettings

@@ -14,7 +14,7 @@ from tailrace.cli import key_flags
 from tailrace.text.files import read_text
 
 if TYPE_CHECKING:
-    from tailrace.server.load_generator import Task
+    from tailrace.cli.load_generator import Task
 
 # Each is one token in common vocabularies.
 _WORDS = (
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _tasks(arguments: argparse.Namespace, rng: random.Random) -> "list[Task]":
-    from tailrace.server.load_generator import Task
+    from tailrace.cli.load_generator import Task
 
     if arguments.prompts is None:
         words = _WORDS.split()
@@ -74,7 +74,7 @@ def _print_table(figures: dict[str, Any]) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from tailrace.server import load_generator
+    from tailrace.cli import load_generator
 
     key = key_flags.client_key(arguments)
     for name in ("concurrency", "num_prompts", "input_len", "output_len"):

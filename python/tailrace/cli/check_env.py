@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tailrace import _core
-from tailrace._libraries import library_folders
+from tailrace._loading.libraries import library_folders
 from tailrace._version import __version__
 
 _PACKAGES = ("numpy", "tokenizers", "sentencepiece", "tiktoken", "jinja2", "huggingface_hub", "torch", "transformers")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tailrace._hub import model_folder
+from tailrace._loading.hub import model_folder
 from tailrace._log import set_level, show
 from tailrace._options import integer
 from tailrace.cli.quantize import add_loading_arguments

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from tailrace import _core
-from tailrace._hub import model_folder
-from tailrace._loading import engine_options
+from tailrace._loading.hub import model_folder
+from tailrace._loading.loading import engine_options
 from tailrace._log import set_level, show
 from tailrace.cli import model_flags
 from tailrace.text.template_config import ChatTemplateConfig, choose_template

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tailrace._core import InvalidArgumentError, TailraceError
-from tailrace._hub import adapter_folders, model_folder
+from tailrace._loading.hub import adapter_folders, model_folder
 from tailrace._log import LEVELS, logger, notice, set_level
 from tailrace.cli import chat, key_flags, model_flags
 from tailrace.server.api_client import APIClient
@@ -141,7 +141,7 @@ def server_settings(arguments: argparse.Namespace) -> ServerSettings:
 
 
 def _api_server(arguments: argparse.Namespace) -> int:
-    from tailrace.server.listening import listen
+    from tailrace._http.listening import listen
 
     never_block()
     set_level(arguments.log_level)
@@ -182,7 +182,7 @@ def _replicas(arguments: argparse.Namespace, listener: socket.socket, settings: 
 
 
 def _proxy(arguments: argparse.Namespace) -> int:
-    from tailrace.server.listening import listen
+    from tailrace._http.listening import listen
 
     never_block()
     set_level(arguments.log_level)

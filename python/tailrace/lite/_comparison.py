@@ -9,7 +9,7 @@ from typing import Any
 
 from tailrace import _core
 from tailrace._generation_config import GenerationConfig
-from tailrace._runner import Runner
+from tailrace._runtime.runner import Runner
 from tailrace.lite._comparison_size import LENGTH, SAMPLES
 from tailrace.lite._documents import read_documents
 from tailrace.lite._own_text import sample_text

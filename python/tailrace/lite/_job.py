@@ -10,8 +10,8 @@ from typing import Any
 
 from tailrace import _core
 from tailrace._engine_config import DTYPES
-from tailrace._hub import model_folder
-from tailrace._loading import engine_options
+from tailrace._loading.hub import model_folder
+from tailrace._loading.loading import engine_options
 from tailrace._log import logger, notice, tell
 from tailrace._options import BOOLEAN, TEXT, Options, Rule, integer, one_of, option
 from tailrace._version import __version__

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tailrace._hub import SETTINGS_FILES, VOCABULARY_FILES
-from tailrace._hub_snapshot import matching
+from tailrace._loading.hub import SETTINGS_FILES, VOCABULARY_FILES
+from tailrace._loading.hub_snapshot import matching
 from tailrace._log import logger, notice
 from tailrace.lite._work_folder import some_of, write_json
 from tailrace.text.files import read_object

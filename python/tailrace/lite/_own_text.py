@@ -2,7 +2,7 @@
 
 import random
 
-from tailrace._runner import Runner
+from tailrace._runtime.runner import Runner
 from tailrace.lite._progress import Progress
 from tailrace.lite._running import gains, request_for
 

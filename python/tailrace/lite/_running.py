@@ -10,8 +10,8 @@ from typing import Any
 from tailrace import _core
 from tailrace._engine_config import TurbomindEngineConfig
 from tailrace._log import notice
-from tailrace._raw_job import Gain, RawJob
-from tailrace._runner import Batch, Runner
+from tailrace._runtime.raw_job import Gain, RawJob
+from tailrace._runtime.runner import Batch, Runner
 from tailrace.text.prompts import EncodedPrompt
 
 _PAGE_TOKENS = 64

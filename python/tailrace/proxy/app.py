@@ -13,19 +13,19 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from tailrace._http.admission import Gate
+from tailrace._http.errors import HttpError
+from tailrace._http.exchange import Exchange
+from tailrace._http.routing import make_router, no_such_route
+from tailrace._http.wire import json_response
 from tailrace.proxy import turns
 from tailrace.proxy.forwarding import Forwarded, onward_headers
 from tailrace.proxy.nodes import Node, Nodes, Route
 from tailrace.proxy.routed import Routed, maker_of, route_of
-from tailrace.server.errors import HttpError
-from tailrace.server.exchange import Exchange
-from tailrace.server.gate import Gate
 from tailrace.server.metrics import dropped_log_lines
-from tailrace.server.models import model_card, model_list
 from tailrace.server.reference import reference_page
-from tailrace.server.routing import make_router, no_such_route
+from tailrace.server.routes.models import model_card, model_list
 from tailrace.server.settings import ServerSettings
-from tailrace.server.wire import json_response
 
 _GATHER_SECONDS = 10
 _STORED_PATH = "/v1/responses/{response}"

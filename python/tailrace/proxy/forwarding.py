@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from tailrace._http.errors import HttpError
+from tailrace._http.exchange import Exchange
+from tailrace._http.upstream import Answer, HeaderList
+from tailrace._http.wire import anthropic_failure, error_response, interactive_failure, named_event, openai_failure
 from tailrace.proxy.nodes import Node, Nodes, Route
-from tailrace.server.errors import HttpError
-from tailrace.server.exchange import Exchange
 from tailrace.server.reference import CLOSED_POLICY
-from tailrace.server.upstream import Answer, HeaderList
-from tailrace.server.wire import anthropic_failure, error_response, interactive_failure, named_event, openai_failure
 
 _MOST_TRIES = 3  # So that a request which kills its node does not kill them all.
 _MOST_PROXIES = 4

@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 from fastapi import Request, Response
 from pydantic import Field
 
+from tailrace._http.admission import owner_of
+from tailrace._http.errors import HttpError
+from tailrace._http.exchange import Exchange
+from tailrace._http.routing import Body, make_router
+from tailrace._http.upstream import HeaderList, bearer
+from tailrace._http.wire import json_response
 from tailrace.proxy.app import nodes_of
 from tailrace.proxy.nodes import Node
-from tailrace.server.errors import HttpError
-from tailrace.server.exchange import Exchange
-from tailrace.server.gate import owner_of
-from tailrace.server.routing import Body, make_router
-from tailrace.server.upstream import HeaderList, bearer
-from tailrace.server.wire import json_response
 
 _PATIENCE_SECONDS = 10
 _MOST_NODES = 1024

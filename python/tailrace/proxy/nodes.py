@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tailrace._http import limits
+from tailrace._http.errors import HttpError
+from tailrace._http.upstream import Upstream
 from tailrace._log import logger, notice
 from tailrace.proxy.affinity import Affinity
 from tailrace.proxy.sessions import Keepers
-from tailrace.server import limits
-from tailrace.server.errors import HttpError
-from tailrace.server.upstream import Upstream
 
 _CHECK_SECONDS = 2
 _HEALTH_PATIENCE_SECONDS = 20

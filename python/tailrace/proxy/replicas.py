@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 from tailrace._core import InvalidArgumentError, TailraceError
 from tailrace._engine_config import TurbomindEngineConfig
+from tailrace._http import listening
 from tailrace._log import logger, notice
 from tailrace._options import TEXT, Options, integer, option
 from tailrace._pipeline import Pipeline
 from tailrace.proxy.nodes import Node, Nodes
 from tailrace.proxy.running import Proxy
-from tailrace.server import listening
 from tailrace.server.preparer import check_settings
 from tailrace.server.settings import ServerSettings
 

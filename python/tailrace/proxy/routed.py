@@ -7,11 +7,11 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from tailrace._http.admission import offered_keys
+from tailrace._http.exchange import Exchange
+from tailrace._http.routing import Body
 from tailrace.proxy.affinity import marks_of
 from tailrace.proxy.nodes import Nodes, Route
-from tailrace.server.exchange import Exchange
-from tailrace.server.gate import offered_keys
-from tailrace.server.routing import Body
 
 _HASHED_ON_THE_LOOP = 2**16
 _MAKER = re.compile(r"[a-z]+_([0-9a-f]{8})")

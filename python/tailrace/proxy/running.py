@@ -9,13 +9,13 @@ from typing import Any
 from fastapi import APIRouter
 
 from tailrace._core import InvalidArgumentError
+from tailrace._http import listening
+from tailrace._http.http_server import HttpServer
 from tailrace._log import notice
 from tailrace.proxy import membership
 from tailrace.proxy.app import make_app
 from tailrace.proxy.node_file import keep_nodes
 from tailrace.proxy.nodes import Nodes
-from tailrace.server import listening
-from tailrace.server.http_server import HttpServer
 from tailrace.server.settings import ServerSettings
 
 _EXPIRY_VARIABLE = "LMDEPLOY_CONTROLLER_HEART_BEAT_EXPIRATION"

@@ -6,16 +6,16 @@ import json
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from tailrace._http.errors import HttpError
+from tailrace._http.routing import make_router
+from tailrace._http.upstream import HeaderList
+from tailrace._http.wire import json_response
 from tailrace.proxy.forwarding import INTERACTIVE, Forwarded, ProxyError, onward_headers
 from tailrace.proxy.nodes import Node, Nodes, Route
 from tailrace.proxy.routed import Routed, caller_of, route_of
 from tailrace.proxy.sessions import ENDED, session_name
 from tailrace.server.api_client import SESSION_HEADER
-from tailrace.server.errors import HttpError
-from tailrace.server.routing import make_router
 from tailrace.server.sessions import SESSION_PATH, asked_id, session_lost
-from tailrace.server.upstream import HeaderList
-from tailrace.server.wire import json_response
 
 _PATIENCE_SECONDS = 5
 _NOTHING = {"text": "", "tokens": 0, "input_tokens": 0, "history_tokens": 0, "finish_reason": "stop"}

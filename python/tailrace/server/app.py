@@ -10,15 +10,15 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from tailrace._http.admission import Gate
+from tailrace._http.routing import make_router, no_such_route
+from tailrace._http.wire import json_response
 from tailrace._version import __version__
-from tailrace.server import anthropic, chat, completions, generate, interactive, models, responses, tokens
-from tailrace.server.gate import Gate
 from tailrace.server.reference import reference_page
-from tailrace.server.routing import make_router, no_such_route
+from tailrace.server.routes import anthropic, chat, completions, generate, interactive, models, responses, tokens
 from tailrace.server.service import Service
 from tailrace.server.sessions import Sessions
 from tailrace.server.settings import ServerSettings
-from tailrace.server.wire import json_response
 
 _router = make_router("Server")
 _metrics_router = make_router("Server")

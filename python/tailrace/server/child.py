@@ -59,7 +59,7 @@ def start_server(opener: Callable[[], Pipeline], settings: ServerSettings) -> AP
     import subprocess
     from multiprocessing.connection import Pipe
 
-    from tailrace.server.listening import listen, url_of
+    from tailrace._http.listening import listen, url_of
 
     ours, theirs = Pipe()
     with listen(settings) as listener, theirs:

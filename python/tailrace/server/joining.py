@@ -6,10 +6,10 @@ import ipaddress
 import json
 import socket
 
+from tailrace._http import listening
+from tailrace._http.upstream import Reply, Upstream, bearer
 from tailrace._log import logger, notice
-from tailrace.server import listening
 from tailrace.server.settings import ServerSettings
-from tailrace.server.upstream import Reply, Upstream, bearer
 
 _RETRY_SECONDS = 2
 _PATIENCE_SECONDS = 5

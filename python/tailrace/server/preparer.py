@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tailrace._core import InvalidArgumentError, TailraceError
-from tailrace._generation import error_code
 from tailrace._generation_config import GenerationConfig
+from tailrace._http import limits
+from tailrace._http.errors import HttpError
 from tailrace._pipeline import VARIABLES
-from tailrace._runner import Runner
-from tailrace.server import limits
-from tailrace.server.errors import HttpError
-from tailrace.server.orders import Order, TokenIds
+from tailrace._runtime.generation import error_code
+from tailrace._runtime.runner import Runner
+from tailrace.server.generate_params import Order, TokenIds
 from tailrace.server.replies import Choice
 from tailrace.server.settings import ServerSettings, sampling_defaults
 from tailrace.text.chat_format import ChatFormat, ChatPlan, check_parser_names

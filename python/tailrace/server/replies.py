@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from tailrace import _core
-from tailrace._dispatcher import Job
-from tailrace._generation import Generation
+from tailrace._http.errors import HttpError
+from tailrace._http.exchange import Exchange
 from tailrace._response import Response
-from tailrace.server.errors import HttpError
-from tailrace.server.exchange import Exchange
+from tailrace._runtime.dispatcher import Job
+from tailrace._runtime.generation import Generation
 from tailrace.server.metrics import Metrics
 from tailrace.text.reply_parser import ReplyParser
 from tailrace.text.tools import ToolCall, joined_calls

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
+from tailrace._http import listening
+from tailrace._http.http_server import HttpServer
 from tailrace._log import notice
 from tailrace._pipeline import Pipeline
-from tailrace.server import listening
 from tailrace.server.app import make_app
-from tailrace.server.http_server import HttpServer
 from tailrace.server.joining import Membership
 from tailrace.server.preparer import check_settings
 from tailrace.server.service import Service

@@ -13,20 +13,20 @@ from typing import TypeVar
 from starlette.requests import Request
 
 from tailrace._core import InvalidArgumentError, TailraceError
+from tailrace._http import limits
+from tailrace._http.errors import HttpError
+from tailrace._http.exchange import Exchange
+from tailrace._http.routing import SHORT_BODY, has_many_values
+from tailrace._http.wire import to_json
 from tailrace._pipeline import Pipeline
-from tailrace.server import limits
-from tailrace.server.errors import HttpError
-from tailrace.server.exchange import Exchange
-from tailrace.server.fields import Prompted
+from tailrace.server.generate_params import Order
 from tailrace.server.metrics import Metrics
-from tailrace.server.orders import Order
 from tailrace.server.preparer import Preparer
 from tailrace.server.replies import Choice, Relay, Replies
-from tailrace.server.routing import SHORT_BODY, has_many_values
+from tailrace.server.routes.fields import Prompted
 from tailrace.server.settings import ServerSettings
 from tailrace.server.stored import StoredResponses
 from tailrace.server.turns import Turn, Turns
-from tailrace.server.wire import to_json
 
 SessionKey = tuple[str, int]  # The owner and the session's id.
 _Result = TypeVar("_Result")

@@ -7,8 +7,8 @@ from typing import Any
 
 from starlette.requests import Request
 
-from tailrace.server import limits
-from tailrace.server.errors import HttpError
+from tailrace._http import limits
+from tailrace._http.errors import HttpError
 
 SESSION_PATH = "/v1/chat/interactive/session"
 EXPIRED_IDS = 2**20

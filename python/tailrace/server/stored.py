@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
-from tailrace.server import limits
+from tailrace._http import limits
 
 _OVERHEAD_BYTES = 256  # For each item's bookkeeping.
 

@@ -5,7 +5,7 @@ import dataclasses
 import os
 from typing import Any
 
-from tailrace._hub import model_folder
+from tailrace._loading.hub import model_folder
 from tailrace._options import TEXT, TOKEN_ID, list_of
 from tailrace.text.vocabulary import Vocabulary, load_vocabulary
 

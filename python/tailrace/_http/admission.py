@@ -1,0 +1,131 @@
+"""What every request passes first: its origin, its key, the limits on its body, and a watch on its connection."""
+
+import asyncio
+import hashlib
+import time
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tailrace._http import limits, outlet
+from tailrace._http.access import PUBLIC_PATHS, Access
+from tailrace._http.errors import HttpError
+from tailrace._http.exchange import Exchange
+from tailrace._http.wire import error_response
+from tailrace.server.settings import ServerSettings
+
+_OPEN_PATHS = (*PUBLIC_PATHS, "/nodes/status")
+
+
+def _digest(key: bytes) -> str:
+    """Keys are compared by digest, so the time taken tells nothing of them."""
+    return hashlib.sha256(key).hexdigest()
+
+
+def offered_keys(headers: Headers) -> list[str]:
+    """The digests of what the request has in either header."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    keys = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return [_digest(key.encode("latin-1")) for key in keys if key]
+
+
+def owner_of(key: str) -> str:
+    return _digest(key.encode(errors="surrogateescape"))
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        self._app = app
+        self._access = Access(settings)
+        self._keys = set(map(owner_of, settings.api_keys or ()))
+        self._held_bytes = 0
+        self._entrance: ASGIApp = self._admit
+        if self._access.origins:
+            self._entrance = CORSMiddleware(
+                self._admit,
+                allow_origins=self._access.origins,
+                allow_methods=settings.allow_methods or ["*"],
+                allow_headers=settings.allow_headers or ["*"],
+                allow_credentials=settings.allow_credentials,
+            )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        exchange = Exchange(scope, send, self._access.client(scope, headers))
+        try:
+            self._access.check(scope, headers)
+        except HttpError as error:
+            await error_response(exchange, error)(scope, receive, exchange.send)
+        else:
+            await self._entrance(scope, receive, exchange.send)
+        finally:
+            exchange.close()
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, headers = Exchange.of(scope), Headers(scope=scope)
+        try:
+            if self._keys and exchange.path not in _OPEN_PATHS:
+                exchange.owner = self._owner(headers)
+            if not await self._read_body(exchange, headers, receive):
+                return
+        except HttpError as error:
+            await error_response(exchange, error)(scope, receive, send)
+            return
+        answering = asyncio.ensure_future(self._app(scope, receive, send))
+        # With the body read, all that can come is word that the connection has closed.
+        leaving = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            if not exchange.answered:
+                answering.cancel()
+            await asyncio.wait((answering,))
+        if not answering.cancelled():
+            answering.result()
+
+    def _owner(self, headers: Headers) -> str:
+        for digest in offered_keys(headers):
+            if digest in self._keys:
+                return digest
+        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        raise HttpError(message, status=401, code="invalid_api_key")
+
+    async def _read_body(self, exchange: Exchange, headers: Headers, receive: Receive) -> bool:
+        """False if the client left."""
+        parts: list[bytes] = []
+        size = 0
+
+        def release() -> None:
+            self._held_bytes -= size
+
+        exchange.cleanup.callback(release)
+        declared = headers.get("content-length", "").strip()
+        _check_size(int(declared) if declared.isdecimal() and len(declared) < 100 else 0)
+        goal = deadline = 0.0
+        while True:
+            if size >= goal:  # So that a trickle is no better than silence.
+                goal, deadline = size + outlet.LEAST_BYTES, time.monotonic() + limits.SILENCE_SECONDS
+            try:
+                message = await asyncio.wait_for(receive(), deadline - time.monotonic())
+            except asyncio.TimeoutError:
+                pace = f"less than {outlet.LEAST_BYTES >> 10} KiB came in {limits.SILENCE_SECONDS} s"
+                raise HttpError(f"the body stalled: {pace}", status=408) from None
+            if message["type"] == "http.disconnect":
+                return False
+            parts.append(part := message.get("body", b""))
+            size += len(part)
+            self._held_bytes += len(part)
+            _check_size(size)
+            if part and self._held_bytes > limits.ALL_BODIES_BYTES:
+                most = limits.ALL_BODIES_BYTES >> 20
+                raise HttpError(f"the server already holds {most} MiB of requests; try again shortly", status=429)
+            if not message.get("more_body"):
+                exchange.body = b"".join(parts)
+                return True
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise HttpError(f"the body has at least {size} bytes; send at most {limits.BODY_BYTES}", status=413)

@@ -1,0 +1,86 @@
+"""Starts the engine on a folder, reading the tokenizer meanwhile."""
+
+import contextlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NoReturn
+
+from tailrace import _core
+from tailrace._engine_config import EngineConfig, PytorchEngineConfig, TurbomindEngineConfig
+from tailrace._loading.hub import adapter_folders
+from tailrace._loading.libraries import library_folders
+from tailrace._loading.progress import LoadProgress
+from tailrace._log import notice, tell
+from tailrace._options import insides_changed
+from tailrace.text.vocabulary import Vocabulary, load_vocabulary
+
+
+def load(folder: Path, config: EngineConfig) -> tuple[_core.Engine, Vocabulary]:
+    options = engine_options(config)
+    if changed := insides_changed(config):
+        notice(f"these options tune LMDeploy's insides and have no effect here: {', '.join(changed)}")
+    if options.node_rank > 0:
+        _follow(folder, options)
+    with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool, _progress(options) as progress:
+        vocabulary = pool.submit(load_vocabulary, folder)
+
+        def report(done: int, total: int) -> None:
+            if vocabulary.done():
+                vocabulary.result()  # A broken tokenizer ends a long load early.
+            progress.update(done, total)
+
+        engine = _core.Engine(str(folder), options, report)
+    if error := vocabulary.exception():
+        engine.close()
+        raise error
+    tell(engine.info.notices, engine.info.warnings)
+    return engine, vocabulary.result()
+
+
+def _follow(folder: Path, options: _core.EngineOptions) -> NoReturn:
+    """Every node may run the same script, whose rest is for node 0 alone."""
+    with _progress(options) as progress:
+
+        def announce(notices: list[str], warnings: list[str]) -> None:
+            progress.close()
+            tell([*notices, f"node {options.node_rank} is ready, and follows node 0 until that closes"], warnings)
+
+        _core.follow(str(folder), options, progress.update, announce)
+    notice("node 0 has closed")
+    raise SystemExit(0)
+
+
+def _progress(options: _core.EngineOptions) -> "contextlib.closing[LoadProgress]":
+    return contextlib.closing(LoadProgress(f"waiting for the other nodes, which meet at {options.dist_init_addr}"))
+
+
+def engine_options(config: EngineConfig) -> _core.EngineOptions:
+    options = _core.EngineOptions()
+    asks_for_cpu = isinstance(config, PytorchEngineConfig) and config.device_type == "cpu"
+    if asks_for_cpu and config.device == "cuda":
+        raise _core.InvalidArgumentError("device is 'cuda' but device_type is 'cpu'; remove one of them")
+    options.device = "cpu" if asks_for_cpu else config.device
+    options.tp = int(config.tp)
+    options.devices = [int(index) for index in config.devices or []]
+    options.num_threads = int(config.num_threads or 0)
+    options.dtype = config.dtype
+    options.model_format = "hf" if config.model_format == "llama" else config.model_format or ""
+    options.config_overrides = json.dumps(config.hf_overrides) if config.hf_overrides else ""
+    options.rope_scaling_factor = float(config.rope_scaling_factor)
+    options.session_len = int(config.session_len or 0)
+    options.max_batch_size = int(config.max_batch_size or 0)
+    options.max_prefill_token_num = int(config.max_prefill_token_num)
+    options.cache_max_entry_count = float(config.cache_max_entry_count)
+    options.enable_prefix_caching = bool(config.enable_prefix_caching)
+    options.language_model_only = bool(config.language_model_only)
+    options.quant_policy = int(config.quant_policy)
+    options.activations = config.activations
+    options.batch_invariant = bool(config.batch_invariant)
+    options.head_shortlist = bool(config.head_shortlist)
+    options.adapters = adapter_folders(config.adapters, config.download_dir)
+    options.library_folders = library_folders()
+    if isinstance(config, TurbomindEngineConfig):
+        options.nnodes, options.node_rank = int(config.nnodes), int(config.node_rank)
+        options.dist_init_addr = config.dist_init_addr or ""
+    return options

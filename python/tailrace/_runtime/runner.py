@@ -1,0 +1,211 @@
+"""The path that every request takes: prompt building, the engine, the detokeniser."""
+
+import contextlib
+import functools
+import logging
+import queue
+import weakref
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any, Generic, cast
+
+from tailrace import _core
+from tailrace._engine_config import EngineConfig
+from tailrace._generation_config import GenerationConfig
+from tailrace._loading.loading import load
+from tailrace._log import logger
+from tailrace._response import Response
+from tailrace._runtime.dispatcher import Dispatcher, Item, Job, Sink
+from tailrace._runtime.generation import Compiled, Generation, Recipe
+from tailrace._runtime.late_prompts import LatePrompts
+from tailrace.text.prompts import (
+    TEXT_ONLY,
+    EncodedPrompt,
+    Prompt,
+    PromptEncoder,
+    PromptTooLongError,
+    has_images,
+    snapshot,
+)
+from tailrace.text.template_config import ChatTemplateConfig, choose_template
+from tailrace.text.windows import Room
+from tailrace.vision.processors import check_processor
+from tailrace.vision.reader import ImageMemory, ImageReader
+from tailrace.vision.sources import ImagePolicy
+from tailrace.vision.tiling import tiling_for
+
+# A signal that lands on another thread, or a notebook's interrupt, does not wake a wait.
+_INTERRUPT_SECONDS = 0.1
+
+
+class Runner:
+    """A loaded model. It closes when the last pipeline or stream lets go of it, or when Python exits."""
+
+    def __init__(
+        self, folder: Path, config: EngineConfig, template_config: ChatTemplateConfig | None, max_log_len: int | None
+    ) -> None:
+        if not config.language_model_only:
+            check_processor(folder)
+        self.engine, self.vocabulary = load(folder, config)
+        self.folder = folder
+        self.adapter_names = list(config.adapters or ())
+        self.info = self.engine.info
+        self.dispatcher = Dispatcher(self.engine)
+        self.close = weakref.finalize(self, self.dispatcher.close)
+        self._max_log_len = max_log_len
+        eos_ids = (self.vocabulary.eos_id, *self.vocabulary.settings.eos_ids)
+        self._eos_ids = [token for token in eos_ids if token is not None and token < self.info.vocab_size]
+        try:
+            self.engine.set_unused_ids(self.vocabulary.codec.unused_ids(self.info.vocab_size))
+            template = choose_template(template_config, self.info.family, self.vocabulary, self.info.variant)
+            self.encoder = PromptEncoder(self.vocabulary, template, self._image_reader(folder, config))
+        except BaseException:
+            self.close()
+            raise
+
+    def _image_reader(self, folder: Path, config: EngineConfig) -> ImageReader | str:
+        vision = self.info.vision
+        if vision is None:
+            return "language_model_only is set" if config.language_model_only else TEXT_ONLY
+        tiling = tiling_for(self.info.family, self.info.variant, vision, folder, self.info.session_len)
+        return ImageReader(tiling, self.info.session_len)
+
+    def prepare(
+        self,
+        prompts: list[Prompt],
+        configs: Sequence[GenerationConfig],
+        *,
+        stream: bool,
+        templated: bool,
+        variables: dict[str, Any],
+        policy: ImagePolicy,
+        adapters: Sequence[str] = (),
+        memory: ImageMemory | None = None,
+    ) -> "Batch[Response]":
+        """A bad config raises. A bad prompt gets an error Response, and the rest go on. Images are read later."""
+        jobs = self._jobs(configs, stream, templated)
+        encode = functools.partial(self.encode, templated=templated, variables=variables, policy=policy, memory=memory)
+        if any(config.max_new_tokens == 0 for config in configs):
+            encode = functools.partial(encode, most_tokens=self.info.session_len)
+        texts, late = [], []
+        for job, prompt, adapter in zip(jobs, prompts, adapters or [""] * len(jobs), strict=True):
+            job.request.adapter_name = adapter
+            if has_images(prompt):
+                late.append((job, functools.partial(lambda kept: encode([kept])[0], snapshot(prompt))))
+            else:
+                texts.append(job)
+        encoded = encode([prompts[job.index] for job in texts])
+        return Batch(self, *_with_prompts(texts, encoded), LatePrompts(self.dispatcher, late))
+
+    def encode(
+        self,
+        prompts: list[Prompt],
+        *,
+        templated: bool,
+        variables: dict[str, Any],
+        policy: ImagePolicy,
+        memory: ImageMemory | None = None,
+        most_tokens: int | None = None,
+        keep_last: int | None = None,
+    ) -> list[EncodedPrompt | _core.TailraceError]:
+        """The first half of `prepare`. It blocks while images are fetched, decoded and resized.
+
+        A prompt may have `most_tokens`, or else must leave room for a reply. `keep_last` drops its earlier tokens.
+        """
+        only_counted = (most_tokens or 0) > self.info.session_len
+        room = Room(self.info.session_len - 1 if most_tokens is None else most_tokens, keep_last, only_counted)
+        limit = "the most that is counted, whatever the context length; send less" if only_counted else self._limit()
+        results = self.encoder.encode(prompts, templated, variables, policy, memory, room, limit)
+        if logger.isEnabledFor(logging.INFO):
+            for prompt, ids in zip(prompts, results, strict=True):
+                count = len(ids) if isinstance(ids, list) else 0
+                logger.info("a prompt of %d tokens: %r", count, str(prompt)[: self._max_log_len])
+        return results
+
+    def too_long(self, count: int) -> PromptTooLongError:
+        return PromptTooLongError(f"{count} tokens > {self.info.session_len - 1} maximum", self._limit(), count)
+
+    def _limit(self) -> str:
+        length, most = self.info.session_len, self.info.context_limit
+        advice = f", or raise session_len (--session-len), up to {most}" if length < most else ""
+        return f"as the context length of {length} must hold the reply too; shorten it{advice}"
+
+    def generations(
+        self, prompts: Sequence[list[int]], configs: Sequence[GenerationConfig], *, stream: bool, templated: bool
+    ) -> list[Generation]:
+        """The second half, for plain ids or what `encode` gave. A prompt may be there several times."""
+        return _with_prompts(self._jobs(configs, stream, templated), prompts)[0]
+
+    def _jobs(self, configs: Sequence[GenerationConfig], stream: bool, templated: bool) -> list[Generation]:
+        self.dispatcher.check_open()
+        template = self.encoder.template
+        stop_words = list(template.stop_words or ())
+        if template.eoa.strip() in self.vocabulary.control_ids:
+            stop_words.append(template.eoa.strip())
+        distinct = {id(config): config for config in configs}
+        recipes = {key: Recipe(config, self.vocabulary, self._eos_ids, stop_words) for key, config in distinct.items()}
+        opening = template._reply_opening if templated else ""
+        compiled: Compiled = {}
+        for key, config in distinct.items():
+            recipes[key].constrain(config, self.vocabulary, self.engine, opening, compiled)
+        return [
+            Generation(index, recipes[id(config)], self.vocabulary, stream=stream)
+            for index, config in enumerate(configs)
+        ]
+
+
+def _with_prompts(
+    jobs: list[Generation], prompts: Sequence[list[int] | _core.TailraceError]
+) -> tuple[list[Generation], list[Response]]:
+    """The jobs that can run, and the Responses of the others."""
+    ready, refused = [], []
+    for job, prompt in zip(jobs, prompts, strict=True):
+        if isinstance(prompt, list):
+            job.set_prompt(prompt)
+            ready.append(job)
+        else:
+            refused.append(job.refuse(prompt))
+    return ready, refused
+
+
+class Batch(Generic[Item]):
+    """Jobs that start together. Each gives exactly one item that has a `finish_reason`, as its last."""
+
+    def __init__(
+        self, runner: Runner, jobs: Sequence[Job[Item]], refused: Sequence[Item] = (), late: LatePrompts | None = None
+    ) -> None:
+        self._runner = runner
+        self._jobs = jobs
+        self._refused = refused
+        self._late = late
+
+    def start(self, sink: Sink[Item]) -> None:
+        if self._refused:
+            sink(list(self._refused))
+        if self._jobs:
+            self._runner.dispatcher.submit(self._jobs, sink)
+        if self._late:
+            self._late.start(cast("Sink[Response]", sink))
+
+    def cancel(self, index: int | None = None) -> None:
+        """All the jobs, or the one for a prompt. Those still running end with `abort`."""
+        self._runner.dispatcher.cancel([job for job in self._jobs if index in (None, job.index)])
+        if self._late:
+            self._late.cancel(index)
+
+    def results(self) -> Generator[Item, None, None]:
+        """Starts the jobs and blocks for their items. Closing it, or Ctrl-C, cancels them."""
+        inbox: queue.SimpleQueue[list[Item]] = queue.SimpleQueue()
+        running = len(self._jobs) + len(self._refused) + len(self._late or ())
+        try:
+            self.start(inbox.put)
+            while running:
+                items: list[Item] = []
+                with contextlib.suppress(queue.Empty):
+                    items = inbox.get(timeout=_INTERRUPT_SECONDS)
+                for item in items:
+                    running -= item.finish_reason is not None
+                    yield item
+        finally:
+            if running:
+                self.cancel()

@@ -1,5 +1,0 @@
-"""Anthropic's messages."""
-
-from tailrace.server.anthropic.routes import router
-
-__all__ = ["router"]

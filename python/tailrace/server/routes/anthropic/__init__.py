@@ -1,0 +1,5 @@
+"""Anthropic's messages."""
+
+from tailrace.server.routes.anthropic.routes import router
+
+__all__ = ["router"]

@@ -43,6 +43,8 @@ build_package() {
   if command -v ccache >/dev/null; then
     local -x CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$PWD
   fi
+  # As in CI, so that ccache serves both.
+  [[ $2 == OFF ]] || local -x CMAKE_ARGS="-DTAILRACE_WERROR=ON ${CMAKE_ARGS:-}"
   SKBUILD_BUILD_DIR=$tree SKBUILD_CMAKE_DEFINE=TAILRACE_TESTS=$2 PYTHONPATH=scripts \
     "$tools/bin/python" -c "import build_backend; build_backend.build_$1('build/$1')"
 }

@@ -3,7 +3,7 @@
 That checkpoint's tokens are not text. So its weights are run here with a byte-level vocabulary of the same size, made
 of the commonest words and marks in Python's own library. Decoding is greedy, and each figure is a median of three.
 
-    constrained.py MODEL [--steps 256] [--streams 64] [--set KEY=JSON ...]
+    constrained.py MODEL [--steps 256] [--sequences 64] [--set KEY=JSON ...]
 """
 
 import argparse
@@ -85,7 +85,7 @@ def link_with_text_tokens(model: Path, folder: Path) -> None:
 
 
 def rate(pipe: tailrace.Pipeline, schema: dict[str, Any] | None, constrained: int, free: int, steps: int) -> float:
-    """Tokens/s of a constrained stream, or of a free one if there is none, from its first token to its last."""
+    """Tokens/s of a constrained sequence, or of a free one if there is none, from its first token to its last."""
     wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
     formats = [wanted] * constrained + [None] * free
     configs = [
@@ -108,10 +108,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("--steps", type=int, default=256)
-    parser.add_argument("--streams", type=int, default=64, help="the size of the crowd")
+    parser.add_argument("--sequences", type=int, default=64, help="the size of the crowd")
     parser.add_argument("--set", nargs="+", default=[], help="engine settings")
     arguments = parser.parse_args()
-    crowd = arguments.streams
+    crowd = arguments.sequences
     config = tailrace.TurbomindEngineConfig(**PIPELINE_DEFAULTS | read_settings(arguments.set))
     with tempfile.TemporaryDirectory() as folder:
         link_with_text_tokens(arguments.model, Path(folder))
@@ -121,18 +121,18 @@ def main() -> None:
                 return statistics.median(rate(pipe, schema, constrained, free, arguments.steps) for _ in range(3))
 
             print(
-                "| grammar | streams | tokens/s a stream | without | share | draws put off |\n|---|---|---|---|---|---|"
+                "| grammar | sequences | tokens/s each | without | share | draws put off |\n|---|---|---|---|---|---|"
             )
-            without = {streams: median(None, 0, streams) for streams in (1, crowd)}
+            without = {sequences: median(None, 0, sequences) for sequences in (1, crowd)}
             for name, schema in SCHEMAS.items():
                 for constrained, free in ((1, 0), (crowd, 0), (1, crowd - 1)):
                     late = pipe._runner.engine.stats().late_masks
                     found, usual = median(schema, constrained, free), without[constrained + free]
                     late = pipe._runner.engine.stats().late_masks - late
-                    streams = f"{constrained} among {free} free" if free else constrained
+                    sequences = f"{constrained} among {free} free" if free else constrained
                     share_late = late / (3 * constrained * arguments.steps)
                     print(
-                        f"| {name} | {streams} | {found:.1f} | {usual:.1f} | {found / usual:.1%} | {share_late:.1%} |"
+                        f"| {name} | {sequences} | {found:.1f} | {usual:.1f} | {found / usual:.1%} | {share_late:.1%} |"
                     )
 
 

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tailrace import GenerationConfig, TurbomindEngineConfig, pipeline
 
-STREAMS, DRAWS, TOP_K = 8, 64, 50
+SEQUENCES, DRAWS, TOP_K = 8, 64, 50
 
 
 def in_words(levels: torch.Tensor) -> torch.Tensor:
@@ -67,12 +67,12 @@ def report_divergence(pipe, text: str, exact: torch.Tensor) -> None:
 
 
 def report_shortlist(pipe, text: str) -> None:
-    prompts = [text[200 * stream :][:80] for stream in range(STREAMS)]
+    prompts = [text[200 * sequence :][:80] for sequence in range(SEQUENCES)]
     # Hot, so that the last of the k are often drawn. Logprobs take the whole head.
     fields = {"max_new_tokens": DRAWS, "ignore_eos": True, "top_k": TOP_K, "temperature": 2.0, "random_seed": 1}
     listed, whole = (pipe(prompts, GenerationConfig(**fields, logprobs=n), do_preprocess=False) for n in (None, 1))
     same = sum(left.token_ids == right.token_ids for left, right in zip(listed, whole, strict=True))
-    print(f"Shortlisted head: {same} of {STREAMS} replies of {DRAWS} tokens at top_k={TOP_K} are the whole head's")
+    print(f"Shortlisted head: {same} of {SEQUENCES} replies of {DRAWS} tokens at top_k={TOP_K} are the whole head's")
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Times a 4-bit checkpoint from random_awq.py on the CPU, in turn with the machine's limits and with any peers.
 
-A workload is streams x prompt tokens + steps. It gives tokens/s for decoding, and for prefill if the prompt is long.
+A workload is sequences x prompt tokens + steps. It gives tokens/s for decoding, and for prefill if the prompt is long.
 A shared machine's limits drift, so they are measured before each of our turns. Figures are medians over the rounds.
 A peer is a command line of llama-batched-bench, from llama.cpp or ik_llama.cpp, with a model of the same shape.
 
@@ -30,16 +30,16 @@ Seconds = tuple[float, float]
 
 
 class Workload(NamedTuple):
-    streams: int
+    sequences: int
     prompt: int
     steps: int
 
     def rates(self, seconds: Seconds) -> dict[str, float]:
         rates = {}
         if self.prompt >= LEAST_TIMED_PROMPT:
-            rates[f"prefill {self.streams}x{self.prompt}"] = self.streams * self.prompt / seconds[0]
+            rates[f"prefill {self.sequences}x{self.prompt}"] = self.sequences * self.prompt / seconds[0]
         if self.steps:
-            rates[f"decode {self.streams}x{self.prompt}"] = self.streams * self.steps / seconds[1]
+            rates[f"decode {self.sequences}x{self.prompt}"] = self.sequences * self.steps / seconds[1]
         return rates
 
 
@@ -50,27 +50,27 @@ def workload(text: str) -> Workload:
 
 
 def time_ours(pipe, work: Workload) -> Seconds:
-    prompts = [" ".join(f"w{random.randrange(3, 500)}" for _ in range(work.prompt)) for _ in range(work.streams)]
+    prompts = [" ".join(f"w{random.randrange(3, 500)}" for _ in range(work.prompt)) for _ in range(work.sequences)]
     config = GenerationConfig(max_new_tokens=work.steps + 1, ignore_eos=True)
-    counts, all_begun = [0] * work.streams, None
+    counts, all_begun = [0] * work.sequences, None
     start = time.perf_counter()
     for reply in pipe.stream_infer(prompts, gen_config=config, do_preprocess=False):
         counts[reply.index] = reply.generate_token_len
         if all_begun is None and min(counts) > 0:
             all_begun = time.perf_counter(), sum(counts)
     end = time.perf_counter()
-    if counts != [work.steps + 1] * work.streams or reply.input_token_len != work.prompt:
+    if counts != [work.steps + 1] * work.sequences or reply.input_token_len != work.prompt:
         sys.exit(f"Asked for {work}, but got {counts} tokens after {reply.input_token_len}.")
     begun, early = all_begun
-    # Streams that began early have had more than their first token.
-    return begun - start, (end - begun) * work.streams * work.steps / max(sum(counts) - early, 1)
+    # Sequences that began early have had more than their first token.
+    return begun - start, (end - begun) * work.sequences * work.steps / max(sum(counts) - early, 1)
 
 
 def time_peer(command: str, works: list[Workload], threads: int) -> list[Seconds]:
-    """One process serves workloads that differ only in their streams."""
-    streams, (_, prompt, steps) = [work.streams for work in works], works[0]
-    flags = {"-t": threads, "-c": max(streams) * max(prompt + steps, 256), "-npp": prompt, "-ntg": steps}
-    flags["-npl"] = ",".join(map(str, streams))
+    """One process serves workloads that differ only in their sequences."""
+    sequences, (_, prompt, steps) = [work.sequences for work in works], works[0]
+    flags = {"-t": threads, "-c": max(sequences) * max(prompt + steps, 256), "-npp": prompt, "-ntg": steps}
+    flags["-npl"] = ",".join(map(str, sequences))
     words = [*shlex.split(command), *(str(word) for pair in flags.items() for word in pair)]
     text = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace").stdout
     rows = [line.split("|") for line in text.splitlines() if re.match(r"\|\s*\d+ \|", line)]
@@ -80,21 +80,23 @@ def time_peer(command: str, works: list[Workload], threads: int) -> list[Seconds
 
 
 def ceiling(name: str, folder: Path, limits: dict[str, float]) -> float:
-    """Tokens/s if nothing but the weights' products took time."""
+    """Tokens/s if nothing but the weights' GEMMs took time."""
     config = json.loads((folder / "config.json").read_text())
-    width = config["hidden_size"]
-    kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]
-    in_layers = config["num_hidden_layers"] * width * (2 * width + 2 * kv_width + 3 * config["intermediate_size"])
+    hidden_size = config["hidden_size"]
+    kv_size = hidden_size * config["num_key_value_heads"] // config["num_attention_heads"]
+    in_layers = (
+        config["num_hidden_layers"] * hidden_size * (2 * hidden_size + 2 * kv_size + 3 * config["intermediate_size"])
+    )
     if name.startswith("prefill"):
         return limits["products"] / in_layers
-    weights, streams = in_layers + width * config["vocab_size"], int(name.split()[1].partition("x")[0])
-    return min(limits["products"] / weights, streams * limits["bytes"] / (weights * BITS / 8))
+    weights, sequences = in_layers + hidden_size * config["vocab_size"], int(name.split()[1].partition("x")[0])
+    return min(limits["products"] / weights, sequences * limits["bytes"] / (weights * BITS / 8))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    usual = [Workload(1, 512, 0), *(Workload(streams, 8, 16) for streams in (1, 4, 16, 32)), Workload(1, 8192, 16)]
+    usual = [Workload(1, 512, 0), *(Workload(sequences, 8, 16) for sequences in (1, 4, 16, 32)), Workload(1, 8192, 16)]
     parser.add_argument("--workloads", type=workload, nargs="+", default=usual)
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
     parser.add_argument("--rounds", type=int, default=3)
@@ -113,7 +115,7 @@ def main() -> None:
     config = TurbomindEngineConfig(device="cpu", enable_prefix_caching=False, **settings)
     with pipeline(options.folder, config, log_level="ERROR") as pipe:
         # The peers' caches are written before they are timed, so ours is too.
-        time_ours(pipe, Workload(max(work.streams for work in options.workloads), 1, 0))
+        time_ours(pipe, Workload(max(work.sequences for work in options.workloads), 1, 0))
         for works in options.rounds * list(alike.values()):
             for work in works:
                 readings.append(json.loads(subprocess.check_output([options.limits, str(options.threads)])))

@@ -36,7 +36,7 @@ with pipeline(sys.argv[1], TurbomindEngineConfig(**json.loads(sys.argv[2])), log
     assert reply.generate_token_len == 1, reply
     print(json.dumps([imported - began, loaded - imported, time.perf_counter() - loaded]), flush=True)
 """
-# Layers, width, heads and FFN, of the decoder and of the tower.
+# Layers, hidden_size, heads and FFN, of the decoder and of the tower.
 INTERNVL2_26B = (48, 6144, 48, 16384), (45, 3200, 25, 12800)
 TINY_INTERNVL2 = (2, 1024, 8, 256), (2, 256, 2, 256)
 TINY_DECODER = (8, 256, 2, 2, 256, 512)
@@ -55,13 +55,19 @@ def internvl2(tiny: bool) -> tuple[dict[str, Any], Shapes]:
     config |= {"max_dynamic_patch": 12, "llm_config": text | dict(zip(keys, decoder, strict=True))}
     config["vision_config"] = {"image_size": 448} | dict(zip(keys, tower, strict=True))
 
-    layers, width, _, ffn = decoder
-    weights: Shapes = {"model.tok_embeddings": (vocabulary, width), "output": (vocabulary, width)}
-    block: Shapes = {"attention.wqkv": (width + 2048, width), "attention.wo": (width, width)}
-    block |= {"feed_forward.w1": (ffn, width), "feed_forward.w3": (ffn, width), "feed_forward.w2": (width, ffn)}
-    block |= {"attention_norm": (width,), "ffn_norm": (width,)}
+    layers, hidden_size, _, ffn = decoder
+    weights: Shapes = {"model.tok_embeddings": (vocabulary, hidden_size), "output": (vocabulary, hidden_size)}
+    block: Shapes = {"attention.wqkv": (hidden_size + 2048, hidden_size), "attention.wo": (hidden_size, hidden_size)}
+    block |= {
+        "feed_forward.w1": (ffn, hidden_size),
+        "feed_forward.w3": (ffn, hidden_size),
+        "feed_forward.w2": (hidden_size, ffn),
+    }
+    block |= {"attention_norm": (hidden_size,), "ffn_norm": (hidden_size,)}
     weights |= {f"model.layers.{layer}.{name}": block[name] for layer in range(layers) for name in block}
-    shapes = {f"language_model.{name}.weight": shape for name, shape in (weights | {"model.norm": (width,)}).items()}
+    shapes = {
+        f"language_model.{name}.weight": shape for name, shape in (weights | {"model.norm": (hidden_size,)}).items()
+    }
 
     def biased(name: str, *shape: int) -> Shapes:
         return {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
@@ -74,7 +80,7 @@ def internvl2(tiny: bool) -> tuple[dict[str, Any], Shapes]:
     shapes["vision_model.embeddings.class_embedding"] = (1, 1, inner)
     shapes["vision_model.embeddings.position_embedding"] = (1, 1025, inner)
     shapes |= biased("vision_model.embeddings.patch_embedding", inner, 3, 14, 14) | biased("mlp1.0", 4 * inner)
-    return config, shapes | biased("mlp1.1", width, 4 * inner) | biased("mlp1.3", width, width)
+    return config, shapes | biased("mlp1.1", hidden_size, 4 * inner) | biased("mlp1.3", hidden_size, hidden_size)
 
 
 def shard_header(shapes: Shapes) -> tuple[bytes, int]:

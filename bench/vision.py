@@ -29,9 +29,9 @@ from support.vision_checkpoints import VisionRecipe, image_tensors, write_vision
 from tailrace import GenerationConfig, TurbomindEngineConfig, _core, pipeline
 
 WARM_UP, RUNS = 2, 9
-# A decoder of InternVL2-1B's width that does almost nothing, as the engine has no way to run a tower alone.
-STUB = Recipe("qwen2", "bfloat16", width=896, mlp_width=128, layers=1, heads=1, kv_heads=1)
-INTERNVIT_300M = VisionRecipe("300m", STUB, width=1024, mlp_width=4096, layers=24, internvl_tile=448)
+# A decoder of InternVL2-1B's hidden_size that does almost nothing, as the engine has no way to run a tower alone.
+STUB = Recipe("qwen2", "bfloat16", hidden_size=896, intermediate_size=128, layers=1, heads=1, kv_heads=1)
+INTERNVIT_300M = VisionRecipe("300m", STUB, hidden_size=1024, intermediate_size=4096, layers=24, internvl_tile=448)
 
 
 def median_ms(work: Callable[[Any], object], inputs: Sequence[Any]) -> float:
@@ -114,7 +114,7 @@ def qwen(folder: Path, tiny: bool) -> None:
 def first_token(folder: Path, tiny: bool) -> None:
     """From a JPEG's bytes to the pipeline's Response, with the default settings."""
     recipe = (
-        VisionRecipe("4khd", Recipe("internlm2", group_size=128, positions=8192), width=64)
+        VisionRecipe("4khd", Recipe("internlm2", group_size=128, positions=8192), hidden_size=64)
         if tiny
         else full_size("4khd")
     )

@@ -12,7 +12,7 @@ from tailrace._options import (
     TEXT,
     Options,
     Rule,
-    insides,
+    ignored,
     instance,
     integer,
     is_number,
@@ -97,7 +97,7 @@ class EngineConfig(Options):
     attn_tp_size: int | None = unsupported(None, _RANKS, 1)
     mlp_tp_size: int | None = unsupported(None, _RANKS, 1)
     empty_init: bool = unsupported(False, "way to load weights later")
-    enable_metrics: bool = insides(True)
+    enable_metrics: bool = ignored(True)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -115,17 +115,17 @@ class TurbomindEngineConfig(EngineConfig):
     mlp_dp_size: int | None = unsupported(None, _RANKS, 1)
     outer_dp_size: int | None = unsupported(None, _RANKS, 1)
 
-    cache_block_seq_len: int = insides(64)
-    cache_chunk_size: int = insides(-1)
-    cache_checkpoint_interval: int = insides(4096)
-    cache_prompt: str = insides("auto")
-    cache_prompt_boundary_skip: int = insides(1)
-    cache_generation: str = insides("auto")
-    use_logn_attn: bool = insides(False)
-    num_tokens_per_iter: int = insides(0)
-    max_prefill_iters: int = insides(1)
-    async_: int = insides(1)
-    communicator: str = insides("nccl")
+    cache_block_seq_len: int = ignored(64)
+    cache_chunk_size: int = ignored(-1)
+    cache_checkpoint_interval: int = ignored(4096)
+    cache_prompt: str = ignored("auto")
+    cache_prompt_boundary_skip: int = ignored(1)
+    cache_generation: str = ignored("auto")
+    use_logn_attn: bool = ignored(False)
+    num_tokens_per_iter: int = ignored(0)
+    max_prefill_iters: int = ignored(1)
+    async_: int = ignored(1)
+    communicator: str = ignored("nccl")
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -138,7 +138,7 @@ class PytorchEngineConfig(EngineConfig):
     moe_tp_size: int | None = unsupported(None, _RANKS, 1)
     custom_module_map: Any = unsupported(None, "way to run a model's own code")
     logprobs_mode: str | None = unsupported(None, "logits in place of logprobs; use output_logits", "raw_logprobs")
-    enable_return_routed_experts: bool = unsupported(False, "models with experts")
+    enable_return_routed_experts: bool = unsupported(False, "way to return each token's routed experts")
     role: Any = unsupported("Hybrid", _SPLIT_SERVING)
     migration_backend: Any = unsupported("DLSlime", _SPLIT_SERVING)
     dllm_block_length: int | None = unsupported(None, _DIFFUSION)
@@ -146,23 +146,23 @@ class PytorchEngineConfig(EngineConfig):
     dllm_unmasking_strategy: str = unsupported("low_confidence_dynamic", _DIFFUSION)
     dllm_confidence_threshold: float = unsupported(0.85, _DIFFUSION)
 
-    block_size: int = insides(64)
-    kernel_block_size: int = insides(-1)
-    num_cpu_blocks: int = insides(0)
-    num_gpu_blocks: int = insides(0)
-    eviction_type: str = insides("recompute")
-    prefill_interval: int = insides(16)
-    prefix_cache_state_budget: int = insides(0)
-    prefix_cache_decode_state_interval: int = insides(0)
-    eager_mode: bool = insides(False)
-    thread_safe: bool = insides(False)
-    cudagraph_capture_batch_sizes: list[int] | None = insides(None)
-    distributed_executor_backend: str | None = insides(None)
-    mp_engine_backend: str = insides("mp")
-    enable_mp_engine: bool = insides(False)
-    enable_microbatch: bool = insides(False)
-    enable_eplb: bool = insides(False)
-    enable_transfer_obj_ref: bool = insides(False)
+    block_size: int = ignored(64)
+    kernel_block_size: int = ignored(-1)
+    num_cpu_blocks: int = ignored(0)
+    num_gpu_blocks: int = ignored(0)
+    eviction_type: str = ignored("recompute")
+    prefill_interval: int = ignored(16)
+    prefix_cache_state_budget: int = ignored(0)
+    prefix_cache_decode_state_interval: int = ignored(0)
+    eager_mode: bool = ignored(False)
+    thread_safe: bool = ignored(False)
+    cudagraph_capture_batch_sizes: list[int] | None = ignored(None)
+    distributed_executor_backend: str | None = ignored(None)
+    mp_engine_backend: str = ignored("mp")
+    enable_mp_engine: bool = ignored(False)
+    enable_microbatch: bool = ignored(False)
+    enable_eplb: bool = ignored(False)
+    enable_transfer_obj_ref: bool = ignored(False)
 
 
 def is_follower(config: EngineConfig | None) -> bool:
@@ -174,8 +174,8 @@ def is_follower(config: EngineConfig | None) -> bool:
 class VisionConfig(Options):
     """Accepted for LMDeploy's sake. The memory plan decides how many tiles run at once, and any thread may call."""
 
-    max_batch_size: int = insides(1)
-    thread_safe: bool = insides(False)
+    max_batch_size: int = ignored(1)
+    thread_safe: bool = ignored(False)
 
 
 @dataclasses.dataclass

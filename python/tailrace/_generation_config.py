@@ -79,7 +79,7 @@ class GenerationConfig(Options):
     return_ppl: bool = unsupported(False, "loss in a Response; call get_ppl")
     repetition_ngram_size: int = unsupported(0, "n-gram stopping")
     repetition_ngram_threshold: int = unsupported(0, "n-gram stopping")
-    return_routed_experts: bool = unsupported(False, "models with experts")
+    return_routed_experts: bool = unsupported(False, "way to return each token's routed experts")
     with_cache: bool = unsupported(False, "cache migration")
     preserve_cache: bool = unsupported(False, "cache migration")
     migration_request: Any = unsupported(None, "cache migration")

@@ -75,9 +75,9 @@ def unsupported(default: Any, what: str, *harmless: object) -> Any:
     return dataclasses.field(default=default, repr=False, metadata={"rule": rule})
 
 
-def insides(default: Any) -> Any:
-    """An option that only tunes LMDeploy's insides: any value is accepted, with a notice."""
-    return dataclasses.field(default=default, repr=False, metadata={"insides": True})
+def ignored(default: Any) -> Any:
+    """An option that only tunes LMDeploy's internals: any value is accepted, with a notice."""
+    return dataclasses.field(default=default, repr=False, metadata={"ignored": True})
 
 
 @functools.cache
@@ -103,10 +103,10 @@ def check(config: Options) -> None:
             field.metadata["rule"].check(f"{kind.__name__}.{name}", value)
 
 
-def insides_changed(config: Options) -> list[str]:
+def ignored_options(config: Options) -> list[str]:
     kind: type = type(config)
     fields = _fields(kind).items()
-    return [name for name, field in fields if "insides" in field.metadata and getattr(config, name) != field.default]
+    return [name for name, field in fields if "ignored" in field.metadata and getattr(config, name) != field.default]
 
 
 def suggestion(name: str, known: list[str]) -> str:

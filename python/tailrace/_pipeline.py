@@ -17,7 +17,7 @@ from tailrace._options import (
     WORDS,
     Rule,
     check,
-    insides_changed,
+    ignored_options,
     instance,
     integer,
     list_of,
@@ -100,9 +100,9 @@ class Pipeline:
         optional(instance(VisionConfig, "a VisionConfig")).check("vision_config", vision_config)
         optional(WORDS).check("allowed_media_domains", allowed_media_domains)
         set_level(log_level)
-        if vision_config and (changed := insides_changed(vision_config)):
+        if vision_config and (changed := ignored_options(vision_config)):
             notice(
-                f"these options of VisionConfig tune LMDeploy's insides and have no effect here: {', '.join(changed)}"
+                f"these options of VisionConfig tune LMDeploy's internals and have no effect here: {', '.join(changed)}"
             )
         self._image_policy = ImagePolicy(trusted=True, domains=tuple(allowed_media_domains or ()))
         config = copy.copy(backend_config) or TurbomindEngineConfig()

@@ -11,5 +11,14 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(_core PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 endif()
 
+# mypy reads the stub beside the Python sources. A wheel's build leaves the checkout alone.
+set(stub ${PROJECT_SOURCE_DIR}/python/tailrace/_core.pyi)
+if(SKBUILD_STATE STREQUAL "wheel")
+  set(stub ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi)
+endif()
+nanobind_add_stub(_core_stub MODULE _core OUTPUT ${stub} PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core
+  PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt)
+
 install(TARGETS _core LIBRARY DESTINATION tailrace)
+install(FILES ${stub} DESTINATION tailrace)
 install(FILES ${PROJECT_SOURCE_DIR}/python/lmdeploy.py DESTINATION .)

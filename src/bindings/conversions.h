@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
+
 namespace tailrace::bindings {
 
 namespace nb = nanobind;
@@ -19,12 +21,13 @@ inline nb::object checked(PyObject* result) {
 }
 
 /// Messages quote files' contents and paths, which need not be UTF-8.
-inline nb::object to_text(std::string_view bytes) {
-  return checked(PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "backslashreplace"));
+inline nb::str to_text(std::string_view bytes) {
+  return nb::borrow<nb::str>(
+      checked(PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "backslashreplace")));
 }
 
-inline nb::list to_texts(const std::vector<std::string>& lines) {
-  nb::list texts;
+inline nb::typed<nb::list, nb::str> to_texts(const std::vector<std::string>& lines) {
+  nb::typed<nb::list, nb::str> texts;
   for (const std::string& line : lines) texts.append(to_text(line));
   return texts;
 }
@@ -56,6 +59,13 @@ inline std::string out_of_range(std::string_view name, nb::handle integer) {
   const bool printable = nb::cast<int>(checked(PyNumber_Index(integer.ptr())).attr("bit_length")()) <= 256;
   return std::string(name) + " holds " + (printable ? nb::str(integer).c_str() : "a huge number") +
          ", which is out of range: it must fit in 32 bits.";
+}
+
+/// A property whose setter converts any object itself. `takes` is the type that the stub gives it.
+template <typename Class, typename Getter, typename Setter>
+void def_converted(nb::class_<Class>& type, const char* name, const char* takes, Getter getter, Setter setter) {
+  const std::string signature = concat("def ", name, "(self, value: ", takes, ", /) -> None");
+  type.def_prop_rw(name, getter, setter, nb::for_setter(nb::sig(signature.c_str())));
 }
 
 template <typename Class>

@@ -196,9 +196,11 @@ nb::object after(const SharedGrammar& self, std::int32_t token) {
 void bind_grammars(nb::module_& module) {
   nb::class_<TokenIndex>(module, "TokenIndex")
       .def("__init__", index_tokens, nb::arg("library"), nb::arg("tokens"), nb::arg("lengths"));
-  nb::class_<SharedGrammar>(module, "Grammar")
-      .def("__init__", compile, nb::arg("index"), nb::arg("grammar"), nb::arg("field"), nb::arg("end_ids"))
-      .def("after", after, nb::arg("token"))
+  nb::class_<SharedGrammar>(module, "Grammar", "A place in a grammar, which never changes.")
+      .def("__init__", compile, nb::arg("index"), nb::arg("grammar"), nb::arg("field"), nb::arg("end_ids"),
+           "Compiles without the GIL. Errors name `field`. `end_ids` are allowed wherever the reply is complete.")
+      .def("after", after, nb::arg("token"), nb::sig("def after(self, token: int) -> Grammar | None"),
+           "None if nothing may follow.")
       .def_prop_ro("mask", [](const SharedGrammar& self) {
         const TokenMask& mask = self.grammar->mask();
         return nb::bytes(mask.data(), mask.size() * sizeof(std::uint32_t));

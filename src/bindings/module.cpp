@@ -72,13 +72,13 @@ void bind_hardware(nb::module_& module) {
         return cuda::survey({folders.begin(), folders.end()});
       },
       nb::arg("library_folders"), WithoutGil());
-  module.def("cpu_kernel_paths", cpu::kernel_paths);
+  module.def("cpu_kernel_paths", cpu::kernel_paths, "Those that this processor runs, best first.");
   module.def("default_thread_count", cpu::default_thread_count);
 }
 
 void def_integer(nb::class_<EngineOptions>& type, const char* name, int EngineOptions::*field) {
-  type.def_prop_rw(
-      name, [field](const EngineOptions& self) { return self.*field; },
+  def_converted(
+      type, name, "int", [field](const EngineOptions& self) { return self.*field; },
       [name, field](EngineOptions& self, nb::handle integer) {
         const Narrowed narrowed = narrow(integer);
         if (!narrowed.exact) throw InvalidArgumentError(out_of_range(name, integer));
@@ -86,8 +86,8 @@ void def_integer(nb::class_<EngineOptions>& type, const char* name, int EngineOp
       });
 }
 
-nb::dict adapters_of(const EngineOptions& options) {
-  nb::dict folders;
+nb::typed<nb::dict, nb::str, nb::str> adapters_of(const EngineOptions& options) {
+  nb::typed<nb::dict, nb::str, nb::str> folders;
   for (const auto& [name, folder] : options.adapters) folders[to_text(name)] = to_text(folder);
   return folders;
 }
@@ -111,7 +111,6 @@ void bind_options(nb::module_& module) {
       .def_prop_rw(
           "dist_init_addr", [](const EngineOptions& self) { return to_text(self.nodes.address); },
           [](EngineOptions& self, const nb::str& address) { self.nodes.address = from_text(address); })
-      .def_prop_rw("adapters", adapters_of, set_adapters)
       .def_rw("devices", &EngineOptions::devices)
       .def_rw("rope_scaling_factor", &EngineOptions::rope_scaling_factor)
       .def_rw("cache_max_entry_count", &EngineOptions::cache_max_entry_count)
@@ -125,6 +124,7 @@ void bind_options(nb::module_& module) {
           [](EngineOptions& self, const Paths& folders) {
             self.library_folders = {folders.begin(), folders.end()};
           });
+  def_converted(type, "adapters", "dict[str, pathlib.Path]", adapters_of, set_adapters);
   def_writable_text(type, "device", &EngineOptions::device);
   def_writable_text(type, "dtype", &EngineOptions::dtype);
   def_writable_text(type, "model_format", &EngineOptions::model_format);
@@ -160,7 +160,8 @@ void bind_vision_info(nb::module_& module) {
       .def_prop_ro("max_picture_tiles", [](const VisionInfo& self) { return self.limits.picture_area; })
       .def_prop_ro("max_tile_batch", [](const VisionInfo& self) { return self.limits.batch; })
       .def_prop_ro("tile_cache_size", [](const VisionInfo& self) { return self.limits.slots; })
-      .def("image_rows", image_rows, nb::arg("columns"), nb::arg("rows"));
+      .def("image_rows", image_rows, nb::arg("columns"), nb::arg("rows"),
+           "The prompt's tokens that a picture of so many tiles across and down fills.");
 }
 
 void bind_reports(nb::module_& module) {
@@ -256,9 +257,16 @@ std::vector<ShapedUpdate> poll(const ProcessEngine& engine, double timeout_secon
 }
 
 void bind_engine(nb::module_& module) {
-  module.def("follow", follow, nb::arg("folder"), nb::arg("options"), nb::arg("progress"), nb::arg("announce"));
+  module.def(
+      "follow", follow, nb::arg("folder"), nb::arg("options"), nb::arg("progress"), nb::arg("announce"),
+      nb::sig("def follow(folder: str, options: EngineOptions, progress: collections.abc.Callable[[int, int], None], "
+              "announce: collections.abc.Callable[[list[str], list[str]], None]) -> None"),
+      "A node above 0: loads, announces its notices and warnings, and runs node 0's steps until that closes.");
   nb::class_<ProcessEngine>(module, "Engine")
-      .def("__init__", open_engine, nb::arg("folder"), nb::arg("options"), nb::arg("progress").none())
+      .def("__init__", open_engine, nb::arg("folder"), nb::arg("options"), nb::arg("progress").none(),
+           nb::sig("def __init__(self, folder: str, options: EngineOptions, "
+                   "progress: collections.abc.Callable[[int, int], None] | None) -> None"),
+           "Loads without the GIL. `progress` gets bytes read and bytes in all; what it raises ends the load.")
       .def_prop_ro("info", [](const ProcessEngine& self) { return self->info(); })
       .def("stats", [](const ProcessEngine& self) { return self->stats(); })
       .def("step_sizes", [](const ProcessEngine& self) { return self->step_sizes(); })
@@ -266,10 +274,13 @@ void bind_engine(nb::module_& module) {
           "set_unused_ids",
           [](const ProcessEngine& self, std::vector<std::int32_t> ids) { self->set_unused_ids(std::move(ids)); },
           nb::arg("ids"))
-      .def("submit", submit, nb::arg("requests"))
+      .def("submit", submit, nb::arg("requests"),
+           "Queues them together. Each, even a bad one, ends with exactly one update that has a finish reason.")
       .def(
           "cancel", [](const ProcessEngine& self, RequestId id) { self->cancel(id); }, nb::arg("request_id"))
-      .def("poll", poll, nb::arg("timeout_seconds"), nb::arg("most_listed") = 0)
+      .def("poll", poll, nb::arg("timeout_seconds"), nb::arg("most_listed") = 0,
+           "Waits without the GIL for updates, at most one a request. Empty after the timeout, or once closed.\n"
+           "With `most_listed`, the top logprobs have about that many entries in all, and the rest come later.")
       .def(
           "close", [](const ProcessEngine& self) { self->close(); }, WithoutGil());
 }

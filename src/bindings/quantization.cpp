@@ -83,9 +83,14 @@ void bind_quantization(nb::module_& module) {
       .def_prop_ro("output_bytes", &Job::output_bytes)
       .def("check", &Job::check, nb::arg("sample"))
       .def("check_room", &Job::check_room, nb::arg("tokens"))
-      .def("run", run_job, nb::arg("samples"), nb::arg("folder"), nb::arg("layer_done"));
+      .def("run", run_job, nb::arg("samples"), nb::arg("folder"), nb::arg("layer_done"),
+           nb::sig("def run(self, samples: collections.abc.Sequence[Request], folder: str, "
+                   "layer_done: collections.abc.Callable[[int, bool], None]) -> None"),
+           "Resumes from what an equal run left in `folder`. `layer_done` gets the count of finished layers, and "
+           "whether the last came from that run.");
   module.def("available_memory", [] { return available_memory(); });
-  module.def("divergences", divergences, nb::arg("first"), nb::arg("second"));
+  module.def("divergences", divergences, nb::arg("first"), nb::arg("second"),
+             "KL(first || second) for each row of logits, and the count of rows whose best tokens agree.");
 }
 
 }  // namespace tailrace::bindings

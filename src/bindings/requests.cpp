@@ -31,8 +31,8 @@ int exact_integer(Request& request, const char* name, nb::handle integer) {
 
 /// For a limit, to which all large values mean the same.
 void def_limit(nb::class_<Request>& type, const char* name, int Request::*field) {
-  type.def_prop_rw(
-      name, [field](const Request& self) { return self.*field; },
+  def_converted(
+      type, name, "int", [field](const Request& self) { return self.*field; },
       [name, field](Request& self, nb::handle integer) {
         const int nearest = narrow(integer).value;
         self.*field = nearest > 0 ? nearest : exact_integer(self, name, integer);
@@ -40,8 +40,8 @@ void def_limit(nb::class_<Request>& type, const char* name, int Request::*field)
 }
 
 void def_tokens(nb::class_<Request>& type, const char* name, std::vector<std::int32_t> Request::*field) {
-  type.def_prop_rw(
-      name, [field](const Request& self) { return self.*field; },
+  def_converted(
+      type, name, "collections.abc.Iterable[int]", [field](const Request& self) { return self.*field; },
       [name, field](Request& self, nb::handle ids) {
         std::vector<std::int32_t> tokens;
         tokens.reserve(nb::len_hint(ids));
@@ -51,8 +51,9 @@ void def_tokens(nb::class_<Request>& type, const char* name, std::vector<std::in
 }
 
 void def_output_rows(nb::class_<Request>& type, const char* name, OutputRows Request::*field) {
-  type.def_prop_rw(
-      name, [field](const Request& self) { return kOutputRows[static_cast<std::size_t>(self.*field)]; },
+  def_converted(
+      type, name, "typing.Literal['none', 'generation', 'all']",
+      [field](const Request& self) { return kOutputRows[static_cast<std::size_t>(self.*field)]; },
       [name, field](Request& self, const nb::str& text) {
         const std::string wanted = from_text(text);
         const auto* found = std::find(kOutputRows.begin(), kOutputRows.end(), wanted);
@@ -96,7 +97,8 @@ void copy_picture(SharedPicture* self,
 
 void bind_picture(nb::module_& module) {
   nb::class_<SharedPicture>(module, "Picture")
-      .def("__init__", copy_picture, nb::arg("pixels"))
+      .def("__init__", copy_picture, nb::arg("pixels"),
+           "Copies and hashes RGB pixels, already padded to whole tiles, without the GIL. Requests may share them.")
       .def("tobytes",
            [](const SharedPicture& self) {
              return nb::bytes(self.picture->pixels().data(), self.picture->pixels().size());
@@ -110,7 +112,9 @@ void add_image(Request& request, nb::handle first_token, const SharedPicture& sh
 }
 
 void bind_request(nb::module_& module) {
-  nb::class_<Request> type(module, "Request");
+  nb::class_<Request> type(
+      module, "Request",
+      "Integers may have any size: a seed wraps, a limit saturates, and any other misfit fails the request.");
   type.def(nb::init<>())
       .def_rw("temperature", &Request::temperature)
       .def_rw("top_p", &Request::top_p)
@@ -121,26 +125,29 @@ void bind_request(nb::module_& module) {
       .def_rw("prompt_logprobs", &Request::prompt_logprobs)
       .def_rw("stream", &Request::stream)
       .def_rw("caller", &Request::caller)
-      .def_prop_rw(
-          "prompt_top_logprobs", [](const Request& self) { return self.prompt_top_logprobs; },
-          [](Request& self, nb::handle count) {
-            self.prompt_top_logprobs = exact_integer(self, "prompt_logprobs", count);
-          })
-      .def_prop_rw(
-          "seed", [](const Request& self) { return self.seed; },
-          [](Request& self, nb::handle seed) {
-            self.seed = PyLong_AsUnsignedLongLongMask(checked(PyNumber_Index(seed.ptr())).ptr());
-          })
-      .def_prop_rw(
-          "logprobs", [](const Request& self) { return self.logprobs; },
-          [](Request& self, nb::handle count) { self.logprobs = exact_integer(self, "logprobs", count); })
-      .def_prop_rw(
-          "logit_bias", [](const Request& self) { return self.logit_bias; }, set_logit_bias)
       .def(
           "set_grammar", [](Request& self, const SharedGrammar& shared) { self.grammar = shared.grammar; },
           nb::arg("grammar"))
-      .def("add_embeddings", add_embeddings, nb::arg("first_token"), nb::arg("rows"))
-      .def("add_image", add_image, nb::arg("first_token"), nb::arg("picture"));
+      .def("add_embeddings", add_embeddings, nb::arg("first_token"), nb::arg("rows"),
+           nb::sig("def add_embeddings(self, first_token: int, rows: numpy.typing.NDArray[numpy.float32]) -> None"))
+      .def("add_image", add_image, nb::arg("first_token"), nb::arg("picture"),
+           nb::sig("def add_image(self, first_token: int, picture: Picture) -> None"),
+           "Its `VisionInfo.image_rows` rows stand in for the prompt's tokens from `first_token` on.");
+  def_converted(
+      type, "prompt_top_logprobs", "int", [](const Request& self) { return self.prompt_top_logprobs; },
+      [](Request& self, nb::handle count) {
+        self.prompt_top_logprobs = exact_integer(self, "prompt_logprobs", count);
+      });
+  def_converted(
+      type, "seed", "int", [](const Request& self) { return self.seed; },
+      [](Request& self, nb::handle seed) {
+        self.seed = PyLong_AsUnsignedLongLongMask(checked(PyNumber_Index(seed.ptr())).ptr());
+      });
+  def_converted(
+      type, "logprobs", "int", [](const Request& self) { return self.logprobs; },
+      [](Request& self, nb::handle count) { self.logprobs = exact_integer(self, "logprobs", count); });
+  def_converted(
+      type, "logit_bias", "dict[int, float]", [](const Request& self) { return self.logit_bias; }, set_logit_bias);
   def_limit(type, "max_new_tokens", &Request::max_new_tokens);
   def_limit(type, "min_new_tokens", &Request::min_new_tokens);
   def_limit(type, "top_k", &Request::top_k);
@@ -161,8 +168,8 @@ nb::object rows_of(ShapedUpdate& update, std::vector<float>& values, std::size_t
 }
 
 /// Unlike lists of pairs, dicts of numbers give the garbage collector nothing to walk.
-nb::list dicts_of(const std::vector<std::vector<TokenLogprob>>& lists) {
-  nb::list places;
+auto dicts_of(const std::vector<std::vector<TokenLogprob>>& lists) {
+  nb::typed<nb::list, nb::typed<nb::dict, int, float>> places;
   for (const std::vector<TokenLogprob>& top : lists) {
     const nb::dict likeliest;
     for (const TokenLogprob& entry : top) likeliest[nb::int_(entry.token)] = entry.logprob;
@@ -186,13 +193,19 @@ void bind_update(nb::module_& module) {
       .def_prop_ro("running_seconds", running_seconds)
       .def_prop_ro("top_logprobs", [](const ShapedUpdate& self) { return dicts_of(self.top_logprobs); })
       .def_prop_ro("prompt_top_logprobs", [](const ShapedUpdate& self) { return dicts_of(self.prompt_top_logprobs); })
-      .def_prop_ro("logits", [](ShapedUpdate& self) { return rows_of(self, self.logits, self.vocabulary); })
-      .def_prop_ro("hidden_states", [](ShapedUpdate& self) { return rows_of(self, self.hidden_states, self.width); })
-      .def_prop_ro("finish_reason",
-                   [](const ShapedUpdate& self) -> nb::object {
-                     if (self.finish_reason == FinishReason::none) return nb::none();
-                     return nb::str(kFinishReasons[static_cast<std::size_t>(self.finish_reason)]);
-                   })
+      .def_prop_ro(
+          "logits", [](ShapedUpdate& self) { return rows_of(self, self.logits, self.vocabulary); },
+          nb::sig("def logits(self) -> numpy.typing.NDArray[numpy.float32] | None"))
+      .def_prop_ro(
+          "hidden_states", [](ShapedUpdate& self) { return rows_of(self, self.hidden_states, self.width); },
+          nb::sig("def hidden_states(self) -> numpy.typing.NDArray[numpy.float32] | None"))
+      .def_prop_ro(
+          "finish_reason",
+          [](const ShapedUpdate& self) -> nb::object {
+            if (self.finish_reason == FinishReason::none) return nb::none();
+            return nb::str(kFinishReasons[static_cast<std::size_t>(self.finish_reason)]);
+          },
+          nb::sig("def finish_reason(self) -> typing.Literal['stop', 'length', 'abort', 'error', 'complete'] | None"))
       .def_prop_ro("error_code",
                    [](const ShapedUpdate& self) { return kErrorCodes[static_cast<std::size_t>(self.error)]; });
   def_text<ShapedUpdate>(type, "error_message", &Update::error_message);

@@ -35,7 +35,7 @@ from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from support.vision_references import VisionReference
 from tailrace import GenerationConfig
 
-AWKWARD = Recipe(width=192, heads=3, kv_heads=1, mlp_width=328, layers=3)
+AWKWARD = Recipe(hidden_size=192, heads=3, kv_heads=1, intermediate_size=328, layers=3)
 PEFT_SETTINGS = {
     "plain": {"r": 5, "lora_alpha": 7, "target_modules": "all-linear", "lora_dropout": 0.1},
     "rslora": {"r": 19, "use_rslora": True, "target_modules": ["q_proj", "v_proj", "up_proj"]},
@@ -55,10 +55,10 @@ MIXED = {
 }
 RECIPES = {
     "llama-fp16": Recipe(biased=True),
-    "qwen2-awq64": Recipe("qwen2", group_size=64, width=448, heads=7, kv_heads=1, mlp_width=320),
-    "internlm2-bf16": Recipe("internlm2", "bfloat16", width=384, heads=6),
+    "qwen2-awq64": Recipe("qwen2", group_size=64, hidden_size=448, heads=7, kv_heads=1, intermediate_size=320),
+    "internlm2-bf16": Recipe("internlm2", "bfloat16", hidden_size=384, heads=6),
     "internlm2-gptq32": Recipe("internlm2", group_size=32, packing="gptq"),
-    "glm4-fp16": Recipe("glm4", head_size=128),
+    "glm4-fp16": Recipe("glm4", head_dim=128),
 }
 
 
@@ -134,7 +134,9 @@ def test_peft_may_nest_a_vision_models_decoder_in_another_way_than_its_files(tmp
     np.testing.assert_allclose(adapted.logits, expected, atol=0.05)
 
 
-@pytest.mark.parametrize("recipe", [Recipe("internlm2", width=384, heads=6), Recipe("glm4")], ids=["wqkv", "glm4"])
+@pytest.mark.parametrize(
+    "recipe", [Recipe("internlm2", hidden_size=384, heads=6), Recipe("glm4")], ids=["wqkv", "glm4"]
+)
 def test_fused_linears_change_as_peft_says(recipe, tmp_path):
     """transformers lacks these layouts, so PEFT wraps bare linears that have their names."""
     linears = torch.nn.Module()
@@ -169,7 +171,7 @@ def test_a_mixed_batch_matches_at_any_tp(recipe, device, tmp_path):
     references[""] = reference_for(recipe)
     folder = write_checkpoint(tmp_path / "model", recipe)
     batches = [[*references]]
-    if device == "cuda":  # One recorded step serves the second and third, and the fourth has a recording of its own.
+    if device == "cuda":  # One CUDA graph serves the second and third, and the fourth has its own.
         batches += [["all", "all"], ["mlp", ""], ["", ""], ["attention"], [*references, "all"] * 8]
     for ranks in (1, 3):
         settings = {"adapters": adapters, "devices": [0] * ranks, "max_batch_size": 40, "cache_max_entry_count": 100}

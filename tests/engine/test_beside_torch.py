@@ -35,7 +35,7 @@ def test_another_thread_may_synchronize_the_gpu(folder):
 
     def synchronize():
         while not done.is_set():
-            with contextlib.suppress(RuntimeError):  # CUDA refuses it while any stream records.
+            with contextlib.suppress(RuntimeError):  # CUDA refuses it while any CUDA stream is capturing.
                 torch.cuda.synchronize()
 
     with open_engine(folder, "cuda", max_batch_size=8) as engine, ThreadPoolExecutor(1) as pool:

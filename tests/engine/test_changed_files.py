@@ -16,7 +16,7 @@ from support.requests import make_request, run
 from support.servers import environment, said, threaded, wait_for
 
 # Large enough for its packed weights to be cached.
-CACHED = Recipe(group_size=128, vocabulary=32003, width=512, tied=True)
+CACHED = Recipe(group_size=128, vocabulary=32003, hidden_size=512, tied=True)
 START = textwrap.dedent("""
     import faulthandler, glob, json, mmap, os, resource, signal, sys
     from support.requests import make_request, run

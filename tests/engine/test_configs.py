@@ -49,7 +49,7 @@ def test_a_bad_value_is_named_with_its_fix(kind, field, value, fix):
 @pytest.mark.parametrize("kind", [GenerationConfig, TurbomindEngineConfig, PytorchEngineConfig])
 def test_every_default_passes_its_own_rule(kind):
     for field in dataclasses.fields(kind):
-        assert "insides" in field.metadata or field.metadata["rule"].holds(field.default), field.name
+        assert "ignored" in field.metadata or field.metadata["rule"].holds(field.default), field.name
 
 
 @pytest.mark.parametrize(

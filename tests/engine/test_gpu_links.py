@@ -65,7 +65,7 @@ def test_a_long_prompts_terms_travel_in_16_bits_and_still_match(dtype, nccl_type
         for rank, more in enumerate([logged, {}])
     ]
     assert [process.status() for process in processes] == [0, 0], processes[0].log
-    assert len(re.findall(f"AllReduce.* count {1100 * recipe.width} datatype {nccl_type} ", log.read_text())) == 8
+    assert len(re.findall(f"AllReduce.* count {1100 * recipe.hidden_size} datatype {nccl_type} ", log.read_text())) == 8
 
     saved, reference = np.load(model / "run.npz"), reference_model(recipe)
     runs = [Run(len(prompt), prompt + saved["tokens"][:-1].tolist(), saved["logits"])]

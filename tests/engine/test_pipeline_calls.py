@@ -248,9 +248,9 @@ def test_each_release_s_way_to_load(folder, caplog):
 
 
 def test_several_ranks_are_named_and_give_the_same_reply(folder, caplog):
-    with load(folder) as whole, load(folder, tp=3, devices=[0, 0, 0]) as cut:
-        assert cut("a river", SHORT).token_ids == whole("a river", SHORT).token_ids
-    assert "cut among 3 ranks: rank 0 on CPU" in caplog.text
+    with load(folder) as whole, load(folder, tp=3, devices=[0, 0, 0]) as sharded:
+        assert sharded("a river", SHORT).token_ids == whole("a river", SHORT).token_ids
+    assert "among 3 ranks: rank 0 on CPU" in caplog.text
 
 
 def test_logged_prompts_are_cut(folder, caplog):

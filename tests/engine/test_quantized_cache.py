@@ -11,7 +11,7 @@ from support.matching import divergences, generate, open_engine, random_prompts
 from support.requests import make_request, run
 from tailrace import Tokenizer
 
-RECIPE = Recipe(head_size=128)
+RECIPE = Recipe(head_dim=128)
 # Random weights have far sharper attention than real ones. The lower bounds show that the cache is rounded at all.
 KL_RANGES = {8: (1e-5, 0.005), 4: (0.005, 0.8)}
 

@@ -1,4 +1,4 @@
-"""A model cut among ranks gives the logits of the whole one."""
+"""A model sharded among ranks gives the logits of the whole one."""
 
 import dataclasses
 import shutil
@@ -19,9 +19,15 @@ RANK_COUNTS = (2, 3, 4, 8)
 IMAGE_START = 3
 
 
-def _decoder(family, vocabulary, width, mlp_width, heads, kv_heads, **fields):
-    sizes = {"vocabulary": vocabulary, "width": width, "mlp_width": mlp_width, "heads": heads, "kv_heads": kv_heads}
-    return Recipe(family, head_size=width // heads, shards=4, **sizes, **fields)
+def _decoder(family, vocabulary, hidden_size, intermediate_size, heads, kv_heads, **fields):
+    sizes = {
+        "vocabulary": vocabulary,
+        "hidden_size": hidden_size,
+        "intermediate_size": intermediate_size,
+        "heads": heads,
+        "kv_heads": kv_heads,
+    }
+    return Recipe(family, head_dim=hidden_size // heads, shards=4, **sizes, **fields)
 
 
 # At their published widths, with two layers.
@@ -46,10 +52,10 @@ def with_decoder(model, **changes):
 def reduced(model):
     """Keeps the counts of heads and of the MLP's groups."""
     decoder = getattr(model, "decoder", model)
-    model = with_decoder(model, width=128, vocabulary=1003, head_size=64 if decoder.heads == 14 else 32)
+    model = with_decoder(model, hidden_size=128, vocabulary=1003, head_dim=64 if decoder.heads == 14 else 32)
     if isinstance(model, Recipe):
         return model
-    return dataclasses.replace(model, width=128, mlp_width=192, layers=3, internvl_tile=112, rank=32)
+    return dataclasses.replace(model, hidden_size=128, intermediate_size=192, layers=3, internvl_tile=112, rank=32)
 
 
 def write(folder, model, device="cpu"):
@@ -91,16 +97,16 @@ def logits_at(whole, prompt, picture, reply):
     return np.array(update.logits[-len(reply) :])
 
 
-def assert_cuts_match(folder, device, rank_counts=RANK_COUNTS):
+def assert_shards_match(folder, device, rank_counts=RANK_COUNTS):
     settings = {"session_len": 1024, "cache_max_entry_count": 64, "max_prefill_token_num": 1024}
     settings |= {"max_tile_batch": 9, "tile_cache_size": 9}
     with open_engine(folder, device, **settings) as whole:
         prompts, known = prompts_for(whole), {}
         for ranks in rank_counts:
-            with open_engine(folder, device, devices=[0] * ranks, **settings) as cut:
-                updates = continue_all(cut, prompts, DECODE_STEPS + 1, "generation")
-                assert len(cut.info.rank_weight_bytes) == ranks
-                assert max(cut.info.rank_weight_bytes) < 0.8 * whole.info.weight_bytes
+            with open_engine(folder, device, devices=[0] * ranks, **settings) as sharded:
+                updates = continue_all(sharded, prompts, DECODE_STEPS + 1, "generation")
+                assert len(sharded.info.rank_weight_bytes) == ranks
+                assert max(sharded.info.rank_weight_bytes) < 0.8 * whole.info.weight_bytes
             for (prompt, picture), update in zip(prompts, updates, strict=True):
                 text = (*prompt, *update.token_ids)
                 if text not in known:
@@ -113,7 +119,7 @@ def assert_cuts_match(folder, device, rank_counts=RANK_COUNTS):
 @pytest.mark.parametrize("group_size", [0, 128], ids=["16-bit", "4-bit"])
 @pytest.mark.parametrize("name", MODELS)
 def test_reduced_models_on_the_cpu(tmp_path, name, group_size):
-    assert_cuts_match(write(tmp_path, with_decoder(reduced(MODELS[name]), group_size=group_size)), "cpu")
+    assert_shards_match(write(tmp_path, with_decoder(reduced(MODELS[name]), group_size=group_size)), "cpu")
 
 
 @pytest.mark.gpu
@@ -126,16 +132,16 @@ def test_real_widths_on_one_gpu(tmp_path, name, group_size):
     try:
         write(tmp_path / "model", model, "cuda")
         torch.cuda.empty_cache()
-        assert_cuts_match(tmp_path / "model", "cuda")
+        assert_shards_match(tmp_path / "model", "cuda")
     finally:
         shutil.rmtree(tmp_path / "model")
 
 
 def test_ranks_may_have_no_heads_and_no_mlp(tmp_path, device):
     recipe = Recipe("llama", group_size=128, biased=True, tied=True)
-    assert_cuts_match(write(tmp_path, recipe), device, [7])
+    assert_shards_match(write(tmp_path, recipe), device, [7])
 
 
 def test_quantised_heads_too_small_to_part(tmp_path):
-    recipe = Recipe("llama", group_size=32, heads=6, kv_heads=2, head_size=16, width=96)
-    assert_cuts_match(write(tmp_path, recipe), "cpu", [6])
+    recipe = Recipe("llama", group_size=32, heads=6, kv_heads=2, head_dim=16, hidden_size=96)
+    assert_shards_match(write(tmp_path, recipe), "cpu", [6])

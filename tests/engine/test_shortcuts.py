@@ -13,7 +13,7 @@ from support.matching import open_engine, random_prompts
 from support.requests import make_request, run
 
 # Just large enough for both.
-RECIPE = Recipe(group_size=128, vocabulary=32003, width=512, tied=True)
+RECIPE = Recipe(group_size=128, vocabulary=32003, hidden_size=512, tied=True)
 PROMPTS = random_prompts([70, 3, 40, 9], RECIPE.vocabulary)
 
 
@@ -27,7 +27,7 @@ def logits_of(folder, **settings):
         return run(engine, make_request(PROMPTS[0], max_new_tokens=2, output_logits="generation"))[0].logits.tobytes()
 
 
-@pytest.mark.parametrize("devices", [[0], [0, 0]], ids=["whole", "cut"])
+@pytest.mark.parametrize("devices", [[0], [0, 0]], ids=["whole", "sharded"])
 def test_tokens_are_those_of_the_whole_head(folder, devices):
     with open_engine(folder, devices=devices) as engine:
         [first] = run(engine, make_request(PROMPTS[0], max_new_tokens=1, logprobs=1000))
@@ -78,7 +78,7 @@ def crowded(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("devices", [[0], [0, 0]], ids=["whole", "cut"])
+@pytest.mark.parametrize("devices", [[0], [0, 0]], ids=["whole", "sharded"])
 def test_a_crowded_head_gives_the_tokens_that_it_does_without_a_shortlist(crowded, device, devices):
     def answers(head_shortlist):
         with open_engine(crowded, device, devices=devices, head_shortlist=head_shortlist) as engine:

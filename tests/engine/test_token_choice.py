@@ -108,7 +108,7 @@ def test_each_place_of_a_prompt_lists_its_best_tokens(folder, device):
     assert "between 0 and 20" in refused.error_message
 
 
-@pytest.mark.parametrize("devices", [[0], [0, 0]], ids=["whole", "cut"])
+@pytest.mark.parametrize("devices", [[0], [0, 0]], ids=["whole", "sharded"])
 def test_a_grammar_costs_no_step_and_late_masks_change_no_token(folder, devices, device):
     pattern = "([a-m]{3} [0-9]{2},)*"
     grammar, vocabulary = compiled(folder, pattern)

@@ -17,7 +17,7 @@ from support.checkpoints import Recipe, write_checkpoint
 from support.matching import generate, open_engine
 from tailrace import GenerationConfig, TurbomindEngineConfig, _core, pipeline
 
-SMALL = {"width": 128, "mlp_width": 256, "heads": 2, "kv_heads": 1}
+SMALL = {"hidden_size": 128, "intermediate_size": 256, "heads": 2, "kv_heads": 1}
 RECIPES = {
     **{family: Recipe(family, **SMALL) for family in ("llama", "qwen2", "internlm2", "glm4")},
     "biased": Recipe(biased=True, **SMALL),

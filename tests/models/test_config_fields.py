@@ -58,7 +58,7 @@ def saved(tmp_path_factory):
             return write_vision_checkpoint(place, VisionRecipe("300m", DECODER))
         if family == "glm4":
             return write_checkpoint(place, Recipe("glm4", **TINY))
-        return write_qwen(place, QwenRecipe(family, DECODER, heads=1, head_size=32, published=False))
+        return write_qwen(place, QwenRecipe(family, DECODER, heads=1, head_dim=32, published=False))
 
     return folder
 

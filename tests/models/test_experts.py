@@ -1,4 +1,4 @@
-"""Mixtures of experts that transformers saves give its logits, on every device and however they are cut."""
+"""Mixtures of experts that transformers saves give its logits, on every device and however they are sharded."""
 
 import copy
 import functools
@@ -43,16 +43,16 @@ class Case:
     fused: bool = False  # Saves all of a layer's experts in two tensors.
 
 
-def qwen(count, chosen, width, **fields):
-    return {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": width, **fields}
+def qwen(count, chosen, intermediate_size, **fields):
+    return {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": intermediate_size, **fields}
 
 
-def qwen2(count, chosen, width, shared_width, **fields):
-    return qwen(count, chosen, width, shared_expert_intermediate_size=shared_width, **fields)
+def qwen2(count, chosen, intermediate_size, shared_size, **fields):
+    return qwen(count, chosen, intermediate_size, shared_expert_intermediate_size=shared_size, **fields)
 
 
-def mixtral(count, width, **fields):
-    return {"num_local_experts": count, "intermediate_size": width, **fields}
+def mixtral(count, intermediate_size, **fields):
+    return {"num_local_experts": count, "intermediate_size": intermediate_size, **fields}
 
 
 CASES = {
@@ -99,12 +99,12 @@ def check(saved, name, device, lengths, **settings):
 @pytest.mark.parametrize("name", CASES)
 def test_matches_transformers(name, device, saved):
     check(saved, name, device, PROMPT_LENGTHS)
-    if device == "cuda":  # One stream, and many, take other kernels.
+    if device == "cuda":  # One sequence, and many, take other kernels.
         for lengths in [700], [3 + i % 5 for i in range(33)]:
             check(saved, name, device, lengths, session_len=800, max_batch_size=33, cache_max_entry_count=64)
 
 
-# By width, evenly and not; by whole experts; and with ranks that get no expert, or none of the shared one.
+# By intermediate_size, evenly and not; by whole experts; and with ranks that get no expert or no shared one.
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
@@ -117,7 +117,7 @@ def test_matches_transformers(name, device, saved):
         ("mixtral-awq64", 4),
     ],
 )
-def test_matches_when_cut_among_ranks(name, ranks, device, saved):
+def test_matches_when_sharded_among_ranks(name, ranks, device, saved):
     check(saved, name, device, [50], tp=ranks, devices=[0] * ranks)
 
 
@@ -175,12 +175,12 @@ def test_the_quantiser_refuses_experts_by_name(saved, tmp_path):
 def adapter_on(linear, shape, folder):
     """Its options, and what it adds to the linear's weight."""
     generator = torch.Generator().manual_seed(0)
-    reduce, expand = (random_half(size, 1, generator) for size in ((4, shape[1]), (shape[0], 4)))
-    halves = {f"{PEFT_PREFIX}{linear}.lora_A.weight": reduce, f"{PEFT_PREFIX}{linear}.lora_B.weight": expand}
+    lora_a, lora_b = (random_half(size, 1, generator) for size in ((4, shape[1]), (shape[0], 4)))
+    halves = {f"{PEFT_PREFIX}{linear}.lora_A.weight": lora_a, f"{PEFT_PREFIX}{linear}.lora_B.weight": lora_b}
     save_file(halves, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": [linear.rpartition(".")[2]]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
-    return {"adapters": {"own": folder}}, expand @ reduce
+    return {"adapters": {"own": folder}}, lora_b @ lora_a
 
 
 def test_an_adapter_may_change_attention_but_no_expert(saved, tmp_path):

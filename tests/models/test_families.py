@@ -30,14 +30,14 @@ LLAMA3 = {
 
 RECIPES = {
     "llama-fp16-tied": Recipe(tied=True),
-    "llama-bf16-biased": Recipe(dtype="bfloat16", biased=True, head_size=128, shards=3),
+    "llama-bf16-biased": Recipe(dtype="bfloat16", biased=True, head_dim=128, shards=3),
     "llama-f32": Recipe(dtype="float32"),
     "llama-awq32": Recipe(group_size=32, biased=True),
     "qwen2-bf16": Recipe("qwen2", "bfloat16", tied=True),
     "qwen2-awq64": Recipe("qwen2", group_size=64, shards=2),
-    "internlm2-bf16": Recipe("internlm2", "bfloat16", width=384, heads=6, shards=4),
-    "internlm2-awq128": Recipe("internlm2", group_size=128, width=512, head_size=128, biased=True),
-    "glm4-bf16": Recipe("glm4", "bfloat16", head_size=128, shards=2),
+    "internlm2-bf16": Recipe("internlm2", "bfloat16", hidden_size=384, heads=6, shards=4),
+    "internlm2-awq128": Recipe("internlm2", group_size=128, hidden_size=512, head_dim=128, biased=True),
+    "glm4-bf16": Recipe("glm4", "bfloat16", head_dim=128, shards=2),
     "glm4-awq128": Recipe("glm4", group_size=128, biased=True),
     "llama-gptq128": Recipe(group_size=128, packing="gptq"),
     "internlm2-gptq_v2-32": Recipe("internlm2", group_size=32, packing="gptq_v2", biased=True),
@@ -52,13 +52,13 @@ RECIPES = {
 
 # Between them: 1, 3, 7 and 16 query heads to a KV head, both head sizes, and widths that no tile divides.
 EDGE_RECIPES = {
-    "llama-fp16": Recipe(width=576, heads=9, kv_heads=3, mlp_width=320, tied=True),
-    "qwen2-awq64": Recipe("qwen2", group_size=64, width=448, heads=7, kv_heads=1, mlp_width=320),
-    "internlm2-awq128": Recipe("internlm2", group_size=128, heads=2, kv_heads=2, head_size=128),
-    "glm4-bf16": Recipe("glm4", "bfloat16", width=128, heads=16, kv_heads=1, head_size=128),
+    "llama-fp16": Recipe(hidden_size=576, heads=9, kv_heads=3, intermediate_size=320, tied=True),
+    "qwen2-awq64": Recipe("qwen2", group_size=64, hidden_size=448, heads=7, kv_heads=1, intermediate_size=320),
+    "internlm2-awq128": Recipe("internlm2", group_size=128, heads=2, kv_heads=2, head_dim=128),
+    "glm4-bf16": Recipe("glm4", "bfloat16", hidden_size=128, heads=16, kv_heads=1, head_dim=128),
 }
-EDGE_STREAMS = [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257]
-EDGE_PROMPTS = [*EDGE_STREAMS, 63, 127, 512, 513, 1024, 1100, 2100]
+EDGE_SEQUENCES = [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257]
+EDGE_PROMPTS = [*EDGE_SEQUENCES, 63, 127, 512, 513, 1024, 1100, 2100]
 
 reference_for = functools.cache(reference_model)
 
@@ -92,12 +92,12 @@ def test_runs_in_the_other_16_bit_type(name, dtype, device, folder_for):
 @pytest.mark.parametrize("recipe", EDGE_RECIPES.values(), ids=EDGE_RECIPES)
 def test_matches_at_every_edge(recipe, device, folder_for):
     # The edges are those of a GPU's tiles and graphs, so a few serve for the CPU.
-    streams, lengths = ([9], [1, 129]) if device == "cpu" else (EDGE_STREAMS, EDGE_PROMPTS)
+    sequences, lengths = ([9], [1, 129]) if device == "cpu" else (EDGE_SEQUENCES, EDGE_PROMPTS)
     settings = {"session_len": 2200, "max_batch_size": 257, "max_prefill_token_num": 4096, "cache_max_entry_count": 600}
     with open_engine(folder_for(recipe), device, **settings) as engine:
         limit = kl_limit(engine, device)
-        # Most prompts are short, to spare the reference; every eighth stream decodes across a page's edge.
-        batches = [[3 + i % 5 if i % 8 else 40 + i % 23 for i in range(count)] for count in streams]
+        # Most prompts are short, to spare the reference; every eighth sequence decodes across a page's edge.
+        batches = [[3 + i % 5 if i % 8 else 40 + i % 23 for i in range(count)] for count in sequences]
         for batch in batches + [[length] for length in lengths]:
             runs = generate(engine, random_prompts(batch, recipe.vocabulary))
             for alike in (runs[::8], [run for i, run in enumerate(runs) if i % 8]):
@@ -105,9 +105,9 @@ def test_matches_at_every_edge(recipe, device, folder_for):
                     assert_match(reference_for(recipe), alike, limit)
 
 
-@pytest.mark.parametrize("head_size", [32, 80])
-def test_the_cpu_runs_other_head_sizes(head_size, folder_for):
-    recipe = Recipe(head_size=head_size)
+@pytest.mark.parametrize("head_dim", [32, 80])
+def test_the_cpu_runs_other_head_dims(head_dim, folder_for):
+    recipe = Recipe(head_dim=head_dim)
     check(folder_for(recipe), recipe, "cpu")
 
 

@@ -210,14 +210,14 @@ def test_a_file_in_place_of_the_folder():
 
 
 @pytest.mark.parametrize(
-    ("terminal", "shown"), [(True, "Loading weights: 100%"), (False, "1.00 of 4.00 GB, 17 MB/s, 3 min left")]
+    ("terminal", "shown"), [(True, "loading weights: 100%"), (False, "1.00 of 4.00 GB, 17 MB/s, 3 min left")]
 )
 def test_only_a_slow_load_shows_progress(monkeypatch, capsys, caplog, terminal, shown):
     caplog.set_level(logging.WARNING, "tailrace")
     clock = types.SimpleNamespace(monotonic=lambda: 0, process_time=lambda: 0)
     monkeypatch.setattr(progress, "time", clock)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    progress = progress.LoadProgress()
+    load = progress.LoadMonitor()
     load.update(1, 4 * 10**9)
     assert capsys.readouterr().err + caplog.text == ""
     clock.monotonic = lambda: 60
@@ -233,7 +233,7 @@ def test_the_storage_is_blamed_once_when_a_slow_load_waits(monkeypatch, capsys, 
     clock = types.SimpleNamespace()
     monkeypatch.setattr(progress, "time", clock)
     monkeypatch.setattr(progress, "_busy_seconds", lambda: busy_share * clock.monotonic())
-    progress = progress.LoadProgress()
+    load = progress.LoadMonitor()
     for second in range(20):
         clock.monotonic = lambda second=second: second
         load.update(int(second * rate), 51 * 10**9)

@@ -90,7 +90,7 @@ def test_a_model_of_51_gb_is_planned_for_gpus_from_its_headers(inspect, original
         file.write(header)
         file.truncate(len(header) + size)  # A hole, which takes no room.
 
-    status, text = inspect(tmp_path, "--card-memory", "24GB", "--tp", 2)
+    status, text = inspect(tmp_path, "--gpu-memory", "24GB", "--tp", 2)
     assert status == 1
     assert "fits: no. The model does not fit: a GPU of 24.00 GB" in text
     status, text = inspect(tmp_path, "--card-memory", "23034MiB", "--tp", 4, "--session-len", 8192)
@@ -103,11 +103,11 @@ def test_a_model_of_51_gb_is_planned_for_gpus_from_its_headers(inspect, original
 @pytest.mark.parametrize(
     ("recipe", "cause"),
     [
-        (Recipe(mlp_width=100), "down_proj.weight` has 100 inputs"),
-        (Recipe(width=132, head_size=64), "q_proj.weight` has 132 inputs"),
-        (VisionRecipe("300m", mlp_width=100), "mlp.fc2.weight` has 100 inputs"),
+        (Recipe(intermediate_size=100), "down_proj.weight` has 100 inputs"),
+        (Recipe(hidden_size=132, head_dim=64), "q_proj.weight` has 132 inputs"),
+        (VisionRecipe("300m", intermediate_size=100), "mlp.fc2.weight` has 100 inputs"),
         (VisionRecipe("vl", rank=4), "Plora_B.weight` has 4 inputs"),
-        (Recipe(head_size=32), "heads have 32 dimensions"),
+        (Recipe(head_dim=32), "heads have 32 dimensions"),
     ],
 )
 def test_a_width_that_no_gpu_takes_is_refused_before_loading(recipe, cause, tmp_path):

@@ -31,7 +31,7 @@ def saved(tmp_path_factory):
     @functools.cache
     def folder(name):
         if name not in SCHEMES:
-            recipe = Recipe(**TINY | {"width": 128, "head_size": 64}, group_size=32, packing=name)
+            recipe = Recipe(**TINY | {"hidden_size": 128, "head_dim": 64}, group_size=32, packing=name)
             return write_checkpoint(tmp_path_factory.mktemp(name), recipe)
         model = sharp_model("llama", hidden_size=128, intermediate_size=128, num_attention_heads=2)
         return save_quantized(model, tmp_path_factory.mktemp(name), SCHEMES[name])

@@ -13,7 +13,7 @@ from support.checkpoints import Recipe, checkpoint_tensors, write_checkpoint
 from support.matching import generate, open_engine
 from tailrace import _core
 
-SMALL = {"width": 128, "mlp_width": 256, "heads": 2, "kv_heads": 1}
+SMALL = {"hidden_size": 128, "intermediate_size": 256, "heads": 2, "kv_heads": 1}
 DENSE = Recipe(biased=True, **SMALL)
 FILE = "pytorch_model.bin"
 INDEX = "pytorch_model.bin.index.json"

@@ -30,7 +30,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT_MODELS = (SMOLLM2, "internlm/internlm2-chat-7b", "MODEL", "ORIGINAL", "OTHER")
 VISION_MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct", "OpenGVLab/InternVL2-26B")
 ADAPTERS = ("my-sql-adapter", "my-poetry-adapter")
-TINY = {"width": 128, "mlp_width": 128, "layers": 1, "heads": 2, "kv_heads": 1, "positions": 8192}
+TINY = {"hidden_size": 128, "intermediate_size": 128, "layers": 1, "heads": 2, "kv_heads": 1, "positions": 8192}
 PORTS = ("23333", "8000", "29500")
 # Added to a command that would take minutes at the size shown.
 SMALLER = {"bench": ["--num-prompts=4"], "quantize": ["--calib-samples=4"]}

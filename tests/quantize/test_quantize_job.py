@@ -18,11 +18,12 @@ from support.images import blotches, image_part, user
 from support.quantizing import contents, quantized
 from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from tailrace import CheckpointError, InvalidArgumentError, OutOfMemoryError, TailraceError, Tokenizer, cli, pipeline
-from tailrace.lite import _comparison, _job, _progress, _running, auto_awq, auto_gptq
+from tailrace._loading.progress import Progress
+from tailrace.lite import _comparison, _job, _running, auto_awq, auto_gptq
 from tailrace.lite._documents import read_documents
 from tailrace.lite._work_folder import WorkFolder
 
-RECIPE = Recipe(width=128, mlp_width=128, heads=2, kv_heads=1, layers=3)
+RECIPE = Recipe(hidden_size=128, intermediate_size=128, heads=2, kv_heads=1, layers=3)
 CHAT = [{"role": "user", "content": "Où est la rivière?"}, {"role": "assistant", "content": "Là-bas.\u2028Oui."}]
 LINES = [json.dumps(line, ensure_ascii=False) for line in ({"text": "One."}, {"messages": CHAT}, "Two.", CHAT)]
 
@@ -47,7 +48,7 @@ def interrupted(monkeypatch, after, *arguments, **settings):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_progress.Progress, "update", update)
+        patch.setattr(Progress, "update", update)
         quantized(*arguments, **settings)
 
 
@@ -79,9 +80,9 @@ def test_the_check_s_text_is_not_the_calibration_s(source, tmp_path, monkeypatch
 
 
 def test_progress_tells_the_time_left(monkeypatch, caplog):
-    clock = iter([0, 1, 4, 11, 12])
-    monkeypatch.setattr(_progress, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
-    progress = _progress.Progress("quantising", 32, "layers")
+    clock = iter([0, 1, 3, 11, 12])
+    monkeypatch.setattr("tailrace._loading.progress.time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    progress = Progress("quantising", 32, "layers")
     progress.skip_to(20)
     for done in (21, 22, 23):
         progress.update(done)
@@ -109,9 +110,9 @@ def test_bad_settings(source, tmp_path, settings, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"width": 192}, "192 inputs, which groups of 128 do not divide. Use --w-group-size 64"),
-        ({"width": 192, "mlp_width": 96}, "Use --w-group-size 32"),
-        ({"mlp_width": 104}, "No group size suits"),
+        ({"hidden_size": 192}, "192 inputs, which groups of 128 do not divide. Use --w-group-size 64"),
+        ({"hidden_size": 192, "intermediate_size": 96}, "Use --w-group-size 32"),
+        ({"intermediate_size": 104}, "No group size suits"),
         ({"group_size": 128}, r"already quantised \(awq\)"),
     ],
 )
@@ -257,7 +258,7 @@ def test_a_source_that_changes_during_the_run_gives_no_result(source, tmp_path, 
             file.write_bytes(file.read_bytes()[:size])
 
     shutil.copytree(source, tmp_path / "source")
-    monkeypatch.setattr(_progress.Progress, "update", update)
+    monkeypatch.setattr(Progress, "update", update)
     with pytest.raises(CheckpointError, match=r"\.safetensors.* Load the model once nothing is writing"):
         quantized(tmp_path / "source", tmp_path / "out", calib_samples=0)
     assert len(list((tmp_path / "out").rglob("*.safetensors"))) == 1

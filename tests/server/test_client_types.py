@@ -79,7 +79,7 @@ ANTHROPIC_REFUSED = {
     r"<document>\.source<(base64|url|file)>": "PDF|file",
     r"citations\.enabled": "citations",
 }
-# What the model never sees, or sees as JSON whatever it holds. Their insides are not tried.
+# What the model never sees, or sees as JSON whatever it holds. Their contents are not tried.
 OPAQUE = re.compile(
     r"tools\[\]<(web_|file_search|mcp|code_|image_gen|advisor|tool_search_tool)|\.citations\[\]|^fallbacks|_result>.+<"
     r"(?!text|image|document|search_result|tool_reference|browser_state)|<(web|code|bash|text_editor|tool_search|advisor"

@@ -24,7 +24,7 @@ CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/respons
 RULES = "Read a file before you change it, and run the tests afterwards. " * 30
 COMMAND = {"type": "object", "properties": {"cmd": {"type": "string"}}, "required": ["cmd"]}
 RUN = {"type": "function", "name": "run", "description": "Runs a command.", "strict": False, "parameters": COMMAND}
-SMALL = {"width": 128, "mlp_width": 128, "layers": 1, "heads": 2, "kv_heads": 1, "positions": 16384}
+SMALL = {"hidden_size": 128, "intermediate_size": 128, "layers": 1, "heads": 2, "kv_heads": 1, "positions": 16384}
 PATCH = '*** Begin\n+print("é\\😀")\n*** End'
 
 

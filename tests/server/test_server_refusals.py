@@ -81,7 +81,7 @@ NOT_JSON = [b"", b"{", b"[]", b"\xff", b'{"messages": "\\ud800"}', b'{"top_p": N
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    recipe = Recipe(positions=CONTEXT, layers=1, width=64, mlp_width=64, heads=1, kv_heads=1)
+    recipe = Recipe(positions=CONTEXT, layers=1, hidden_size=64, intermediate_size=64, heads=1, kv_heads=1)
     return write_checkpoint(tmp_path_factory.mktemp("llama"), recipe)
 
 

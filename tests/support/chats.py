@@ -51,7 +51,7 @@ class Chat:
         self.folder = folder
         self.vocabulary = load_vocabulary(folder)
         self.template = choose_template(None, family, self.vocabulary)
-        self.width = self.vocabulary.codec.size + 5
+        self.vocab_size = self.vocabulary.codec.size + 5
         self.end = self.vocabulary.eos_id
         self._compiled = {}
 
@@ -75,7 +75,7 @@ class Chat:
 
     def masks(self, grammar):
         if grammar.text not in self._compiled:
-            self._compiled[grammar.text] = TokenMasks(grammar, self.vocabulary, self.width, [self.end])
+            self._compiled[grammar.text] = TokenMasks(grammar, self.vocabulary, self.vocab_size, [self.end])
         return self._compiled[grammar.text]
 
     def answer_masks(self, response_format):
@@ -83,8 +83,8 @@ class Chat:
         return self.masks(grammar.finish(grammar.answer(response_format)))
 
     def allowed(self, masks):
-        assert len(masks.mask) == -(-self.width // 32) * 4
-        return np.unpackbits(np.frombuffer(masks.mask, np.uint8), count=self.width, bitorder="little").nonzero()[0]
+        assert len(masks.mask) == -(-self.vocab_size // 32) * 4
+        return np.unpackbits(np.frombuffer(masks.mask, np.uint8), count=self.vocab_size, bitorder="little").nonzero()[0]
 
     def walk(self, masks, seed):
         masks, ids, choose = masks.fork(), [], random.Random(seed).choice

@@ -17,8 +17,8 @@ def _concatenate(modules, groups=1):
 def _standard_config(recipe):
     config = {
         "vocab_size": recipe.vocabulary,
-        "hidden_size": recipe.width,
-        "intermediate_size": recipe.mlp_width,
+        "hidden_size": recipe.hidden_size,
+        "intermediate_size": recipe.intermediate_size,
         "num_hidden_layers": recipe.layers,
         "num_attention_heads": recipe.heads,
         "num_key_value_heads": recipe.kv_heads,
@@ -28,8 +28,8 @@ def _standard_config(recipe):
         "rope_theta": recipe.rope_theta,
         "rope_scaling": recipe.rope_scaling,
     }
-    if recipe.heads * recipe.head_size != recipe.width:
-        config["head_dim"] = recipe.head_size
+    if recipe.heads * recipe.head_dim != recipe.hidden_size:
+        config["head_dim"] = recipe.head_dim
     return config
 
 
@@ -68,13 +68,13 @@ def glm4_config(recipe):
         "architectures": ["ChatGLMModel"],
         "model_type": "chatglm",
         "padded_vocab_size": recipe.vocabulary,
-        "hidden_size": recipe.width,
-        "ffn_hidden_size": recipe.mlp_width,
+        "hidden_size": recipe.hidden_size,
+        "ffn_hidden_size": recipe.intermediate_size,
         "num_layers": recipe.layers,
         "num_attention_heads": recipe.heads,
         "multi_query_attention": True,
         "multi_query_group_num": recipe.kv_heads,
-        "kv_channels": recipe.head_size,
+        "kv_channels": recipe.head_dim,
         "seq_length": recipe.positions,
         "layernorm_epsilon": recipe.epsilon,
         "rope_ratio": recipe.rope_theta / 10000,
@@ -120,7 +120,7 @@ def glm4_modules(recipe, outer, layers):
         "transformer.encoder.final_layernorm": outer["norm"],
         "transformer.output_layer": outer["head"],
         # As published, this table lacks `rope_ratio`, so a reader that used it would be wrong.
-        "transformer.rotary_pos_emb": {"inv_freq": 10000 ** -torch.arange(0, 1, 4 / recipe.head_size)},
+        "transformer.rotary_pos_emb": {"inv_freq": 10000 ** -torch.arange(0, 1, 4 / recipe.head_dim)},
     }
     for index, layer in enumerate(layers):
         at = f"transformer.encoder.layers.{index}."

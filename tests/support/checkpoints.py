@@ -32,12 +32,12 @@ class Recipe:
     group_size: int = 0  # Of 4-bit weights; 0 leaves them dense.
     shards: int = 1
     vocabulary: int = 515
-    width: int = 256
-    mlp_width: int = 384
+    hidden_size: int = 256
+    intermediate_size: int = 384
     layers: int = 2
     heads: int = 4
     kv_heads: int = 2
-    head_size: int = 64
+    head_dim: int = 64
     positions: int = 4096
     epsilon: float = 0.05  # Large enough to matter.
     rope_theta: float = 50000.0
@@ -80,35 +80,35 @@ def _random_modules(recipe):
         return torch.randn(shape, generator=generator)
 
     def norm(scale=1.0):
-        return {"weight": scale * (1 + 0.3 * normal(recipe.width))}
+        return {"weight": scale * (1 + 0.3 * normal(recipe.hidden_size))}
 
     def layer():
-        queries, keys = recipe.heads * recipe.head_size, recipe.kv_heads * recipe.head_size
+        queries, keys = recipe.heads * recipe.head_dim, recipe.kv_heads * recipe.head_dim
         modules = {"attention_norm": norm(), "mlp_norm": norm()}
         for name, outputs, inputs, gain in [
-            ("q", queries, recipe.width, math.sqrt(SCORE_SPREAD)),
-            ("k", keys, recipe.width, math.sqrt(SCORE_SPREAD)),
-            ("v", keys, recipe.width, 1),
-            ("o", recipe.width, queries, 1),
-            ("gate", recipe.mlp_width, recipe.width, 1),
-            ("up", recipe.mlp_width, recipe.width, 1),
-            ("down", recipe.width, recipe.mlp_width, 0.7),
+            ("q", queries, recipe.hidden_size, math.sqrt(SCORE_SPREAD)),
+            ("k", keys, recipe.hidden_size, math.sqrt(SCORE_SPREAD)),
+            ("v", keys, recipe.hidden_size, 1),
+            ("o", recipe.hidden_size, queries, 1),
+            ("gate", recipe.intermediate_size, recipe.hidden_size, 1),
+            ("up", recipe.intermediate_size, recipe.hidden_size, 1),
+            ("down", recipe.hidden_size, recipe.intermediate_size, 0.7),
         ]:
             modules[name] = {"weight": normal(outputs, inputs) * gain / math.sqrt(inputs)}
             if name in biases:
                 modules[name]["bias"] = 0.4 * normal(outputs)
         return modules
 
-    outer = {name: {"weight": normal(recipe.vocabulary, recipe.width)} for name in ("embeddings", "head")}
+    outer = {name: {"weight": normal(recipe.vocabulary, recipe.hidden_size)} for name in ("embeddings", "head")}
     # Random signs keep a tied head from always predicting its own input.
-    outer["norm"] = norm(normal(recipe.width).sign() * LOGIT_SPREAD / math.sqrt(recipe.width))
+    outer["norm"] = norm(normal(recipe.hidden_size).sign() * LOGIT_SPREAD / math.sqrt(recipe.hidden_size))
     return outer, [layer() for _ in range(recipe.layers)]
 
 
 def _plant_spikes(recipe, outer, layers):
     """As in trained models, the weights that follow a spike scale it back down."""
     outer["embeddings"]["weight"][:, SPIKED_CHANNELS] += SPIKE
-    root_mean_square = SPIKE * math.sqrt(len(SPIKED_CHANNELS) / recipe.width)
+    root_mean_square = SPIKE * math.sqrt(len(SPIKED_CHANNELS) / recipe.hidden_size)
     for norm in [outer["norm"], *(layer[name] for layer in layers for name in ("attention_norm", "mlp_norm"))]:
         norm["weight"] *= root_mean_square / math.sqrt(2)
         norm["weight"][SPIKED_CHANNELS] /= SPIKE
@@ -232,7 +232,7 @@ def reference_model(recipe):
     """The recipe's model in f32. transformers has no InternLM2, which is a Llama under other names."""
     import transformers
 
-    fields = layouts.llama_config(recipe) | {"head_dim": recipe.head_size, "pad_token_id": None}
+    fields = layouts.llama_config(recipe) | {"head_dim": recipe.head_dim, "pad_token_id": None}
     fields |= {"attention_bias": False, "mlp_bias": False, "tie_word_embeddings": False}
     del fields["model_type"], fields["architectures"]
     fields["rope_scaling"] = recipe.rope_scaling and dict(recipe.rope_scaling)

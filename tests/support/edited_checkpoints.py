@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from support.matching import open_engine, random_prompts
 from support.requests import make_request, run
 
-TINY = {"width": 64, "mlp_width": 128, "heads": 2, "kv_heads": 1, "head_size": 32}
+TINY = {"hidden_size": 64, "intermediate_size": 128, "heads": 2, "kv_heads": 1, "head_dim": 32}
 [PROMPT] = random_prompts([24], 500)
 
 

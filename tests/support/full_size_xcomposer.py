@@ -16,12 +16,12 @@ _DECODER = Recipe(
     "internlm2",
     group_size=128,
     vocabulary=92544,
-    width=4096,
-    mlp_width=14336,
+    hidden_size=4096,
+    intermediate_size=14336,
     layers=32,
     heads=32,
     kv_heads=8,
-    head_size=128,
+    head_dim=128,
     positions=32768,
     epsilon=1e-5,
     rope_theta=1e6,
@@ -32,7 +32,7 @@ _DECODER = Recipe(
 def full_size(kind, layers=None, group_size=128):
     """`layers` shortens both the decoder and the tower. A `group_size` of 0 gives the 16-bit original."""
     decoder = dataclasses.replace(_DECODER, layers=layers or 32, group_size=group_size)
-    return VisionRecipe(kind, decoder, width=1024, mlp_width=4096, layers=layers or 24, rank=256)
+    return VisionRecipe(kind, decoder, hidden_size=1024, intermediate_size=4096, layers=layers or 24, rank=256)
 
 
 def _vocabulary_tables(folder, decoder):
@@ -40,9 +40,11 @@ def _vocabulary_tables(folder, decoder):
     words = Tokenizer(folder)
     # A few thousand rows, repeated, spare a CPU many seconds.
     rows = torch.arange(decoder.vocabulary) % 2039
-    embeddings, head = (random_awq.dense(2039, decoder.width, gain)[rows] for gain in (4 * decoder.width**0.5, 1))
+    embeddings, head = (
+        random_awq.dense(2039, decoder.hidden_size, gain)[rows] for gain in (4 * decoder.hidden_size**0.5, 1)
+    )
     chain = words.encode(f"\n{REPLY}[UNUSED_TOKEN_145]", add_bos=False)
-    head[chain[1:]] = embeddings[chain[:-1]] / decoder.width**0.5
+    head[chain[1:]] = embeddings[chain[:-1]] / decoder.hidden_size**0.5
     return {"model.tok_embeddings.weight": embeddings, "output.weight": head}
 
 
@@ -52,7 +54,7 @@ def write_xcomposer(folder, recipe):
     write_vision_text_files(folder, recipe)
     tensors = _vocabulary_tables(folder, decoder)
     norms = [f"model.layers.{layer}.{name}_norm" for layer in range(decoder.layers) for name in ("attention", "ffn")]
-    tensors |= {f"{name}.weight": torch.ones(decoder.width).half() for name in ("model.norm", *norms)}
+    tensors |= {f"{name}.weight": torch.ones(decoder.hidden_size).half() for name in ("model.norm", *norms)}
     for name, outputs, inputs in internlm2_linears(decoder):
         tensors |= random_awq.linear(name, outputs, inputs, awq=decoder.group_size > 0)
     tensors |= image_tensors(recipe, random_awq.DEVICE)

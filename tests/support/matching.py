@@ -93,7 +93,7 @@ def divergences(reference, runs):
 def assert_match(reference, runs, limit):
     """Each run meets the limit by itself, and so do its decode steps, which a long prompt would outweigh."""
     for number, (run, rows) in enumerate(zip(runs, divergences(reference, runs), strict=True)):
-        where = f"stream {number} of {len(runs)}, prompt of {run.prompt_length}"
+        where = f"sequence {number} of {len(runs)}, prompt of {run.prompt_length}"
         assert rows.mean() < limit, f"{where}: mean KL {rows.mean():.2e}, worst at row {rows.argmax()}"
         decoded = rows[run.prompt_length :]
         assert decoded.mean() < limit, f"{where}: mean KL {decoded.mean():.2e} while decoding"

@@ -25,15 +25,15 @@ class QwenRecipe:
     model_type: str = "qwen2_5_vl"
     decoder: Recipe = Recipe("qwen2", rope_theta=300.0)  # noqa: RUF009 - It is frozen. Every axis turns fast enough.
     heads: int = 2
-    head_size: int = 80
+    head_dim: int = 80
     published: bool = True  # The flat config and the names of Qwen's own files, rather than transformers 5's.
 
     def tower_fields(self):
-        width = self.heads * self.head_size
+        hidden_size = self.heads * self.head_dim
         common = {"depth": 3, "num_heads": self.heads}
         if self.model_type == "qwen2_vl":
-            return common | {"embed_dim": width, "mlp_ratio": 2, "hidden_size": self.decoder.width}
-        sizes = {"hidden_size": width, "intermediate_size": 204, "out_hidden_size": self.decoder.width}
+            return common | {"embed_dim": hidden_size, "mlp_ratio": 2, "hidden_size": self.decoder.hidden_size}
+        sizes = {"hidden_size": hidden_size, "intermediate_size": 204, "out_hidden_size": self.decoder.hidden_size}
         return common | sizes | {"fullatt_block_indexes": [1]}
 
 
@@ -44,7 +44,7 @@ def _take_decoder(model, decoder):
 
 
 def _rope(decoder):
-    pairs = decoder.head_size // 2
+    pairs = decoder.head_dim // 2
     return {"mrope_section": [pairs // 4, 5 * pairs // 16, 7 * pairs // 16]}
 
 

@@ -11,7 +11,7 @@ from support.servers import PATIENCE_SECONDS, threaded
 from support.text_folders import edit_json
 from tailrace.server import replies
 
-TINY = Recipe(positions=16384, layers=1, width=64, mlp_width=64, heads=1, kv_heads=1)
+TINY = Recipe(positions=16384, layers=1, hidden_size=64, intermediate_size=64, heads=1, kv_heads=1)
 # It shows all that it is given, and the variables that it reads come last so that they leave the prefix alone.
 TEMPLATE = (
     "{% if tools %}<|im_start|>system\nCall these in <tool_call>: {{ tools | tojson }}<|im_end|>\n{% endif %}"

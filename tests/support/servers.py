@@ -181,5 +181,5 @@ def threaded_proxy(*urls, remembers=False, has_forgotten=False, **settings):
 def smallest_model(folder, positions=60_000):
     from support.checkpoints import Recipe, write_checkpoint
 
-    recipe = Recipe(positions=positions, layers=1, width=64, mlp_width=64, heads=1, kv_heads=1)
+    recipe = Recipe(positions=positions, layers=1, hidden_size=64, intermediate_size=64, heads=1, kv_heads=1)
     return write_checkpoint(folder, recipe)

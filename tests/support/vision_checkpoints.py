@@ -24,8 +24,8 @@ INTERNVL_TOKENS = ["<img>", "</img>", "<IMG_CONTEXT>", "<quad>", "</quad>", "<re
 class VisionRecipe:
     kind: str = "300m"  # XComposer's vl, 4khd or 2.5, or InternVL2's tower: 300m or 6b.
     decoder: Recipe = Recipe("internlm2")  # noqa: RUF009 - It is frozen.
-    width: int = 128
-    mlp_width: int = 192
+    hidden_size: int = 128
+    intermediate_size: int = 192
     layers: int = 2
     internvl_tile: int = 112
     select_layer: int = -1
@@ -44,7 +44,7 @@ class VisionRecipe:
 
     @property
     def heads(self):
-        return self.width // (128 if self.kind == "6b" else 64)
+        return self.hidden_size // (128 if self.kind == "6b" else 64)
 
 
 class _Tensors(dict):
@@ -64,43 +64,48 @@ class _Tensors(dict):
         if bias:
             self.add(f"{name}.bias", outputs, spread=0.3)
 
-    def norm(self, name, width, bias=True):
-        self.add(f"{name}.weight", width, spread=0.3, mean=1)
+    def norm(self, name, hidden_size, bias=True):
+        self.add(f"{name}.weight", hidden_size, spread=0.3, mean=1)
         if bias:
-            self.add(f"{name}.bias", width, spread=0.3)
+            self.add(f"{name}.bias", hidden_size, spread=0.3)
 
     def mlp(self, block, recipe):
-        self.linear(block + "mlp.fc1", recipe.mlp_width, recipe.width)
-        self.linear(block + "mlp.fc2", recipe.width, recipe.mlp_width)
+        self.linear(block + "mlp.fc1", recipe.intermediate_size, recipe.hidden_size)
+        self.linear(block + "mlp.fc2", recipe.hidden_size, recipe.intermediate_size)
 
 
 def internlm2_linears(decoder):
     """Each one's name, outputs and inputs."""
-    queries, keys = decoder.heads * decoder.head_size, decoder.kv_heads * decoder.head_size
-    sizes = {"attention.wqkv": (queries + 2 * keys, decoder.width), "attention.wo": (decoder.width, queries)}
-    sizes |= {f"feed_forward.w{number}": (decoder.mlp_width, decoder.width) for number in (1, 3)}
-    sizes["feed_forward.w2"] = (decoder.width, decoder.mlp_width)
+    queries, keys = decoder.heads * decoder.head_dim, decoder.kv_heads * decoder.head_dim
+    sizes = {
+        "attention.wqkv": (queries + 2 * keys, decoder.hidden_size),
+        "attention.wo": (decoder.hidden_size, queries),
+    }
+    sizes |= {f"feed_forward.w{number}": (decoder.intermediate_size, decoder.hidden_size) for number in (1, 3)}
+    sizes["feed_forward.w2"] = (decoder.hidden_size, decoder.intermediate_size)
     return [(f"model.layers.{layer}.{name}", *sizes[name]) for layer in range(decoder.layers) for name in sizes]
 
 
 def _add_xcomposer(tensors, recipe):
-    width, tokens = recipe.width, (recipe.tile // PATCH) ** 2 + 1
-    tensors.add(CLIP + "embeddings.class_embedding", width)
-    tensors.linear(CLIP + "embeddings.patch_embedding", width, 3, PATCH, PATCH, bias=False)
-    tensors.add(CLIP + "embeddings.position_embedding.weight", tokens, width, spread=0.7)
+    hidden_size, tokens = recipe.hidden_size, (recipe.tile // PATCH) ** 2 + 1
+    tensors.add(CLIP + "embeddings.class_embedding", hidden_size)
+    tensors.linear(CLIP + "embeddings.patch_embedding", hidden_size, 3, PATCH, PATCH, bias=False)
+    tensors.add(CLIP + "embeddings.position_embedding.weight", tokens, hidden_size, spread=0.7)
     tensors[CLIP + "embeddings.position_ids"] = torch.arange(tokens)[None]
-    tensors.norm(CLIP + "pre_layrnorm", width)
+    tensors.norm(CLIP + "pre_layrnorm", hidden_size)
     for layer in range(recipe.layers):
         block = f"{CLIP}encoder.layers.{layer}."
         for name in ("q", "k", "v", "out"):
-            tensors.linear(f"{block}self_attn.{name}_proj", width, width, gain=1.3 if name in ("q", "k") else 1)
-        tensors.norm(block + "layer_norm1", width)
-        tensors.norm(block + "layer_norm2", width)
+            tensors.linear(
+                f"{block}self_attn.{name}_proj", hidden_size, hidden_size, gain=1.3 if name in ("q", "k") else 1
+            )
+        tensors.norm(block + "layer_norm1", hidden_size)
+        tensors.norm(block + "layer_norm2", hidden_size)
         tensors.mlp(block, recipe)
-    tensors.norm(CLIP + "post_layernorm", width)
-    features = width if recipe.kind == "vl" else 4 * width
-    tensors.linear("vision_proj.0", recipe.decoder.width, features)
-    tensors.linear("vision_proj.2", recipe.decoder.width, recipe.decoder.width)
+    tensors.norm(CLIP + "post_layernorm", hidden_size)
+    features = hidden_size if recipe.kind == "vl" else 4 * hidden_size
+    tensors.linear("vision_proj.0", recipe.decoder.hidden_size, features)
+    tensors.linear("vision_proj.2", recipe.decoder.hidden_size, recipe.decoder.hidden_size)
     if recipe.kind != "vl":
         tensors.add("plora_glb_GN", 1, 1, features)
         tensors.add("plora_sub_GN", 1, 1, 1, features)
@@ -117,22 +122,24 @@ def _add_xcomposer(tensors, recipe):
 
 
 def _add_internvl(tensors, recipe):
-    width, small = recipe.width, recipe.kind == "300m"
-    tensors.add("vision_model.embeddings.class_embedding", 1, 1, width)
-    tensors.add("vision_model.embeddings.position_embedding", 1, (recipe.tile // PATCH) ** 2 + 1, width, spread=0.7)
-    tensors.linear("vision_model.embeddings.patch_embedding", width, 3, PATCH, PATCH)
+    hidden_size, small = recipe.hidden_size, recipe.kind == "300m"
+    tensors.add("vision_model.embeddings.class_embedding", 1, 1, hidden_size)
+    tensors.add(
+        "vision_model.embeddings.position_embedding", 1, (recipe.tile // PATCH) ** 2 + 1, hidden_size, spread=0.7
+    )
+    tensors.linear("vision_model.embeddings.patch_embedding", hidden_size, 3, PATCH, PATCH)
     for layer in range(recipe.layers):
         block = f"vision_model.encoder.layers.{layer}."
-        tensors.linear(block + "attn.qkv", 3 * width, width, bias=small, gain=1.3)
-        tensors.linear(block + "attn.proj", width, width)
+        tensors.linear(block + "attn.qkv", 3 * hidden_size, hidden_size, bias=small, gain=1.3)
+        tensors.linear(block + "attn.proj", hidden_size, hidden_size)
         for name in ("norm1", "norm2") if small else ("norm1", "norm2", "attn.q_norm", "attn.k_norm"):
-            tensors.norm(block + name, width, bias=small)
+            tensors.norm(block + name, hidden_size, bias=small)
         for name in ("ls1", "ls2"):
-            tensors.add(block + name, width, spread=0.3, mean=0.6)
+            tensors.add(block + name, hidden_size, spread=0.3, mean=0.6)
         tensors.mlp(block, recipe)
-    tensors.norm("mlp1.0", 4 * width)
-    tensors.linear("mlp1.1", recipe.decoder.width, 4 * width)
-    tensors.linear("mlp1.3", recipe.decoder.width, recipe.decoder.width)
+    tensors.norm("mlp1.0", 4 * hidden_size)
+    tensors.linear("mlp1.1", recipe.decoder.hidden_size, 4 * hidden_size)
+    tensors.linear("mlp1.3", recipe.decoder.hidden_size, recipe.decoder.hidden_size)
 
 
 def image_tensors(recipe, device="cpu"):
@@ -173,8 +180,8 @@ def _internvl_config(recipe, decoder):
         "llm_config": decoder,
         "vision_config": {
             "model_type": "intern_vit_6b",
-            "hidden_size": recipe.width,
-            "intermediate_size": recipe.mlp_width,
+            "hidden_size": recipe.hidden_size,
+            "intermediate_size": recipe.intermediate_size,
             "num_hidden_layers": recipe.layers,
             "num_attention_heads": recipe.heads,
             "norm_type": "layer_norm" if small else "rms_norm",

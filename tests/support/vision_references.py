@@ -35,7 +35,11 @@ _INTERNVL_NAMES = {
 
 
 def _tower_sizes(recipe):
-    sizes = {"hidden_size": recipe.width, "intermediate_size": recipe.mlp_width, "num_hidden_layers": recipe.layers}
+    sizes = {
+        "hidden_size": recipe.hidden_size,
+        "intermediate_size": recipe.intermediate_size,
+        "num_hidden_layers": recipe.layers,
+    }
     return sizes | {"num_attention_heads": recipe.heads, "image_size": recipe.tile, "patch_size": PATCH}
 
 
@@ -100,7 +104,12 @@ class InternVlTower:
         self._recipe, small = recipe, recipe.kind == "300m"
         tower = _tower_sizes(recipe) | {"attention_bias": small, "use_qk_norm": not small, "use_mean_pooling": True}
         tower["norm_type"] = "layer_norm" if small else "rms_norm"
-        text = {"model_type": "llama", "hidden_size": recipe.decoder.width, "num_hidden_layers": 0, "vocab_size": 3}
+        text = {
+            "model_type": "llama",
+            "hidden_size": recipe.decoder.hidden_size,
+            "num_hidden_layers": 0,
+            "vocab_size": 3,
+        }
         config = transformers.InternVLConfig(vision_config=tower, text_config=text)
         with torch.device("meta"):
             self.model = transformers.InternVLModel(config).eval()
@@ -138,17 +147,17 @@ class VisionReference:
                 self._add_partial_lora(recipe, tensors, f"model.layers.{index}.", layer)
 
     def _add_partial_lora(self, recipe, tensors, prefix, layer):
-        def attach(linear, name, rows=lambda expand: expand, scale=1):
-            reduce, expand = (tensors[f"{prefix}{name}.Plora_{part}.weight"] for part in "AB")
+        def attach(linear, name, rows=lambda lora_b: lora_b, scale=1):
+            lora_a, lora_b = (tensors[f"{prefix}{name}.Plora_{part}.weight"] for part in "AB")
 
             def add_term(_, inputs, output):
-                output[0, self._places] += scale * inputs[0][0, self._places] @ reduce.T @ rows(expand).T
+                output[0, self._places] += scale * inputs[0][0, self._places] @ lora_a.T @ rows(lora_b).T
 
             linear.register_forward_hook(add_term)
 
         def heads(among_group):
-            shape = recipe.decoder.kv_heads, -1, recipe.decoder.head_size
-            return lambda expand: expand.unflatten(0, shape)[:, among_group].flatten(0, 2)
+            shape = recipe.decoder.kv_heads, -1, recipe.decoder.head_dim
+            return lambda lora_b: lora_b.unflatten(0, shape)[:, among_group].flatten(0, 2)
 
         attention, mlp = layer.self_attn, layer.mlp
         for name, among_group in (("q", slice(-2)), ("k", slice(-2, -1)), ("v", slice(-1, None))):

@@ -25,7 +25,7 @@ from tailrace._runtime.runner import Batch
 from tailrace.cli import run
 
 RECIPES = {
-    "4khd": VisionRecipe("4khd", Recipe("internlm2", group_size=128), width=64, layers=1),
+    "4khd": VisionRecipe("4khd", Recipe("internlm2", group_size=128), hidden_size=64, layers=1),
     "internvl": VisionRecipe("300m"),
 }
 # Without the system message, which this tokenizer spells byte by byte.

@@ -1,4 +1,4 @@
-"""Qwen-VL and the later InternVLs give transformers' logits after images, on every device and however they are cut."""
+"""Qwen-VL and the later InternVLs give transformers' logits after images, on every device and at any `tp`."""
 
 import dataclasses
 import functools
@@ -38,20 +38,20 @@ from tailrace.text.content import ImagePart
 from tailrace.vision.tiling import tiling_for
 
 DECODER = QwenRecipe().decoder
-WIDE_HEADS = dataclasses.replace(DECODER, head_size=128, heads=2, kv_heads=1)
+WIDE_HEADS = dataclasses.replace(DECODER, head_dim=128, heads=2, kv_heads=1)
 QWENS = {
     "2.5": QwenRecipe(),
     "2.5-nested": QwenRecipe(
-        decoder=dataclasses.replace(DECODER, dtype="bfloat16", tied=True), heads=1, head_size=128, published=False
+        decoder=dataclasses.replace(DECODER, dtype="bfloat16", tied=True), heads=1, head_dim=128, published=False
     ),
     "2.5-awq": QwenRecipe(decoder=dataclasses.replace(WIDE_HEADS, group_size=128)),
     "2": QwenRecipe("qwen2_vl", dataclasses.replace(WIDE_HEADS, tied=True), heads=3),
-    "2-nested": QwenRecipe("qwen2_vl", head_size=64, published=False),
+    "2-nested": QwenRecipe("qwen2_vl", head_dim=64, published=False),
 }
 # 10 x 6 tokens, with cut windows at both edges; then 3 x 9, and one that is enlarged to 3 x 2.
 IMAGES = [blotches(seed, size) for seed, size in enumerate([(278, 182), (90, 260), (30, 20)])]
-SMALL_TOWER = VisionRecipe("300m", Recipe("qwen2", width=320))
-LARGE_TOWER = VisionRecipe("6b", Recipe("qwen2", width=320), width=256, layers=3, select_layer=-2)
+SMALL_TOWER = VisionRecipe("300m", Recipe("qwen2", hidden_size=320))
+LARGE_TOWER = VisionRecipe("6b", Recipe("qwen2", hidden_size=320), hidden_size=256, layers=3, select_layer=-2)
 INTERNLM3 = {"model_type": "internlm3", "architectures": ["InternLM3ForCausalLM"], "bias": False, "qkv_bias": False}
 # Every expert is chosen, since rounding would turn an image row's near tie into another choice.
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
@@ -258,7 +258,7 @@ def test_a_bad_part_is_refused(qwen_pipe, part, message):
         ("hf-qwen2", "config", "vision_feature_select_strategy", "full"),
         ("hf-qwen2", "config", "projector_hidden_act", "silu"),
         ("hf-qwen2", "config", "text_config.model_type", "gpt_oss"),
-        ("hf-qwen2", "preprocessor_config", "size", {"height": 384, "width": 384}),
+        ("hf-qwen2", "preprocessor_config", "size", {"height": 384, "hidden_size": 384}),
     ],
 )
 def test_a_setting_that_we_cannot_follow_is_refused(qwen_folder, internvl, tmp_path, model, file, path, value):

@@ -14,7 +14,7 @@ from support.vision_references import VisionReference
 from tailrace import GenerationConfig, _core
 from tailrace._loading.libraries import library_folders
 
-AWQ = Recipe("internlm2", group_size=128, head_size=128, heads=2, kv_heads=1, shards=3)
+AWQ = Recipe("internlm2", group_size=128, head_dim=128, heads=2, kv_heads=1, shards=3)
 RECIPES = {
     "xcomposer2-vl": VisionRecipe("vl", Recipe("internlm2", "bfloat16", shards=2)),
     "xcomposer2-4khd": VisionRecipe("4khd", Recipe("internlm2", shards=2)),
@@ -24,8 +24,8 @@ RECIPES = {
     "xcomposer2d5-awq": VisionRecipe("2.5", AWQ),
     "internvl2-300m-qwen2": VisionRecipe("300m", Recipe("qwen2", tied=True), internvl_tile=448),
     "internvl2-300m-internlm2-awq": VisionRecipe("300m", AWQ),
-    "internvl2-6b-internlm2": VisionRecipe("6b", Recipe("internlm2", "bfloat16", shards=3), width=256),
-    "internvl2-6b-qwen2": VisionRecipe("6b", Recipe("qwen2"), width=256),
+    "internvl2-6b-internlm2": VisionRecipe("6b", Recipe("internlm2", "bfloat16", shards=3), hidden_size=256),
+    "internvl2-6b-qwen2": VisionRecipe("6b", Recipe("qwen2"), hidden_size=256),
     "internvl2-older": VisionRecipe("300m", layers=3, select_layer=-2, ps_version="v1"),
 }
 # Each image's size and tile budget: one lying and one upright, and a grid of two by two where tiles are small.

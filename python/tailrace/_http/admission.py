@@ -34,7 +34,7 @@ def owner_of(key: str) -> str:
     return _digest(key.encode(errors="surrogateescape"))
 
 
-class Gate:
+class AdmissionMiddleware:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
         self._access = Access(settings)

@@ -79,7 +79,7 @@ def tls_files() -> tuple[str, str]:
 
 
 def allow_many_connections() -> None:
-    """The usual limit of 1024 open files is fewer than a GPU's streams and their queue."""
+    """The usual limit of 1024 open files is fewer than a GPU's running requests and their queue."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

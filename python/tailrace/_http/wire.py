@@ -54,7 +54,7 @@ def interactive_failure(error: HttpError) -> str:
     return to_json(error.openai_body()) + "\n"
 
 
-class Stencil:
+class EventTemplate:
     """An event that varies in one string, serialised once: most of a stream's events are such."""
 
     HOLE = secrets.token_hex(16)
@@ -104,10 +104,10 @@ def json_parts(value: Any) -> Iterator[str]:
 
     def hole(array: Sliced) -> str:
         arrays.append(array)
-        return Stencil.HOLE
+        return EventTemplate.HOLE
 
     text = json.dumps(value, separators=(",", ":"), allow_nan=False, default=hole)
-    first, *rest = text.split(f'"{Stencil.HOLE}"')
+    first, *rest = text.split(f'"{EventTemplate.HOLE}"')
     yield first
     for array, after in zip(arrays, rest, strict=True):
         yield from array.parts()

@@ -10,25 +10,25 @@ from tailrace import _core
 from tailrace._engine_config import EngineConfig, PytorchEngineConfig, TurbomindEngineConfig
 from tailrace._loading.hub import adapter_folders
 from tailrace._loading.libraries import library_folders
-from tailrace._loading.progress import LoadProgress
+from tailrace._loading.progress import LoadMonitor
 from tailrace._log import notice, tell
-from tailrace._options import insides_changed
+from tailrace._options import ignored_options
 from tailrace.text.vocabulary import Vocabulary, load_vocabulary
 
 
 def load(folder: Path, config: EngineConfig) -> tuple[_core.Engine, Vocabulary]:
     options = engine_options(config)
-    if changed := insides_changed(config):
-        notice(f"these options tune LMDeploy's insides and have no effect here: {', '.join(changed)}")
+    if changed := ignored_options(config):
+        notice(f"these options tune LMDeploy's internals and have no effect here: {', '.join(changed)}")
     if options.node_rank > 0:
         _follow(folder, options)
-    with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool, _progress(options) as progress:
+    with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool, _monitor(options) as monitor:
         vocabulary = pool.submit(load_vocabulary, folder)
 
         def report(done: int, total: int) -> None:
             if vocabulary.done():
                 vocabulary.result()  # A broken tokenizer ends a long load early.
-            progress.update(done, total)
+            monitor.update(done, total)
 
         engine = _core.Engine(str(folder), options, report)
     if error := vocabulary.exception():
@@ -40,19 +40,19 @@ def load(folder: Path, config: EngineConfig) -> tuple[_core.Engine, Vocabulary]:
 
 def _follow(folder: Path, options: _core.EngineOptions) -> NoReturn:
     """Every node may run the same script, whose rest is for node 0 alone."""
-    with _progress(options) as progress:
+    with _monitor(options) as monitor:
 
         def announce(notices: list[str], warnings: list[str]) -> None:
-            progress.close()
+            monitor.close()
             tell([*notices, f"node {options.node_rank} is ready, and follows node 0 until that closes"], warnings)
 
-        _core.follow(str(folder), options, progress.update, announce)
+        _core.follow(str(folder), options, monitor.update, announce)
     notice("node 0 has closed")
     raise SystemExit(0)
 
 
-def _progress(options: _core.EngineOptions) -> "contextlib.closing[LoadProgress]":
-    return contextlib.closing(LoadProgress(f"waiting for the other nodes, which meet at {options.dist_init_addr}"))
+def _monitor(options: _core.EngineOptions) -> "contextlib.closing[LoadMonitor]":
+    return contextlib.closing(LoadMonitor(f"waiting for the other nodes, which meet at {options.dist_init_addr}"))
 
 
 def engine_options(config: EngineConfig) -> _core.EngineOptions:

@@ -11,7 +11,7 @@ from tailrace import _core
 from tailrace._log import logger
 
 _POLL_SECONDS = 5.0
-# Logprobs made into Python objects in one turn: about a millisecond's worth, which is all that other streams wait.
+# Logprobs made into Python objects in one turn: about a millisecond's worth, which is all that other requests wait.
 _MOST_LOGPROBS = 8192
 
 

@@ -8,7 +8,7 @@ from tailrace._runtime.dispatcher import Job
 
 
 @dataclasses.dataclass
-class Gain:
+class RawOutput:
     index: int
     finish_reason: str | None
     token_ids: list[int] = dataclasses.field(default_factory=list)
@@ -18,13 +18,13 @@ class Gain:
     error_message: str = ""
 
 
-class RawJob(Job[Gain]):
-    def advance(self, update: _core.Update) -> list[Gain]:
+class RawJob(Job[RawOutput]):
+    def advance(self, update: _core.Update) -> list[RawOutput]:
         if update.finish_reason in ("error", "abort"):
             return [self.fail(update.error_code, update.error_message or "the pipeline was closed")]
         self.finished = update.finish_reason is not None
-        return [Gain(self.index, update.finish_reason, update.token_ids, update.logits, update.prompt_logprobs)]
+        return [RawOutput(self.index, update.finish_reason, update.token_ids, update.logits, update.prompt_logprobs)]
 
-    def fail(self, code: str, message: str) -> Gain:
+    def fail(self, code: str, message: str) -> RawOutput:
         self.finished = True
-        return Gain(self.index, "error", error_code=code, error_message=message)
+        return RawOutput(self.index, "error", error_code=code, error_message=message)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tailrace import _core
 from tailrace._options import TOKEN_ID, list_of
-from tailrace._runtime.raw_job import Gain, RawJob
+from tailrace._runtime.raw_job import RawJob, RawOutput
 from tailrace._runtime.runner import Batch, Runner
 from tailrace._runtime.tensors import as_float32, tensor_maker
 from tailrace.text.tokenizer import token_ids
@@ -31,7 +31,7 @@ def _sequences(input_ids: Any, shortest: int) -> list[list[int]]:
     return sequences
 
 
-def _scores(runner: Runner, jobs: list[RawJob]) -> list[Gain]:
+def _scores(runner: Runner, jobs: list[RawJob]) -> list[RawOutput]:
     scores = []
     with contextlib.closing(Batch(runner, jobs).results()) as results:
         for score in results:
@@ -66,7 +66,7 @@ def padded_logits(runner: Runner, input_ids: Any, embeddings: Any, ranges: Any, 
     return tensor_maker()(logits)
 
 
-def _add_embeddings(jobs: list[RawJob], embeddings: Any, ranges: Any, width: int) -> None:
+def _add_embeddings(jobs: list[RawJob], embeddings: Any, ranges: Any, hidden_size: int) -> None:
     if embeddings is None or ranges is None or not len(embeddings) == len(ranges) == len(jobs):
         raise _core.InvalidArgumentError(
             f"input_embeddings and input_embedding_ranges each need one list (or None) for each of the {len(jobs)} "
@@ -81,9 +81,9 @@ def _add_embeddings(jobs: list[RawJob], embeddings: Any, ranges: Any, width: int
         for block, span in zip(blocks, spans, strict=True):
             list_of(TOKEN_ID).check("an embedding's range", span)
             rows = as_float32(block)
-            if len(span) != 2 or rows.shape != (span[1] - span[0], width):
+            if len(span) != 2 or rows.shape != (span[1] - span[0], hidden_size):
                 raise _core.InvalidArgumentError(
                     f"sequence {job.index} has an embedding of shape {rows.shape} for the range {span}; a range is "
-                    f"(begin, end), and its embedding has end - begin rows of {width}"
+                    f"(begin, end), and its embedding has end - begin rows of {hidden_size}"
                 )
             job.request.add_embeddings(int(span[0]), rows)

@@ -34,22 +34,27 @@ def size(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_flags.add_arguments(parser)
     parser.add_argument(
-        "--card-memory", type=size, default=0, metavar="SIZE", help="plan for GPUs of this size, such as 24GB, instead"
+        "--gpu-memory",
+        "--card-memory",
+        type=size,
+        default=0,
+        metavar="SIZE",
+        help="plan for GPUs of this size, such as 24GB, instead",
     )
 
 
 def main(arguments: argparse.Namespace) -> int:
     set_level(arguments.log_level)
     config = model_flags.engine_config(arguments)
-    if arguments.card_memory and config.device == "cpu":
-        raise _core.InvalidArgumentError("--card-memory plans for GPUs, but --device is cpu; remove one of them")
-    if config.nnodes > 1 and not arguments.card_memory:
-        raise _core.InvalidArgumentError("the other nodes' memory cannot be seen from here; add --card-memory")
+    if arguments.gpu_memory and config.device == "cpu":
+        raise _core.InvalidArgumentError("--gpu-memory plans for GPUs, but --device is cpu; remove one of them")
+    if config.nnodes > 1 and not arguments.gpu_memory:
+        raise _core.InvalidArgumentError("the other nodes' memory cannot be seen from here; add --gpu-memory")
     options = engine_options(config)
     if config.nnodes > 1:
         options.nnodes, options.node_rank, options.dist_init_addr, options.devices = 1, 0, "", []
     folder = _folder(arguments)
-    found = _core.inspect(str(folder), options, arguments.card_memory)
+    found = _core.inspect(str(folder), options, arguments.gpu_memory)
     problems = _grouped(found.problems)
     template = _template(folder, model_flags.template_config(arguments), found, problems)
     if not (found.problems or config.language_model_only):
@@ -61,7 +66,7 @@ def main(arguments: argparse.Namespace) -> int:
     lines = [f"model: {folder}", f"family: {' '.join(filter(None, (found.family, found.variant))) or 'unknown'}"]
     if found.model_format:
         lines += [f"format: {_FORMATS[found.model_format]}, {found.dtype}", f"context: {found.context_limit} tokens"]
-    lines += [f"template: {template}", *_plan(found, estimated=bool(arguments.card_memory))]
+    lines += [f"template: {template}", *_plan(found, estimated=bool(arguments.gpu_memory))]
     lines += [f"problems: {len(problems) or 'none'}", *(f"- {problem}" for problem in problems)]
     show("\n".join(lines))
     return int(bool(problems or found.misfit))

@@ -71,7 +71,7 @@ def _run(
     from tailrace.lite._running import Hardware
 
     if batch_size != 1:
-        notice("batch_size tunes LMDeploy's insides and has no effect here")
+        notice("batch_size tunes LMDeploy's internals and has no effect here")
     if search_scale is not None and not search_scale:
         notice("search_scale is off, but has no effect here: scales are always searched, which costs little")
     show(quantize(Settings(format=format, **settings), Hardware.named(device, num_threads)))

@@ -9,12 +9,12 @@ from typing import Any
 
 from tailrace import _core
 from tailrace._generation_config import GenerationConfig
+from tailrace._loading.progress import Progress
 from tailrace._runtime.runner import Runner
 from tailrace.lite._comparison_size import LENGTH, SAMPLES
 from tailrace.lite._documents import read_documents
 from tailrace.lite._own_text import sample_text
-from tailrace.lite._progress import Progress
-from tailrace.lite._running import Hardware, gains, image_rows, loaded, request_for
+from tailrace.lite._running import Hardware, image_rows, loaded, raw_outputs, request_for
 from tailrace.lite._samples import Sampler
 from tailrace.text.prompts import Prompt
 from tailrace.text.vocabulary import load_vocabulary
@@ -107,10 +107,10 @@ def _check_room(tokens: int, vocabulary: int) -> None:
 
 def _logits(runner: Runner, sample: list[int], progress: Progress, done: int) -> Any:
     """Of the text after the last image: nothing is ever predicted from an image's own rows."""
-    [gain] = gains(runner, [request_for(sample, output_logits="all")])
+    [output] = raw_outputs(runner, [request_for(sample, output_logits="all")])
     progress.update(done)
     images = image_rows(sample, runner.info.vision)
-    return gain.logits[images[-1].stop - 1 :].copy() if images else gain.logits
+    return output.logits[images[-1].stop - 1 :].copy() if images else output.logits
 
 
 def _replies(runner: Runner) -> dict[str, str]:

@@ -12,13 +12,13 @@ from tailrace import _core
 from tailrace._engine_config import DTYPES
 from tailrace._loading.hub import model_folder
 from tailrace._loading.loading import engine_options
+from tailrace._loading.progress import Progress, duration
 from tailrace._log import logger, notice, tell
 from tailrace._options import BOOLEAN, TEXT, Options, Rule, integer, one_of, option
 from tailrace._version import __version__
 from tailrace.lite import _comparison, _other_files
 from tailrace.lite._documents import read_documents
 from tailrace.lite._own_text import sample_text
-from tailrace.lite._progress import Progress, duration
 from tailrace.lite._running import Hardware, loaded, pictures_of, request_for
 from tailrace.lite._samples import Sampler
 from tailrace.lite._work_folder import WorkFolder, read_json, write_json

@@ -2,9 +2,9 @@
 
 import random
 
+from tailrace._loading.progress import Progress
 from tailrace._runtime.runner import Runner
-from tailrace.lite._progress import Progress
-from tailrace.lite._running import gains, request_for
+from tailrace.lite._running import raw_outputs, request_for
 
 # Every fourth sample is a chat. Text to compare on takes its questions from the second list alone.
 _QUESTIONS = {
@@ -59,8 +59,8 @@ def sample_text(runner: Runner, purpose: str, count: int, length: int) -> list[l
     done = sum(map(len, samples))
     with Progress(f"sampling {purpose} text", count * length, "tokens") as progress:
         progress.skip_to(done)
-        for gain in gains(runner, requests):
-            samples[gain.index] += gain.token_ids
-            done += len(gain.token_ids)
+        for output in raw_outputs(runner, requests):
+            samples[output.index] += output.token_ids
+            done += len(output.token_ids)
             progress.update(done)
     return samples

@@ -10,12 +10,12 @@ from typing import Any
 from tailrace import _core
 from tailrace._engine_config import TurbomindEngineConfig
 from tailrace._log import notice
-from tailrace._runtime.raw_job import Gain, RawJob
+from tailrace._runtime.raw_job import RawJob, RawOutput
 from tailrace._runtime.runner import Batch, Runner
 from tailrace.text.prompts import EncodedPrompt
 
 _PAGE_TOKENS = 64
-_MOST_STREAMS = 64
+_MOST_SEQUENCES = 64
 _PREFILL_TOKENS = 2048
 
 
@@ -42,11 +42,11 @@ class Hardware:
 
 
 @contextlib.contextmanager
-def loaded(folder: Path, hardware: Hardware, streams: int, length: int | None, **fields: Any) -> Iterator[Runner]:
-    """With room for so many streams if it can be had. A model that the GPU cannot hold runs on the CPU."""
-    streams = min(streams, _MOST_STREAMS)
-    fields |= {"session_len": length, "max_batch_size": streams, "max_prefill_token_num": _PREFILL_TOKENS}
-    runner = _load(folder, hardware, fields, pages=length and streams * (length // _PAGE_TOKENS + 2))
+def loaded(folder: Path, hardware: Hardware, sequences: int, length: int | None, **fields: Any) -> Iterator[Runner]:
+    """With room for so many sequences if it can be had. A model that the GPU cannot hold runs on the CPU."""
+    sequences = min(sequences, _MOST_SEQUENCES)
+    fields |= {"session_len": length, "max_batch_size": sequences, "max_prefill_token_num": _PREFILL_TOKENS}
+    runner = _load(folder, hardware, fields, pages=length and sequences * (length // _PAGE_TOKENS + 2))
     try:
         yield runner
     finally:
@@ -93,11 +93,11 @@ def request_for(sample: Sequence[int], **fields: Any) -> _core.Request:
     return request
 
 
-def gains(runner: Runner, requests: Sequence[_core.Request]) -> Iterator[Gain]:
-    """What the requests gain, as it comes. The first that fails ends them all."""
+def raw_outputs(runner: Runner, requests: Sequence[_core.Request]) -> Iterator[RawOutput]:
+    """The requests' outputs, as they come. The first that fails ends them all."""
     jobs = [RawJob(index, request) for index, request in enumerate(requests)]
     with contextlib.closing(Batch(runner, jobs).results()) as results:
-        for gain in results:
-            if gain.finish_reason == "error":
-                raise _core.TailraceError(f"{runner.folder} does not run: {gain.error_message}")
-            yield gain
+        for output in results:
+            if output.finish_reason == "error":
+                raise _core.TailraceError(f"{runner.folder} does not run: {output.error_message}")
+            yield output

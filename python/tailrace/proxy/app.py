@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from tailrace._http.admission import Gate
+from tailrace._http.admission import AdmissionMiddleware
 from tailrace._http.errors import HttpError
 from tailrace._http.exchange import Exchange
 from tailrace._http.routing import make_router, no_such_route
@@ -163,4 +163,4 @@ def make_app(nodes: Nodes, settings: ServerSettings, *more: APIRouter) -> ASGIAp
         metrics.get("/metrics")(_metrics)
     for router in (_router, turns.router, metrics, *more):
         app.include_router(router)
-    return Gate(app, settings)
+    return AdmissionMiddleware(app, settings)

@@ -10,7 +10,7 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from tailrace._http.admission import Gate
+from tailrace._http.admission import AdmissionMiddleware
 from tailrace._http.routing import make_router, no_such_route
 from tailrace._http.wire import json_response
 from tailrace._version import __version__
@@ -73,4 +73,4 @@ def make_app(service: Service, settings: ServerSettings) -> ASGIApp:
         app.state.registry.register(service.metrics)
         ProcessCollector(registry=app.state.registry)
         app.include_router(_metrics_router)
-    return Gate(app, settings)
+    return AdmissionMiddleware(app, settings)

@@ -64,7 +64,7 @@ def start_server(opener: Callable[[], Pipeline], settings: ServerSettings) -> AP
     ours, theirs = Pipe()
     with listen(settings) as listener, theirs:
         client = APIClient(url_of(listener, settings), settings.api_keys[0] if settings.api_keys else None)
-        orders = pickle.dumps((listener.fileno(), settings, opener))
+        arguments = pickle.dumps((listener.fileno(), settings, opener))
         command = [sys.executable, "-c", _CHILD, *sys.path]
         process = subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=[listener.fileno()])
 
@@ -75,7 +75,7 @@ def start_server(opener: Callable[[], Pipeline], settings: ServerSettings) -> AP
         ours.close()
 
     try:
-        ours.send_bytes(orders)
+        ours.send_bytes(arguments)
         if error := ours.recv():
             raise error
     except BaseException as error:

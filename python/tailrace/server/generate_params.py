@@ -15,7 +15,7 @@ class TokenIds:
 
 
 @dataclasses.dataclass
-class Order:
+class GenerateParams:
     """Making one reads the whole request, so a large one is made off the event loop."""
 
     field: str  # Where the request had its prompts.

@@ -1,4 +1,4 @@
-"""The work of turning an order into jobs, done off the event loop."""
+"""The work of turning a request's parameters into jobs, done off the event loop."""
 
 import bisect
 import dataclasses
@@ -13,7 +13,7 @@ from tailrace._http.errors import HttpError
 from tailrace._pipeline import VARIABLES
 from tailrace._runtime.generation import error_code
 from tailrace._runtime.runner import Runner
-from tailrace.server.generate_params import Order, TokenIds
+from tailrace.server.generate_params import GenerateParams, TokenIds
 from tailrace.server.replies import Choice
 from tailrace.server.settings import ServerSettings, sampling_defaults
 from tailrace.text.chat_format import ChatFormat, ChatPlan, check_parser_names
@@ -71,41 +71,41 @@ class Preparer:
         self._most_characters = max(runner.info.session_len, 1024) * limits.CHARACTERS_PER_TOKEN
         self._most_encoded = max(self._most_characters, limits.ENCODE_CHARACTERS)
 
-    def encode(self, order: Order) -> list[list[int]]:
+    def encode(self, params: GenerateParams) -> list[list[int]]:
         """Only counts or shows the tokens, so the context need not hold them."""
-        self._check_text(order, sum(map(_prompt_characters, order.prompts)), self._most_encoded)
-        return self._encoded(order, self._plan(order)[1], limits.ENCODE_TOKENS)
+        self._check_text(params, sum(map(_prompt_characters, params.prompts)), self._most_encoded)
+        return self._encoded(params, self._plan(params)[1], limits.ENCODE_TOKENS)
 
-    def choices(self, order: Order, cache_salt: str, adapter: str) -> list[Choice]:
-        sizes = list(map(_prompt_characters, order.prompts))
-        longest = self._most_encoded if order.keep_last else self._most_characters
-        self._check_text(order, 0 if order.drops_turns else max(sizes, default=0), longest)
+    def choices(self, params: GenerateParams, cache_salt: str, adapter: str) -> list[Choice]:
+        sizes = list(map(_prompt_characters, params.prompts))
+        longest = self._most_encoded if params.keep_last else self._most_characters
+        self._check_text(params, 0 if params.drops_turns else max(sizes, default=0), longest)
         if len(sizes) > 1 and sum(sizes) > limits.LISTED_CHARACTERS:
-            message = f"{order.field} has {sum(sizes)} characters; send at most {limits.LISTED_CHARACTERS} at once"
-            raise HttpError(message, order.field)
-        config, plan = self._plan(order)
+            message = f"{params.field} has {sum(sizes)} characters; send at most {limits.LISTED_CHARACTERS} at once"
+            raise HttpError(message, params.field)
+        config, plan = self._plan(params)
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             self.check_ids(name, list(getattr(config, name) or ()))
         for word in config.bad_words or ():
             if not self._runner.vocabulary.tokens_for_word(word):
                 raise HttpError(f"bad_words has {word[:64]!r}, but only a word of one token can be banned", "bad_words")
-        encoded = self._fitted(order, plan, config) if order.drops_turns else self._encoded(order, plan)
+        encoded = self._fitted(params, plan, config) if params.drops_turns else self._encoded(params, plan)
         for ids in encoded:
-            self._check_length(order.field, len(ids))
-        prompts = [ids for ids in encoded for _ in range(order.n)]
-        if order.n > 1 and (total := sum(map(len, prompts))) > limits.FANNED_TOKENS:
+            self._check_length(params.field, len(ids))
+        prompts = [ids for ids in encoded for _ in range(params.n)]
+        if params.n > 1 and (total := sum(map(len, prompts))) > limits.FANNED_TOKENS:
             raise HttpError(f"n times the prompts is {total} tokens; ask for at most {limits.FANNED_TOKENS}", "n")
-        self._check_logprobs(config, prompts, order.prompt_logprobs)
-        reading = plan.after(encoded[0]) if plan else None  # An order with a template has one prompt.
+        self._check_logprobs(config, prompts, params.prompt_logprobs)
+        reading = plan.after(encoded[0]) if plan else None  # A request with a template has one prompt.
         configs = [reading.config if reading else config] * len(prompts)
-        generations = self._runner.generations(prompts, configs, stream=True, templated=order.templated)
+        generations = self._runner.generations(prompts, configs, stream=True, templated=params.templated)
         first_seed = int.from_bytes(os.urandom(8), "little") if config.random_seed is None else config.random_seed
         for job in generations:
             request = job.request
             request.cache_salt, request.adapter_name = cache_salt, adapter
-            request.seed = first_seed + (job.index if config.random_seed is None else job.index % order.n)
-            if order.prompt_logprobs is not None:
-                request.prompt_logprobs, request.prompt_top_logprobs = True, order.prompt_logprobs
+            request.seed = first_seed + (job.index if config.random_seed is None else job.index % params.n)
+            if params.prompt_logprobs is not None:
+                request.prompt_logprobs, request.prompt_top_logprobs = True, params.prompt_logprobs
         new_parser = reading.new_parser if reading else None
         return [Choice(job, prompts[job.index], new_parser() if new_parser else None) for job in generations]
 
@@ -114,39 +114,41 @@ class Preparer:
         if ids and max(ids) >= count:
             raise HttpError(f"{field} holds the token id {max(ids)}, but the model's ids end at {count - 1}", field)
 
-    def _plan(self, order: Order) -> tuple[GenerationConfig, ChatPlan | None]:
-        config = GenerationConfig(do_sample=True, **self._defaults | order.config)
-        VARIABLES.check("chat_template_kwargs", order.variables)
-        if not order.templated and (order.variables or (order.tools and order.tool_choice != "none")):
-            name = next(iter(order.variables), "tools")
+    def _plan(self, params: GenerateParams) -> tuple[GenerationConfig, ChatPlan | None]:
+        config = GenerationConfig(do_sample=True, **self._defaults | params.config)
+        VARIABLES.check("chat_template_kwargs", params.variables)
+        if not params.templated and (params.variables or (params.tools and params.tool_choice != "none")):
+            name = next(iter(params.variables), "tools")
             raise HttpError(f"{name} needs the chat template; send a list of messages, with do_preprocess on", name)
-        if not (order.templated and order.parsed):
+        if not (params.templated and params.parsed):
             return config, None
         # The encoder shields these two itself, and takes the rest for a program's own.
         shield = self._runner.vocabulary.shield
         variables = {
             name: value if name in ("tools", "documents") else shield.value(value)
-            for name, value in order.variables.items()
+            for name, value in params.variables.items()
         }
         return config, self._chat.plan(
             config,
             variables,
-            tools=order.tools,
-            tool_choice=order.tool_choice,
-            parallel_tool_calls=order.parallel_tool_calls,
+            tools=params.tools,
+            tool_choice=params.tool_choice,
+            parallel_tool_calls=params.parallel_tool_calls,
         )
 
-    def _encoded(self, order: Order, plan: ChatPlan | None, most_tokens: int | None = None) -> list[list[int]]:
-        keep_last = order.keep_last
+    def _encoded(
+        self, params: GenerateParams, plan: ChatPlan | None, most_tokens: int | None = None
+    ) -> list[list[int]]:
+        keep_last = params.keep_last
         if keep_last == -1:
-            keep_last = self._runner.info.session_len - self._reply_room(order.config.get("max_new_tokens"), 2)
+            keep_last = self._runner.info.session_len - self._reply_room(params.config.get("max_new_tokens"), 2)
         given = [
-            self._as_text(order.field, prompt) if isinstance(prompt, TokenIds) else prompt for prompt in order.prompts
+            self._as_text(params.field, prompt) if isinstance(prompt, TokenIds) else prompt for prompt in params.prompts
         ]
         texts = [prompt for prompt in given if not isinstance(prompt, TokenIds)]
         results = self._runner.encode(
             texts,
-            templated=order.templated,
+            templated=params.templated,
             variables=plan.variables if plan else {},
             policy=self._policy,
             most_tokens=most_tokens,
@@ -155,19 +157,19 @@ class Preparer:
         encoded = []
         for text, ids in zip(texts, results, strict=True):
             if isinstance(ids, TailraceError):
-                raise _refusal(ids, order.field)
-            encoded.append(ids if order.add_special_tokens is None else self._opened(order, text, ids))
+                raise _refusal(ids, params.field)
+            encoded.append(ids if params.add_special_tokens is None else self._opened(params, text, ids))
         rows = iter(encoded)
         return [prompt.ids[-(keep_last or 0) :] if isinstance(prompt, TokenIds) else next(rows) for prompt in given]
 
-    def _opened(self, order: Order, prompt: Prompt, ids: list[int]) -> list[int]:
+    def _opened(self, params: GenerateParams, prompt: Prompt, ids: list[int]) -> list[int]:
         """A template writes its own opening tokens. Any other prompt has been given the tokenizer's."""
         vocabulary = self._runner.vocabulary
         opening = vocabulary.opened([])
         is_opened = ids[: len(opening)] == opening
-        if not opening or bool(order.add_special_tokens) != order.templated or is_opened == order.templated:
+        if not opening or bool(params.add_special_tokens) != params.templated or is_opened == params.templated:
             return ids
-        if order.templated or not isinstance(prompt, str):
+        if params.templated or not isinstance(prompt, str):
             message = "add_special_tokens cannot change a prompt of messages or images; leave it out"
             raise HttpError(message, "add_special_tokens")
         is_written = prompt.startswith(vocabulary.to_bytes(opening, skip_special=False).decode(errors="replace"))
@@ -178,14 +180,14 @@ class Preparer:
         most = self._runner.info.session_len // share
         return max(most if limit is None else min(limit, most), 1)
 
-    def _fitted(self, order: Order, plan: ChatPlan | None, config: GenerationConfig) -> list[list[int]]:
+    def _fitted(self, params: GenerateParams, plan: ChatPlan | None, config: GenerationConfig) -> list[list[int]]:
         """The conversation whole if it fits. Otherwise as many of its last turns as leave room for the reply."""
-        [messages] = order.prompts
+        [messages] = params.prompts
         assert isinstance(messages, list)
 
         def encoded(kept: list[dict[str, Any]], most_tokens: int | None = None) -> list[list[int]]:
-            self._check_text(order, _prompt_characters(kept), self._most_characters)
-            return self._encoded(dataclasses.replace(order, prompts=[kept]), plan, most_tokens)
+            self._check_text(params, _prompt_characters(kept), self._most_characters)
+            return self._encoded(dataclasses.replace(params, prompts=[kept]), plan, most_tokens)
 
         def attempt(kept: list[dict[str, Any]], most_tokens: int | None = None) -> list[list[int]] | None:
             try:
@@ -213,13 +215,13 @@ class Preparer:
         text = self._runner.vocabulary.to_bytes(prompt.ids, skip_special=False).decode(errors="replace")
         return [{"role": "user", "content": [text, *prompt.images]}]
 
-    def _check_text(self, order: Order, characters: int, most: int) -> None:
-        size = characters + _characters([order.tools, order.variables])
+    def _check_text(self, params: GenerateParams, characters: int, most: int) -> None:
+        size = characters + _characters([params.tools, params.variables])
         if size > most:
             raise HttpError(
-                f"the prompt is too long: {order.field} has {size} characters, far past the context length of "
+                f"the prompt is too long: {params.field} has {size} characters, far past the context length of "
                 f"{self._runner.info.session_len} tokens; shorten it",
-                order.field,
+                params.field,
                 code=_TOO_LONG,
             )
 

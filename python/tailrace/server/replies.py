@@ -1,4 +1,4 @@
-"""From the dispatcher's thread to the event loop, which is woken once a step for all the streams together."""
+"""From the dispatcher's thread to the event loop, which is woken once a step for all requests together."""
 
 import asyncio
 import collections

@@ -70,7 +70,7 @@ def run(
         def announce() -> None:
             listening.tell_who_can_connect(settings)
             notice(f"serving {service.name} at {listening.url_of(listener, settings)}")
-            # A full collection would otherwise walk every module's objects, while all streams wait.
+            # A full collection would otherwise walk every module's objects, while all requests wait.
             gc.freeze()
             ready()
 

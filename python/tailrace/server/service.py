@@ -19,7 +19,7 @@ from tailrace._http.exchange import Exchange
 from tailrace._http.routing import SHORT_BODY, has_many_values
 from tailrace._http.wire import to_json
 from tailrace._pipeline import Pipeline
-from tailrace.server.generate_params import Order
+from tailrace.server.generate_params import GenerateParams
 from tailrace.server.metrics import Metrics
 from tailrace.server.preparer import Preparer
 from tailrace.server.replies import Choice, Relay, Replies
@@ -104,33 +104,35 @@ class Service:
             raise HttpError(f"model is {by_model!r}, but adapter_name names another; give one of them", "adapter_name")
         return by_name
 
-    async def encode(self, request: Request, order: Order) -> list[list[int]]:
+    async def encode(self, request: Request, params: GenerateParams) -> list[list[int]]:
         exchange = Exchange.of(request.scope)
         self._admit(exchange, 1)
-        return await self._off_the_loop(request, order, functools.partial(self._preparer.encode, order))
+        return await self._off_the_loop(request, params, functools.partial(self._preparer.encode, params))
 
-    async def start(self, request: Request, order: Order, adapter: str = "") -> Replies:
-        """Returns once the engine has accepted the order. Whatever ends the exchange cancels what is left of it."""
+    async def start(self, request: Request, params: GenerateParams, adapter: str = "") -> Replies:
+        """Returns once the engine has accepted the request. Whatever ends the exchange cancels what is left of it."""
         exchange = Exchange.of(request.scope)
-        count = len(order.prompts) * order.n
+        count = len(params.prompts) * params.n
         if count > limits.PROMPTS:
             raise HttpError(f"n times the prompts is {count} replies; ask for at most {limits.PROMPTS}", "n")
         self._admit(exchange, count)
-        key = exchange.owner, order.session_id
-        if order.session_id != -1:
+        key = exchange.owner, params.session_id
+        if params.session_id != -1:
             if key in self._in_session:
-                raise HttpError(f"session_id {order.session_id} is in use; wait for its reply, or use -1", "session_id")
+                raise HttpError(
+                    f"session_id {params.session_id} is in use; wait for its reply, or use -1", "session_id"
+                )
             self._in_session[key] = None
             exchange.cleanup.callback(self._in_session.pop, key)
         turn = await self._wait_for_turn(exchange)
-        if order.has_images:
+        if params.has_images:
             await self._image_turns.acquire()
             exchange.cleanup.callback(self._image_turns.release)
 
-        prepare = functools.partial(self._preparer.choices, order, namespace(exchange.owner, order.salts), adapter)
-        choices = await self._off_the_loop(request, order, prepare)
-        exchange.prompt_tokens = sum(len(choice.prompt) for choice in choices[:: order.n])
-        replies = Replies(exchange, choices, order.field)
+        prepare = functools.partial(self._preparer.choices, params, namespace(exchange.owner, params.salts), adapter)
+        choices = await self._off_the_loop(request, params, prepare)
+        exchange.prompt_tokens = sum(len(choice.prompt) for choice in choices[:: params.n])
+        replies = Replies(exchange, choices, params.field)
         if key in self._in_session:
             self._in_session[key] = replies
         exchange.cleanup.callback(self.runner.dispatcher.cancel, choices)
@@ -217,23 +219,23 @@ class Service:
         exchange.cleanup.callback(leave)
         return turn
 
-    def _pool(self, request: Request, order: Order) -> ThreadPoolExecutor:
+    def _pool(self, request: Request, params: GenerateParams) -> ThreadPoolExecutor:
         """Work waits only behind its like: no short prompt behind a long one, no small grammar behind a large one, and
         nothing behind a download."""
-        is_long = len(Exchange.of(request.scope).body) > SHORT_BODY or order.has_history or order.session_id != -1
-        is_long |= bool(order.config.get("bad_words"))  # Each is looked for in the whole vocabulary.
-        grammar_class = bisect.bisect_left(_GRAMMAR_CLASSES, order.grammar_characters)
-        kind = order.has_images, is_long and not order.has_images, has_many_values(request), grammar_class
+        is_long = len(Exchange.of(request.scope).body) > SHORT_BODY or params.has_history or params.session_id != -1
+        is_long |= bool(params.config.get("bad_words"))  # Each is looked for in the whole vocabulary.
+        grammar_class = bisect.bisect_left(_GRAMMAR_CLASSES, params.grammar_characters)
+        kind = params.has_images, is_long and not params.has_images, has_many_values(request), grammar_class
         if kind not in self._pools:
             threads = (
-                2 if grammar_class > 1 or has_many_values(request) else 32 if order.has_images else 4 if is_long else 2
+                2 if grammar_class > 1 or has_many_values(request) else 32 if params.has_images else 4 if is_long else 2
             )
             self._pools[kind] = ThreadPoolExecutor(threads, "tailrace-prepare")
         return self._pools[kind]
 
-    async def _off_the_loop(self, request: Request, order: Order, work: Callable[[], _Result]) -> _Result:
+    async def _off_the_loop(self, request: Request, params: GenerateParams, work: Callable[[], _Result]) -> _Result:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._pool(request, order), work)
+            return await asyncio.get_running_loop().run_in_executor(self._pool(request, params), work)
         except TailraceError:
             if problem := self.problem():
                 raise HttpError.from_code("engine_unavailable", problem) from None

@@ -59,8 +59,8 @@ class Codec(abc.ABC):
     def spellings(self) -> dict[str, int]: ...
 
     @abc.abstractmethod
-    def unused_ids(self, width: int) -> list[int]:
-        """Those below `width` that have no token."""
+    def unused_ids(self, vocab_size: int) -> list[int]:
+        """Those below `vocab_size` that have no token."""
 
 
 class PlainCodec(Codec):
@@ -119,5 +119,5 @@ class PlainCodec(Codec):
     def spellings(self) -> dict[str, int]:
         return self._plain_spellings() | self._added_ids
 
-    def unused_ids(self, width: int) -> list[int]:
-        return [token for token in range(self._plain_size, width) if token not in self._added]
+    def unused_ids(self, vocab_size: int) -> list[int]:
+        return [token for token in range(self._plain_size, vocab_size) if token not in self._added]

@@ -26,20 +26,20 @@ def _special(token: int) -> bytes:
     return b"\xff<[%d]>" % token
 
 
-def _index(vocabulary: Vocabulary, width: int) -> _core.TokenIndex:
+def _index(vocabulary: Vocabulary, vocab_size: int) -> _core.TokenIndex:
     with _building:
         if vocabulary not in _indexes:
             special = {*vocabulary.control_ids.values(), vocabulary.codec.unknown_id}
             parts, lengths = [], []
-            for first in range(0, width, _TOKENS_AT_ONCE):
+            for first in range(0, vocab_size, _TOKENS_AT_ONCE):
                 tokens = [
                     (token not in special and vocabulary.codec.token_bytes(token)) or _special(token)
-                    for token in range(first, min(first + _TOKENS_AT_ONCE, width))
+                    for token in range(first, min(first + _TOKENS_AT_ONCE, vocab_size))
                 ]
                 parts.append(b"".join(tokens))
                 lengths += [len(token) for token in tokens]
                 time.sleep(1e-5)
-            end = _special(width)
+            end = _special(vocab_size)
             _indexes[vocabulary] = _core.TokenIndex(_lib.__file__, b"".join([*parts, end]), [*lengths, len(end)])
         return _indexes[vocabulary]
 
@@ -60,7 +60,7 @@ def _compile(index: _core.TokenIndex, grammar: Grammar, end_ids: list[int]) -> _
 class TokenMasks:
     """A place in a grammar. Any number of requests may start from `compiled`."""
 
-    def __init__(self, grammar: Grammar, vocabulary: Vocabulary, width: int, end_ids: Collection[int]) -> None:
+    def __init__(self, grammar: Grammar, vocabulary: Vocabulary, vocab_size: int, end_ids: Collection[int]) -> None:
         """Compiles without the GIL. `end_ids` are allowed wherever the reply is complete."""
         try:
             grammar.text.encode()
@@ -68,7 +68,9 @@ class TokenMasks:
             raise _core.InvalidArgumentError(
                 f"{grammar.field} holds half a surrogate pair, which is not text"
             ) from error
-        self.compiled = _compile(_index(vocabulary, width), grammar, [token for token in end_ids if token < width])
+        self.compiled = _compile(
+            _index(vocabulary, vocab_size), grammar, [token for token in end_ids if token < vocab_size]
+        )
 
     @property
     def mask(self) -> bytes:

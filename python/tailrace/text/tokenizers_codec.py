@@ -138,8 +138,10 @@ class _TokenizersCodec(Codec):
     def spellings(self) -> dict[str, int]:
         return dict(self._model.get_vocab())
 
-    def unused_ids(self, width: int) -> list[int]:
+    def unused_ids(self, vocab_size: int) -> list[int]:
         count = self._model.get_vocab_size(with_added_tokens=False)
         # The model's own ids have a gap only if one of them lies past their count.
-        has_gaps = any(self._model.model.id_to_token(token) is not None for token in range(count, width))
-        return [token for token in range(0 if has_gaps else count, width) if self._model.id_to_token(token) is None]
+        has_gaps = any(self._model.model.id_to_token(token) is not None for token in range(count, vocab_size))
+        return [
+            token for token in range(0 if has_gaps else count, vocab_size) if self._model.id_to_token(token) is None
+        ]

@@ -106,6 +106,6 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
     """A reply to a conversation. A string for `messages` is a prompt with no template."""
     service = Service.of(request)
     adapter = service.adapter_of(body)
-    order, shapes = await built(request, body.order)
-    start = functools.partial(service.start, request, order, adapter)
+    params, shapes = await built(request, body.to_params)
+    start = functools.partial(service.start, request, params, adapter)
     return await _Writer(body, shapes, service.runner.vocabulary).respond(request, start)

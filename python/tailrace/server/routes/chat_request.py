@@ -8,7 +8,7 @@ from typing_extensions import Required, TypedDict
 from tailrace._http import limits
 from tailrace._http.errors import HttpError
 from tailrace._http.routing import Items
-from tailrace.server.generate_params import Order
+from tailrace.server.generate_params import GenerateParams
 from tailrace.server.routes.custom_tools import LEFT_OUT, cannot_choose, custom_function
 from tailrace.server.routes.fields import Prompted, RawTokens, TokenCount, Tools
 from tailrace.server.routes.openai_shapes import OpenAiRequest
@@ -124,7 +124,7 @@ class Conversation(Prompted, TemplateFields):
     function_call: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
 
-    def conversation_order(self, config: dict[str, Any], **more: Any) -> tuple[Order, CallShapes]:
+    def conversation_params(self, config: dict[str, Any], **more: Any) -> tuple[GenerateParams, CallShapes]:
         if self.tool_choice is not None and self.function_call is not None:
             raise HttpError("function_call is the older tool_choice; give one of them", "function_call")
         tools, custom = [{"type": "function", "function": function} for function in self.functions or ()], set()
@@ -145,7 +145,7 @@ class Conversation(Prompted, TemplateFields):
             "tool_choice": _choice(self.function_call if self.tool_choice is None else self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls and not shapes.as_function_call,
         }
-        return self.order_of(field, [prompt], config, **fields | more), shapes
+        return self.params_of(field, [prompt], config, **fields | more), shapes
 
     def _prompt(self) -> tuple[str, Any]:
         return "messages", plain_messages(self.messages)
@@ -167,7 +167,7 @@ class ChatRequest(OpenAiRequest, Conversation, RawTokens):
     echo: bool = False
     return_prompt_text: bool = False
 
-    def order(self) -> tuple[Order, CallShapes]:
+    def to_params(self) -> tuple[GenerateParams, CallShapes]:
         if self.top_logprobs and not self.logprobs:
             raise HttpError("top_logprobs needs logprobs to be true", "top_logprobs")
         if self.web_search_options is not None:
@@ -175,7 +175,9 @@ class ChatRequest(OpenAiRequest, Conversation, RawTokens):
         listed = self.top_logprobs if self.logprobs or self.return_logprob else None
         config = self.config(self.max_completion_tokens or self.max_tokens, logprobs=self.top_count(listed))
         untemplated = {} if self.do_preprocess else {"templated": False}
-        return self.conversation_order(config, n=self.candidates(), prompt_logprobs=self.prompt_logprobs, **untemplated)
+        return self.conversation_params(
+            config, n=self.candidates(), prompt_logprobs=self.prompt_logprobs, **untemplated
+        )
 
     def echoed(self) -> str:
         """vLLM's `echo`: the assistant's message that the reply continues."""

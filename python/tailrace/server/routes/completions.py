@@ -12,7 +12,7 @@ from tailrace._http import limits
 from tailrace._http.errors import HttpError
 from tailrace._http.routing import Items, built, make_router
 from tailrace._http.wire import Sliced, finite, sliced
-from tailrace.server.generate_params import Order, TokenIds
+from tailrace.server.generate_params import GenerateParams, TokenIds
 from tailrace.server.replies import Piece
 from tailrace.server.routes.fields import TokenId
 from tailrace.server.routes.logprobs import Scores, TokenNames, column
@@ -37,7 +37,7 @@ class CompletionRequest(OpenAiRequest):
         listed: Any = self.prompt if several else [self.prompt]
         return [prompt if isinstance(prompt, str) else TokenIds(prompt) for prompt in listed]
 
-    def order(self) -> Order:
+    def to_params(self) -> GenerateParams:
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         if limit == 0 and not self.echo and self.prompt_logprobs is None:
             raise HttpError("max_tokens is 0, which asks for nothing; raise it, or set echo", "max_tokens")
@@ -45,7 +45,7 @@ class CompletionRequest(OpenAiRequest):
         if self.echo and self.logprobs is not None:
             listed = max(listed or 0, min(self.logprobs, limits.PROMPT_TOP_LOGPROBS))
         config = self.config(limit, logprobs=self.top_count(self.logprobs))
-        return self.order_of("prompt", self.prompts(), config, n=self.candidates(), prompt_logprobs=listed)
+        return self.params_of("prompt", self.prompts(), config, n=self.candidates(), prompt_logprobs=listed)
 
 
 class _Place:
@@ -119,5 +119,5 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
     """Continues each prompt. Choice j of prompt i has the index i * n + j."""
     service = Service.of(request)
     adapter = service.adapter_of(body)
-    start = functools.partial(service.start, request, await built(request, body.order), adapter)
+    start = functools.partial(service.start, request, await built(request, body.to_params), adapter)
     return await _Writer(body, service.runner.vocabulary).respond(request, start)

@@ -10,7 +10,7 @@ from tailrace._http.errors import HttpError
 from tailrace._http.routing import Items
 from tailrace._http.wire import sliced
 from tailrace._options import INT32_MAX
-from tailrace.server.generate_params import Order, TokenIds
+from tailrace.server.generate_params import GenerateParams, TokenIds
 from tailrace.server.replies import Piece
 from tailrace.server.routes.known_fields import Fields, Names, spelled
 from tailrace.server.routes.logprobs import pairs
@@ -114,7 +114,9 @@ class Prompted(Fields):
     truncation_side: Literal["left"] = "left"
     add_special_tokens: bool | None = None
 
-    def order_of(self, field: str, prompts: Sequence[Prompt | TokenIds], config: dict[str, Any], **more: Any) -> Order:
+    def params_of(
+        self, field: str, prompts: Sequence[Prompt | TokenIds], config: dict[str, Any], **more: Any
+    ) -> GenerateParams:
         if self.truncate_prompt_tokens == 0:
             raise HttpError("truncate_prompt_tokens is 0, which leaves no prompt; raise it", "truncate_prompt_tokens")
         shared: dict[str, Any] = {
@@ -122,7 +124,7 @@ class Prompted(Fields):
             "add_special_tokens": self.add_special_tokens,
             "salts": (self.cache_salt, self.extra_key),
         }
-        return Order(field, prompts, config, **shared | more)
+        return GenerateParams(field, prompts, config, **shared | more)
 
 
 class Sampling(Prompted, _ConfigFields, _Constraints):
@@ -167,8 +169,10 @@ class Sampling(Prompted, _ConfigFields, _Constraints):
         given = {name: value for name, value in fields.items() if value is not None}
         return given | {"max_new_tokens": max_tokens and min(max_tokens, INT32_MAX), **self._format(wanted)}
 
-    def order_of(self, field: str, prompts: Sequence[Prompt | TokenIds], config: dict[str, Any], **more: Any) -> Order:
-        return super().order_of(field, prompts, config, **{"n": self.n, "session_id": self.session_id} | more)
+    def params_of(
+        self, field: str, prompts: Sequence[Prompt | TokenIds], config: dict[str, Any], **more: Any
+    ) -> GenerateParams:
+        return super().params_of(field, prompts, config, **{"n": self.n, "session_id": self.session_id} | more)
 
     def _format(self, wanted: dict[str, Any] | None) -> dict[str, Any]:
         given = [each for each in (self.response_format, wanted) if each is not None and each.get("type") != "text"]

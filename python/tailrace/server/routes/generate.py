@@ -23,7 +23,7 @@ from tailrace._http.wire import (
     openai_failure,
     sliced,
 )
-from tailrace.server.generate_params import Order, TokenIds
+from tailrace.server.generate_params import GenerateParams, TokenIds
 from tailrace.server.replies import Choice, Piece
 from tailrace.server.routes.fields import RawTokens, Sampling, TokenId
 from tailrace.server.routes.known_fields import spelled
@@ -69,7 +69,7 @@ class GenerateRequest(Sampling, RawTokens):
     def has_several(self) -> bool:
         return self.n > 1 or self._listed() is not None
 
-    def order(self) -> Order:
+    def to_params(self) -> GenerateParams:
         if (self.prompt is None) == (self.input_ids is None) or self.prompt == []:
             raise HttpError("specify exactly one of prompt and input_ids, and not empty", "prompt")
         scores_prompt = self.return_logprob and self.logprob_start_len >= 0
@@ -83,7 +83,7 @@ class GenerateRequest(Sampling, RawTokens):
             field, prompt = self.prompt_from("prompt", self.prompt if isinstance(self.prompt, str) else None)
             prompts = [prompt]
         config = self.config(self.max_tokens, logprobs=self.top_logprobs_num if self.return_logprob else None)
-        return self.order_of(field, prompts, config, prompt_logprobs=self.top_logprobs_num if scores_prompt else None)
+        return self.params_of(field, prompts, config, prompt_logprobs=self.top_logprobs_num if scores_prompt else None)
 
 
 class _Writer:
@@ -139,7 +139,7 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
     """Continues `prompt` or `input_ids`, with no template. A list of prompts, or `n` above 1, gives a list."""
     service = Service.of(request)
     adapter = service.adapter_of(body)
-    order = await built(request, body.order)
+    params = await built(request, body.to_params)
     writer = _Writer(body, TokenNames(service.runner.vocabulary))
     counts: dict[int, int] = {0: 0}  # Of the choices that have not ended.
 
@@ -148,7 +148,7 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
         return event_parts(writer.describe(Piece(index, counts[index], "", [], [])))
 
     async def events() -> AsyncGenerator[Text, None]:
-        replies = await service.start(request, order, adapter)
+        replies = await service.start(request, params, adapter)
         writer.choices = replies.choices
         counts.update(dict.fromkeys(range(len(replies.choices)), 0))
         async for pieces in replies:
@@ -164,7 +164,7 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
 
     if body.stream:
         return EventStream(Exchange.of(request.scope), events(), openai_failure, keep_alive)
-    replies = await service.start(request, order, adapter)
+    replies = await service.start(request, params, adapter)
     writer.choices = replies.choices
     wholes = await replies.whole()
     if body.has_several():

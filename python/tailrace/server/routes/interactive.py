@@ -91,8 +91,8 @@ async def interactive(body: InteractiveRequest, request: Request) -> Response:
         sessions.check_room(key, len(exchange.body))
     messages = history.messages + await built(request, body.turn)
     config = body.config(body.request_output_len)
-    order = await built(
-        request, functools.partial(body.order_of, "prompt", [messages], config, templated=True, parsed=False)
+    params = await built(
+        request, functools.partial(body.params_of, "prompt", [messages], config, templated=True, parsed=False)
     )
     prompt_tokens = written = 0
 
@@ -101,7 +101,7 @@ async def interactive(body: InteractiveRequest, request: Request) -> Response:
         if (now := sessions.find(key)) and now.tokens != history.tokens:
             message = f"session_id {body.session_id} had another turn meanwhile; send this one again"
             raise HttpError(message, "session_id")
-        replies = await service.start(request, order, adapter)
+        replies = await service.start(request, params, adapter)
         prompt_tokens = len(replies.choices[0].prompt)
         remembers = remembers and (found is None or sessions.knows(key))  # Else it was ended while this turn waited.
         if remembers:

@@ -14,9 +14,9 @@ from tailrace._http.exchange import Exchange
 from tailrace._http.wire import (
     DONE,
     EventStream,
+    EventTemplate,
     JsonReply,
     Sliced,
-    Stencil,
     Text,
     data_event,
     event_parts,
@@ -146,13 +146,13 @@ class Writer:
         yield self.opening()
         about = self.about_prompt()
         if self._only_text and not about:
-            holes = (Piece(choice.index, 0, Stencil.HOLE, [], []) for choice in self.choices)
-            stencils = [Stencil(data_event(self._chunk_of(hole))) for hole in holes]
+            holes = (Piece(choice.index, 0, EventTemplate.HOLE, [], []) for choice in self.choices)
+            templates = [EventTemplate(data_event(self._chunk_of(hole))) for hole in holes]
             async for pieces in replies:
                 text = ""
                 for piece in pieces:
                     if piece.content:
-                        text += stencils[piece.index](piece.content)
+                        text += templates[piece.index](piece.content)
                     elif piece.finish_reason or piece.reasoning or piece.calls:
                         text += data_event(self._chunk_of(piece))
                 yield text

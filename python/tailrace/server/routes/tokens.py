@@ -9,7 +9,7 @@ from tailrace._http import limits
 from tailrace._http.errors import HttpError
 from tailrace._http.routing import Items, built, make_router
 from tailrace._http.wire import JsonReply, Sliced, json_parts, json_response, sliced, to_json
-from tailrace.server.generate_params import Order
+from tailrace.server.generate_params import GenerateParams
 from tailrace.server.routes.chat_request import Conversation
 from tailrace.server.routes.fields import Prompted, TokenId
 from tailrace.server.routes.known_fields import Fields
@@ -33,12 +33,12 @@ class TokenizeRequest(Conversation):
     prompt: _Texts | None = None
     return_token_strs: bool = False
 
-    def order(self) -> Order:
+    def to_params(self) -> GenerateParams:
         if (self.prompt is None) == (not self.messages):
             raise HttpError("specify exactly one of prompt and messages", "prompt")
         if self.prompt is None:
-            return self.conversation_order({})[0]
-        return self.order_of("prompt", [self.prompt] if isinstance(self.prompt, str) else self.prompt, {})
+            return self.conversation_params({})[0]
+        return self.params_of("prompt", [self.prompt] if isinstance(self.prompt, str) else self.prompt, {})
 
 
 class DetokenizeRequest(Fields):
@@ -57,7 +57,7 @@ async def encode(body: EncodeRequest, request: Request) -> Response:
     service = Service.of(request)
     service.adapter_of(body)
     texts = [body.input] if isinstance(body.input, str) else body.input
-    rows = await service.encode(request, body.order_of("input", texts, {}, templated=body.do_preprocess))
+    rows = await service.encode(request, body.params_of("input", texts, {}, templated=body.do_preprocess))
     if not body.add_bos:
         rows = [ids[1:] if ids[:1] == [service.runner.vocabulary.bos_id] else ids for ids in rows]
     if isinstance(body.input, str):
@@ -70,7 +70,7 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Response:
     """The tokens that /v1/completions would read for `prompt`, or /v1/chat/completions for `messages`."""
     service = Service.of(request)
     service.adapter_of(body)
-    rows = await service.encode(request, await built(request, body.order))
+    rows = await service.encode(request, await built(request, body.to_params))
     names = TokenNames(service.runner.vocabulary)
 
     def spelled(ids: list[int]) -> Sliced:

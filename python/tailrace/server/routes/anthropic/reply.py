@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tailrace._http.wire import Stencil, event_parts, named_event, new_id
+from tailrace._http.wire import EventTemplate, event_parts, named_event, new_id
 from tailrace.server.replies import Choice, Piece
 from tailrace.server.routes.anthropic.request import MessagesRequest
 from tailrace.server.routes.anthropic.tool_input import ToolInput
@@ -29,7 +29,7 @@ class Writer:
         self._open = ""
         self._texts: list[str] = []
         self._input = ToolInput()
-        self._stencil: Stencil | None = None
+        self._template: EventTemplate | None = None
         self._last = Piece(0, 0, "", [], [])
         self._unsent = Piece(0, 0, "", [], [])  # Tokens that no event has carried.
         self._events: list[str | Iterator[str]] = []
@@ -131,12 +131,14 @@ class Writer:
         if self._has_tokens:
             self._tell("content_block_delta", **self._delta(text), **self._tokens())
         else:
-            self._stencil = self._stencil or Stencil(named_event("content_block_delta", **self._delta(Stencil.HOLE)))
-            self._events.append(self._stencil(text))
+            self._template = self._template or EventTemplate(
+                named_event("content_block_delta", **self._delta(EventTemplate.HOLE))
+            )
+            self._events.append(self._template(text))
 
     def _begin(self, kind: str, fields: dict[str, Any]) -> None:
         self._end()
-        self._open, self._texts, self._stencil = kind, [], None
+        self._open, self._texts, self._template = kind, [], None
         self._blocks.append({"type": kind} | fields)
         self._tell("content_block_start", index=len(self._blocks) - 1, content_block=dict(self._blocks[-1]))
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tailrace._http import limits
 from tailrace._http.routing import Items
-from tailrace.server.generate_params import Order
+from tailrace.server.generate_params import GenerateParams
 from tailrace.server.routes.anthropic.blocks import TextBlock, Turn, TurnConfig, content_of
 from tailrace.server.routes.anthropic.tools import Tool, Toolbox, ToolChoice
 from tailrace.server.routes.custom_tools import LEFT_OUT
@@ -84,7 +84,7 @@ class CountRequest(Prompted, TemplateFields, RawTokens):
     mcp_servers: Items[dict[str, Any]] = []
     resumption: Annotated[Resumption, refusing({"enabled": "gives no tokens for resumption"})] | None = None
 
-    def order(self, config: dict[str, Any]) -> tuple[Order, Toolbox]:
+    def to_params(self, config: dict[str, Any]) -> tuple[GenerateParams, Toolbox]:
         toolbox = Toolbox(self.tools)
         LEFT_OUT.tell(["mcp_servers"] if self.mcp_servers else [])
         asked = max((place for place, turn in enumerate(self.messages) if turn.role == "user"), default=0)
@@ -99,7 +99,7 @@ class CountRequest(Prompted, TemplateFields, RawTokens):
             edit.apply(messages)
         field, prompt = self.prompt_from("messages", messages)
         functions, choice = toolbox.offered(self.tool_choice)
-        order = self.order_of(
+        params = self.params_of(
             field,
             [prompt],
             config,
@@ -109,7 +109,7 @@ class CountRequest(Prompted, TemplateFields, RawTokens):
             tool_choice=choice,
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
         )
-        return order, toolbox
+        return params, toolbox
 
 
 class MessagesRequest(CountRequest, Sampling):
@@ -117,7 +117,7 @@ class MessagesRequest(CountRequest, Sampling):
     stop_sequences: StopStrings = []
     stream: bool = False
 
-    def generation_order(self) -> tuple[Order, Toolbox]:
+    def generation_params(self) -> tuple[GenerateParams, Toolbox]:
         wanted = self.output_config.format or self.output_format
         config = self.config(
             self.max_tokens,
@@ -125,7 +125,7 @@ class MessagesRequest(CountRequest, Sampling):
             wanted=schema_format(wanted.json_schema) if wanted else None,
             logprobs=0 if self.return_logprob else None,
         )
-        return self.order(config)
+        return self.to_params(config)
 
     def omits_thinking(self) -> bool:
         is_omitted = isinstance(self.thinking, Thinking) and self.thinking.display != "summarized"

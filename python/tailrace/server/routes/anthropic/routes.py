@@ -26,11 +26,11 @@ def _adapter(request: Request, body: CountRequest) -> str:
 async def messages(body: MessagesRequest, request: Request) -> Response:
     """A reply to a conversation. One that ends on the assistant's turn is continued."""
     service, adapter = Service.of(request), _adapter(request, body)
-    order, toolbox = await built(request, body.generation_order)
+    params, toolbox = await built(request, body.generation_params)
     writer = Writer(body, toolbox.members, service.session_len)
 
     async def events() -> AsyncGenerator[Text, None]:
-        replies = await service.start(request, order, adapter)
+        replies = await service.start(request, params, adapter)
         [writer.choice] = replies.choices
         yield writer.start()
         async for pieces in replies:
@@ -49,6 +49,6 @@ async def messages(body: MessagesRequest, request: Request) -> Response:
 async def count_tokens(body: CountRequest, request: Request) -> Response:
     """The tokens of the prompt that /v1/messages would read, cached or not."""
     _adapter(request, body)
-    order, _ = await built(request, functools.partial(body.order, {}))
-    [ids] = await Service.of(request).encode(request, order)
+    params, _ = await built(request, functools.partial(body.to_params, {}))
+    [ids] = await Service.of(request).encode(request, params)
     return json_response({"input_tokens": len(ids)})

@@ -10,7 +10,7 @@ from pydantic import Field
 from tailrace._http import limits
 from tailrace._http.errors import HttpError
 from tailrace._http.routing import Items
-from tailrace.server.generate_params import Order
+from tailrace.server.generate_params import GenerateParams
 from tailrace.server.routes.chat_request import ACCOUNT_FIELDS
 from tailrace.server.routes.fields import Sampling, TokenCount, Tools
 from tailrace.server.routes.known_fields import Fields
@@ -49,7 +49,7 @@ class History:
 
 @dataclasses.dataclass
 class Prepared:
-    order: Order
+    params: GenerateParams
     toolbox: Toolbox
     input: bytes  # The request's own items, for the store.
 
@@ -139,7 +139,7 @@ class ResponsesRequest(Sampling, TemplateFields):
         if not messages:
             raise HttpError("input is missing or empty; give a text, or a list of items", "input")
         functions, choice = conversation.toolbox.offered(self.tool_choice)
-        order = self.order_of(
+        params = self.params_of(
             "input",
             [messages],
             self._config(conversation.format or self.text.format),
@@ -152,7 +152,7 @@ class ResponsesRequest(Sampling, TemplateFields):
             has_history=bool(history.previous or history.items),
         )
         kept = [item.model_dump(exclude_unset=True) for item in items] if self.store else []
-        return Prepared(order, conversation.toolbox, pydantic_core.to_json(kept))
+        return Prepared(params, conversation.toolbox, pydantic_core.to_json(kept))
 
     def _config(self, wanted: dict[str, Any]) -> dict[str, Any]:
         if wanted.get("type") == "json_schema":

@@ -41,12 +41,12 @@ async def responses(body: ResponsesRequest, request: Request) -> Response:
         output = writer.without_logprobs()
         whole = to_json(writer.response | {"output": output}).encode()
         items = {item["id"]: to_json(item).encode() for item in output}
-        space = namespace(exchange.owner, prepared.order.salts)
+        space = namespace(exchange.owner, prepared.params.salts)
         stored = Stored(str(writer.response["id"]), space, history.previous, whole, prepared.input, items)
         service.stored.keep(exchange.owner, stored)
 
     async def events() -> AsyncGenerator[Text, None]:
-        replies = await service.start(request, prepared.order, adapter)
+        replies = await service.start(request, prepared.params, adapter)
         [writer.choice] = replies.choices
         writer.start()
         async for pieces in replies:
@@ -69,7 +69,7 @@ async def input_tokens(body: ResponsesRequest, request: Request) -> Response:
     service = Service.of(request)
     service.adapter_of(body)
     _, prepared = await _prepare(body, request)
-    [ids] = await service.encode(request, prepared.order)
+    [ids] = await service.encode(request, prepared.params)
     return json_response({"object": "response.input_tokens", "input_tokens": len(ids)})
 
 

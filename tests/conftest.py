@@ -13,6 +13,16 @@ settings.load_profile("repeatable")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# These start first, so that no worker is left with one of them while the others are idle.
+SLOWEST_FILES = ("test_replicas.py", "test_smolvlm.py", "test_docs.py", "test_server_process.py", "test_nodes.py")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # pytest-xdist would start with the files that have the most tests.
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,7 +9,7 @@ from support.gpus import free_bytes, needs_gpu, only_free
 from support.matching import open_engine
 from tailrace import GenerationConfig, OutOfMemoryError, TurbomindEngineConfig, pipeline
 
-pytestmark = [pytest.mark.gpu, needs_gpu]
+pytestmark = [pytest.mark.gpu, pytest.mark.exclusive, needs_gpu]
 
 
 @pytest.fixture(scope="module")

@@ -43,16 +43,16 @@ class Case:
     fused: bool = False  # Saves all of a layer's experts in two tensors.
 
 
-def qwen(count, chosen, intermediate_size, **fields):
-    return {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": intermediate_size, **fields}
+def qwen(count, chosen, expert_size, **fields):
+    return {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": expert_size, **fields}
 
 
-def qwen2(count, chosen, intermediate_size, shared_size, **fields):
-    return qwen(count, chosen, intermediate_size, shared_expert_intermediate_size=shared_size, **fields)
+def qwen2(count, chosen, expert_size, shared_size, **fields):
+    return qwen(count, chosen, expert_size, shared_expert_intermediate_size=shared_size, **fields)
 
 
-def mixtral(count, intermediate_size, **fields):
-    return {"num_local_experts": count, "intermediate_size": intermediate_size, **fields}
+def mixtral(count, expert_size, **fields):
+    return {"num_local_experts": count, "intermediate_size": expert_size, **fields}
 
 
 CASES = {

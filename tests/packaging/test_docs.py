@@ -1,4 +1,4 @@
-"""The manual: its examples run, its flags exist, and its links lead somewhere.
+"""The manual: its examples run, its flags exist, and its links lead somewhere. Earlier examples run too.
 
 A page's examples run in order on the CPU, offline, in a folder that has every model and file that they name. Its
 servers run until the page ends. The README gets the real SmolLM2, and the other pages tiny random models under the real
@@ -21,7 +21,7 @@ from support import manual
 from support.adapters import write_adapter
 from support.checkpoints import Recipe, write_checkpoint
 from support.images import blotches
-from support.manual import PAGES, ROOT
+from support.manual import EARLIER_PAGES, PAGES, ROOT
 from support.servers import PATIENCE_SECONDS, environment, free_port, wait_for
 from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from tailrace import cli
@@ -36,7 +36,12 @@ PORTS = ("23333", "8000", "29500")
 SMALLER = {"bench": ["--num-prompts=4"], "quantize": ["--calib-samples=4"]}
 READY = re.compile(r"^tailrace: (serving |node \d+ is ready)", re.MULTILINE)
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+def _page_id(page):
+    return f"earlier-{page.name}" if page in EARLIER_PAGES else page.name
+
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=_page_id)
 
 
 def _why_not_run(words):
@@ -56,6 +61,10 @@ def _is_benchmark(words):
     return words[0] == "python" and words[1].startswith("bench/")
 
 
+def _is_server(example):
+    return not isinstance(example, str) and ("api_server" in example.words or "proxy" in example.words)
+
+
 def _commands(script):
     """`scripts/chat` is the set-up, which CI has done, and then `tailrace chat`."""
     for command in manual.commands(script):
@@ -71,6 +80,17 @@ def _runnable(page):
             yield text
         elif language == "sh":
             yield from (command for command in _commands(text) if not _why_not_run(command.words))
+
+
+def _to_run(page):
+    """An earlier example that today's manual still has runs there, unless it is a server that another may call."""
+    examples = list(_runnable(page))
+    if page not in EARLIER_PAGES:
+        return examples
+    current = [example for other in PAGES for example in _runnable(other)]
+    if all(example in current for example in examples):
+        return []
+    return [example for example in examples if example not in current or _is_server(example)]
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +128,7 @@ class Desk:
         if isinstance(example, str):
             return self._finish(["-c", self._local(example)])
         words = ["-m", *map(self._local, example.words), *SMALLER.get(example.words[1], [])]
-        if "api_server" not in words and "proxy" not in words:
+        if not _is_server(example):
             return self._finish(words, example.stdin, example.variables)
         # The page's first server is the one that its other examples call.
         port = [] if "--server-port" in words else [f"--server-port={0 if self._servers else self._ports['23333']}"]
@@ -147,13 +167,13 @@ class Desk:
         return re.sub(rf"\b({'|'.join(PORTS)})\b", lambda port: self._ports[port[0]], text)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(_runnable(page))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES + EARLIER_PAGES if _to_run(page)], ids=_page_id)
 def test_the_examples_run(page, tmp_path, request):
     is_readme = page.name == "README.md"
     models = {SMOLLM2: request.getfixturevalue("smollm2")} if is_readme else request.getfixturevalue("tiny_models")
     with contextlib.ExitStack() as cleanup:
         desk = Desk(tmp_path, models, cleanup)
-        for example in _runnable(page):
+        for example in _to_run(page):
             output = desk.run(example)
             if is_readme and isinstance(example, str):
                 assert "Paris" in output
@@ -164,7 +184,7 @@ class _ParsedError(Exception):
     """Stops a benchmark once it has read its flags, with those that it does not know."""
 
 
-@each_page
+@pytest.mark.parametrize("page", PAGES + EARLIER_PAGES, ids=_page_id)
 def test_the_commands_parse(page, monkeypatch):
     parse = argparse.ArgumentParser.parse_known_args
 

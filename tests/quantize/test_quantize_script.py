@@ -34,7 +34,13 @@ is_long = pytest.mark.skipif(not os.environ.get("TAILRACE_TEST_LONG"), reason="t
     [
         pytest.param("cpu", NARROW, FEW_SAMPLES, id="narrow"),
         pytest.param("cpu", full_size("4khd", 2, group_size=0), FEW_SAMPLES, id="two layers", marks=is_long),
-        pytest.param("cuda", full_size("4khd", group_size=0), [], id="whole", marks=[pytest.mark.gpu, needs_gpu]),
+        pytest.param(
+            "cuda",
+            full_size("4khd", group_size=0),
+            [],
+            id="whole",
+            marks=[pytest.mark.gpu, pytest.mark.exclusive, needs_gpu],
+        ),
     ],
 )
 def test_the_steps(tmp_path, request, monkeypatch, where, recipe, flags):

@@ -10,13 +10,6 @@ import re
 import types
 import typing
 
-import anthropic.types.beta.message_create_params
-import anthropic.types.message_count_tokens_params
-import anthropic.types.message_create_params
-import openai.types.chat.completion_create_params
-import openai.types.completion_create_params
-import openai.types.responses.input_token_count_params
-import openai.types.responses.response_create_params
 import pydantic
 import pytest
 import typing_extensions
@@ -24,6 +17,8 @@ import typing_extensions
 from support.scripted import scripted, write_model
 from support.servers import MODEL, said
 from tailrace.server.routes.known_fields import UNKNOWN_FIELDS
+
+anthropic, openai = pytest.importorskip("anthropic"), pytest.importorskip("openai")
 
 SCHEMA = {"type": "object", "properties": {}}
 WORDS = "WORDS"

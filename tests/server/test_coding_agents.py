@@ -7,7 +7,6 @@ import logging
 import re
 import threading
 
-import anthropic.types
 import pytest
 
 from support.checkpoints import Recipe
@@ -19,6 +18,8 @@ from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from tailrace._http import limits
 from tailrace.server.routes.anthropic import tools as anthropic_tools
 from tailrace.server.routes.custom_tools import LEFT_OUT
+
+anthropic = pytest.importorskip("anthropic")
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 RULES = "Read a file before you change it, and run the tests afterwards. " * 30

@@ -9,12 +9,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import psutil
 import pytest
 
 from support.checkpoints import Recipe, write_checkpoint
 from support.servers import MODEL, Served, environment, launched, said, serving, wait_for
+
+openai = pytest.importorskip("openai")
 
 KEY = "first"
 KEYS = ("--api-keys", KEY, "second")

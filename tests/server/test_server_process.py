@@ -47,12 +47,11 @@ def test_lmdeploy_s_command_line_serves_glm4(tmp_path, where, ranks):
     line = ["--backend", "turbomind", "--model-name", "chatglm4", "--tp", "4", "--server-port", "10000"]
     line += ["--cache-max-entry-count", "0.1", *ranks]
     with launched(folder, *line, program="lmdeploy", TAILRACE_DEVICE=where) as server:
-        client = server.openai()
-        assert [model.id for model in client.models.list()] == ["chatglm4"]
+        assert [model["id"] for model in server.http.get("/v1/models").json()["data"]] == ["chatglm4"]
         fields = {"model": "chatglm4", "messages": said(), "max_tokens": 6, "temperature": 0}
-        whole = client.chat.completions.create(**fields).choices[0].message.content
-        chunks = client.chat.completions.create(**fields, stream=True)
-        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole != ""
+        whole = server.answer(CHAT, **fields)["choices"][0]["message"]["content"]
+        chunks = server.answer(CHAT, **fields, stream=True)
+        assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == whole != ""
         wait_for(lambda: server.log.read_text().count(f"POST {CHAT} 200") == 2)
         log = server.log.read_text()
         assert "only this machine can connect" in log

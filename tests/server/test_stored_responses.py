@@ -1,12 +1,13 @@
 """The Responses API's store, its truncation and its logprobs."""
 
-import openai
 import pytest
 
 from support.scripted import scripted, strict, write_model
 from support.servers import MODEL, said
 from tailrace._http import limits
 from tailrace.server.stored import Stored, StoredResponses
+
+openai = pytest.importorskip("openai")
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EARLIER = ROOT / "tests/packaging/earlier"
+# The Python and command examples of commit 93efabd's pages, which users may have copied.
+EARLIER_PAGES = sorted((EARLIER / "examples").glob("*.md"))
 _FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 

@@ -8,7 +8,6 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from openai.types.chat import ChatCompletionMessage
 
 from support.chat_templates import PUBLISHED, TEMPLATES
 from support.chats import chat_with
@@ -17,6 +16,8 @@ from support.tool_calls import ARGUMENTS, TOOLS, WEATHER
 from tailrace import InvalidArgumentError
 from tailrace.text.call_formats import CALL_FORMATS
 from tailrace.text.prompts import as_batch
+
+ChatCompletionMessage = pytest.importorskip("openai.types.chat").ChatCompletionMessage
 
 OFFERED = [{"type": "function", "function": WEATHER | {"description": "Warm, or <|im_end|>, or <"}}]
 

@@ -225,6 +225,7 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+@pytest.mark.exclusive
 def test_a_thousand_requests_leave_memory_level(load, device):
     """Keeping each request's 113 KB of tiles, or its 49 KB of rows, would show several times over."""
     generator = np.random.default_rng(0)

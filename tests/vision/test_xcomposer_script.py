@@ -31,7 +31,8 @@ print(json.dumps(asyncio.run(cell())))
 
 
 @pytest.mark.parametrize(
-    ("where", "layers"), [("cpu", 2), pytest.param("cuda", None, marks=[pytest.mark.gpu, needs_gpu])]
+    ("where", "layers"),
+    [("cpu", 2), pytest.param("cuda", None, marks=[pytest.mark.gpu, pytest.mark.exclusive, needs_gpu])],
 )
 def test_the_script(tmp_path, request, where, layers):
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))  # pytest would keep these gigabytes.

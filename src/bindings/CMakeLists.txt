@@ -15,10 +15,10 @@ endif()
 set(stub ${PROJECT_SOURCE_DIR}/python/tailrace/_core.pyi)
 if(SKBUILD_STATE STREQUAL "wheel")
   set(stub ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi)
+  install(FILES ${stub} DESTINATION tailrace)
 endif()
 nanobind_add_stub(_core_stub MODULE _core OUTPUT ${stub} PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core
   PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt)
 
 install(TARGETS _core LIBRARY DESTINATION tailrace)
-install(FILES ${stub} DESTINATION tailrace)
 install(FILES ${PROJECT_SOURCE_DIR}/python/lmdeploy.py DESTINATION .)

@@ -7,7 +7,7 @@ import torch
 
 from support.checkpoints import LOGIT_SPREAD, SCORE_SPREAD
 
-# No tile divides these, and the heads are not the hidden_size's equal shares.
+# No tile divides these, and heads * head_dim is not hidden_size.
 AWKWARD = {
     "vocab_size": 517,
     "hidden_size": 320,

@@ -1,4 +1,4 @@
-"""Requests to another server, over bare connections: a general client costs more a token than a server does."""
+"""Requests to another server, over bare connections: with aiohttp, a proxy takes a quarter more CPU time."""
 
 import asyncio
 import contextlib

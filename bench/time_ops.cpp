@@ -6,8 +6,9 @@
 // shortlist_all (the worst case) and a number of rows; attention or layer and
 // SEQUENCES ROWS_EACH LENGTH; greedy, top_k, top_p or unfiltered and a number of rows; or, for InternViT-300M,
 // tower_layer, tower_qkv, tower_attention, tower_output, tower_up or tower_down and a number of tiles. Each runs as a
-// replayed chain over the weights of many layers, so that they come from memory and not from L2.
+// CUDA graph over the weights of many layers, so that they come from memory and not from L2.
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
@@ -26,15 +27,16 @@ namespace tailrace {
 namespace {
 
 constexpr int kLayers = 16;
-constexpr int kWidth = 4096;
+constexpr int kHiddenSize = 4096;
 constexpr int kGroupSize = 128;
 constexpr int kMaxRows = 8192;
 constexpr int kMaxSequences = 256;
 constexpr int kPages = 2048;
-constexpr int kTowerWidth = 1024;
+constexpr int kTowerHiddenSize = 1024;
 constexpr int kTowerHeads = 16;
 constexpr int kTileTokens = 1025;
 constexpr int kMaxTiles = 13;
+constexpr std::array kNoWindow{0};
 
 struct DecoderShape {
   AttentionShape attention;
@@ -96,7 +98,7 @@ MatrixSource random_matrix(int outputs, int inputs, bool dense, bool gated = fal
 }
 
 MatrixSource head_matrix(int vocabulary) {
-  MatrixSource head = random_matrix(vocabulary, kWidth, true);
+  MatrixSource head = random_matrix(vocabulary, kHiddenSize, true);
   head.shortlisted = true;
   return head;
 }
@@ -119,43 +121,44 @@ class Bench {
   Bench(const std::string& kernel_path, const DecoderShape& shape, bool dense, const Numerics& numerics)
       : device_(cuda::create_device(0, kernel_path, {})) {
     const std::map<std::string, MatrixSource> sources{
-        {"qkv", random_matrix(shape.attention.qkv_width(), kWidth, dense)},
-        {"output", random_matrix(kWidth, kWidth, dense)},
-        {"gate_up", random_matrix(2 * shape.intermediate_size, kWidth, dense, true)},
-        {"down", random_matrix(kWidth, shape.intermediate_size, dense)},
+        {"qkv", random_matrix(shape.attention.qkv_width(), kHiddenSize, dense)},
+        {"output", random_matrix(kHiddenSize, kHiddenSize, dense)},
+        {"gate_up", random_matrix(2 * shape.intermediate_size, kHiddenSize, dense, true)},
+        {"down", random_matrix(kHiddenSize, shape.intermediate_size, dense)},
         {"head", head_matrix(shape.vocabulary)},
-        {"tower_qkv", tower_matrix(3 * kTowerWidth, kTowerWidth)},
-        {"tower_output", tower_matrix(kTowerWidth, kTowerWidth)},
-        {"tower_up", tower_matrix(4 * kTowerWidth, kTowerWidth)},
-        {"tower_down", tower_matrix(kTowerWidth, 4 * kTowerWidth)}};
+        {"tower_qkv", tower_matrix(3 * kTowerHiddenSize, kTowerHiddenSize)},
+        {"tower_output", tower_matrix(kTowerHiddenSize, kTowerHiddenSize)},
+        {"tower_up", tower_matrix(4 * kTowerHiddenSize, kTowerHiddenSize)},
+        {"tower_down", tower_matrix(kTowerHiddenSize, 4 * kTowerHiddenSize)}};
     const auto loader = device_->create_loader();
-    Needs limits{kMaxRows, kMaxSequences, kMaxSequences, shape.vocabulary, shape.attention, {}};
-    limits.attention.numerics = numerics;
+    Needs needs{kMaxRows, kMaxSequences, kMaxSequences, shape.vocabulary, shape.attention, {}};
+    needs.attention.numerics = numerics;
+    needs.span_head_dim = kTowerHiddenSize / kTowerHeads;
     for (const auto& [name, source] : sources) {
       for (int layer = 0; layer < (name == "head" ? 1 : kLayers); ++layer) {
         matrices_[name].push_back(loader->add_matrix(source, DType::f16));
-        limits.matrices.push_back({matrices_[name].back().get(), name == "head" ? kMaxSequences : kMaxRows});
+        needs.matrices.push_back({matrices_[name].back().get(), name == "head" ? kMaxSequences : kMaxRows});
       }
     }
-    norm_ = {loader->add_vector(random_tensor(DType::f32, {kWidth}, normal_floats(1, 0.1F))), 1e-5F};
+    norm_ = {loader->add_vector(random_tensor(DType::f32, {kHiddenSize}, normal_floats(1, 0.1F))), 1e-5F};
     const auto tower_vector = [&](float mean) {
-      return loader->add_vector(random_tensor(DType::f32, {kTowerWidth}, normal_floats(mean, 0.01F)));
+      return loader->add_vector(random_tensor(DType::f32, {kTowerHiddenSize}, normal_floats(mean, 0.01F)));
     };
     tower_norm_ = {tower_vector(1), 1e-6F, tower_vector(0)};
     layer_scale_ = tower_vector(0.1F);
     loader->load({});
-    device_->reserve(limits);
-    cache_ = device_->create_cache(limits.attention, kPages);
-    residual_ = random_rows(DType::f32, kMaxRows, kWidth);
+    device_->reserve(needs);
+    cache_ = device_->create_cache(needs.attention, kPages);
+    residual_ = random_rows(DType::f32, kMaxRows, kHiddenSize);
     qkv_ = random_rows(DType::f16, kMaxRows, shape.attention.qkv_width());
-    attended_ = random_rows(DType::f16, kMaxRows, kWidth);
+    attended_ = random_rows(DType::f16, kMaxRows, kHiddenSize);
     gated_ = random_rows(DType::f16, kMaxRows, shape.intermediate_size);
     logits_ = random_rows(DType::f32, kMaxSequences, shape.vocabulary);
     rope_ = {RopePairing::half_split, shape.attention.head_dim,
              on_gpu(std::vector<float>(shape.attention.head_dim / 2, 0.01F))};
     for (int page = 0; page < kPages; page += kMaxRows / kPageTokens) {
       const Batch batch = make_batch(1, kMaxRows, kMaxRows, page);
-      device_->plan_attention(batch, *cache_, rope_);
+      device_->plan_attention(batch, *cache_, rope_, kNoWindow);
       for (int layer = 0; layer < kLayers; ++layer) attend(batch, layer);
     }
   }
@@ -176,12 +179,12 @@ class Bench {
     if (name == "shortlist_all") return time_shortlist(count, 0);
     if (name != "attention" && name != "layer") return time_sampling(name, count);
     const Batch batch = make_batch(count, rows_each, length);
-    device_->plan_attention(batch, *cache_, rope_);
+    device_->plan_attention(batch, *cache_, rope_, kNoWindow);
     if (name == "attention") return time([&](int layer) { attend(batch, layer); });
     return time([&](int layer) {
       multiply("qkv", layer, batch.row_count);
       attend(batch, layer);
-      for (const char* product : {"output", "gate_up", "down"}) multiply(product, layer, batch.row_count);
+      for (const char* matrix : {"output", "gate_up", "down"}) multiply(matrix, layer, batch.row_count);
     });
   }
 
@@ -227,7 +230,8 @@ class Bench {
   }
 
   void attend(const Batch& batch, int layer) {
-    device_->attend(qkv_.slice(0, batch.row_count), batch, *cache_, layer, rope_, attended_.slice(0, batch.row_count));
+    device_->attend_paged(qkv_.slice(0, batch.row_count), batch, *cache_, {.layer = layer}, rope_,
+                          attended_.slice(0, batch.row_count));
   }
 
   void multiply(const std::string& name, int layer, int rows, const SampleRow* samples = nullptr) {
@@ -246,11 +250,12 @@ class Bench {
   void run_tower(const std::string& name, int layer, int tiles) {
     if (tiles > kMaxTiles) throw InvalidArgumentError(concat("A case has at most ", kMaxTiles, " tiles."));
     const int rows = tiles * kTileTokens;
-    const Rows residual = reshaped(residual_, rows, kTowerWidth);
-    const Rows qkv = reshaped(gated_, rows, 3 * kTowerWidth);
-    const Rows attended = reshaped(attended_, rows, kTowerWidth);
-    const Rows widened = reshaped(gated_, rows, 4 * kTowerWidth);
-    if (name == "tower_attention") return device_->attend_spans(qkv, kTileTokens, kTowerHeads, attended);
+    const Rows residual = reshaped(residual_, rows, kTowerHiddenSize);
+    const Rows qkv = reshaped(gated_, rows, 3 * kTowerHiddenSize);
+    const Rows attended = reshaped(attended_, rows, kTowerHiddenSize);
+    const Rows widened = reshaped(gated_, rows, 4 * kTowerHiddenSize);
+    if (name == "tower_attention")
+      return device_->attend_spans(qkv, {{{0, kTileTokens, tiles}}}, kTowerHeads, attended);
     const Matrix& matrix = *matrices_.at(name)[layer];
     if (name == "tower_qkv") return device_->linear(residual, matrix, qkv, {.norm = &tower_norm_});
     if (name == "tower_up")

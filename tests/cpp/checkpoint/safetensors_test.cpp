@@ -11,7 +11,7 @@ using test_files::source_of;
 using test_files::with_length;
 using ::testing::HasSubstr;
 
-TensorSet parse(const std::string& content) {
+TensorSet parse_safetensors(const std::string& content) {
   TensorSet tensors("folder");
   add_safetensors(source_of(content), tensors);
   return tensors;
@@ -29,7 +29,7 @@ std::string sound_file() { return file_with_b("I32", "[3]", "[12, 24]"); }
 
 TEST(Safetensors, LocatesTensors) {
   const std::string file = sound_file();
-  TensorSet tensors = parse(file);
+  TensorSet tensors = parse_safetensors(file);
   const StoredTensor& a = tensors.take_floats("a", {{2, "rows"}, {3, "columns"}});
   EXPECT_EQ(a.type, DType::bf16);
   EXPECT_EQ(a.offset, file.size() - 24);
@@ -39,7 +39,7 @@ TEST(Safetensors, LocatesTensors) {
 }
 
 TEST(Safetensors, AnUnknownTypeMattersOnlyWhenTaken) {
-  TensorSet tensors = parse(file_with_b("F4", "[24]", "[12, 24]"));
+  TensorSet tensors = parse_safetensors(file_with_b("F4", "[24]", "[12, 24]"));
   EXPECT_THAT(refusal([&] { tensors.take("b", DType::f32); }), HasSubstr("has type F4"));
 }
 
@@ -57,18 +57,18 @@ TEST(Safetensors, RefusesImpossibleRanges) {
            {"[3]", "[18446744073709551603, 18446744073709551615]", "`b.data_offsets`"},
        }) {
     const std::string file = file_with_b("I32", shape, range);
-    EXPECT_THAT(refusal([&] { parse(file); }), HasSubstr(complaint)) << shape << range;
+    EXPECT_THAT(refusal([&] { parse_safetensors(file); }), HasSubstr(complaint)) << shape << range;
   }
 }
 
 TEST(Safetensors, RefusesOtherFiles) {
-  EXPECT_THAT(refusal([] { parse(""); }), HasSubstr("is empty"));
-  EXPECT_THAT(refusal([] { parse(std::string(64, '\0')); }), HasSubstr("not a safetensors file"));
-  EXPECT_THAT(refusal([] { parse(std::string(64, '\xFF')); }), HasSubstr("not a safetensors file"));
+  EXPECT_THAT(refusal([] { parse_safetensors(""); }), HasSubstr("is empty"));
+  EXPECT_THAT(refusal([] { parse_safetensors(std::string(64, '\0')); }), HasSubstr("not a safetensors file"));
+  EXPECT_THAT(refusal([] { parse_safetensors(std::string(64, '\xFF')); }), HasSubstr("not a safetensors file"));
 }
 
 TEST(Safetensors, RefusesATensorInTwoShards) {
-  TensorSet tensors = parse(sound_file());
+  TensorSet tensors = parse_safetensors(sound_file());
   EXPECT_THAT(refusal([&] { add_safetensors(source_of(sound_file(), "second"), tensors); }),
               HasSubstr("second: tensor `a` is also in shard"));
 }
@@ -76,7 +76,7 @@ TEST(Safetensors, RefusesATensorInTwoShards) {
 TEST(Safetensors, EveryCutIsNoticed) {
   const std::string file = sound_file();
   for (std::size_t size = 1; size < file.size(); ++size) {
-    EXPECT_THAT(refusal([&] { parse(file.substr(0, size)); }), HasSubstr("cut off")) << size;
+    EXPECT_THAT(refusal([&] { parse_safetensors(file.substr(0, size)); }), HasSubstr("cut off")) << size;
   }
 }
 

@@ -1,1 +1,1 @@
-tailrace_test(cluster SOURCES cluster_test.cpp NEEDS tailrace_cluster GTest::gmock)
+tailrace_test(cluster NEEDS tailrace_cluster GTest::gmock)

@@ -1,1 +1,1 @@
-tailrace_test(cpu SOURCES cpu_device_test.cpp packed_weights_test.cpp NEEDS tailrace_cpu GTest::gmock)
+tailrace_test(cpu NEEDS tailrace_cpu GTest::gmock)

@@ -7,10 +7,13 @@
 #include <map>
 #include <set>
 #include <span>
+#include <vector>
 
+#include "backends/planned_gpus.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "cpu/cpu_device.h"
+#include "device/adapters.h"
 
 namespace tailrace {
 namespace {
@@ -19,13 +22,17 @@ void require(bool condition, const char* breach) {
   if (!condition) throw DeviceError(concat("Breach of the device's contract: ", breach));
 }
 
-class DeferredDevice final : public Device {
+class DeferredDevice final : public Device, private AdapterOps {
  public:
   DeferredDevice(Pace pace, DeviceProbe& probe) : pace_(pace), probe_(probe) {}
   ~DeferredDevice() override { probe_.destroyed = true; }
 
   std::string description() const override { return "deferred device"; }
-  bool is_asynchronous() const override { return true; }
+  DeviceTraits traits() const override {
+    DeviceTraits traits = gpu_traits();
+    traits.input_multiple = cpu_->traits().input_multiple;
+    return traits;
+  }
   std::size_t free_bytes() const override { return probe_.free_bytes; }
   DType activation_type(DType compute_type) const override { return cpu_->activation_type(compute_type); }
 
@@ -37,19 +44,19 @@ class DeferredDevice final : public Device {
   std::unique_ptr<Fence> create_fence() override { return std::make_unique<QueueFence>(*this); }
   std::unique_ptr<WeightLoader> create_loader() override { return cpu_->create_loader(); }
   std::unique_ptr<Algebra> create_algebra() override { throw DeviceError("Nothing is quantised here."); }
-  std::shared_ptr<AdapterOps> create_adapter_ops() override { throw DeviceError("No adapter runs here."); }
-  std::shared_ptr<ExpertOps> create_expert_ops() override { throw DeviceError("No expert runs here."); }
-  std::shared_ptr<GridOps> create_grid_ops() override { throw DeviceError("No grid of patches runs here."); }
+  AdapterOps& adapter_ops() override { return *this; }
+  ExpertOps& expert_ops() override { throw DeviceError("No expert runs here."); }
+  GridOps& grid_ops() override { throw DeviceError("No grid of patches runs here."); }
   std::size_t page_bytes(const AttentionShape& shape) const override { return cpu_->page_bytes(shape); }
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override {
     probe_.bytes_allocated += page_bytes(shape) * pages;
     return cpu_->create_cache(shape, pages);
   }
-  std::size_t workspace_bytes(const Needs& limits) const override { return cpu_->workspace_bytes(limits); }
-  void reserve(const Needs& limits) override {
-    probe_.bytes_allocated += workspace_bytes(limits);
-    limits_ = limits;
-    cpu_->reserve(limits);
+  std::size_t workspace_bytes(const Needs& needs) const override { return cpu_->workspace_bytes(needs); }
+  void reserve(const Needs& needs) override {
+    probe_.bytes_allocated += workspace_bytes(needs);
+    needs_ = needs;
+    cpu_->reserve(needs);
   }
 
   void upload(void* device_memory, const void* host_memory, std::size_t bytes) override {
@@ -69,14 +76,14 @@ class DeferredDevice final : public Device {
     return static_cast<int>(std::bit_ceil(static_cast<unsigned>(sequences)));
   }
   void run_graph(std::uint64_t key, const std::function<void()>& enqueue_ops) override {
-    const auto [recording, is_new] = recordings_.try_emplace(key);
+    const auto [graph, is_new] = graphs_.try_emplace(key);
     if (is_new) {
-      recording_ = &recording->second;
+      captured_ = &graph->second;
       enqueue_ops();
-      recording_ = nullptr;
+      captured_ = nullptr;
     }
-    ++probe_.replays;
-    for (const Work& work : recording->second) enqueue(work);
+    ++probe_.graph_launches;
+    for (const Work& work : graph->second) enqueue(work);
   }
 
   void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override {
@@ -105,11 +112,6 @@ class DeferredDevice final : public Device {
   void fill_rows(const Vector& vector, const Rows& rows) override {
     enqueue([=, this, &vector] { cpu_->fill_rows(vector, rows); });
   }
-  void select_adapter_rows(const Rows& rows, const BatchRow* batch_rows, int adapter, float scale) override {
-    check_on_device(batch_rows, rows.count);
-    probe_.adapted_rows += rows.count;
-    enqueue([=, this] { cpu_->select_adapter_rows(rows, batch_rows, adapter, scale); });
-  }
   void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) override {
     const int tile_count = residual.count / embedding.tokens();
     check_on_device(tiles, tile_count);
@@ -120,22 +122,32 @@ class DeferredDevice final : public Device {
       cpu_->embed_patches(embedding, tiles, residual);
     });
   }
-  void attend_spans(const Rows& qkv, int tokens, int heads, const Rows& output) override {
-    enqueue([=, this] { cpu_->attend_spans(qkv, tokens, heads, output); });
+  void attend_spans(const Rows& qkv, const Spans& spans, int heads, const Rows& output) override {
+    require(output.width == heads * needs_.span_head_dim, "heads of this size were not declared");
+    enqueue([=, this] { cpu_->attend_spans(qkv, spans, heads, output); });
   }
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
-    check_product(input, matrix, output, options);
+    check_gemm(input, matrix, output, options);
     enqueue([=, this, &matrix] { cpu_->linear(input, matrix, output, options); });
   }
-  void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope) override {
-    enqueue([=, this, &cache] { cpu_->plan_attention(batch, cache, rope); });
+  void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope,
+                      std::span<const int> windows) override {
+    require(std::ssize(windows) <= needs_.cache_groups, "more windows than were reserved");
+    enqueue([=, this, &cache, kept = std::vector(windows.begin(), windows.end())] {
+      windows_ = kept;
+      cache_uses_ = {};
+      cpu_->plan_attention(batch, cache, rope, kept);
+    });
   }
-  void attend(const Rows& qkv, const Batch& batch, KvCache& cache, int layer, const Rope& rope,
-              const Rows& output) override {
-    enqueue([=, this, &cache] { cpu_->attend(qkv, batch, cache, layer, rope, output); });
+  void attend_paged(const Rows& qkv, const Batch& batch, KvCache& cache, const PagedLayer& layer, const Rope& rope,
+                    const Rows& output) override {
+    enqueue([=, this, &cache] {
+      check_layer(batch, cache, layer);
+      cpu_->attend_paged(qkv, batch, cache, layer, rope, output);
+    });
   }
   void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) override {
-    require(logits.count <= limits_.sample_rows, "more rows of logits than were reserved");
+    require(logits.count <= needs_.sample_rows, "more rows of logits than were reserved");
     check_on_device(sampling.rows, logits.count);
     check_on_device(sampling.chosen, logits.count);
     enqueue([=, this] {
@@ -160,7 +172,7 @@ class DeferredDevice final : public Device {
     explicit QueueFence(DeferredDevice& device) : device_(device) {}
 
     void record() override {
-      require(device_.recording_ == nullptr, "a fence in a recording");
+      require(device_.captured_ == nullptr, "a fence in a graph");
       if (device_.last_fence_ > device_.last_waited_) ++device_.probe_.steps_ahead;
       place_ = device_.last_fence_ = device_.enqueued_;
     }
@@ -175,6 +187,67 @@ class DeferredDevice final : public Device {
     DeferredDevice& device_;
     std::size_t place_ = 0;
   };
+
+  /// Of one pool's pages, in one step.
+  struct PageUses {
+    std::multiset<std::int32_t> read;
+    std::set<std::int32_t> written;
+
+    void add(const Batch& batch, int column, int window) {
+      for (const BatchSequence& sequence : std::span(batch.sequences, batch.sequence_count)) {
+        const int start = std::max(sequence.length - sequence.rows, 0);
+        for (int block = window_start(window, start) / kPageTokens; block * kPageTokens < sequence.length; ++block) {
+          const std::int32_t page = batch.page(sequence.first_block + block, column);
+          read.insert(page);
+          if (block >= start / kPageTokens) written.insert(page);
+        }
+      }
+      for (const std::int32_t page : written)
+        require(read.count(page) == 1, "a page is written while another reads it");
+    }
+  };
+
+  void plan(const BatchRow* rows, int count, std::span<const RowSpan> image_runs) override {
+    require(captured_ == nullptr || image_runs.empty(), "image rows in a graph");
+    check_on_device(rows, count);
+    enqueue([=, this, runs = std::vector(image_runs.begin(), image_runs.end())] {
+      for (int row = 0; row < count; ++row) {
+        const auto has_row = [row](const RowSpan& run) { return row >= run.first && row < run.end(); };
+        require((rows[row].adapter == kImageAdapter) == std::ranges::any_of(runs, has_row), "the image runs are wrong");
+      }
+      adapted_rows_ = count;
+      cpu_->adapter_ops().plan(rows, count, runs);
+    });
+  }
+  void write_terms(const LoraSet& set, const Rows& input, const Rows& addend, const Rows& up_addend) override {
+    enqueue([=, this, &set] {
+      check_terms(set, input);
+      cpu_->adapter_ops().write_terms(set, input, addend, up_addend);
+    });
+  }
+  void add_terms(const LoraSet& set, const Rows& input, const Rows& residual) override {
+    enqueue([=, this, &set] {
+      check_terms(set, input);
+      cpu_->adapter_ops().add_terms(set, input, residual);
+    });
+  }
+
+  void check_terms(const LoraSet& set, const Rows& input) {
+    require(std::ranges::count(needs_.loras, &set) == 1, "a set of adapters was not reserved");
+    require(input.count == adapted_rows_, "the adapters were planned for other rows");
+    probe_.adapted_rows += input.count;
+  }
+
+  void check_layer(const Batch& batch, const KvCache& cache, const PagedLayer& layer) {
+    require(layer.group < std::ssize(windows_) && windows_[layer.group] == layer.window, "a window was not planned");
+    require(layer.column > 0 && layer.column < batch.page_columns, "a layer has no column");
+    require(layer.layer < cache.shape().layers, "a layer is outside its page");
+    // A column's other layers use the same pages.
+    if (layer.layer > 0) return;
+    cache_uses_.add(batch, layer.column, layer.window);
+    for (const std::int32_t page : cache_uses_.read)
+      require(page >= 0 && page < cache.pages(), "a page is outside the pool");
+  }
 
   Buffer allocate_in(Memory& memory, std::size_t bytes) {
     require(probe_.steps == 0, "an allocation after set-up");
@@ -203,30 +276,28 @@ class DeferredDevice final : public Device {
   }
 
   void check_copy(const void* device_memory, const void* host_memory, std::size_t bytes) const {
-    require(recording_ == nullptr, "a copy in a recording");
+    require(captured_ == nullptr, "a copy in a graph");
     require(holds(device_memory_, device_memory, bytes), "a copy overruns device memory");
     require(!holds(device_memory_, host_memory, 1), "a copy's host side is on the device");
     require(!holds(staging_memory_, host_memory, 1) || holds(staging_memory_, host_memory, bytes),
             "a copy overruns staging memory");
   }
 
-  void check_product(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) const {
+  void check_gemm(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) const {
     const auto covers = [&](const MatrixUse& use) { return use.matrix == &matrix && use.rows >= input.count; };
-    require(std::any_of(limits_.matrices.begin(), limits_.matrices.end(), covers), "a product was not reserved");
+    require(std::any_of(needs_.matrices.begin(), needs_.matrices.end(), covers), "a GEMM was not reserved");
     for (const Rows* rows : {&input, &output, &options.addend, &options.up_addend}) {
       if (rows->data == nullptr) continue;
       require(rows->count == input.count && rows->width == (rows == &input ? matrix.inputs() : matrix.outputs()),
-              "a product's rows have the wrong shape");
+              "a GEMM's rows have the wrong shape");
       check_on_device(static_cast<const std::byte*>(rows->data), rows->bytes());
     }
   }
 
   void check_batch(const Batch& batch) {
-    require(batch.row_count <= limits_.rows && batch.sequence_count <= limits_.sequences, "a step beyond the limits");
+    require(batch.row_count <= needs_.rows && batch.sequence_count <= needs_.sequences, "a step beyond the limits");
     check_on_device(batch.rows, batch.row_count);
     check_on_device(batch.sequences, batch.sequence_count);
-    std::multiset<std::int32_t> read;
-    std::set<std::int32_t> written;
     step_rows_ = 0;
     for (int index = 0; index < batch.sequence_count; ++index) {
       const BatchSequence& sequence = batch.sequences[index];
@@ -236,24 +307,20 @@ class DeferredDevice final : public Device {
       probe_.padding_rows += sequence.length == 0 ? 1 : 0;
       for (const BatchRow& row : std::span(batch.rows + sequence.first_row, sequence.rows)) {
         const std::int32_t token = row.token < 0 ? batch.slot_tokens[pending_token(row.token)] : row.token;
-        require(token >= 0 && token < limits_.vocabulary, "a token is out of range");
+        require(token >= 0 && token < needs_.vocabulary, "a token is out of range");
         require(row.sequence == index && row.embedding_row < batch.embeddings.count, "a row points astray");
       }
-      const int pages = ceil_div(sequence.length, kPageTokens);
-      check_on_device(batch.pages + sequence.first_page, pages);
-      for (int place = 0; place < pages; ++place) {
-        const std::int32_t page = batch.pages[sequence.first_page + place];
-        check_on_device(batch.page_tokens + std::ptrdiff_t{page} * kPageTokens, kPageTokens);
-        read.insert(page);
-        if (place >= (sequence.length - sequence.rows) / kPageTokens) written.insert(page);
-      }
+      check_on_device(batch.pages + std::ptrdiff_t{batch.page_columns} * sequence.first_block,
+                      std::size_t{1} * batch.page_columns * ceil_div(sequence.length, kPageTokens));
     }
     require(step_rows_ == batch.row_count, "the rows do not add up");
-    for (const std::int32_t page : written) require(read.count(page) == 1, "a page is written while another reads it");
+    PageUses history;
+    history.add(batch, 0, 0);
+    for (const std::ptrdiff_t page : history.read) check_on_device(batch.page_tokens + page * kPageTokens, kPageTokens);
   }
 
   void enqueue(const Work& work) {
-    if (recording_ != nullptr) return recording_->push_back(work);
+    if (captured_ != nullptr) return captured_->push_back(work);
     // A GPU reports a fault from whichever call comes next.
     if (!fault_.empty()) throw DeviceError(fault_);
     queue_.push_back(work);
@@ -274,21 +341,26 @@ class DeferredDevice final : public Device {
   Pace pace_;
   DeviceProbe& probe_;
   std::unique_ptr<Device> cpu_ = cpu::create_device("", 1);
-  Needs limits_;
+  Needs needs_;
   Memory device_memory_;
   Memory staging_memory_;
   std::deque<Work> queue_;
   std::size_t enqueued_ = 0;
   std::size_t last_fence_ = 0;
   std::size_t last_waited_ = 0;
-  std::map<std::uint64_t, std::vector<Work>> recordings_;
-  std::vector<Work>* recording_ = nullptr;
+  std::map<std::uint64_t, std::vector<Work>> graphs_;
+  std::vector<Work>* captured_ = nullptr;
   const void* step_residual_ = nullptr;
   int step_rows_ = 0;
+  int adapted_rows_ = 0;
+  std::vector<int> windows_;
+  PageUses cache_uses_;
   std::string fault_;
 };
 
 }  // namespace
+
+DeviceTraits gpu_traits() { return plan_gpus({}, 0).devices.front()->traits(); }
 
 std::unique_ptr<Device> create_deferred_device(Pace pace, DeviceProbe& probe) {
   return std::make_unique<DeferredDevice>(pace, probe);

@@ -18,7 +18,7 @@ enum class Pace : std::uint8_t {
 /// What a test sees of a deferred device, and how it steers it.
 struct DeviceProbe {
   std::atomic<int> steps = 0;
-  std::atomic<int> replays = 0;
+  std::atomic<int> graph_launches = 0;
   std::atomic<int> padding_rows = 0;
   /// Steps enqueued while an earlier one had not been waited for.
   std::atomic<int> steps_ahead = 0;
@@ -27,7 +27,7 @@ struct DeviceProbe {
   std::atomic<int> uploads = 0;
   /// Uploads that would make the host wait for a GPU.
   std::atomic<int> unstaged_uploads = 0;
-  /// Summed over the linear layers.
+  /// Rows given to the adapters, summed over the GEMMs.
   std::atomic<int> adapted_rows = 0;
   std::atomic<int> downloads = 0;
   std::atomic<std::size_t> bytes_uploaded = 0;
@@ -40,9 +40,10 @@ struct DeviceProbe {
   std::atomic<int> failing_step = 0;
 };
 
-/// The CPU, behaving as a GPU does: it queues copies and ops, pads decode batches, and replays recorded ops with their
-/// recorded arguments. New memory holds rubbish. It throws DeviceError at any breach of the Device contract that it
-/// sees.
+DeviceTraits gpu_traits();
+
+/// The CPU, behaving as a GPU does: it queues copies and ops, pads decode batches, and runs a graph's ops with their
+/// captured arguments. New memory holds rubbish. It throws DeviceError at any breach of the contract that it sees.
 std::unique_ptr<Device> create_deferred_device(Pace pace, DeviceProbe& probe);
 
 }  // namespace tailrace

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "cpu/cpu_device.h"
+#include "engine/options.h"
 
 namespace tailrace {
 namespace {

@@ -65,7 +65,7 @@ TEST_P(RunAhead, GivesTheSameBitsThroughEveryFeature) {
     EXPECT_EQ(engine->stats().pages_in_use, 0);
   }
   EXPECT_GT(probe.padding_rows, 0);
-  EXPECT_GT(probe.replays, 100);
+  EXPECT_GT(probe.graph_launches, 100);
 }
 
 TEST_P(RunAhead, PreemptsRequestsWhoseTokensAreStillOnTheDevice) {
@@ -83,7 +83,7 @@ TEST_P(RunAhead, PreemptsRequestsWhoseTokensAreStillOnTheDevice) {
   EXPECT_GT(engine->stats().preemptions, 4);
 }
 
-TEST_P(RunAhead, SamplesMoreStreamsThanOnePassOfTheHeadHolds) {
+TEST_P(RunAhead, SamplesMoreSequencesThanOnePassOfTheHeadHolds) {
   std::vector<Request> requests;
   for (unsigned seed = 0; seed < 300; ++seed) {
     Request& request = requests.emplace_back(request_of(3, 4, seed));
@@ -101,7 +101,7 @@ TEST_P(RunAhead, CopiesOnceEachWayAStepAndWastesNoStep) {
   probe.bytes_uploaded = 0;
   run(*engine, {request_of(10, 50), request_of(10, 50), request_of(10, 50)});
   EXPECT_EQ(probe.steps, 50);
-  EXPECT_EQ(probe.replays, 49);
+  EXPECT_EQ(probe.graph_launches, 49);
   EXPECT_EQ(probe.steps_ahead, 49);
   EXPECT_EQ(probe.uploads, 50);
   EXPECT_EQ(probe.downloads, 50);
@@ -202,6 +202,38 @@ TEST(Validation, RefusesAReplyWhoseLogitsWouldNotFitTheHost) {
   request.max_new_tokens = -1;
   EXPECT_THAT([&] { validate(request, context); },
               testing::ThrowsMessage<InvalidArgumentError>(HasSubstr("4086 new ones")));
+}
+
+class Windows : public EngineRig {
+ protected:
+  Windows() : EngineRig(write_tiny_windowed_model) {}
+
+  void expect_same_bits(int sequences, int prompt_rows, int pages) {
+    std::mt19937 random(3);
+    std::vector<Request> requests(24);
+    for (Request& request : requests) request = random_request(random);
+    requests.back() = request_of(400, 5, 7);
+    const std::vector<Update> expected = run_alone_in_step(requests);
+    const auto engine = open(sequences, prompt_rows, pages);
+    const std::vector<Update> found = run(*engine, requests);
+    for (std::size_t index = 0; index < found.size(); ++index) expect_same(found[index], expected[index]);
+    // The first run puts back whatever the crowd evicted.
+    run(*engine, {requests.back()});
+    const Update again = run(*engine, {requests.back()}).front();
+    expect_same(again, expected.back());
+    EXPECT_EQ(again.cached_tokens, 384);
+    EXPECT_EQ(engine->stats().pages_in_use, 0);
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Paces, Windows, testing::Values(Pace::latest, Pace::earliest));
+
+TEST_P(Windows, GiveTheSameBitsBesideFullAttention) { expect_same_bits(7, 33, 10); }
+
+TEST_P(Windows, GiveTheSameBitsToSequencesLongerThanThePool) {
+  model =
+      open_model(folder.path(), {.config_overrides = R"({"layer_types": ["sliding_attention", "sliding_attention"]})"});
+  expect_same_bits(4, 33, 4);
 }
 
 }  // namespace

@@ -100,7 +100,7 @@ TEST_P(Images, KeepTheirAdapterInStepsOfOneRowAndFinishWithOneSlot) {
   const std::vector<Update> expected = run_alone_in_step(requests);
   const std::vector<Update> found = run(*open_with_tiles(0, 1, 2, 1, 30), requests);
   for (std::size_t index = 0; index < found.size(); ++index) expect_same(found[index], expected[index]);
-  EXPECT_GT(probe.replays, 100);
+  EXPECT_GT(probe.graph_launches, 100);
 }
 
 TEST_P(Images, AreKnownByTheirPixels) {
@@ -140,11 +140,11 @@ TEST_P(Images, CostTextRowsNothing) {
   run(*engine, {request_with({}, 400, 0, 3)});
   EXPECT_EQ(probe.adapted_rows, 0);
   run(*engine, {request_with({tiles_of({1, 1})}, 700, 300, 3)});
-  const int linears = 2 * 5;
-  EXPECT_EQ(probe.adapted_rows, linears * kLayout.rows({1, 1}));
+  const int gemms = 2 * 4;
+  EXPECT_EQ(probe.adapted_rows, gemms * kLayout.rows({1, 1}));
 }
 
-TEST_P(Images, NeverHoldUpADecodingStream) {
+TEST_P(Images, NeverHoldUpADecodingSequence) {
   const auto engine = open_with_tiles(1, 0, 4, 8192, 100);
   run(*engine, {request_with({tiles_of({3, 2})}, 5, 5, 1), request_with({}, 5, 0, 7)});
   EXPECT_EQ(engine->stats().tiles_encoded, 7);
@@ -188,11 +188,12 @@ TEST_P(Images, FailAloneWhenTheyDoNotFit) {
 TEST_P(Images, AreRefusedByTheLanguageModelAlone) {
   const Request text = request_with({}, 80, 0, 5);
   const Update expected = run_alone_in_step({text})[0];
+  EXPECT_FALSE(model.decoder.lora.image.pairs.empty());
   model = open_model(folder.path(), {.language_model_only = true});
   const auto engine = open(4, 1000, 100);
   EXPECT_EQ(engine->info().variant, "4khd");
   EXPECT_FALSE(engine->info().vision);
-  EXPECT_EQ(model.decoder.layers[0].mlp.up_adapter.rank(), 0);
+  EXPECT_TRUE(model.decoder.lora.image.pairs.empty());
   const std::vector<Update> found = run(*engine, {text, request_with({tiles_of({1, 1})}, 1, 1, 1)});
   expect_same(found[0], expected);
   EXPECT_THAT(found[1].error_message, HasSubstr("without a vision tower"));

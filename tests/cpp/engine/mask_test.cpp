@@ -85,7 +85,8 @@ TEST_P(Masks, CostNoStepAndKeepTwoInFlightAloneOrInACrowd) {
 TEST_P(Masks, LateOnesAndPreemptionChangeNoResult) {
   std::vector<Request> requests;
   for (unsigned seed = 0; seed < 8; ++seed) {
-    Request& request = requests.emplace_back(masked_request(110, seed));
+    // Long enough on their third pages that some meet there, however late masks stagger them.
+    Request& request = requests.emplace_back(masked_request(164, seed));
     request.prompt_logprobs = seed == 2;
     request.logprobs = 2;
     request.repetition_penalty = 1.2;

@@ -1,9 +1,9 @@
-// Several ranks: the cuts, the plan, the threads and their faults.
+// Several ranks: the shards, the plan, the threads and their faults.
 #include <gmock/gmock.h>
 
 #include "base/error.h"
 #include "engine/engine_rig.h"
-#include "layers/sharding.h"
+#include "layers/attention.h"
 
 namespace tailrace {
 namespace {
@@ -11,34 +11,60 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-TEST(Cuts, EveryQueryHeadHasOneRankThatHoldsItsKvHead) {
+MatrixSource unread_matrix(int outputs, int inputs) {
+  const auto stored = std::make_shared<StoredMatrix>();
+  stored->outputs = outputs;
+  stored->inputs = inputs;
+  return {{{stored, 0, outputs}}};
+}
+
+/// A head is one output of `qkv` here.
+void check_head_shards(int kv_heads, int group, int ranks) {
+  const int query_heads = kv_heads * group;
+  const AttentionSpec whole{
+      {query_heads, kv_heads, 1}, unread_matrix(query_heads + 2 * kv_heads, 1), unread_matrix(1, query_heads)};
+  int next = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const AttentionSpec part = whole.shard({rank, ranks});
+    const int queries = part.heads.query_heads;
+    const int keys = part.heads.kv_heads;
+    ASSERT_TRUE(rank > 0 || queries > 0);
+    ASSERT_EQ(queries == 0, keys == 0);
+    if (queries == 0) continue;
+    ASSERT_EQ(queries % keys, 0);
+    ASSERT_EQ(part.output.first_input, next);
+    ASSERT_EQ(part.output.inputs(), queries);
+    std::vector<int> heads;
+    for (const MatrixSlice& slice : part.qkv.slices) {
+      for (int output = 0; output < slice.outputs; ++output) heads.push_back(slice.first_output + output);
+    }
+    ASSERT_EQ(std::ssize(heads), queries + 2 * keys);
+    for (int head = 0; head < queries; ++head, ++next) {
+      const int key = queries + head / (queries / keys);
+      ASSERT_EQ(heads[head], next);
+      ASSERT_EQ(heads[key], query_heads + next / group);
+      ASSERT_EQ(heads[key + keys], query_heads + kv_heads + next / group);
+    }
+  }
+  ASSERT_EQ(next, query_heads);
+}
+
+TEST(Shards, EveryQueryHeadHasOneRankThatHoldsItsKvHead) {
   for (int kv_heads = 1; kv_heads <= 9; ++kv_heads) {
     for (int group = 1; group <= 17; ++group) {
-      for (int ranks = 1; ranks <= 20; ++ranks) {
-        int next = 0;
-        for (int rank = 0; rank < ranks; ++rank) {
-          const auto [query, kv] = head_share({.query_heads = kv_heads * group, .kv_heads = kv_heads}, rank, ranks);
-          ASSERT_EQ(query.first, next);
-          ASSERT_TRUE(rank > 0 || query.count > 0);
-          ASSERT_EQ(query.count == 0, kv.count == 0);
-          for (int head = 0; head < query.count; ++head) {
-            ASSERT_EQ(query.count % kv.count, 0);
-            ASSERT_EQ(kv.first + head / (query.count / kv.count), next++ / group);
-          }
-        }
-        ASSERT_EQ(next, kv_heads * group);
-      }
+      for (int ranks = 1; ranks <= 20; ++ranks) ASSERT_NO_FATAL_FAILURE(check_head_shards(kv_heads, group, ranks));
     }
   }
 }
 
 MemoryFacts rank_with(double free_bytes, std::size_t page_bytes) {
-  return {.device = "card",
+  return {.device = "GPU",
+          .traits = gpu_traits(),
           .free_bytes = static_cast<std::size_t>(free_bytes),
           .weight_bytes = 4'000'000'000,
           .page_bytes = page_bytes,
           .context_limit = 1 << 20,
-          .step_bytes = [](const SchedulerLimits& limits, int) { return std::size_t{1'000'000} * limits.sequences; }};
+          .step_bytes = [](const SchedulerLimits& limits) { return std::size_t{1'000'000} * limits.sequences; }};
 }
 
 TEST(RankPlans, TheSmallestPoolServesAll) {

@@ -3,10 +3,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <map>
+#include <array>
 #include <numeric>
 #include <random>
 #include <set>
+#include <utility>
 
 #include "device/batch.h"
 #include "device/sampling.h"
@@ -20,7 +21,7 @@ std::vector<std::int32_t> counting(int length, int first = 0) {
   return tokens;
 }
 
-SequenceSpec spec(std::vector<std::int32_t> prompt, int max_new_tokens, std::uint64_t caller = 0) {
+SequenceSpec spec_of(std::vector<std::int32_t> prompt, int max_new_tokens, std::uint64_t caller = 0) {
   return {.tokens = std::move(prompt), .max_new_tokens = max_new_tokens, .page_contexts = {}, .caller = caller};
 }
 
@@ -43,7 +44,8 @@ class Simulation {
       : scheduler(limits),
         limits_(limits),
         runs_ahead_(runs_ahead),
-        cache_(static_cast<std::size_t>(limits.pages) * kPageTokens),
+        history_(limits.history_pages()),
+        cache_(limits.pool_pages()),
         slots_(limits.sequences) {}
 
   RequestId add(const SequenceSpec& added) {
@@ -76,7 +78,7 @@ class Simulation {
     for (int steps = 0; step() && !testing::Test::HasFailure(); ++steps) ASSERT_LT(steps, 1000000);
     for (const Request& request : requests) EXPECT_TRUE(request.ended);
     EXPECT_EQ(scheduler.pool().in_use(), 0);
-    EXPECT_LE(scheduler.pool().idle(), limits_.max_idle_pages);
+    EXPECT_LE(scheduler.pool().idle(), limits_.max_idle_pages * limits_.tables());
   }
 
   Scheduler scheduler;
@@ -85,6 +87,16 @@ class Simulation {
   std::int64_t rows_computed = 0;
 
  private:
+  struct Page {
+    std::array<std::uint64_t, kPageTokens> digests{};
+    /// The one through which it was last written.
+    int column = -1;
+    /// In the step of this number.
+    int step = -1;
+    int users = 0;
+    bool written = false;
+  };
+
   static std::int32_t draw(std::uint64_t digest) { return static_cast<std::int32_t>(digest % 1000); }
 
   static std::uint64_t digest(const SequenceSpec& of, int position, std::uint64_t before,
@@ -94,9 +106,33 @@ class Simulation {
     return mix_bits(before + text[position] + 1000003 * (context + 1));
   }
 
+  /// Writes and reads a chunk's pages in one column. Kernels read whole pages, so the first is checked from its start.
+  void use_pages(const Chunk& chunk, int column) {
+    const int window = column == 0 ? 0 : limits_.table_windows[column - 1];
+    const int first_seen = window == 0 ? 0 : std::max(chunk.start + 1 - window, 0);
+    const std::uint64_t* digests = requests[chunk.request].digests.data();
+    for (int block = first_seen / kPageTokens; block * kPageTokens < chunk.end(); ++block) {
+      const int first = block * kPageTokens;
+      const int end = std::min(first + kPageTokens, chunk.end());
+      const int first_new = std::clamp(chunk.start, first, end);
+      const int entry = (chunk.first_block + block) * (limits_.tables() + 1) + column;
+      Page& page = (column == 0 ? history_ : cache_).at(plan.pages.at(entry));
+      if (std::exchange(page.step, steps_) != steps_) {
+        page.users = 0;
+        page.written = false;
+      }
+      page.written = page.written || first_new < end;
+      if (++page.users > 1 && page.written) FAIL() << "a page is written while another reads it";
+      std::copy(digests + first_new, digests + end, page.digests.data() + (first_new - first));
+      if (first_new == first) page.column = column;
+      if (page.column != column || !std::equal(digests + first, digests + end, page.digests.data())) {
+        FAIL() << "request " << chunk.request << ", block " << block << ", column " << column;
+      }
+    }
+  }
+
   void execute() {
-    std::map<std::int32_t, int> users;
-    std::set<std::int32_t> written;
+    ++steps_;
     std::set<std::int32_t> slots;
     std::size_t row = 0;
     int prompt_rows = 0;
@@ -104,25 +140,17 @@ class Simulation {
       ASSERT_TRUE(chunk.rows > 1 || (chunk.rows == 1 && prompt_rows == 0)) << "one-row chunks must lead";
       prompt_rows += chunk.rows > 1 ? chunk.rows : 0;
       const Request& request = requests[chunk.request];
-      for (int position = 0; position < chunk.end(); ++position) {
-        const std::int32_t page = plan.pages.at(chunk.first_page + position / kPageTokens);
-        std::uint64_t& entry = cache_.at(page * kPageTokens + position % kPageTokens);
-        if (position % kPageTokens == 0) ++users[page];
-        if (position >= chunk.start) {
-          const std::int32_t token = plan.tokens.at(row++);
-          if ((token < 0 ? slots_.at(pending_token(token)) : token) != request.text[position]) FAIL() << "wrong token";
-          entry = request.digests[position];
-          written.insert(page);
-        }
-        if (entry != request.digests[position]) FAIL() << "request " << chunk.request << ", position " << position;
+      for (int position = chunk.start; position < chunk.end(); ++position) {
+        const std::int32_t token = plan.tokens.at(row++);
+        if ((token < 0 ? slots_.at(pending_token(token)) : token) != request.text[position]) FAIL() << "wrong token";
       }
+      for (int column = 0; column <= limits_.tables(); ++column) use_pages(chunk, column);
     }
     for (const Chunk& chunk : plan.chunks) {
       if (!chunk.draws()) continue;
       ASSERT_TRUE(slots.insert(chunk.slot).second);
       slots_.at(chunk.slot) = requests[chunk.request].text.at(chunk.end());
     }
-    for (const std::int32_t page : written) ASSERT_EQ(users[page], 1);
     ASSERT_EQ(row, plan.tokens.size());
     ASSERT_LE(prompt_rows, limits_.prompt_rows);
     ASSERT_LE(std::ssize(plan.chunks), limits_.sequences);
@@ -150,15 +178,21 @@ class Simulation {
 
   SchedulerLimits limits_;
   bool runs_ahead_;
-  std::vector<std::uint64_t> cache_;
+  std::vector<Page> history_;
+  std::vector<Page> cache_;
   std::vector<std::int32_t> slots_;
   std::vector<Chunk> in_flight_;
+  int steps_ = 0;
 };
 
 class SchedulerTest : public testing::TestWithParam<bool> {
  protected:
   static Simulation simulation(int sequences, int prompt_rows, int pages, bool prefix_caching = true) {
     return {{sequences, prompt_rows, pages, pages, prefix_caching}, GetParam()};
+  }
+
+  static SchedulerLimits windowed(const std::vector<int>& table_windows, int prompt_rows, int pages, int session_len) {
+    return {4, prompt_rows, pages, pages, true, {}, table_windows, session_len};
   }
 
   /// Runs one request to its end and returns the tokens that the cache gave it.
@@ -173,18 +207,18 @@ INSTANTIATE_TEST_SUITE_P(RunsAhead, SchedulerTest, testing::Bool());
 
 TEST_P(SchedulerTest, ComputesNoRowPastALengthLimit) {
   Simulation run = simulation(4, 100, 10);
-  run.add(spec(counting(10), 0));
-  run.add(spec(counting(10), 1));
-  run.add(spec(counting(10), 5));
+  run.add(spec_of(counting(10), 0));
+  run.add(spec_of(counting(10), 1));
+  run.add(spec_of(counting(10), 5));
   run.finish();
   EXPECT_EQ(run.rows_computed, 10 + 10 + 14);
 }
 
 TEST_P(SchedulerTest, DecodesInEveryStepOfALongPrompt) {
   Simulation run = simulation(4, 50, 100);
-  const RequestId decoding = run.add(spec(counting(5), 100));
+  const RequestId decoding = run.add(spec_of(counting(5), 100));
   run.step();
-  run.add(spec(counting(1000, 7), 1));
+  run.add(spec_of(counting(1000, 7), 1));
   for (int step = 0; step < 20; ++step) {
     run.step();
     ASSERT_EQ(run.plan.chunks.size(), 2U);
@@ -196,12 +230,12 @@ TEST_P(SchedulerTest, DecodesInEveryStepOfALongPrompt) {
 
 TEST_P(SchedulerTest, ReusesFullPagesButAlwaysComputesTheLastToken) {
   Simulation run = simulation(4, 1000, 20);
-  EXPECT_EQ(cached_tokens(run, spec(counting(192), 1)), 0);
-  EXPECT_EQ(cached_tokens(run, spec(counting(192), 1)), 128);
-  EXPECT_EQ(cached_tokens(run, spec(counting(193), 1)), 192);
+  EXPECT_EQ(cached_tokens(run, spec_of(counting(192), 1)), 0);
+  EXPECT_EQ(cached_tokens(run, spec_of(counting(192), 1)), 128);
+  EXPECT_EQ(cached_tokens(run, spec_of(counting(193), 1)), 192);
   std::vector<std::int32_t> changed = counting(193);
   changed[70] = 0;
-  EXPECT_EQ(cached_tokens(run, spec(changed, 1)), 64);
+  EXPECT_EQ(cached_tokens(run, spec_of(changed, 1)), 64);
   EXPECT_EQ(cached_tokens(run, {counting(193), 1, true, {}}), 0);
   EXPECT_EQ(cached_tokens(run, {counting(193), 1, false, {"salt"}}), 0);
   EXPECT_EQ(cached_tokens(run, {counting(193), 1, false, {"", "", "image"}}), 128);
@@ -209,28 +243,28 @@ TEST_P(SchedulerTest, ReusesFullPagesButAlwaysComputesTheLastToken) {
 
 TEST_P(SchedulerTest, ReusesNothingWhenCachingIsOff) {
   Simulation run = simulation(4, 1000, 20, false);
-  for (int round = 0; round < 2; ++round) EXPECT_EQ(cached_tokens(run, spec(counting(200), 1)), 0);
+  for (int round = 0; round < 2; ++round) EXPECT_EQ(cached_tokens(run, spec_of(counting(200), 1)), 0);
   EXPECT_EQ(run.scheduler.pool().idle(), 0);
 }
 
 TEST_P(SchedulerTest, ReusesGeneratedPagesInTheNextTurn) {
   Simulation run = simulation(4, 1000, 20);
-  cached_tokens(run, spec(counting(10), 119));
-  EXPECT_EQ(cached_tokens(run, spec(run.requests[0].text, 1)), 128);
+  cached_tokens(run, spec_of(counting(10), 119));
+  EXPECT_EQ(cached_tokens(run, spec_of(run.requests[0].text, 1)), 128);
 }
 
 TEST_P(SchedulerTest, EvictsAPrefixFromItsEnd) {
   Simulation run = simulation(4, 1000, 5);
-  cached_tokens(run, spec(counting(257), 1));
-  cached_tokens(run, spec(counting(150, 1), 1));
-  EXPECT_EQ(cached_tokens(run, spec(counting(257), 1)), 128);
+  cached_tokens(run, spec_of(counting(257), 1));
+  cached_tokens(run, spec_of(counting(150, 1), 1));
+  EXPECT_EQ(cached_tokens(run, spec_of(counting(257), 1)), 128);
 }
 
 TEST_P(SchedulerTest, ForgetsADiscardedRequestsPagesWhereverTheyAre) {
   for (const int max_new_tokens : {1, 5}) {
     Scheduler scheduler({4, 1000, 20, 20, true});
     StepPlan plan;
-    scheduler.add(0, spec(counting(200), max_new_tokens));
+    scheduler.add(0, spec_of(counting(200), max_new_tokens));
     for (int plans = 0; plans < (GetParam() ? 2 : 1); ++plans) scheduler.plan(plan);
     scheduler.discard(0);
     EXPECT_EQ(scheduler.pool().idle(), 0);
@@ -240,7 +274,7 @@ TEST_P(SchedulerTest, ForgetsADiscardedRequestsPagesWhereverTheyAre) {
 
 TEST_P(SchedulerTest, DoesNotThrashInATightPool) {
   Simulation run = simulation(64, 512, 24, false);
-  for (int request = 0; request < 60; ++request) run.add(spec(counting(60, request), 400));
+  for (int request = 0; request < 60; ++request) run.add(spec_of(counting(60, request), 400));
   run.finish();
   EXPECT_GT(run.scheduler.preemptions(), 0);
   EXPECT_LT(run.scheduler.preemptions(), 2 * 60);
@@ -249,9 +283,9 @@ TEST_P(SchedulerTest, DoesNotThrashInATightPool) {
 
 TEST_P(SchedulerTest, StartsARequestThatNeedsTheWholePoolInItsTurn) {
   Simulation run = simulation(8, 100, 8);
-  for (int request = 0; request < 4; ++request) run.add(spec(counting(30, request), 60));
-  const RequestId large = run.add(spec(counting(500), 12));
-  const RequestId later = run.add(spec(counting(5), 1));
+  for (int request = 0; request < 4; ++request) run.add(spec_of(counting(30, request), 60));
+  const RequestId large = run.add(spec_of(counting(500), 12));
+  const RequestId later = run.add(spec_of(counting(5), 1));
   while (run.requests[large].cached < 0) ASSERT_TRUE(run.step());
   EXPECT_FALSE(run.requests[later].ended);
   run.finish();
@@ -260,10 +294,10 @@ TEST_P(SchedulerTest, StartsARequestThatNeedsTheWholePoolInItsTurn) {
 TEST_P(SchedulerTest, StartsAChatAtOnceWhetherAListHoldsEverySlotOrEveryPage) {
   for (const auto& [slots, pages] : {std::pair(8, 1000), std::pair(64, 24)}) {
     Simulation run = simulation(slots, 512, pages);
-    for (int request = 0; request < 100; ++request) run.add(spec(counting(60, request), 200, 1));
+    for (int request = 0; request < 100; ++request) run.add(spec_of(counting(60, request), 200, 1));
     for (std::uint64_t chat = 2; chat < 12; ++chat) {
       for (int step = 0; step < 25; ++step) run.step();
-      const RequestId id = run.add(spec(counting(200, 500 + static_cast<int>(chat)), 10, chat));
+      const RequestId id = run.add(spec_of(counting(200, 500 + static_cast<int>(chat)), 10, chat));
       int steps = 0;
       for (; !run.requests[id].ended; ++steps) run.step();
       EXPECT_LE(steps, 12) << slots << " slots, chat " << chat;
@@ -281,7 +315,7 @@ TEST_P(SchedulerTest, StartsAChatAtOnceWhetherAListHoldsEverySlotOrEveryPage) {
 TEST_P(SchedulerTest, SharesTheSlotsBetweenTwoListsWithFewPreemptions) {
   Simulation run = simulation(12, 512, 1000);
   for (const std::uint64_t caller : {1, 2}) {
-    for (int request = 0; request < 60; ++request) run.add(spec(counting(10, request), 30 + request % 7, caller));
+    for (int request = 0; request < 60; ++request) run.add(spec_of(counting(10, request), 30 + request % 7, caller));
     for (int step = 0; step < 5; ++step) run.step();
   }
   for (int step = 0; step < 100; ++step) run.step();
@@ -292,29 +326,39 @@ TEST_P(SchedulerTest, SharesTheSlotsBetweenTwoListsWithFewPreemptions) {
 
 TEST_P(SchedulerTest, NeitherAListNorALargeRequestStarvesAmongEndlessChats) {
   Simulation run = simulation(4, 100, 8);
-  for (int request = 0; request < 6; ++request) run.add(spec(counting(30, request), 20, 1));
-  run.add(spec(counting(500), 12, 2));
+  for (int request = 0; request < 6; ++request) run.add(spec_of(counting(30, request), 20, 1));
+  run.add(spec_of(counting(500), 12, 2));
   const auto has_ended = [](const Simulation::Request& request) { return request.ended; };
   for (std::uint64_t chat = 3; !std::all_of(run.requests.begin(), run.requests.begin() + 7, has_ended); ++chat) {
     ASSERT_LT(chat, 1000);
-    if (run.scheduler.waiting() < 12) run.add(spec(counting(5), 9, chat));
+    if (run.scheduler.waiting() < 12) run.add(spec_of(counting(5), 9, chat));
     run.step();
   }
   run.finish();
 }
 
-TEST_P(SchedulerTest, EndsEveryRequestOfARandomWorkloadWithTheRightTokens) {
+struct Totals {
   std::int64_t preemptions = 0;
   std::int64_t cached = 0;
-  for (unsigned seed = 0; seed < 150 && !HasFailure(); ++seed) {
+  /// Requests of more tokens than the pool has.
+  int outsized = 0;
+};
+
+/// Prompts share prefixes, pages run out, and some requests are cancelled.
+Totals run_random_workloads(const std::vector<int>& table_windows, unsigned seeds, bool runs_ahead) {
+  Totals totals;
+  for (unsigned seed = 0; seed < seeds && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto below = [&](std::int64_t bound) { return static_cast<int>(random() % bound); };
     const int pages = 1 + below(12);
-    Simulation run({1 + below(8), 1 + below(seed % 2 == 0 ? 8 : 300), pages, std::min(pages, below(24)), seed % 4 != 0},
-                   GetParam());
+    SchedulerLimits limits{1 + below(8), 1 + below(seed % 2 == 0 ? 8 : 300), pages, std::min(pages, below(24)),
+                           seed % 4 != 0};
+    limits.table_windows = table_windows;
+    limits.session_len = limits.longest_sequence(pages, 14 * kPageTokens);
+    Simulation run(limits, runs_ahead);
     for (int round = 0; round < 30; ++round) {
-      const int total = 1 + below(std::int64_t{pages} * kPageTokens);
+      const int total = 1 + below(limits.session_len);
       const int length = 1 + below(below(2) == 0 ? total : std::min(total, 70));
       std::vector<std::int32_t> prompt;
       if (round > 0 && below(4) != 0) prompt = run.requests[round - 1 - below(std::min(round, 2))].text;
@@ -324,15 +368,73 @@ TEST_P(SchedulerTest, EndsEveryRequestOfARandomWorkloadWithTheRightTokens) {
                .prompt_outputs = below(6) == 0,
                .page_contexts = {std::string(below(5) / 4, 's')},
                .caller = static_cast<std::uint64_t>(below(1 + seed % 5))});
-      for (int steps = below(60); steps > 0; --steps) run.step();
+      totals.outsized += total > pages * kPageTokens ? 1 : 0;
+      for (int steps = below(60); steps > 0 && !testing::Test::HasFailure(); --steps) run.step();
       if (below(3) == 0) run.end(round - below(std::min(round + 1, 8)), below(4) == 0);
     }
     run.finish();
-    preemptions += run.scheduler.preemptions();
-    for (const Simulation::Request& request : run.requests) cached += std::max(request.cached, 0);
+    totals.preemptions += run.scheduler.preemptions();
+    for (const Simulation::Request& request : run.requests) totals.cached += std::max(request.cached, 0);
   }
-  EXPECT_GT(preemptions, 100);
-  EXPECT_GT(cached, 10000);
+  return totals;
+}
+
+TEST_P(SchedulerTest, EndsEveryRequestOfARandomWorkloadWithTheRightTokens) {
+  const Totals totals = run_random_workloads({0}, 150, GetParam());
+  EXPECT_GT(totals.preemptions, 100);
+  EXPECT_GT(totals.cached, 10000);
+}
+
+const std::vector<std::vector<int>>& window_tables() {
+  static const std::vector<std::vector<int>> tables{{100}, {1}, {0, 100}, {0, 0, 64, 300}};
+  return tables;
+}
+
+TEST_P(SchedulerTest, KeepsEveryWindowsPagesThroughARandomWorkload) {
+  for (const std::vector<int>& windows : window_tables()) {
+    SCOPED_TRACE(testing::PrintToString(windows));
+    const Totals totals = run_random_workloads(windows, 24, GetParam());
+    EXPECT_GT(totals.preemptions, 0);
+    EXPECT_GT(totals.cached, 1000);
+    EXPECT_GT(totals.outsized, 0);
+  }
+}
+
+TEST_P(SchedulerTest, HoldsNoMoreOfALongSequenceThanItsWindowsNeed) {
+  constexpr int kLength = 2000;
+  for (const std::vector<int>& windows : window_tables()) {
+    for (const int prompt_rows : {1, 65, 300}) {
+      SCOPED_TRACE(testing::PrintToString(std::pair(windows, prompt_rows)));
+      const int needed = windowed(windows, prompt_rows, 0, kLength).pages_for(kLength);
+      EXPECT_LT(needed, kLength / kPageTokens);
+      for (const int pages : {needed, 100}) {
+        Simulation run(windowed(windows, prompt_rows, pages, kLength), GetParam());
+        run.add(spec_of(counting(kLength - 200), 200));
+        while (run.step()) ASSERT_LE(run.scheduler.pool().in_use(), needed * std::ssize(windows));
+        run.finish();
+        EXPECT_EQ(run.rows_computed, kLength - 1);
+      }
+    }
+  }
+}
+
+TEST_P(SchedulerTest, ReusesPagesThatHaveLeftTheWindow) {
+  for (const std::vector<int>& windows : window_tables()) {
+    Simulation run(windowed(windows, 128, 40, 1024), GetParam());
+    EXPECT_EQ(cached_tokens(run, spec_of(counting(1000), 1)), 0);
+    EXPECT_EQ(cached_tokens(run, spec_of(counting(300), 1)), 256);
+    EXPECT_EQ(cached_tokens(run, spec_of(counting(1000), 1)), 960);
+  }
+}
+
+TEST_P(SchedulerTest, ResumesOnlyWhereAWholeWindowSurvives) {
+  Simulation run(windowed({0, 100}, 128, 16, 1024), GetParam());
+  cached_tokens(run, spec_of(counting(640), 1));
+  // This takes 16 pages where 12 are free, and so evicts the first four that left the window.
+  cached_tokens(run, spec_of(counting(512, 1), 1));
+  EXPECT_EQ(cached_tokens(run, spec_of(counting(641), 1)), 640);
+  EXPECT_EQ(cached_tokens(run, spec_of(counting(257), 1)), 0);
+  EXPECT_EQ(cached_tokens(run, spec_of(counting(257), 1)), 256);
 }
 
 }  // namespace

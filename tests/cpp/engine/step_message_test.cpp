@@ -11,11 +11,11 @@
 namespace tailrace {
 namespace {
 
-/// Real steps of two ranks: prompts, decoding, biases, masks and likeliest tokens.
+/// Real steps of two ranks: prompts, decoding, biases, masks and likeliest tokens. There are two page tables.
 class StepMessage : public testing::Test {
  protected:
   StepMessage() {
-    write_tiny_model(folder);
+    write_tiny_windowed_model(folder);
     model = open_model(folder.path(), {});
     options.device = "cpu";
     options.devices = {0, 0};
@@ -54,7 +54,7 @@ class StepMessage : public testing::Test {
   MemoryPlan plan;
 };
 
-TEST_F(StepMessage, RealStepsPassUnchangedAndCutOnesDoNot) {
+TEST_F(StepMessage, RealStepsPassUnchangedAndTruncatedOnesDoNot) {
   ASSERT_GE(messages.size(), 4U);
   for (const Message& message : messages) {
     EXPECT_EQ(encode_step(decode(message)), message);
@@ -66,7 +66,7 @@ TEST_F(StepMessage, RealStepsPassUnchangedAndCutOnesDoNot) {
 }
 
 TEST_F(StepMessage, EachIndexIsHeldToItsCapacity) {
-  const StepInputs good = decode(messages.front());
+  StepInputs good = decode(messages.front());
   const InputLayout layout(good);
   const auto expect_limit = [&](std::size_t offset, std::int32_t last_allowed, std::int32_t first_refused) {
     StepInputs order = good;
@@ -80,9 +80,18 @@ TEST_F(StepMessage, EachIndexIsHeldToItsCapacity) {
   expect_limit(offsetof(BatchRow, position), 127, 128);
   expect_limit(offsetof(BatchRow, height_offset), 127, 128);
   expect_limit(offsetof(BatchRow, width_offset), 0, -1);
-  expect_limit(offsetof(BatchRow, adapter), 0, 1);
-  expect_limit(layout.pages, 3, 4);
-  expect_limit(layout.pages, 0, -1);
+  expect_limit(offsetof(BatchRow, adapter), -1, kImageAdapter);
+  good.image_rows = 1;
+  expect_limit(offsetof(BatchRow, adapter), kImageAdapter, kFirstLora);
+  // Two blocks of three columns. The pool has 4 pages for each table, and the history has a session's 2 more.
+  ASSERT_EQ(good.page_entries, 6U);
+  for (std::size_t entry = 0; entry < good.page_entries; ++entry) {
+    const int pages = entry % 3 == 0 ? 10 : 8;
+    expect_limit(layout.pages + entry * sizeof(std::int32_t), pages - 1, pages);
+    expect_limit(layout.pages + entry * sizeof(std::int32_t), 0, -1);
+  }
+  expect_limit(layout.sequences + offsetof(BatchSequence, first_block), 1, 2);
+  expect_limit(layout.sequences + offsetof(BatchSequence, first_block), 0, -1);
   expect_limit(layout.output_rows, good.rows - 1, good.rows);
   expect_limit(layout.sample_rows + offsetof(SampleRow, slot), 2, 3);
   expect_limit(layout.sample_rows + offsetof(SampleRow, forced_token), kTinyVocabulary - 1, kTinyVocabulary);
@@ -102,7 +111,7 @@ TEST_F(StepMessage, AnyWordMadeHugeIsRefusedOrRunsHarmlessly) {
         std::memcpy(&changed[offset], &word, sizeof word);
         try {
           StepInputs order = decode(changed);
-          order.embedding_rows = order.image_rows.count = 0;  // As on a rank above 0, there are no such rows.
+          order.embedding_rows = order.image_rows = 0;  // As on a rank above 0, there are no such rows.
           const TokenMask masks(order.mask_words, 0xffU);
           group->first().run_layers(order, order.inputs);
           group->first().run_head(order, order.inputs, masks.data(), nullptr);

@@ -74,9 +74,7 @@ void add_clip(RandomCheckpoint& checkpoint) {
   checkpoint.add("plora_sub_GN", {1, 1, 1, 4 * kTinyWidth}, 0, 1);
 }
 
-}  // namespace
-
-void write_tiny_model(const test_files::TemporaryFolder& folder) {
+RandomCheckpoint llama_checkpoint() {
   RandomCheckpoint checkpoint;
   checkpoint.add_outer("model.embed_tokens", "lm_head");
   for (const char* layer : {"model.layers.0.", "model.layers.1."}) {
@@ -86,7 +84,19 @@ void write_tiny_model(const test_files::TemporaryFolder& folder) {
       checkpoint.add_matrix(concat(layer, name, "_proj"), kTinyWidth, kTinyWidth);
     }
   }
-  checkpoint.write(folder, R"("architectures":["LlamaForCausalLM"],"model_type":"llama")");
+  return checkpoint;
+}
+
+}  // namespace
+
+void write_tiny_model(const test_files::TemporaryFolder& folder) {
+  llama_checkpoint().write(folder, R"("architectures":["LlamaForCausalLM"],"model_type":"llama")");
+}
+
+void write_tiny_windowed_model(const test_files::TemporaryFolder& folder) {
+  llama_checkpoint().write(folder,
+                           R"("architectures":["MistralForCausalLM"],"model_type":"mistral","sliding_window":70,)"
+                           R"("num_key_value_heads":1,"layer_types":["sliding_attention","full_attention"])");
 }
 
 void write_tiny_vision_model(const test_files::TemporaryFolder& folder) {

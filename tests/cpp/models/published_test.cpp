@@ -43,6 +43,14 @@ class Published : public ::testing::Test {
   test_files::TemporaryFolder folder_;
 };
 
+void expect_sizes(const DecoderSpec& decoder, int intermediate_size, int query_heads, int kv_heads, int head_dim) {
+  for (const LayerSpec& layer : decoder.layers) {
+    ASSERT_EQ(layer.size(), 2U);
+    EXPECT_THAT(std::get<AttentionSpec>(layer[0].body).heads, FieldsAre(query_heads, kv_heads, head_dim));
+    EXPECT_EQ(std::get<MlpSpec>(layer[1].body).down.inputs(), intermediate_size);
+  }
+}
+
 Shape internlm2_7b_shape(const std::string& name) {
   const auto is = [&](const char* part) { return name.find(part) != std::string::npos; };
   if (is("norm")) return {4096};
@@ -68,7 +76,8 @@ TEST_F(Published, InternLm2Chat7b) {
   EXPECT_EQ(model.context_limit, 32768);
   EXPECT_EQ(model.decoder.compute_type, DType::bf16);
   EXPECT_EQ(model.decoder.layers.size(), 32U);
-  EXPECT_THAT(model.decoder.shape, FieldsAre(92544, 4096, 14336, 32, 8, 128));
+  EXPECT_THAT(model.decoder.shape, FieldsAre(92544, 4096));
+  expect_sizes(model.decoder, 14336, 32, 8, 128);
   EXPECT_EQ(model.decoder.rope.base, 1e6);
 
   ModelOptions stretched;
@@ -95,8 +104,10 @@ TEST_F(Published, Glm4Chat9b) {
 
   const Model model = open_model(folder_.path(), {});
   EXPECT_EQ(model.family, "glm4");
-  EXPECT_THAT(model.decoder.shape, FieldsAre(151552, 4096, 13696, 32, 2, 128));
-  EXPECT_EQ(model.decoder.norm_epsilon, 1.5625e-07F);
+  EXPECT_THAT(model.decoder.shape, FieldsAre(151552, 4096));
+  expect_sizes(model.decoder, 13696, 32, 2, 128);
+  EXPECT_EQ(model.decoder.final_norm.epsilon, 1.5625e-07F);
+  for (const SublayerSpec* sublayer : model.decoder.sublayers()) EXPECT_EQ(sublayer->input_norm.epsilon, 1.5625e-07F);
   EXPECT_EQ(model.decoder.rope.base, 5e6);
   EXPECT_EQ(model.decoder.rope.dimensions, 64);
 }

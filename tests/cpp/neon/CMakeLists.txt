@@ -5,9 +5,6 @@ project(tailrace_neon LANGUAGES CXX)
 get_filename_component(PROJECT_SOURCE_DIR ../../.. ABSOLUTE)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
-# Reading the standard headers a few times instead of thirty is most of the time saved.
-set(CMAKE_UNITY_BUILD ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(TAILRACE_WERROR ON)
 
 find_package(Threads REQUIRED)
@@ -28,6 +25,7 @@ set(tests
 list(TRANSFORM tests PREPEND ../ops/)
 add_executable(neon_tests ${tests})
 tailrace_configure(neon_tests)
+tailrace_unity(neon_tests 0)
 target_include_directories(neon_tests PRIVATE ..)
 target_compile_definitions(neon_tests PRIVATE TAILRACE_EMULATED)
 target_link_libraries(neon_tests PRIVATE tailrace_cpu tailrace_cuda gtest -static)

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
+#include "base/error.h"
 #include "device/adapters.h"
 #include "ops/rig.h"
 #include "ops/stored.h"
@@ -11,48 +13,49 @@ namespace {
 
 enum class Use : std::uint8_t { written, gated, added };
 
-struct Case {
+struct LoraCase {
   Use use;
   int inputs;
   std::vector<int> part_outputs;
-  /// One for each adapter. Each of its later parts has a rank one lower, and the third adapter lacks the first part.
+  /// One for each of the caller's adapters. Its later parts have ranks one lower each, and the third lacks the first.
   std::vector<int> ranks;
   int rows;
-  /// The product takes the stored inputs from here on.
+  /// The matrix takes the stored inputs from here on.
   int first_input = 0;
+  /// Of the image adapter, in every part.
+  int image_rank = 0;
+  float image_scale = 1;
 
   int outputs() const { return std::accumulate(part_outputs.begin(), part_outputs.end(), 0); }
 };
 
-/// A product's adapters on a device, and the same in plain numbers.
+/// A matrix's adapters on a device, and the same in plain numbers.
 class Trial {
  public:
-  Trial(Rig& rig, const Case& shape, DType compute_type)
-      : rig_(rig),
-        shape_(shape),
-        compute_type_(compute_type),
-        type_(rig.device().activation_type(compute_type)),
-        ops_(rig.device().create_adapter_ops()) {
+  Trial(Rig& rig, const LoraCase& shape, DType compute_type)
+      : rig_(rig), shape_(shape), compute_type_(compute_type), type_(rig.device().activation_type(compute_type)) {
     LoraParts parts;
     int first_column = 0;
     for (const int outputs : shape.part_outputs) {
       const auto part = static_cast<int>(parts.size());
-      parts.push_back({outputs, std::vector<LoraTerm>(shape.ranks.size())});
+      parts.push_back({outputs, std::vector<LoraTerm>(kFirstLora + shape.ranks.size())});
+      std::vector<LoraTerm>& terms = parts.back().terms;
+      if (shape.image_rank > 0) terms[kImageAdapter] = add_term(kImageAdapter, shape.image_rank, first_column, outputs);
       for (int adapter = 0; adapter < std::ssize(shape.ranks); ++adapter) {
         const int rank = adapter == 2 && part == 0 ? 0 : shape.ranks[adapter] - part;
-        if (rank > 0) parts.back().terms[adapter] = add_term(adapter, rank, first_column, outputs);
+        if (rank > 0) terms[kFirstLora + adapter] = add_term(kFirstLora + adapter, rank, first_column, outputs);
       }
       first_column += outputs;
     }
     const auto loader = rig.device().create_loader();
-    // A second product shows that each finds its own weights.
-    ops_->add_product({parts.back()}, compute_type, *loader);
-    product_ = ops_->add_product(parts, compute_type, *loader);
+    // A second set shows that each finds its own weights.
+    other_set_ = loader->add_lora({parts.back()}, compute_type);
+    set_ = loader->add_lora(parts, compute_type);
     loader->load(nullptr);
-    Needs limits = small_limits(shape.rows, compute_type);
-    ops_->list_matrices(shape.rows, limits.matrices);
-    rig.device().reserve(limits);
-    ops_->reserve(shape.rows);
+    Needs needs = small_needs(shape.rows, compute_type);
+    other_set_->declare(needs);
+    set_->declare(needs);
+    rig.device().reserve(needs);
   }
 
   Table random_rows(int width) { return exact_in_every_type(random_.table(shape_.rows, width, 1)); }
@@ -65,27 +68,39 @@ class Trial {
     return rows;
   }
 
-  /// One result for each batch, all from one recording if `replayed`. Only added terms start from `old`.
+  /// Image rows in `runs`, among rows with any of the caller's adapters or none.
+  std::vector<BatchRow> image_batch(const std::vector<RowSpan>& runs) {
+    std::vector<BatchRow> rows(shape_.rows);
+    for (BatchRow& row : rows) {
+      const int adapter = random_.below(kFirstLora + static_cast<int>(shape_.ranks.size()));
+      row.adapter = adapter == kImageAdapter ? -1 : adapter;
+    }
+    for (const RowSpan& span : runs) std::fill_n(&rows[span.first], span.count, BatchRow{.adapter = kImageAdapter});
+    return rows;
+  }
+
+  /// One result for each batch, all from one CUDA graph if `as_graph`. Only added terms start from `old`.
   std::vector<Table> run(const Table& input, const Table& old, const std::vector<std::vector<BatchRow>>& batches,
-                         bool replayed = false) {
+                         bool as_graph = false, std::span<const RowSpan> image_runs = {}) {
     const int width = shape_.outputs() / (shape_.use == Use::gated ? 2 : 1);
     const Tensor given = rig_.input(input, type_);
     const Tensor rows = rig_.input(batches.front());
     const Tensor first = rig_.output(input.rows, width, shape_.use == Use::added ? DType::f32 : type_);
     const Tensor second = rig_.output(input.rows, width, type_);
     const auto enqueue = [&] {
-      ops_->plan(rows.as<BatchRow>(), input.rows);
+      AdapterOps& adapters = rig_.device().adapter_ops();
+      adapters.plan(rows.as<BatchRow>(), input.rows, image_runs);
       if (shape_.use == Use::added) {
-        ops_->add_terms(product_, given.rows, first.rows);
+        adapters.add_terms(*set_, given.rows, first.rows);
       } else {
-        ops_->write_terms(product_, given.rows, first.rows, shape_.use == Use::gated ? second.rows : Rows{});
+        adapters.write_terms(*set_, given.rows, first.rows, shape_.use == Use::gated ? second.rows : Rows{});
       }
     };
     std::vector<Table> results;
     for (const std::vector<BatchRow>& batch : batches) {
       rig_.write(rows, batch);
       if (shape_.use == Use::added) rig_.write(first, old.values);
-      replayed ? rig_.device().run_graph(1, enqueue) : enqueue();
+      as_graph ? rig_.device().run_graph(1, enqueue) : enqueue();
       const std::array halves = {rig_.read(first), rig_.read(second)};
       Table& result = results.emplace_back(input.rows, shape_.outputs());
       for (int row = 0; row < result.rows; ++row) {
@@ -101,7 +116,7 @@ class Trial {
     Table tolerances(got.rows, got.width);
     for (const Term& term : terms_) {
       for (int row = 0; row < got.rows; ++row) {
-        if (batch[row].adapter == kFirstLora + term.adapter) expect_term(term, input, row, wanted, tolerances);
+        if (batch[row].adapter == term.adapter) expect_term(term, input, row, wanted, tolerances);
       }
     }
     return matches(got, wanted, tolerances);
@@ -112,13 +127,14 @@ class Trial {
     int adapter;
     int first_column;
     float scale;
-    Table reduce;
-    Table expand;
+    Table lora_a;
+    Table lora_b;
   };
 
   LoraTerm add_term(int adapter, int rank, int first_column, int outputs) {
     const int stored_inputs = shape_.first_input + shape_.inputs;
-    const Term& term = terms_.emplace_back(Term{adapter, first_column, random_.uniform(0.1F, 2),
+    const float scale = adapter == kImageAdapter ? shape_.image_scale : random_.uniform(0.1F, 2);
+    const Term& term = terms_.emplace_back(Term{adapter, first_column, scale,
                                                 exact_in_every_type(random_.table(rank, stored_inputs, 1)),
                                                 exact_in_every_type(random_.table(outputs, rank, 1))});
     const auto stored = [&](const Table& weights) {
@@ -128,44 +144,46 @@ class Trial {
       matrix->weight = store(weights, random_.pick({DType::f32, DType::f16, DType::bf16}));
       return MatrixSlice{matrix, 0, weights.rows};
     };
-    return {{.slices = {stored(term.reduce)}, .first_input = shape_.first_input, .input_count = shape_.inputs},
-            {.slices = {stored(term.expand)}},
+    return {{.slices = {stored(term.lora_a)}, .first_input = shape_.first_input, .input_count = shape_.inputs},
+            {.slices = {stored(term.lora_b)}},
             term.scale};
   }
 
-  /// The reduced row may be rounded to the compute type, and the result is rounded to its own.
+  /// The low-rank row may be rounded to the compute type, and the result is rounded to its own.
   void expect_term(const Term& term, const Table& input, int row, Table& wanted, Table& tolerances) const {
-    std::vector<double> reduced(term.reduce.rows);
-    for (int rank = 0; rank < term.reduce.rows; ++rank) {
+    // A GPU may round the image adapter's both before and after its scale.
+    const double roundings = term.adapter == kImageAdapter ? 3 : 2;
+    std::vector<double> low_rank(term.lora_a.rows);
+    for (int rank = 0; rank < term.lora_a.rows; ++rank) {
       for (int at = 0; at < input.width; ++at) {
-        reduced[rank] += double{term.reduce.at(rank, shape_.first_input + at)} * input.at(row, at);
+        low_rank[rank] += double{term.lora_a.at(rank, shape_.first_input + at)} * input.at(row, at);
       }
     }
-    for (int output = 0; output < term.expand.rows; ++output) {
+    for (int output = 0; output < term.lora_b.rows; ++output) {
       double sum = 0;
       double magnitude = 1;
-      for (int rank = 0; rank < term.expand.width; ++rank) {
-        sum += term.expand.at(output, rank) * reduced[rank];
-        magnitude += std::abs(term.expand.at(output, rank) * reduced[rank]);
+      for (int rank = 0; rank < term.lora_b.width; ++rank) {
+        sum += term.lora_b.at(output, rank) * low_rank[rank];
+        magnitude += std::abs(term.lora_b.at(output, rank) * low_rank[rank]);
       }
       wanted.at(row, term.first_column + output) += static_cast<float>(term.scale * sum);
       tolerances.at(row, term.first_column + output) =
-          static_cast<float>(2 * term.scale * magnitude * rounding_error(compute_type_));
+          static_cast<float>(roundings * term.scale * magnitude * rounding_error(compute_type_));
     }
   }
 
   Rig& rig_;
-  Case shape_;
+  LoraCase shape_;
   DType compute_type_;
   DType type_;
   Random random_{7};
-  std::shared_ptr<AdapterOps> ops_;
   std::vector<Term> terms_;
-  int product_ = 0;
+  std::shared_ptr<const LoraSet> other_set_;
+  std::shared_ptr<const LoraSet> set_;
 };
 
-const std::vector<Case>& cases() {
-  static const std::vector<Case> all = {
+const std::vector<LoraCase>& lora_cases() {
+  static const std::vector<LoraCase> all = {
       {Use::written, 8, {8}, {1}, 1},
       {Use::written, 1096, {1064, 72, 40}, {16, 3, 8, 0}, 19},
       {Use::written, 200, {296, 24, 24}, {32, 5, 17}, 70, 64},
@@ -181,9 +199,9 @@ const std::vector<Case>& cases() {
 
 TAILRACE_OP_SUITE(Adapters);
 
-TEST_P(Adapters, GiveEachRowItsOwnTermsWhenReplayed) {
+TEST_P(Adapters, GiveEachRowItsOwnTermsInAGraph) {
   for (const DType compute_type : rig().compute_types()) {
-    for (const Case& shape : cases()) {
+    for (const LoraCase& shape : lora_cases()) {
       Trial trial(rig(), shape, compute_type);
       const Table input = trial.random_rows(shape.inputs);
       const Table old = trial.random_rows(shape.outputs());
@@ -200,7 +218,7 @@ TEST_P(Adapters, GiveEachRowItsOwnTermsWhenReplayed) {
 }
 
 TEST_P(Adapters, KeepARowsBitsInAnyCompany) {
-  for (const Case& shape : cases()) {
+  for (const LoraCase& shape : lora_cases()) {
     Trial trial(rig(), shape, DType::f16);
     Table input = trial.random_rows(shape.inputs);
     const Table old = trial.random_rows(shape.outputs());
@@ -211,6 +229,42 @@ TEST_P(Adapters, KeepARowsBitsInAnyCompany) {
     for (int row = 0; row < shape.rows; row += std::max(2, shape.rows / 8 * 2)) {
       const Table alone = trial.run(input.slice(row, 1), old.slice(row, 1), {{batch[row]}}).front();
       EXPECT_TRUE(equals(alone, together.slice(row, 1))) << shape.inputs << " inputs, row " << row;
+    }
+  }
+}
+
+void check_image_adapter(Rig& rig, const LoraCase& shape, DType compute_type) {
+  SCOPED_TRACE(concat(name_of(compute_type), ", ", shape.inputs, " inputs, image rank ", shape.image_rank, ", scale ",
+                      shape.image_scale, ", beside ", shape.ranks.size(), " adapters"));
+  Trial trial(rig, shape, compute_type);
+  const Table old = trial.random_rows(shape.outputs());
+  // Runs for a GEMV and for a GEMM, with gaps between them and at either end; then no gap, and no run.
+  const std::vector<std::vector<RowSpan>> layouts = {
+      {{3, 1}, {5, 7}, {20, 40}, {61, shape.rows - 70}}, {{0, 9}, {shape.rows - 1, 1}}, {{0, shape.rows}}, {}};
+  for (const std::vector<RowSpan>& runs : layouts) {
+    const std::vector<BatchRow> batch = trial.image_batch(runs);
+    Table input = trial.random_rows(shape.inputs);
+    // An adapter may overflow on rows that it was not trained for.
+    for (int row = 0; row < shape.rows; ++row) {
+      if (batch[row].adapter < 0) input.at(row, row % shape.inputs) = INFINITY;
+    }
+    EXPECT_TRUE(trial.is_right(trial.run(input, old, {batch}, false, runs).front(), input, old, batch))
+        << runs.size() << " runs";
+  }
+}
+
+TEST_P(Adapters, GiveImageRowsTheImageAdaptersTerms) {
+  const int long_rows = GetParam().cuda ? 700 : 100;
+  for (const DType compute_type : rig().compute_types()) {
+    for (const std::vector<int>& ranks : {std::vector<int>{}, {16, 5}}) {
+      for (const LoraCase& shape : {LoraCase{Use::written, 136, {264}, ranks, long_rows, 0, 256, 1},
+                                    {Use::gated, 128, {152, 152}, ranks, long_rows, 0, 256, 2},
+                                    {Use::added, 264, {128}, ranks, long_rows, 32, 256, 2},
+                                    {Use::written, 8, {24}, ranks, 2049, 0, 8, 0.3F},
+                                    {Use::gated, 64, {64, 64}, ranks, 257, 0, 16, 1},
+                                    {Use::added, 72, {40}, ranks, 257, 0, 8, 1}}) {
+        check_image_adapter(rig(), shape, compute_type);
+      }
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 #include <span>
+#include <utility>
 
 #include "base/error.h"
 #include "ops/rig.h"
@@ -31,6 +32,16 @@ struct AttentionCase {
   bool head_norms = false;
   /// Every position is zero. Nothing turns, so devices round to a quantised cache from the very same numbers.
   bool still = false;
+  int window = 0;
+  /// Empty for one page table, whose layers all have `window`. Those of one column have one window.
+  std::vector<PagedLayer> mixed_layers = {};
+  int layer_without_rope = -1;
+
+  std::vector<PagedLayer> layers() const {
+    std::vector<PagedLayer> all = mixed_layers;
+    for (int layer = 0; mixed_layers.empty() && layer < shape.layers; ++layer) all.push_back({layer, 1, window});
+    return all;
+  }
 };
 
 /// One table for each layer and sequence, with a row for each token.
@@ -54,7 +65,7 @@ std::vector<int> final_lengths(const std::vector<Step>& steps) {
 PerSequence random_qkv(const AttentionCase& spec) {
   const AttentionShape& shape = spec.shape;
   Random random(shape.qkv_width());
-  PerSequence qkv(shape.layers);
+  PerSequence qkv(spec.layers().size());
   for (std::vector<Table>& layer : qkv) {
     for (const int length : final_lengths(spec.steps)) {
       Table table = random.table(length, shape.qkv_width(), 1);
@@ -68,37 +79,48 @@ PerSequence random_qkv(const AttentionCase& spec) {
 }
 
 /// Runs steps of one case over a fresh cache, whose first `skipped_pages` stay unused. Its last page is always used.
+/// The history column, and every entry behind a window, name a page that no sequence has.
 class Runner {
  public:
   Runner(Rig& rig, const AttentionCase& spec, const std::vector<Step>& steps, DType compute_type, int skipped_pages = 0)
       : rig_(rig),
         spec_(spec),
         steps_(steps),
+        layers_(spec.layers()),
         type_(rig.device().activation_type(compute_type)),
         rope_(rig.upload_rope(spec.pairing, spec.rope_dimensions)) {
-    Needs limits = small_limits(kPoisonPages * kPageTokens, compute_type);
-    limits.attention = spec.shape;
-    limits.attention.compute_type = compute_type;
-    limits.sequences = kPoisonPages;
+    for (const PagedLayer& layer : layers_) {
+      columns_ = std::max(columns_, layer.column + 1);
+      windows_.resize(std::max<std::size_t>(windows_.size(), layer.group + 1));
+      windows_[layer.group] = layer.window;
+    }
+    Needs needs = small_needs(kPoisonPages * kPageTokens, compute_type);
+    needs.attention = spec.shape;
+    needs.attention.compute_type = compute_type;
+    needs.sequences = kPoisonPages;
+    needs.cache_groups = static_cast<int>(windows_.size());
     for (const Step& step : steps) {
       const auto add_rows = [](int rows, const Part& part) { return rows + part.rows; };
-      limits.rows = std::max(limits.rows, std::accumulate(step.begin(), step.end(), 0, add_rows));
-      limits.sequences = std::max(limits.sequences, static_cast<int>(step.size()));
+      needs.rows = std::max(needs.rows, std::accumulate(step.begin(), step.end(), 0, add_rows));
+      needs.sequences = std::max(needs.sequences, static_cast<int>(step.size()));
     }
-    rig.device().reserve(limits);
+    rig.device().reserve(needs);
     add_rope_options();
 
     const std::vector<int> lengths = final_lengths(steps);
     int pages = 2;
-    for (const int length : lengths) pages += ceil_div(length, kPageTokens);
-    cache_ = rig.device().create_cache(limits.attention, skipped_pages + pages);
+    for (const int length : lengths) pages += ceil_div(length, kPageTokens) * (columns_ - 1);
+    cache_ = rig.device().create_cache(needs.attention, skipped_pages + pages);
     std::vector<std::int32_t> order = Random(steps.size()).permutation(pages);
     std::iter_swap(order.begin(), std::ranges::max_element(order));
     for (std::int32_t& page : order) page += skipped_pages;
+    stray_page_ = order.back();
     auto next = order.begin();
     for (const int length : lengths) {
-      pages_.emplace_back(next, next + ceil_div(length, kPageTokens));
-      next += ceil_div(length, kPageTokens);
+      std::vector<std::int32_t>& table = pages_.emplace_back();
+      for (int entry = 0; entry < ceil_div(length, kPageTokens) * columns_; ++entry) {
+        table.push_back(entry % columns_ == 0 ? stray_page_ : *next++);
+      }
     }
   }
 
@@ -106,8 +128,9 @@ class Runner {
   void poison_cache() {
     for (int first = 0; first < cache_->pages(); first += kPoisonPages) {
       HostBatch batch;
+      batch.page_columns = columns_;
       for (int page = first; page < std::min(first + kPoisonPages, cache_->pages()); ++page) {
-        batch.add(kPageTokens, kPageTokens, {page});
+        batch.add(kPageTokens, kPageTokens, std::vector(columns_, page));
       }
       attend(batch, [&](int /*layer*/) { return Table(1, spec_.shape.qkv_width(), NAN); });
     }
@@ -118,6 +141,7 @@ class Runner {
     for (const Step& step : steps_) {
       const auto done = [&](const Part& part) { return outputs[0][part.sequence].rows; };
       HostBatch batch;
+      batch.page_columns = columns_;
       for (const Part& part : step) add_part(batch, part, part.sequence < 0 ? 0 : done(part));
       const std::vector<Table> attended = attend(batch, [&](int layer) {
         Table rows;
@@ -153,14 +177,14 @@ class Runner {
       axes_ = rig_.input(axes);
       rope_.rope.axes = axes_.as<std::int32_t>();
     }
-    for (int index = 0; spec_.head_norms && index < 2 * spec_.shape.layers; ++index) {
+    for (int index = 0; spec_.head_norms && index < 2 * std::ssize(layers_); ++index) {
       const Table weights = exact_in_every_type(random.table(1, spec_.shape.head_dim, kAmplitude));
       norms_.push_back(rig_.load_vector(weights, DType::f32));
     }
   }
 
   Rope rope_of(std::size_t layer) const {
-    Rope rope = rope_.rope;
+    Rope rope = std::cmp_equal(layer, spec_.layer_without_rope) ? Rope{} : rope_.rope;
     // An epsilon large enough to show.
     if (spec_.head_norms) rope.norms = {norms_[2 * layer].get(), norms_[2 * layer + 1].get(), 0.25F};
     return rope;
@@ -170,7 +194,13 @@ class Runner {
     if (part.sequence < 0) return batch.add_padding();
     // Stretched angles stay small, since at a large one a last-place difference in exp2 would show.
     const int first_position = part.sequence % 3 * (spec_.stretched ? 20 : 15000);
-    batch.add(part.rows, done + part.rows, pages_[part.sequence], first_position);
+    std::vector<std::int32_t> table = pages_[part.sequence];
+    for (const PagedLayer& layer : layers_) {
+      for (int block = 0; layer.window > 0 && (block + 1) * kPageTokens + layer.window <= done + 1; ++block) {
+        table[block * columns_ + layer.column] = stray_page_;
+      }
+    }
+    batch.add(part.rows, done + part.rows, table, first_position);
     if (spec_.stretched) batch.sequences.back().rope_log2_stretch = 0.7F * static_cast<float>(part.sequence % 4);
     for (BatchRow& row : std::span(batch.rows).last(part.rows)) {
       row.height_offset = row.position % 7;
@@ -183,12 +213,12 @@ class Runner {
   std::vector<Table> attend(const HostBatch& host_batch, const QkvOfLayer& qkv_of) {
     const DeviceBatch uploaded = rig_.upload(host_batch);
     const Batch& batch = uploaded.batch;
-    rig_.device().plan_attention(batch, *cache_, rope_.rope);
+    rig_.device().plan_attention(batch, *cache_, rope_.rope, windows_);
     std::vector<Table> outputs;
-    for (int layer = 0; layer < spec_.shape.layers; ++layer) {
+    for (int layer = 0; layer < std::ssize(layers_); ++layer) {
       const Tensor qkv = rig_.input(qkv_of(layer), type_, batch.row_count);
       const Tensor output = rig_.output(batch.row_count, spec_.shape.output_width(), type_);
-      rig_.device().attend(qkv.rows, batch, *cache_, layer, rope_of(layer), output.rows);
+      rig_.device().attend_paged(qkv.rows, batch, *cache_, layers_[layer], rope_of(layer), output.rows);
       outputs.push_back(rig_.read(output));
     }
     return outputs;
@@ -197,6 +227,10 @@ class Runner {
   Rig& rig_;
   const AttentionCase& spec_;
   std::vector<Step> steps_;
+  std::vector<PagedLayer> layers_;
+  std::vector<int> windows_;
+  int columns_ = 0;
+  std::int32_t stray_page_ = 0;
   DType type_;
   DeviceRope rope_;
   Tensor axes_;
@@ -230,17 +264,26 @@ std::string describe(const AttentionCase& spec) {
   const AttentionShape& shape = spec.shape;
   return concat(spec.name, ": ", shape.query_heads, " query and ", shape.kv_heads, " KV heads of ", shape.head_dim,
                 ", ", spec.rope_dimensions, spec.pairing == RopePairing::half_split ? " half-split" : " interleaved",
-                " RoPE dimensions", spec.stretched ? ", stretched" : "", ", window ", shape.window, ", ",
+                " RoPE dimensions", spec.stretched ? ", stretched" : "", ", window ", spec.window, ", ",
                 shape.numerics.cache_bits, " bits");
 }
 
-/// The plain path's answer, in one step.
+/// The plain path's answer, in one step. Each of mixed layers runs as a model of its own.
 const PerSequence& wanted_of(const AttentionCase& spec, const PerSequence& qkv, DType compute_type) {
   // The type matters only to a quantised cache's scales.
   if (spec.shape.numerics.cache_bits == 16) compute_type = DType::f16;
   static std::map<std::string, PerSequence> answers;
   PerSequence& wanted = answers[concat(describe(spec), name_of(compute_type))];
-  if (wanted.empty()) wanted = Runner(oracle(), spec, in_one_step(spec), compute_type).run(qkv);
+  if (!wanted.empty()) return wanted;
+  if (spec.mixed_layers.empty()) wanted = Runner(oracle(), spec, in_one_step(spec), compute_type).run(qkv);
+  for (int layer = 0; layer < std::ssize(spec.mixed_layers); ++layer) {
+    AttentionCase alone = spec;
+    alone.shape.layers = 1;
+    alone.window = spec.mixed_layers[layer].window;
+    alone.mixed_layers.clear();
+    if (std::exchange(alone.layer_without_rope, -1) == layer) alone.rope_dimensions = 0;
+    wanted.push_back(Runner(oracle(), alone, in_one_step(alone), compute_type).run({qkv[layer]}).front());
+  }
   return wanted;
 }
 
@@ -350,19 +393,58 @@ TEST_P(Attention, ManySequences) {
   check_attention(GetParam(), rig(), {"many", {1, 4, 2, 64}, RopePairing::half_split, 64, false, steps});
 }
 
-AttentionCase mixed_case(const std::string& name, const AttentionShape& shape) {
-  return {name, shape, RopePairing::half_split, shape.head_dim, false, mixed_steps()};
+AttentionCase with_window(AttentionCase spec, int window) {
+  spec.window = window;
+  return spec;
+}
+
+AttentionCase mixed_case(const std::string& name, const AttentionShape& shape, int window = 0) {
+  return with_window({name, shape, RopePairing::half_split, shape.head_dim, false, mixed_steps()}, window);
 }
 
 TEST_P(Attention, Windows) {
   for (const int window : {1, 17, 64, 65, 100}) {
-    const AttentionShape shape{1, 6, 2, window % 2 == 0 ? 64 : 128, DType::f16, window};
-    check_attention(GetParam(), rig(), mixed_case("mixed", shape));
+    const AttentionShape shape{1, 6, 2, window % 2 == 0 ? 64 : 128};
+    check_attention(GetParam(), rig(), mixed_case("mixed", shape, window));
   }
   for (const int window : {200, 700}) {
     if (window == 700 && !GetParam().cuda) continue;
-    const AttentionShape shape{1, 2, 1, 64, DType::f16, window};
-    check_attention(GetParam(), rig(), {"long", shape, RopePairing::half_split, 64, false, long_steps()});
+    const AttentionShape shape{1, 2, 1, 64};
+    check_attention(GetParam(), rig(),
+                    with_window({"long", shape, RopePairing::half_split, 64, false, long_steps()}, window));
+  }
+}
+
+/// Decode rows and chunks of prompts that have whole pages behind them, one with its window of 64 at a page's edge.
+std::vector<Step> deep_steps() {
+  return {{{0, 200}, {1, 130}, {2, 5}, {3, 127}},
+          {{0}, {1}, kPadding, {2}, {3}},
+          {{2}, {3}, {0, 70}, {1, 140}},
+          {{1, 3}, {0, 150}},
+          {{3}, {2}, {1}, {0}}};
+}
+
+TEST_P(Attention, LayersWithTheirOwnColumnsWindowsAndRope) {
+  for (const auto& [head_dim, first, second, bits] :
+       {std::array{128, 0, 64, 16}, {64, 100, 17, 16}, {128, 0, 70, 8}, {64, 64, 0, 4}}) {
+    AttentionCase spec =
+        mixed_case(concat("windows ", first, " and ", second), {2, 4, 2, head_dim, DType::f16, {bits}});
+    spec.steps = deep_steps();
+    spec.pairing = head_dim == 64 ? RopePairing::interleaved : RopePairing::half_split;
+    spec.mixed_layers = {{0, 2, second, 1}, {0, 1, first, 0}, {1, 2, second, 1}, {1, 1, first, 0}, {1, 3, second, 1}};
+    spec.layer_without_rope = head_dim == 64 ? 2 : 1;
+    spec.still = bits < 16;
+    check_attention(GetParam(), rig(), spec);
+  }
+}
+
+TEST_P(Attention, EachWindowSplitsItsOwnKeys) {
+  if (!GetParam().cuda) GTEST_SKIP() << "Only a GPU plans how keys are split.";
+  for (const bool invariant : {false, true}) {
+    AttentionCase spec = mixed_case("long, two windows", {1, 2, 1, 64, DType::f16, {.batch_invariant = invariant}});
+    spec.steps = long_steps();
+    spec.mixed_layers = {{0, 1, 0, 0}, {0, 2, 700, 1}};
+    check_attention(GetParam(), rig(), spec);
   }
 }
 
@@ -380,13 +462,13 @@ TEST_P(Attention, QuantizedCache) {
   for (const int bits : {8, 4}) {
     for (const auto& [group, head_dim, window] : {std::array{4, 128, 0}, {3, 64, 70}, {17, 64, 0}, {2, 20, 0}}) {
       if (GetParam().cuda ? head_dim == 20 : group == 17) continue;
-      AttentionCase spec = mixed_case("still", {2, 2 * group, 2, head_dim, DType::f16, window, {.cache_bits = bits}});
+      AttentionCase spec = mixed_case("still", {2, 2 * group, 2, head_dim, DType::f16, {.cache_bits = bits}}, window);
       spec.still = true;
       check_attention(GetParam(), rig(), spec);
     }
   }
   // Here a last place may tip a number to the next level.
-  AttentionCase spec = mixed_case("normed", {1, 4, 2, 128, DType::f16, 0, {.cache_bits = 8}});
+  AttentionCase spec = mixed_case("normed", {1, 4, 2, 128, DType::f16, {.cache_bits = 8}});
   spec.head_norms = true;
   check_attention(GetParam(), rig(), spec, 0.01F);
 }
@@ -411,14 +493,15 @@ TEST_P(Attention, BatchInvariance) {
   if (!GetParam().cuda) GTEST_SKIP() << "Every other case holds the CPU to this.";
   for (const auto& [group, head_dim, window, bits] :
        {std::array{4, 128, 0, 16}, {17, 64, 0, 16}, {7, 128, 100, 8}, {2, 64, 0, 4}}) {
-    AttentionCase spec = mixed_case("invariant", {1, 2 * group, 2, head_dim, DType::f16, window, {bits, false, true}});
+    AttentionCase spec = mixed_case("invariant", {1, 2 * group, 2, head_dim, DType::f16, {bits, false, true}}, window);
     spec.head_norms = bits != 4;
     spec.still = bits == 4;
     check_attention(GetParam(), rig(), spec, bits == 8 ? 0.01F : 0);
   }
   for (const auto& [head_dim, window, bits] : {std::array{128, 0, 16}, {64, 700, 8}}) {
-    const AttentionShape shape{1, 2, 1, head_dim, DType::f16, window, {bits, false, true}};
-    check_attention(GetParam(), rig(), {"long", shape, RopePairing::interleaved, 64, false, long_steps()},
+    const AttentionShape shape{1, 2, 1, head_dim, DType::f16, {bits, false, true}};
+    check_attention(GetParam(), rig(),
+                    with_window({"long", shape, RopePairing::interleaved, 64, false, long_steps()}, window),
                     bits == 8 ? 0.01F : 0);
   }
   // More spans of keys than the launch has blocks for.
@@ -427,14 +510,14 @@ TEST_P(Attention, BatchInvariance) {
     steps[0].push_back({sequence, 500 + 130 * sequence});
     steps[1].push_back({sequence});
   }
-  const AttentionShape wide{1, 40, 40, 64, DType::f16, 0, {.batch_invariant = true}};
+  const AttentionShape wide{1, 40, 40, 64, DType::f16, {.batch_invariant = true}};
   check_attention(GetParam(), rig(), {"wide", wide, RopePairing::half_split, 64, false, steps});
 }
 
 TEST_P(Attention, LastPagesOfAPoolOfMoreThanFourBillionElements) {
   if (!GetParam().cuda) GTEST_SKIP() << "It would take too much of the host's address space.";
   for (const int bits : {16, 4}) {
-    AttentionCase spec = mixed_case("far", {1, 16, 8, 128, DType::f16, 0, {.cache_bits = bits}});
+    AttentionCase spec = mixed_case("far", {1, 16, 8, 128, DType::f16, {.cache_bits = bits}});
     spec.still = bits == 4;
     const int skipped_pages = static_cast<int>((std::size_t{1} << 32U) / (std::size_t{2} * kPageTokens * 8 * 128));
     if (rig().device().free_bytes() < 2 * rig().device().page_bytes(spec.shape) * skipped_pages) {

@@ -23,9 +23,9 @@ INSTANTIATE_TEST_SUITE_P(, CpuShortcuts, testing::ValuesIn(vector_targets()),
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CpuShortcuts);
 
 Table multiply(Rig& rig, const Matrix& matrix, const Table& input, const LinearOptions& options = {}) {
-  Needs limits = small_limits(input.rows, DType::f16);
-  limits.matrices = {{&matrix, input.rows}};
-  rig.device().reserve(limits);
+  Needs needs = small_needs(input.rows, DType::f16);
+  needs.matrices = {{&matrix, input.rows}};
+  rig.device().reserve(needs);
   const Tensor given = rig.input(input, DType::f32);
   const Tensor output = rig.output(input.rows, matrix.outputs(), DType::f32);
   rig.device().linear(given.rows, matrix, output.rows, options);

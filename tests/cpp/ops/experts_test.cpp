@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/error.h"
 #include "ops/rig.h"
 #include "ops/stored.h"
 
@@ -15,12 +16,12 @@ namespace {
 TAILRACE_OP_SUITE(ExpertMix);
 
 /// A longer batch repeats these.
-constexpr int kDistinctRows = 37;
+constexpr int kExpertRows = 37;
 
-struct Case {
+struct ExpertsCase {
   Format format;
-  int width = 0;
-  int inner = 0;
+  int hidden_size = 0;
+  int intermediate_size = 0;
   Routing routing;
   int first = 0;
   int held = routing.experts;
@@ -28,7 +29,7 @@ struct Case {
   bool accumulate = true;
 };
 
-std::vector<double> product(const RandomMatrix& matrix, const std::vector<double>& rows) {
+std::vector<double> gemm_of(const RandomMatrix& matrix, const std::vector<double>& rows) {
   const int inputs = matrix.stored()->inputs;
   const int outputs = matrix.stored()->outputs;
   const std::size_t count = rows.size() / inputs;
@@ -45,78 +46,77 @@ std::vector<double> product(const RandomMatrix& matrix, const std::vector<double
 /// A layer with random weights and inputs, and what it should give.
 class RandomLayer {
  public:
-  explicit RandomLayer(const Case& of)
+  explicit RandomLayer(const ExpertsCase& of)
       : case_(of),
-        norm_(random_, of.width, false),
-        residual_(random_.table(kDistinctRows, of.width, 3)),
-        shared_(random_.table(kDistinctRows, of.width, 0.1F)),
-        scores_(random_.table(kDistinctRows, of.routing.experts + (of.shared ? 1 : 0), 2)),
-        terms_(kDistinctRows, of.width) {
+        norm_(random_, of.hidden_size, false),
+        residual_(random_.table(kExpertRows, of.hidden_size, 3)),
+        shared_(random_.table(kExpertRows, of.hidden_size, 0.1F)),
+        scores_(random_.table(kExpertRows, of.routing.experts + (of.shared ? 1 : 0), 2)),
+        terms_(kExpertRows, of.hidden_size) {
     // Coarse, so that some tie, and skewed, so that experts get anything from no rows to most.
     for (std::size_t index = 0; index < scores_.values.size(); ++index) {
       const auto favour = static_cast<float>(index % scores_.width * 5 % 7);
       scores_.values[index] = std::round(4 * scores_.values[index] + 2 * favour) / 4 - 2;
     }
     for (int expert = 0; expert < of.held; ++expert) {
-      gate_ups_.emplace_back(of.format, 2 * of.inner, of.width, false, 2 * expert);
-      downs_.emplace_back(of.format, of.width, of.inner, false, 2 * expert + 1);
+      gate_ups_.emplace_back(of.format, 2 * of.intermediate_size, of.hidden_size, false, 2 * expert);
+      downs_.emplace_back(of.format, of.hidden_size, of.intermediate_size, false, 2 * expert + 1);
       add_terms(expert);
     }
   }
 
-  void load(Rig& rig, DType compute_type, int most_rows) {
+  /// Adds the layer to `needs`, and reserves for all that they hold.
+  void load(Rig& rig, Needs& needs) {
+    std::vector<MatrixSource> gate_ups(case_.held);
+    std::vector<MatrixSource> downs(case_.held);
+    for (int expert = 0; expert < case_.held; ++expert) {
+      gate_ups[expert] = {{{gate_ups_[expert].stored(), 0, 2 * case_.intermediate_size}}, true};
+      downs[expert] = {{{downs_[expert].stored(), 0, case_.hidden_size}}};
+    }
     const auto loader = rig.device().create_loader();
-    set_ = {case_.routing, case_.first, {}, {}};
-    for (const RandomMatrix& matrix : gate_ups_) {
-      set_.gate_ups.push_back(loader->add_matrix({{{matrix.stored(), 0, 2 * case_.inner}}, true}, compute_type));
-    }
-    for (const RandomMatrix& matrix : downs_) {
-      set_.downs.push_back(loader->add_matrix({{{matrix.stored(), 0, case_.width}}}, compute_type));
-    }
+    set_ = {case_.routing, case_.hidden_size, case_.first, loader->add_experts(gate_ups, needs.attention.compute_type),
+            loader->add_experts(downs, needs.attention.compute_type)};
     loader->load({});
     loaded_norm_ = rig.load_norm(norm_, DType::f32);
-    Needs limits = small_limits(most_rows, compute_type);
-    if (case_.held > 0) limits.matrices = {{set_.gate_ups[0].get(), most_rows}, {set_.downs[0].get(), most_rows}};
-    rig.device().reserve(limits);
-    ops_ = rig.device().create_expert_ops();
-
-    scratch_ = ExpertScratch::unplaced(set_, most_rows, case_.width, rig.device().activation_type(compute_type));
-    memory_.clear();
-    for (Rows* rows : scratch_.all()) {
-      const std::vector<std::int8_t> poison(rows->bytes(), rows == &scratch_.counts ? 0 : -1);
-      rows->data = memory_.emplace_back(rig.output(poison)).memory.get();
+    needs.experts.push_back(&set_);
+    if (case_.held > 0) {
+      needs.matrices.insert(needs.matrices.end(),
+                            {{set_.gate_ups[0].get(), needs.rows}, {set_.downs[0].get(), needs.rows}});
     }
+    rig.device().reserve(needs);
+  }
+
+  void load(Rig& rig, DType compute_type, int most_rows) {
+    Needs needs = small_needs(most_rows, compute_type);
+    load(rig, needs);
   }
 
   Table run(Rig& rig, int rows, bool batch_invariant = false) {
     const Tensor residual = rig.output(residual_, DType::f32, rows);
     const Tensor scores = rig.input(scores_, DType::f32, rows);
     const Tensor shared = rig.input(shared_, DType::f32, rows);
-    ops_->mix(residual.rows, set_,
-              {&loaded_norm_, scores.rows, case_.shared ? shared.rows : Rows{}, case_.accumulate, batch_invariant},
-              scratch_);
+    rig.device().expert_ops().mix(
+        residual.rows, set_,
+        {&loaded_norm_, scores.rows, case_.shared ? shared.rows : Rows{}, case_.accumulate, batch_invariant});
     return rig.read(residual);
   }
 
   /// `error` is that of one rounding, relative to a typical value.
   testing::AssertionResult accepts(const Table& got, float error) const {
     Table wanted = terms_;
-    Table tolerances(kDistinctRows, case_.width);
-    for (int row = 0; row < kDistinctRows; ++row) {
+    Table tolerances(kExpertRows, case_.hidden_size);
+    for (int row = 0; row < kExpertRows; ++row) {
       const float* terms = &terms_.at(row, 0);
-      const float typical = std::sqrt(std::inner_product(terms, terms + case_.width, terms, 0.0F) / case_.width);
+      const float typical =
+          std::sqrt(std::inner_product(terms, terms + case_.hidden_size, terms, 0.0F) / case_.hidden_size);
       const float gate = case_.shared ? 1 / (1 + std::exp(-scores_.at(row, case_.routing.experts))) : 0;
-      for (int column = 0; column < case_.width; ++column) {
+      for (int column = 0; column < case_.hidden_size; ++column) {
         wanted.at(row, column) += (case_.accumulate ? residual_.at(row, column) : 0) + gate * shared_.at(row, column);
         tolerances.at(row, column) = 20 * error * typical + 2e-6F;
       }
     }
-    const int rows = std::min(got.rows, kDistinctRows);
+    const int rows = std::min(got.rows, kExpertRows);
     return matches(got, wanted.slice(0, rows), tolerances.slice(0, rows));
-  }
-
-  void check_scratch_bounds(Rig& rig) const {
-    for (const Tensor& tensor : memory_) rig.read_as<std::byte>(tensor);
   }
 
   void spoil_row(int row) {
@@ -142,27 +142,27 @@ class RandomLayer {
     const Table normed = norm_.apply(residual_);
     std::vector<int> rows;
     std::vector<double> inputs;
-    for (int row = 0; row < kDistinctRows; ++row) {
+    for (int row = 0; row < kExpertRows; ++row) {
       if (weight_of(row, case_.first + expert) == 0) continue;
       rows.push_back(row);
-      inputs.insert(inputs.end(), &normed.at(row, 0), &normed.at(row, 0) + case_.width);
+      inputs.insert(inputs.end(), &normed.at(row, 0), &normed.at(row, 0) + case_.hidden_size);
     }
-    const std::vector<double> both = product(gate_ups_[expert], inputs);
+    const std::vector<double> both = gemm_of(gate_ups_[expert], inputs);
     std::vector<double> gated(both.size() / 2);
     for (std::size_t index = 0; index < gated.size(); ++index) {
-      const double* gate = &both[index / case_.inner * case_.inner + index];
-      gated[index] = *gate / (1 + std::exp(-*gate)) * gate[case_.inner];
+      const double* gate = &both[index / case_.intermediate_size * case_.intermediate_size + index];
+      gated[index] = *gate / (1 + std::exp(-*gate)) * gate[case_.intermediate_size];
     }
-    const std::vector<double> results = product(downs_[expert], gated);
+    const std::vector<double> results = gemm_of(downs_[expert], gated);
     auto result = results.begin();
     for (const int row : rows) {
       const double weight = weight_of(row, case_.first + expert);
-      for (int column = 0; column < case_.width; ++column)
+      for (int column = 0; column < case_.hidden_size; ++column)
         terms_.at(row, column) += static_cast<float>(weight * *result++);
     }
   }
 
-  Case case_;
+  ExpertsCase case_;
   Random random_{7};
   TableNorm norm_;
   Table residual_;
@@ -174,12 +174,9 @@ class RandomLayer {
 
   ExpertSet set_;
   Norm loaded_norm_;
-  std::shared_ptr<ExpertOps> ops_;
-  ExpertScratch scratch_;
-  std::vector<Tensor> memory_;
 };
 
-void check(Rig& rig, const Target& target, const Case& of) {
+void check_experts(Rig& rig, const Target& target, const ExpertsCase& of) {
   // A GPU changes kernels after 1 to 8 rows, and its tiles hold up to 128 of one expert's.
   const std::vector<int> counts =
       target.cuda ? std::vector{1, 2, 3, 8, 9, 37, 1, 100, 250, 700} : std::vector{1, 3, 40};
@@ -190,47 +187,46 @@ void check(Rig& rig, const Target& target, const Case& of) {
     const float error = in_8_bits ? 0.008F : rounding_error(rig.device().activation_type(type));
     for (const int rows : counts) {
       EXPECT_TRUE(layer.accepts(layer.run(rig, rows), error))
-          << rows << " rows of " << of.width << " through " << of.inner << " in " << name_of(type);
+          << rows << " rows of " << of.hidden_size << " through " << of.intermediate_size << " in " << name_of(type);
     }
-    layer.check_scratch_bounds(rig);
   }
 }
 
 TEST_P(ExpertMix, Dense) {
-  check(rig(), GetParam(), {{DType::bf16}, 200, 72, {70, 4, false}});
-  check(rig(), GetParam(), {{DType::f16}, 328, 344, {5, 2, true}});
+  check_experts(rig(), GetParam(), {{DType::bf16}, 200, 72, {70, 4, false}});
+  check_experts(rig(), GetParam(), {{DType::f16}, 328, 344, {5, 2, true}});
 }
 
 TEST_P(ExpertMix, FourBit) {
-  check(rig(), GetParam(), {{DType::f16, 128}, 384, 256, {8, 3, true}});
-  check(rig(), GetParam(), {{DType::f16, 32, WeightFormat::gptq, 1}, 160, 96, {60, 4, false}});
+  check_experts(rig(), GetParam(), {{DType::f16, 128}, 384, 256, {8, 3, true}});
+  check_experts(rig(), GetParam(), {{DType::f16, 32, WeightFormat::gptq, 1}, 160, 96, {60, 4, false}});
 }
 
 TEST_P(ExpertMix, Fp8) {
-  check(rig(), GetParam(), {{DType::f32, 128, WeightFormat::fp8, 0, 128}, 256, 384, {9, 2, true}});
-  check(rig(), GetParam(), {{DType::f32, 32, WeightFormat::fp8}, 160, 96, {20, 3, false}});
+  check_experts(rig(), GetParam(), {{DType::f32, 128, WeightFormat::fp8, 0, 128}, 256, 384, {9, 2, true}});
+  check_experts(rig(), GetParam(), {{DType::f32, 32, WeightFormat::fp8}, 160, 96, {20, 3, false}});
 }
 
 TEST_P(ExpertMix, ScatteredGroups) {
   const Format format{.group_size = 64, .packing = WeightFormat::gptq, .scatter = Scatter::apart};
-  check(rig(), GetParam(), {format, 320, 192, {10, 3, true}, 2, 7});
+  check_experts(rig(), GetParam(), {format, 320, 192, {10, 3, true}, 2, 7});
 }
 
 TEST_P(ExpertMix, MostExpertsAndChoices) {
-  check(rig(), GetParam(), {{DType::f16, 64}, 64, 64, {kMaxExperts, kMaxChosenExperts, true}});
-  check(rig(), GetParam(), {{DType::f16}, 8, 8, {1, 1, false}});
+  check_experts(rig(), GetParam(), {{DType::f16, 64}, 64, 64, {kMaxExperts, kMaxChosenExperts, true}});
+  check_experts(rig(), GetParam(), {{DType::f16}, 8, 8, {1, 1, false}});
 }
 
 TEST_P(ExpertMix, LongRowsAndManyPanels) {
   if (!GetParam().cuda) GTEST_SKIP() << "These sizes mean something only to a GPU's kernels.";
-  check(rig(), GetParam(), {{DType::f16, 128}, 2048, 768, {128, 8, true}, 30, 12});
-  check(rig(), GetParam(), {{DType::f16, 128}, 4480, 128, {16, 2, true}, 0, 6});
-  check(rig(), GetParam(), {{DType::f16}, 128, 4200, {4, 2, true}});
+  check_experts(rig(), GetParam(), {{DType::f16, 128}, 2048, 768, {128, 8, true}, 30, 12});
+  check_experts(rig(), GetParam(), {{DType::f16, 128}, 4480, 128, {16, 2, true}, 0, 6});
+  check_experts(rig(), GetParam(), {{DType::f16}, 128, 4200, {4, 2, true}});
 }
 
 TEST_P(ExpertMix, OneRanksShare) {
-  check(rig(), GetParam(), {{DType::f16, 64}, 192, 64, {48, 3, false}, 17, 14, true, false});
-  check(rig(), GetParam(), {{DType::f16}, 64, 32, {4, 2, true}, 4, 0, true, true});
+  check_experts(rig(), GetParam(), {{DType::f16, 64}, 192, 64, {48, 3, false}, 17, 14, true, false});
+  check_experts(rig(), GetParam(), {{DType::f16}, 64, 32, {4, 2, true}, 4, 0, true, true});
 }
 
 TEST_P(ExpertMix, RowsIgnoreTheirBatch) {
@@ -239,7 +235,7 @@ TEST_P(ExpertMix, RowsIgnoreTheirBatch) {
     const int most = GetParam().cuda ? 600 : 40;
     layer.load(rig(), format.type, most);
     const Table all = layer.run(rig(), most, true);
-    EXPECT_TRUE(equals(all, all.slice(0, kDistinctRows)));
+    EXPECT_TRUE(equals(all, all.slice(0, kExpertRows)));
     for (const int rows : {1, 2, 20, 37}) EXPECT_TRUE(equals(layer.run(rig(), rows, true), all.slice(0, rows))) << rows;
   }
 }
@@ -254,6 +250,23 @@ TEST_P(ExpertMix, NaNStaysInItsRow) {
     EXPECT_TRUE(std::isnan(after.at(0, 0)));
     EXPECT_TRUE(equals(after.slice(1, before.rows - 1), before.slice(1, before.rows - 1)));
   }
+}
+
+TEST_P(ExpertMix, LayersOfOtherSizesShareScratchThatHoldsTheReservedRows) {
+  constexpr int kRows = 40;
+  RandomLayer large({{DType::f16}, 128, 96, {16, 4, true}});
+  RandomLayer small({{DType::f16}, 64, 128, {40, 2, false}});
+  Needs needs = small_needs(kRows, DType::f16);
+  large.load(rig(), needs);
+  small.load(rig(), needs);
+  // This leaves NaN all over the scratch memory.
+  for (int row = 0; row < kExpertRows; ++row) large.spoil_row(row);
+  for (const int rows : {kRows, 1, 9}) {
+    large.run(rig(), kRows);
+    EXPECT_TRUE(small.accepts(small.run(rig(), rows), rounding_error(rig().device().activation_type(DType::f16))))
+        << rows;
+  }
+  EXPECT_THROW(large.run(rig(), 2 * kRows), InvalidArgumentError);
 }
 
 }  // namespace

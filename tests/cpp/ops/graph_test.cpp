@@ -1,3 +1,5 @@
+#include <array>
+
 #include "base/error.h"
 #include "ops/rig.h"
 #include "ops/stored.h"
@@ -5,25 +7,25 @@
 namespace tailrace::ops {
 namespace {
 
-constexpr int kWidth = 256;
-constexpr int kVocabulary = 200;
-constexpr int kSequences = 3;
-constexpr int kSteps = 135;
-constexpr int kPagesEach = ceil_div(kSteps, kPageTokens);
-
 /// A one-layer model that decodes from the tokens it samples. Sequences join at different steps, so the batch's
-/// lengths, pages and padding all change under one recording. Returns every step's logits.
-Table decode(Rig& rig, DType compute_type, bool replayed) {
+/// lengths, pages and padding all change under one CUDA graph. Returns every step's logits.
+Table decode(Rig& rig, DType compute_type, bool as_graph) {
+  constexpr int kHiddenSize = 256;
+  constexpr int kVocabulary = 200;
+  constexpr int kSequences = 3;
+  constexpr int kSteps = 135;
+  constexpr int kPagesEach = ceil_div(kSteps, kPageTokens);
   Device& device = rig.device();
   const DType type = device.activation_type(compute_type);
   const AttentionShape shape{1, 4, 2, 64, compute_type};
   const auto random_matrix = [&](Format format, int outputs) {
-    return rig.load({{{RandomMatrix(format, outputs, kWidth, false, outputs).stored(), 0, outputs}}}, compute_type);
+    return rig.load({{{RandomMatrix(format, outputs, kHiddenSize, false, outputs).stored(), 0, outputs}}},
+                    compute_type);
   };
   const auto table = random_matrix({DType::f16}, kVocabulary);
   const auto to_qkv = random_matrix({DType::f16, 64}, shape.qkv_width());
-  const auto to_residual = random_matrix({DType::f16, 128}, kWidth);
-  const Norm norm{rig.load_vector(Table(1, kWidth, 2), DType::f16), 1e-5F};
+  const auto to_residual = random_matrix({DType::f16, 128}, kHiddenSize);
+  const Norm norm{rig.load_vector(Table(1, kHiddenSize, 2), DType::f16), 1e-5F};
   const DeviceRope rope = rig.upload_rope(RopePairing::half_split, shape.head_dim);
   const int most = device.padded_decode_count(kSequences);
   EXPECT_GE(most, kSequences);
@@ -37,7 +39,7 @@ Table decode(Rig& rig, DType compute_type, bool replayed) {
   const Tensor page_tokens = rig.input(std::vector<std::int32_t>(std::size_t{kPageTokens} * cache->pages()));
   const Tensor sample_rows = rig.input(std::vector<SampleRow>(most));
   const Tensor chosen = rig.input(std::vector<TokenLogprob>(most));
-  const Tensor residual = rig.output(most, kWidth, DType::f32);
+  const Tensor residual = rig.output(most, kHiddenSize, DType::f32);
   const Tensor qkv = rig.output(most, shape.qkv_width(), type);
   const Tensor attended = rig.output(most, shape.output_width(), type);
   const Tensor logits = rig.output(most, kVocabulary, DType::f32);
@@ -47,9 +49,9 @@ Table decode(Rig& rig, DType compute_type, bool replayed) {
   const auto enqueue = [&] {
     const auto used = [&](const Tensor& tensor) { return tensor.rows.slice(0, batch.row_count); };
     device.embed(*table, 0, batch, used(residual));
-    device.plan_attention(batch, *cache, rope.rope);
+    device.plan_attention(batch, *cache, rope.rope, std::array{0});
     device.linear(used(residual), *to_qkv, used(qkv), {.norm = &norm});
-    device.attend(used(qkv), batch, *cache, 0, rope.rope, used(attended));
+    device.attend_paged(used(qkv), batch, *cache, {}, rope.rope, used(attended));
     device.linear(used(attended), *to_residual, used(residual), {.accumulate = true});
     device.linear(used(residual), *table, used(logits), {.norm = &norm});
     device.sample(used(logits), batch, {.rows = sample_rows.as<SampleRow>(), .chosen = chosen.as<TokenLogprob>()});
@@ -75,7 +77,7 @@ Table decode(Rig& rig, DType compute_type, bool replayed) {
     rig.write(uploaded.pages, host.pages);
     rig.write(sample_rows, rules);
     batch.row_count = batch.sequence_count = batch.decode_count = count;
-    if (replayed) {
+    if (as_graph) {
       device.run_graph(count, enqueue);
     } else {
       enqueue();
@@ -85,10 +87,10 @@ Table decode(Rig& rig, DType compute_type, bool replayed) {
   return all_logits;
 }
 
-TAILRACE_OP_SUITE(Replay);
+TAILRACE_OP_SUITE(Graph);
 
-// The second type reuses the keys, so it also shows that `reserve` forgets recordings.
-TEST_P(Replay, FollowsChangedDeviceData) {
+// The second type reuses the keys, so it also shows that `reserve` forgets graphs.
+TEST_P(Graph, FollowsChangedDeviceData) {
   for (const DType compute_type : {DType::f16, DType::bf16}) {
     const Table direct = decode(rig(), compute_type, false);
     EXPECT_FALSE(equals(direct.slice(1, 1), direct.slice(0, 1)));

@@ -30,7 +30,6 @@ TEST(PatchGrid, GivesEveryPatchOneRow) {
 }
 
 TEST_P(Grid, CutPatches) {
-  const auto ops = rig().device().create_grid_ops();
   for (const auto& [grid, side, frames] :
        {std::tuple{PatchGrid{1, 1, 0, 1}, 14, 1}, {PatchGrid{5, 6, 4, 2}, 14, 2}, {PatchGrid{3, 2, 2, 3}, 5, 3}}) {
     const PatchFormat format{side, frames, {0.48F, 0.4F, 0.6F}, {0.22F, 0.3F, 0.5F}};
@@ -39,7 +38,7 @@ TEST_P(Grid, CutPatches) {
     for (std::uint8_t& value : pixels) value = static_cast<std::uint8_t>(random.below(256));
     const int first_row = grid.patches() / 3;
     const int inputs = 3 * frames * side * side;
-    Table wanted(grid.patches() - first_row, ops->input_width(inputs));
+    Table wanted(grid.patches() - first_row, round_up(inputs, rig().device().traits().input_multiple));
     for (int cell = 0; cell < wanted.rows * inputs; ++cell) {
       const auto [x, y] = grid.patch_place(first_row + cell / inputs);
       const int input = cell % inputs;
@@ -52,15 +51,22 @@ TEST_P(Grid, CutPatches) {
     for (const DType compute_type : rig().compute_types()) {
       const DType type = rig().device().activation_type(compute_type);
       const Tensor patches = rig().output(wanted.rows, wanted.width, type);
-      ops->cut_patches(picture.as<std::uint8_t>(), grid, format, first_row, patches.rows);
+      rig().device().grid_ops().cut_patches(picture.as<std::uint8_t>(), grid, format, first_row, patches.rows);
       EXPECT_TRUE(matches(rig().read(patches), wanted, Table(wanted.rows, wanted.width, 3 * rounding_error(type))))
           << "patches of " << side << " in " << name_of(type);
     }
   }
 }
 
+struct GridAttention {
+  PatchGrid grid;
+  int heads = 0;
+  float rope_base = 0;
+  bool windowed = false;
+};
+
 /// With the queries and keys rounded to `type`, as a device leaves them.
-Table turned(Table qkv, const GridAttention& attention, DType type) {
+Table rotated(Table qkv, const GridAttention& attention, DType type) {
   const int size = qkv.width / 3 / attention.heads;
   const int quarter = size / 4;
   for (int row = 0; row < qkv.rows; ++row) {
@@ -80,7 +86,7 @@ Table turned(Table qkv, const GridAttention& attention, DType type) {
 }
 
 /// Windows follow from the patches' places here, and not from the order of the rows.
-Table attended(const Table& qkv, const GridAttention& attention) {
+Table attended_in_grid(const Table& qkv, const GridAttention& attention) {
   const PatchGrid& grid = attention.grid;
   std::vector<std::pair<int, int>> windows(qkv.rows);
   for (int row = 0; attention.windowed && row < qkv.rows; ++row) {
@@ -106,7 +112,7 @@ Table attended(const Table& qkv, const GridAttention& attention) {
   return result;
 }
 
-void check_attention(Rig& rig, const Target& target, const GridAttention& attention, int head_dim) {
+void check_grid_attention(Rig& rig, const Target& target, const GridAttention& attention, int head_dim) {
   const int rows = attention.grid.patches();
   const int width = attention.heads * head_dim;
   Table qkv = Random(rows).table(rows, 3 * width, 1);
@@ -117,34 +123,39 @@ void check_attention(Rig& rig, const Target& target, const GridAttention& attent
     SCOPED_TRACE(concat(attention.grid.columns, " x ", attention.grid.rows, attention.windowed ? " in windows, " : ", ",
                         attention.heads, " heads of ", head_dim, ", in ", name_of(compute_type)));
     const DType type = rig.device().activation_type(compute_type);
-    rig.device().reserve(small_limits(rows, compute_type));
+    Needs needs = small_needs(rows, compute_type);
+    needs.span_head_dim = head_dim;
+    rig.device().reserve(needs);
     const auto run = [&] {
       const Tensor input = rig.output(qkv, type);
       const Tensor output = rig.output(rows, width, type);
-      rig.device().create_grid_ops()->attend(input.rows, attention, output.rows);
+      rig.device().grid_ops().apply_rope(input.rows, {attention.grid, attention.heads, attention.rope_base});
+      rig.device().attend_spans(input.rows, attention.grid.spans(attention.windowed), attention.heads, output.rows);
       return std::pair{rig.read(input), rig.read(output)};
     };
     const auto [left, got] = run();
     // An angle carries f32's error, times a value of up to 12.
     const float turn_error = 24 * rounding_error(type) + 1e-4F;
-    EXPECT_TRUE(matches(left, turned(qkv, attention, type), Table(rows, qkv.width, turn_error)));
-    EXPECT_TRUE(matches(got, attended(left, attention), Table(rows, width, 4 * target.attention_error(type) + 1e-5F)));
+    EXPECT_TRUE(matches(left, rotated(qkv, attention, type), Table(rows, qkv.width, turn_error)));
+    EXPECT_TRUE(
+        matches(got, attended_in_grid(left, attention), Table(rows, width, 4 * target.attention_error(type) + 1e-5F)));
     EXPECT_TRUE(equals(run().second, got)) << "differs when run again";
   }
 }
 
 TEST_P(Grid, Attend) {
-  // One patch; less than a window; whole windows; cut ones at either edge and at both; windows longer than a block.
+  // One patch; less than a window; whole windows; partial ones at either edge and at both; windows longer than a block.
   std::vector<PatchGrid> grids{{1, 1, 1, 1}, {3, 2, 4, 2}, {8, 4, 4, 2}, {9, 4, 4, 2},
                                {2, 7, 4, 2}, {6, 9, 4, 2}, {5, 4, 4, 3}, {7, 5, 3, 1}};
   if (GetParam().cuda) grids.push_back({21, 13, 4, 2});
   for (const PatchGrid& grid : grids) {
     if (kIsEmulated && grid.patches() > 70) continue;
     for (const auto& [heads, size] : {std::pair{1, 64}, {3, 80}, {2, 128}}) {
-      for (const bool windowed : {false, true}) check_attention(rig(), GetParam(), {grid, heads, 100, windowed}, size);
+      for (const bool windowed : {false, true})
+        check_grid_attention(rig(), GetParam(), {grid, heads, 100, windowed}, size);
     }
   }
-  check_attention(rig(), GetParam(), {{5, 2, 4, 2}, 28, 10000, true}, GetParam().cuda ? 80 : 24);
+  check_grid_attention(rig(), GetParam(), {{5, 2, 4, 2}, 28, 10000, true}, GetParam().cuda ? 80 : 24);
 }
 
 }  // namespace

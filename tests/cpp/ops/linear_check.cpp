@@ -60,9 +60,9 @@ float error_in_8_bits(const float* row, int inputs, int group_size) {
 }
 
 /// One case's data, and its answers.
-class Problem {
+class LinearProblem {
  public:
-  explicit Problem(const LinearCase& spec) : spec_(spec), slices_(spec.slices) {
+  explicit LinearProblem(const LinearCase& spec) : spec_(spec), slices_(spec.slices) {
     for (const int outputs : spec.stored_outputs) {
       const auto index = static_cast<int>(matrices_.size());
       matrices_.emplace_back(spec.format, outputs, std::max(spec.inputs, spec.stored_inputs),
@@ -119,9 +119,9 @@ class Problem {
                   .bare = bare};
     if (has(kNormed)) loaded.norm = rig.load_norm(norm_, spec_.format.type);
     if (has(kScaled)) loaded.scales = rig.load_vector(scales_, spec_.format.type);
-    Needs limits = small_limits(most_rows, compute_type);
-    limits.matrices = {{loaded.matrix.get(), most_rows}};
-    rig.device().reserve(limits);
+    Needs needs = small_needs(most_rows, compute_type);
+    needs.matrices = {{loaded.matrix.get(), most_rows}};
+    rig.device().reserve(needs);
     return loaded;
   }
 
@@ -256,15 +256,15 @@ void check_linear(const Target& target, Rig& rig, const LinearCase& spec) {
   const std::vector<int> counts = row_counts(target, spec);
   if (counts.empty()) return;
   const std::string name = describe(spec);
-  static std::map<std::string, Problem> problems;
-  Problem& problem = problems.try_emplace(name, spec).first->second;
+  static std::map<std::string, LinearProblem> problems;
+  LinearProblem& problem = problems.try_emplace(name, spec).first->second;
   const Table products = target.is_plain() ? problem.defined_products() : problem.plain_products();
 
   // A CPU may have kernels of its own for a bf16 model, which round the normed input.
   const bool has_bf16_kernels = target.is_vector() && spec.format.group_size == 0 && spec.format.type == DType::bf16;
   for (const DType compute_type : has_bf16_kernels ? std::vector{DType::f16, DType::bf16} : rig.compute_types()) {
     SCOPED_TRACE(concat(name, ", computed in ", name_of(compute_type)));
-    const Problem::Loaded loaded = problem.load(rig, compute_type, counts.back());
+    const LinearProblem::Loaded loaded = problem.load(rig, compute_type, counts.back());
     const bool is_narrowed = has_bf16_kernels && compute_type == DType::bf16 && problem.has(kNormed);
     const auto [wanted, tolerances] =
         problem.expect(products, target, is_narrowed ? DType::bf16 : loaded.activation_type);

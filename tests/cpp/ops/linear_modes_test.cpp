@@ -1,4 +1,4 @@
-// What only a GPU does to products: batch invariance as a mode, FP8 activations and merged launches. The ordinary
+// What only a GPU does to GEMMs: batch invariance as a mode, FP8 activations and merged launches. The ordinary
 // mode, which linear_test.cpp holds to the plain path, is the reference here.
 #include <algorithm>
 #include <array>
@@ -11,37 +11,34 @@
 namespace tailrace::ops {
 namespace {
 
-constexpr int kDistinctRows = 61;
+constexpr int kModeRows = 61;
 constexpr Format kDense{DType::f16};
-constexpr Format kAwq64{DType::f16, 64};
-constexpr Format kAwq128{DType::f16, 128};
 
 TAILRACE_OP_SUITE(LinearModes);
 
 enum class Role : std::uint8_t { normed, gated, accumulated, head };
 
-/// One of a decoder's products, with rows whose sizes differ ten thousandfold.
-class Product {
+/// One of a decoder's GEMMs, with rows whose sizes differ ten thousandfold.
+class Gemm {
  public:
-  Product(Rig& rig, DType type, Format format, int outputs, int inputs, Role role)
-      : rig_(rig), type_(type), role_(role) {
+  Gemm(Rig& rig, DType type, Format format, int outputs, int inputs, Role role) : rig_(rig), type_(type), role_(role) {
     const RandomMatrix stored(format, outputs, inputs, role == Role::normed, 1);
     matrix_ = rig.load({{{stored.stored(), 0, outputs}}, role == Role::gated}, type);
     Random random(inputs);
-    input_ = random.table(kDistinctRows, inputs, 1);
-    for (int row = 0; row < kDistinctRows; ++row) {
+    input_ = random.table(kModeRows, inputs, 1);
+    for (int row = 0; row < kModeRows; ++row) {
       const float size = random.pick({0.01F, 1.0F, 100.0F});
       for (int column = 0; column < inputs; ++column) input_.at(row, column) *= size;
     }
     norm_ = rig.load_norm(TableNorm(random, inputs, false), DType::f32);
-    initial_ = random.table(kDistinctRows, outputs, 0.001F);
+    initial_ = random.table(kModeRows, outputs, 0.001F);
   }
 
   void use(const Numerics& numerics, int rows) {
-    Needs limits = small_limits(rows, type_);
-    limits.attention.numerics = numerics;
-    limits.matrices = {{matrix_.get(), rows}};
-    rig_.device().reserve(limits);
+    Needs needs = small_needs(rows, type_);
+    needs.attention.numerics = numerics;
+    needs.matrices = {{matrix_.get(), rows}};
+    rig_.device().reserve(needs);
   }
 
   Table run(int rows, bool may_round_input = true) {
@@ -95,7 +92,7 @@ double worst_row_error(const Table& got, const Table& wanted) {
   return worst;
 }
 
-struct Case {
+struct ModeCase {
   Format format;
   int outputs;
   int inputs;
@@ -109,19 +106,20 @@ struct Case {
 TEST_P(LinearModes, InvariantRowsIgnoreTheirBatch) {
   if (!GetParam().cuda) GTEST_SKIP() << "A CPU's rows always do, as the Linear tests check.";
   for (const DType type : rig().compute_types()) {
-    for (const Case& spec : {Case{kAwq128, 776, 4096, Role::normed}, Case{kAwq128, 2000, 896, Role::gated},
-                             Case{kAwq64, 576, 1600, Role::accumulated}, Case{kAwq128, 2056, 8320, Role::accumulated},
-                             Case{kDense, 776, 2048, Role::normed}, Case{kDense, 2000, 200, Role::gated},
-                             Case{kDense, 576, 1544, Role::accumulated}, Case{kDense, 1001, 576, Role::head}}) {
+    for (const ModeCase& spec :
+         {ModeCase{kAwq128, 776, 4096, Role::normed}, ModeCase{kAwq128, 2000, 896, Role::gated},
+          ModeCase{kAwq64, 576, 1600, Role::accumulated}, ModeCase{kAwq128, 2056, 8320, Role::accumulated},
+          ModeCase{kDense, 776, 2048, Role::normed}, ModeCase{kDense, 2000, 200, Role::gated},
+          ModeCase{kDense, 576, 1544, Role::accumulated}, ModeCase{kDense, 1001, 576, Role::head}}) {
       SCOPED_TRACE(spec.name(type));
-      Product product(rig(), type, spec.format, spec.outputs, spec.inputs, spec.role);
-      product.use({}, kDistinctRows);
-      const Table ordinary = product.run(kDistinctRows);
-      product.use({.batch_invariant = true}, 2049);
-      const Table wanted = product.run(kDistinctRows);
+      Gemm gemm(rig(), type, spec.format, spec.outputs, spec.inputs, spec.role);
+      gemm.use({}, kModeRows);
+      const Table ordinary = gemm.run(kModeRows);
+      gemm.use({.batch_invariant = true}, 2049);
+      const Table wanted = gemm.run(kModeRows);
       EXPECT_TRUE(matches(wanted, ordinary, tolerances_of(ordinary, 16 * rounding_error(type))));
       for (const int rows : {1, 4, 9, 17, 33, 96, 128, 129, 600, 2049}) {
-        EXPECT_TRUE(equals(product.run(rows), wanted)) << rows << " rows";
+        EXPECT_TRUE(equals(gemm.run(rows), wanted)) << rows << " rows";
       }
     }
   }
@@ -130,22 +128,23 @@ TEST_P(LinearModes, InvariantRowsIgnoreTheirBatch) {
 TEST_P(LinearModes, Fp8LosesNoMoreThanItsRounding) {
   if (!GetParam().cuda) GTEST_SKIP() << "A CPU has no FP8.";
   for (const DType type : rig().compute_types()) {
-    for (const Case& spec : {Case{kAwq128, 3208, 896, Role::normed}, Case{kAwq64, 3200, 576, Role::gated},
-                             Case{kAwq128, 2560, 14336, Role::accumulated}, Case{kAwq64, 200, 8256, Role::normed},
-                             Case{kDense, 3208, 208, Role::normed}, Case{kDense, 200, 16400, Role::accumulated}}) {
+    for (const ModeCase& spec :
+         {ModeCase{kAwq128, 3208, 896, Role::normed}, ModeCase{kAwq64, 3200, 576, Role::gated},
+          ModeCase{kAwq128, 2560, 14336, Role::accumulated}, ModeCase{kAwq64, 200, 8256, Role::normed},
+          ModeCase{kDense, 3208, 208, Role::normed}, ModeCase{kDense, 200, 16400, Role::accumulated}}) {
       SCOPED_TRACE(spec.name(type));
-      Product product(rig(), type, spec.format, spec.outputs, spec.inputs, spec.role);
-      product.use({}, 650);
-      const Table exact = product.run(650);
+      Gemm gemm(rig(), type, spec.format, spec.outputs, spec.inputs, spec.role);
+      gemm.use({}, 650);
+      const Table exact = gemm.run(650);
       try {
-        product.use({.fp8_activations = true}, 650);
+        gemm.use({.fp8_activations = true}, 650);
       } catch (const InvalidArgumentError& error) {
         GTEST_SKIP() << error.what();
       }
-      EXPECT_TRUE(equals(product.run(650, false), exact));
-      // Rounding to 3 bits errs by 2.6% on average, in each operand and in each half of a gated product.
+      EXPECT_TRUE(equals(gemm.run(650, false), exact));
+      // Rounding to 3 bits errs by 2.6% on average, in each operand and in each half of a gated GEMM.
       const double expected = 0.026 * (spec.role == Role::gated ? 2.2 : 1.42);
-      const Table got = product.run(650);
+      const Table got = gemm.run(650);
       const double error = worst_row_error(got, exact);
       EXPECT_LT(error, 1.35 * expected);
       EXPECT_GT(error, 0.5 * expected);
@@ -154,7 +153,7 @@ TEST_P(LinearModes, Fp8LosesNoMoreThanItsRounding) {
   }
 }
 
-TEST_P(LinearModes, ANormSeesTheProductBeforeIt) {
+TEST_P(LinearModes, ANormSeesTheGemmBeforeIt) {
   if (!GetParam().cuda) GTEST_SKIP() << "A CPU finishes each op before the next.";
   for (const DType type : rig().compute_types()) {
     for (const int width : {200, 4096, 6144, 8200}) {
@@ -163,9 +162,9 @@ TEST_P(LinearModes, ANormSeesTheProductBeforeIt) {
       Random random(width);
       const TableNorm table_norm(random, width, false);
       const Norm norm = rig().load_norm(table_norm, DType::f32);
-      Needs limits = small_limits(160, type);
-      limits.matrices = {{matrix.get(), 160}};
-      rig().device().reserve(limits);
+      Needs needs = small_needs(160, type);
+      needs.matrices = {{matrix.get(), 160}};
+      rig().device().reserve(needs);
       for (const int rows : {9, 64, 160}) {
         SCOPED_TRACE(concat(name_of(type), ", ", rows, " x ", width));
         const Tensor input = rig().input(random.table(rows, 2048, 1), type);

@@ -7,8 +7,6 @@ constexpr Format kF16{DType::f16};
 constexpr Format kBf16{DType::bf16};
 constexpr Format kF32{DType::f32};
 constexpr Format kAwq32{DType::f16, 32};
-constexpr Format kAwq64{DType::f16, 64};
-constexpr Format kAwq128{DType::f16, 128};
 constexpr Format kGptq64{DType::f16, 64, WeightFormat::gptq, 1};
 constexpr Format kGptq128{DType::f16, 128, WeightFormat::gptq, 1};
 constexpr int kWhole = 1 << 20;
@@ -169,6 +167,7 @@ TEST_P(Linear, TowerOptions) {
              {kBf16, {24}, 3200, kLayerNormed | kWideOutput},
              {kF16, {24}, 12800, kLayerNormed, {}, Activation::gelu},
              {kBf16, {200}, 256, kAccumulated | kScaled | kBiased},
+             {kF16, {256}, 264, kScaled},
              {kF16, {24}, 4096, kAccumulated | kScaled}});
 }
 
@@ -235,9 +234,9 @@ TEST_P(Linear, NoRowsDoNothing) {
   const DType type = rig().device().activation_type(DType::f16);
   const RandomMatrix stored(kF16, 8, 64, false, 1);
   const auto matrix = rig().load({{{stored.stored(), 0, 8}}}, DType::f16);
-  Needs limits = small_limits(1, DType::f16);
-  limits.matrices = {{matrix.get(), 1}};
-  rig().device().reserve(limits);
+  Needs needs = small_needs(1, DType::f16);
+  needs.matrices = {{matrix.get(), 1}};
+  rig().device().reserve(needs);
   const Table before(1, 8, 3);
   const Tensor input = rig().input(Table(1, 64, 1), type);
   const Tensor output = rig().output(before, type);

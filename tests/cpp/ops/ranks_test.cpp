@@ -26,14 +26,14 @@ struct Team {
       rigs.push_back(std::make_unique<Rig>(target.cuda ? cuda::create_device(0, target.path, {})
                                                        : cpu::create_device(target.path, 1)));
       devices.push_back(&rigs.back()->device());
-      devices.back()->reserve(small_limits(1, DType::f16));
+      devices.back()->reserve(small_needs(1, DType::f16));
     }
     links = target.cuda ? cuda::create_communicators(devices, {.ranks = ranks}, {}) : cpu::create_communicators(ranks);
   }
 
   /// Runs `work` for every rank at once.
-  void run(const CommunicatorLimits& limits, const std::function<void(int, Rig&, Communicator&)>& work) {
-    for (const auto& link : links.ranks) link->reserve(limits);
+  void run(const CommunicatorLimits& needs, const std::function<void(int, Rig&, Communicator&)>& work) {
+    for (const auto& link : links.ranks) link->reserve(needs);
     std::vector<std::future<void>> threads;
     threads.reserve(rigs.size());
     for (int rank = 0; rank < std::ssize(rigs); ++rank) {
@@ -57,7 +57,7 @@ struct Team {
 Table table_of(int rank, int rows, int width) { return Random(rank + 1).table(rows, width, 100); }
 
 /// `source` is one slice of `stored`.
-void check_product(Rig& rig, const Matrix& matrix, const MatrixSource& source, const RandomMatrix& stored, int rows) {
+void check_gemm(Rig& rig, const Matrix& matrix, const MatrixSource& source, const RandomMatrix& stored, int rows) {
   Random random(rows);
   const Table input = exact_in_8_bits(random, rows, source.inputs());
   const MatrixSlice& slice = source.slices.front();
@@ -79,13 +79,13 @@ void check_product(Rig& rig, const Matrix& matrix, const MatrixSource& source, c
       tolerances.at(row, output) = static_cast<float>(2 * size) * rounding_error(type);
     }
   }
-  Needs limits = small_limits(rows, DType::f16);
-  limits.matrices = {{&matrix, rows}};
-  rig.device().reserve(limits);
+  Needs needs = small_needs(rows, DType::f16);
+  needs.matrices = {{&matrix, rows}};
+  rig.device().reserve(needs);
   const Tensor given = rig.input(input, type);
-  const Tensor product = rig.output(rows, slice.outputs, DType::f32);
-  rig.device().linear(given.rows, matrix, product.rows, {});
-  EXPECT_TRUE(matches(rig.read(product), wanted, tolerances)) << rows << " rows";
+  const Tensor output = rig.output(rows, slice.outputs, DType::f32);
+  rig.device().linear(given.rows, matrix, output.rows, {});
+  EXPECT_TRUE(matches(rig.read(output), wanted, tolerances)) << rows << " rows";
 }
 
 TEST_P(Ranks, AMatrixTakesARunOfItsInputs) {
@@ -98,7 +98,7 @@ TEST_P(Ranks, AMatrixTakesARunOfItsInputs) {
           .slices = {{stored.stored(), 8, 120}}, .first_input = first, .input_count = count, .biased = first == 0};
       const auto matrix = rig().load(source, DType::f16);
       ASSERT_EQ(matrix->inputs(), count);
-      for (const int rows : {1, 30, 300}) check_product(rig(), *matrix, source, stored, rows);
+      for (const int rows : {1, 30, 300}) check_gemm(rig(), *matrix, source, stored, rows);
     }
   }
 }
@@ -139,22 +139,22 @@ TEST_P(Ranks, LoadingTogetherReadsEachByteOnce) {
       stored_bytes += tensor->bytes();
     }
 
-    struct Part {
+    struct RankPart {
       std::unique_ptr<WeightLoader> loader;
-      MatrixSource cut;
-      std::shared_ptr<const Matrix> cut_matrix;
+      MatrixSource shard;
+      std::shared_ptr<const Matrix> shard_matrix;
       std::shared_ptr<const Matrix> whole_matrix;
       std::shared_ptr<const Vector> vector;
     };
     const MatrixSource whole{{{repeated.stored(), 0, 64}}};
     const std::vector<int> edges = {0, 192, 512, 768};
-    std::vector<Part> parts(kRanks);
+    std::vector<RankPart> parts(kRanks);
     std::vector<WeightLoader*> peers;
     for (int rank = 0; rank < kRanks; ++rank) {
-      Part& part = parts[rank];
+      RankPart& part = parts[rank];
       part.loader = team.rigs[rank]->device().create_loader();
-      part.cut = {{{by_inputs.stored(), 0, 64}}, false, edges[rank], edges[rank + 1] - edges[rank], rank == 0};
-      part.cut_matrix = part.loader->add_matrix(part.cut, DType::f16);
+      part.shard = {{{by_inputs.stored(), 0, 64}}, false, edges[rank], edges[rank + 1] - edges[rank], rank == 0};
+      part.shard_matrix = part.loader->add_matrix(part.shard, DType::f16);
       part.whole_matrix = part.loader->add_matrix(whole, DType::f16);
       part.vector = part.loader->add_vector(norm);
       if (rank > 0) peers.push_back(part.loader.get());
@@ -169,8 +169,8 @@ TEST_P(Ranks, LoadingTogetherReadsEachByteOnce) {
     }
     for (int rank = 0; rank < kRanks; ++rank) {
       Rig& own = *team.rigs[rank];
-      check_product(own, *parts[rank].cut_matrix, parts[rank].cut, by_inputs, 2);
-      check_product(own, *parts[rank].whole_matrix, whole, repeated, 2);
+      check_gemm(own, *parts[rank].shard_matrix, parts[rank].shard, by_inputs, 2);
+      check_gemm(own, *parts[rank].whole_matrix, whole, repeated, 2);
       const Tensor filled = own.output(1, 256, DType::f32);
       own.device().fill_rows(*parts[rank].vector, filled.rows);
       EXPECT_TRUE(equals(own.read(filled), table_of(0, 1, 256)));
@@ -198,8 +198,8 @@ TEST_P(Ranks, AllReduceSumsInRankOrder) {
 
 TEST_P(Ranks, UnevenColumnsJoin) {
   const std::vector<int> edges = {0, 344, 680, 1001};
-  const CommunicatorLimits limits{.joined_rows = 5, .joined_width = 1001, .part_width = 344};
-  Team(GetParam(), 3).run(limits, [&](int rank, Rig& own, Communicator& link) {
+  const CommunicatorLimits needs{.joined_rows = 5, .joined_width = 1001, .part_width = 344};
+  Team(GetParam(), 3).run(needs, [&](int rank, Rig& own, Communicator& link) {
     for (const int rows : {5, 1}) {
       const Table wanted = table_of(0, rows, edges.back());
       Table part(rows, edges[rank + 1] - edges[rank]);
@@ -234,8 +234,8 @@ class LossyLink final : public Communicator {
   int rank() const override { return sound_->rank(); }
   int ranks() const override { return sound_->ranks(); }
   bool fits_in_graphs() const override { return false; }
-  std::size_t scratch_bytes(const CommunicatorLimits& limits) const override { return sound_->scratch_bytes(limits); }
-  void reserve(const CommunicatorLimits& limits) override { sound_->reserve(limits); }
+  std::size_t scratch_bytes(const CommunicatorLimits& needs) const override { return sound_->scratch_bytes(needs); }
+  void reserve(const CommunicatorLimits& needs) override { sound_->reserve(needs); }
   void all_reduce(const Rows& rows) override { sound_->all_reduce(arriving(rows, 0)); }
   void join_columns(const Rows& part, std::span<const int> edges, const Rows& whole) override {
     sound_->join_columns(arriving(part, 1), edges, arriving(whole, 1));
@@ -268,10 +268,10 @@ TEST_P(Ranks, RowsCanTravelThroughTheHost) {
   setenv("TAILRACE_TRANSPORT", "host", 1);
   Team team(GetParam(), 3);
   unsetenv("TAILRACE_TRANSPORT");
-  const CommunicatorLimits limits{.rows = 2, .width = 64};
-  EXPECT_GT(team.links.ranks[0]->scratch_bytes(limits), 0) << "the ranks read each other's memory";
+  const CommunicatorLimits needs{.rows = 2, .width = 64};
+  EXPECT_GT(team.links.ranks[0]->scratch_bytes(needs), 0) << "the ranks read each other's memory";
   EXPECT_TRUE(cuda::carries_data(team.devices, team.links));
-  team.run(limits, [&](int rank, Rig& own, Communicator& link) {
+  team.run(needs, [&](int rank, Rig& own, Communicator& link) {
     const Tensor sums = own.output(Table(2, 64, static_cast<float>(rank)), DType::f32);
     for (int call = 0; call < 5; ++call) link.all_reduce(sums.rows);
     EXPECT_TRUE(equals(own.read(sums), Table(2, 64, 243)));

@@ -45,14 +45,15 @@ void HostBatch::add(int row_count, int length, const std::vector<std::int32_t>& 
   sequences.push_back({.first_row = static_cast<std::int32_t>(rows.size()),
                        .rows = row_count,
                        .length = length,
-                       .first_page = length == 0 ? 0 : static_cast<std::int32_t>(pages.size())});
-  pages.insert(pages.end(), own_pages.begin(), own_pages.begin() + ceil_div(length, kPageTokens));
+                       .first_block = length == 0 ? 0 : static_cast<std::int32_t>(pages.size()) / page_columns});
+  pages.insert(pages.end(), own_pages.begin(),
+               own_pages.begin() + std::ptrdiff_t{page_columns} * ceil_div(length, kPageTokens));
   for (int token = length - row_count; token < length; ++token) {
     rows.push_back({.position = first_position + std::max(token, 0), .sequence = sequence});
   }
 }
 
-Needs small_limits(int rows, DType compute_type) {
+Needs small_needs(int rows, DType compute_type) {
   return {.rows = rows,
           .sequences = 1,
           .sample_rows = 1,
@@ -126,6 +127,7 @@ DeviceBatch Rig::upload(const HostBatch& batch) {
   uploaded.batch.rows = uploaded.rows.as<BatchRow>();
   uploaded.batch.sequences = uploaded.sequences.as<BatchSequence>();
   uploaded.batch.pages = uploaded.pages.as<std::int32_t>();
+  uploaded.batch.page_columns = batch.page_columns;
   return uploaded;
 }
 

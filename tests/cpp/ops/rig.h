@@ -56,9 +56,10 @@ struct HostBatch {
   std::vector<BatchRow> rows;
   std::vector<BatchSequence> sequences;
   std::vector<std::int32_t> pages;
+  int page_columns = 1;
 
   /// Adds the last `row_count` of a sequence's `length` tokens, at positions that start from `first_position`.
-  /// `own_pages` may hold more than it needs so far.
+  /// `own_pages` is [blocks, page_columns], and may hold more than it needs so far.
   void add(int row_count, int length, const std::vector<std::int32_t>& own_pages, int first_position = 0);
   void add_padding() { add(1, 0, {}); }
 };
@@ -75,8 +76,8 @@ struct DeviceRope {
   Tensor frequencies;
 };
 
-/// Limits that suit any device, for a test to raise.
-Needs small_limits(int rows, DType compute_type);
+/// Needs that suit any device, for a test to raise.
+Needs small_needs(int rows, DType compute_type);
 
 /// A device, and the means to move a test's data through its interface.
 class Rig {
@@ -91,7 +92,7 @@ class Rig {
   Tensor input(const std::vector<Element>& elements) {
     return create(elements.data(), elements.size() * sizeof(Element), false);
   }
-  /// With `rows` given, the table's rows repeat or are cut to that many.
+  /// With `rows` given, the table's rows repeat or are truncated to that many.
   Tensor input(const Table& table, DType type, int rows = -1) { return create(table, type, rows, false); }
 
   template <typename Element>

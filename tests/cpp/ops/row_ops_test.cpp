@@ -23,11 +23,13 @@ void check_embed(Rig& rig, DType stored_type, DType compute_type, int width, int
   const Table embeddings = random.table(3, width, 1e5F);
   const std::vector<std::int32_t> slot_tokens{17, kVocabulary - 1, 0, 500};
 
+  // Only the first column is the history's.
   HostBatch batch;
-  batch.add(1, 65, {5, 2}, 100);
+  batch.page_columns = 3;
+  batch.add(1, 65, {5, 0, 1, 2, 1, 6}, 100);
   batch.add_padding();
-  batch.add(1, 64, {6});
-  batch.add(70, 130, {3, 0, 4});
+  batch.add(1, 64, {6, 1, 3});
+  batch.add(70, 130, {3, 4, 1, 0, 2, 5, 4, 1, 0});
   std::vector<std::int32_t> tokens;
   for (BatchRow& row : batch.rows) row.token = tokens.emplace_back(random.below(kVocabulary));
   for (const auto& [row, slot] : {std::pair{0, 1}, {2, 0}, {72, 3}}) {
@@ -58,13 +60,13 @@ void check_embed(Rig& rig, DType stored_type, DType compute_type, int width, int
     const BatchSequence& sequence = batch.sequences[batch.rows[row].sequence];
     if (sequence.length == 0) continue;
     const int index = sequence.length - (sequence.first_row + sequence.rows - row);
-    const int page = batch.pages[sequence.first_page + index / kPageTokens];
+    const int page = batch.pages[std::size_t{3} * (sequence.first_block + index / kPageTokens)];
     wanted_page_tokens[page * kPageTokens + index % kPageTokens] = tokens[row];
   }
 
-  Needs limits = small_limits(rows, compute_type);
-  limits.sequences = static_cast<int>(batch.sequences.size());
-  rig.device().reserve(limits);
+  Needs needs = small_needs(rows, compute_type);
+  needs.sequences = static_cast<int>(batch.sequences.size());
+  rig.device().reserve(needs);
   const Tensor slots = rig.input(slot_tokens);
   const Tensor given = rig.input(embeddings, DType::f32);
   const Tensor residual = rig.output(rows, width, DType::f32);
@@ -98,7 +100,7 @@ TEST_P(RowOps, EmbedFromPartOfTheVocabulary) {
 }
 
 TEST_P(RowOps, GatherRows) {
-  rig().device().reserve(small_limits(300, DType::f16));
+  rig().device().reserve(small_needs(300, DType::f16));
   Random random(1);
   for (const auto& [rows, width] : {std::pair{1, 8}, {3, 576}, {300, 4096}}) {
     const Table table = random.table(40, width, 1);
@@ -134,7 +136,7 @@ void for_each_normalization(Rig& rig, DType compute_type, const Table& table, co
 TEST_P(RowOps, Norm) {
   Random random(1);
   for (const DType compute_type : rig().compute_types()) {
-    rig().device().reserve(small_limits(130, compute_type));
+    rig().device().reserve(small_needs(130, compute_type));
     for (const int width : {8, 72, 576, 4096, 13696}) {
       Table table = random.table(4, width, 1);
       table.at(3, width - 1) = 1e5F;
@@ -154,7 +156,7 @@ TEST_P(RowOps, Norm) {
 TEST_P(RowOps, LayerNorm) {
   Random random(1);
   for (const DType compute_type : rig().compute_types()) {
-    rig().device().reserve(small_limits(130, compute_type));
+    rig().device().reserve(small_needs(130, compute_type));
     for (const int width : {64, 72, 768, 3200, 4096, 12800}) {
       // The third row's mean would swamp a variance taken as the mean square less the squared mean.
       constexpr int kLargeMeanRow = 2;
@@ -181,7 +183,7 @@ TEST_P(RowOps, LayerNorm) {
 TEST_P(RowOps, NormalizeColumns) {
   Random random(1);
   for (const DType compute_type : rig().compute_types()) {
-    rig().device().reserve(small_limits(130, compute_type));
+    rig().device().reserve(small_needs(130, compute_type));
     const DType type = rig().device().activation_type(compute_type);
     for (const auto& [width, first, columns] :
          {std::array{8, 0, 8}, {200, 8, 72}, {384, 256, 128}, {9600, 3200, 3200}}) {
@@ -199,7 +201,7 @@ TEST_P(RowOps, NormalizeColumns) {
 }
 
 TEST_P(RowOps, FillRows) {
-  rig().device().reserve(small_limits(130, DType::f16));
+  rig().device().reserve(small_needs(130, DType::f16));
   Random random(1);
   for (const auto& [count, width] : {std::pair{1, 8}, {3, 200}, {130, 4096}}) {
     const Table values = exact_in_every_type(random.table(1, width, 2));
@@ -207,31 +209,6 @@ TEST_P(RowOps, FillRows) {
     const Tensor rows = rig().output(count, width, DType::f32);
     rig().device().fill_rows(*vector, rows.rows);
     EXPECT_TRUE(equals(rig().read(rows), values));
-  }
-}
-
-TEST_P(RowOps, SelectAdapterRows) {
-  constexpr float kScale = 0.3F;
-  Random random(1);
-  for (const DType compute_type : rig().compute_types()) {
-    rig().device().reserve(small_limits(2049, compute_type));
-    const DType type = rig().device().activation_type(compute_type);
-    for (const auto& [count, width] : {std::pair{1, 8}, {9, 256}, {257, 512}, {2049, 8}}) {
-      Table table = exact_in_every_type(random.table(count, width, 4));
-      Table wanted(count, width);
-      std::vector<BatchRow> batch_rows(count);
-      for (int row = 0; row < count; ++row) {
-        batch_rows[row].adapter = row == 0 ? 1 : random.pick({-1, 0, 1});
-        const bool selected = batch_rows[row].adapter == 1;
-        for (int i = 0; selected && i < width; ++i) wanted.at(row, i) = table.at(row, i) * kScale;
-        // An adapter may overflow on rows that it was not trained for.
-        if (!selected) table.at(row, row % width) = INFINITY;
-      }
-      const Tensor rows = rig().output(table, type);
-      const Tensor given = rig().input(batch_rows);
-      rig().device().select_adapter_rows(rows.rows, given.as<BatchRow>(), 1, kScale);
-      EXPECT_TRUE(matches_rounded(rig().read(rows), wanted, type, 2)) << name_of(type);
-    }
   }
 }
 

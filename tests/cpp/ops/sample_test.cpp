@@ -55,20 +55,25 @@ std::vector<Sampled> sample(Rig& rig, const std::vector<SampleCase>& cases) {
   Random random(count);
   std::vector<std::int32_t> tokens(std::size_t{kPageTokens} * pages);
   for (std::int32_t& token : tokens) token = random.below(table.width);
-  std::vector<std::int32_t> free_pages = random.permutation(pages);
+  const std::vector<std::int32_t> order = random.permutation(pages);
+  auto next_page = order.begin();
   HostBatch host;
+  host.page_columns = 3;
   for (auto sample = cases.rbegin(); sample != cases.rend(); ++sample) {
     const auto length = static_cast<int>(sample->history.size());
-    host.add(1, length, free_pages);
-    for (int i = 0; i < length; ++i)
-      tokens[free_pages[i / kPageTokens] * kPageTokens + i % kPageTokens] = sample->history[i];
-    free_pages.erase(free_pages.begin(), free_pages.begin() + ceil_div(length, kPageTokens));
+    std::vector<std::int32_t> own;
+    for (int i = 0; i < length; ++i) {
+      // The other columns are the KV cache's, whose pages have no history.
+      if (i % kPageTokens == 0) own.insert(own.end(), {*next_page++, random.below(pages), random.below(pages)});
+      tokens[next_page[-1] * kPageTokens + i % kPageTokens] = sample->history[i];
+    }
+    host.add(1, length, own);
   }
 
-  Needs limits = small_limits(count, DType::f16);
-  limits.sequences = limits.sample_rows = count;
-  limits.vocabulary = table.width;
-  rig.device().reserve(limits);
+  Needs needs = small_needs(count, DType::f16);
+  needs.sequences = needs.sample_rows = count;
+  needs.vocabulary = table.width;
+  rig.device().reserve(needs);
   std::vector<std::int32_t> wanted_slots(count, kUntouched);
   const Tensor slots = rig.output(wanted_slots);
   const Tensor page_tokens = rig.input(tokens);

@@ -41,9 +41,9 @@ class Head {
     stored->weight = store(weights, type);
     if (biases.rows > 0) stored->bias = store(biases, DType::f32);
     matrix_ = rig.load({.slices = {{stored, 0, weights.rows}}, .shortlisted = true}, type);
-    Needs limits = small_limits(64, type);
-    limits.matrices = {{matrix_.get(), 64}};
-    rig.device().reserve(limits);
+    Needs needs = small_needs(64, type);
+    needs.matrices = {{matrix_.get(), 64}};
+    rig.device().reserve(needs);
   }
 
   /// Whole without `samples`.

@@ -33,6 +33,9 @@ struct Format {
   Scatter scatter = Scatter::none;
 };
 
+inline constexpr Format kAwq64{DType::f16, 64};
+inline constexpr Format kAwq128{DType::f16, 128};
+
 std::string describe(const Format& format);
 
 /// A random stored matrix that also knows its weights without reading their bytes.

@@ -10,6 +10,8 @@
 #include "base/machine.h"
 #include "cuda/caller_context.h"
 #include "cuda/cuda_device.h"
+#include "cuda/sizes/attention_plan.h"
+#include "cuda/sizes/weights.h"
 #include "ops/linear_check.h"
 
 namespace tailrace::ops {
@@ -19,8 +21,9 @@ using cuda::GpuFacts;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
+using testing::ThrowsMessage;
 
-GpuFacts gpu(const char* name, int capability, int multiprocessors, int cublas = 0) {
+GpuFacts facts_of(const char* name, int capability, int multiprocessors, int cublas = 0) {
   return {.name = name,
           .compute_capability = capability,
           .multiprocessors = multiprocessors,
@@ -34,11 +37,11 @@ GpuFacts gpu(const char* name, int capability, int multiprocessors, int cublas =
 }
 
 TEST(GpuSupport, PtxNeedsADriverAsNewAsTheToolkit) {
-  EXPECT_THAT(cuda::code_problem(gpu("Tesla T4", 75, 40)), HasSubstr("8.0 (Ampere)"));
-  EXPECT_EQ(cuda::code_problem(gpu("NVIDIA L4", 89, 58)), "");
-  EXPECT_THAT(cuda::notices_for(gpu("NVIDIA L4", 89, 58)), IsEmpty());
+  EXPECT_THAT(cuda::code_problem(facts_of("Tesla T4", 75, 40)), HasSubstr("8.0 (Ampere)"));
+  EXPECT_EQ(cuda::code_problem(facts_of("NVIDIA L4", 89, 58)), "");
+  EXPECT_THAT(cuda::notices_for(facts_of("NVIDIA L4", 89, 58)), IsEmpty());
 
-  GpuFacts blackwell = gpu("NVIDIA GB10", 121, 48);
+  GpuFacts blackwell = facts_of("NVIDIA GB10", 121, 48);
   EXPECT_THAT(cuda::code_problem(blackwell), HasSubstr("CUDA 12.2 cannot compile the PTX of CUDA 12.8"));
   blackwell.native_code.push_back(100);
   blackwell.driver_version = 12080;
@@ -50,35 +53,66 @@ TEST(GpuSupport, PtxNeedsADriverAsNewAsTheToolkit) {
   EXPECT_THAT(cuda::notices_for(blackwell), IsEmpty());
 }
 
+TEST(GpuSupport, ABuildWithoutAmpereHasNoPtx) {
+  GpuFacts facts = facts_of("NVIDIA H100", 90, 132);
+  facts.native_code = {90};
+  facts.driver_version = facts.build_version;
+  EXPECT_EQ(cuda::code_problem(facts), "");
+  for (const int capability : {89, 120}) {
+    facts.compute_capability = capability;
+    EXPECT_THAT(cuda::code_problem(facts),
+                testing::AllOf(HasSubstr("has no code"), HasSubstr(concat("TAILRACE_CUDA_ARCHS=", capability))));
+  }
+}
+
+TEST(GpuSupport, SizesThatNoKernelTakesAreRefusedWhilePlanning) {
+  cuda::GpuWeightList weights;
+  MatrixSource source{{{RandomMatrix({DType::f16}, 16, 20, false, 1).stored(), 0, 16}}};
+  EXPECT_THAT([&] { weights.add_matrix(source, DType::f16); },
+              ThrowsMessage<CheckpointError>(HasSubstr("has 20 inputs")));
+  source.padded = true;
+  EXPECT_NO_THROW(weights.add_matrix(source, DType::f16));
+
+  EXPECT_THAT([] { cuda::cache_page_bytes({1, 1, 1, 80}); }, ThrowsMessage<CheckpointError>(HasSubstr("have 80")));
+  const auto plan_tower = [](int head_dim) {
+    Needs needs = small_needs(1, DType::f16);
+    needs.span_head_dim = head_dim;
+    Arena arena;
+    cuda::carve_attention_plan(arena, {.multiprocessors = 58}, needs);
+  };
+  EXPECT_NO_THROW(plan_tower(80));
+  EXPECT_THAT([&] { plan_tower(72); }, ThrowsMessage<CheckpointError>(HasSubstr("have 72")));
+}
+
 TEST(GpuSupport, AnOldCublasIsNotCalledWhereItCanTrap) {
   for (const auto& [name, capability, multiprocessors] :
        {std::tuple{"NVIDIA H20", 90, 78}, {"NVIDIA H100 MIG 3g.40gb", 90, 60}, {"NVIDIA A100 MIG 1g.5gb", 80, 14}}) {
-    const GpuFacts old = gpu(name, capability, multiprocessors, 120402);
+    const GpuFacts old = facts_of(name, capability, multiprocessors, 120402);
     EXPECT_FALSE(cuda::may_use_cublas(old)) << name;
     EXPECT_THAT(cuda::notices_for(old), ElementsAre(HasSubstr("nvidia-cublas-cu12"))) << name;
     EXPECT_NE(cuda::fp8_problem(old), "") << name;
-    EXPECT_TRUE(cuda::may_use_cublas(gpu(name, capability, multiprocessors, 120405))) << name;
+    EXPECT_TRUE(cuda::may_use_cublas(facts_of(name, capability, multiprocessors, 120405))) << name;
   }
-  EXPECT_TRUE(cuda::may_use_cublas(gpu("NVIDIA H200", 90, 132)));
-  EXPECT_TRUE(cuda::may_use_cublas(gpu("NVIDIA A10G", 86, 80)));
+  EXPECT_TRUE(cuda::may_use_cublas(facts_of("NVIDIA H200", 90, 132)));
+  EXPECT_TRUE(cuda::may_use_cublas(facts_of("NVIDIA A10G", 86, 80)));
 }
 
 TEST(GpuSupport, Fp8NeedsTheHardwareAndTheLibrary) {
-  EXPECT_THAT(cuda::fp8_problem(gpu("NVIDIA A800", 80, 108)), HasSubstr("has no FP8"));
-  EXPECT_THAT(cuda::fp8_problem(gpu("NVIDIA L20", 89, 92, 120100)), HasSubstr("12.1 update 1"));
-  EXPECT_EQ(cuda::fp8_problem(gpu("NVIDIA L20", 89, 92, 120103)), "");
-  EXPECT_EQ(cuda::fp8_problem(gpu("NVIDIA H100", 90, 132)), "");
+  EXPECT_THAT(cuda::fp8_problem(facts_of("NVIDIA A800", 80, 108)), HasSubstr("has no FP8"));
+  EXPECT_THAT(cuda::fp8_problem(facts_of("NVIDIA L20", 89, 92, 120100)), HasSubstr("12.1 update 1"));
+  EXPECT_EQ(cuda::fp8_problem(facts_of("NVIDIA L20", 89, 92, 120103)), "");
+  EXPECT_EQ(cuda::fp8_problem(facts_of("NVIDIA H100", 90, 132)), "");
 }
 
 TEST(GpuSupport, GraphsOverlapLaunchesFromDriver545) {
-  GpuFacts hopper = gpu("NVIDIA H100", 90, 132);
+  GpuFacts hopper = facts_of("NVIDIA H100", 90, 132);
   EXPECT_FALSE(cuda::may_overlap_in_graphs(hopper));
   hopper.driver_version = 12030;
   EXPECT_TRUE(cuda::may_overlap_in_graphs(hopper));
 }
 
 TEST(GpuSupport, CachedFilesAreFreeMemoryOnAnIntegratedGpu) {
-  GpuFacts facts = gpu("NVIDIA GB10", 121, 48);
+  GpuFacts facts = facts_of("NVIDIA GB10", 121, 48);
   EXPECT_EQ(cuda::usable_bytes(facts, 3, [] { return 100; }), 3);
   facts.integrated = true;
   EXPECT_EQ(cuda::usable_bytes(facts, 3, [] { return 100; }), 100);
@@ -130,13 +164,13 @@ TEST_P(OtherGpus, AnIntegratedOneCountsTheHostsMemory) {
   EXPECT_THAT(std::getenv("CUDA_MODULE_LOADING"), testing::NotNull());
 }
 
-/// Adds the same product three times under one key, and returns how often the ops were enqueued.
-int add_three_times(Rig& rig, const std::function<void()>& in_first_recording) {
+/// Adds the same GEMM three times under one key, and returns how often the ops were enqueued.
+int add_three_times(Rig& rig, const std::function<void()>& in_first_capture) {
   Device& device = rig.device();
   const auto matrix = rig.load({{{RandomMatrix({DType::f16, 128}, 256, 256, false, 1).stored(), 0, 256}}}, DType::f16);
-  Needs limits = small_limits(20, DType::f16);
-  limits.matrices = {{matrix.get(), 20}};
-  device.reserve(limits);
+  Needs needs = small_needs(20, DType::f16);
+  needs.matrices = {{matrix.get(), 20}};
+  device.reserve(needs);
   const Tensor input = rig.input(Random(1).table(20, 256, 1), DType::f16);
   const auto add_twice = [&](const Tensor& sums, const std::function<void()>& between) {
     device.linear(input.rows, *matrix, sums.rows, {.accumulate = true});
@@ -144,15 +178,15 @@ int add_three_times(Rig& rig, const std::function<void()>& in_first_recording) {
     device.linear(input.rows, *matrix, sums.rows, {.accumulate = true});
   };
   const Tensor direct = rig.output(Table(20, 256), DType::f32);
-  const Tensor replayed = rig.output(Table(20, 256), DType::f32);
+  const Tensor in_graph = rig.output(Table(20, 256), DType::f32);
   int calls = 0;
   for (int step = 0; step < 3; ++step) {
     add_twice(direct, [] {});
     device.run_graph(1, [&] {
       add_twice(
-          replayed, ++calls == 1 ? in_first_recording : [] {});
+          in_graph, ++calls == 1 ? in_first_capture : [] {});
     });
-    EXPECT_TRUE(equals(rig.read(replayed), rig.read(direct))) << "step " << step;
+    EXPECT_TRUE(equals(rig.read(in_graph), rig.read(direct))) << "step " << step;
   }
   return calls;
 }
@@ -164,7 +198,7 @@ TEST_P(OtherGpus, GraphsWorkWithoutOverlap) {
   EXPECT_EQ(add_three_times(own, [] {}), 1);
 }
 
-TEST_P(OtherGpus, ASpoiledRecordingRunsUnrecordedAndIsMadeAgain) {
+TEST_P(OtherGpus, ASpoiledCaptureRunsWithoutAGraphAndIsMadeAgain) {
   const auto synchronize_elsewhere = [] {
     auto status = std::async(std::launch::async, [context = current_context()] {
       call_driver("cuCtxSetCurrent", context);

@@ -21,13 +21,19 @@ struct Tiles {
   int width() const { return heads * head_dim; }
 };
 
-Table attend_spans(Rig& rig, DType compute_type, const Table& qkv, const Tiles& tiles) {
+Table attend_spans(Rig& rig, DType compute_type, const Table& qkv, const Spans& spans, int heads) {
   const DType type = rig.device().activation_type(compute_type);
-  rig.device().reserve(small_limits(qkv.rows, compute_type));
+  Needs needs = small_needs(qkv.rows, compute_type);
+  needs.span_head_dim = qkv.width / 3 / heads;
+  rig.device().reserve(needs);
   const Tensor input = rig.input(qkv, type);
-  const Tensor output = rig.output(qkv.rows, tiles.width(), type);
-  rig.device().attend_spans(input.rows, tiles.tokens, tiles.heads, output.rows);
+  const Tensor output = rig.output(qkv.rows, qkv.width / 3, type);
+  rig.device().attend_spans(input.rows, spans, heads, output.rows);
   return rig.read(output);
+}
+
+Table attend_tiles(Rig& rig, DType compute_type, const Table& qkv, const Tiles& tiles) {
+  return attend_spans(rig, compute_type, qkv, {{{0, tiles.tokens, qkv.rows / tiles.tokens}}}, tiles.heads);
 }
 
 Table defined_attention(const Table& qkv, const Tiles& tiles) {
@@ -79,24 +85,64 @@ TEST_P(Vision, AttendTiles) {
     if (kIsEmulated && tiles.tokens > 70) continue;
     const Table qkv = random_heads(tiles);
     const Table wanted =
-        GetParam().is_plain() ? defined_attention(qkv, tiles) : attend_spans(oracle(), DType::f16, qkv, tiles);
+        GetParam().is_plain() ? defined_attention(qkv, tiles) : attend_tiles(oracle(), DType::f16, qkv, tiles);
     for (const DType compute_type : rig().compute_types()) {
       SCOPED_TRACE(concat(tiles.count, " tiles of ", tiles.tokens, " tokens, ", tiles.heads, " heads of ",
                           tiles.head_dim, ", in ", name_of(compute_type)));
-      const Table got = attend_spans(rig(), compute_type, qkv, tiles);
+      const Table got = attend_tiles(rig(), compute_type, qkv, tiles);
       // The scaled queries, the weights and the result may each be rounded, and scores carry f32's error.
       const float tolerance = 4 * GetParam().attention_error(rig().device().activation_type(compute_type)) + 1e-5F;
       EXPECT_TRUE(matches(got, wanted, Table(wanted.rows, wanted.width, tolerance)));
       const int last = qkv.rows - tiles.tokens;
       const auto last_alone = [&](Rig& on) {
-        return attend_spans(on, compute_type, qkv.slice(last, tiles.tokens), tiles);
+        return attend_tiles(on, compute_type, qkv.slice(last, tiles.tokens), tiles);
       };
       if (GetParam().cuda) {
-        EXPECT_TRUE(equals(attend_spans(rig(), compute_type, qkv, tiles), got)) << "differs when run again";
+        EXPECT_TRUE(equals(attend_tiles(rig(), compute_type, qkv, tiles), got)) << "differs when run again";
       } else {
         Rig other = rig_with_other_threads(GetParam());
         EXPECT_TRUE(equals(last_alone(other), got.slice(last, tiles.tokens))) << "differs in another batch";
       }
+    }
+  }
+}
+
+/// Each run is the length of its spans and their count.
+using RunSizes = std::array<std::array<int, 2>, std::tuple_size_v<Spans>>;
+
+void check_runs(Rig& rig, const Target& target, const RunSizes& sizes, int heads, int head_dim) {
+  Spans spans;
+  Table qkv;
+  Table wanted;
+  for (std::size_t run = 0; run < spans.size(); ++run) {
+    const auto [length, count] = sizes[run];
+    spans[run] = {qkv.rows, length, count};
+    if (count == 0) continue;
+    const Tiles tiles{count, length, heads, head_dim};
+    const Table own = random_heads(tiles);
+    qkv.append(own);
+    wanted.append(defined_attention(own, tiles));
+  }
+  for (const DType compute_type : rig.compute_types()) {
+    SCOPED_TRACE(concat(qkv.rows, " rows, heads of ", head_dim, ", in ", name_of(compute_type)));
+    const Table got = attend_spans(rig, compute_type, qkv, spans, heads);
+    const float tolerance = 4 * target.attention_error(rig.device().activation_type(compute_type)) + 1e-5F;
+    EXPECT_TRUE(matches(got, wanted, Table(wanted.rows, wanted.width, tolerance)));
+    EXPECT_TRUE(equals(attend_spans(rig, compute_type, qkv, spans, heads), got)) << "differs when run again";
+  }
+}
+
+TEST_P(Vision, AttendRunsOfSpans) {
+  // On Hopper, spans that are all within 64 rows take the sm80 kernel. The sm90 kernel takes 128 keys at a time, and a
+  // tail of up to 16 apart.
+  std::vector<RunSizes> cases{{{{64, 2}, {16, 3}, {33, 1}, {1, 2}}}, {{{200, 0}, {48, 2}, {0, 0}, {12, 1}}}};
+  if (!kIsEmulated) cases.push_back({{{129, 2}, {144, 1}, {145, 1}, {7, 3}}});
+  if (GetParam().cuda) {
+    cases.insert(cases.end(), {{{{256, 2}, {263, 1}, {65, 3}, {400, 1}}}, {{{64, 0}, {385, 2}, {192, 2}, {0, 0}}}});
+  }
+  for (const RunSizes& sizes : cases) {
+    for (const int head_dim : {64, 80, 128}) {
+      if (!kIsEmulated || head_dim == 80) check_runs(rig(), GetParam(), sizes, head_dim == 80 ? 3 : 2, head_dim);
     }
   }
 }
@@ -163,13 +209,14 @@ void check_patches(Rig& rig, DType compute_type, const PatchCase& spec) {
   const int inputs = 3 * spec.patch_size * spec.patch_size;
   const RandomMatrix stored({spec.stored_type}, spec.width, inputs, spec.biased, 1);
   const Table class_token = exact_in_every_type(random.table(1, spec.width, 2));
-  PatchEmbedding embedding{.tile_size = side,
-                           .patch_size = spec.patch_size,
-                           .mean = {0.48F, 0.4F, 0.6F},
-                           .deviation = {0.22F, 0.3F, 0.5F},
-                           .projection = rig.load({{{stored.stored(), 0, spec.width}}}, compute_type),
-                           .positions = nullptr,
-                           .class_token = spec.class_token ? rig.load_vector(class_token, spec.stored_type) : nullptr};
+  PatchEmbedding embedding{
+      .tile_size = side,
+      .patch_size = spec.patch_size,
+      .mean = {0.48F, 0.4F, 0.6F},
+      .deviation = {0.22F, 0.3F, 0.5F},
+      .projection = rig.load({.slices = {{stored.stored(), 0, spec.width}}, .padded = true}, compute_type),
+      .positions = nullptr,
+      .class_token = spec.class_token ? rig.load_vector(class_token, spec.stored_type) : nullptr};
   const int tokens = embedding.tokens();
   const Table positions = exact_in_every_type(random.table(tokens, spec.width, 2));
   embedding.positions = rig.load_vector(positions, spec.stored_type);
@@ -206,9 +253,9 @@ void check_patches(Rig& rig, DType compute_type, const PatchCase& spec) {
     }
   });
 
-  Needs limits = small_limits(rows, compute_type);
-  limits.matrices = {{embedding.projection.get(), rows}};
-  rig.device().reserve(limits);
+  Needs needs = small_needs(rows, compute_type);
+  needs.matrices = {{embedding.projection.get(), rows}};
+  rig.device().reserve(needs);
   const Tensor given = rig.input(tiles);
   for (const int count : {rows, tokens}) {
     const Tensor residual = rig.output(count, spec.width, DType::f32);

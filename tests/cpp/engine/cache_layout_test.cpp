@@ -1,0 +1,43 @@
+#include "layers/cache_layout.h"
+
+#include <gmock/gmock.h>
+
+#include <vector>
+
+namespace tailrace {
+namespace {
+
+using testing::ElementsAre;
+using testing::FieldsAre;
+
+TEST(CacheLayout, GivesLayersThatAreAlikeOneTable) {
+  for (const int window : {0, 4096}) {
+    const CacheLayout layout(std::vector(3, window));
+    EXPECT_EQ(layout.layers_per_page, 3);
+    EXPECT_THAT(layout.group_windows, ElementsAre(window));
+    EXPECT_THAT(layout.table_windows, ElementsAre(window));
+    EXPECT_THAT(layout.layers,
+                ElementsAre(FieldsAre(0, 1, window, 0), FieldsAre(1, 1, window, 0), FieldsAre(2, 1, window, 0)));
+  }
+}
+
+TEST(CacheLayout, GivesALargerGroupSeveralTables) {
+  const CacheLayout layout(std::vector{512, 512, 0, 512, 512, 0});
+  EXPECT_EQ(layout.layers_per_page, 2);
+  EXPECT_THAT(layout.group_windows, ElementsAre(0, 512));
+  EXPECT_THAT(layout.table_windows, ElementsAre(0, 512, 512));
+  EXPECT_THAT(layout.layers, ElementsAre(FieldsAre(0, 2, 512, 1), FieldsAre(1, 2, 512, 1), FieldsAre(0, 1, 0, 0),
+                                         FieldsAre(0, 3, 512, 1), FieldsAre(1, 3, 512, 1), FieldsAre(1, 1, 0, 0)));
+}
+
+TEST(CacheLayout, GivesEachLayerATableWhenGroupsShareNoFactor) {
+  const CacheLayout layout(std::vector{300, 0, 64, 0, 300, 300});
+  EXPECT_EQ(layout.layers_per_page, 1);
+  EXPECT_THAT(layout.group_windows, ElementsAre(0, 64, 300));
+  EXPECT_THAT(layout.table_windows, ElementsAre(0, 0, 64, 300, 300, 300));
+  EXPECT_THAT(layout.layers, ElementsAre(FieldsAre(0, 4, 300, 2), FieldsAre(0, 1, 0, 0), FieldsAre(0, 3, 64, 1),
+                                         FieldsAre(0, 2, 0, 0), FieldsAre(0, 5, 300, 2), FieldsAre(0, 6, 300, 2)));
+}
+
+}  // namespace
+}  // namespace tailrace

@@ -77,6 +77,11 @@ def smollm2():
 
 
 @pytest.fixture(scope="session")
+def smollm3():
+    return _real_model("HuggingFaceTB/SmolLM3-3B")
+
+
+@pytest.fixture(scope="session")
 def smolvlm():
     return _real_model("HuggingFaceTB/SmolVLM-256M-Instruct")
 

@@ -104,7 +104,6 @@ def awq(**fields):
         ("llama", {"rope_scaling": {"type": "linear", "rope_type": "dynamic"}}, ['"linear"', '"dynamic"']),
         ("llama", {"rope_parameters": {"rope_theta": 100}}, ["is 100", "`rope_theta` is 50000"]),
         ("llama", {"sliding_window": 1024}, ["`sliding_window` is 1024", "4096"]),
-        ("qwen2", {"use_sliding_window": True}, ["`sliding_window` is 32", "max_position_embeddings"]),
         ("qwen2", {"layer_types": ["full_attention", "linear_attention"]}, ["`layer_types`", "linear_attention"]),
         ("internlm2", {"bias": True}, ["wqkv.bias"]),
         ("glm4", {"multi_query_group_num": 2}, ["query_key_value.weight", "2 * multi_query_group_num", "[384, 128]"]),

@@ -104,8 +104,7 @@ def test_a_model_of_51_gb_is_planned_for_gpus_from_its_headers(inspect, original
     ("recipe", "cause"),
     [
         (Recipe(intermediate_size=100), "down_proj.weight` has 100 inputs"),
-        (Recipe(hidden_size=132, head_dim=64), "q_proj.weight` has 132 inputs"),
-        (VisionRecipe("300m", intermediate_size=100), "mlp.fc2.weight` has 100 inputs"),
+        (Recipe(hidden_size=132, head_dim=64), "embed_tokens.weight` has 132 inputs"),
         (VisionRecipe("vl", rank=4), "Plora_B.weight` has 4 inputs"),
         (Recipe(head_dim=32), "heads have 32 dimensions"),
     ],

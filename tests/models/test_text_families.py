@@ -1,7 +1,8 @@
-"""Checkpoints that transformers saves give its logits: Qwen3, Mistral, Llama 3 and InternLM3, with YaRN and windows."""
+"""Checkpoints that transformers saves give its logits: Qwen, Mistral, Llama 3, SmolLM3 and InternLM3."""
 
 import functools
 import json
+import os
 import shutil
 
 import pytest
@@ -27,6 +28,8 @@ from tailrace import CheckpointError, GenerationConfig
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 LLAMA3 = YARN | {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TUNED_YARN = YARN | {"beta_fast": 4, "beta_slow": 0.5, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}
+WINDOW = {"use_sliding_window": True, "sliding_window": 37}
+SMOLLM3 = {"num_hidden_layers": 4, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
 MODELS = {
     "qwen3": ("qwen3", torch.bfloat16, {"head_dim": 128, "tie_word_embeddings": True}),
     "qwen3-yarn": (
@@ -40,6 +43,14 @@ MODELS = {
         torch.float16,
         {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 0},
     ),
+    "qwen2-mixed": ("qwen2", torch.float16, WINDOW | {"num_hidden_layers": 6, "max_window_layers": 2}),
+    "qwen3-mixed": (
+        "qwen3",
+        torch.bfloat16,
+        WINDOW | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    ),
+    "smollm3": ("smollm3", torch.bfloat16, SMOLLM3),
+    "smollm3-window": ("smollm3", torch.float16, SMOLLM3 | WINDOW | {"no_rope_layers": [0, 1, 0, 1]}),
     "mistral-window": ("mistral", torch.float16, {"sliding_window": 37}),
     "mistral": ("mistral", torch.bfloat16, {"sliding_window": None, "head_dim": 128}),
     "llama3": ("llama", torch.bfloat16, {"hidden_size": 336, "rope_parameters": LLAMA3, "tie_word_embeddings": True}),
@@ -72,7 +83,7 @@ def test_matches_what_transformers_saves(name, device, saved):
     assert check(*saved(name), device).family == MODELS[name][0]
 
 
-@pytest.mark.parametrize("name", ["qwen3-yarn", "mistral-window"])
+@pytest.mark.parametrize("name", ["qwen3-yarn", "mistral-window", "qwen2-mixed"])
 def test_matches_on_three_ranks_in_short_steps(name, device, saved):
     check(*saved(name), device, tp=3, devices=[0, 0, 0], max_prefill_token_num=23)
 
@@ -96,6 +107,9 @@ def test_internlm3_is_a_llama_with_other_switches(qkv_bias, bias, device, tmp_pa
     [
         ("mistral-window", {"sliding_window": None}),
         ("mistral-window", {"sliding_window": 38}),
+        ("qwen2-mixed", {"layer_types": None, "max_window_layers": 3}),
+        ("smollm3", {"no_rope_layers": [1, 1, 1, 1]}),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}),
         ("qwen3-yarn", {"rope_parameters": {"attention_factor": 1.0}}),
         ("qwen2-tuned-yarn", {"rope_parameters": {"truncate": True}}),
     ],
@@ -105,6 +119,31 @@ def test_each_field_counts(name, overrides, saved):
     model, folder = saved(name)
     with open_engine(folder, config_overrides=json.dumps(overrides)) as engine:
         assert all(rows.mean() > MEAN_KL_LIMITS["bfloat16"] for rows in divergences(model, run(engine)))
+
+
+@pytest.mark.parametrize(
+    ("name", "left_out"),
+    [
+        ("qwen2-mixed", ["layer_types"]),
+        ("smollm3", ["no_rope_layers", "tie_word_embeddings", "rope_parameters"]),
+        ("smollm3-window", ["layer_types"]),
+    ],
+    ids=str,
+)
+def test_what_is_left_out_takes_transformers_default(name, left_out, saved):
+    check(*saved(name), "cpu", config_overrides=json.dumps(dict.fromkeys(left_out)))
+
+
+@pytest.mark.skipif(not os.environ.get("TAILRACE_TEST_LONG"), reason="it takes 19 GB; set TAILRACE_TEST_LONG")
+@pytest.mark.parametrize("dtype", ["auto", "float16"])
+def test_real_smollm3_matches(dtype, device, smollm3):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    question = [{"role": "user", "content": "Why is the sky blue? Answer in one sentence. /no_think"}]
+    prompt = AutoTokenizer.from_pretrained(smollm3).apply_chat_template(question, add_generation_prompt=True)
+    with open_engine(smollm3, device, dtype=dtype) as engine:
+        runs, limit = generate(engine, [prompt["input_ids"][-50:]]), kl_limit(engine, device)
+    assert_match(AutoModelForCausalLM.from_pretrained(smollm3, dtype=torch.float32), runs, limit)
 
 
 def test_internlm3_chats_through_its_sentencepiece_model(saved, tmp_path):
@@ -153,8 +192,8 @@ def test_yarn_extends_the_context(saved):
 @pytest.mark.parametrize(
     ("name", "overrides", "message"),
     [
-        ("qwen2-window", {"layer_types": ["full_attention", "sliding_attention"]}, "only 1 of the 2 layers"),
-        ("qwen2-window", {"layer_types": None, "max_window_layers": 1}, "one window for all layers"),
+        ("qwen2-window", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ("smollm3", {"no_rope_layers": [1, 0]}, "for each of the 4 layers"),
         ("qwen3-yarn", {"rope_parameters": {"attn_factor": 0.8}}, "attn_factor` is 0.8"),
         ("qwen3-yarn", {"rope_parameters": {"beta_fast": 0.5}}, "at least `beta_slow`"),
         ("qwen3", {"model_type": "gemma3"}, r"gemma3.*mistral \(MistralForCausalLM\).*qwen3"),

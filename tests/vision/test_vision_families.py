@@ -26,6 +26,7 @@ RECIPES = {
     "internvl2-300m-internlm2-awq": VisionRecipe("300m", AWQ),
     "internvl2-6b-internlm2": VisionRecipe("6b", Recipe("internlm2", "bfloat16", shards=3), hidden_size=256),
     "internvl2-6b-qwen2": VisionRecipe("6b", Recipe("qwen2"), hidden_size=256),
+    "internvl2-padded-mlp": VisionRecipe("300m", intermediate_size=100),
     "internvl2-older": VisionRecipe("300m", layers=3, select_layer=-2, ps_version="v1"),
 }
 # Each image's size and tile budget: one lying and one upright, and a grid of two by two where tiles are small.

@@ -3,7 +3,7 @@
 The KL is from the original model under transformers in f32, so it includes the loss of the 4-bit weights.
 
     tailrace quantize ORIGINAL --work-dir QUANTIZED --w-group-size 64
-    gpu_accuracy.py ORIGINAL QUANTIZED [--tokens 2048] [--text FILE ...]
+    card_accuracy.py ORIGINAL QUANTIZED [--tokens 2048] [--text FILE ...]
 """
 
 import argparse

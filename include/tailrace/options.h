@@ -11,7 +11,7 @@ namespace tailrace {
 struct LoadOptions {
   /// "cuda", "cpu" or "auto", which obeys TAILRACE_DEVICE and otherwise takes a GPU if one is usable.
   std::string device = "auto";
-  /// The most GPUs to cut the model among, from the first on.
+  /// The tensor parallel size: the most GPUs to shard the model across, from the first on.
   int tp = 1;
   /// If not empty, each rank's GPU, in place of the first `tp`. Ranks may share a GPU; on the CPU all share it.
   std::vector<int> devices{};
@@ -30,7 +30,7 @@ struct LoadOptions {
   bool enable_prefix_caching = true;
   /// 8 or 4: the KV cache keeps that many bits a value. 0: it keeps 16.
   int quant_policy = 0;
-  /// "fp8": a GPU that has FP8 rounds the inputs of large products to it. "auto": they keep the model's type.
+  /// "fp8": a GPU that has FP8 rounds the inputs of large GEMMs to it. "auto": they keep the model's type.
   std::string activations = "auto";
   /// On a GPU too, a request's logits do not depend on other requests, chunking, the prefix cache or preemption.
   bool batch_invariant = false;

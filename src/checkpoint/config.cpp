@@ -19,7 +19,7 @@ using Json = nlohmann::json;
 
 TextDecoder text_decoder = nullptr;
 
-std::string describe(const Json& value) {
+std::string describe_json(const Json& value) {
   constexpr std::size_t kLongest = 80;
   const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
   return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
@@ -105,7 +105,7 @@ Config Config::parse(std::string_view text, const std::string& origin) {
     throw CheckpointError(concat(origin, " is not valid JSON: ", explain(error), "."));
   }
   if (!root.is_object())
-    throw CheckpointError(concat(origin, " should be a JSON object, but is ", describe(root), "."));
+    throw CheckpointError(concat(origin, " should be a JSON object, but is ", describe_json(root), "."));
   return Source::top(std::move(root), origin);
 }
 
@@ -213,7 +213,7 @@ Config Config::object(const std::string& key) const {
 }
 
 void Config::reject(const std::string& key, const std::string& objection) const {
-  const std::string found = node_->object->contains(key) ? describe(Source::field(*this, key)) : "missing";
+  const std::string found = node_->object->contains(key) ? describe_json(Source::field(*this, key)) : "missing";
   throw CheckpointError(concat(origin(), ": `", path_of(key), "` is ", found, ", but ", objection, "."));
 }
 

@@ -140,7 +140,7 @@ void DeclaredQuantization::read(const Config& quantization, const std::string& m
   if (method == "awq") check_awq(quantization);
   if (method == "gptq") read_gptq(quantization);
   if (method == "fp8") check_fp8(quantization);
-  // GPTQModel's rotations turn activations too.
+  // GPTQModel's rotations apply to activations too.
   if (!quantization.is_off("rotation")) reject_format(quantization, "rotation");
   read_linears(quantization, method);
   // GPTQModel's settings for the linears that match a pattern.
@@ -252,7 +252,8 @@ void DeclaredQuantization::check_agrees(const FoundQuantization& found) const {
     }
   }
   for (const Config& fields : grouped_) {
-    if (!fields.has(kGroupSize) || found.group_sizes.contains(fields.integer(kGroupSize, kOneGroup, kLargestDeclaredGroup)))
+    if (!fields.has(kGroupSize) ||
+        found.group_sizes.contains(fields.integer(kGroupSize, kOneGroup, kLargestDeclaredGroup)))
       continue;
     const std::string sizes =
         found.group_sizes.empty() ? "no 4-bit groups" : concat("groups of ", join(found.group_sizes));

@@ -59,7 +59,7 @@ bool fills(const StoredTensor& tensor, std::uint64_t bytes) {
   return needed == bytes;
 }
 
-Entry read_entry(const Config& fields, StoredTensor tensor) {
+Entry read_tensor_entry(const Config& fields, StoredTensor tensor) {
   const std::vector<std::int64_t> range = fields.sizes("data_offsets");
   if (range.size() != 2 || range[0] > range[1]) fields.reject("data_offsets", "should be a start and an end, in order");
   Entry entry{std::move(tensor), fields.text("dtype"), static_cast<std::uint64_t>(range[0]),
@@ -105,7 +105,7 @@ void add_safetensors(const std::shared_ptr<const ByteSource>& source, TensorSet&
   std::vector<Entry> entries;
   for (const std::string& name : header.keys()) {
     if (name == "__metadata__") continue;
-    entries.push_back(read_entry(header.object(name), {name, source, data_start, DType::other, {}}));
+    entries.push_back(read_tensor_entry(header.object(name), {name, source, data_start, DType::other, {}}));
   }
   check_layout(entries, *source, data_start);
   for (Entry& entry : entries) tensors.add(std::move(entry.tensor), std::move(entry.stored_type));

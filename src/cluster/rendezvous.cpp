@@ -15,7 +15,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Letters keep this form in every release: the mark, a length, and as many bytes. A meeting takes five:
+// Letters keep this form in every release: the mark, a length, and as many bytes. A handshake takes five:
 //  1. The node's version of the protocol, and its challenge.
 //  2. Node 0's challenge.
 //  3. The node's proof, and its greeting.
@@ -25,7 +25,7 @@ using Clock = std::chrono::steady_clock;
 constexpr std::string_view kMark = "TAILRACE";
 constexpr std::size_t kHeadBytes = kMark.size() + sizeof(std::uint32_t);
 constexpr std::uint32_t kMaxLetterBytes = 1 << 16;
-/// Raise it with any change to what nodes send, or to how they cut a model.
+/// Raise it with any change to what nodes send, or to how they shard a model.
 constexpr std::uint32_t kProtocol = 2;
 constexpr std::size_t kMaxCallers = 256;
 /// While a caller is half-way through, node 0 looks for its next letter this often.
@@ -37,15 +37,15 @@ Bits128 new_challenge() {
   return {draw(entropy), draw(entropy)};
 }
 
-Message bytes_of(const Bits128& bits) { return {reinterpret_cast<const char*>(bits.data()), sizeof bits}; }
+Message as_message(const Bits128& bits) { return {reinterpret_cast<const char*>(bits.data()), sizeof bits}; }
 
 Bits128 keyed_hash(const Bits128& key, std::string_view text) {
   return sip_hash(key, {reinterpret_cast<const std::uint8_t*>(text.data()), text.size()});
 }
 
-/// Only who knows the secret can make it, and it serves for one side of one meeting.
+/// Only who knows the secret can make it, and it serves for one side of one handshake.
 Message proof(const NodeOptions& nodes, std::string_view side, std::string_view challenges, std::string_view greeting) {
-  return bytes_of(keyed_hash(keyed_hash({}, nodes.secret), concat(side, challenges, greeting)));
+  return as_message(keyed_hash(keyed_hash({}, nodes.secret), concat(side, challenges, greeting)));
 }
 
 /// Takes as long wherever they differ.
@@ -137,7 +137,7 @@ int check_greeting(std::string_view body, const Handshake& terms, const std::vec
   return rank;
 }
 
-/// Node 0's side of the meeting.
+/// Node 0's side of the handshake.
 class Door {
  public:
   Door(const NodeOptions& nodes, const Handshake& terms, std::vector<Socket>& joined)
@@ -206,8 +206,8 @@ class Door {
     Bits128 theirs{};
     reader.field(theirs);
     reader.finish();
-    const Message ours = bytes_of(new_challenge());
-    caller.challenges = bytes_of(theirs) + ours;
+    const Message ours = as_message(new_challenge());
+    caller.challenges = as_message(theirs) + ours;
     send_letter(caller.socket(), ours);
     return true;
   }
@@ -291,7 +291,7 @@ Socket call(const NodeOptions& nodes, const Handshake& terms, Seconds deadline, 
     send_letter(leader.socket(), opening.finish());
     const std::optional<Message> theirs = next_letter(sizeof(Bits128));
     if (!theirs) continue;
-    const Message challenges = bytes_of(ours) + *theirs;
+    const Message challenges = as_message(ours) + *theirs;
     const Message said = greeting(nodes.rank, terms);
     send_letter(leader.socket(), proof(nodes, "node", challenges, said) + said);
     const std::optional<Message> answer = next_letter(sizeof(Bits128));

@@ -19,7 +19,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   tailrace_kernels(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
-# The quantiser's arithmetic. Its bits may depend on the instruction set, so its products are fused.
+# The quantiser's arithmetic. Its bits may depend on the instruction set, so its multiply-adds are fused.
 target_sources(tailrace_cpu PRIVATE algebra.cpp)
 set_source_files_properties(algebra.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

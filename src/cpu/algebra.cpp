@@ -7,9 +7,9 @@
 namespace tailrace::cpu {
 namespace {
 
-void add_plain_tile(const Product& tile) {
+void add_plain_tile(const PanelGemm& tile) {
   for (int row = 0; row < tile.sums.rows; ++row) {
-    float sums[kProductTile] = {};
+    float sums[kGemmTile] = {};
     for (int step = 0; step < tile.left.rows; ++step) {
       const float left = *tile.left.at(step, row);
       for (int column = 0; column < tile.sums.columns; ++column) sums[column] += left * *tile.right.at(step, column);
@@ -42,18 +42,18 @@ class HostAlgebra final : public Algebra {
  public:
   HostAlgebra(const AlgebraKernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  void add_product(const Product& product) override {
-    const Panel& sums = product.sums;
-    const int across = ceil_div(sums.columns, kProductTile);
-    pool_.for_each(ceil_div(sums.rows, kProductTile) * across, [&](int task, int /*thread*/) {
-      const int row = task / across * kProductTile;
-      const int column = task % across * kProductTile;
-      if (product.upper_only && column < row) return;
-      const int rows = std::min(kProductTile, sums.rows - row);
-      const int columns = std::min(kProductTile, sums.columns - column);
-      kernels_.add_tile({product.left.column_span(row, rows), product.right.column_span(column, columns),
-                         sums.row_span(row, rows).column_span(column, columns), product.factor,
-                         product.upper_only && column == row});
+  void add_gemm(const PanelGemm& gemm) override {
+    const Panel& sums = gemm.sums;
+    const int across = ceil_div(sums.columns, kGemmTile);
+    pool_.for_each(ceil_div(sums.rows, kGemmTile) * across, [&](int task, int /*thread*/) {
+      const int row = task / across * kGemmTile;
+      const int column = task % across * kGemmTile;
+      if (gemm.upper_only && column < row) return;
+      const int rows = std::min(kGemmTile, sums.rows - row);
+      const int columns = std::min(kGemmTile, sums.columns - column);
+      kernels_.add_tile({gemm.left.column_span(row, rows), gemm.right.column_span(column, columns),
+                         sums.row_span(row, rows).column_span(column, columns), gemm.factor,
+                         gemm.upper_only && column == row});
     });
   }
 

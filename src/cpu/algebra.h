@@ -8,8 +8,8 @@
 
 namespace tailrace::cpu {
 
-/// The side of the square of a product's sums that one task makes.
-inline constexpr int kProductTile = 192;
+/// The side of the square of a GEMM's output that one task makes.
+inline constexpr int kGemmTile = 192;
 
 /// A run of parts and of columns.
 struct JobCells {
@@ -20,8 +20,8 @@ struct JobCells {
 };
 
 struct AlgebraKernels {
-  /// `tile` is `product` cut down to at most kProductTile rows and columns of sums.
-  void (*add_tile)(const Product& tile);
+  /// `tile` is a part of a GEMM, with at most kGemmTile rows and columns of sums.
+  void (*add_tile)(const PanelGemm& tile);
   void (*run_cells)(const ColumnJob& job, const JobCells& cells);
 };
 

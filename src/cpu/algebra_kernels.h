@@ -6,7 +6,7 @@
 
 namespace tailrace::cpu {
 
-/// The algebra on `Value`, one of the compiler's vectors of floats. A product keeps 6 rows of `kVectors` vectors in
+/// The algebra on `Value`, one of the compiler's vectors of floats. A GEMM keeps 6 rows of `kVectors` vectors in
 /// registers.
 template <typename Value, int kVectors>
 class VectorAlgebra {
@@ -19,7 +19,7 @@ class VectorAlgebra {
   static constexpr int kColumns = kLanes * kVectors;
   /// So many rows of `kColumns` stay in the first-level cache.
   static constexpr int kDepth = 128;
-  static_assert(kProductTile % kRows == 0 && kProductTile % kColumns == 0);
+  static_assert(kGemmTile % kRows == 0 && kGemmTile % kColumns == 0);
 
   /// Copies `panel` as strips of `kWidth` columns, the last of them padded with zeros.
   template <int kWidth>
@@ -52,16 +52,16 @@ class VectorAlgebra {
     for (std::ptrdiff_t row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
       for (std::ptrdiff_t vector = 0; vector < kVectors; ++vector) {
-        float* to = tile_sums + row * kProductTile + vector * kLanes;
+        float* to = tile_sums + row * kGemmTile + vector * kLanes;
         lanes::store(to, lanes::load<Value>(to) + sums[row][vector]);
       }
     }
   }
 
-  static void add_tile(const Product& tile) {
-    alignas(64) float left[kProductTile * kDepth];
-    alignas(64) float right[kProductTile * kDepth];
-    alignas(64) float sums[kProductTile][kProductTile] = {};
+  static void add_tile(const PanelGemm& tile) {
+    alignas(64) float left[kGemmTile * kDepth];
+    alignas(64) float right[kGemmTile * kDepth];
+    alignas(64) float sums[kGemmTile][kGemmTile] = {};
     for (int first = 0; first < tile.left.rows; first += kDepth) {
       const int depth = tile.left.rows - first < kDepth ? tile.left.rows - first : kDepth;
       pack<kRows>(tile.left, first, depth, left);

@@ -11,8 +11,8 @@
 // How a quantised KV cache rounds a head. A GPU follows the same rule, in cuda/attention/levels.cuh.
 namespace tailrace::cpu {
 
-/// A Hadamard rotation, which keeps the products of queries and keys, and spreads a key's few large dimensions over all
-/// of them. A size that is no power of two is rotated in blocks.
+/// A Hadamard rotation, which keeps the dot products of queries and keys, and spreads a key's few large dimensions over
+/// all of them. A size that is no power of two is rotated in blocks.
 inline void spread_head(float* head, int size) {
   const int block = size & -size;
   for (int distance = 1; distance < block; distance *= 2) {

@@ -28,9 +28,9 @@ void copy_bytes(void* destination, const void* source, std::size_t bytes) {
 constexpr int kMostPatchesAtOnce = 96;
 
 /// Limits do not say which matrix, if any, projects patches. Memory that is never written costs nothing.
-ScratchSize patch_scratch_size(const Needs& limits) {
+ScratchSize patch_scratch_size(const Needs& needs) {
   std::size_t floats = 0;
-  for (const MatrixUse& use : limits.matrices) {
+  for (const MatrixUse& use : needs.matrices) {
     floats = std::max(floats, static_cast<std::size_t>(use.matrix->inputs()) * std::min(use.rows, kMostPatchesAtOnce));
   }
   return {floats, 0};
@@ -71,17 +71,17 @@ std::unique_ptr<KvCache> HostDevice::create_cache(const AttentionShape& shape, i
   return std::make_unique<PagePool>(shape, pages, head_page_bytes(shape));
 }
 
-std::size_t HostDevice::workspace_bytes(const Needs& limits) const {
-  return Sampler::bytes(limits.vocabulary) * threads() + patch_scratch_size(limits).bytes(threads()) +
-         HostAdapters::scratch_bytes(limits) + HostExperts::scratch_bytes(limits);
+std::size_t HostDevice::workspace_bytes(const Needs& needs) const {
+  return Sampler::bytes(needs.vocabulary) * threads() + patch_scratch_size(needs).bytes(threads()) +
+         HostAdapters::scratch_bytes(needs) + HostExperts::scratch_bytes(needs);
 }
 
-void HostDevice::reserve(const Needs& limits) {
-  patches_ = Scratch(patch_scratch_size(limits), threads());
-  adapters_.reserve(limits);
-  experts_.reserve(limits);
+void HostDevice::reserve(const Needs& needs) {
+  patches_ = Scratch(patch_scratch_size(needs), threads());
+  adapters_.reserve(needs);
+  experts_.reserve(needs);
   samplers_.clear();
-  for (int thread = 0; thread < threads(); ++thread) samplers_.emplace_back(limits.vocabulary, summarize_logits_);
+  for (int thread = 0; thread < threads(); ++thread) samplers_.emplace_back(needs.vocabulary, summarize_logits_);
 }
 
 void HostDevice::upload(void* device_memory, const void* host_memory, std::size_t bytes) {

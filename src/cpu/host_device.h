@@ -31,8 +31,8 @@ class HostDevice : public Device {
   std::unique_ptr<Algebra> create_algebra() override;
   std::size_t page_bytes(const AttentionShape& shape) const override;
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override;
-  std::size_t workspace_bytes(const Needs& limits) const override;
-  void reserve(const Needs& limits) override;
+  std::size_t workspace_bytes(const Needs& needs) const override;
+  void reserve(const Needs& needs) override;
 
   void upload(void* device_memory, const void* host_memory, std::size_t bytes) override;
   void download(void* host_memory, const void* device_memory, std::size_t bytes) override;

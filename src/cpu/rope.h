@@ -10,7 +10,7 @@
 namespace tailrace::cpu {
 
 /// Writes the cosine of each pair's angle for one row of the batch, and then each sine: `rope.dimensions` in all.
-inline void compute_turns(const Rope& rope, const Batch& batch, int row, float* turns) {
+inline void compute_cos_sin(const Rope& rope, const Batch& batch, int row, float* cos_sin) {
   const int pairs = rope.dimensions / 2;
   const BatchRow& entry = batch.rows[row];
   const float log2_stretch = batch.sequences[entry.sequence].rope_log2_stretch;
@@ -19,29 +19,29 @@ inline void compute_turns(const Rope& rope, const Batch& batch, int row, float* 
     const int axis = rope.axes == nullptr ? 0 : rope.axes[pair];
     const int position = entry.position + (axis == 1 ? entry.height_offset : 0) + (axis == 2 ? entry.width_offset : 0);
     const float angle = static_cast<float>(position) * (rope.frequencies[pair] * slowing);
-    turns[pair] = std::cos(angle) * rope.amplitude;
-    turns[pairs + pair] = std::sin(angle) * rope.amplitude;
+    cos_sin[pair] = std::cos(angle) * rope.amplitude;
+    cos_sin[pairs + pair] = std::sin(angle) * rope.amplitude;
   }
 }
 
-inline void turn_head(const Rope& rope, const float* turns, float* head) {
+inline void rotate_head(const Rope& rope, const float* cos_sin, float* head) {
   const int pairs = rope.dimensions / 2;
-  const auto turn = [&](int pair, float& first, float& second) {
+  const auto rotate_pair = [&](int pair, float& first, float& second) {
     const float x = first;
     const float y = second;
-    first = x * turns[pair] - y * turns[pairs + pair];
-    second = y * turns[pair] + x * turns[pairs + pair];
+    first = x * cos_sin[pair] - y * cos_sin[pairs + pair];
+    second = y * cos_sin[pair] + x * cos_sin[pairs + pair];
   };
   // Two loops, so that each is vectorised.
   if (rope.pairing == RopePairing::half_split) {
-    for (int pair = 0; pair < pairs; ++pair) turn(pair, head[pair], head[pair + pairs]);
+    for (int pair = 0; pair < pairs; ++pair) rotate_pair(pair, head[pair], head[pair + pairs]);
   } else {
-    for (int i = 0; i < 2 * pairs; i += 2) turn(i / 2, head[i], head[i + 1]);
+    for (int i = 0; i < 2 * pairs; i += 2) rotate_pair(i / 2, head[i], head[i + 1]);
   }
 }
 
 /// All that happens to a query or a key before they meet. `norm` is that kind's weights in `rope.norms`.
-inline void prepare_head(const AttentionShape& shape, const Rope& rope, const Vector* norm, const float* turns,
+inline void prepare_head(const AttentionShape& shape, const Rope& rope, const Vector* norm, const float* cos_sin,
                          float* head) {
   if (norm != nullptr) {
     double squares = 0;
@@ -50,7 +50,7 @@ inline void prepare_head(const AttentionShape& shape, const Rope& rope, const Ve
     const float* weights = values_of(*norm);
     for (int i = 0; i < shape.head_dim; ++i) head[i] = head[i] * scale * weights[i];
   }
-  turn_head(rope, turns, head);
+  rotate_head(rope, cos_sin, head);
   if (shape.numerics.cache_bits < 16) spread_head(head, shape.head_dim);
 }
 

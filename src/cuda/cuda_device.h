@@ -10,7 +10,7 @@
 #include "device/communicator.h"
 #include "device/device.h"
 
-// With shapes.h and caller_context.h, all that other folders include of this one. It needs no CUDA.
+// With sizes/ and caller_context.h, all that other folders include of this one. It needs no CUDA.
 namespace tailrace::cuda {
 
 struct Gpu : GpuFacts {

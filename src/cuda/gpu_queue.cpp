@@ -76,41 +76,41 @@ void GpuQueue::wait_for(cudaEvent_t event) const {
 void GpuQueue::run_graph(std::uint64_t key, const std::function<void()>& enqueue) {
   select();
   throw_if_failed();
-  // NCCL needs every rank to replay a step if one does.
-  if (peers_) record(key, enqueue);
-  if (!try_to_record(key, enqueue)) return enqueue();
-  launch_with_peers([&] { check(cudaGraphLaunch(graphs_.at(key).get(), stream()), "replaying a step"); });
+  // NCCL needs every rank to launch a CUDA graph if one does.
+  if (peers_) capture(key, enqueue);
+  if (!try_to_capture(key, enqueue)) return enqueue();
+  launch_with_peers([&] { check(cudaGraphLaunch(graphs_.at(key).get(), stream()), "launching a CUDA graph"); });
   launcher_.separate();
 }
 
 void GpuQueue::launch_with_peers(const std::function<void()>& launch) {
-  const bool meets = peers_ && !launcher_.is_recording();
+  const bool meets = peers_ && !launcher_.is_capturing();
   launcher_.catch_up();
   if (meets) peers_->arrive();
   launch();
   if (meets) peers_->arrive();
 }
 
-void GpuQueue::record(std::uint64_t key, const std::function<void()>& enqueue) {
+void GpuQueue::capture(std::uint64_t key, const std::function<void()>& enqueue) {
   constexpr int kAttempts = 1000;
   select();
-  for (int attempt = 1; !try_to_record(key, enqueue); ++attempt) {
+  for (int attempt = 1; !try_to_capture(key, enqueue); ++attempt) {
     if (attempt == kAttempts) {
       throw DeviceError(
-          "No CUDA graph could be recorded, since another thread keeps synchronising the whole GPU. Have it wait for "
+          "No CUDA graph could be captured, since another thread keeps synchronising the whole GPU. Have it wait for "
           "its own stream instead.");
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
-bool GpuQueue::try_to_record(std::uint64_t key, const std::function<void()>& enqueue) {
+bool GpuQueue::try_to_capture(std::uint64_t key, const std::function<void()>& enqueue) {
   if (graphs_.contains(key)) return true;
   // Relaxed, since libraries may allocate on first use, and other threads may have engines of their own.
-  check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "recording a step");
+  check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "capturing a CUDA graph");
   launcher_.separate();
   std::exception_ptr failure;
-  launcher_.set_recording(true);
+  launcher_.set_capturing(true);
   try {
     enqueue();
     launcher_.catch_up();
@@ -118,19 +118,19 @@ bool GpuQueue::try_to_record(std::uint64_t key, const std::function<void()>& enq
     launcher_.cancel_postponed();
     failure = std::current_exception();
   }
-  launcher_.set_recording(false);
+  launcher_.set_capturing(false);
   cudaGraph_t graph = nullptr;
   const cudaError_t status = cudaStreamEndCapture(stream(), &graph);
-  const std::unique_ptr<CUgraph_st, cudaError_t (*)(cudaGraph_t)> recorded(graph, cudaGraphDestroy);
+  const std::unique_ptr<CUgraph_st, cudaError_t (*)(cudaGraph_t)> captured(graph, cudaGraphDestroy);
   launcher_.separate();
   if (status == cudaErrorStreamCaptureInvalidated) {
     cudaGetLastError();
     return false;
   }
   if (failure) std::rethrow_exception(failure);
-  check(status, "recording a step");
+  check(status, "capturing a CUDA graph");
   cudaGraphExec_t runnable = nullptr;
-  check(cudaGraphInstantiate(&runnable, graph, 0), "preparing a recorded step");
+  check(cudaGraphInstantiate(&runnable, graph, 0), "instantiating a CUDA graph");
   graphs_.emplace(key, OwnedGraph(runnable, cudaGraphExecDestroy));
   return true;
 }

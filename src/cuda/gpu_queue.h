@@ -39,14 +39,14 @@ class GpuQueue {
 
   std::unique_ptr<Fence> create_fence();
 
-  /// Records what `enqueue` launches without running it. It tries again if another thread spoils the recording.
-  void record(std::uint64_t key, const std::function<void()>& enqueue);
-  /// As Device::replay.
+  /// Captures what `enqueue` launches as a CUDA graph, without running it. Retries if the capture is invalidated.
+  void capture(std::uint64_t key, const std::function<void()>& enqueue);
+  /// As Device::run_graph.
   void run_graph(std::uint64_t key, const std::function<void()>& enqueue);
-  /// Waits for all work, whatever becomes of it, and forgets the recorded steps.
+  /// Waits for all work, whatever becomes of it, and forgets the CUDA graphs.
   void drain();
 
-  /// Names where this process's other ranks meet this one, and what fences call while they wait. Null for none.
+  /// Sets the barrier shared with this process's other ranks, and what fences call while they wait. Null for none.
   void set_peers(std::shared_ptr<Barrier> peers, std::function<void()> watch_links) {
     peers_ = std::move(peers);
     watch_links_ = std::move(watch_links);
@@ -58,15 +58,15 @@ class GpuQueue {
   /// Throws DeviceError if the work before the event failed.
   void wait_for(cudaEvent_t event) const;
 
-  /// From now on, fences and replays throw DeviceError with the first reason given. Any thread may call it.
+  /// From now on, fences and graph launches throw DeviceError with the first reason given. Any thread may call it.
   void fail(const std::string& reason);
   void throw_if_failed() const;
 
  private:
   using OwnedGraph = std::unique_ptr<CUgraphExec_st, cudaError_t (*)(cudaGraphExec_t)>;
 
-  /// False if another thread spoiled the recording, as any that waits for the whole GPU does.
-  bool try_to_record(std::uint64_t key, const std::function<void()>& enqueue);
+  /// False if another thread invalidated the capture, which synchronising the whole GPU does.
+  bool try_to_capture(std::uint64_t key, const std::function<void()>& enqueue);
 
   int gpu_;
   OwnedStream stream_ = create_stream();

@@ -1,4 +1,4 @@
-// The instructions of sm_90a: barriers in shared memory and the copy engine. wgmma.cuh has its products.
+// The instructions of sm_90a: mbarriers and TMA. Its MMAs are in wgmma.cuh.
 #pragma once
 
 #include "cuda/libraries.h"
@@ -9,7 +9,7 @@ namespace tailrace::cuda {
 inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpLanes;
 
-/// A ring of stages that a producer fills with the copy engine and consumers drain. Each thread keeps its own place.
+/// A ring of stages that a producer fills by TMA and consumers drain. Each thread keeps its own place.
 class StageRing {
  public:
   static constexpr int kMaxStages = 12;
@@ -112,7 +112,7 @@ __device__ __forceinline__ bool elect_one() {
   return elected != 0;
 }
 
-/// Copies one box of `map`; see TensorMaps.
+/// Copies one box of `map` by TMA; see TensorMaps.
 __device__ __forceinline__ void copy_box(uint32_t destination, const CUtensorMap& map, const BoxPlace& place,
                                          uint32_t barrier) {
   asm volatile(
@@ -122,7 +122,7 @@ __device__ __forceinline__ void copy_box(uint32_t destination, const CUtensorMap
       : "memory");
 }
 
-/// Copies one `half` of every quad in a box from `describe_quads`, to the same place in both blocks of a pair.
+/// Copies one `half` of every quad in a box from `describe_quads`, by TMA multicast to both blocks of a pair.
 __device__ __forceinline__ void copy_half_quads_to_pair(uint32_t destination, const CUtensorMap& map, int column,
                                                         int half, int panel, uint32_t barrier) {
   asm volatile(

@@ -28,7 +28,7 @@ void* open_library(const std::string& path);
 /// Throws DeviceError if the library lacks the symbol.
 void* find_symbol(void* library, const char* name);
 
-/// The 16-bit values in a box's row: 128 bytes, the span of the copy engine's swizzle.
+/// The 16-bit values in a box's row: 128 bytes, the span of TMA's swizzle.
 inline constexpr int kBoxColumns = 64;
 inline constexpr int kBoxRowBytes = kBoxColumns * 2;
 
@@ -39,7 +39,7 @@ struct BoxPlace {
   int matrix;
 };
 
-/// Describes lists of row-major matrices to Hopper's copy engine. A box is zero where it passes an edge, and rows past
+/// Describes lists of row-major matrices to Hopper's TMA. A box is zero where it passes an edge, and rows past
 /// an edge are slower to fill than real ones.
 class TensorMaps {
  public:

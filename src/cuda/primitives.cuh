@@ -110,7 +110,7 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Dependent launch; see Launcher. Both do nothing in a kernel that was launched in the ordinary way.
+// Programmatic dependent launch; see Launcher. Both do nothing in a kernel that was launched in the ordinary way.
 
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

@@ -73,7 +73,7 @@ void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, cons
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned attribute_count = 0;
-  if (limits_.hopper && overlap_next_ && (limits_.overlaps_in_graphs || !is_recording_)) {
+  if (limits_.hopper && overlap_next_ && (limits_.overlaps_in_graphs || !is_capturing_)) {
     attributes[attribute_count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[attribute_count++].val.programmaticStreamSerializationAllowed = 1;
   }

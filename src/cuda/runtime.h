@@ -37,8 +37,9 @@ struct LaunchShape {
   bool is_gemm = false;
 };
 
-/// Launches kernels on a stream. On Hopper each may start while the one before it still runs, so every kernel must call
-/// `wait_for_inputs` before it writes anything, or reads what an earlier kernel wrote.
+/// Launches kernels on a stream. On Hopper, programmatic dependent launch lets each start while the one before it
+/// still runs, so every kernel must call `wait_for_inputs` before it writes anything, or reads what an earlier kernel
+/// wrote.
 class Launcher {
  public:
   Launcher(cudaStream_t stream, const GpuLimits& limits) : stream_(stream), limits_(limits) {}
@@ -67,10 +68,10 @@ class Launcher {
   bool follows_gemm() const { return last_was_gemm_ && !postponed_; }
 
   /// Whether launches go into a CUDA graph.
-  bool is_recording() const { return is_recording_; }
-  void set_recording(bool is_recording) { is_recording_ = is_recording; }
+  bool is_capturing() const { return is_capturing_; }
+  void set_capturing(bool is_capturing) { is_capturing_ = is_capturing; }
 
-  /// Holds back `launch` until other work needs the stream, so that the next op may merge it with its own first kernel.
+  /// Holds back `launch` until other work needs the stream, so that the next op may fuse it with its own first kernel.
   void postpone(std::function<void()> launch) {
     catch_up();
     postponed_ = std::move(launch);
@@ -88,7 +89,7 @@ class Launcher {
   GpuLimits limits_;
   bool overlap_next_ = false;
   bool last_was_gemm_ = false;
-  bool is_recording_ = false;
+  bool is_capturing_ = false;
   std::function<void()> postponed_;
   std::unordered_set<const void*> configured_kernels_;
 };

@@ -10,7 +10,6 @@
 namespace tailrace::cuda {
 namespace {
 
-
 Gpu describe_gpu(int index, int driver_version, const Survey& machine) {
   Gpu gpu;
   gpu.index = index;
@@ -30,7 +29,7 @@ Gpu describe_gpu(int index, int driver_version, const Survey& machine) {
   gpu.cublas_version = [path = machine.cublas_path] { return cublas_version(path); };
   gpu.problem = code_problem(gpu);
   if (!gpu.problem.empty()) return gpu;
-  // That path overlaps launches, for which every kernel needs Hopper's own code.
+  // That path uses programmatic dependent launch, for which every kernel needs Hopper's own code.
   if (gpu.compute_capability == kHopper && has_native_code(gpu)) gpu.kernel_paths.emplace_back("sm90");
   gpu.kernel_paths.emplace_back("sm80");
   if (machine.cublas_path.empty()) {

@@ -1,4 +1,4 @@
-// Hopper's asynchronous products, which the four warps of a warpgroup start together.
+// wgmma: Hopper's asynchronous MMAs, which the four warps of a warpgroup start together.
 #pragma once
 
 #include "cuda/hopper.cuh"
@@ -85,7 +85,7 @@ inline constexpr int kMostWgmmaColumns = 160;
                  "}, %" #a_at ", %" #b_at ", 1, 1, 1" transposes ";" : TAILRACE_SUMS_##columns : "l"(a), "l"(b));
 
 /// Starts sums (64 x 8 kTiles) += a (64 x 16) * b for a warpgroup. Each warp holds 16 rows of `a` and of the sums, laid
-/// out as for `multiply_add`. A row of b in shared memory is a column of the product, unless kTransposeB.
+/// out as for `multiply_add`. A row of b in shared memory is a column of the result, unless kTransposeB.
 template <typename T, bool kAccumulate = true, bool kTransposeB = false, int kTiles>
 __device__ __forceinline__ void multiply_add_async(float (&sums)[kTiles][4], const uint4& a, uint64_t b) {
   constexpr int kColumns = 8 * kTiles;

@@ -8,7 +8,7 @@
 namespace tailrace {
 
 /// sums += factor * transpose(left) * right.
-struct Product {
+struct PanelGemm {
   Panel left;
   Panel right;
   Panel sums;
@@ -25,7 +25,7 @@ class Algebra {
  public:
   virtual ~Algebra() = default;
 
-  virtual void add_product(const Product& product) = 0;
+  virtual void add_gemm(const PanelGemm& gemm) = 0;
   virtual void run(const ColumnJob& job) = 0;
 };
 

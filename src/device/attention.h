@@ -56,9 +56,9 @@ struct SpanRun {
 using Spans = std::array<SpanRun, 4>;
 
 enum class RopePairing : std::uint8_t {
-  /// Dimension i turns with i + dimensions / 2.
+  /// Dimension i rotates with i + dimensions / 2.
   half_split,
-  /// Dimension 2i turns with 2i + 1.
+  /// Dimension 2i rotates with 2i + 1.
   interleaved,
 };
 
@@ -69,7 +69,7 @@ struct HeadNorms {
   float epsilon = 0;
 };
 
-/// Pair i turns by the f32 angle position * (frequencies[i] * 2^(-rope_log2_stretch * 2i / dimensions)).
+/// Pair i rotates by the f32 angle position * (frequencies[i] * 2^(-rope_log2_stretch * 2i / dimensions)).
 struct Rope {
   RopePairing pairing = RopePairing::half_split;
   /// The leading dimensions of a head that rotate; the rest pass through. 0 suits any plan.
@@ -81,7 +81,7 @@ struct Rope {
   /// M-RoPE. Null, or device memory, [dimensions / 2]: a pair marked 1 adds `BatchRow::height_offset` to the position,
   /// and one marked 2 adds `width_offset`.
   const std::int32_t* axes = nullptr;
-  /// Applied before the turn. They differ by layer, so `plan_attention` ignores them.
+  /// Applied before RoPE. They differ by layer, so `plan_attention` ignores them.
   HeadNorms norms = {};
 };
 

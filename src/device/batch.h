@@ -81,7 +81,7 @@ struct Batch {
   std::int32_t* slot_tokens = nullptr;
   /// [pages of history, kPageTokens]: the sequences' token ids. `embed` writes them and penalties read them.
   std::int32_t* page_tokens = nullptr;
-  /// f32 rows of the model's width; may be empty.
+  /// f32 rows of the hidden size; may be empty.
   Rows embeddings;
   int page_columns = 1;
 

@@ -28,7 +28,7 @@ struct CommunicatorLimits {
   bool batch_invariant = false;
 };
 
-/// Joins the ranks that share one model. Every rank makes the same calls in the same order, each from a thread of its
+/// The collectives of tensor parallelism. Every rank makes the same calls in the same order, each from a thread of its
 /// own. A call takes its place among the ops of the rank's device, and may block until the other ranks have made it.
 /// All rows are f32 device memory.
 class Communicator {

@@ -67,7 +67,7 @@ struct LinearOptions {
   const SampleRow* samples = nullptr;
   /// Goes with `samples`.
   HeadPart head_part = {};
-  /// Marks a product of a decoder's layer, to which `Numerics::fp8_activations` applies.
+  /// Marks a GEMM in a decoder layer, to which `Numerics::fp8_activations` applies.
   bool may_round_input = false;
 };
 
@@ -125,7 +125,7 @@ class Device : public virtual DeviceSizes {
   virtual void fill_rows(const Vector& vector, const Rows& rows) = 0;
 
   /// Writes the first residual of a vision transformer: `embedding.tokens()` f32 rows for each tile.
-  /// `tiles` is device memory, and `embedding.projection` is among the Needs' matrices with as many rows.
+  /// `tiles` is device memory, and `embedding.projection` is among `Needs::matrices` with as many rows.
   virtual void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) = 0;
 
   /// Unmasked attention within each span, with no cache, and with scores scaled by 1 / sqrt(head_dim). A row of `qkv`

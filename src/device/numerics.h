@@ -6,9 +6,9 @@ namespace tailrace {
 struct Numerics {
   /// Bits of a cached key or value: 16 for the device's own type, or 8 or 4.
   int cache_bits = 16;
-  /// A GPU may round the inputs of a decoder's large products to FP8.
+  /// A GPU may round the inputs of a decoder's large GEMMs to FP8.
   bool fp8_activations = false;
-  /// A row's bits must not depend on the rest of its batch, nor on how its sequence was cut into steps.
+  /// A row's bits must not depend on the rest of its batch, nor on how its sequence was chunked into steps.
   bool batch_invariant = false;
   /// A quantised model's head may be shortlisted, which changes no token: see device/shortlist.h.
   bool head_shortlist = true;

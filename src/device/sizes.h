@@ -15,7 +15,7 @@ struct DeviceTraits {
   bool runs_ahead = false;
   /// Its memory is committed on use, and shared with other programs.
   bool shares_memory = false;
-  /// A row has the same bits in any company, so rows that nothing reads can be left out.
+  /// A row has the same bits in any batch, so rows that nothing reads can be left out.
   bool isolates_rows = false;
   /// A shortlisted head pays for each row that it serves, whatever the step's other rows need.
   bool shortlists_each_row = false;
@@ -39,7 +39,7 @@ class DeviceSizes {
   virtual std::size_t free_bytes() const = 0;
   /// The type of the rows between ops, for a model of the 16-bit `compute_type`. The residual and logits are f32.
   virtual DType activation_type(DType compute_type) const = 0;
-  /// The count, `sequences` or more, to which a batch of one-row sequences is padded so that few graphs serve all.
+  /// The count, `sequences` or more, to which a batch of one-row sequences is padded so that few CUDA graphs serve all.
   virtual int padded_decode_count(int sequences) const = 0;
 
   virtual std::unique_ptr<WeightList> create_weight_list() = 0;

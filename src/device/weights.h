@@ -23,7 +23,7 @@ struct MatrixSlice {
 /// Slices of one stored matrix share its pointer, so that its bytes are read once. A slice with no bias adds zero.
 struct MatrixSource {
   std::vector<MatrixSlice> slices;
-  /// The first half of the stack is the gate and the second the up projection: the product gives silu(gate) * up.
+  /// The first half of the stack is the gate and the second the up projection: the GEMM gives silu(gate) * up.
   bool gated = false;
   /// The run of the stored inputs that the matrix takes; a count of 0 is all of them. For a quantised matrix both
   /// figures are multiples of 32.
@@ -33,7 +33,7 @@ struct MatrixSource {
   bool biased = true;
   /// Marks a dense head that is worth a rough copy, from which a device may shortlist tokens: see `LinearOptions`.
   bool shortlisted = false;
-  /// If not 0, ranks may part the inputs at any multiple of this. A device that rounds inputs in groups keeps these
+  /// If not 0, ranks may shard the inputs at any multiple of this. A device that rounds inputs in groups keeps these
   /// within such runs, so that it rounds alike however many ranks there are.
   int input_unit = 0;
   /// Marks a dense matrix whose inputs need not be a multiple of `DeviceTraits::input_multiple`. Its rows then have
@@ -41,7 +41,8 @@ struct MatrixSource {
   bool padded = false;
 
   int inputs() const { return input_count > 0 ? input_count : slices.front().stored->inputs; }
-  /// Of a quantised matrix. A cut inside a stored group gives smaller ones, which repeat its scale and zero point.
+  /// Of a quantised matrix. A shard boundary inside a stored group gives smaller groups, which repeat its scale and
+  /// zero point.
   int group_size() const { return std::gcd(slices.front().stored->group_size, std::gcd(first_input, inputs())); }
 
   int stacked_outputs() const {
@@ -58,7 +59,7 @@ class Matrix {
       : outputs_(source.stacked_outputs() / (source.gated ? 2 : 1)), inputs_(source.inputs()), gated_(source.gated) {}
   virtual ~Matrix() = default;
 
-  /// The width of a product's result, after any gating.
+  /// The width of a GEMM's result, after any gating.
   int outputs() const { return outputs_; }
   int inputs() const { return inputs_; }
   bool gated() const { return gated_; }

@@ -77,7 +77,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
            .notices = std::move(notices),
            .warnings = std::move(warnings)};
   context_ = {.vocabulary = shape.vocabulary,
-              .width = shape.hidden_size,
+              .hidden_size = shape.hidden_size,
               .session_len = limits.session_len,
               .host_bytes = host_bytes(),
               .compute_type = model.decoder.compute_type,

@@ -51,9 +51,9 @@ void StepLoop::add(std::vector<std::shared_ptr<RequestState>> requests) {
   const std::string reason = stopping_ ? "The engine is closed. Load the model again." : stats_.fault;
   lock.unlock();
   std::vector<Update> refusals;
-  for (const auto& state : requests) {
-    state->update().fail(ErrorCode::engine_unavailable, reason);
-    refusals.push_back(state->take_update());
+  for (const auto& request : requests) {
+    request->update().fail(ErrorCode::engine_unavailable, reason);
+    refusals.push_back(request->take_update());
   }
   outbox_.post(refusals);
 }
@@ -126,8 +126,8 @@ bool StepLoop::read_inbox() {
   stats_.waiting += static_cast<int>(arrivals.size());
   lock.unlock();
 
-  for (const auto& state : arrivals) requests_.emplace(state->id(), state);
-  for (const auto& state : arrivals) scheduler_.add(state->id(), state->take_sequence());
+  for (const auto& request : arrivals) requests_.emplace(request->id(), request);
+  for (const auto& request : arrivals) scheduler_.add(request->id(), request->take_sequence());
   for (const RequestId id : cancellations) {
     if (const auto found = requests_.find(id); found != requests_.end()) abort(*found->second);
   }
@@ -151,7 +151,7 @@ void StepLoop::advance() {
 }
 
 void StepLoop::collect() {
-  runner_.collect([this](RequestState& state, std::span<const std::int32_t> tokens) { receive(state, tokens); });
+  runner_.collect([this](RequestState& request, std::span<const std::int32_t> tokens) { receive(request, tokens); });
   if (masks_under_way_ > 0 || !mask_tasks_.empty()) mask_workers_.start(mask_tasks_);
   // It rises slowly, since a step with a long prompt says nothing of the next.
   usual_step_ = std::min<Seconds>(runner_.last_duration(), usual_step_ * 1.25);
@@ -201,43 +201,43 @@ void StepLoop::take_masks(std::vector<MadeMask> masks) {
     --masks_under_way_;
     const auto found = requests_.find(made.request);
     if (found == requests_.end()) continue;
-    RequestState& state = *found->second;
+    RequestState& request = *found->second;
     if (!made.mask.empty()) {
-      state.set_mask(std::move(made.mask));
+      request.set_mask(std::move(made.mask));
       scheduler_.mask_arrived(made.request, made.took > mask_allowance());
       continue;
     }
-    state.update().finish_reason = FinishReason::complete;
-    if (made.error != ErrorCode::none) state.update().fail(made.error, std::move(made.error_message));
-    finish(state);
+    request.update().finish_reason = FinishReason::complete;
+    if (made.error != ErrorCode::none) request.update().fail(made.error, std::move(made.error_message));
+    finish(request);
   }
 }
 
-void StepLoop::receive(RequestState& state, std::span<const std::int32_t> tokens) {
-  for (const std::int32_t token : tokens) scheduler_.append(state.id(), token);
-  if (state.finished()) return finish(state);
+void StepLoop::receive(RequestState& request, std::span<const std::int32_t> tokens) {
+  for (const std::int32_t token : tokens) scheduler_.append(request.id(), token);
+  if (request.finished()) return finish(request);
   if (tokens.empty()) return;
-  if (state.grammar()) {
-    mask_tasks_.push_back({state.id(), state.grammar(), tokens.back(), scheduler_.has_slow_masks(state.id())});
+  if (request.grammar()) {
+    mask_tasks_.push_back({request.id(), request.grammar(), tokens.back(), scheduler_.has_slow_masks(request.id())});
     ++masks_under_way_;
   }
-  if (state.request().stream) updates_.push_back(state.take_update());
+  if (request.spec().stream) updates_.push_back(request.take_update());
 }
 
-void StepLoop::abort(RequestState& state) {
-  state.update().finish_reason = FinishReason::abort;
-  finish(state);
+void StepLoop::abort(RequestState& request) {
+  request.update().finish_reason = FinishReason::abort;
+  finish(request);
 }
 
-void StepLoop::finish(RequestState& state) {
-  const RequestId id = state.id();
-  if (state.update().error == ErrorCode::internal_error) {
+void StepLoop::finish(RequestState& request) {
+  const RequestId id = request.id();
+  if (request.update().error == ErrorCode::internal_error) {
     scheduler_.discard(id);
   } else {
     scheduler_.remove(id);
   }
-  if (state.grammar()) mask_tasks_.push_back({id, std::move(state.grammar())});
-  updates_.push_back(state.take_update());
+  if (request.grammar()) mask_tasks_.push_back({id, std::move(request.grammar())});
+  updates_.push_back(request.take_update());
   requests_.erase(id);
 }
 
@@ -264,11 +264,11 @@ void StepLoop::fail_all(const std::string& fault) {
     const std::lock_guard lock(mutex_);
     stats_.running = stats_.waiting = stats_.pages_in_use = stats_.pages_cached = 0;
     stats_.fault = fault;
-    for (const auto& state : std::exchange(arrivals_, {})) requests_.emplace(state->id(), state);
+    for (const auto& request : std::exchange(arrivals_, {})) requests_.emplace(request->id(), request);
   }
-  for (const auto& [id, state] : std::exchange(requests_, {})) {
-    state->update().fail(ErrorCode::engine_unavailable, fault);
-    updates_.push_back(state->take_update());
+  for (const auto& [id, request] : std::exchange(requests_, {})) {
+    request->update().fail(ErrorCode::engine_unavailable, fault);
+    updates_.push_back(request->take_update());
   }
   outbox_.post(updates_);
 }

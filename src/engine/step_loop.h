@@ -36,13 +36,12 @@ struct EngineStats {
   std::string fault;
 };
 
-/// The thread that schedules, launches and collects steps. Every job given to it ends with exactly one update that has
+/// The thread that schedules, launches and collects steps. Every request to it ends with exactly one update that has
 /// a finish reason. Its functions are safe to call from many threads.
 class StepLoop {
  public:
   /// With `runs_ahead`, a step is launched before the one ahead of it is collected. `mask_wait` is as in
-  /// `EngineOptions`. The runner must last until `stop`
-  /// returns, and the outbox as long as the loop.
+  /// `EngineOptions`. The runner must last until `stop` returns, and the outbox as long as the loop.
   StepLoop(StepRunner& runner, const SchedulerLimits& limits, bool runs_ahead, Seconds mask_wait, Outbox& outbox);
   StepLoop(const StepLoop&) = delete;
   StepLoop& operator=(const StepLoop&) = delete;
@@ -50,9 +49,9 @@ class StepLoop {
 
   void add(std::vector<std::shared_ptr<RequestState>> requests);
   void cancel(RequestId id);
-  /// Fails every job, now and later, as a fault of the device does.
+  /// Fails every request, now and later, as a fault of the device does.
   void fail(const std::string& reason);
-  /// Aborts every job and ends the thread. Later jobs fail. One thread at a time may call it.
+  /// Aborts every request and ends the thread. Later requests fail. One thread at a time may call it.
   void stop();
   EngineStats stats() const;
   /// From a count of tokens to how many steps have computed that many.
@@ -67,9 +66,9 @@ class StepLoop {
   void wait_for_masks(const Step& step);
   void take_masks(std::vector<MadeMask> masks);
   Seconds mask_allowance() const;
-  void receive(RequestState& state, std::span<const std::int32_t> tokens);
-  void abort(RequestState& state);
-  void finish(RequestState& state);
+  void receive(RequestState& request, std::span<const std::int32_t> tokens);
+  void abort(RequestState& request);
+  void finish(RequestState& request);
   void report(int new_step_tokens = 0);
   void fail_all(const std::string& fault);
 
@@ -88,7 +87,7 @@ class StepLoop {
   int masks_under_way_ = 0;
   /// How long the quicker of recent steps took.
   Seconds usual_step_ = Seconds::max();
-  /// Whether the last turn found nothing to launch or collect.
+  /// Whether the last iteration found nothing to launch or collect.
   bool idle_ = true;
 
   // The mutex guards these.

@@ -14,7 +14,8 @@
 
 namespace tailrace {
 
-/// One rank's part of a decoder-only transformer. It embeds, runs its sublayers in turn, and has a head.
+/// One tensor parallel rank's shard of a decoder-only transformer. It embeds, runs its sublayers in turn, and has a
+/// head.
 ///
 /// Set-up: construct, `declare`, plan memory, `WeightLoader::load`, `Device::reserve`, `allocate`. After that,
 /// `forward`, `logits` and `hidden_states` call nothing but ops and the communicator, on buffers that never move, so

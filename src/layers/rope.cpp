@@ -9,20 +9,20 @@ namespace {
 
 /// The share of a pair's frequency that YaRN leaves as it is.
 double kept_by_yarn(int pair, const RopeSettings& rope) {
-  const auto pair_that_makes = [&](double turns) {
-    return rope.dimensions * std::log(rope.original_length / (turns * 2 * std::numbers::pi)) /
+  const auto pair_that_makes = [&](double rotations) {
+    return rope.dimensions * std::log(rope.original_length / (rotations * 2 * std::numbers::pi)) /
            (2 * std::log(rope.base));
   };
-  const double fast = pair_that_makes(rope.fast_turns);
-  const double slow = pair_that_makes(rope.slow_turns);
+  const double fast = pair_that_makes(rope.fast_rotations);
+  const double slow = pair_that_makes(rope.slow_rotations);
   const double first = std::max(rope.whole_pairs ? std::floor(fast) : fast, 0.0);
   const double last = std::min(rope.whole_pairs ? std::ceil(slow) : slow, rope.dimensions - 1.0);
   return 1 - std::clamp((pair - first) / (last == first ? 0.001 : last - first), 0.0, 1.0);
 }
 
 double kept_by_llama3(double frequency, const RopeSettings& rope) {
-  const double turns = frequency * rope.original_length / (2 * std::numbers::pi);
-  return std::clamp((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns), 0.0, 1.0);
+  const double rotations = frequency * rope.original_length / (2 * std::numbers::pi);
+  return std::clamp((rotations - rope.slow_rotations) / (rope.fast_rotations - rope.slow_rotations), 0.0, 1.0);
 }
 
 double frequency_of(int pair, const RopeSettings& rope) {
@@ -51,7 +51,7 @@ std::vector<float> RopeSettings::frequencies() const {
 }
 
 float RopeSettings::log2_stretch(int prompt_length) const {
-  // A lone pair turns at the same rate under any base.
+  // A lone pair rotates at the same rate under any base.
   if (scaling != RopeScaling::dynamic || prompt_length <= trained_length || dimensions <= 2) return 0;
   const double growth = factor * prompt_length / trained_length - (factor - 1);
   return static_cast<float>(std::log2(growth) * dimensions / (dimensions - 2));

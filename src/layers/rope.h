@@ -24,17 +24,18 @@ enum class RopeScaling : std::uint8_t {
 
 struct RopeSettings {
   RopePairing pairing = RopePairing::half_split;
-  /// The leading dimensions of a head that turn.
+  /// The leading dimensions of a head that RoPE rotates.
   int dimensions = 0;
   double base = 10000;
   RopeScaling scaling = RopeScaling::none;
   double factor = 1;
   /// The config's count of positions, which linear and dynamic scaling extend.
   int trained_length = 0;
-  /// llama3: a pair is slow below the first count of turns in `original_length` positions, and fast above the second.
+  /// llama3: a pair is slow below the first count of rotations in `original_length` positions, and fast above the
+  /// second.
   int original_length = 0;
-  double slow_turns = 0;
-  double fast_turns = 0;
+  double slow_rotations = 0;
+  double fast_rotations = 0;
   /// yarn: whether the blend starts and ends at whole pairs.
   bool whole_pairs = true;
   /// These two are as in `Rope`. `axes` is empty without M-RoPE.

@@ -60,8 +60,8 @@ class Sublayer {
   /// Adds its matrices and its scratch memory, for steps of `needs.rows`.
   virtual void declare(Needs& needs) const = 0;
 
-  /// Makes the f32 `residual` this rank's term of the next one, which is the sum over the ranks. It calls nothing but
-  /// ops. Without a cache or LoRA it treats each row alone, and `residual` may then be any run of the step's rows.
+  /// Makes the f32 `residual` this rank's term of the next one, which is the all-reduce of the terms. It calls nothing
+  /// but ops. Without a cache or LoRA it treats each row alone, and `residual` may then be any run of the step's rows.
   /// Returns what its last GEMM read, if it has just one such, for the quantiser.
   virtual Rows run(StepContext step, const Rows& residual) const = 0;
 };

@@ -37,7 +37,7 @@ void factor_damped(Workbench& bench, const Panel& square, float damping) {
     if (later == 0) break;
     const Panel beside = square.row_span(first, count).column_span(end, later);
     bench.run(Substitute{block, beside, false});
-    bench.add_product({beside, beside, square.row_span(end, later).column_span(end, later), -1, true});
+    bench.add_gemm({beside, beside, square.row_span(end, later).column_span(end, later), -1, true});
   }
   bench.run(Mirror{square});
 }
@@ -54,7 +54,7 @@ void solve(Workbench& bench, const Panel& factor, const Panel& values) {
       const int first_open = upper ? 0 : first + count;
       const int open = upper ? first : factor.rows - first_open;
       if (open > 0) {
-        bench.add_product({rows.column_span(first_open, open), solved, values.row_span(first_open, open), -1});
+        bench.add_gemm({rows.column_span(first_open, open), solved, values.row_span(first_open, open), -1});
       }
     }
   }

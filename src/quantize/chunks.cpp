@@ -62,13 +62,13 @@ class Pictures {
       rows->embedding_row = table_row;
       rows++->adapter = kImageAdapter;
     }
-    std::vector<TileOrder> orders;
+    std::vector<TileTask> tasks;
     for (const PictureTile& tile : tiles_of(picture, layout_)) {
-      orders.push_back({tile, std::exchange(next_slot_, next_slot_ + tiles_in(tile))});
+      tasks.push_back({tile, std::exchange(next_slot_, next_slot_ + tiles_in(tile))});
     }
-    for (std::size_t first = 0; first < orders.size(); first += kTilesAtOnce) {
+    for (std::size_t first = 0; first < tasks.size(); first += kTilesAtOnce) {
       bench_.poll();
-      encoder_.encode({&orders[first], std::min<std::size_t>(kTilesAtOnce, orders.size() - first)}, staging_.get());
+      encoder_.encode({&tasks[first], std::min<std::size_t>(kTilesAtOnce, tasks.size() - first)}, staging_.get());
       bench_.finish();
     }
   }

@@ -139,7 +139,7 @@ void QuantizationJob::check(const Request& sample) const {
                                       model_.context_limit, ". Shorten it, or lower its images' max_dynamic_patch."));
   }
   validate(sample, {.vocabulary = model_.decoder.shape.vocabulary,
-                    .width = model_.decoder.shape.hidden_size,
+                    .hidden_size = model_.decoder.shape.hidden_size,
                     .session_len = std::numeric_limits<int>::max(),
                     .images = model_.vision ? std::optional(model_.vision->layout()) : std::nullopt,
                     .picture_area = std::numeric_limits<int>::max()});

@@ -34,9 +34,9 @@ StoredTensor groups_of_inputs(std::string name, int inputs, int group_size) {
 
 }  // namespace
 
-Linears::Linears(const MatrixSource& product) {
+Linears::Linears(const MatrixSource& source) {
   int next_column = 0;
-  for (const MatrixSlice& slice : product.slices) {
+  for (const MatrixSlice& slice : source.slices) {
     auto part = std::ranges::find(parts_, slice.stored, &Part::stored);
     if (part == parts_.end()) {
       part = parts_.insert(part, {slice.stored, next_column});

@@ -8,14 +8,14 @@
 
 namespace tailrace {
 
-/// The stored linears behind one product, side by side as the columns of one panel of weights.
+/// The stored linears behind one GEMM, side by side as the columns of one panel of weights.
 class Linears {
  public:
-  explicit Linears(const MatrixSource& product);
+  explicit Linears(const MatrixSource& source);
 
   int inputs() const { return parts_.front().stored->inputs; }
   int columns() const { return static_cast<int>(columns_of_outputs_.size()); }
-  /// `output` counts along the product's stack of slices.
+  /// `output` counts along the GEMM's stack of slices.
   int column_of(int output) const { return columns_of_outputs_[output]; }
   /// For messages.
   const StoredTensor& first_weight() const { return parts_.front().stored->weight; }

@@ -91,7 +91,7 @@ class Quantizer::Work {
     round(pair.first, weights, std::move(statistics), factors, tensors);
   }
 
-  // The first product is rounded by now, but dividing one of its outputs only divides that output's scales.
+  // The first GEMM's matrix is rounded by now, but dividing one of its outputs only divides that output's scales.
   void quantize_second(const GemmPair& pair, Statistics statistics, LayerTensors& tensors) {
     const OwnedPanel weights = pair.second.load(bench_);
     const std::vector<float> factors = search(pair.second, weights, statistics, pair.feeds);

@@ -122,7 +122,7 @@ std::vector<float> search_factors(Workbench& bench, const Panel& weights, const 
     const OwnedPanel losses = bench.zeros(1, searched.columns);
     bench.run(RoundingErrors{searched, on_device.data(), group, errors});
     bench.run(Clear{weighted});
-    bench.add_product({statistics.moments, errors, weighted});
+    bench.add_gemm({statistics.moments, errors, weighted});
     bench.run(SumColumns{errors, weighted, losses.data});
     if (const double loss = mean_of(bench.download(losses.data, losses.columns)); loss < least_loss) {
       least_loss = loss;
@@ -156,7 +156,7 @@ Grids round_weights(Workbench& bench, const Panel& weights, Statistics statistic
     const Panel errors = carried.row_span(first, count);
     bench.run(RoundWithFeedback{rows.column_span(first, count), ranking.inputs.data() + first, errors, weights,
                                 group.size, grids.scales, grids.zeros});
-    if (first > 0) bench.add_product({rows.column_span(0, first), errors, carried.row_span(0, first)});
+    if (first > 0) bench.add_gemm({rows.column_span(0, first), errors, carried.row_span(0, first)});
   }
   bench.finish();
   return grids;

@@ -9,7 +9,7 @@ struct Statistics {
   Statistics(Workbench& bench, int inputs) : moments(bench.zeros(inputs, inputs)), magnitudes(bench.zeros(1, inputs)) {}
 
   void add(Workbench& bench, const Panel& inputs) const {
-    bench.add_product({.left = inputs, .right = inputs, .sums = moments, .upper_only = true});
+    bench.add_gemm({.left = inputs, .right = inputs, .sums = moments, .upper_only = true});
     bench.run(SumColumns{inputs, {}, magnitudes.data});
   }
 

@@ -112,10 +112,10 @@ Statistics Streams::before_first(const NormSpec& norm_spec, const Panel& weights
     device.normalize(chunk.of(memory_.original), norm, drift);
     bench_.run(WeighRows{drift, Panel::of(inputs), nullptr, Panel::of(drift)});
     statistics.add(bench_, Panel::of(inputs));
-    bench_.add_product({Panel::of(drift), Panel::of(inputs), drift_moments});
+    bench_.add_gemm({Panel::of(drift), Panel::of(inputs), drift_moments});
   }
   statistics.pull = bench_.zeros(width, weights.columns);
-  bench_.add_product({drift_moments, weights, statistics.pull});
+  bench_.add_gemm({drift_moments, weights, statistics.pull});
   bench_.finish();
   return statistics;
 }
@@ -141,7 +141,7 @@ Statistics Streams::before_second(const SublayerSpec& original, const AdaptedSub
     bench_.run(WeighRows{inner, {}, token_weights, inputs});
     bench_.run(WeighRows{wanted, errors, token_weights, errors});
     statistics.add(bench_, inputs);
-    bench_.add_product({inputs, errors, statistics.pull});
+    bench_.add_gemm({inputs, errors, statistics.pull});
   }
   bench_.finish();
   return statistics;

@@ -26,7 +26,7 @@ struct DeviceArray {
 /// A device and its algebra, with copies that are done when they return.
 class Workbench {
  public:
-  /// `poll` is called before each product, and what it throws is passed on.
+  /// `poll` is called before each GEMM, and what it throws is passed on.
   Workbench(Device& device, std::function<void()> poll)
       : device_(device), algebra_(device.create_algebra()), fence_(device.create_fence()), poll_(std::move(poll)) {}
 
@@ -36,9 +36,9 @@ class Workbench {
   }
 
   void run(const ColumnJob& job) { algebra_->run(job); }
-  void add_product(const Product& product) {
+  void add_gemm(const PanelGemm& gemm) {
     poll();
-    algebra_->add_product(product);
+    algebra_->add_gemm(gemm);
   }
 
   template <typename Element>

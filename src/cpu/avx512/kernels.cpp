@@ -5,6 +5,6 @@
 namespace tailrace::cpu {
 
 constinit const Kernels kAvx512Kernels = instantiate_kernels<Avx512>("avx512");
-constinit const DenseKernels kAvx512Bf16Kernels = DenseProducts<Avx512Bf16>::kernels();
+constinit const DenseKernels kAvx512Bf16Kernels = DenseGemm<Avx512Bf16>::kernels();
 
 }  // namespace tailrace::cpu

@@ -103,7 +103,7 @@ struct Avx512 {
   static __m256i load_half(const void* source) { return _mm256_loadu_si256(static_cast<const __m256i*>(source)); }
 };
 
-/// For dense products alone: each lane is a pair of bf16 numbers. Assembly keeps the extension out of all other code.
+/// For dense GEMMs alone: each lane is a pair of bf16 numbers. Assembly keeps the extension out of all other code.
 struct Avx512Bf16 : Avx512 {
   static void store_bf16(void* destination, Floats values) {
     __m256i narrow;

@@ -125,7 +125,7 @@ class PlainDevice final : public HostDevice {
       normalize(input, *options.norm, source);
     }
     const auto& mapped = static_cast<const MappedMatrix&>(matrix);
-    const auto products = [&](int stacked_output, const Rows& addend) {
+    const auto dot_products = [&](int stacked_output, const Rows& addend) {
       std::vector<float> weights(source.width);
       mapped.read_weights(stacked_output, weights.data());
       std::vector<float> sums(source.count, mapped.biases()[stacked_output]);
@@ -137,9 +137,9 @@ class PlainDevice final : public HostDevice {
     constexpr int kTaskOutputs = 16;
     pool().for_each(ceil_div(matrix.outputs(), kTaskOutputs), [&](int task, int /*thread*/) {
       for (int column = task * kTaskOutputs; column < std::min(matrix.outputs(), (task + 1) * kTaskOutputs); ++column) {
-        const std::vector<float> sums = products(column, options.addend);
+        const std::vector<float> sums = dot_products(column, options.addend);
         const std::vector<float> ups =
-            matrix.gated() ? products(matrix.outputs() + column, options.up_addend) : std::vector<float>();
+            matrix.gated() ? dot_products(matrix.outputs() + column, options.up_addend) : std::vector<float>();
         for (int row = 0; row < source.count; ++row) {
           float value = matrix.gated() ? sums[row] / (1 + std::exp(-sums[row])) * ups[row]
                                        : activate(options.activation, sums[row]);
@@ -165,11 +165,11 @@ class PlainDevice final : public HostDevice {
     };
 
     pool().for_each(batch.row_count, [&](int row, int /*thread*/) {
-      std::vector<float> turns(rope.dimensions);
-      compute_turns(rope, batch, row, turns.data());
+      std::vector<float> cos_sin(rope.dimensions);
+      compute_cos_sin(rope, batch, row, cos_sin.data());
       for (int head = 0; head < shape.query_heads + shape.kv_heads; ++head) {
         const Vector* norm = head < shape.query_heads ? rope.norms.query : rope.norms.key;
-        prepare_head(shape, rope, norm, turns.data(), head_of(qkv, row, head));
+        prepare_head(shape, rope, norm, cos_sin.data(), head_of(qkv, row, head));
       }
       for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
         const CachedHead head = cached(row, kv_head);

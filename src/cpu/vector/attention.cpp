@@ -69,19 +69,19 @@ struct Attention::Call {
 };
 
 ScratchSize Attention::scratch_size(const AttentionShape& shape, int rows) {
-  // What is shared is each row's turns.
+  // What is shared is each row's RoPE cosines and sines.
   return {static_cast<std::size_t>(shape.head_dim) * rows,
           widened_floats(shape) + QueryRun::scratch_floats(shape.head_dim, kMostQueriesARun)};
 }
 
-float* Attention::turns_of(int row, const Rope& rope) const {
+float* Attention::cos_sin_of(int row, const Rope& rope) const {
   return scratch_.shared() + static_cast<std::size_t>(row) * rope.dimensions;
 }
 
 void Attention::plan(const Batch& batch, const AttentionShape& shape, const Rope& rope) {
   scratch_.check_holds(scratch_size(shape, batch.row_count), "attention", batch.row_count);
   for_each_row(pool_, batch.row_count,
-               [&](int row, int /*thread*/) { compute_turns(rope, batch, row, turns_of(row, rope)); });
+               [&](int row, int /*thread*/) { compute_cos_sin(rope, batch, row, cos_sin_of(row, rope)); });
 
   const int even_share = ceil_div(batch.row_count * shape.query_heads, pool_.threads());
   const int run_length = std::clamp(even_share, 1, kMostQueriesARun);
@@ -119,7 +119,7 @@ void Attention::store_row(const Call& call, int row, float* scratch) const {
     float* key = call.head_of(call.qkv, row, shape.query_heads + kv_head);
     float* value = call.head_of(call.qkv, row, shape.query_heads + shape.kv_heads + kv_head);
     std::byte* cached = call.cache.head(page, call.layer.layer, kv_head);
-    prepare_head(shape, call.rope, call.rope.norms.key, turns_of(row, call.rope), key);
+    prepare_head(shape, call.rope, call.rope.norms.key, cos_sin_of(row, call.rope), key);
     if (shape.numerics.cache_bits < 16) {
       write_quantized_token(shape, kernels_.block_outputs(), key, value, token % kPageTokens, cached);
     } else {
@@ -142,7 +142,7 @@ void Attention::attend_run(const Call& call, const Queries& run, int kv_head, fl
   const QueryRun queries(kernels_, shape.head_dim, run.count, scratch + widened_floats(shape));
   for (int query = 0; query < run.count; ++query) {
     float* head = head_in(call.qkv, query);
-    prepare_head(shape, call.rope, call.rope.norms.query, turns_of(row_of_query(query), call.rope), head);
+    prepare_head(shape, call.rope, call.rope.norms.query, cos_sin_of(row_of_query(query), call.rope), head);
     queries.set_query(query, head, visible_to(query), hidden_from(query));
   }
   const int tokens = visible_to(run.count - 1);

@@ -16,9 +16,7 @@ class Attention {
   Attention(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
   static ScratchSize scratch_size(const AttentionShape& shape, int rows);
-  void reserve(const Needs& limits) {
-    scratch_ = Scratch(scratch_size(limits.attention, limits.rows), pool_.threads());
-  }
+  void reserve(const Needs& needs) { scratch_ = Scratch(scratch_size(needs.attention, needs.rows), pool_.threads()); }
 
   void plan(const Batch& batch, const AttentionShape& shape, const Rope& rope);
   void run(const Rows& qkv, const Batch& batch, const PagePool& cache, const PagedLayer& layer, const Rope& rope,
@@ -33,7 +31,7 @@ class Attention {
   };
   struct Call;
 
-  float* turns_of(int row, const Rope& rope) const;
+  float* cos_sin_of(int row, const Rope& rope) const;
   void store_row(const Call& call, int row, float* scratch) const;
   void attend_run(const Call& call, const Queries& run, int kv_head, float* scratch) const;
 

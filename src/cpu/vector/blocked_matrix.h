@@ -11,7 +11,7 @@
 
 namespace tailrace::cpu {
 
-/// A matrix cut into the blocks that the product kernels take. Dense and FP8 weights stay in their mapped file.
+/// A matrix divided into the blocks that the GEMM kernels take. Dense and FP8 weights stay in their mapped file.
 /// 4-bit weights are packed as NibbleLayout says, and so is the rough copy of a shortlisted head.
 class BlockedMatrix final : public MappedMatrix, private Packable {
  public:
@@ -48,7 +48,7 @@ class BlockedMatrix final : public MappedMatrix, private Packable {
 
   bool rounds_inputs_to_bf16() const { return is_paired_; }
   const DenseKernels& dense_kernels() const { return is_paired_ ? *kernels_.bf16_pairs : kernels_.floats; }
-  ProductLayout dense_layout() const { return {kernels_.lanes, kernels_.tile_rows, inputs() / (is_paired_ ? 2 : 1)}; }
+  GemmLayout dense_layout() const { return {kernels_.lanes, kernels_.tile_rows, inputs() / (is_paired_ ? 2 : 1)}; }
   /// As `dense_kernels` take them.
   WeightBlock dense_weights(const Block& block) const;
 

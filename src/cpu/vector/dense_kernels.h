@@ -6,9 +6,9 @@
 
 namespace tailrace::cpu {
 
-/// Products with weights that are floats, FP8 included.
+/// GEMMs with weights that are floats, FP8 included.
 template <typename Simd>
-class DenseProducts {
+class DenseGemm {
  public:
   static constexpr DenseKernels kernels() { return {stage, multiply_few, multiply_one, pack_tile, multiply_many}; }
 
@@ -26,7 +26,7 @@ class DenseProducts {
   static constexpr bool kIsPaired = requires { &Simd::store_bf16; };
   static constexpr int kLanes = Simd::kLanes;
   static constexpr int kTileRows = Simd::kTileRows;
-  static constexpr std::size_t kBlockOutputs = ProductLayout{kLanes}.block_outputs();
+  static constexpr std::size_t kBlockOutputs = GemmLayout{kLanes}.block_outputs();
   static constexpr int kMostGemvRows = kTileRows / 2;
   static constexpr int kFewOutputs = 4;
 
@@ -72,7 +72,7 @@ class DenseProducts {
   }
 
   static void pack_tile(const float* rows, int count, int inputs, float* packed) {
-    const ProductLayout layout = layout_of(inputs);
+    const GemmLayout layout = layout_of(inputs);
     for (std::size_t step = 0; step < layout.steps(); ++step) {
       const auto load = [&](int row) { return Simd::load(rows + row * layout.padded_row() + step * kLanes); };
       for (int first = 0; first < count; first += kLanes) {
@@ -84,7 +84,7 @@ class DenseProducts {
 
   static void multiply_many(const WeightBlock* blocks, int block_count, const float* packed, int count, float* panels,
                             float* sums) {
-    const ProductLayout layout = layout_of(blocks->inputs);
+    const GemmLayout layout = layout_of(blocks->inputs);
     for (int index = 0; index < block_count; ++index) {
       with_type(blocks[index], [&](auto type) { fill_panel<type()>(blocks[index], panels + index * layout.panel()); });
     }
@@ -108,7 +108,7 @@ class DenseProducts {
     }
   }
 
-  static constexpr ProductLayout layout_of(int inputs) { return {kLanes, kTileRows, inputs}; }
+  static constexpr GemmLayout layout_of(int inputs) { return {kLanes, kTileRows, inputs}; }
 
   template <typename Body>
   static void with_type(const WeightBlock& block, const Body& body) {
@@ -228,7 +228,7 @@ class DenseProducts {
   }
 
   template <int Rows>
-  [[gnu::flatten, gnu::noinline]] static void multiply_chains(ProductLayout layout, const float* packed,
+  [[gnu::flatten, gnu::noinline]] static void multiply_chains(GemmLayout layout, const float* packed,
                                                               const float* panel, int first_chain, int end_chain,
                                                               Lookahead ahead, float* sums) {
 #pragma GCC unroll 1

@@ -20,7 +20,7 @@ constexpr Kernels instantiate_kernels(const char* name) {
           .normalize = normalize<Simd>,
           .summarize_logits = summarize_logits<Simd>,
           .finish = finish<Simd>,
-          .floats = DenseProducts<Simd>::kernels(),
+          .floats = DenseGemm<Simd>::kernels(),
           .bf16_pairs = nullptr,
           .round_to_nibbles = NibbleKernels<Simd>::round_to_nibbles,
           .spike_threshold = NibbleKernels<Simd>::spike_threshold,

@@ -10,9 +10,9 @@
 // The line between code that is compiled once and the kernels, which are compiled for each instruction set.
 // A kernel runs on one thread and calls no library function that another file might share.
 //
-// Every product adds in one order, so that a row's bits never depend on its batch. Integer sums are exact, and are
-// added up group by group. In a product of floats, input i belongs to chain i % lanes, each chain is a run of fused
-// multiply-adds from zero, and the chains are added first to last. With few rows the chains are a vector's lanes. With
+// Every GEMM adds in one order, so that a row's bits never depend on its batch. Integer sums are exact, and are
+// added up group by group. In a GEMM of floats, input i belongs to chain i % lanes, each chain is a run of fused
+// multiply-adds from zero, and the chains are added first to last. In a GEMV the chains are a vector's lanes. With
 // many, outputs are the lanes and the chains come one after another.
 namespace tailrace::cpu {
 
@@ -42,8 +42,8 @@ struct WeightBlock {
   WeightScales scales = {};
 };
 
-/// The sizes, in floats, of what products of floats keep in scratch memory.
-struct ProductLayout {
+/// The sizes, in floats, of what GEMMs of floats keep in scratch memory.
+struct GemmLayout {
   int lanes = 0;
   int tile_rows = 0;
   int inputs = 0;

@@ -6,7 +6,7 @@
 #include "base/arithmetic.h"
 #include "device/batch.h"
 
-// How the operands of integer products lie in memory.
+// How the operands of integer GEMMs lie in memory.
 //
 // A register tile is some rows by a block of columns: two vectors of them. A step takes four bytes of each row (four
 // 8-bit numbers, or a pair of 16-bit ones) and of each column. The columns lie step by step. The rows lie in units of
@@ -19,7 +19,7 @@ inline constexpr std::size_t kUnitBytes = kUnitSteps * kStepBytes;
 inline constexpr int kUnitShorts = kUnitBytes / sizeof(std::int16_t);
 inline constexpr std::size_t kLineBytes = 64;
 
-/// Products with 4-bit weights go through this many inputs at a time, so that a tile's rows stay in the first cache.
+/// GEMMs with 4-bit weights go through this many inputs at a time, so that a tile's rows stay in the first cache.
 inline constexpr int kChunkInputs = 4096;
 
 /// A block of a 4-bit matrix, group after group. A group has one vector for each step, in which byte i of lane c holds

@@ -17,7 +17,7 @@ constexpr int kMostStreamedRows = 36;
 constexpr int kMostPanelBlocks = 4;
 
 /// Even, and as many as stay in the second cache.
-int dense_panel_blocks(const ProductLayout& layout) {
+int dense_panel_blocks(const GemmLayout& layout) {
   constexpr std::size_t kCachedFloats = std::size_t{1} << 17U;
   return layout.panel() * kMostPanelBlocks <= kCachedFloats ? kMostPanelBlocks : 2;
 }
@@ -34,7 +34,7 @@ ScratchSize Linear::scratch_size(const BlockedMatrix& matrix, int rows) const {
   ScratchSize size{0, staging_floats(matrix) + matrix.input_order().inputs()};
   if (matrix.has_nibbles()) size.shared = RoundedRows(kernels_, matrix, rows, nullptr).floats();
   if (!matrix.is_4_bit()) {
-    const ProductLayout layout = matrix.dense_layout();
+    const GemmLayout layout = matrix.dense_layout();
     size.shared = std::max(size.shared, layout.tile() * ceil_div(rows, layout.tile_rows) + staging_floats(matrix));
     size.per_thread = layout.panel() * dense_panel_blocks(layout);
   }
@@ -42,9 +42,9 @@ ScratchSize Linear::scratch_size(const BlockedMatrix& matrix, int rows) const {
   return size;
 }
 
-ScratchSize Linear::scratch_size(const Needs& limits) const {
+ScratchSize Linear::scratch_size(const Needs& needs) const {
   ScratchSize most;
-  for (const MatrixUse& use : limits.matrices) {
+  for (const MatrixUse& use : needs.matrices) {
     most.cover(scratch_size(static_cast<const BlockedMatrix&>(*use.matrix), use.rows));
   }
   return most;
@@ -53,7 +53,7 @@ ScratchSize Linear::scratch_size(const Needs& limits) const {
 void Linear::run_in_parts(const Call& call, bool is_dense) {
   const int count = call.input.count;
   if (count == 0) return;
-  scratch_.check_holds(scratch_size(call.matrix, count), "product", count);
+  scratch_.check_holds(scratch_size(call.matrix, count), "GEMM", count);
   const int part_rows = round_up(ceil_div(count, ceil_div(count, kMostRowsAtOnce)), kernels_.tile_rows);
   for (int first = 0; first < count; first += part_rows) {
     Call part = call;
@@ -122,7 +122,7 @@ void Linear::stage(const float* row, const Norm* norm, const BlockedMatrix& matr
 void Linear::dense_gemm(const Call& call) {
   const BlockedMatrix& matrix = call.matrix;
   const DenseKernels& dense = matrix.dense_kernels();
-  const ProductLayout layout = matrix.dense_layout();
+  const GemmLayout layout = matrix.dense_layout();
   const int rows = call.input.count;
   const auto stage_rows = [&](int first, int count, float* staged) {
     for (int row = 0; row < count; ++row) {

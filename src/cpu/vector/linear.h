@@ -8,13 +8,13 @@
 
 namespace tailrace::cpu {
 
-/// Prepares a product's rows, and shares its outputs among the threads.
+/// Prepares a GEMM's rows, and shares its outputs among the threads.
 class Linear {
  public:
   Linear(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  ScratchSize scratch_size(const Needs& limits) const;
-  void reserve(const Needs& limits) { scratch_ = Scratch(scratch_size(limits), pool_.threads()); }
+  ScratchSize scratch_size(const Needs& needs) const;
+  void reserve(const Needs& needs) { scratch_ = Scratch(scratch_size(needs), pool_.threads()); }
 
   /// With the weights as they are stored.
   void run(const Rows& input, const BlockedMatrix& matrix, const Rows& output, const LinearOptions& options) {

@@ -7,14 +7,14 @@
 
 namespace tailrace::cpu {
 
-/// Products of rows rounded to 8 bits and 4-bit weights.
+/// GEMMs of rows rounded to 8 bits and 4-bit weights.
 template <typename Simd>
 class NibbleKernels {
  public:
   static std::uint32_t round_to_nibbles(const WeightBlock& block, const float* centre, int first, int group_size,
                                         std::uint8_t* levels) {
     alignas(kLineBytes) float weights[kLargestGroup];
-    DenseProducts<Simd>::read_weights(block, first, group_size, weights);
+    DenseGemm<Simd>::read_weights(block, first, group_size, weights);
     Floats above = {};
     Floats below = {};
     // Zero times a number is zero; times anything else it is NaN.

@@ -4,7 +4,7 @@
 
 namespace tailrace::cpu {
 
-/// A product's rows in 8 bits, for a matrix's nibbles: chunk after chunk, each in tiles of nearly equal height.
+/// A GEMM's rows in 8 bits, for a matrix's nibbles: chunk after chunk, each in tiles of nearly equal height.
 class RoundedRows {
  public:
   /// `memory` holds `floats()`.

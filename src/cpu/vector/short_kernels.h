@@ -4,10 +4,10 @@
 
 namespace tailrace::cpu {
 
-/// Products of 16-bit integers, which x86 multiplies at up to twice the rate of floats.
+/// GEMMs of 16-bit integers, which x86 multiplies at up to twice the rate of floats.
 ///
-/// A run is scaled by its length as a vector, not by its peak. By Cauchy and Schwarz a product of two then fits in 32
-/// bits, and each value keeps about as many bits as it would in f16.
+/// A run is scaled by its length as a vector, not by its peak. By Cauchy and Schwarz a dot product of two then fits in
+/// 32 bits, and each value keeps about as many bits as it would in f16.
 template <typename Simd>
 class ShortKernels {
  public:
@@ -41,7 +41,7 @@ class ShortKernels {
   }
 
   /// A tile of rows times a block of columns. With `column_scales` it overwrites the sums, and without it adds to them.
-  struct Product {
+  struct BlockGemm {
     int rows = 0;
     int unit_count = 0;
     const std::byte* units = nullptr;
@@ -52,18 +52,18 @@ class ShortKernels {
     std::size_t sum_stride = 0;
   };
 
-  static void multiply_block(const Product& product, Lookahead& ahead) {
-    with_constant<Simd::kTileRows>(product.rows, [&](auto rows) { multiply_rows<rows()>(product, ahead); });
-    ahead.start += ahead.stride * kUnitSteps * product.unit_count;
+  static void multiply_block(const BlockGemm& gemm, Lookahead& ahead) {
+    with_constant<Simd::kTileRows>(gemm.rows, [&](auto rows) { multiply_rows<rows()>(gemm, ahead); });
+    ahead.start += ahead.stride * kUnitSteps * gemm.unit_count;
   }
 
  private:
   template <int Rows>
-  [[gnu::flatten, gnu::noinline]] static void multiply_rows(const Product& product, Lookahead ahead) {
+  [[gnu::flatten, gnu::noinline]] static void multiply_rows(const BlockGemm& gemm, Lookahead ahead) {
     Tile<Ints, Rows> tile;
-    const std::byte* unit = product.units;
-    const std::byte* steps = product.steps;
-    const std::byte* end = steps + product.unit_count * kUnitSteps * kBlockBytes;
+    const std::byte* unit = gemm.units;
+    const std::byte* steps = gemm.steps;
+    const std::byte* end = steps + gemm.unit_count * kUnitSteps * kBlockBytes;
 #pragma GCC unroll 1
     do {
 #pragma GCC unroll 8
@@ -82,11 +82,11 @@ class ShortKernels {
       unit += Rows * kUnitBytes;
     } while (steps != end);
 
-    const float* row_scales = product.row_scales;
-    float* sums = product.sums;
-    const std::size_t stride = product.sum_stride;
-    if (product.column_scales != nullptr) {
-      const Floats scales[] = {Simd::load(product.column_scales), Simd::load(product.column_scales + kLanes)};
+    const float* row_scales = gemm.row_scales;
+    float* sums = gemm.sums;
+    const std::size_t stride = gemm.sum_stride;
+    if (gemm.column_scales != nullptr) {
+      const Floats scales[] = {Simd::load(gemm.column_scales), Simd::load(gemm.column_scales + kLanes)};
       tile.for_each([&](Ints& sum, int row, int column) {
         settle(sum = bits_of<Simd>(to_floats<Simd>(sum) * row_scales[row] * scales[column / kLanes]));
       });

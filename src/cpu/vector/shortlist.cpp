@@ -58,17 +58,17 @@ ScratchSize Shortlist::scratch_size(const Matrix& head, int rows) {
       2 * static_cast<std::size_t>(head.outputs() / kHandTokens)};
 }
 
-ScratchSize Shortlist::scratch_size(const Needs& limits) {
+ScratchSize Shortlist::scratch_size(const Needs& needs) {
   ScratchSize most;
-  for (const MatrixUse& use : limits.matrices) {
+  for (const MatrixUse& use : needs.matrices) {
     if (applies(static_cast<const BlockedMatrix&>(*use.matrix))) most.cover(scratch_size(*use.matrix, use.rows));
   }
   return most;
 }
 
-void Shortlist::reserve(const Needs& limits) {
-  scratch_ = Scratch(scratch_size(limits), pool_.threads());
-  for (const MatrixUse& use : limits.matrices) {
+void Shortlist::reserve(const Needs& needs) {
+  scratch_ = Scratch(scratch_size(needs), pool_.threads());
+  for (const MatrixUse& use : needs.matrices) {
     const auto& head = static_cast<const BlockedMatrix&>(*use.matrix);
     if (!applies(head)) continue;
     step_norms_.resize(head.outputs());
@@ -131,7 +131,7 @@ void Shortlist::prepare_input(const Work& work, int row, const float* input, con
     for (float& value : values) value = bf16_to_float(float_to_bf16(value));
   }
 
-  // The rough product rounds inputs too, bar their spikes. That error meets weights of up to 15 steps.
+  // The rough GEMM rounds inputs too, bar their spikes. That error meets weights of up to 15 steps.
   const float threshold = kernels_.spike_threshold(values.data(), head.inputs());
   const bool takes_all_spikes =
       std::ranges::count_if(values, [&](float value) { return std::abs(value) > threshold; }) <= Spikes::kMost;

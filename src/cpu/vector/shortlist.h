@@ -15,9 +15,9 @@ class Shortlist {
 
   static bool applies(const BlockedMatrix& matrix) { return matrix.is_dense() && matrix.has_nibbles(); }
 
-  static ScratchSize scratch_size(const Needs& limits);
+  static ScratchSize scratch_size(const Needs& needs);
   /// The weights must be loaded.
-  void reserve(const Needs& limits);
+  void reserve(const Needs& needs);
 
   /// `options` has samples, and at most a norm besides.
   void run(const Rows& input, const BlockedMatrix& head, const Rows& logits, const LinearOptions& options);

@@ -27,18 +27,18 @@ class VectorDevice final : public HostDevice {
         pool());
   }
 
-  std::size_t workspace_bytes(const Needs& limits) const override {
-    return HostDevice::workspace_bytes(limits) + linear_.scratch_size(limits).bytes(threads()) +
-           Shortlist::scratch_size(limits).bytes(threads()) +
-           Attention::scratch_size(limits.attention, limits.rows).bytes(threads()) +
+  std::size_t workspace_bytes(const Needs& needs) const override {
+    return HostDevice::workspace_bytes(needs) + linear_.scratch_size(needs).bytes(threads()) +
+           Shortlist::scratch_size(needs).bytes(threads()) +
+           Attention::scratch_size(needs.attention, needs.rows).bytes(threads()) +
            SpanAttention::scratch_size().bytes(threads());
   }
 
-  void reserve(const Needs& limits) override {
-    HostDevice::reserve(limits);
-    linear_.reserve(limits);
-    shortlist_.reserve(limits);
-    attention_.reserve(limits);
+  void reserve(const Needs& needs) override {
+    HostDevice::reserve(needs);
+    linear_.reserve(needs);
+    shortlist_.reserve(needs);
+    attention_.reserve(needs);
     span_attention_.reserve();
   }
 

@@ -30,7 +30,7 @@ class GpuAdapters final : public AdapterOps {
   LoraScratch scratch_;
   /// 0 if the caller gave no adapters.
   int slots_ = 0;
-  /// Of the sets that have terms of the caller's.
+  /// For each set that one of the caller's adapters touches.
   std::unordered_map<const LoraSet*, LoraShape> shapes_;
   std::vector<RowSpan> image_runs_;
 };

@@ -14,7 +14,7 @@ constexpr int kWarps = kThreads / kWarpLanes;
 /// Four lanes take this many inputs, or outputs, at a time: a vector each.
 constexpr int kStrip = 4 * kVectorValues;
 constexpr int kWarpStrips = kLoraSplitInputs / kWarps / kStrip;
-/// A warp that expands holds the weights of this many pairs of a strip and a band.
+/// A lora_b warp holds the weights of this many pairs of a strip and a band.
 constexpr int kHeldPieces = 4;
 
 struct SortArguments {
@@ -95,12 +95,12 @@ __device__ __forceinline__ void prefetch_share(const std::byte* start, size_t by
   }
 }
 
-/// A block with no work leaves at once, but the kernel must not end before the one ahead of it.
+/// An idle block exits at once, but block 0 waits, because a dependent launch must not end before the kernel ahead.
 __device__ __forceinline__ void leave_early() {
   if (blockIdx.x == 0) wait_for_inputs();
 }
 
-/// The rows that a lane meets in a product's first operand and in its sums, then the row whose partial sum the thread
+/// The rows that a lane meets in an MMA's A operand and in its sums, then the row whose partial sum the thread
 /// handles. Each may be -1.
 struct ThreadRows {
   int of_lane[2];
@@ -113,39 +113,39 @@ struct ThreadRows {
 
 struct Arguments {
   LoraPlan plan;
-  LoraShape product;
+  LoraShape lora;
   const void* input;
   Rows output;
   Rows further_output;
-  int reducing_blocks;
+  int lora_a_blocks;
   /// For each tile.
-  int expanding_blocks;
+  int lora_b_blocks;
 };
 
-/// A block takes one split of one band. Rows and weights go straight to the tensor cores, which permutes the inputs of
-/// both alike.
+/// A block takes one split-K part of one band. Rows and weights go straight to the tensor cores, which permutes the
+/// inputs of both alike.
 template <typename T>
-__device__ __forceinline__ void reduce(const Arguments& arguments, unsigned block, float (*of_warps)[kBandSums]) {
-  const LoraShape& product = arguments.product;
-  const int split = block % product.splits();
-  const int band = block / product.splits() % product.bands;
-  const int part = block / (product.splits() * product.bands) % product.parts;
-  const int tile_index = block / (product.splits() * product.bands * product.parts);
+__device__ __forceinline__ void apply_lora_a(const Arguments& arguments, unsigned block, float (*of_warps)[kBandSums]) {
+  const LoraShape& lora = arguments.lora;
+  const int split = block % lora.splits();
+  const int band = block / lora.splits() % lora.bands;
+  const int part = block / (lora.splits() * lora.bands) % lora.parts;
+  const int tile_index = block / (lora.splits() * lora.bands * lora.parts);
   const LoraTile& tile = arguments.plan.tiles[tile_index];
   const int slot = tile.slot;
   const bool is_first_of_slot = tile_index == 0 || arguments.plan.tiles[tile_index - 1].slot != slot;
   const ThreadRows rows(tile);
-  const LoraWeights term = product.terms[max(slot, 0) * product.parts + part];
+  const LoraWeights term = lora.terms[max(slot, 0) * lora.parts + part];
   if (band * kBandRanks >= term.rank) return leave_early();
 
   const int warp = threadIdx.x / kWarpLanes;
   const int lane = lane_index();
   const int first_input = split * kLoraSplitInputs + warp * kWarpStrips * kStrip + lane % 4 * kVectorValues;
   const auto for_each_vector = [&](const void* matrix, int row, bool has_row, auto load) {
-    const T* start = static_cast<const T*>(matrix) + static_cast<size_t>(max(row, 0)) * product.inputs + first_input;
+    const T* start = static_cast<const T*>(matrix) + static_cast<size_t>(max(row, 0)) * lora.inputs + first_input;
 #pragma unroll
     for (int strip = 0; strip < kWarpStrips; ++strip) {
-      if (has_row && first_input + strip * kStrip < product.inputs) load(strip, start + strip * kStrip);
+      if (has_row && first_input + strip * kStrip < lora.inputs) load(strip, start + strip * kStrip);
     }
   };
   uint4 weights[2][kWarpStrips] = {};
@@ -156,11 +156,10 @@ __device__ __forceinline__ void reduce(const Arguments& arguments, unsigned bloc
     for_each_vector(term.lora_a, rank, rank < term.rank,
                     [&](int strip, const T* at) { fetch_weights(weights[half][strip], at); });
   }
-  // The blocks that expand may find no room until the product ahead has ended.
+  // Prefetches lora_b, because its blocks may not be scheduled until the GEMM ahead has ended.
   if (is_first_of_slot) {
-    const size_t bytes = sizeof(T) * product.part_outputs[part] * round_up(term.rank, kVectorValues);
-    prefetch_share(term.lora_b, bytes, band * product.splits() + split,
-                   ceil_div(term.rank, kBandRanks) * product.splits());
+    const size_t bytes = sizeof(T) * lora.part_outputs[part] * round_up(term.rank, kVectorValues);
+    prefetch_share(term.lora_b, bytes, band * lora.splits() + split, ceil_div(term.rank, kBandRanks) * lora.splits());
   }
   wait_for_inputs();
 #pragma unroll
@@ -189,15 +188,15 @@ __device__ __forceinline__ void reduce(const Arguments& arguments, unsigned bloc
   float total = 0;
 #pragma unroll
   for (int other = 0; other < kWarps; ++other) total += of_warps[other][threadIdx.x];
-  publish(arguments.plan.partial_sums + static_cast<size_t>(block) * kBandSums + threadIdx.x, {total, product.tag});
+  publish(arguments.plan.partial_sums + static_cast<size_t>(block) * kBandSums + threadIdx.x, {total, lora.tag});
 }
 
-/// Waits for the partial sums, kBatch at a time. Leaves the tile's reduced rows in `reduced`, as [bands, kLoraTileRows,
-/// kBandRanks].
+/// Waits for the partial sums, kBatch at a time. Leaves the tile's lora_a outputs in `low_rank`, as [bands,
+/// kLoraTileRows, kBandRanks].
 template <typename T, int kBatch>
-__device__ __forceinline__ void add_up_splits(const LoraShape& product, const TaggedSum* partial_sums, int bands,
-                                              bool has_row, T* reduced) {
-  const int splits = product.splits();
+__device__ __forceinline__ void add_up_splits(const LoraShape& lora, const TaggedSum* partial_sums, int bands,
+                                              bool has_row, T* low_rank) {
+  const int splits = lora.splits();
 #pragma unroll 1
   for (int band = 0; band < bands; ++band) {
     float total = 0;
@@ -208,21 +207,21 @@ __device__ __forceinline__ void add_up_splits(const LoraShape& product, const Ta
       for (bool complete = false; !complete;) {
 #pragma unroll
         for (int index = 0; index < kBatch; ++index) {
-          parts[index] = first + index < splits ? poll(sums + index * kBandSums) : TaggedSum{0, product.tag};
+          parts[index] = first + index < splits ? poll(sums + index * kBandSums) : TaggedSum{0, lora.tag};
         }
         complete = true;
 #pragma unroll
-        for (const TaggedSum& part : parts) complete &= part.tag == product.tag;
+        for (const TaggedSum& part : parts) complete &= part.tag == lora.tag;
       }
 #pragma unroll
       for (const TaggedSum& part : parts) total += part.value;
     }
-    reduced[band * kBandSums + threadIdx.x] = static_cast<T>(total);
+    low_rank[band * kBandSums + threadIdx.x] = static_cast<T>(total);
   }
   __syncthreads();
 }
 
-/// A lane's weights for one strip and one band. Its product j takes the strip's outputs in an order that gives the lane
+/// A lane's weights for one strip and one band. Its MMA j takes the strip's outputs in an order that gives the lane
 /// pair j of eight adjacent ones.
 struct Piece {
   uint2 weights[4] = {};
@@ -240,8 +239,8 @@ struct Piece {
   }
 
   template <typename T>
-  __device__ __forceinline__ void multiply(float (&sums)[4][4], const T* reduced, int band) const {
-    const uint2* quads = reinterpret_cast<const uint2*>(reduced + band * kBandSums) + lane_index();
+  __device__ __forceinline__ void multiply(float (&sums)[4][4], const T* low_rank, int band) const {
+    const uint2* quads = reinterpret_cast<const uint2*>(low_rank + band * kBandSums) + lane_index();
     const uint2 upper = quads[0];
     const uint2 lower = quads[kWarpLanes];
 #pragma unroll
@@ -253,28 +252,28 @@ struct Piece {
 
 /// A warp takes kStrips strips of one part's outputs. With kAdds the output is f32.
 template <typename T, int kStrips, bool kAdds>
-__device__ __forceinline__ void expand(const Arguments& arguments, int block, T* reduced) {
-  // Products that add have the most splits, and need registers for those and for the old values.
+__device__ __forceinline__ void apply_lora_b(const Arguments& arguments, int block, T* low_rank) {
+  // GEMMs that accumulate have the most splits, and need registers for those and for the old values.
   constexpr int kHeldBands = kAdds ? 2 : kHeldPieces / kStrips;
   constexpr int kPolledSplits = kAdds ? 14 : 8;
   constexpr int kBlockOutputs = kWarps * kStrips * kStrip;
   static_assert(!kAdds || kStrips == 1);
-  const LoraShape& product = arguments.product;
-  const int tile_index = block / arguments.expanding_blocks;
+  const LoraShape& lora = arguments.lora;
+  const int tile_index = block / arguments.lora_b_blocks;
   const LoraTile& tile = arguments.plan.tiles[tile_index];
   const int slot = tile.slot;
   const ThreadRows rows(tile);
-  block %= arguments.expanding_blocks;
+  block %= arguments.lora_b_blocks;
   int part = 0;
   int part_start = 0;
-  for (; block * kBlockOutputs >= product.part_outputs[part]; ++part) {
-    block -= ceil_div(product.part_outputs[part], kBlockOutputs);
-    part_start += product.part_outputs[part];
+  for (; block * kBlockOutputs >= lora.part_outputs[part]; ++part) {
+    block -= ceil_div(lora.part_outputs[part], kBlockOutputs);
+    part_start += lora.part_outputs[part];
   }
-  const LoraWeights term = product.terms[max(slot, 0) * product.parts + part];
+  const LoraWeights term = lora.terms[max(slot, 0) * lora.parts + part];
   if (slot < 0 || (kAdds && term.rank == 0)) return leave_early();
 
-  const int outputs = product.part_outputs[part];
+  const int outputs = lora.part_outputs[part];
   const int first_output = block * kBlockOutputs + threadIdx.x / kWarpLanes * kStrips * kStrip;
   const int bands = ceil_div(term.rank, kBandRanks);
   Piece held[kStrips][kHeldBands];
@@ -304,22 +303,22 @@ __device__ __forceinline__ void expand(const Arguments& arguments, int block, T*
       }
     }
   }
-  add_up_splits<T, kPolledSplits>(product, arguments.plan.partial_sums + product.sums_before(tile_index, part, 0),
-                                  bands, rows.of_thread >= 0, reduced);
+  add_up_splits<T, kPolledSplits>(lora, arguments.plan.partial_sums + lora.sums_before(tile_index, part, 0), bands,
+                                  rows.of_thread >= 0, low_rank);
 
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
     float sums[4][4] = {};
 #pragma unroll
     for (int band = 0; band < kHeldBands; ++band) {
-      if (band < bands) held[strip][band].multiply(sums, reduced, band);
+      if (band < bands) held[strip][band].multiply(sums, low_rank, band);
     }
     if constexpr (kStrips == 1) {
 #pragma unroll 2
       for (int band = kHeldBands; band < bands; ++band) {
         Piece piece;
         piece.fetch(term, first_output, outputs, band);
-        piece.multiply(sums, reduced, band);
+        piece.multiply(sums, low_rank, band);
       }
     }
 #pragma unroll
@@ -349,13 +348,13 @@ __global__ void __launch_bounds__(kThreads, 3) adapt_kernel(const __grid_constan
   let_next_kernel_start();
   // Only this launch uses the count, and the sort that cleared it has ended, so there is nothing to wait for.
   __shared__ int drawn;
-  if (threadIdx.x == 0) drawn = atomicAdd(arguments.plan.started + arguments.product.tag, 1);
+  if (threadIdx.x == 0) drawn = atomicAdd(arguments.plan.started + arguments.lora.tag, 1);
   __syncthreads();
   const int block = drawn;
-  if (block < arguments.reducing_blocks) {
-    reduce<T>(arguments, block, reinterpret_cast<float(*)[kBandSums]>(shared));
+  if (block < arguments.lora_a_blocks) {
+    apply_lora_a<T>(arguments, block, reinterpret_cast<float(*)[kBandSums]>(shared));
   } else {
-    expand<T, kStrips, kAdds>(arguments, block - arguments.reducing_blocks, reinterpret_cast<T*>(shared));
+    apply_lora_b<T, kStrips, kAdds>(arguments, block - arguments.lora_a_blocks, reinterpret_cast<T*>(shared));
   }
 }
 
@@ -366,22 +365,21 @@ void sort_into_tiles(Launcher& launcher, const BatchRow* rows, int count, const 
   launcher.separate();
 }
 
-void adapt_tiles(Launcher& launcher, const LoraPlan& plan, const LoraShape& product, const Rows& input,
-                 const Rows& output, const Rows& further_output) {
+void adapt_tiles(Launcher& launcher, const LoraPlan& plan, const LoraShape& lora, const Rows& input, const Rows& output,
+                 const Rows& further_output) {
   const bool adds = output.type == DType::f32;
-  const int strips = adds || product.bands > 2 ? 1 : kHeldPieces / product.bands;
-  const int reducing_blocks = plan.tile_count * product.parts * product.bands * product.splits();
-  int expanding_blocks = 0;
-  for (const int outputs : product.part_outputs) expanding_blocks += ceil_div(outputs, kWarps * strips * kStrip);
-  const LaunchShape shape{dim3(reducing_blocks + plan.tile_count * expanding_blocks), kThreads,
-                          kBandSums * std::max(kWarps * 4, product.bands * 2)};
-  with_type(product.compute_type, [&]<typename T>(T) {
+  const int strips = adds || lora.bands > 2 ? 1 : kHeldPieces / lora.bands;
+  const int lora_a_blocks = plan.tile_count * lora.parts * lora.bands * lora.splits();
+  int lora_b_blocks = 0;
+  for (const int outputs : lora.part_outputs) lora_b_blocks += ceil_div(outputs, kWarps * strips * kStrip);
+  const LaunchShape shape{dim3(lora_a_blocks + plan.tile_count * lora_b_blocks), kThreads,
+                          kBandSums * std::max(kWarps * 4, lora.bands * 2)};
+  with_type(lora.compute_type, [&]<typename T>(T) {
     const auto kernel = adds          ? adapt_kernel<T, 1, true>
                         : strips == 1 ? adapt_kernel<T, 1, false>
                         : strips == 2 ? adapt_kernel<T, 2, false>
                                       : adapt_kernel<T, 4, false>;
-    launcher.launch(kernel, shape,
-                    {plan, product, input.data, output, further_output, reducing_blocks, expanding_blocks});
+    launcher.launch(kernel, shape, {plan, lora, input.data, output, further_output, lora_a_blocks, lora_b_blocks});
   });
 }
 

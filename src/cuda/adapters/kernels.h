@@ -1,9 +1,9 @@
-// The kernels behind AdapterOps. A step's rows are sorted into tiles that have one adapter each. A product then takes
-// one launch: its first blocks leave partial sums, for which its later blocks wait, to add them up and expand them.
+// The kernels behind AdapterOps. A step's rows are sorted into tiles that have one adapter each. Each GEMM's LoRA takes
+// one launch: the first blocks apply lora_a by split-K, and later blocks wait for those sums and apply lora_b.
 // A block draws its number as it starts, so none waits for one that has not, in whatever order CUDA starts them.
 //
 // All hold their weights in registers, which they fill while earlier kernels still run, and take so little shared
-// memory that they fit beside a base product. The order of every sum follows from the product's shape alone.
+// memory that they fit beside the base GEMM. The order of every sum follows from the GEMM's shape alone.
 #pragma once
 
 #include "cuda/runtime.h"
@@ -15,7 +15,7 @@ namespace tailrace::cuda {
 void sort_into_tiles(Launcher& launcher, const BatchRow* rows, int count, const LoraPlan& plan);
 
 /// Adds to an f32 `output`, and overwrites any other. Outputs past its width go to `further_output`.
-void adapt_tiles(Launcher& launcher, const LoraPlan& plan, const LoraShape& product, const Rows& input,
-                 const Rows& output, const Rows& further_output);
+void adapt_tiles(Launcher& launcher, const LoraPlan& plan, const LoraShape& lora, const Rows& input, const Rows& output,
+                 const Rows& further_output);
 
 }  // namespace tailrace::cuda

@@ -6,8 +6,8 @@ namespace {
 
 constexpr int kTile = 128;
 constexpr int kDepth = 16;
-constexpr int kProductThreads = 256;
-constexpr int kFetches = kTile * kDepth / kProductThreads;
+constexpr int kGemmThreads = 256;
+constexpr int kFetches = kTile * kDepth / kGemmThreads;
 /// A thread makes 8 x 8 sums: in each direction, a run of 4 in each half of the tile.
 constexpr int kOwn = 8;
 constexpr int kThreadsAcross = kTile / kOwn;
@@ -20,7 +20,7 @@ __device__ void fetch(const Panel& panel, int first_row, int first_column, float
   const int column = first_column + threadIdx.x % kTile;
 #pragma unroll
   for (int index = 0; index < kFetches; ++index) {
-    const int row = first_row + index * (kProductThreads / kTile) + threadIdx.x / kTile;
+    const int row = first_row + index * (kGemmThreads / kTile) + threadIdx.x / kTile;
     values[index] = row < panel.rows && column < panel.columns ? *panel.at(row, column) : 0;
   }
 }
@@ -37,30 +37,30 @@ __device__ void read_own(const float* row, int thread, float (&values)[kOwn]) {
 }
 
 // In full f32: the tensor cores' 10 bits can make a damped matrix of moments indefinite.
-__global__ void __launch_bounds__(kProductThreads, 2) add_product_kernel(Product product) {
+__global__ void __launch_bounds__(kGemmThreads, 2) panel_gemm_kernel(PanelGemm gemm) {
   __shared__ __align__(16) float left_tile[kDepth * kTile];
   __shared__ __align__(16) float right_tile[kDepth * kTile];
   wait_for_inputs();
   const int first_row = blockIdx.y * kTile;
   const int first_column = blockIdx.x * kTile;
-  if (product.upper_only && first_column < first_row) return;
+  if (gemm.upper_only && first_column < first_row) return;
   const int down = threadIdx.x / kThreadsAcross;
   const int across = threadIdx.x % kThreadsAcross;
 
   float sums[kOwn][kOwn] = {};
   float next_left[kFetches];
   float next_right[kFetches];
-  fetch(product.left, 0, first_row, next_left);
-  fetch(product.right, 0, first_column, next_right);
-  for (int done = 0; done < product.left.rows; done += kDepth) {
+  fetch(gemm.left, 0, first_row, next_left);
+  fetch(gemm.right, 0, first_column, next_right);
+  for (int done = 0; done < gemm.left.rows; done += kDepth) {
 #pragma unroll
     for (int index = 0; index < kFetches; ++index) {
-      left_tile[index * kProductThreads + threadIdx.x] = next_left[index];
-      right_tile[index * kProductThreads + threadIdx.x] = next_right[index];
+      left_tile[index * kGemmThreads + threadIdx.x] = next_left[index];
+      right_tile[index * kGemmThreads + threadIdx.x] = next_right[index];
     }
     __syncthreads();
-    fetch(product.left, done + kDepth, first_row, next_left);
-    fetch(product.right, done + kDepth, first_column, next_right);
+    fetch(gemm.left, done + kDepth, first_row, next_left);
+    fetch(gemm.right, done + kDepth, first_column, next_right);
 #pragma unroll
     for (int step = 0; step < kDepth; ++step) {
       float left[kOwn];
@@ -78,8 +78,8 @@ __global__ void __launch_bounds__(kProductThreads, 2) add_product_kernel(Product
   for (int index = 0; index < kOwn * kOwn; ++index) {
     const int row = first_row + own_offset(down, index / kOwn);
     const int column = first_column + own_offset(across, index % kOwn);
-    if (row < product.sums.rows && column < product.sums.columns) {
-      *product.sums.at(row, column) += product.factor * sums[index / kOwn][index % kOwn];
+    if (row < gemm.sums.rows && column < gemm.sums.columns) {
+      *gemm.sums.at(row, column) += gemm.factor * sums[index / kOwn][index % kOwn];
     }
   }
 }
@@ -102,9 +102,9 @@ class GpuAlgebra final : public Algebra {
  public:
   explicit GpuAlgebra(GpuQueue& queue) : queue_(queue) {}
 
-  void add_product(const Product& product) override {
-    launch(add_product_kernel, dim3(ceil_div(product.sums.columns, kTile), ceil_div(product.sums.rows, kTile)),
-           kProductThreads, product);
+  void add_gemm(const PanelGemm& gemm) override {
+    launch(panel_gemm_kernel, dim3(ceil_div(gemm.sums.columns, kTile), ceil_div(gemm.sums.rows, kTile)), kGemmThreads,
+           gemm);
   }
 
   void run(const ColumnJob& job) override { std::visit(JobLauncher{*this}, job); }

@@ -49,7 +49,7 @@ void Attention::attend_paged(const Rows& qkv, const Batch& batch, const GpuCache
 }
 
 void Attention::attend_spans(const Rows& qkv, const Spans& spans, int heads, const Rows& output) {
-  // Hopper's kernel fills a multiprocessor with one block, whose start a span of one page does not repay.
+  // Hopper's kernel runs one block a multiprocessor, so its start-up cost is too high for spans of one page.
   const auto is_short = [](const SpanRun& run) { return run.spans == 0 || run.length <= kPageTokens; };
   if (!launcher_.limits().hopper || std::ranges::all_of(spans, is_short)) {
     attend_spans_sm80(launcher_, {qkv, spans, heads, output});

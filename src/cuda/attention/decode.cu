@@ -1,8 +1,8 @@
-// Attention for one-row sequences, with RoPE and the cache write, in one launch.
+// Paged decode attention with split-KV, as in flash-decoding. RoPE and the cache write are fused into the one launch.
 //
 // A block takes one span of keys and the query heads of one KV head, through a ring of pages that it fills before the
 // new row exists. Each warp scores a quarter of a page's keys. Then each weighs them all, and adds up a quarter of the
-// values' dimensions. So a query meets the arithmetic of prefill_sm80.cu, in the same order. The last block of a
+// values' dimensions. So a query gets the same arithmetic as in prefill_sm80.cu, in the same order. The last block of a
 // sequence to finish merges the spans, first to last.
 #include "cuda/attention/staged_page.cuh"
 
@@ -157,7 +157,7 @@ __device__ __forceinline__ void share_scores(const Page& page, const uint4 (&que
   if (head_count > 8) front.scores[1][warp][lane_index()] = {own[0][2], own[0][3], own[1][2], own[1][3]};
 }
 
-/// Turns the whole page's scores into `weights`, and brings the sums so far to their scale.
+/// Online softmax: makes `weights` from the whole page's scores, and rescales the sums so far.
 template <typename T, int kHeadDim, int kOutputs>
 __device__ __forceinline__ void weigh_page(const SharedFront<kHeadDim>& front, int head_count,
                                            RunningAttention<kHeadDim, kOutputs>& running,

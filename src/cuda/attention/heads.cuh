@@ -27,13 +27,13 @@ struct Heads {
     return Part::unpack<T>(reinterpret_cast<const uint4*>(input(row, head))[vector]);
   }
 
-  /// One vector of a query or key as they meet: normed, turned and, for a quantised cache, spread. A value stays as it
-  /// is. The whole warp calls this, with a head in each kVectors lanes. Every rounding is spelt out, so that all
+  /// One vector of a query or key after its norm, RoPE and, for a quantised cache, the Hadamard rotation. A value stays
+  /// as it is. The whole warp calls this, with a head in each kVectors lanes. Every rounding is spelt out, so that all
   /// kernels get the same bits.
   __device__ __forceinline__ Part load_prepared(int row, int head, int vector) const {
     const float* norm = head < call.shape.query_heads ? call.query_norm : call.key_norm;
     const Part own = load(row, head, vector);
-    Part part = turn(own, row, head, vector, norm);
+    Part part = apply_rope(own, row, head, vector, norm);
     if (call.query_norm != nullptr) {
       float squares = 0;
 #pragma unroll
@@ -51,7 +51,7 @@ struct Heads {
 
   /// The same for a query, if `call.has_simple_queries()`.
   __device__ __forceinline__ Part load_simple_query(int row, int head, int vector) const {
-    return turn_halves(load(row, head, vector), row, head, vector, nullptr);
+    return rotate_halves(load(row, head, vector), row, head, vector, nullptr);
   }
 
  private:
@@ -66,18 +66,18 @@ struct Heads {
   }
 
   /// `partner` is negated for the first of a pair.
-  static __device__ __forceinline__ float turned(float value, float partner, float2 angle) {
+  static __device__ __forceinline__ float rotated(float value, float partner, float2 angle) {
     return fmaf(value, angle.x, __fmul_rn(partner, angle.y));
   }
 
   /// RoPE, after the norm's weights. The norm's own factor can follow.
-  __device__ __forceinline__ Part turn(Part own, int row, int head, int vector, const float* norm) const {
+  __device__ __forceinline__ Part apply_rope(Part own, int row, int head, int vector, const float* norm) const {
     const int first = vector * kVectorValues;
     const int pairs = call.rope.dimensions / 2;
     const bool interleaved = call.rope.pairing == RopePairing::interleaved;
     const float2* angles = call.plan.angles + static_cast<size_t>(row) * (kHeadDim / 2);
-    if (pairs % kVectorValues != 0) return turn_singly(input(row, head), first, angles, pairs, interleaved, norm);
-    if (!interleaved) return turn_halves(own, row, head, vector, norm);
+    if (pairs % kVectorValues != 0) return rotate_singly(input(row, head), first, angles, pairs, interleaved, norm);
+    if (!interleaved) return rotate_halves(own, row, head, vector, norm);
     if (first >= 2 * pairs) return weighted(own, norm, vector);
 
     const float4* twos = reinterpret_cast<const float4*>(angles + first / 2);
@@ -87,26 +87,26 @@ struct Heads {
 #pragma unroll
     for (int i = 0; i < kVectorValues; ++i) {
       part.values[i] =
-          turned(own.values[i], i % 2 == 0 ? -own.values[i ^ 1] : own.values[i ^ 1], half_of(both[i / 4], i / 2));
+          rotated(own.values[i], i % 2 == 0 ? -own.values[i ^ 1] : own.values[i ^ 1], half_of(both[i / 4], i / 2));
     }
     return part;
   }
 
   /// Without a norm it has no branch, so the loads of several calls overlap.
-  __device__ __forceinline__ Part turn_halves(Part own, int row, int head, int vector, const float* norm) const {
+  __device__ __forceinline__ Part rotate_halves(Part own, int row, int head, int vector, const float* norm) const {
     const int half = call.rope.dimensions / (2 * kVectorValues);
-    const bool turns = vector < 2 * half;
+    const bool rotates = vector < 2 * half;
     const bool upper = vector >= half;
-    const int other_vector = !turns ? vector : upper ? vector - half : vector + half;
+    const int other_vector = !rotates ? vector : upper ? vector - half : vector + half;
     const float4* twos = reinterpret_cast<const float4*>(call.plan.angles + static_cast<size_t>(row) * (kHeadDim / 2)) +
-                         (turns ? 4 * min(vector, other_vector) : 0);
+                         (rotates ? 4 * min(vector, other_vector) : 0);
     const float4 all[4] = {twos[0], twos[1], twos[2], twos[3]};
     const Part other = weighted(load(row, head, other_vector), norm, other_vector);
     own = weighted(own, norm, vector);
 #pragma unroll
     for (int i = 0; i < kVectorValues; ++i) {
-      const float value = turned(own.values[i], upper ? other.values[i] : -other.values[i], half_of(all[i / 2], i));
-      own.values[i] = turns ? value : own.values[i];
+      const float value = rotated(own.values[i], upper ? other.values[i] : -other.values[i], half_of(all[i / 2], i));
+      own.values[i] = rotates ? value : own.values[i];
     }
     return own;
   }
@@ -116,8 +116,8 @@ struct Heads {
   }
 
   /// For the rare rotary width whose halves are not whole vectors.
-  static __device__ Part turn_singly(const T* head, int first, const float2* angles, int pairs, bool interleaved,
-                                     const float* norm) {
+  static __device__ Part rotate_singly(const T* head, int first, const float2* angles, int pairs, bool interleaved,
+                                       const float* norm) {
     const auto at = [&](int index) {
       return __fmul_rn(static_cast<float>(head[index]), norm == nullptr ? 1 : norm[index]);
     };
@@ -129,7 +129,7 @@ struct Heads {
         const bool upper = interleaved ? index % 2 == 1 : index >= pairs;
         const float partner = at(index + (upper ? -1 : 1) * (interleaved ? 1 : pairs));
         value =
-            turned(value, upper ? partner : -partner, angles[interleaved ? index / 2 : index - (upper ? pairs : 0)]);
+            rotated(value, upper ? partner : -partner, angles[interleaved ? index / 2 : index - (upper ? pairs : 0)]);
       }
       // Shifting keeps the part in registers.
 #pragma unroll
@@ -140,7 +140,7 @@ struct Heads {
   }
 };
 
-/// Calls `function` with a value of the compute type, and with the head size as a type.
+/// Calls `function` with a value of the compute type, and with head_dim as a type.
 template <typename Function>
 void with_heads(DType compute_type, int head_dim, Function function) {
   with_type(compute_type, [&](auto type) {

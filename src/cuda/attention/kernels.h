@@ -28,7 +28,7 @@ struct AttentionCall {
   TAILRACE_HOST_DEVICE int group() const { return shape.query_heads / shape.kv_heads; }
   int query_tiles() const { return plan.tile_count * shape.kv_heads; }
 
-  /// Whether the kernels for prompts can prepare their queries as they load them. If not, `write_prefill_cache` does.
+  /// Whether the prefill kernels can prepare their queries as they load them. If not, `write_prefill_cache` does.
   TAILRACE_HOST_DEVICE bool has_simple_queries() const {
     return rope.pairing == RopePairing::half_split && rope.dimensions % 16 == 0 && query_norm == nullptr &&
            shape.numerics.cache_bits == 16;
@@ -77,8 +77,8 @@ void make_attention_plan(Launcher& launcher, const AttentionCall& call);
 /// All of `attend_paged` for the one-row sequences. A block fetches `stages` pages ahead.
 void attend_decode(Launcher& launcher, const AttentionCall& call, int stages);
 
-/// For the other sequences: turns their keys and caches them with their values, which are zero to the page's end.
-/// Then fills `wide_cache`, if that is not the cache.
+/// For the other sequences: applies RoPE to their keys, and caches them with their values, which are zero to the page's
+/// end. Then fills `wide_cache`, if that is not the cache.
 void write_prefill_cache(Launcher& launcher, const AttentionCall& call);
 void attend_prefill_sm80(Launcher& launcher, const AttentionCall& call);
 void attend_prefill_sm90(Launcher& launcher, TensorMaps& tensor_maps, const AttentionCall& call, int cache_pages);

@@ -1,4 +1,4 @@
-// Attention for many queries by mma.sync, a page at a time. A warp takes 32 queries. Values load while the scores are
+// Prefill flash attention by mma.sync, a page at a time. A warp takes 32 queries. Values load while the scores are
 // made, and the next keys while the values are added.
 #include "cuda/attention/query_tiles.cuh"
 #include "cuda/attention/staging.cuh"

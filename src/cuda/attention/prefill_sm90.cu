@@ -1,6 +1,6 @@
-// Attention for many queries by wgmma, two pages at a time. One producer thread drives the copy engine, and each of two
+// Prefill flash attention by wgmma, two pages at a time. One producer thread issues the TMA loads, and each of two
 // warpgroups takes 64 queries. A warpgroup weighs one run of keys while the tensor cores add the last run's values, and
-// the two take turns to start their products, so that one's softmax falls under the other's products.
+// the two ping-pong, as in FlashAttention-3, so that one's softmax overlaps the other's wgmma.
 #include "cuda/attention/query_tiles.cuh"
 #include "cuda/attention/staging.cuh"
 #include "cuda/wgmma.cuh"
@@ -12,9 +12,9 @@ constexpr int kConsumerWarps = kTileQueries / 16;
 constexpr int kConsumerThreads = kConsumerWarps * kWarpLanes;
 constexpr int kRunPages = 2;
 constexpr int kRunKeys = kRunPages * kPageTokens;
-/// A last run of up to this many keys gets narrow products. An image's class token leaves a run of one.
+/// A last run of up to this many keys gets a narrower wgmma. An image's class token leaves a run of one.
 constexpr int kTailKeys = 16;
-/// Keys and values take turns in one ring.
+/// Keys and values alternate in one ring.
 constexpr int kStages = 6;
 /// The boxes of all a run's keys, for kBoxColumns of their dimensions.
 constexpr int kColumnBytes = kRunKeys * kBoxRowBytes;

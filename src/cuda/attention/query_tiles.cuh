@@ -1,4 +1,4 @@
-// The two kinds of tile that the many-query kernels take: kTileQueries queries, and the keys that they see, in pages.
+// The two kinds of tile that the prefill kernels take: kTileQueries queries, and the keys that they see, in pages.
 #pragma once
 
 #include "cuda/attention/heads.cuh"
@@ -63,7 +63,7 @@ class PromptTile {
     return {keys, keys + kPageTokens * kHeadDim, kHeadDim, kPageTokens};
   }
 
-  /// For the copy engine, the cache is matrices of one page's keys or values.
+  /// For TMA, the cache is matrices of one page's keys or values.
   __device__ BoxPlace key_box(int index) const {
     return {0, 0, (pool_page(index) * heads_.call.shape.kv_heads + kv_head_) * 2};
   }

@@ -1,4 +1,4 @@
-// A warp's running attention for 16 queries. Lane 4g + t holds queries g and g + 8, as `multiply_add` lays them out.
+// A warp's online softmax for 16 queries. Lane 4g + t holds queries g and g + 8, as `multiply_add` lays them out.
 #pragma once
 
 #include "cuda/primitives.cuh"
@@ -67,7 +67,7 @@ __device__ __forceinline__ uint4 weights_operand(const Scores<kKeys>& weights, i
 /// The warp adds up kOutputs of the dimensions.
 template <int kHeadDim, int kOutputs = kHeadDim>
 struct RunningAttention {
-  /// log2(e) / sqrt(head size): scores are kept as powers of two.
+  /// log2(e) / sqrt(head_dim): scores are kept as powers of two.
   static constexpr float kScoreScale = kLog2E * (kHeadDim == 64   ? 0.125F
                                                  : kHeadDim == 80 ? 0.11180339887498948F
                                                                   : 0.08838834764831845F);
@@ -124,7 +124,7 @@ struct RunningAttention {
   }
 };
 
-// The products by mma.sync. Queries, keys and values lie in shared memory as rows of one head, by `swizzled_offset`.
+// The two GEMMs by mma.sync. Queries, keys and values lie in shared memory as rows of one head, by `swizzled_offset`.
 
 /// The swizzle needs whole lines, so a head of 80 has spare room after it, which no MMA reads.
 template <int kHeadDim>

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads) write_cache_kernel(const __grid_cons
 
   const GpuPage layout{kHeadDim, call.shape.numerics.cache_bits};
   const int vector = threadIdx.x % Head::kVectors;
-  // Each turn takes some keys with their values, or later some queries.
+  // Each iteration takes some keys with their values, or later some queries.
   const int kv_heads = call.shape.kv_heads;
   const int count = kv_heads + (call.has_simple_queries() ? 0 : call.shape.query_heads);
   for (int first = warp_index() * kWarpLanes / Head::kVectors; first < count; first += kThreads / Head::kVectors) {

@@ -14,7 +14,7 @@ MatrixBank bank_of(const Matrices& matrices) {
 }
 
 /// Each pair then reads its expert by itself, which beats sorting only while few of them read the same one.
-bool takes_gemv(const Mixture& mixture, const MatrixBank& gate_ups, const MatrixBank& downs) {
+bool experts_take_gemv(const Mixture& mixture, const MatrixBank& gate_ups, const MatrixBank& downs) {
   constexpr int kMostRows = 8;
   constexpr int kMostWidth = 16384;
   const int rows = mixture.residual.count;
@@ -43,7 +43,7 @@ void GpuExperts::mix(const Rows& residual, const ExpertSet& set, const MixOption
                         .scratch = scratch};
   const MatrixBank gate_ups = set.held() > 0 ? bank_of(set.gate_ups) : MatrixBank{};
   const MatrixBank downs = set.held() > 0 ? bank_of(set.downs) : MatrixBank{};
-  if (set.held() > 0 && !options.batch_invariant && takes_gemv(mixture, gate_ups, downs)) {
+  if (set.held() > 0 && !options.batch_invariant && experts_take_gemv(mixture, gate_ups, downs)) {
     mix_by_gemv(launcher, mixture, gate_ups, downs);
     return;
   }

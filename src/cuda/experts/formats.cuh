@@ -1,4 +1,4 @@
-// Lets one kernel serve every format of weights: those of linear/few_rows_weights.cuh fetch the pieces, and a
+// Lets one kernel serve every format of weights: those of linear/gemv_weights.cuh fetch the pieces, and a
 // PieceReader turns one into operands.
 #pragma once
 

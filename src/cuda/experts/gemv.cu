@@ -1,4 +1,4 @@
-// Experts for a few rows, in two launches that each read the routing from the scores for themselves.
+// The experts' GEMV, in two launches that each read the routing from the scores for themselves.
 //
 // In the first, a block takes some panels of one pair's gate and up projection. In the second it takes some panels of
 // all of one row's down projections, as if they were one matrix. Either way its warps share the pieces of a panel, each
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kThreads, kMostSharers - std::is_same_v<Weight
       __syncwarp();
       const uint32_t input =
           kDown ? slot + Weights::bytes(matrix) : shared_address(normed) + at.piece * Weights::kInputs * 2;
-      // Every column of the product is the one row.
+      // Every column of the MMA's result is the one row.
       PanelSums<8> sums = {};
       Weights::multiply(sums, slot, matrix, input + Weights::input_vector(lane / 8) * 16);
       own = own + lane_quad<8>(sums, 0) * (kDown ? ledger.picks[at.pick].weight : 1.0F);

@@ -1,4 +1,4 @@
-// What the grouped products share. A tile is some panels of one expert by some of its pairs, and since the counts of
+// What the grouped GEMMs share. A tile is some panels of one expert by some of its pairs, and since the counts of
 // pairs are only on the GPU, each warp finds its tiles from them.
 #pragma once
 
@@ -9,11 +9,11 @@
 
 namespace tailrace::cuda {
 
-/// Inputs lie in shared memory as boxes, even where no copy engine brings them.
+/// Inputs lie in shared memory as boxes, even where TMA does not load them.
 inline constexpr int kBoxRowVectors = kBoxColumns / kVectorValues;
 
 struct GroupArguments {
-  GroupedGemm product;
+  GroupedGemm gemm;
   Rows members;
   Rows counts;
   int tile_rows;
@@ -21,7 +21,7 @@ struct GroupArguments {
   int tile_panels;
   int stages;
 
-  __host__ __device__ int column_tiles() const { return ceil_div(product.bank.first.panels(), tile_panels); }
+  __host__ __device__ int column_tiles() const { return ceil_div(gemm.bank.first.panels(), tile_panels); }
   __host__ __device__ int box_bytes() const { return tile_rows * kBoxRowBytes; }
 
   /// Where a vector of a row lies in a stage's input.
@@ -30,8 +30,8 @@ struct GroupArguments {
   }
 };
 
-inline GroupArguments group_arguments(const Mixture& mixture, const GroupedGemm& product, int rows, int panels) {
-  return {product, mixture.scratch.members, mixture.scratch.counts, rows, panels, 0};
+inline GroupArguments group_arguments(const Mixture& mixture, const GroupedGemm& gemm, int rows, int panels) {
+  return {gemm, mixture.scratch.members, mixture.scratch.counts, rows, panels, 0};
 }
 
 /// However the rows are routed, there are no more.
@@ -96,19 +96,19 @@ class PairStore {
 
   /// Gated if the matrix is.
   template <typename T>
-  __device__ __forceinline__ void store(const GroupedGemm& product, int panel, const PanelSums<kRows>& sums) const {
+  __device__ __forceinline__ void store(const GroupedGemm& gemm, int panel, const PanelSums<kRows>& sums) const {
     const int output = panel * kPanelOutputs + lane_index() / 4 * 4;
     const auto for_each = [&](int column, auto put) {
-      T* start = element_at<T>(product.output, 0, column);
+      T* start = element_at<T>(gemm.output, 0, column);
 #pragma unroll
       for (int index = 0; index < kRows / 4; ++index) {
         if (index % 4 == 0 && 4 * index >= rows_) break;
         const int pair = __shfl_sync(kAllLanes, pairs_[index / 8], lane_row(index % 8));
-        put(start + static_cast<int64_t>(pair) * product.output.width, lane_quad<kRows>(sums, index),
-            pair >= 0 && column < product.output.width);
+        put(start + static_cast<int64_t>(pair) * gemm.output.width, lane_quad<kRows>(sums, index),
+            pair >= 0 && column < gemm.output.width);
       }
     };
-    if (product.bank.first.gated) {
+    if (gemm.bank.first.gated) {
       for_each(output / 2, [](T* place, float4 quad, bool exists) {
         const uint32_t values = pack_pair<T>(gate(quad).x, gate(quad).y);
         if (exists) *reinterpret_cast<uint32_t*>(place) = values;

@@ -1,4 +1,4 @@
-// Grouped products by mma.sync. A block takes one tile; each warp unpacks one panel and multiplies it by as many rows
+// Grouped GEMM by mma.sync. A block takes one tile; each warp unpacks one panel and multiplies it by as many rows
 // as the tile has.
 #include <algorithm>
 
@@ -20,13 +20,13 @@ __global__ void __launch_bounds__(kMostWarps* kWarpLanes, 2)
   constexpr int kRowVectors = Weights::kInputs / kVectorValues;
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ int input_rows[kTileRows];
-  const GroupedGemm& product = arguments.product;
-  const PackedMatrix& matrix = product.bank.first;
+  const GroupedGemm& gemm = arguments.gemm;
+  const PackedMatrix& matrix = gemm.bank.first;
   let_next_kernel_start();
   wait_for_inputs();
   GroupTile tile;
   if (!TileFinder().find(arguments, blockIdx.x, tile)) return;
-  if (threadIdx.x < tile.rows) input_rows[threadIdx.x] = tile.pairs[threadIdx.x] / product.sharers;
+  if (threadIdx.x < tile.rows) input_rows[threadIdx.x] = tile.pairs[threadIdx.x] / gemm.sharers;
   __syncthreads();
 
   const int lane = lane_index();
@@ -35,8 +35,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpLanes, 2)
   const int stage_bytes = kInputBytes<Weights> + arguments.tile_panels * Weights::bytes(matrix);
   const int own_weights = kInputBytes<Weights> + warp_index() * Weights::bytes(matrix);
   // A warp past the last panel repeats it, and stores nothing.
-  const std::byte* weights =
-      Weights::locate(matrix, min(panel, matrix.panels() - 1)) + tile.expert * product.bank.stride;
+  const std::byte* weights = Weights::locate(matrix, min(panel, matrix.panels() - 1)) + tile.expert * gemm.bank.stride;
   const auto stage_at = [&](int stage) { return shared_address(shared) + stage * stage_bytes; };
   const auto fetch = [&](int stage, int piece) {
     if (piece < pieces) {
@@ -48,7 +47,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpLanes, 2)
 #pragma unroll 1
       for (int row = threadIdx.x / kRowVectors; row < tile.rows; row += blockDim.x / kRowVectors) {
         copy_async_or_zero(stage_at(stage) + arguments.input_offset(row, vector),
-                           element_at<T>(product.input, input_rows[row], present ? input : 0), present);
+                           element_at<T>(gemm.input, input_rows[row], present ? input : 0), present);
       }
     }
     commit_copies();
@@ -88,22 +87,22 @@ __global__ void __launch_bounds__(kMostWarps* kWarpLanes, 2)
     }
     stage = stage == lead ? 0 : stage + 1;
   }
-  PairStore<kTileRows>(tile).store<T>(product, panel, sums);
+  PairStore<kTileRows>(tile).store<T>(gemm, panel, sums);
 }
 
 }  // namespace
 
-void grouped_gemm_sm80(Launcher& launcher, const Mixture& mixture, const GroupedGemm& product) {
-  with_weights(product.bank.first, [&]<typename T, typename Weights>(T, Weights) {
+void grouped_gemm_sm80(Launcher& launcher, const Mixture& mixture, const GroupedGemm& gemm) {
+  with_weights(gemm.bank.first, [&]<typename T, typename Weights>(T, Weights) {
     constexpr int kStaticBytes = kTileRows * sizeof(int);
     const auto stage_bytes = [&](int panels) {
-      return kInputBytes<Weights> + panels * Weights::bytes(product.bank.first);
+      return kInputBytes<Weights> + panels * Weights::bytes(gemm.bank.first);
     };
     const auto stages_for = [&](int panels, int sharers) {
       return (launcher.limits().shared_bytes_each(sharers) - kStaticBytes) / stage_bytes(panels);
     };
     const int panels = stages_for(kMostWarps, 1) >= 2 ? kMostWarps : kMostWarps / 2;
-    GroupArguments arguments = group_arguments(mixture, product, kTileRows, panels);
+    GroupArguments arguments = group_arguments(mixture, gemm, kTileRows, panels);
     // Two blocks to a multiprocessor hide each other's start and end.
     arguments.stages = std::min(stages_for(panels, stages_for(panels, 2) >= 2 ? 2 : 1), kMaxCopyStages);
     launcher.launch(groups_kernel<T, Weights>,

@@ -1,6 +1,6 @@
-// Grouped products by wgmma. The copy engine cannot read rows through an index, so a warpgroup of producers fills the
+// Grouped GEMM by wgmma. TMA cannot read rows through an index, so a warpgroup of producers fills the
 // stages by cp.async. Each consumer warp unpacks one panel into registers, and multiplies it by the least height that
-// covers the tile's rows. Blocks stay resident and walk the tiles, so the next tile loads while this one is stored.
+// covers the tile's rows. Persistent blocks walk the tiles, so the next tile loads while this one is stored.
 #include <algorithm>
 
 #include "cuda/experts/grouped_gemm.cuh"
@@ -20,7 +20,7 @@ struct Stages {
       : base(shared),
         count(arguments.stages),
         input_bytes(arguments.tile_rows * Weights::kInputs * 2),
-        piece_bytes(Weights::bytes(arguments.product.bank.first)) {}
+        piece_bytes(Weights::bytes(arguments.gemm.bank.first)) {}
 
   int stage_bytes() const { return input_bytes + kTilePanels * piece_bytes; }
   __device__ uint32_t input(int stage) const { return base + stage * input_bytes; }
@@ -48,21 +48,21 @@ __device__ __forceinline__ void produce(const GroupArguments& arguments, const S
   constexpr int kRowVectors = Weights::kInputs / kVectorValues;
   constexpr int kTurnRows = kWarpgroupThreads / kRowVectors;
   constexpr int kWarpRows = kTurnRows / kWarpgroupWarps;
-  const GroupedGemm& product = arguments.product;
-  const PackedMatrix& matrix = product.bank.first;
+  const GroupedGemm& gemm = arguments.gemm;
+  const PackedMatrix& matrix = gemm.bank.first;
   const int thread = threadIdx.x % kWarpgroupThreads;
   const int own_row = thread / kRowVectors;
   const int pieces = ceil_div(matrix.inputs, Weights::kInputs);
   TileFinder finder;
   GroupTile tile;
   for (int index = blockIdx.x; finder.find(arguments, index, tile); index += gridDim.x) {
-    // The warp's rows of all the turns number 32, so each lane looks up one.
+    // The warp's rows of all the iterations number 32, so each lane looks up one.
     const int looked_up = lane_index() / kWarpRows * kTurnRows + warp * kWarpRows + lane_index() % kWarpRows;
-    const int input_row = looked_up < tile.rows ? tile.pairs[looked_up] / product.sharers : -1;
+    const int input_row = looked_up < tile.rows ? tile.pairs[looked_up] / gemm.sharers : -1;
 #pragma unroll 1
     for (int piece = 0; piece < pieces; ++piece, ring.advance()) {
       ring.wait_until_empty();
-      const size_t offset = tile.expert * product.bank.stride + piece * Weights::stride(matrix);
+      const size_t offset = tile.expert * gemm.bank.stride + piece * Weights::stride(matrix);
 #pragma unroll 1
       for (int panel = warp; panel < min(kTilePanels, matrix.panels() - tile.first_panel); panel += kWarpgroupWarps) {
         Weights::fetch(stages.weights(ring.stage(), panel), matrix,
@@ -71,7 +71,7 @@ __device__ __forceinline__ void produce(const GroupArguments& arguments, const S
       // Rows and panels past the last keep what they held, which reaches no stored sum.
       const int input = piece * Weights::kInputs + thread % kRowVectors * kVectorValues;
       const bool present = input < matrix.inputs;
-      const uint16_t* source = element_at<uint16_t>(product.input, 0, present ? input : 0);
+      const uint16_t* source = element_at<uint16_t>(gemm.input, 0, present ? input : 0);
       const uint32_t destination = stages.input(ring.stage()) + arguments.input_offset(own_row, thread % kRowVectors);
 #pragma unroll 2
       for (int turn = 0; turn * kTurnRows < tile.rows; ++turn) {
@@ -92,13 +92,13 @@ __device__ __forceinline__ void produce(const GroupArguments& arguments, const S
 template <typename T, int kRows, typename Weights>
 __device__ __forceinline__ void multiply_tile(const GroupArguments& arguments, const Stages<Weights>& stages,
                                               StageRing& ring, int warp, PanelSums<kMostTileRows>& all_sums) {
-  const PackedMatrix& matrix = arguments.product.bank.first;
+  const PackedMatrix& matrix = arguments.gemm.bank.first;
   const auto sums = [&](int part) -> auto& { return reinterpret_cast<float(&)[kRows / 8][4]>(all_sums[part]); };
   int previous_stage = -1;
 #pragma unroll 1
   for (int done = 0; done < matrix.inputs; done += Weights::kInputs, ring.advance()) {
     ring.wait_until_full();
-    // wgmma reads by another route than cp.async wrote.
+    // wgmma reads through the async proxy, and cp.async wrote through the generic one.
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     PieceReader<T, Weights> reader(stages.weights(ring.stage(), warp), matrix.group_shift());
     const uint64_t input = describe_operand(stages.input(ring.stage()));
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(kThreads, 1) groups_kernel(const __grid_consta
     const PairStore<kMostTileRows> results(tile);
     PanelSums<kMostTileRows> sums = {};
     pin(sums);
-    // With a fourth height, or under CUDA 12.1 a third, ptxas runs out of registers and serialises the products.
+    // With a fourth height, or under CUDA 12.1 a third, ptxas runs out of registers and serialises the wgmmas.
     if (__CUDACC_VER_MAJOR__ >= 13 && tile.rows <= 32) {
       multiply_tile<T, 32>(arguments, stages, ring, warp, sums);
     } else if (tile.rows <= 64) {
@@ -156,18 +156,18 @@ __global__ void __launch_bounds__(kThreads, 1) groups_kernel(const __grid_consta
     } else {
       multiply_tile<T, kMostTileRows>(arguments, stages, ring, warp, sums);
     }
-    results.store<T>(arguments.product, tile.first_panel + warp, sums);
+    results.store<T>(arguments.gemm, tile.first_panel + warp, sums);
   }
 }
 
 }  // namespace
 
-void grouped_gemm_sm90(Launcher& launcher, const Mixture& mixture, const GroupedGemm& product) {
+void grouped_gemm_sm90(Launcher& launcher, const Mixture& mixture, const GroupedGemm& gemm) {
   const GpuLimits& limits = launcher.limits();
   // Shorter tiles leave room for more stages.
   const bool is_short = mixture.pairs() <= mixture.routing.experts * kMostTileRows / 8;
-  GroupArguments arguments = group_arguments(mixture, product, kMostTileRows / (is_short ? 2 : 1), kTilePanels);
-  with_weights(product.bank.first, [&]<typename T, typename Weights>(T, Weights) {
+  GroupArguments arguments = group_arguments(mixture, gemm, kMostTileRows / (is_short ? 2 : 1), kTilePanels);
+  with_weights(gemm.bank.first, [&]<typename T, typename Weights>(T, Weights) {
     const int stage_bytes = Stages<Weights>(arguments).stage_bytes();
     arguments.stages =
         std::min((limits.block_shared_bytes - StageRing::kBarrierBytes) / stage_bytes, StageRing::kMaxStages);

@@ -51,10 +51,10 @@ struct GroupedGemm {
 
 /// Writes each pair's row of input to its own row of `ordered`, in its matrix's `input_order`. They may be the same.
 /// The matrix has no padding among its inputs, and a row fits in shared memory.
-void order_inputs(Launcher& launcher, const Mixture& mixture, const GroupedGemm& product, const Rows& ordered);
+void order_inputs(Launcher& launcher, const Mixture& mixture, const GroupedGemm& gemm, const Rows& ordered);
 
-// Neither splits a sum, so a row's bits ignore its batch.
-void grouped_gemm_sm80(Launcher& launcher, const Mixture& mixture, const GroupedGemm& product);
-void grouped_gemm_sm90(Launcher& launcher, const Mixture& mixture, const GroupedGemm& product);
+// Neither uses split-K, so a row's bits do not depend on its batch.
+void grouped_gemm_sm80(Launcher& launcher, const Mixture& mixture, const GroupedGemm& gemm);
+void grouped_gemm_sm90(Launcher& launcher, const Mixture& mixture, const GroupedGemm& gemm);
 
 }  // namespace tailrace::cuda

@@ -1,4 +1,4 @@
-// The passes over rows around the grouped products.
+// The passes over rows around the grouped GEMMs.
 #include "cuda/experts/routing.cuh"
 
 namespace tailrace::cuda {
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
 }
 
 struct OrderArguments {
-  GroupedGemm product;
+  GroupedGemm gemm;
   const ExpertChoice* choices;
   Rows ordered;
 };
@@ -70,7 +70,7 @@ struct OrderArguments {
 /// A block takes one pair.
 __global__ void __launch_bounds__(kThreads) order_kernel(const __grid_constant__ OrderArguments arguments) {
   extern __shared__ __align__(16) uint16_t row[];
-  const auto& [bank, input, sharers, output] = arguments.product;
+  const auto& [bank, input, sharers, output] = arguments.gemm;
   const int pair = blockIdx.x;
   let_next_kernel_start();
   wait_for_inputs();
@@ -103,9 +103,9 @@ void combine_terms(Launcher& launcher, const Mixture& mixture) {
   });
 }
 
-void order_inputs(Launcher& launcher, const Mixture& mixture, const GroupedGemm& product, const Rows& ordered) {
-  launcher.launch(order_kernel, {dim3(mixture.pairs()), kThreads, static_cast<int>(product.input.row_bytes())},
-                  {product, static_cast<const ExpertChoice*>(mixture.scratch.choices.data), ordered});
+void order_inputs(Launcher& launcher, const Mixture& mixture, const GroupedGemm& gemm, const Rows& ordered) {
+  launcher.launch(order_kernel, {dim3(mixture.pairs()), kThreads, static_cast<int>(gemm.input.row_bytes())},
+                  {gemm, static_cast<const ExpertChoice*>(mixture.scratch.choices.data), ordered});
 }
 
 }  // namespace tailrace::cuda

@@ -1,4 +1,4 @@
-// What comes before and after the experts' products, for one row. A block's first warp chooses the row's experts while
+// What comes before and after the experts' GEMMs, for one row. A block's first warp chooses the row's experts while
 // the others normalise it.
 #pragma once
 

@@ -41,7 +41,7 @@ class Blas::Library {
   /// cuBLASLt is column-major, so it sees weights' * input.
   void multiply(const Rows& input, const std::byte* weights, const Rows& output, bool accumulate, std::byte* workspace,
                 cudaStream_t stream) {
-    const Problem problem{describe_product(), describe_matrix(input.type, input.width, output.width),
+    const Problem problem{describe_matmul(), describe_matrix(input.type, input.width, output.width),
                           describe_matrix(input.type, input.width, input.count),
                           describe_matrix(output.type, output.width, output.count)};
     const auto key = std::tuple(input.type, output.type, input.count, input.width, output.width);
@@ -50,7 +50,7 @@ class Blas::Library {
 
     const float one = 1;
     const float kept = accumulate ? 1 : 0;
-    check_blas(multiply_(handle_, problem.product.get(), &one, weights, problem.weights.get(), input.data,
+    check_blas(multiply_(handle_, problem.matmul.get(), &one, weights, problem.weights.get(), input.data,
                          problem.input.get(), &kept, output.data, problem.output.get(), output.data,
                          problem.output.get(), &known->second, workspace, kBlasWorkspaceBytes, stream),
                "multiplying");
@@ -61,19 +61,18 @@ class Blas::Library {
   using Owned = std::unique_ptr<Descriptor, cublasStatus_t (*)(Descriptor*)>;
 
   struct Problem {
-    Owned<cublasLtMatmulDescOpaque_t> product;
+    Owned<cublasLtMatmulDescOpaque_t> matmul;
     Owned<cublasLtMatrixLayoutOpaque_t> weights;
     Owned<cublasLtMatrixLayoutOpaque_t> input;
     Owned<cublasLtMatrixLayoutOpaque_t> output;
   };
 
-  Owned<cublasLtMatmulDescOpaque_t> describe_product() const {
-    cublasLtMatmulDesc_t product = nullptr;
-    check_blas(create_product_(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
-    Owned<cublasLtMatmulDescOpaque_t> owned(product, destroy_product_);
+  Owned<cublasLtMatmulDescOpaque_t> describe_matmul() const {
+    cublasLtMatmulDesc_t matmul = nullptr;
+    check_blas(create_matmul_(&matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a GEMM");
+    Owned<cublasLtMatmulDescOpaque_t> owned(matmul, destroy_matmul_);
     const cublasOperation_t transposed = CUBLAS_OP_T;
-    check_blas(set_product_(product, CUBLASLT_MATMUL_DESC_TRANSA, &transposed, sizeof(transposed)),
-               "describing a product");
+    check_blas(set_matmul_(matmul, CUBLASLT_MATMUL_DESC_TRANSA, &transposed, sizeof(transposed)), "describing a GEMM");
     return owned;
   }
 
@@ -84,7 +83,7 @@ class Blas::Library {
   }
 
   cublasLtMatmulAlgo_t choose_algorithm(const Problem& problem) const {
-    const char* choosing = "choosing a product's kernel";
+    const char* choosing = "choosing a GEMM's kernel";
     cublasLtMatmulPreference_t preference = nullptr;
     check_blas(create_preference_(&preference), choosing);
     const Owned<cublasLtMatmulPreferenceOpaque_t> owned(preference, destroy_preference_);
@@ -92,7 +91,7 @@ class Blas::Library {
       check_blas(set_preference_(preference, attribute, &value, sizeof(value)), choosing);
     };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{kBlasWorkspaceBytes});
-    // Split sums stay in f32 and are added in order, so that they neither overflow nor vary from run to run.
+    // Split-K sums stay in f32 and are added in order, so that they neither overflow nor vary from run to run.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     for (const auto operand : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
                                CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
@@ -100,7 +99,7 @@ class Blas::Library {
     }
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
-    check_blas(rank_algorithms_(handle_, problem.product.get(), problem.weights.get(), problem.input.get(),
+    check_blas(rank_algorithms_(handle_, problem.matmul.get(), problem.weights.get(), problem.input.get(),
                                 problem.output.get(), problem.output.get(), preference, 1, &best, &found),
                choosing);
     if (found == 0) check_blas(CUBLAS_STATUS_NOT_SUPPORTED, choosing);
@@ -120,9 +119,9 @@ class Blas::Library {
   void* library_;
   TAILRACE_BIND(create_, cublasLtCreate);
   TAILRACE_BIND(destroy_, cublasLtDestroy);
-  TAILRACE_BIND(create_product_, cublasLtMatmulDescCreate);
-  TAILRACE_BIND(set_product_, cublasLtMatmulDescSetAttribute);
-  TAILRACE_BIND(destroy_product_, cublasLtMatmulDescDestroy);
+  TAILRACE_BIND(create_matmul_, cublasLtMatmulDescCreate);
+  TAILRACE_BIND(set_matmul_, cublasLtMatmulDescSetAttribute);
+  TAILRACE_BIND(destroy_matmul_, cublasLtMatmulDescDestroy);
   TAILRACE_BIND(create_matrix_, cublasLtMatrixLayoutCreate);
   TAILRACE_BIND(destroy_matrix_, cublasLtMatrixLayoutDestroy);
   TAILRACE_BIND(create_preference_, cublasLtMatmulPreferenceCreate);

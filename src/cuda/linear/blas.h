@@ -11,7 +11,7 @@
 
 namespace tailrace::cuda {
 
-/// Large 16-bit products, by cuBLASLt.
+/// Large 16-bit GEMMs, by cuBLASLt.
 class Blas {
  public:
   /// The library opens in the background, since that takes longer than loading a small model.

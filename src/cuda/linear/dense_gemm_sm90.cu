@@ -1,6 +1,6 @@
-// 16-bit and FP8 products of many rows by wgmma, for those with work to do after the sums, which cuBLASLt would leave
-// to a second pass. Weights are the A operand, so a tile can have any multiple of 16 rows. Blocks run in pairs on tiles
-// of the same outputs, and each fetches half of the weights for both.
+// 16-bit and FP8 GEMMs by wgmma with a fused epilogue, which cuBLASLt would leave
+// to a second pass. Weights are the A operand, so a tile can have any multiple of 16 rows. Blocks run in clusters of
+// two on tiles of the same outputs, and each fetches half of the weights for both.
 //
 // A warpgroup takes four panels. Two share a tile of eight, which reads the least. Or they take tiles of four in turn,
 // so that one has the tensor cores while the other stores.
@@ -82,7 +82,7 @@ __device__ __forceinline__ void multiply_tile(const Arguments& arguments, uint32
   int previous_stage = -1;
   int boxes_left = arguments.boxes;
   pin(sums);
-  // CUDA 12.1 serialises the products if the loop might not run.
+  // CUDA 12.1 serialises the wgmmas if the loop might not run.
 #pragma unroll 1
   do {
     ring.wait_until_full();
@@ -166,7 +166,7 @@ void dense_gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& in
                      const PackedMatrix& matrix, const Tiling& tiling, const Epilogue& epilogue) {
   const GpuLimits& limits = launcher.limits();
   const TileList tiles(tiling, matrix, input.count);
-  // The copy engine takes two FP8 values for one column.
+  // TMA takes two FP8 values for one column.
   const auto columns = static_cast<int>(input.row_bytes() / 2);
   Arguments arguments{.input = tensor_maps.describe_matrices(input.data, 1, input.count, columns, tiles.most_rows()),
                       .weights = tensor_maps.describe_quads(weights, matrix.panels(), columns, tiling.panels),

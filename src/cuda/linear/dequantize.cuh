@@ -1,4 +1,4 @@
-// From the packed layout of weights/packed.h to tensor-core operands.
+// From the packed layout of cuda/sizes/packed.h to tensor-core operands.
 #pragma once
 
 #include "cuda/primitives.cuh"

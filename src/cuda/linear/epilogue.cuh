@@ -1,5 +1,5 @@
-// Every product ends here, as quads: four adjacent outputs of one row. Each option is tested once, outside the unrolled
-// loops over a thread's quads.
+// The epilogue of every GEMM and GEMV, by quads: four adjacent outputs of one row. Each option is tested once, outside
+// the unrolled loops over a thread's quads.
 #pragma once
 
 #include "cuda/linear/kernels.h"
@@ -104,7 +104,7 @@ __device__ __forceinline__ void complete_quads(const Epilogue& to, float4 (&quad
   }
 }
 
-/// For a destination of whole quads. `place_of(index)` tells where each quad goes.
+/// For an epilogue with whole quads. `place_of(index)` tells where each quad goes.
 template <typename T, bool kDense, int kCount, typename PlaceOf>
 __device__ __forceinline__ void store_quads(const Epilogue& to, float4 (&quads)[kCount], PlaceOf place_of) {
   complete_quads<T, kDense, true>(to, quads, place_of);
@@ -143,7 +143,7 @@ __device__ __forceinline__ void store_quads(const Epilogue& to, float4 (&quads)[
   }
 }
 
-/// One quad of any destination. Constructing it early hides the latency of loading what it adds to.
+/// One quad of any epilogue. Constructing it early hides the latency of loading what it adds to.
 template <typename T>
 class QuadStore {
  public:

@@ -1,4 +1,4 @@
-// Products by mma.sync. A block takes one tile; each warp unpacks one panel and multiplies it by all the tile's rows.
+// GEMM by mma.sync. A block takes one tile; each warp unpacks one panel and multiplies it by all the tile's rows.
 #include <algorithm>
 
 #include "cuda/linear/dense_reader.cuh"
@@ -22,7 +22,7 @@ struct Arguments {
   int stage_bytes;
 };
 
-/// As copy_async_or_zero if `wanted`, with no branch that would keep products from moving past it.
+/// As copy_async_or_zero if `wanted`, with no branch that would keep MMAs from moving past it.
 __device__ __forceinline__ void copy_async_if(bool wanted, uint32_t epilogue, const void* source, bool present = true) {
   asm volatile(
       "{ .reg .pred wanted; setp.ne.b32 wanted, %3, 0; @wanted cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(
@@ -32,7 +32,7 @@ __device__ __forceinline__ void copy_async_if(bool wanted, uint32_t epilogue, co
 }
 
 /// A thread's share of the copies into a stage, which holds a chunk of every row, then a chunk of each panel.
-/// All its addresses are worked out once, since the tensor cores idle while a warp counts.
+/// All its addresses are worked out once, since the tensor cores idle while a warp computes addresses.
 template <typename Reader, int kRows>
 class StageCopies {
  public:
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(threads_of(kRows), kRows <= 64 ? 2 : 1)
     wait_for_copies(lead - 1);
     __syncthreads();
     Reader reader(stage + own_weights, matrix.group_shift());
-    // Each step's weights are unpacked under the products of the step before.
+    // Each step's weights are unpacked during the MMAs of the step before.
     StepOperands weights[2];
     reader.template read<true>(0, weights[0]);
 #pragma unroll
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(threads_of(kRows), kRows <= 64 ? 2 : 1)
       if (step + 1 < kChunkSteps) reader.template read<true>(step + 1, weights[(step + 1) % 2]);
 #pragma unroll
       for (int half_step = 0; half_step < 2; ++half_step) {
-        add_products<T, kRows, kInputRowBytes>(sums, weights[step % 2], half_step, stage, 4 * step + 2 * half_step);
+        mma_accumulate<T, kRows, kInputRowBytes>(sums, weights[step % 2], half_step, stage, 4 * step + 2 * half_step);
         if (step == 0 && half_step == 0) copies.fetch_weights(drained, chunk + lead);
         if (step == 0 && half_step == 1) copies.fetch_input(drained, chunk + lead);
       }

@@ -1,6 +1,6 @@
-// Products by wgmma, but for the shortest tile. One producer thread keeps the copy engine busy. Each consumer warp
-// unpacks one panel into registers, as the A operand, while the tensor cores work on its last step. Blocks stay
-// resident and walk the tiles, so the next tile loads while this one is stored.
+// GEMM by wgmma, except for the shortest tile. One producer thread issues the TMA loads. Each consumer warp
+// unpacks one panel into registers, as the A operand, while the tensor cores work on its last step. Persistent
+// blocks walk the tiles, so the next tile loads while this one is stored.
 #pragma once
 
 #include "cuda/linear/dense_reader.cuh"
@@ -180,9 +180,9 @@ __device__ void consume_unscaled(const Arguments& arguments, const Stages<kRows>
 #pragma unroll
         for (int half_step = 0; half_step < 2; ++half_step) {
           const int column = step * kStepInputs + half_step * 16;
-          add_products<T, kRows, kBoxRowBytes>(unscaled, weights, half_step,
-                                               input + column / kBoxColumns * stages.kBoxBytes,
-                                               column % kBoxColumns / kVectorValues);
+          mma_accumulate<T, kRows, kBoxRowBytes>(unscaled, weights, half_step,
+                                                 input + column / kBoxColumns * stages.kBoxBytes,
+                                                 column % kBoxColumns / kVectorValues);
         }
         if (Reader::kIsOneGroup && step + 1 < kChunkSteps) continue;
 #pragma unroll

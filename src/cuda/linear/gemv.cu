@@ -1,4 +1,4 @@
-// Products with at most 8 rows, where all that counts is to keep the weights streaming.
+// GEMV, for at most 8 rows. It is bound by memory bandwidth, so its job is to keep the weights streaming.
 //
 // A block owns whole panels and its warps share the inputs between them, so the sums meet in shared memory in an order
 // that the matrix's shape alone decides. Each warp feeds a ring of its own, and fills it with weights before the kernel
@@ -204,7 +204,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
     ahead.prefetch_weights();
   }
 
-  // Columns of the product past the last row repeat that row.
+  // Columns of the MMA's result past the last row repeat that row.
   const int lane_input = min(lane % 8, rows - 1) * arguments.input_pitch + Weights::input_vector(lane / 8) * 16;
   uint32_t slot = ring;
   int turn = 0;

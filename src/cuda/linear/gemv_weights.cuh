@@ -1,4 +1,4 @@
-// How the few-rows kernel fetches and multiplies one piece of a panel, for each format. A format has:
+// How the GEMV kernel fetches and multiplies one piece of a panel, for each format. A format has:
 //  - kInputs and bytes(): a piece's inputs, and its size in shared memory;
 //  - locate() and stride(): where a lane's part of a panel's first piece lies, and the bytes on to the next piece;
 //  - fetch() and prefetch(): start copying a piece to shared memory, or only to L2;
@@ -66,7 +66,7 @@ struct SmallGroupWeights : QuantizedWeights<false> {
 /// sum of the group's inputs. That saves a third of the instructions.
 template <typename T>
 struct WholeGroupWeights : QuantizedWeights<true> {
-  /// One product takes the lower nibble of every byte, and another the upper.
+  /// One MMA takes the lower nibble of every byte, and another the upper.
   static __device__ int input_vector(int operand) { return operand % 2 * 2 + operand / 2; }
 
   /// In fp16 a masked nibble is an exact subnormal. In bf16 it reads as 128 more under a fixed exponent.

@@ -9,7 +9,7 @@
 
 namespace tailrace::cuda {
 
-/// Where a product's sums go, and what happens to them on the way.
+/// Where a GEMM's sums go, and what happens to them on the way.
 struct Epilogue {
   /// As wide as the matrix's outputs after gating.
   Rows rows;
@@ -52,12 +52,12 @@ bool gemv_can_normalize(const Rows& input, const Norm& norm);
 void gemv(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix,
           const Epilogue& epilogue);
 
-/// How a product is cut among blocks.
+/// How a GEMM is divided among blocks.
 struct Tiling {
   int rows = 0;
   /// One a warp.
   int panels = 0;
-  /// Parts of the inputs. Split s writes its sums for row r to the destination's row s * input.count + r.
+  /// Split-K: parts of the inputs. Split s writes its sums for row r to the output's row s * input.count + r.
   int splits = 1;
   /// The blocks that share a multiprocessor.
   int sharers = 1;
@@ -87,20 +87,20 @@ struct Tiling {
   int stage_bytes(const PackedMatrix& matrix) const { return rows * kChunkInputs * 2 + panels * chunk_bytes(matrix); }
 };
 
-// These two take a tiling from `choose_tiling`, and a destination that `suits_tiles`.
+// These two take a tiling from `choose_tiling`, and an epilogue that `suits_tiles`.
 void gemm_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix, const Tiling& tiling,
                const Epilogue& epilogue);
 void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const PackedMatrix& matrix,
                const Tiling& tiling, const Epilogue& epilogue);
 
 /// `weights` has a row for each padded output, of the input's type, which may be FP8. The tiling comes from
-/// `choose_dense_tiling`, and the destination has whole quads.
+/// `choose_dense_tiling`, and the epilogue has whole quads.
 void dense_gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const std::byte* weights,
                      const PackedMatrix& matrix, const Tiling& tiling, const Epilogue& epilogue);
 
-/// The last part of a product: to add up the `splits` equal runs of rows of `sums`, in order, and store them.
+/// The end of a split-K GEMM: adds up the `splits` equal runs of rows of `sums`, in order, and stores them.
 struct SplitKReduce {
-  /// As wide as the matrix's padded outputs. They are f32 unless there is one split and the destination has whole
+  /// As wide as the matrix's padded outputs. They are f32 unless there is one split and the epilogue has whole
   /// quads.
   Rows sums;
   int splits = 1;

@@ -74,7 +74,7 @@ void Linear::multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, 
 }
 
 void Linear::normalize(const Rows& input, const Norm& norm, const Rows& output) {
-  // Merged, the order of adding up the squares depends on the number of rows.
+  // In a fused launch, the order in which the squares are added depends on the number of rows.
   if (launcher_.has_postponed() && !scratch_.numerics.batch_invariant && output.type != DType::f32 &&
       can_normalize(postponed_, input, norm)) {
     launcher_.cancel_postponed();

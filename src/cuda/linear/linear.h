@@ -21,7 +21,7 @@ class Linear {
   }
 
   void run(Rows input, const PackedMatrix& matrix, const Rows& output, const LinearOptions& options);
-  /// As Device::normalize. It may share a launch with the end of the product that made `input`.
+  /// As Device::normalize. It may share a launch with the split-K reduction of the GEMM that made `input`.
   void normalize(const Rows& input, const Norm& norm, const Rows& output);
 
  private:

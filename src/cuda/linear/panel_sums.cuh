@@ -19,10 +19,10 @@ __device__ __forceinline__ float4 lane_quad(const PanelSums<kRows>& sums, int in
 
 __device__ __forceinline__ int lane_row(int index) { return index / 2 * 8 + lane_index() % 4 * 2 + index % 2; }
 
-/// Adds, by mma.sync, the products of 16 inputs. They start at `vector` of swizzled rows in shared memory.
+/// Accumulates 16 inputs by mma.sync. They start at `vector` of swizzled rows in shared memory.
 template <typename T, int kRows, int kRowBytes>
-__device__ __forceinline__ void add_products(PanelSums<kRows>& sums, const uint4 (&weights)[2][2], int half_step,
-                                             uint32_t rows, int vector) {
+__device__ __forceinline__ void mma_accumulate(PanelSums<kRows>& sums, const uint4 (&weights)[2][2], int half_step,
+                                               uint32_t rows, int vector) {
   const int lane = lane_index();
   const uint32_t input = rows + swizzled_offset<kRowBytes>(lane / 16 * 8 + lane % 8, vector + lane / 8 % 2);
 #pragma unroll
@@ -45,14 +45,14 @@ __device__ __forceinline__ void prefetch_panel(const Epilogue& to, int first_row
   }
 }
 
-/// Stores the first `rows` rows of a panel, to a destination of whole quads that, unless kDense, `suits_tiles`.
+/// Stores the first `rows` rows of a panel, through an epilogue with whole quads that, unless kDense, `suits_tiles`.
 template <typename T, int kRows, bool kDense = false>
 __device__ __forceinline__ void store_panel(const Epilogue& to, int first_row, int rows, int panel,
                                             PanelSums<kRows>& sums) {
   constexpr int kTurnTiles = kRows > 16 ? 4 : 2;
   const int output = panel * kPanelOutputs + lane_index() / 4 * 4;
   if (!has_output(to, output)) return;
-    // Moving the sums down after each turn lets the loop stay rolled, which keeps the code small.
+    // Moving the sums down after each iteration lets the loop stay rolled, which keeps the code small.
 #pragma unroll 1
   for (int done = 0; done < rows; done += 8 * kTurnTiles) {
     float4 quads[2 * kTurnTiles];

@@ -150,7 +150,7 @@ __device__ float true_logit(const Arguments& arguments, int row, int token) {
   return warp_sum(sum_of(sums)) + arguments.bias_of(token);
 }
 
-/// Deals a row's tokens into hands, one a thread. The winners of the best hands set the bar.
+/// Divides a row's tokens into hands, one a thread. The top tokens of the best hands set the bar.
 template <typename T>
 __global__ void __launch_bounds__(kHands) set_bar_kernel(const __grid_constant__ Arguments arguments) {
   __shared__ int finalists[kHands];
@@ -342,7 +342,7 @@ void make_rough_head(Launcher& launcher, const PackedMatrix& head, const RoughHe
     launcher.launch(centre_kernel<T>, {dim3(ceil_div(head.inputs, kThreads)), kThreads}, {head, rough});
     launcher.launch(round_kernel<T>, {dim3(ceil_div(head.panels() * head.chunks(), kWarps)), kThreads}, {head, rough});
   });
-  // Products fetch their weights without waiting.
+  // GEMMs fetch their weights without waiting.
   launcher.separate();
 }
 

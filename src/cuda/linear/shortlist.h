@@ -8,8 +8,8 @@ namespace tailrace::cuda {
 
 void make_rough_head(Launcher& launcher, const PackedMatrix& head, const RoughHead& rough);
 
-/// Replaces the rough `logits` that could matter by their true values, and the rest by the lowest float. A row that
-/// `reads_few` turns down has all replaced.
+/// Replaces the rough `logits` that could matter by their true values, and the rest by the lowest float. A row for
+/// which `reads_few` is false has all replaced.
 void rescore_best(Launcher& launcher, const Rows& input, const PackedMatrix& head, const RoughHead& rough,
                   const LinearOptions& options, const Rows& logits);
 

@@ -1,4 +1,4 @@
-// Adds up the sums of a product whose inputs were split, or that cuBLASLt left bare, and stores them.
+// Adds up a split-K GEMM's partial sums and applies the epilogue. It also serves as the epilogue of cuBLASLt's GEMMs.
 #include <algorithm>
 
 #include "cuda/linear/epilogue.cuh"
@@ -104,7 +104,7 @@ __device__ __forceinline__ float sum_over_row(float value) {
   return warp_sum(lane_index() < gridDim.x * warps ? of_warps[lane_index()] : 0);
 }
 
-/// The blocks along x take one row, and apply the next product's norm to it too.
+/// The blocks along x take one row, and apply the next GEMM's norm to it too.
 template <typename T>
 __global__ void __launch_bounds__(kMaxRowThreads) finish_norm_kernel(const __grid_constant__ NormArguments arguments) {
   const Epilogue& to = arguments.reduce.epilogue;

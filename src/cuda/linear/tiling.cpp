@@ -42,7 +42,7 @@ double estimate_time(const GpuLimits& limits, const PackedMatrix& matrix, int ro
   return std::max(read_time, ceil_div(tiles, limits.multiprocessors * tiling.sharers) * tile_time) + finish_time;
 }
 
-/// Whether a dense product has so many inputs that storing its sums is a small part of it.
+/// Whether a dense GEMM has so many inputs that storing its sums is a small part of it.
 bool is_long(const Rows& input) { return input.row_bytes() >= 8192; }
 
 int paired_waves(const GpuLimits& limits, int tiles) { return ceil_div(tiles, limits.multiprocessors / 2 * 2); }
@@ -109,7 +109,7 @@ bool dense_fills_gpu(const GpuLimits& limits, const PackedMatrix& matrix, const 
   return 1.0 * input.count * matrix.panels() >= 0.85 * room;
 }
 
-// Splitting costs many rows a little, and only a matrix that is long and narrow gains much from it with few. Many rows
+// Split-K slows large batches a little, and speeds up small ones much only if the matrix is long and narrow. Many rows
 // of a dense matrix go to a kernel that cannot split.
 int invariant_splits(const PackedMatrix& matrix) {
   if (!matrix.quantized() || matrix.inputs < 2 * matrix.outputs) return 1;

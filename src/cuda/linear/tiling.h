@@ -8,14 +8,14 @@ namespace tailrace::cuda {
 /// `splits` is 0 to leave their number to it too; given one, every tiling adds up the same bits.
 Tiling choose_tiling(const GpuLimits& limits, const PackedMatrix& matrix, int rows, int splits);
 
-/// The same for dense_gemm_sm90, which never splits.
+/// The same for dense_gemm_sm90, which has no split-K.
 Tiling choose_dense_tiling(const GpuLimits& limits, const PackedMatrix& matrix, const Rows& input,
                            const Epilogue& epilogue);
 
-/// Whether that tiling beats cuBLASLt, which can cut any shape evenly but needs a second pass.
+/// Whether that tiling beats cuBLASLt, which can tile any shape evenly but needs a second pass.
 bool dense_fills_gpu(const GpuLimits& limits, const PackedMatrix& matrix, const Rows& input, const Tiling& tiling);
 
-/// The splits of a product whose bits must not depend on its number of rows.
+/// The split-K count for a GEMM whose bits must not depend on its number of rows.
 int invariant_splits(const PackedMatrix& matrix);
 
 }  // namespace tailrace::cuda

@@ -1,4 +1,4 @@
-// Writes a 4-bit or FP8 matrix out in the dense layout, for the products that take many rows.
+// Writes a 4-bit or FP8 matrix out in the dense layout, for the GEMMs that take many rows.
 #include "cuda/linear/dequantize.cuh"
 #include "cuda/linear/fp8.cuh"
 #include "cuda/linear/kernels.h"
@@ -48,7 +48,8 @@ __device__ __forceinline__ void unpack_chunk(const PackedMatrix& matrix, const s
   }
 }
 
-/// A block takes one chunk and a warp one step. The values turn in shared memory, so that whole lines are written.
+/// A block takes one chunk and a warp one step. The values are transposed in shared memory, so that whole lines are
+/// written.
 template <typename T, bool kToFp8>
 __global__ void __launch_bounds__(kThreads) unpack_kernel(const __grid_constant__ Arguments arguments) {
   __shared__ ChunkValues values;

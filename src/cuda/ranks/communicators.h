@@ -16,7 +16,7 @@ enum class CopyRoute : std::uint8_t {
   through_host,
 };
 
-/// Joins the ranks of one process by events and copies. It serves any GPUs, shared or not, but cannot be replayed.
+/// Joins the ranks of one process by events and copies. It serves any GPUs, shared or not, but not CUDA graphs.
 Communicators join_by_copies(std::span<Device* const> devices, CopyRoute route);
 
 /// Joins ranks through NCCL, and proves the links before it returns. Throws DeviceError with the cause and the fix.

@@ -8,7 +8,7 @@
 namespace tailrace::cuda {
 namespace {
 
-/// What a rank shows the others at a meeting.
+/// What a rank shows the others at a barrier.
 struct Offer {
   Rows rows;
   OwnedEvent ready = create_event();
@@ -24,7 +24,7 @@ struct Group {
 
   CopyRoute route;
   std::vector<GpuQueue*> queues;
-  /// Used in turn, since a rank can be one meeting ahead of another.
+  /// Used in turn, since a rank can be one barrier ahead of another.
   std::vector<std::array<Offer, 2>> offers;
   Barrier barrier;
 };
@@ -116,7 +116,7 @@ class CopyCommunicator final : public Communicator {
   int turn_ = 0;
   /// Another GPU's rows, on their way into rank 0's sum.
   Buffer arrivals_;
-  /// What it offers, on the route through the host. The others have read it by the next meeting.
+  /// What it offers, on the route through the host. The others have read it by the next barrier.
   Buffer staged_;
 };
 

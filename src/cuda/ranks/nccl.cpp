@@ -16,7 +16,7 @@ constexpr std::size_t kLaterConnectionBytes = std::size_t{256} << 20U;
 
 using Links = std::vector<std::unique_ptr<NcclLink>>;
 
-/// From so many values on, halving a sum's bytes saves more on PCIe than two launches cost on NVLink.
+/// From so many values on, halving an all-reduce's bytes saves more on PCIe than two launches cost on NVLink.
 constexpr std::size_t kValuesWorthPacking = std::size_t{1} << 18U;
 
 std::size_t values_in(const Rows& rows) { return static_cast<std::size_t>(rows.count) * rows.width; }
@@ -105,7 +105,7 @@ class NcclCommunicator final : public Communicator {
     }
   }
 
-  /// Connects, and sends known values both directly and by replay. Returns why steps cannot be replayed, if so.
+  /// Connects, and sends known values both directly and in a CUDA graph. Returns why graphs cannot be used, if so.
   std::string start(const Nccl::Id& id, Device& device) {
     constexpr const char* kCorrupt =
         "NCCL changed test values on their way, so the GPUs' link corrupts data. Try NCCL_P2P_DISABLE=1.";
@@ -117,11 +117,11 @@ class NcclCommunicator final : public Communicator {
     const Rows probe{probe_.get(), DType::f32, 1, kProbeValues};
     const auto sum_directly = [&] { sum(probe); };
 
-    // Every rank must know that all could record before any replays.
+    // Every rank must know that all could capture the graph before any launches it.
     std::string obstacle;
     constexpr std::uint64_t kProbeKey = std::numeric_limits<std::uint64_t>::max();
     try {
-      queue_.record(kProbeKey, sum_directly);
+      queue_.capture(kProbeKey, sum_directly);
     } catch (const DeviceError& error) {
       obstacle = error.what();
     }
@@ -131,8 +131,10 @@ class NcclCommunicator final : public Communicator {
       throw DeviceError(kCorrupt);
     }
     queue_.drain();
-    return fits_in_graphs_ ? ""
-                           : concat("Steps that use NCCL cannot be recorded here, so decoding is slower. ", obstacle);
+    return fits_in_graphs_
+               ? ""
+               : concat("Steps that use NCCL cannot be captured in CUDA graphs here, so decoding is slower. ",
+                        obstacle);
   }
 
  private:

@@ -19,7 +19,7 @@ NcclLink::NcclLink(std::shared_ptr<const Nccl> nccl, GpuQueue& queue, std::share
 }
 
 NcclLink::~NcclLink() {
-  // NCCL lets go only once no recorded step refers to it.
+  // NCCL frees a communicator only once no CUDA graph refers to it.
   cut("The engine is closed.");
   queue_.drain();
   aborting_.wait();

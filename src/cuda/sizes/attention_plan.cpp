@@ -16,7 +16,7 @@ DecodeShape decode_shape(const GpuLimits& gpu, const AttentionShape& shape, int 
 
 AttentionPlan with_counts(AttentionPlan plan, const GpuLimits& gpu, const AttentionShape& shape, int decode_sequences,
                           int prefill_sequences, int prefill_rows) {
-  // Few sequences are cut so as to fill the GPU. Of many, only those well past the average length are cut.
+  // Split-KV: a small batch is split to fill the GPU. In a large one, only sequences well above the mean length are.
   const int group = shape.query_heads / shape.kv_heads;
   const int blocks_each = shape.kv_heads * ceil_div(group, kDecodeHeads);
   const int blocks = gpu.multiprocessors * decode_shape(gpu, shape, decode_sequences).blocks_a_multiprocessor;
@@ -26,22 +26,22 @@ AttentionPlan with_counts(AttentionPlan plan, const GpuLimits& gpu, const Attent
   return plan;
 }
 
-AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Needs& limits) {
-  if (const int size = limits.span_head_dim; size != 0 && size != 64 && size != 80 && size != 128) {
+AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Needs& needs) {
+  if (const int size = needs.span_head_dim; size != 0 && size != 64 && size != 80 && size != 128) {
     throw CheckpointError(concat("The vision tower's heads have ", size,
                                  " dimensions, and the CUDA kernels take 64, 80 or 128. Use device='cpu'."));
   }
-  const AttentionShape& shape = limits.attention;
+  const AttentionShape& shape = needs.attention;
   if (shape.kv_heads == 0) return {};
-  AttentionPlan plan = with_counts({}, gpu, shape, limits.sequences, limits.sequences, limits.rows);
+  AttentionPlan plan = with_counts({}, gpu, shape, needs.sequences, needs.sequences, needs.rows);
   const std::size_t heads = shape.query_heads;
-  plan.angles = reinterpret_cast<float2*>(arena.take<float>(static_cast<std::size_t>(limits.rows) * shape.head_dim));
+  plan.angles = reinterpret_cast<float2*>(arena.take<float>(static_cast<std::size_t>(needs.rows) * shape.head_dim));
   plan.spans_each = plan.span_count;
-  plan.spans = arena.take<KeySpan>(static_cast<std::size_t>(limits.cache_groups) * plan.spans_each);
+  plan.spans = arena.take<KeySpan>(static_cast<std::size_t>(needs.cache_groups) * plan.spans_each);
   plan.tiles = arena.take<QueryTile>(plan.tile_count);
-  const int partials = shape.numerics.batch_invariant ? limits.sequences * kFixedSpans : plan.span_count;
+  const int partials = shape.numerics.batch_invariant ? needs.sequences * kFixedSpans : plan.span_count;
   plan.partials = arena.take<float>(partials * heads * (shape.head_dim + 4));
-  plan.arrivals = arena.take<std::int32_t>(limits.sequences * heads);
+  plan.arrivals = arena.take<std::int32_t>(needs.sequences * heads);
   return plan;
 }
 

@@ -13,7 +13,7 @@ struct float2;
 
 namespace tailrace::cuda {
 
-/// Some pages of a one-row sequence, which one block attends over for each KV head.
+/// Split-KV, as in flash-decoding: some pages of a decoding sequence, which one block attends over for each KV head.
 struct KeySpan {
   /// The sequence, which is also its row; -1 for an unused entry.
   std::int32_t sequence;
@@ -32,7 +32,7 @@ struct KeySpan {
   std::int32_t fixed_span;
 };
 
-/// The query heads that one block of the decode kernel takes: the rows of one tensor-core product.
+/// The query heads that one block of the decode kernel takes: the rows of one MMA.
 inline constexpr int kDecodeHeads = 16;
 
 /// The queries of a prefill block. Those of one KV head are numbered token by token, so that they share its keys.
@@ -46,7 +46,7 @@ struct QueryTile {
 
 /// A step's work lists, which the GPU makes from the batch so that a CUDA graph can serve many steps.
 struct AttentionPlan {
-  /// [rows, head_dim / 2]: the cosine and sine for each pair that turns.
+  /// [rows, head_dim / 2]: the cosine and sine for each pair that RoPE rotates.
   float2* angles = nullptr;
   /// [cache groups, spans_each].
   KeySpan* spans = nullptr;
@@ -56,7 +56,7 @@ struct AttentionPlan {
   float* partials = nullptr;
   /// [sequences, query heads]: how many spans have finished. Zero between launches.
   std::int32_t* arrivals = nullptr;
-  /// Keys are cut into about this many spans, and each sequence may add one.
+  /// Keys are split into about this many spans, and each sequence may add one.
   int even_spans = 0;
   int span_count = 0;
   int tile_count = 0;
@@ -75,7 +75,7 @@ AttentionPlan with_counts(AttentionPlan plan, const GpuLimits& gpu, const Attent
                           int prefill_sequences, int prefill_rows);
 
 // These two throw CheckpointError for heads that the kernels do not cover.
-AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Needs& limits);
+AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Needs& needs);
 std::size_t cache_page_bytes(const AttentionShape& shape);
 
 }  // namespace tailrace::cuda

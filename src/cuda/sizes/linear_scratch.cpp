@@ -12,15 +12,15 @@ constexpr std::size_t kMaxSumsBytes = std::size_t{256} << 20U;
 
 }  // namespace
 
-LinearScratch carve_linear_scratch(Arena& arena, const GpuLimits& gpu, const Needs& limits) {
-  const Numerics& numerics = limits.attention.numerics;
+LinearScratch carve_linear_scratch(Arena& arena, const GpuLimits& gpu, const Needs& needs) {
+  const Numerics& numerics = needs.attention.numerics;
   std::size_t normed_bytes = 0;
   std::size_t sums_bytes = 0;
   std::size_t unpacked_bytes = 0;
   std::size_t rounded_rows = 0;
   std::size_t rounded_outputs = 0;
   const PackedMatrix* head = nullptr;
-  for (const MatrixUse& use : limits.matrices) {
+  for (const MatrixUse& use : needs.matrices) {
     const PackedMatrix& matrix = packed_of(*use.matrix);
     const std::size_t rows = use.rows;
     const bool unpacked = is_unpacked(gpu, numerics, matrix, use.rows);

@@ -35,6 +35,6 @@ struct LinearScratch {
   RoughHead rough_head;
 };
 
-LinearScratch carve_linear_scratch(Arena& arena, const GpuLimits& gpu, const Needs& limits);
+LinearScratch carve_linear_scratch(Arena& arena, const GpuLimits& gpu, const Needs& needs);
 
 }  // namespace tailrace::cuda

@@ -42,15 +42,15 @@ struct alignas(32) LoraWeights {
   float scale = 0;
 };
 
-/// A partial sum, and the product that wrote it. One access moves both, so a reader that finds its tag needs no fence.
+/// A partial sum, and the GEMM that wrote it. One access moves both, so a reader that finds its tag needs no fence.
 struct alignas(8) TaggedSum {
   float value;
   std::uint32_t tag;
 };
 
-/// What the kernels need to know of a product.
+/// What the kernels need to know of one GEMM's LoRA.
 struct LoraShape {
-  /// Its own, and not 0.
+  /// Unique, and not 0.
   std::uint32_t tag = 0;
   DType compute_type = DType::f16;
   int inputs = 0;
@@ -72,15 +72,15 @@ struct LoraPlan {
   LoraTile* tiles = nullptr;
   int tile_count = 0;
   TaggedSum* partial_sums = nullptr;
-  /// The most that any product writes for one tile.
+  /// The most that any GEMM's LoRA writes for one tile.
   std::size_t tile_sums = 0;
-  /// For each product, by its tag: how many of its blocks have started in this step.
+  /// For each GEMM, by its tag: how many of its blocks have started in this step.
   std::int32_t* started = nullptr;
   int tags = 0;
 };
 
 struct GpuLoraSet final : LoraSet {
-  /// One of the caller's, which the LoRA kernel applies to rows wherever they lie.
+  /// A term of one of the caller's adapters, which the LoRA kernel applies to rows wherever they lie.
   struct Term {
     /// Among the outputs of `lora_a`.
     std::size_t first_rank = 0;
@@ -89,7 +89,7 @@ struct GpuLoraSet final : LoraSet {
     std::shared_ptr<const Matrix> lora_b;
   };
 
-  /// One of the image adapter's. Its rows come in long runs and its rank is large, so it takes plain GEMMs.
+  /// A term of the image adapter. Its rows come in long runs and its rank is large, so it takes plain GEMMs.
   struct ImageTerm {
     std::shared_ptr<const Matrix> lora_a;
     std::shared_ptr<const Matrix> lora_b;

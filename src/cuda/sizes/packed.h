@@ -7,7 +7,7 @@
 // A 4-bit matrix is a list of panels of 32 outputs, and a panel is a list of chunks of 128 inputs. A chunk holds:
 //  - 4 steps of 32 inputs, each 32 lanes of 4 words. Word j of lane 4g + t belongs to output 4g + j. Its nibbles i and
 //    i + 4 are inputs 8i + 2t and 8i + 2t + 1. So one 16-byte load gives a lane its part of the A operands of four
-//    tensor-core products, whether by mma.sync or by wgmma, and its sums are of 4 adjacent outputs.
+//    MMAs, whether by mma.sync or by wgmma, and its sums are of 4 adjacent outputs.
 //  - For each group in the chunk, one word an output: the scale in fp16, and above it 1024 + the zero point in fp16.
 //
 // An FP8 matrix has the same panels and chunks, with 8 steps of 16 inputs. Bytes 1 and 3 of a lane's word are inputs 2t
@@ -50,7 +50,7 @@ struct PackedMatrix {
   bool fp8 = false;
   /// As in MatrixSource.
   bool shortlisted = false;
-  /// Null, or [inputs]: the column of a product's input that each of the matrix's inputs takes, or -1 for zero.
+  /// Null, or [inputs]: the column of a GEMM's input that each of the matrix's inputs takes, or -1 for zero.
   std::int32_t* input_order = nullptr;
 
   TAILRACE_HOST_DEVICE bool quantized() const { return group_size != 0; }

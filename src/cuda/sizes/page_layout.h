@@ -9,7 +9,7 @@ namespace tailrace::cuda {
 /// 16-bit scale for each row.
 ///
 /// A vector of a quantised row overlays `fields()` vectors of eight dimensions: field f of its 16-bit word w is
-/// dimension 8f + w. So one load of matrices, transposed or not, gives that many operands of a product.
+/// dimension 8f + w. So one load of matrices, transposed or not, gives that many operands of an MMA.
 struct GpuPage {
   int head_dim;
   int bits;
@@ -21,8 +21,8 @@ struct GpuPage {
   TAILRACE_HOST_DEVICE constexpr int bytes() const { return scales_offset() + (quantized() ? 4 * kPageTokens : 0); }
 };
 
-/// Under `Numerics::batch_invariant`, every kernel cuts a sequence's keys at the same pages, and merges the spans first
-/// to last. Spans grow, so that there are few, and the last has no end.
+/// Under `Numerics::batch_invariant`, every kernel splits a sequence's keys at the same pages, and merges the spans
+/// first to last. Spans grow, so that there are few, and the last has no end.
 inline constexpr int kFixedSpans = 32;
 
 TAILRACE_HOST_DEVICE constexpr int fixed_span_start(int span) {

@@ -1,4 +1,4 @@
-// Which family of kernels takes a product, by its matrix and its number of rows.
+// Which family of kernels takes a GEMM, by its matrix and its number of rows.
 #pragma once
 
 #include "cuda/sizes/limits.h"
@@ -6,13 +6,14 @@
 
 namespace tailrace::cuda {
 
-/// Up to this many rows, a product is bound by reading the weights, and no block shares an output with another.
+/// Up to this many rows, a GEMM runs as a GEMV: it is bound by reading the weights, and no block shares an output with
+/// another.
 inline constexpr int kMostGemvRows = 8;
 
 /// The width of rows in FP8 is a multiple of this.
 inline constexpr int kFp8Multiple = 16;
 
-/// The few-rows kernel adds in an order of its own, where the others all take the inputs from first to last.
+/// The GEMV kernel adds in an order of its own, where the others all take the inputs from first to last.
 inline bool takes_gemv(const Numerics& numerics, int rows) {
   constexpr int kMostRows = 6;
   static_assert(kMostRows <= kMostGemvRows);

@@ -25,10 +25,10 @@ struct SamplerScratch {
   SliceSummary* summaries = nullptr;
 };
 
-inline SamplerScratch carve_sampler_scratch(Arena& arena, const Needs& limits) {
-  const std::size_t rows = limits.sample_rows;
-  return {arena.take<float>(rows * limits.vocabulary),
-          arena.take<SliceSummary>(rows * ceil_div(limits.vocabulary, kSliceTokens))};
+inline SamplerScratch carve_sampler_scratch(Arena& arena, const Needs& needs) {
+  const std::size_t rows = needs.sample_rows;
+  return {arena.take<float>(rows * needs.vocabulary),
+          arena.take<SliceSummary>(rows * ceil_div(needs.vocabulary, kSliceTokens))};
 }
 
 }  // namespace tailrace::cuda

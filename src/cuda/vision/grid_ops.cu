@@ -49,7 +49,7 @@ struct RopeArguments {
   int pairs;
 };
 
-/// A thread turns the eight pairs of two vectors.
+/// A thread rotates the eight pairs of two vectors.
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads) rope_kernel(const __grid_constant__ RopeArguments arguments) {
   __shared__ float2 angles[kMostPairs];
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kMaxThreads) rope_kernel(const __grid_constant
   if (const int pair = threadIdx.x; pair < arguments.pairs) {
     const GridPlace place = arguments.rope.grid.patch_place(blockIdx.x);
     const float frequency = powf(arguments.rope.base, -static_cast<float>(pair % quarter) / quarter);
-    // In half turns, whose reduction is exact and needs no stack.
+    // In units of pi, whose range reduction is exact and needs no stack.
     constexpr float kOverPi = 0.3183098861837907F;
     sincospif((pair < quarter ? place.y : place.x) * frequency * kOverPi, &angles[pair].y, &angles[pair].x);
   }
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kMaxThreads) rope_kernel(const __grid_constant
     uint4* lower = row + 2 * (task - vector) + vector;
     uint4 firsts = lower[0];
     uint4 seconds = lower[half_vectors];
-    const auto turn = [&](int word, uint32_t& first, uint32_t& second) {
+    const auto rotate_pair = [&](int word, uint32_t& first, uint32_t& second) {
       const float2 even = angles[vector * kVectorValues + 2 * word];
       const float2 odd = angles[vector * kVectorValues + 2 * word + 1];
       const float2 x = unpack_pair<T>(first);
@@ -81,10 +81,10 @@ __global__ void __launch_bounds__(kMaxThreads) rope_kernel(const __grid_constant
       first = pack_pair<T>(x.x * even.x - y.x * even.y, x.y * odd.x - y.y * odd.y);
       second = pack_pair<T>(y.x * even.x + x.x * even.y, y.y * odd.x + x.y * odd.y);
     };
-    turn(0, firsts.x, seconds.x);
-    turn(1, firsts.y, seconds.y);
-    turn(2, firsts.z, seconds.z);
-    turn(3, firsts.w, seconds.w);
+    rotate_pair(0, firsts.x, seconds.x);
+    rotate_pair(1, firsts.y, seconds.y);
+    rotate_pair(2, firsts.z, seconds.z);
+    rotate_pair(3, firsts.w, seconds.w);
     lower[0] = firsts;
     lower[half_vectors] = seconds;
   }

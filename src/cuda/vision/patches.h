@@ -1,4 +1,4 @@
-// The two kernels around the product in `embed_patches`.
+// The two kernels around the GEMM in `embed_patches`.
 #pragma once
 
 #include "cuda/runtime.h"

@@ -25,7 +25,7 @@ struct TransferList {
   int gpu;
   std::vector<Transfer>& transfers;
 
-  /// A tensor is always cut at the same multiples of `row_multiple` rows, so that ranks which share rows share reads.
+  /// A tensor is always split at the same multiples of `row_multiple` rows, so that ranks which share rows share reads.
   void add(const StoredTensor& tensor, int rows, int row_multiple, const RowRange& wanted,
            const Consume& consume) const {
     const std::size_t row_bytes = tensor.bytes() / rows;

@@ -15,7 +15,7 @@ class Barrier {
  public:
   explicit Barrier(int ranks) : ranks_(ranks) {}
 
-  /// Returns once every rank has arrived. Throws DeviceError if the meeting is aborted before then.
+  /// Returns once every rank has arrived. Throws DeviceError if the barrier is aborted before then.
   void arrive() {
     std::unique_lock lock(mutex_);
     const std::uint64_t round = round_;

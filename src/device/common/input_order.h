@@ -39,7 +39,7 @@ class InputOrder {
   }
 
   bool empty() const { return columns_.empty(); }
-  /// For each packed input, the column of a product's input that it takes, or -1 for zero.
+  /// For each packed input, the column of a GEMM's input that it takes, or -1 for zero.
   const std::vector<std::int32_t>& columns() const { return columns_; }
   int inputs() const { return static_cast<int>(columns_.size()); }
   int group_size() const { return group_size_; }

@@ -145,7 +145,7 @@ class Node {
     };
     return {.world = {cluster_->rank() * local_ranks_, cluster_->count() * local_ranks_, share},
             .take_smallest = [this](std::span<int> figures) { take_smallest(figures); },
-            .send = [send](const StepInputs& order) { send(encode_step(order)); },
+            .send = [send](const StepInputs& step) { send(encode_step(step)); },
             .send_masks = [send](std::span<const std::uint32_t> masks) { send(encode_masks(masks)); },
             .cluster = cluster_};
   }
@@ -197,15 +197,15 @@ void run_steps(const Node& node, RankGroup& group, const MemoryPlan& plan, int l
     report();
   };
   while (const std::optional<Message> message = node.cluster().next(0, kStepChannel, while_waiting)) {
-    std::erase_if(live, [](const auto& step) { return step.expired(); });
+    std::erase_if(live, [](const auto& earlier) { return earlier.expired(); });
     if (live.size() == kMostLiveSteps) reject_message("steps come faster than any can end");
-    const auto order = std::make_shared<const StepInputs>(decode_step(*message, group.first().capacity(), plan, loras));
-    live.push_back(order);
+    const auto step = std::make_shared<const StepInputs>(decode_step(*message, group.first().capacity(), plan, loras));
+    live.push_back(step);
     group.files().check();
-    group.follow(order);
-    if (order->mask_words == 0) continue;
+    group.send_to_workers(step);
+    if (step->mask_words == 0) continue;
     const Message masks = node.cluster().receive(0, kStepChannel, while_waiting);
-    group.follow(std::make_shared<const TokenMask>(decode_masks(masks, *order)));
+    group.send_to_workers(std::make_shared<const TokenMask>(decode_masks(masks, *step)));
   }
   // Node 0 has finished every step, but no longer watches this node finish them.
   Watchdog watchdog(node.deadlines().silence, [&](const std::string& reason) { group.abort(reason); });

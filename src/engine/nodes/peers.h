@@ -20,7 +20,7 @@ struct Peers {
   World world{.ranks = 0};
   TakeSmallest take_smallest = nullptr;
   /// In rank 0's process: called on the step loop's thread with each step, before it runs. What it throws is a fault.
-  std::function<void(const StepInputs& order)> send = nullptr;
+  std::function<void(const StepInputs& step)> send = nullptr;
   /// Likewise, with the masks of a step that has any, before its head runs.
   std::function<void(std::span<const std::uint32_t> masks)> send_masks = nullptr;
   /// Hears of this process's faults, and tells of the others'.

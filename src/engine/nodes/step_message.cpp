@@ -15,20 +15,20 @@ namespace {
 constexpr std::int64_t kAny = std::numeric_limits<std::int32_t>::max();
 
 /// For a writer or a reader.
-template <typename Coder, typename Order>
-void visit_fields(Coder& coder, Order& order) {
-  coder.field(order.rows);
-  coder.field(order.sequences);
-  coder.field(order.decode_count);
-  coder.field(order.page_entries);
-  coder.field(order.outputs);
-  coder.field(order.mask_words);
-  coder.list(order.tiles);
-  coder.field(order.embedding_rows);
-  coder.field(order.image_rows);
-  coder.list(order.passes);
-  coder.list(order.biases);
-  coder.list(order.inputs);
+template <typename Coder, typename Inputs>
+void visit_fields(Coder& coder, Inputs& step) {
+  coder.field(step.rows);
+  coder.field(step.sequences);
+  coder.field(step.decode_count);
+  coder.field(step.page_entries);
+  coder.field(step.outputs);
+  coder.field(step.mask_words);
+  coder.list(step.tiles);
+  coder.field(step.embedding_rows);
+  coder.field(step.image_rows);
+  coder.list(step.passes);
+  coder.list(step.biases);
+  coder.list(step.inputs);
 }
 
 /// A size above 2^63 turns negative, and so fails too.
@@ -46,15 +46,15 @@ void require(bool holds, const char* flaw) {
 /// Each check relies on those before it.
 class StepCheck {
  public:
-  StepCheck(const StepInputs& order, const StepCapacity& most, const MemoryPlan& plan, int loras)
-      : order_(order), most_(most), plan_(plan), loras_(loras), layout_(order) {}
+  StepCheck(const StepInputs& step, const StepCapacity& most, const MemoryPlan& plan, int loras)
+      : step_(step), most_(most), plan_(plan), loras_(loras), layout_(step) {}
 
   void run() const {
     check_counts();
     check_biases();
     check_sequences();
     const int history_pages = plan_.limits.history_pages();
-    for (std::size_t entry = 0; entry < order_.page_entries; ++entry) {
+    for (std::size_t entry = 0; entry < step_.page_entries; ++entry) {
       const int pages = entry % most_.page_columns == 0 ? history_pages : plan_.limits.pool_pages();
       within("a page", input<std::int32_t>(layout_.pages, entry), 0, pages - 1);
     }
@@ -65,34 +65,34 @@ class StepCheck {
   template <typename Value>
   Value input(std::size_t part, std::size_t index) const {
     Value value{};
-    std::memcpy(&value, &order_.inputs[part + index * sizeof(Value)], sizeof value);
+    std::memcpy(&value, &step_.inputs[part + index * sizeof(Value)], sizeof value);
     return value;
   }
 
   void check_counts() const {
-    within("the count of rows", order_.rows, 1, most_.rows);
-    within("the count of sequences", order_.sequences, 1, std::min(order_.rows, most_.sequences));
+    within("the count of rows", step_.rows, 1, most_.rows);
+    within("the count of sequences", step_.sequences, 1, std::min(step_.rows, most_.sequences));
     // A CUDA graph is known by its count of sequences alone.
-    within("the count of one-row sequences", order_.decode_count, order_.rows == order_.sequences ? order_.rows : 0,
-           order_.sequences);
-    within("the count of pages", order_.page_entries, 0, most_.page_entries);
-    within("the count of outputs", order_.outputs, 0, order_.rows);
-    within("the masks' size", order_.mask_words, 0, std::int64_t{most_.sequences} * mask_words(most_.vocabulary));
+    within("the count of one-row sequences", step_.decode_count, step_.rows == step_.sequences ? step_.rows : 0,
+           step_.sequences);
+    within("the count of pages", step_.page_entries, 0, most_.page_entries);
+    within("the count of outputs", step_.outputs, 0, step_.rows);
+    within("the masks' size", step_.mask_words, 0, std::int64_t{most_.sequences} * mask_words(most_.vocabulary));
     std::int64_t tiles = 0;
-    for (const TileGrid grid : order_.tiles) {
+    for (const TileGrid grid : step_.tiles) {
       for (const int side : {grid.columns, grid.rows}) within("a picture's side", side, 1, most_.tiles.batch);
       within("the count of tiles", tiles += grid.tiles(), 0, most_.tiles.batch);
     }
-    within("the count of embeddings", order_.embedding_rows, 0, order_.rows);
-    within("the count of image rows", order_.image_rows, 0, order_.rows);
+    within("the count of embeddings", step_.embedding_rows, 0, step_.rows);
+    within("the count of image rows", step_.image_rows, 0, step_.rows);
   }
 
   void check_biases() const {
-    const std::size_t staged = order_.biases.size() <= most_.biases ? order_.biases.size() * sizeof(LogitBias) : 0;
-    equal("the inputs' size", order_.inputs.size(), layout_.biases + staged);
-    require(staged == 0 || std::memcmp(&order_.inputs[layout_.biases], order_.biases.data(), staged) == 0,
+    const std::size_t staged = step_.biases.size() <= most_.biases ? step_.biases.size() * sizeof(LogitBias) : 0;
+    equal("the inputs' size", step_.inputs.size(), layout_.biases + staged);
+    require(staged == 0 || std::memcmp(&step_.inputs[layout_.biases], step_.biases.data(), staged) == 0,
             "the two lists of biases differ");
-    for (const auto& [token, bias] : order_.biases) {
+    for (const auto& [token, bias] : step_.biases) {
       within("a biased token", token, 0, most_.vocabulary - 1);
       require(!std::isnan(bias), "a bias is not a number");
     }
@@ -100,22 +100,21 @@ class StepCheck {
 
   void check_sequences() const {
     int next_row = 0;
-    for (int index = 0; index < order_.sequences; ++index) {
+    for (int index = 0; index < step_.sequences; ++index) {
       const auto sequence = input<BatchSequence>(layout_.sequences, index);
-      const bool decodes = index < order_.decode_count;
+      const bool decodes = index < step_.decode_count;
       equal("a sequence's first row", sequence.first_row, next_row);
-      within("a sequence's count of rows", sequence.rows, 1,
-             std::min(order_.rows - next_row, decodes ? 1 : order_.rows));
+      within("a sequence's count of rows", sequence.rows, 1, std::min(step_.rows - next_row, decodes ? 1 : step_.rows));
       within("a sequence's length", sequence.length, decodes ? 0 : sequence.rows, plan_.limits.session_len);
       within(
           "a sequence's first block", sequence.first_block, 0,
-          static_cast<std::int64_t>(order_.page_entries) / most_.page_columns - ceil_div(sequence.length, kPageTokens));
+          static_cast<std::int64_t>(step_.page_entries) / most_.page_columns - ceil_div(sequence.length, kPageTokens));
       require(std::isfinite(sequence.rope_log2_stretch), "a stretch is not finite");
       for (const int end = next_row + sequence.rows; next_row < end; ++next_row) {
         check_row(input<BatchRow>(0, next_row), index);
       }
     }
-    equal("the sum of the sequences' rows", next_row, order_.rows);
+    equal("the sum of the sequences' rows", next_row, step_.rows);
   }
 
   void check_row(const BatchRow& row, int sequence) const {
@@ -129,28 +128,27 @@ class StepCheck {
     }
     equal("a row's sequence", row.sequence, sequence);
     within("an adapter", row.adapter, -1, kImageAdapter + loras_);
-    require(row.adapter != kImageAdapter || order_.image_rows > 0, "an image's row is not counted");
+    require(row.adapter != kImageAdapter || step_.image_rows > 0, "an image's row is not counted");
   }
 
   void check_passes() const {
     int next_output = 0;
-    for (const HeadPass& pass : order_.passes) {
+    for (const HeadPass& pass : step_.passes) {
       equal("a pass's first output", pass.first_output, next_output);
-      within("a pass's count of outputs", pass.outputs, 1, std::min(most_.logit_rows, order_.outputs - next_output));
-      within("a pass's first bias", pass.first_bias, 0, order_.biases.size());
-      within("a pass's count of biases", pass.biases, 0,
-             std::min(most_.biases, order_.biases.size() - pass.first_bias));
+      within("a pass's count of outputs", pass.outputs, 1, std::min(most_.logit_rows, step_.outputs - next_output));
+      within("a pass's first bias", pass.first_bias, 0, step_.biases.size());
+      within("a pass's count of biases", pass.biases, 0, std::min(most_.biases, step_.biases.size() - pass.first_bias));
       for (const int end = next_output + pass.outputs; next_output < end; ++next_output) {
-        within("an output's row", input<std::int32_t>(layout_.output_rows, next_output), 0, order_.rows - 1);
+        within("an output's row", input<std::int32_t>(layout_.output_rows, next_output), 0, step_.rows - 1);
         check_sample(input<SampleRow>(layout_.sample_rows, next_output), pass);
       }
     }
-    equal("the sum of the passes' outputs", next_output, order_.outputs);
+    equal("the sum of the passes' outputs", next_output, step_.outputs);
   }
 
   void check_sample(const SampleRow& row, const HeadPass& pass) const {
-    const std::int64_t top_room = most_.result_bytes() / sizeof(TokenLogprob) - order_.outputs;
-    within("a draw's sequence", row.sequence, 0, order_.sequences - 1);
+    const std::int64_t top_room = most_.result_bytes() / sizeof(TokenLogprob) - step_.outputs;
+    within("a draw's sequence", row.sequence, 0, step_.sequences - 1);
     within("a prompt's length", row.prompt_length, 0, plan_.limits.session_len);
     within("a slot", row.slot, -1, most_.sequences - 1);
     within("a forced token", row.forced_token, -1, most_.vocabulary - 1);
@@ -161,13 +159,13 @@ class StepCheck {
     within("a count of likeliest tokens", row.top_count, 0,
            std::min(kMaxTopLogprobs, row.token_count > 0 ? row.token_count : most_.vocabulary));
     within("the first of the likeliest tokens", row.first_top, 0, top_room - row.top_count);
-    within("a mask", row.mask, -1, static_cast<std::int64_t>(order_.mask_words) / mask_words(most_.vocabulary) - 1);
+    within("a mask", row.mask, -1, static_cast<std::int64_t>(step_.mask_words) / mask_words(most_.vocabulary) - 1);
     require(row.temperature >= 0 && row.top_p >= 0 && row.top_p <= 1 && row.min_p >= 0 && row.min_p <= 1 &&
                 row.repetition_penalty >= 0 && !std::isnan(row.presence_penalty) && !std::isnan(row.frequency_penalty),
             "a sampling setting is out of range");
   }
 
-  const StepInputs& order_;
+  const StepInputs& step_;
   const StepCapacity& most_;
   const MemoryPlan& plan_;
   int loras_;
@@ -176,9 +174,9 @@ class StepCheck {
 
 }  // namespace
 
-Message encode_step(const StepInputs& order) {
+Message encode_step(const StepInputs& step) {
   MessageWriter writer;
-  visit_fields(writer, order);
+  visit_fields(writer, step);
   return writer.finish();
 }
 
@@ -189,21 +187,21 @@ std::size_t longest_step_message(const StepCapacity& most) {
 }
 
 StepInputs decode_step(std::string_view message, const StepCapacity& most, const MemoryPlan& plan, int loras) {
-  StepInputs order;
+  StepInputs step;
   MessageReader reader(message);
-  visit_fields(reader, order);
+  visit_fields(reader, step);
   reader.finish();
-  StepCheck(order, most, plan, loras).run();
-  return order;
+  StepCheck(step, most, plan, loras).run();
+  return step;
 }
 
 std::string_view encode_masks(std::span<const std::uint32_t> masks) {
   return {reinterpret_cast<const char*>(masks.data()), masks.size_bytes()};
 }
 
-std::vector<std::uint32_t> decode_masks(std::string_view message, const StepInputs& order) {
-  equal("the size of the masks that came", message.size(), order.mask_words * sizeof(std::uint32_t));
-  std::vector<std::uint32_t> masks(order.mask_words);
+std::vector<std::uint32_t> decode_masks(std::string_view message, const StepInputs& step) {
+  equal("the size of the masks that came", message.size(), step.mask_words * sizeof(std::uint32_t));
+  std::vector<std::uint32_t> masks(step.mask_words);
   std::ranges::copy(message, reinterpret_cast<char*>(masks.data()));
   return masks;
 }

@@ -9,7 +9,7 @@
 
 namespace tailrace {
 
-Message encode_step(const StepInputs& order);
+Message encode_step(const StepInputs& step);
 
 std::size_t longest_step_message(const StepCapacity& most);
 
@@ -18,6 +18,6 @@ StepInputs decode_step(std::string_view message, const StepCapacity& most, const
 
 /// The message that follows a step with masks. Any bits are safe.
 std::string_view encode_masks(std::span<const std::uint32_t> masks);
-std::vector<std::uint32_t> decode_masks(std::string_view message, const StepInputs& order);
+std::vector<std::uint32_t> decode_masks(std::string_view message, const StepInputs& step);
 
 }  // namespace tailrace

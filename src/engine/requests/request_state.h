@@ -22,7 +22,7 @@ class RequestState {
   RequestState(RequestId id, Request request, const RequestContext& context);
 
   RequestId id() const { return update_.request_id; }
-  const Request& request() const { return request_; }
+  const Request& spec() const { return request_; }
   float rope_log2_stretch() const { return rope_log2_stretch_; }
   /// As in `BatchRow`.
   int adapter() const { return adapter_; }

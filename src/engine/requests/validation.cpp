@@ -106,12 +106,13 @@ void check_images(const Request& request, const RequestContext& context, std::ve
   }
 }
 
-void check_embeddings(const Request& request, int width, std::vector<bool>& covered) {
+void check_embeddings(const Request& request, int hidden_size, std::vector<bool>& covered) {
   for (const EmbeddingSpan& span : request.embeddings) {
     const auto refuse = [&](const auto&... fault) {
       throw InvalidArgumentError(concat("The ", span.rows, " embeddings from token ", span.first_token, fault...));
     };
-    if (span.width != width) refuse(" have width ", span.width, ". Give rows of the model's width, ", width, ".");
+    if (span.width != hidden_size)
+      refuse(" have width ", span.width, ". Give rows of the model's width, ", hidden_size, ".");
     cover(covered, span.first_token, span.rows, refuse);
     if (!std::ranges::all_of(*span.values, [](float value) { return std::isfinite(value); })) {
       refuse(" hold a NaN or an infinity. Give finite values.");
@@ -127,7 +128,7 @@ void check_output_size(const Request& request, const RequestContext& context) {
     return wanted == OutputRows::none ? 0.0 : reply_rows + (wanted == OutputRows::all ? prompt_rows : 0);
   };
   const double bytes = sizeof(float) * (rows(request.output_logits) * context.vocabulary +
-                                        rows(request.output_hidden_states) * context.width);
+                                        rows(request.output_hidden_states) * context.hidden_size);
   // The rows are copied once as their array grows.
   const double most = static_cast<double>(context.host_bytes) / 2;
   if (bytes <= most) return;
@@ -145,7 +146,7 @@ void validate(const Request& request, const RequestContext& context) {
   for (const std::int32_t token : request.prompt) check_token("The prompt", token, context.vocabulary);
   check_sampling(request, context.vocabulary);
   std::vector<bool> covered(request.prompt.size());
-  check_embeddings(request, context.width, covered);
+  check_embeddings(request, context.hidden_size, covered);
   check_images(request, context, covered);
   check_output_size(request, context);
   if (request.grammar && std::ssize(request.grammar->mask()) != mask_words(context.vocabulary)) {

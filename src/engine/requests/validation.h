@@ -16,7 +16,7 @@ namespace tailrace {
 /// What a request must know of the engine that runs it.
 struct RequestContext {
   int vocabulary = 0;
-  int width = 0;
+  int hidden_size = 0;
   int session_len = 0;
   /// The machine's memory, which bounds the logits that a request may ask for.
   std::size_t host_bytes = 0;

@@ -8,7 +8,7 @@ namespace tailrace {
 
 struct SchedulerLimits {
   int sequences = 0;
-  /// A step's rows, besides one for each sequence that is a single token behind.
+  /// A step's rows, besides one for each sequence that decodes.
   int prompt_rows = 0;
   // These two count pages as users do: 64 tokens of every layer, which is one of the pool's for each page table.
   int pages = 0;

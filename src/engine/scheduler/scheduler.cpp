@@ -135,8 +135,8 @@ bool Scheduler::grow_running() {
   return preemptions_ > before;
 }
 
-// Lets in callers who would otherwise wait for another's many sequences to end. The gap that this asks for keeps two
-// lists from displacing each other for ever.
+// Lets in callers who would otherwise wait for another's many sequences to end. It asks for a factor of two, so that
+// two callers cannot preempt each other for ever.
 void Scheduler::make_room() {
   if (line_.empty() || callers_.size() == 1) return;
   int budget = prompt_rows_;

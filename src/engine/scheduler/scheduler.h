@@ -28,13 +28,13 @@ struct SequenceSpec {
   std::uint64_t caller = 0;
 };
 
-/// Decides which tokens each step computes. A chunk ends early at a tile that its step has no room
-/// to encode.
+/// Decides which tokens each step computes: continuous batching with chunked prefill. A chunk ends early at an image
+/// tile that its step has no room to encode.
 ///
 /// Callers take turns: the next request to start is the oldest of the caller that has the fewest running, and it may
 /// displace one of a caller that has over twice as many. When pages run out, the youngest request of the caller with
-/// the most gives up its own. Either is computed again later. Neither is ever the oldest that runs, which so always
-/// advances.
+/// the most gives up its own. Either is computed again later. The oldest running request is never preempted, so it
+/// always advances.
 ///
 /// A plan counts as done once it is made: steps run in order, so a later one may read what it writes, and may reuse
 /// at once the pages and slots that it was the last to use. One plan at most may be awaiting `append` when the next

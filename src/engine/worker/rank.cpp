@@ -55,11 +55,11 @@ void Rank::allocate(const SchedulerLimits& limits) {
   if (encoder() != nullptr) encoder()->allocate(placement_, most.tiles, table);
 }
 
-Batch Rank::batch_of(const StepInputs& order) const {
-  const InputLayout layout(order);
-  Batch batch{.row_count = order.rows,
-              .sequence_count = order.sequences,
-              .decode_count = order.decode_count,
+Batch Rank::batch_of(const StepInputs& step) const {
+  const InputLayout layout(step);
+  Batch batch{.row_count = step.rows,
+              .sequence_count = step.sequences,
+              .decode_count = step.decode_count,
               .rows = at<BatchRow>(inputs_),
               .sequences = at<BatchSequence>(inputs_, layout.sequences),
               .pages = at<std::int32_t>(inputs_, layout.pages),
@@ -67,43 +67,43 @@ Batch Rank::batch_of(const StepInputs& order) const {
               .page_tokens = at<std::int32_t>(page_tokens_),
               .embeddings = embeddings(),
               .page_columns = capacity().page_columns};
-  if (index() == 0 && order.image_rows == 0) batch.embeddings.count = order.embedding_rows;
+  if (index() == 0 && step.image_rows == 0) batch.embeddings.count = step.embedding_rows;
   return batch;
 }
 
-void Rank::run_layers(const StepInputs& order, std::span<const std::byte> staged) {
-  const InputLayout layout(order);
-  const Batch batch = batch_of(order);
+void Rank::run_layers(const StepInputs& step, std::span<const std::byte> staged) {
+  const InputLayout layout(step);
+  const Batch batch = batch_of(step);
   device().upload(inputs_.get(), staged.data(), staged.size());
 
   const LoraRows lora =
-      decoder().lora_rows({reinterpret_cast<const BatchRow*>(staged.data()), static_cast<std::size_t>(order.rows)});
-  const bool is_plain_decode = order.rows == order.sequences && order.embedding_rows + order.image_rows == 0;
+      decoder().lora_rows({reinterpret_cast<const BatchRow*>(staged.data()), static_cast<std::size_t>(step.rows)});
+  const bool is_plain_decode = step.rows == step.sequences && step.embedding_rows + step.image_rows == 0;
   if (is_plain_decode && placement_.communicator->fits_in_graphs()) {
-    device().run_graph(order.sequences + (lora.span.count > 0 ? kLoraGraphKeys : 0),
+    device().run_graph(step.sequences + (lora.span.count > 0 ? kLoraGraphKeys : 0),
                        [&] { decoder().forward(batch, cache_.get(), lora); });
     return;
   }
   std::optional<std::span<const std::int32_t>> read_rows;
   if (traits_.isolates_rows) {
-    read_rows.emplace(reinterpret_cast<const std::int32_t*>(staged.data() + layout.output_rows), order.outputs);
+    read_rows.emplace(reinterpret_cast<const std::int32_t*>(staged.data() + layout.output_rows), step.outputs);
   }
   decoder().forward(batch, cache_.get(), lora, read_rows);
 }
 
 // Every rank samples, from the same logits, so that each has the tokens for its next step without asking.
-void Rank::run_head(const StepInputs& order, std::span<const std::byte> staged, const std::uint32_t* masks,
+void Rank::run_head(const StepInputs& step, std::span<const std::byte> staged, const std::uint32_t* masks,
                     const PassReader& reader) {
-  const Batch batch = batch_of(order);
+  const Batch batch = batch_of(step);
   auto* device_masks = at<std::uint32_t>(inputs_, capacity().mask_offset());
-  if (order.mask_words > 0) device().upload(device_masks, masks, order.mask_words * sizeof(std::uint32_t));
-  const InputLayout layout(order);
-  for (const HeadPass& pass : order.passes) {
+  if (step.mask_words > 0) device().upload(device_masks, masks, step.mask_words * sizeof(std::uint32_t));
+  const InputLayout layout(step);
+  for (const HeadPass& pass : step.passes) {
     auto* biases = at<LogitBias>(inputs_, layout.biases);
-    if (order.biases.size() <= capacity().biases) {
+    if (step.biases.size() <= capacity().biases) {
       biases += pass.first_bias;
     } else if (pass.biases > 0) {
-      device().upload(biases, &order.biases[pass.first_bias], pass.biases * sizeof(LogitBias));
+      device().upload(biases, &step.biases[pass.first_bias], pass.biases * sizeof(LogitBias));
     }
     const auto* rows = at<std::int32_t>(inputs_, layout.output_rows) + pass.first_output;
     const auto* samples = at<SampleRow>(inputs_, layout.sample_rows) + pass.first_output;
@@ -115,7 +115,7 @@ void Rank::run_head(const StepInputs& order, std::span<const std::byte> staged, 
                     {.rows = samples,
                      .biases = biases,
                      .chosen = at<TokenLogprob>(results_) + pass.first_output,
-                     .top_logprobs = at<TokenLogprob>(results_) + order.outputs,
+                     .top_logprobs = at<TokenLogprob>(results_) + step.outputs,
                      .masks = device_masks});
     if (reader) reader(pass, logits, rows);
   }

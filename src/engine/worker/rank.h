@@ -40,15 +40,15 @@ class Rank {
 
   /// Sees one pass's logits, and the device's list of their rows, before the next pass overwrites them.
   using PassReader = std::function<void(const HeadPass& pass, const Rows& logits, const std::int32_t* rows)>;
-  /// Enqueues the layers of a step whose tiles are encoded. `staged` holds its inputs; it and the order must last until
+  /// Enqueues the layers of a step whose tiles are encoded. `staged` holds its inputs; it and `step` must last until
   /// a later fence has passed.
-  void run_layers(const StepInputs& order, std::span<const std::byte> staged);
-  /// Enqueues the rest of that step. `masks` has the order's `mask_words`, and must last as long. `reader` may be null.
-  void run_head(const StepInputs& order, std::span<const std::byte> staged, const std::uint32_t* masks,
+  void run_layers(const StepInputs& step, std::span<const std::byte> staged);
+  /// Enqueues the rest of that step. `masks` has `step.mask_words` words, and must last as long. `reader` may be null.
+  void run_head(const StepInputs& step, std::span<const std::byte> staged, const std::uint32_t* masks,
                 const PassReader& reader);
 
  private:
-  Batch batch_of(const StepInputs& order) const;
+  Batch batch_of(const StepInputs& step) const;
 
   Placement placement_;
   DeviceTraits traits_;

@@ -35,12 +35,12 @@ void RankGroup::load(const MemoryPlan& plan, const LoadProgress& progress, Fault
   }
 }
 
-void RankGroup::follow(const std::shared_ptr<const StepInputs>& order) {
+void RankGroup::send_to_workers(const std::shared_ptr<const StepInputs>& step) {
   if (const std::string reason = fault(); !reason.empty()) throw DeviceError(reason);
-  for (const auto& worker : workers_) worker->add(order);
+  for (const auto& worker : workers_) worker->add(step);
 }
 
-void RankGroup::follow(const std::shared_ptr<const TokenMask>& masks) {
+void RankGroup::send_to_workers(const std::shared_ptr<const TokenMask>& masks) {
   for (const auto& worker : workers_) worker->add(masks);
 }
 

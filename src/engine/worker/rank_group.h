@@ -36,9 +36,9 @@ class RankGroup {
   Rank& first() { return *ranks_.front(); }
 
   /// Queues a step for the ranks above 0. Throws DeviceError after a fault.
-  void follow(const std::shared_ptr<const StepInputs>& order);
+  void send_to_workers(const std::shared_ptr<const StepInputs>& step);
   /// Gives them the masks of that step, if it has any.
-  void follow(const std::shared_ptr<const TokenMask>& masks);
+  void send_to_workers(const std::shared_ptr<const TokenMask>& masks);
   /// Returns once they have finished or failed. No step may follow.
   void stop() { workers_.clear(); }
 

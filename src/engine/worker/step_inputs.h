@@ -50,7 +50,7 @@ struct StepInputs {
   // With the rows and sequences, these two decide the `InputLayout`.
   std::size_t page_entries = 0;
   int outputs = 0;
-  /// The size of the masks, which follow the order if there are any.
+  /// The size of the masks, which are sent after this if there are any.
   std::size_t mask_words = 0;
   /// What the tower encodes first: single tiles, or whole pictures.
   std::vector<TileGrid> tiles;
@@ -65,11 +65,11 @@ struct StepInputs {
 };
 
 /// Where a step's inputs lie in their one buffer, the rows being first. The batch's own parts lead, so that their
-/// addresses follow from the counts of rows and sequences alone, as a replay needs.
+/// addresses follow from the counts of rows and sequences alone, as a CUDA graph needs.
 struct InputLayout {
   InputLayout(std::size_t row_count, std::size_t sequence_count, std::size_t page_count, std::size_t output_count);
-  explicit InputLayout(const StepInputs& order)
-      : InputLayout(order.rows, order.sequences, order.page_entries, order.outputs) {}
+  explicit InputLayout(const StepInputs& step)
+      : InputLayout(step.rows, step.sequences, step.page_entries, step.outputs) {}
 
   std::size_t sequences;
   std::size_t pages;

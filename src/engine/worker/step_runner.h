@@ -19,10 +19,10 @@ namespace tailrace {
 class Step {
  public:
   StepPlan plan;
-  /// One for each chunk. A job may finish while its step runs.
+  /// One for each chunk. A request may finish while its step runs.
   std::vector<std::shared_ptr<RequestState>> requests;
 
-  /// Whether a chunk draws for an unfinished job whose mask has not come.
+  /// Whether a chunk draws for an unfinished request whose mask has not come.
   bool lacks_mask(std::size_t chunk) const;
   int lacking_masks() const;
 
@@ -31,13 +31,13 @@ class Step {
 
   /// A chunk's logits or hidden states.
   struct RowCopy {
-    RequestState* state = nullptr;
+    RequestState* request = nullptr;
     int first_output = 0;
     int outputs = 0;
     std::vector<float> values;
   };
 
-  Buffer inputs_;
+  Buffer input_buffer_;
   Buffer pixels_;
   Buffer results_;
   std::unique_ptr<Fence> fence_;
@@ -46,14 +46,14 @@ class Step {
   /// By chunk: whether the head ran without its mask, so that its result means nothing.
   std::vector<bool> dropped_;
   std::span<SampleRow> sample_rows_;
-  /// Without its inputs, which rank 0 takes straight from `inputs_`.
-  StepInputs order_;
+  /// Without its `inputs` bytes, which rank 0 takes straight from `input_buffer_`.
+  StepInputs inputs_;
   int result_count_ = 0;
   std::vector<RowCopy> logits_;
   std::vector<RowCopy> hidden_states_;
 };
 
-/// Turns plans into the ranks' work, and rank 0's results into jobs' updates. Two steps may be under way at once.
+/// Turns plans into the ranks' work, and rank 0's results into requests' updates. Two steps may be under way at once.
 class StepRunner {
  public:
   /// The group holds rank 0, is loaded, and outlives the runner.
@@ -73,9 +73,9 @@ class StepRunner {
   /// lack their masks give no result.
   void draw();
 
-  /// Called for each job of a step that was unfinished when the step ended, with the tokens that it gained.
-  using Receiver = std::function<void(RequestState& state, std::span<const std::int32_t> tokens)>;
-  /// Waits for the oldest step in flight and records its results in its jobs.
+  /// Called for each request of a step that was unfinished when the step ended, with the tokens that it gained.
+  using Receiver = std::function<void(RequestState& request, std::span<const std::int32_t> tokens)>;
+  /// Waits for the oldest step in flight and records its results in its requests.
   void collect(const Receiver& receiver);
   /// How long the step that was collected last had the device.
   std::chrono::steady_clock::duration last_duration() const { return last_duration_; }
@@ -86,14 +86,14 @@ class StepRunner {
 
  private:
   void size_order(Step& step) const;
-  static std::vector<TileOrder> order_tiles(Step& step);
+  static std::vector<TileTask> order_tiles(Step& step);
   void stage_batch(Step& step, const InputLayout& layout);
   int stage_image_rows(Step& step) const;
-  int upload_embeddings(const RequestState& state, const Chunk& chunk, BatchRow* rows, int first_free);
+  int upload_embeddings(const RequestState& request, const Chunk& chunk, BatchRow* rows, int first_free);
   int stage_sampling(Step& step, const InputLayout& layout) const;
   std::span<const std::uint32_t> stage_masks(Step& step) const;
   void request_rows(Step& step) const;
-  void share(const StepInputs& order, std::span<const std::byte> staged);
+  void share(const StepInputs& inputs, std::span<const std::byte> staged);
   void download_rows(const Rows& rows, int first_output, std::vector<Step::RowCopy>& copies);
 
   RankGroup& group_;

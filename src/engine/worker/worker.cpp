@@ -10,7 +10,7 @@
 namespace tailrace {
 namespace {
 
-// Only a fence shows that a GPU has failed, but waiting on one holds up the next launch. So that waits for a lull.
+// Only a fence shows that a GPU has failed, but waiting on one delays the next launch, so it waits until idle.
 constexpr std::chrono::milliseconds kLull(100);
 
 }  // namespace
@@ -33,9 +33,9 @@ Worker::~Worker() {
   drain(*slots_.front().fence);
 }
 
-void Worker::add(std::shared_ptr<const StepInputs> order) {
+void Worker::add(std::shared_ptr<const StepInputs> step) {
   const std::lock_guard lock(mutex_);
-  orders_.push_back(std::move(order));
+  steps_.push_back(std::move(step));
   woken_.notify_one();
 }
 
@@ -47,30 +47,30 @@ void Worker::add(std::shared_ptr<const TokenMask> masks) {
 
 void Worker::run() {
   try {
-    while (auto order = next_order()) launch(std::move(order));
+    while (auto step = next_step()) launch(std::move(step));
     while (finished_ < launched_) finish_oldest();
   } catch (const std::exception& error) {
     on_fault_(concat("Rank ", rank_.index(), " failed: ", error.what()));
   }
 }
 
-// Null once the follower is stopping and has no more.
-std::shared_ptr<const StepInputs> Worker::next_order() {
+// Null once the worker is stopping and has no more.
+std::shared_ptr<const StepInputs> Worker::next_step() {
   std::unique_lock lock(mutex_);
-  const auto has_news = [this] { return stopping_ || !orders_.empty(); };
+  const auto has_news = [this] { return stopping_ || !steps_.empty(); };
   while (finished_ < launched_ && !woken_.wait_for(lock, kLull, has_news)) {
     lock.unlock();
     finish_oldest();
     lock.lock();
   }
   woken_.wait(lock, has_news);
-  if (orders_.empty()) return nullptr;
-  auto order = std::move(orders_.front());
-  orders_.pop_front();
-  return order;
+  if (steps_.empty()) return nullptr;
+  auto step = std::move(steps_.front());
+  steps_.pop_front();
+  return step;
 }
 
-// Null if the follower is stopping, as rank 0 has failed in mid-step.
+// Null if the worker is stopping, as rank 0 has failed in mid-step.
 std::shared_ptr<const TokenMask> Worker::next_masks() {
   std::unique_lock lock(mutex_);
   woken_.wait(lock, [this] { return stopping_ || !masks_.empty(); });
@@ -80,21 +80,21 @@ std::shared_ptr<const TokenMask> Worker::next_masks() {
   return masks;
 }
 
-void Worker::launch(std::shared_ptr<const StepInputs> order) {
+void Worker::launch(std::shared_ptr<const StepInputs> step) {
   if (launched_ - finished_ == slots_.size()) finish_oldest();
   Slot& slot = slots_[launched_++ % slots_.size()];
-  slot.order = std::move(order);
-  std::ranges::copy(slot.order->inputs, slot.inputs.get());
-  if (!slot.order->tiles.empty()) rank_.encoder()->assist(slot.order->tiles);
-  const std::span<const std::byte> staged(slot.inputs.get(), slot.order->inputs.size());
-  rank_.run_layers(*slot.order, staged);
+  slot.step = std::move(step);
+  std::ranges::copy(slot.step->inputs, slot.inputs.get());
+  if (!slot.step->tiles.empty()) rank_.encoder()->assist(slot.step->tiles);
+  const std::span<const std::byte> staged(slot.inputs.get(), slot.step->inputs.size());
+  rank_.run_layers(*slot.step, staged);
   auto* staged_masks = at<std::uint32_t>(slot.inputs, rank_.capacity().mask_offset());
-  if (slot.order->mask_words > 0) {
+  if (slot.step->mask_words > 0) {
     const auto masks = next_masks();
     if (!masks) throw DeviceError("Rank 0 left a step unfinished.");
     std::ranges::copy(*masks, staged_masks);
   }
-  rank_.run_head(*slot.order, staged, staged_masks, nullptr);
+  rank_.run_head(*slot.step, staged, staged_masks, nullptr);
   slot.fence->record();
 }
 

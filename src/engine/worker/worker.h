@@ -19,15 +19,15 @@ using FaultHandler = std::function<void(const std::string& fault)>;
 /// The thread of a rank above 0, which runs the steps that it is given and reports nothing but a fault.
 class Worker {
  public:
-  /// The rank has allocated, and outlives the follower.
+  /// The rank has allocated, and outlives the worker.
   Worker(Rank& rank, FaultHandler on_fault);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   /// Finishes the steps given, unless the rank has failed.
   ~Worker();
 
-  void add(std::shared_ptr<const StepInputs> order);
-  /// Those of the last order, if it has any.
+  void add(std::shared_ptr<const StepInputs> step);
+  /// Those of the last step, if it has any.
   void add(std::shared_ptr<const TokenMask> masks);
 
  private:
@@ -35,13 +35,13 @@ class Worker {
   struct Slot {
     Buffer inputs;
     std::unique_ptr<Fence> fence;
-    std::shared_ptr<const StepInputs> order;
+    std::shared_ptr<const StepInputs> step;
   };
 
   void run();
-  std::shared_ptr<const StepInputs> next_order();
+  std::shared_ptr<const StepInputs> next_step();
   std::shared_ptr<const TokenMask> next_masks();
-  void launch(std::shared_ptr<const StepInputs> order);
+  void launch(std::shared_ptr<const StepInputs> step);
   void finish_oldest();
 
   Rank& rank_;
@@ -52,7 +52,7 @@ class Worker {
 
   std::mutex mutex_;
   std::condition_variable woken_;
-  std::deque<std::shared_ptr<const StepInputs>> orders_;
+  std::deque<std::shared_ptr<const StepInputs>> steps_;
   std::deque<std::shared_ptr<const TokenMask>> masks_;
   bool stopping_ = false;
 

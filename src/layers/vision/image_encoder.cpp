@@ -63,14 +63,14 @@ void ImageEncoder::allocate(const Placement& placement, const TileLimits& limits
 }
 
 // Returns the bytes to upload.
-std::size_t ImageEncoder::stage(std::span<const TileOrder> orders, std::byte* staging) const {
+std::size_t ImageEncoder::stage(std::span<const TileTask> tasks, std::byte* staging) const {
   const int size = layout_.tile_size;
   auto* staged = reinterpret_cast<ImageTile*>(staging);
-  std::size_t end = pixels_offset(orders.size());
+  std::size_t end = pixels_offset(tasks.size());
   // A global view brings its whole picture, which then serves the tiles that follow it.
   const Picture* whole = nullptr;
   const std::uint8_t* whole_pixels = nullptr;
-  for (const auto& [tile, slot] : orders) {
+  for (const auto& [tile, slot] : tasks) {
     const Picture& picture = *tile.picture;
     const auto* next_pixels = reinterpret_cast<const std::uint8_t*>(buffers_.inputs + end);
     if (tile.global || layout_.whole) {
@@ -92,11 +92,11 @@ std::size_t ImageEncoder::stage(std::span<const TileOrder> orders, std::byte* st
   return end;
 }
 
-void ImageEncoder::encode(std::span<const TileOrder> orders, std::byte* staging) const {
-  placement_.device->upload(buffers_.inputs, staging, stage(orders, staging));
+void ImageEncoder::encode(std::span<const TileTask> tasks, std::byte* staging) const {
+  placement_.device->upload(buffers_.inputs, staging, stage(tasks, staging));
   std::vector<TileGrid> grids;
   std::vector<Rows> outputs;
-  for (const auto& [tile, slot] : orders) {
+  for (const auto& [tile, slot] : tasks) {
     grids.push_back(tile.grid);
     outputs.push_back(table_.slice(kSeparatorRows + slot * layout_.tile_rows(),
                                    static_cast<int>(tile.grid.tiles()) * layout_.tile_rows()));

@@ -26,7 +26,7 @@ struct PictureTile {
 /// In the order in which `ImageLayout::arrange` expects them.
 std::vector<PictureTile> tiles_of(const Picture& picture, const ImageLayout& layout);
 
-struct TileOrder {
+struct TileTask {
   PictureTile tile;
   int slot = 0;
 };
@@ -50,8 +50,8 @@ class ImageEncoder {
 
   /// Enqueues one upload and the tower for one step's tiles. The pictures are no longer needed when it returns, but
   /// `staging` is, until a later fence has passed.
-  void encode(std::span<const TileOrder> orders, std::byte* staging) const;
-  /// What the other ranks call meanwhile, with each order's `PictureTile::grid`.
+  void encode(std::span<const TileTask> tasks, std::byte* staging) const;
+  /// What the other ranks call meanwhile, with each task's `PictureTile::grid`.
   void assist(std::span<const TileGrid> grids) const { tower_.forward(placement_, buffers_.tower, grids, {}); }
 
  private:
@@ -64,7 +64,7 @@ class ImageEncoder {
   };
 
   Buffers carve(Arena& arena, const TileLimits& limits) const;
-  std::size_t stage(std::span<const TileOrder> orders, std::byte* staging) const;
+  std::size_t stage(std::span<const TileTask> tasks, std::byte* staging) const;
 
   ImageLayout layout_;
   VisionTower tower_;

@@ -67,17 +67,17 @@ void Projector::attach(Device& device, const Buffers& buffers) {
 
 Rows Projector::merge_patches(const Rows& tower_rows) const {
   const Rows features = first_rows(buffers_.features, tower_rows.count / tokens_ * tile_rows_);
-  const auto cut_to = [&](const Rows& buffer, int width) {
+  const auto reshaped = [&](const Rows& buffer, int width) {
     return view(buffer, features.count * (feature_width_ / width), width);
   };
   const auto* order = static_cast<const std::int32_t*>(buffers_.indices.data) + kSeparatorRows;
   if (!norm_.weight) {
-    device_->gather_rows(tower_rows, order, cut_to(features, patch_width_));
+    device_->gather_rows(tower_rows, order, reshaped(features, patch_width_));
     return features;
   }
-  if (!keeps_order_) device_->gather_rows(tower_rows, order, cut_to(buffers_.unnormed, patch_width_));
-  device_->normalize(cut_to(keeps_order_ ? tower_rows : buffers_.unnormed, norm_width_), norm_,
-                     cut_to(features, norm_width_));
+  if (!keeps_order_) device_->gather_rows(tower_rows, order, reshaped(buffers_.unnormed, patch_width_));
+  device_->normalize(reshaped(keeps_order_ ? tower_rows : buffers_.unnormed, norm_width_), norm_,
+                     reshaped(features, norm_width_));
   return features;
 }
 

@@ -44,7 +44,7 @@ DecoderReader::DecoderReader(const DecoderSource& source, DecoderSettings settin
     source.config.reject(settings_.kv_heads.formula, concat("should divide `", settings_.query_heads.formula,
                                                             "`, which is ", settings_.query_heads.size));
   }
-  // Packed weights are cut at heads, and a word holds eight outputs.
+  // Packed weights are sharded at heads, and a word holds eight outputs.
   if (settings_.head_dim.size % 8 != 0) {
     throw CheckpointError(concat(source.config.origin(), ": the head size, ", settings_.head_dim.formula, ", is ",
                                  settings_.head_dim.size, ", but should be a multiple of 8."));
@@ -109,7 +109,7 @@ MatrixSource stacked(std::initializer_list<MatrixSource> parts) {
     if (is_stand_in(first.weight) || is_stand_in(other.weight)) continue;
     if (other.format == first.format && other.group_size == first.group_size) continue;
     throw tensor_error(other.weight, concat("is ", storage_of(other), ", but `", first.weight.name, "` is ",
-                                            storage_of(first), ". They run as one product, so quantise them alike"));
+                                            storage_of(first), ". They run as one GEMM, so quantise them alike"));
   }
   return whole;
 }

@@ -22,16 +22,16 @@ void check_alike(const std::vector<MatrixSource>& sources) {
     const StoredMatrix& other = stored_of(source);
     if (is_faulty(source) || (other.format == first.format && other.group_size == first.group_size)) continue;
     throw tensor_error(other.weight, concat("differs in format or group size from `", first.weight.name,
-                                            "`. A layer's experts run as one product, so quantise them alike"));
+                                            "`. A layer's experts run as one grouped GEMM, so quantise them alike"));
   }
 }
 
 void read_each(const DecoderReader& reader, const std::string& name, const ExpertsLayout& layout, ExpertsSpec& spec) {
   for (int expert = 0; expert < layout.count.size; ++expert) {
     const std::string own = concat(name, expert, ".");
-    spec.gate_ups.push_back(gated(stacked({reader.from_residual(own + layout.gate, layout.width, false),
-                                           reader.from_residual(own + layout.up, layout.width, false)})));
-    spec.downs.push_back(reader.to_residual(own + layout.down, layout.width, false));
+    spec.gate_ups.push_back(gated(stacked({reader.from_residual(own + layout.gate, layout.intermediate_size, false),
+                                           reader.from_residual(own + layout.up, layout.intermediate_size, false)})));
+    spec.downs.push_back(reader.to_residual(own + layout.down, layout.intermediate_size, false));
     if (is_faulty(spec.gate_ups.back()) || is_faulty(spec.downs.back())) {
       // A wrong config would otherwise be reported for each of thousands.
       reader.source().tensors.ignore_containing(reader.source().prefix + name);
@@ -60,7 +60,7 @@ std::vector<MatrixSource> read_fused(const DecoderReader& reader, const std::str
 
 }  // namespace
 
-ExpertsLayout read_expert_counts(const Config& config, const std::string& count_key, const std::string& width_key,
+ExpertsLayout read_expert_counts(const Config& config, const std::string& count_key, const std::string& size_key,
                                  const UsualExperts& usual) {
   // transformers takes either name in every family, and 5 writes the second.
   const std::string other_key = count_key == "num_experts" ? "num_local_experts" : "num_experts";
@@ -73,7 +73,7 @@ ExpertsLayout read_expert_counts(const Config& config, const std::string& count_
   layout.chosen = read_extent(config, "num_experts_per_tok", std::min(layout.count.size, kMaxChosenExperts),
                               usual.chosen <= layout.count.size ? usual.chosen : 0)
                       .size;
-  layout.width = read_extent(config, width_key, kMaxWidth, usual.width);
+  layout.intermediate_size = read_extent(config, size_key, kMaxWidth, usual.intermediate_size);
   return layout;
 }
 
@@ -82,10 +82,11 @@ ExpertsSpec read_experts(const DecoderReader& reader, const std::string& name, c
   spec.routing = {layout.count.size, layout.chosen, layout.renormalized};
   spec.router = reader.from_residual(name + "gate", layout.count, false);
   if (reader.source().tensors.contains(concat(reader.source().prefix, name, "experts.gate_up_proj"))) {
-    const Extent& width = reader.settings().hidden_size;
-    const Extent both{2 * layout.width.size, "2 * " + layout.width.formula};
-    spec.gate_ups = read_fused(reader, name + "experts.gate_up_proj", layout.count, both, width, true);
-    spec.downs = read_fused(reader, name + "experts.down_proj", layout.count, width, layout.width, false);
+    const Extent& hidden_size = reader.settings().hidden_size;
+    const Extent both{2 * layout.intermediate_size.size, "2 * " + layout.intermediate_size.formula};
+    spec.gate_ups = read_fused(reader, name + "experts.gate_up_proj", layout.count, both, hidden_size, true);
+    spec.downs =
+        read_fused(reader, name + "experts.down_proj", layout.count, hidden_size, layout.intermediate_size, false);
   } else {
     read_each(reader, name + "experts.", layout, spec);
   }

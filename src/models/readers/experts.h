@@ -12,7 +12,7 @@ struct ExpertsLayout {
   Extent count;
   int chosen = 0;
   bool renormalized = false;
-  Extent width;
+  Extent intermediate_size;
   /// Of size 0 without a shared expert.
   Extent shared_width = {};
   /// The names of an expert's three linears.
@@ -25,11 +25,11 @@ struct ExpertsLayout {
 struct UsualExperts {
   int count = 0;
   int chosen = 0;
-  int width = 0;
+  int intermediate_size = 0;
 };
 
 /// Reads how many experts there are and how many a token takes. `count_key` is the family's own name for the first.
-ExpertsLayout read_expert_counts(const Config& config, const std::string& count_key, const std::string& width_key,
+ExpertsLayout read_expert_counts(const Config& config, const std::string& count_key, const std::string& size_key,
                                  const UsualExperts& usual);
 
 /// Reads the layer under `name`, which ends in a dot.

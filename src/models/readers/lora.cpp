@@ -131,15 +131,15 @@ class LoraReader {
     for (const StoredTensor& tensor : tensors_.all()) {
       const std::string_view name = tensor.name;
       if (changes_nothing(tensor)) continue;
-      const bool reduces = name.ends_with(kLoraASuffix);
-      if ((!reduces && !name.ends_with(kLoraBSuffix)) || name.size() > kLongestModuleName) {
+      const bool is_lora_a = name.ends_with(kLoraASuffix);
+      if ((!is_lora_a && !name.ends_with(kLoraBSuffix)) || name.size() > kLongestModuleName) {
         throw tensor_error(tensor, concat("is not a linear layer's lora_A or lora_B. ", kAdaptersRun));
       }
       const std::string stem(name.substr(0, name.size() - kLoraASuffix.size()));
-      if (const std::string other = concat(stem, reduces ? kLoraBSuffix : kLoraASuffix); !tensors_.contains(other)) {
+      if (const std::string other = concat(stem, is_lora_a ? kLoraBSuffix : kLoraASuffix); !tensors_.contains(other)) {
         throw tensor_error(tensor, concat("lacks its other half, `", other, "`. Save the adapter again"));
       }
-      if (!reduces || is_idle_in_tower(stem)) continue;
+      if (!is_lora_a || is_idle_in_tower(stem)) continue;
       const StoredMatrix& base = base_of(tensor, stem);
       if (!config_.adapts(peft_module(stem))) {
         untargeted_.push_back(peft_module(stem));

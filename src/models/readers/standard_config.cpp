@@ -34,7 +34,7 @@ double read_rope_base(const Config& config, double usual) {
 RopeScaling read_scaling_type(const Config& scaling) {
   const std::string key = scaling.has("rope_type") ? "rope_type" : "type";
   if (!scaling.has(key) && !scaling.has("factor")) return RopeScaling::none;
-  // M-RoPE turns text as the default does.
+  // M-RoPE rotates text as the default does.
   const auto plain = [](const std::string& name) { return name == "mrope" ? "default" : name; };
   const std::string type = plain(scaling.text(key));
   if (plain(scaling.text("type", type)) != type) {
@@ -49,10 +49,10 @@ RopeScaling read_scaling_type(const Config& scaling) {
 }
 
 void read_llama3(const Config& scaling, RopeSettings& rope) {
-  rope.slow_turns = scaling.number("low_freq_factor", 0, kMaxRopeFactor);
-  rope.fast_turns = scaling.number("high_freq_factor", 0, kMaxRopeFactor);
-  if (rope.fast_turns <= rope.slow_turns) {
-    scaling.reject("high_freq_factor", concat("should exceed `low_freq_factor`, which is ", rope.slow_turns));
+  rope.slow_rotations = scaling.number("low_freq_factor", 0, kMaxRopeFactor);
+  rope.fast_rotations = scaling.number("high_freq_factor", 0, kMaxRopeFactor);
+  if (rope.fast_rotations <= rope.slow_rotations) {
+    scaling.reject("high_freq_factor", concat("should exceed `low_freq_factor`, which is ", rope.slow_rotations));
   }
 }
 
@@ -64,10 +64,10 @@ void read_yarn(const Config& scaling, RopeSettings& rope) {
     return value > 0 ? value : usual;
   };
   if (rope.base <= 1) scaling.reject("rope_theta", "YaRN needs one above 1");
-  rope.slow_turns = unless_zero("beta_slow", kMaxRopeFactor, 1);
-  rope.fast_turns = unless_zero("beta_fast", kMaxRopeFactor, 32);
-  if (rope.fast_turns < rope.slow_turns) {
-    scaling.reject("beta_fast", concat("should be at least `beta_slow`, which is ", rope.slow_turns));
+  rope.slow_rotations = unless_zero("beta_slow", kMaxRopeFactor, 1);
+  rope.fast_rotations = unless_zero("beta_fast", kMaxRopeFactor, 32);
+  if (rope.fast_rotations < rope.slow_rotations) {
+    scaling.reject("beta_fast", concat("should be at least `beta_slow`, which is ", rope.slow_rotations));
   }
   rope.whole_pairs = scaling.flag("truncate", true);
   // The YaRN authors' own fields, which other engines apply and transformers ignores.
@@ -86,7 +86,7 @@ void read_yarn(const Config& scaling, RopeSettings& rope) {
 RopeSettings read_rope(const Config& config, int head_dim, const StandardDefaults& defaults) {
   for (const Config& place : rope_places(config)) {
     if (place.has("partial_rotary_factor") && place.number("partial_rotary_factor", 0, 1) != 1) {
-      place.reject("partial_rotary_factor", "this family turns whole heads, so it should be 1");
+      place.reject("partial_rotary_factor", "this family rotates whole heads, so it should be 1");
     }
   }
   RopeSettings rope;
@@ -111,13 +111,13 @@ RopeSettings read_rope(const Config& config, int head_dim, const StandardDefault
   return rope;
 }
 
-Extent read_head_dim(const Config& config, const Extent& width, const Extent& heads, int usual) {
+Extent read_head_dim(const Config& config, const Extent& hidden_size, const Extent& heads, int usual) {
   if (config.has("head_dim") || usual > 0) return {config.integer("head_dim", 1, kMaxCount, usual), "head_dim"};
-  if (width.size % heads.size != 0 || width.size / heads.size > kMaxCount) {
-    config.reject(heads.formula, concat("should divide `", width.formula, "`, which is ", width.size,
+  if (hidden_size.size % heads.size != 0 || hidden_size.size / heads.size > kMaxCount) {
+    config.reject(heads.formula, concat("should divide `", hidden_size.formula, "`, which is ", hidden_size.size,
                                         ", into heads of at most ", kMaxCount));
   }
-  return {width.size / heads.size, concat("(", width.formula, " / ", heads.formula, ")")};
+  return {hidden_size.size / heads.size, concat("(", hidden_size.formula, " / ", heads.formula, ")")};
 }
 
 std::vector<bool> find_sliding_layers(const Config& config, int layers, const StandardDefaults& defaults) {

@@ -34,7 +34,7 @@ struct UsualSizes {
 struct StandardDefaults {
   UsualSizes sizes = {};
   int max_positions = 2048;
-  /// 0 shares the width among the heads.
+  /// 0 divides the hidden size among the heads.
   int head_dim = 0;
   double norm_epsilon = 1e-6;
   double rope_base = 10000;

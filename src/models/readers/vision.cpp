@@ -61,7 +61,7 @@ void reject_other_towers(const Config& config) {
 TowerSettings read_tower_settings(const Config& config, const TowerDefaults& defaults) {
   reject_other_towers(config);
   TowerSettings settings;
-  settings.hidden_size = tower_extent(config, "hidden_size", kMaxTowerWidth, defaults.width);
+  settings.hidden_size = tower_extent(config, "hidden_size", kMaxTowerWidth, defaults.hidden_size);
   settings.intermediate_size = tower_extent(config, "intermediate_size", kMaxWidth, defaults.intermediate_size);
   settings.patch_size = tower_extent(config, "patch_size", kMaxPatchSize, defaults.patch_size);
   const Extent tile_size = tower_extent(config, "image_size", kMaxTileSize, defaults.tile_size);
@@ -115,10 +115,10 @@ MatrixSource VisionReader::convolution(const std::string& name, std::vector<Exte
 }
 
 TowerSpec VisionReader::start_tower(const std::string& name, bool biased) const {
-  const Extent& width = settings_.hidden_size;
+  const Extent& hidden_size = settings_.hidden_size;
   const Extent& patch = settings_.patch_size;
   TowerSpec tower;
-  tower.shape = {settings_.grid_side.size * patch.size, patch.size, width.size, settings_.intermediate_size.size,
+  tower.shape = {settings_.grid_side.size * patch.size, patch.size, hidden_size.size, settings_.intermediate_size.size,
                  settings_.heads};
   tower.activation = settings_.activation;
   tower.patch_projection = convolution(name, {{3, "3"}, patch, patch}, biased);

@@ -36,7 +36,7 @@ struct TowerSettings {
 
 /// What a family's own config class assumes for a field that `vision_config` leaves out.
 struct TowerDefaults {
-  int width = 0;
+  int hidden_size = 0;
   int intermediate_size = 0;
   int layers = 0;
   int heads = 0;
@@ -61,11 +61,11 @@ class VisionReader {
 
   /// By its whole name.
   StoredTensor tensor(const std::string& name, const std::vector<Extent>& extents) const;
-  /// Of the tower's width: LayerNorm if `biased`, else RMSNorm.
+  /// Of the tower's hidden size: LayerNorm if `biased`, else RMSNorm.
   NormSpec norm(const std::string& name, bool biased = true) const;
   MatrixSource linear(const std::string& name, const Extent& outputs, const Extent& inputs, bool biased = true) const;
 
-  /// One whose stride is its `kernel`, as a matrix to the tower's width.
+  /// One whose stride is its `kernel`, as a matrix to the tower's hidden size.
   MatrixSource convolution(const std::string& name, std::vector<Extent> kernel, bool biased) const;
 
   /// A tower with its shape, its activation and the convolution `name`.

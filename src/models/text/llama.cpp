@@ -31,10 +31,11 @@ LlamaLayout llama_layout(const Config& config) {
           .biases = {.qkv = attention_bias, .attention_output = attention_bias, .mlp = config.flag("mlp_bias", false)}};
 }
 
-MlpSpec read_llama_mlp(const DecoderReader& reader, const std::string& name, const Extent& width, bool biased) {
-  return {gated(stacked({reader.from_residual(name + "gate_proj", width, biased),
-                         reader.from_residual(name + "up_proj", width, biased)})),
-          reader.to_residual(name + "down_proj", width, biased)};
+MlpSpec read_llama_mlp(const DecoderReader& reader, const std::string& name, const Extent& intermediate_size,
+                       bool biased) {
+  return {gated(stacked({reader.from_residual(name + "gate_proj", intermediate_size, biased),
+                         reader.from_residual(name + "up_proj", intermediate_size, biased)})),
+          reader.to_residual(name + "down_proj", intermediate_size, biased)};
 }
 
 DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& layout) {

@@ -29,6 +29,7 @@ struct LlamaLayout {
 DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& layout);
 
 /// `gate_proj`, `up_proj` and `down_proj` under `name`, which ends in a dot.
-MlpSpec read_llama_mlp(const DecoderReader& reader, const std::string& name, const Extent& width, bool biased);
+MlpSpec read_llama_mlp(const DecoderReader& reader, const std::string& name, const Extent& intermediate_size,
+                       bool biased);
 
 }  // namespace tailrace

@@ -30,7 +30,7 @@ void keep_selected_blocks(const Config& config, const std::string& key, TowerSpe
 }
 
 ProjectorSpec read_intern_projector(const VisionReader& reader, const Config& config, const InternProjectorNames& names,
-                                    const Extent& decoder_width) {
+                                    const Extent& decoder_hidden_size) {
   ProjectorSpec projector;
   const double ratio = config.number("downsample_ratio", 1.0 / kMaxMerge, 1, 0.5);
   const int grid_side = reader.settings().grid_side.size;
@@ -41,8 +41,8 @@ ProjectorSpec read_intern_projector(const VisionReader& reader, const Config& co
   const Extent features = reader.settings().merged_width(projector.merge);
   projector.norm = {reader.tensor(names.norm + ".weight", {features}), reader.tensor(names.norm + ".bias", {features}),
                     1e-5F};
-  projector.hidden = reader.linear(names.hidden, decoder_width, features);
-  projector.output = reader.linear(names.output, decoder_width, decoder_width);
+  projector.hidden = reader.linear(names.hidden, decoder_hidden_size, features);
+  projector.output = reader.linear(names.output, decoder_hidden_size, decoder_hidden_size);
   return projector;
 }
 

@@ -29,6 +29,6 @@ struct InternProjectorNames {
 };
 
 ProjectorSpec read_intern_projector(const VisionReader& reader, const Config& config, const InternProjectorNames& names,
-                                    const Extent& decoder_width);
+                                    const Extent& decoder_hidden_size);
 
 }  // namespace tailrace

@@ -9,7 +9,7 @@
 namespace tailrace {
 namespace {
 
-constexpr TowerDefaults kDefaults{.width = 1024,
+constexpr TowerDefaults kDefaults{.hidden_size = 1024,
                                   .intermediate_size = 4096,
                                   .layers = 24,
                                   .heads = 16,
@@ -30,25 +30,26 @@ void reject_other_variants(const Config& config, const Config& tower) {
 
 VisionBlockSpec read_block(const VisionReader& reader, const Config& config, const std::string& name) {
   const bool layer_norm = has_layer_norms(config, "layer_norm");
-  const Extent& width = reader.settings().hidden_size;
+  const Extent& hidden_size = reader.settings().hidden_size;
   const auto heads = [&](const char* part) {
-    return reader.linear(concat(name, "attention.", part, "_proj"), width, width, config.flag("attention_bias", false));
+    return reader.linear(concat(name, "attention.", part, "_proj"), hidden_size, hidden_size,
+                         config.flag("attention_bias", false));
   };
   VisionBlockSpec block = reader.start_block(name, reader.norm(name + "layernorm_after", layer_norm));
   block.attention_norm = reader.norm(name + "layernorm_before", layer_norm);
   block.qkv = stacked({heads("q"), heads("k"), heads("v")});
   if (config.flag("use_qk_norm", false)) {
     // These two ignore `layer_norm_eps`.
-    block.query_norm = {reader.tensor(name + "attention.q_norm.weight", {width}), {}, 1e-6F};
-    block.key_norm = {reader.tensor(name + "attention.k_norm.weight", {width}), {}, 1e-6F};
+    block.query_norm = {reader.tensor(name + "attention.q_norm.weight", {hidden_size}), {}, 1e-6F};
+    block.key_norm = {reader.tensor(name + "attention.k_norm.weight", {hidden_size}), {}, 1e-6F};
   }
-  block.attention_output = reader.linear(name + "attention.projection_layer", width, width);
-  block.attention_scale = reader.tensor(name + "lambda_1", {width});
-  block.mlp_scale = reader.tensor(name + "lambda_2", {width});
+  block.attention_output = reader.linear(name + "attention.projection_layer", hidden_size, hidden_size);
+  block.attention_scale = reader.tensor(name + "lambda_1", {hidden_size});
+  block.mlp_scale = reader.tensor(name + "lambda_2", {hidden_size});
   return block;
 }
 
-VisionSpec read_vision(const DecoderSource& source, const Extent& decoder_width) {
+VisionSpec read_vision(const DecoderSource& source, const Extent& decoder_hidden_size) {
   const Config& config = source.config;
   const Config tower_config = nested_config(config, "vision_config");
   reject_other_variants(config, tower_config);
@@ -68,7 +69,7 @@ VisionSpec read_vision(const DecoderSource& source, const Extent& decoder_width)
   }
   keep_selected_blocks(config, "vision_feature_layer", vision.tower);
   vision.projector = read_intern_projector(
-      reader, config, {projector + "layer_norm", projector + "linear_1", projector + "linear_2"}, decoder_width);
+      reader, config, {projector + "layer_norm", projector + "linear_1", projector + "linear_2"}, decoder_hidden_size);
   return vision;
 }
 

@@ -7,29 +7,29 @@
 namespace tailrace {
 namespace {
 
-constexpr TowerDefaults kInternVl2Tower{.width = 3200,
-                                  .intermediate_size = 12800,
-                                  .layers = 48,
-                                  .heads = 25,
-                                  .tile_size = 224,
-                                  .patch_size = 14,
-                                  .activation = "gelu"};
+constexpr TowerDefaults kInternVl2Tower{.hidden_size = 3200,
+                                        .intermediate_size = 12800,
+                                        .layers = 48,
+                                        .heads = 25,
+                                        .tile_size = 224,
+                                        .patch_size = 14,
+                                        .activation = "gelu"};
 
-VisionBlockSpec read_block(const VisionReader& reader, const Config& config, int layer) {
+VisionBlockSpec read_internvl2_block(const VisionReader& reader, const Config& config, int layer) {
   const bool layer_norm = has_layer_norms(config, "rms_norm");
   const std::string name = concat("vision_model.encoder.layers.", layer, ".");
-  const Extent& width = reader.settings().hidden_size;
+  const Extent& hidden_size = reader.settings().hidden_size;
   VisionBlockSpec block = reader.start_block(name, reader.norm(name + "norm2", layer_norm));
   block.attention_norm = reader.norm(name + "norm1", layer_norm);
-  block.qkv =
-      reader.linear(name + "attn.qkv", {3 * width.size, "3 * " + width.formula}, width, config.flag("qkv_bias", false));
+  block.qkv = reader.linear(name + "attn.qkv", {3 * hidden_size.size, "3 * " + hidden_size.formula}, hidden_size,
+                            config.flag("qkv_bias", false));
   if (config.flag("qk_normalization", true)) {
     block.query_norm = reader.norm(name + "attn.q_norm", false);
     block.key_norm = reader.norm(name + "attn.k_norm", false);
   }
-  block.attention_output = reader.linear(name + "attn.proj", width, width);
-  block.attention_scale = reader.tensor(name + "ls1", {width});
-  block.mlp_scale = reader.tensor(name + "ls2", {width});
+  block.attention_output = reader.linear(name + "attn.proj", hidden_size, hidden_size);
+  block.attention_scale = reader.tensor(name + "ls1", {hidden_size});
+  block.mlp_scale = reader.tensor(name + "ls2", {hidden_size});
   return block;
 }
 
@@ -42,14 +42,14 @@ TowerSpec read_tower(const VisionReader& reader, const Config& config) {
                                              " pixels, and Tailrace does not resize them"));
   }
   for (int layer = 0; layer < reader.settings().layers; ++layer) {
-    tower.blocks.push_back(read_block(reader, config.object("vision_config"), layer));
+    tower.blocks.push_back(read_internvl2_block(reader, config.object("vision_config"), layer));
   }
   keep_selected_blocks(config, "select_layer", tower);
   return tower;
 }
 
-ProjectorSpec read_projector(const VisionReader& reader, const Config& config, const Extent& decoder_width) {
-  ProjectorSpec projector = read_intern_projector(reader, config, {"mlp1.0", "mlp1.1", "mlp1.3"}, decoder_width);
+ProjectorSpec read_projector(const VisionReader& reader, const Config& config, const Extent& decoder_hidden_size) {
+  ProjectorSpec projector = read_intern_projector(reader, config, {"mlp1.0", "mlp1.1", "mlp1.3"}, decoder_hidden_size);
   const std::string version = config.text("ps_version", "v1");
   if (version != "v1" && version != "v2") config.reject("ps_version", "should be \"v1\" or \"v2\"");
   projector.transposed = version == "v1";
@@ -79,7 +79,8 @@ ModelParts read_internvl2(const DecoderSource& source, bool language_model_only)
     for (const char* part : {"vision_model.", "mlp1."}) source.tensors.ignore_containing(part);
     return parts;
   }
-  const VisionReader reader(source.tensors, read_tower_settings(nested_config(config, "vision_config"), kInternVl2Tower));
+  const VisionReader reader(source.tensors,
+                            read_tower_settings(nested_config(config, "vision_config"), kInternVl2Tower));
   parts.vision = {
       .tower = read_tower(reader, config),
       .projector = read_projector(reader, config, {parts.decoder.shape.hidden_size, "llm_config.hidden_size"}),

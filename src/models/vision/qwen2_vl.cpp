@@ -49,7 +49,7 @@ DecoderSpec read_decoder(const DecoderSource& whole) {
   return read_llama_layout({config, whole.tensors, ""}, layout);
 }
 
-TowerSettings read_settings(const Config& config, Release release) {
+TowerSettings read_qwen_settings(const Config& config, Release release) {
   reject_other_towers(config);
   TowerSettings settings;
   settings.patch_size = tower_extent(config, "patch_size", kMaxPatchSize, 14);
@@ -91,26 +91,26 @@ float read_tower_rope_base(const Config& config) {
   return static_cast<float>((rope.has("rope_theta") ? rope : config).number("rope_theta", 1, 1e18, 10000));
 }
 
-VisionBlockSpec read_block(const VisionReader& reader, const std::string& name, Release release) {
-  const Extent& width = reader.settings().hidden_size;
+VisionBlockSpec read_qwen_block(const VisionReader& reader, const std::string& name, Release release) {
+  const Extent& hidden_size = reader.settings().hidden_size;
   const Extent& intermediate_size = reader.settings().intermediate_size;
   VisionBlockSpec block;
   if (release == Release::qwen2) {
     block = reader.start_block(name, reader.norm(name + "norm2"));
   } else {
     block.mlp_norm = reader.norm(name + "norm2", false);
-    block.up = gated(stacked({reader.linear(name + "mlp.gate_proj", intermediate_size, width),
-                              reader.linear(name + "mlp.up_proj", intermediate_size, width)}));
-    block.down = reader.linear(name + "mlp.down_proj", width, intermediate_size);
+    block.up = gated(stacked({reader.linear(name + "mlp.gate_proj", intermediate_size, hidden_size),
+                              reader.linear(name + "mlp.up_proj", intermediate_size, hidden_size)}));
+    block.down = reader.linear(name + "mlp.down_proj", hidden_size, intermediate_size);
   }
   block.attention_norm = reader.norm(name + "norm1", release == Release::qwen2);
-  block.qkv = reader.linear(name + "attn.qkv", {3 * width.size, "3 * " + width.formula}, width);
-  block.attention_output = reader.linear(name + "attn.proj", width, width);
+  block.qkv = reader.linear(name + "attn.qkv", {3 * hidden_size.size, "3 * " + hidden_size.formula}, hidden_size);
+  block.attention_output = reader.linear(name + "attn.proj", hidden_size, hidden_size);
   return block;
 }
 
 /// Returns a window's side, in features.
-int read_windows(const Config& config, TowerSpec& tower) {
+int read_qwen_windows(const Config& config, TowerSpec& tower) {
   const std::string key = "fullatt_block_indexes";
   const std::vector<std::int64_t> full = config.has(key) ? config.sizes(key) : std::vector<std::int64_t>{7, 15, 23, 31};
   for (int layer = 0; layer < std::ssize(tower.blocks); ++layer) {
@@ -123,12 +123,12 @@ int read_windows(const Config& config, TowerSpec& tower) {
   return pixels / tower.shape.tile_size;
 }
 
-VisionSpec read_vision(const DecoderSource& source, const Extent& decoder_width, Release release) {
+VisionSpec read_qwen_vision(const DecoderSource& source, const Extent& decoder_hidden_size, Release release) {
   const Config config = nested_config(source.config, "vision_config");
   const std::string name = source.tensors.contains("model.visual.merger.ln_q.weight") ? "model.visual." : "visual.";
   const int merge = config.integer("spatial_merge_size", 1, kMaxMerge, 2);
   const Extent frames = tower_extent(config, "temporal_patch_size", kMaxFrames, 2);
-  const VisionReader reader(source.tensors, read_settings(config, release));
+  const VisionReader reader(source.tensors, read_qwen_settings(config, release));
   const TowerSettings& settings = reader.settings();
   const Extent& patch = settings.patch_size;
 
@@ -141,16 +141,16 @@ VisionSpec read_vision(const DecoderSource& source, const Extent& decoder_width,
   tower.deviation = {0.26862954F, 0.26130258F, 0.27577711F};
   tower.patch_projection = reader.convolution(name + "patch_embed.proj", {{3, "3"}, frames, patch, patch}, false);
   for (int layer = 0; layer < settings.layers; ++layer) {
-    tower.blocks.push_back(read_block(reader, concat(name, "blocks.", layer, "."), release));
+    tower.blocks.push_back(read_qwen_block(reader, concat(name, "blocks.", layer, "."), release));
   }
-  const int window = release == Release::qwen2 ? 0 : read_windows(config, tower);
+  const int window = release == Release::qwen2 ? 0 : read_qwen_windows(config, tower);
   tower.grid = {.frames = frames.size, .window = window, .rope_base = read_tower_rope_base(config)};
 
   const Extent features = settings.merged_width(merge);
   vision.projector.merge = merge;
   vision.projector.norm = reader.norm(name + "merger.ln_q", release == Release::qwen2);
   vision.projector.hidden = reader.linear(name + "merger.mlp.0", features, features);
-  vision.projector.output = reader.linear(name + "merger.mlp.2", decoder_width, features);
+  vision.projector.output = reader.linear(name + "merger.mlp.2", decoder_hidden_size, features);
   return vision;
 }
 
@@ -159,7 +159,7 @@ ModelParts read_parts(const DecoderSource& source, bool language_model_only, Rel
   if (language_model_only) {
     source.tensors.ignore_containing("visual.");
   } else {
-    parts.vision = read_vision(source, {parts.decoder.shape.hidden_size, "hidden_size"}, release);
+    parts.vision = read_qwen_vision(source, {parts.decoder.shape.hidden_size, "hidden_size"}, release);
   }
   return parts;
 }

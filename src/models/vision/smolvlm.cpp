@@ -8,13 +8,13 @@ namespace {
 
 constexpr const char* kSmolVlmPrefix = "model.vision_model.";
 constexpr const char* kConnector = "model.connector.";
-constexpr TowerDefaults kSmolVlmTower{.width = 1152,
-                                  .intermediate_size = 3072,
-                                  .layers = 12,
-                                  .heads = 16,
-                                  .tile_size = 224,
-                                  .patch_size = 32,
-                                  .activation = "gelu_pytorch_tanh"};
+constexpr TowerDefaults kSmolVlmTower{.hidden_size = 1152,
+                                      .intermediate_size = 3072,
+                                      .layers = 12,
+                                      .heads = 16,
+                                      .tile_size = 224,
+                                      .patch_size = 32,
+                                      .activation = "gelu_pytorch_tanh"};
 
 DecoderSpec read_smolvlm_decoder(const DecoderSource& whole) {
   const DecoderSource source{nested_config(whole.config, "text_config"), whole.tensors, ""};
@@ -27,7 +27,7 @@ DecoderSpec read_smolvlm_decoder(const DecoderSource& whole) {
   return read_llama_layout(source, layout);
 }
 
-VisionSpec read_smolvlm_vision(const DecoderSource& source, const Extent& decoder_width) {
+VisionSpec read_smolvlm_vision(const DecoderSource& source, const Extent& decoder_hidden_size) {
   const Config& config = source.config;
   const VisionReader reader(source.tensors, read_tower_settings(nested_config(config, "vision_config"), kSmolVlmTower));
   const TowerSettings& settings = reader.settings();
@@ -44,7 +44,7 @@ VisionSpec read_smolvlm_vision(const DecoderSource& source, const Extent& decode
     config.reject("scale_factor", concat("should divide a tile's ", settings.grid_side.size, " patches a side"));
   }
   projector.norm = reader.norm(concat(kSmolVlmPrefix, "post_layernorm"));
-  projector.output = reader.linear(concat(kConnector, "modality_projection.proj"), decoder_width,
+  projector.output = reader.linear(concat(kConnector, "modality_projection.proj"), decoder_hidden_size,
                                    settings.merged_width(projector.merge), false);
   return vision;
 }

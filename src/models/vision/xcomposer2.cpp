@@ -44,7 +44,7 @@ std::string read_variant(TensorSet& tensors) {
                                        "` it should have 577 (XComposer2-4KHD) or 1601 (XComposer 2.5)"));
 }
 
-TowerSettings read_tower_settings(TensorSet& tensors) {
+TowerSettings read_clip_settings(TensorSet& tensors) {
   const auto first_linear = [](int layer) { return concat(kTower, "encoder.layers.", layer, ".mlp.fc1.weight"); };
   TowerSettings settings{.hidden_size = stored_extent(tensors, kPositions, 1, kMaxTowerWidth),
                          .intermediate_size = stored_extent(tensors, first_linear(0), 0, kMaxWidth),
@@ -61,8 +61,8 @@ TowerSettings read_tower_settings(TensorSet& tensors) {
   return settings;
 }
 
-VisionSpec read_vision(TensorSet& tensors, bool tiled, const Extent& decoder_width) {
-  const VisionReader reader(tensors, read_tower_settings(tensors));
+VisionSpec read_xcomposer_vision(TensorSet& tensors, bool tiled, const Extent& decoder_hidden_size) {
+  const VisionReader reader(tensors, read_clip_settings(tensors));
   const TowerSettings& settings = reader.settings();
   VisionSpec vision;
   TowerSpec& tower = vision.tower = reader.start_tower(concat(kTower, "embeddings.patch_embedding"), false);
@@ -76,8 +76,8 @@ VisionSpec read_vision(TensorSet& tensors, bool tiled, const Extent& decoder_wid
   ProjectorSpec& projector = vision.projector;
   projector.merge = tiled ? 2 : 1;
   const Extent features = settings.merged_width(projector.merge);
-  projector.hidden = reader.linear("vision_proj.0", decoder_width, features);
-  projector.output = reader.linear("vision_proj.2", decoder_width, decoder_width);
+  projector.hidden = reader.linear("vision_proj.0", decoder_hidden_size, features);
+  projector.output = reader.linear("vision_proj.2", decoder_hidden_size, decoder_hidden_size);
   if (tiled) {
     const Extent one{1, "1"};
     projector.separators.resize(kSeparatorRows);
@@ -126,7 +126,7 @@ ModelParts read_xcomposer2(const DecoderSource& source, bool language_model_only
   const DecoderSettings settings = read_standard_settings(source.config, {});
   // The scale is stored nowhere: it is the authors' alpha over their rank.
   parts.decoder.lora.image = read_partial_lora(source, settings, parts.variant == "4khd" ? 2 : 1);
-  parts.vision = read_vision(tensors, parts.variant != "vl", settings.hidden_size);
+  parts.vision = read_xcomposer_vision(tensors, parts.variant != "vl", settings.hidden_size);
   return parts;
 }
 

@@ -127,7 +127,8 @@ std::string describe_ranks(const ChosenDevices& chosen) {
     const int rank = chosen.communicators.ranks[index]->rank();
     ranks.push_back(concat("rank ", rank, " on ", chosen.devices[index]->description()));
   }
-  return concat("The model is sharded across ", chosen.communicators.ranks.front()->ranks(), " ranks: ", join(ranks), ".");
+  return concat("The model is sharded across ", chosen.communicators.ranks.front()->ranks(), " ranks: ", join(ranks),
+                ".");
 }
 
 }  // namespace

@@ -77,7 +77,9 @@ def test_a_prefix_hit_needs_only_its_last_window(folder_for, device, name, pages
     later = [first + tail, first[:300] + tail]
     with open_engine(folder_for(name), device, cache_max_entry_count=64, **SETTINGS) as engine:
         expected = [run(engine, sampled(prompt, repetition_penalty=1.5))[0] for prompt in later]
-    with open_engine(folder_for(name), device, cache_max_entry_count=pages, enable_prefix_caching=True, **SETTINGS) as engine:
+    with open_engine(
+        folder_for(name), device, cache_max_entry_count=pages, enable_prefix_caching=True, **SETTINGS
+    ) as engine:
         run(engine, sampled(first))
         found = [run(engine, sampled(prompt, repetition_penalty=1.5))[0] for prompt in later]
     assert [update.cached_tokens for update in found] == [896, early_hit]
@@ -92,7 +94,9 @@ def test_preemption_changes_no_bit(folder_for, device, name, caches):
 
     with open_engine(folder_for(name), device, cache_max_entry_count=64, **SETTINGS) as engine:
         expected = run(engine, *requests())
-    with open_engine(folder_for(name), device, cache_max_entry_count=8, enable_prefix_caching=caches, **SETTINGS) as engine:
+    with open_engine(
+        folder_for(name), device, cache_max_entry_count=8, enable_prefix_caching=caches, **SETTINGS
+    ) as engine:
         found = last_updates(engine, engine.submit(requests()))
         assert engine.stats().preemptions > 0 and engine.stats().pages_in_use == 0
     assert_same(found, expected)

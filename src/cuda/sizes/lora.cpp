@@ -1,6 +1,7 @@
 #include "cuda/sizes/lora.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "base/memory_source.h"
 
@@ -23,13 +24,18 @@ GpuLoraSet::GpuLoraSet(const LoraParts& parts, DType compute_type, WeightList& w
       LoraTerm term = parts[part].terms[slot];
       if (term.rank() == 0) continue;
       term.lora_b.padded = true;
-      terms[slot * shape.parts + part] = {ranks, term.rank(), term.scale, weights.add_matrix(term.lora_b, compute_type)};
+      terms[slot * shape.parts + part] = {ranks, term.rank(), term.scale,
+                                          weights.add_matrix(term.lora_b, compute_type)};
       stack.slices.insert(stack.slices.end(), term.lora_a.slices.begin(), term.lora_a.slices.end());
       stack.first_input = term.lora_a.first_input;
       stack.input_count = term.lora_a.input_count;
       ranks += term.rank();
       shape.bands = std::max(shape.bands, ceil_div(term.rank(), kBandRanks));
     }
+  }
+  // GpuAdapters finds an image term's output by its position.
+  if (!image_terms.empty() && image_terms.size() != parts.size()) {
+    throw std::logic_error("The image adapter must have a term in every part of a matrix, or in none.");
   }
   if (ranks == 0) return;
   lora_a = weights.add_matrix(stack, compute_type);

@@ -195,7 +195,7 @@ TEST_P(RunAhead, AllocatesWithinWhatIsFreeOrNotAtAll) {
 }
 
 TEST(Validation, RefusesAReplyWhoseLogitsWouldNotFitTheHost) {
-  const RequestContext context{.vocabulary = 1000, .width = 8, .session_len = 4096, .host_bytes = 800'000};
+  const RequestContext context{.vocabulary = 1000, .hidden_size = 8, .session_len = 4096, .host_bytes = 800'000};
   Request request = request_of(10, 100, 0);
   request.output_logits = OutputRows::generation;
   EXPECT_NO_THROW(validate(request, context));

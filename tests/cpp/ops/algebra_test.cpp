@@ -48,7 +48,7 @@ TEST_P(Algebra, AddsAProductToItsOwnPartOfAPanel) {
     const Table right = random.table(depth, columns, 1);
     Table wanted = random.table(rows + 2, columns + 3, 1);
     const OwnedPanel sums = upload(bench, wanted);
-    bench.add_product({upload(bench, left), upload(bench, right), sums.row_span(1, rows).column_span(1, columns), -2});
+    bench.add_gemm({upload(bench, left), upload(bench, right), sums.row_span(1, rows).column_span(1, columns), -2});
     const Table product = product_of(left, right);
     for (int row = 0; row < rows; ++row) {
       for (int column = 0; column < columns; ++column) wanted.at(row + 1, column + 1) -= 2 * product.at(row, column);

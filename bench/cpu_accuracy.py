@@ -11,6 +11,7 @@ import json
 import os
 import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from safetensors.torch import save_file
@@ -78,13 +79,14 @@ def report_shortlist(pipe, text: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a folder or Hub id")
-    parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "docs/architecture.md")
+    parser.add_argument("--text", type=Path, help="default: the topics of Python's own help")
     parser.add_argument("--tokens", type=int, default=768)
     parser.add_argument("--group-size", type=int, choices=(32, 64, 128), default=128)
     options = parser.parse_args()
     os.environ["TAILRACE_CACHE_GB"] = "0"
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    text = tokenizer.decode(tokenizer.encode(options.text.read_text(), verbose=False)[: options.tokens])
+    whole = options.text.read_text() if options.text else "\n\n".join(topics[name] for name in sorted(topics))
+    text = tokenizer.decode(tokenizer.encode(whole, verbose=False)[: options.tokens])
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         exact = exact_logits(options.model, Path(folder), options.group_size, tokenizer.encode(text))

@@ -24,7 +24,7 @@ std::string capability_text(const GpuFacts& gpu) {
 
 std::string how_to_build_natively(const GpuFacts& gpu) {
   return concat("install again with a CUDA toolkit that knows this GPU, and TAILRACE_CUDA_ARCHS=",
-                gpu.compute_capability, " if the build cannot see it.");
+                gpu.compute_capability, " (with any other GPU's, after a comma) if the build cannot see it.");
 }
 
 }  // namespace

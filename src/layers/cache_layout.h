@@ -8,11 +8,11 @@
 namespace tailrace {
 
 /// Deals a decoder's cached sublayers into equal pages. Those with one window form a group, whose pages come and go
-/// together. A page holds as many sublayers as divides every group, so a group may take several pages for a block of
-/// tokens, each in a page table of its own. A model whose layers are alike has one table.
+/// together. A page holds as many sublayers as makes a block of tokens smallest, so a group may take several pages for
+/// a block, each in a page table of its own. A model whose layers are alike has one table.
 struct CacheLayout {
   /// Takes each cached sublayer's window.
-  explicit CacheLayout(std::span<const int> windows);
+  explicit CacheLayout(std::span<const int> windows, int cache_bits = 16);
 
   int layers_per_page = 0;
   std::vector<int> group_windows;

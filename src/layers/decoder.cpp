@@ -40,7 +40,7 @@ std::vector<RowSpan> runs_around(std::span<const std::int32_t> rows) {
 Decoder::Decoder(const DecoderSpec& spec, const LayerSetup& setup)
     : shard_(setup.shard),
       shape_(spec.shape),
-      cache_layout_(cache_windows(spec)),
+      cache_layout_(cache_windows(spec), spec.numerics.cache_bits),
       attention_shape_{
           .layers = cache_layout_.layers_per_page, .compute_type = spec.compute_type, .numerics = spec.numerics},
       rope_table_(spec.rope),

@@ -103,6 +103,20 @@ def test_preemption_changes_no_bit(folder_for, device, name, caches):
 
 
 @each_model
+def test_a_quantized_cache_frees_pages_too(folder_for, device, name):
+    [prompt] = prompts(1000)
+
+    def answer(pages, **settings):
+        with open_engine(folder_for(name), device, cache_max_entry_count=pages, **SETTINGS, **settings) as engine:
+            return run(engine, sampled(prompt))
+
+    roomy = answer(64, quant_policy=8)
+    assert_same(answer(12, quant_policy=8), roomy)
+    found, exact = np.array(roomy[0].logits[0]), np.array(answer(64)[0].logits[0])
+    assert 0 < np.linalg.norm(found - exact) < 0.1 * np.linalg.norm(exact)
+
+
+@each_model
 def test_penalties_count_tokens_that_have_left_the_window(folder_for, device, name):
     [prompt] = prompts(300)
     with open_engine(folder_for(name), device, cache_max_entry_count=8, **SETTINGS) as engine:

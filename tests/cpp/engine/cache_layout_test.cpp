@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <vector>
 
 namespace tailrace {
@@ -37,6 +38,28 @@ TEST(CacheLayout, GivesEachLayerATableWhenGroupsShareNoFactor) {
   EXPECT_THAT(layout.table_windows, ElementsAre(0, 0, 64, 300, 300, 300));
   EXPECT_THAT(layout.layers, ElementsAre(FieldsAre(0, 4, 300, 2), FieldsAre(0, 1, 0, 0), FieldsAre(0, 3, 64, 1),
                                          FieldsAre(0, 2, 0, 0), FieldsAre(0, 5, 300, 2), FieldsAre(0, 6, 300, 2)));
+}
+
+TEST(CacheLayout, LeavesPartOfAQuantizedPageUnusedWhereThatTakesLess) {
+  std::vector windows(28, 0);
+  std::fill_n(windows.begin(), 5, 512);
+  const CacheLayout layout(windows, 8);
+  EXPECT_EQ(layout.layers_per_page, 8);
+  EXPECT_THAT(layout.table_windows, ElementsAre(0, 0, 0, 512));
+}
+
+TEST(CacheLayout, MakesAQuantizedCacheSmallerForAnyMixOfLayers) {
+  for (int layers = 16; layers <= 96; ++layers) {
+    for (int windowed = 0; windowed <= layers; ++windowed) {
+      std::vector windows(layers, 0);
+      std::fill_n(windows.begin(), windowed, 512);
+      for (const int bits : {4, 8}) {
+        const CacheLayout layout(windows, bits);
+        ASSERT_LT(std::ssize(layout.table_windows) * (layout.layers_per_page * bits + 16), layers * 16)
+            << windowed << " of " << layers;
+      }
+    }
+  }
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import time
 
 import pytest
 
@@ -223,6 +224,17 @@ def test_reasoning_and_calls_in_chat(server, prompts):
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Snow"}
     client.chat.completions.create(**fields | {"messages": [*said(), message.model_dump(), result]})
     assert_history(prompts[-1])
+
+
+def test_reasoning_tokens_ignore_how_many_come_at_once(server, prompts, monkeypatch):
+    fields = {"model": MODEL, "messages": said(), "tools": [{"type": "function", "function": TOOL}], "temperature": 0}
+    dispatcher = server.pipe._runner.dispatcher
+    dispatch = dispatcher._dispatch
+    usages = [server.openai().chat.completions.create(**fields).usage]
+    monkeypatch.setattr(dispatcher, "_dispatch", lambda updates: (dispatch(updates), time.sleep(0.3)))
+    usages += [server.openai().chat.completions.create(**fields).usage for _ in range(2)]
+    [count] = {usage.completion_tokens_details.reasoning_tokens for usage in usages}
+    assert 0 < count <= len("<think>Two cities.</think>") + 2
 
 
 def assert_history(prompt):

@@ -130,6 +130,7 @@ class Generation(Job[Response]):
         self._prompt_length = 0
         self._recipe = recipe
         self._stream = stream
+        self._vocabulary = vocabulary
         self._reply = ReplyText(
             vocabulary,
             skip_special=recipe.skip_special,
@@ -179,7 +180,6 @@ class Generation(Job[Response]):
         if reason == "stop" and not self._recipe.include_stop:
             ids = ids[:-1]
         self._ids += ids
-        self._text.append(self._reply.add(ids, last=reason is not None))
         if self._recipe.gives_logprobs:
             best = update.top_logprobs or [{}] * len(ids)
             for token, logprob, others in zip(ids, update.logprobs, best, strict=False):
@@ -188,11 +188,16 @@ class Generation(Job[Response]):
             for parts, rows in ((self._logits, update.logits), (self._hidden_states, update.hidden_states)):
                 if rows is not None:
                     parts.append(rows)
+        responses = []
+        groups = [[token] for token in ids] if len(ids) > 1 and self._may_end_a_marker(ids) else [ids]
+        for group in groups:
+            self._text.append(self._reply.add(group, last=reason is not None and group is groups[-1]))
+            if self._stream and (self._text[-1] or self._reply.token_count > self._given):
+                responses.append(self._take())
+            if self._reply.stopped:
+                break
         if self._reply.stopped or reason == "complete":
             reason = "stop"
-
-        gained = self._stream and (self._text[-1] or self._reply.token_count > self._given)
-        responses = [self._take()] if gained else []
         if reason == "error":
             responses.append(self.fail(update.error_code, update.error_message))
         elif reason is not None:
@@ -205,6 +210,13 @@ class Generation(Job[Response]):
         response = self._finish("error")
         response.error_code, response.error_message = code, message
         return response
+
+    def _may_end_a_marker(self, ids: list[int]) -> bool:
+        """Such tokens are given one by one, so that the count of reasoning tokens ignores how many came at once."""
+        if not (self._stream and (reasoning := self._recipe.reasoning)):
+            return False
+        spelled = self._vocabulary.to_bytes(ids, False)
+        return any(marker[-1].encode() in spelled for marker in reasoning.markers)
 
     def _take(self) -> Response:
         count = self._reply.token_count - self._given

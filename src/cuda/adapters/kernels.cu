@@ -10,6 +10,7 @@ constexpr int kSortThreads = 1024;
 static_assert(kFirstLora == 1 && kMaxLoras < kSortThreads);
 
 constexpr int kThreads = kBandSums;
+constexpr int kResidentBlocks = 3;
 constexpr int kWarps = kThreads / kWarpLanes;
 /// Four lanes take this many inputs, or outputs, at a time: a vector each.
 constexpr int kStrip = 4 * kVectorValues;
@@ -120,6 +121,7 @@ struct Arguments {
   int lora_a_blocks;
   /// For each tile.
   int lora_b_blocks;
+  bool draws_numbers;
 };
 
 /// A block takes one split-K part of one band. Rows and weights go straight to the tensor cores, which permutes the
@@ -343,14 +345,17 @@ __device__ __forceinline__ void apply_lora_b(const Arguments& arguments, int blo
 }
 
 template <typename T, int kStrips, bool kAdds>
-__global__ void __launch_bounds__(kThreads, 3) adapt_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) adapt_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(16) std::byte shared[];
   let_next_kernel_start();
-  // Only this launch uses the count, and the sort that cleared it has ended, so there is nothing to wait for.
-  __shared__ int drawn;
-  if (threadIdx.x == 0) drawn = atomicAdd(arguments.plan.started + arguments.lora.tag, 1);
-  __syncthreads();
-  const int block = drawn;
+  int block = static_cast<int>(blockIdx.x);
+  if (arguments.draws_numbers) {
+    // Only this launch uses the count, and the sort that cleared it has ended, so there is nothing to wait for.
+    __shared__ int drawn;
+    if (threadIdx.x == 0) drawn = atomicAdd(arguments.plan.started + arguments.lora.tag, 1);
+    __syncthreads();
+    block = drawn;
+  }
   if (block < arguments.lora_a_blocks) {
     apply_lora_a<T>(arguments, block, reinterpret_cast<float(*)[kBandSums]>(shared));
   } else {
@@ -374,12 +379,16 @@ void adapt_tiles(Launcher& launcher, const LoraPlan& plan, const LoraShape& lora
   for (const int outputs : lora.part_outputs) lora_b_blocks += ceil_div(outputs, kWarps * strips * kStrip);
   const LaunchShape shape{dim3(lora_a_blocks + plan.tile_count * lora_b_blocks), kThreads,
                           kBandSums * std::max(kWarps * 4, lora.bands * 2)};
+  const GpuLimits& limits = launcher.limits();
+  const bool fits = shape.shared_bytes <= limits.shared_bytes_each(kResidentBlocks);
+  const bool draws_numbers = !fits || plan.tile_count * lora_b_blocks >= limits.multiprocessors * kResidentBlocks;
   with_type(lora.compute_type, [&]<typename T>(T) {
     const auto kernel = adds          ? adapt_kernel<T, 1, true>
                         : strips == 1 ? adapt_kernel<T, 1, false>
                         : strips == 2 ? adapt_kernel<T, 2, false>
                                       : adapt_kernel<T, 4, false>;
-    launcher.launch(kernel, shape, {plan, lora, input.data, output, further_output, lora_a_blocks, lora_b_blocks});
+    launcher.launch(kernel, shape,
+                    {plan, lora, input.data, output, further_output, lora_a_blocks, lora_b_blocks, draws_numbers});
   });
 }
 

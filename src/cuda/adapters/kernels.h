@@ -1,6 +1,7 @@
 // The kernels behind AdapterOps. A step's rows are sorted into tiles that have one adapter each. Each GEMM's LoRA takes
 // one launch: the first blocks apply lora_a by split-K, and later blocks wait for those sums and apply lora_b.
-// A block draws its number as it starts, so none waits for one that has not, in whatever order CUDA starts them.
+// CUDA may start blocks in any order. If the waiting blocks are too few to fill the GPU, the others still find room.
+// If not, each block draws its number as it starts, which takes a microsecond, so none waits for one that has not.
 //
 // All hold their weights in registers, which they fill while earlier kernels still run, and take so little shared
 // memory that they fit beside the base GEMM. The order of every sum follows from the GEMM's shape alone.

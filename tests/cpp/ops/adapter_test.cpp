@@ -193,6 +193,9 @@ const std::vector<LoraCase>& lora_cases() {
       {Use::added, 17416, {40}, {16, 12}, 9},
       {Use::added, 2056, {520}, {72, 1, 1, 33}, 41, 32},
       {Use::added, 64, {72}, std::vector<int>(40, 4), 1100},
+      // So many blocks wait that they draw their numbers.
+      {Use::added, 64, {1288}, std::vector<int>(40, 4), 1100},
+      {Use::written, 64, {1032, 1032, 1032}, std::vector<int>(40, 4), 700},
   };
   return all;
 }

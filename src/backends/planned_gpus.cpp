@@ -17,7 +17,9 @@ constexpr std::size_t kNcclBytes = std::size_t{768} << 20U;
 class PlannedGpu final : public cuda::GpuSizes {
  public:
   PlannedGpu(std::size_t total_bytes, std::size_t taken_bytes)
-      : GpuSizes({.multiprocessors = 142}), total_bytes_(total_bytes), taken_bytes_(std::min(taken_bytes, total_bytes)) {}
+      : GpuSizes({.multiprocessors = 142}),
+        total_bytes_(total_bytes),
+        taken_bytes_(std::min(taken_bytes, total_bytes)) {}
 
   std::string description() const override { return "a GPU of " + describe_bytes(static_cast<double>(total_bytes_)); }
   std::size_t free_bytes() const override { return total_bytes_ - taken_bytes_; }

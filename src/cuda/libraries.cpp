@@ -14,7 +14,6 @@
 namespace tailrace::cuda {
 namespace {
 
-
 std::string path_of(void* library) {
   link_map* entry = nullptr;
   return dlinfo(library, RTLD_DI_LINKMAP, &entry) == 0 ? entry->l_name : "";

@@ -8,7 +8,9 @@ namespace tailrace {
 namespace {
 
 template <typename Spec>
-concept HasCache = requires(const Spec& spec) { spec.cache(); };
+concept HasCache = requires(const Spec& spec) {
+  spec.cache();
+};
 
 class ZeroTerm final : public Sublayer {
  public:

@@ -53,10 +53,8 @@ const Family& find_family(const Config& config) { return find_named(config, true
 const Family& find_text_family(const Config& config) { return find_named(config, false); }
 
 const Family& confirm_family(const Family& claimed, const TensorSet& tensors) {
-  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): every family is a static.
-  return claimed.name == "internlm2" && has_partial_lora(tensors)
-             ? *std::ranges::find(kFamilies, kXComposer2, &Family::name)
-             : claimed;
+  const bool is_xcomposer = claimed.name == "internlm2" && has_partial_lora(tensors);
+  return *std::ranges::find(kFamilies, is_xcomposer ? kXComposer2 : claimed.name, &Family::name);
 }
 
 Config nested_config(const Config& config, const std::string& key) {

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/options.h"
 #include "base/file_watch.h"
+#include "engine/options.h"
 #include "models/model.h"
 #include "quantize/recipe.h"
 

@@ -250,7 +250,7 @@ def test_each_release_s_way_to_load(folder, caplog):
 def test_several_ranks_are_named_and_give_the_same_reply(folder, caplog):
     with load(folder) as whole, load(folder, tp=3, devices=[0, 0, 0]) as sharded:
         assert sharded("a river", SHORT).token_ids == whole("a river", SHORT).token_ids
-    assert "among 3 ranks: rank 0 on CPU" in caplog.text
+    assert "across 3 ranks: rank 0 on CPU" in caplog.text
 
 
 def test_logged_prompts_are_cut(folder, caplog):

@@ -186,14 +186,21 @@ def test_a_long_list_gives_up_its_turn(folder, monkeypatch):
     with threaded(folder, {"max_batch_size": 2}, max_concurrent_requests=1) as server, ThreadPoolExecutor(2) as clients:
         dispatcher, sizes, queued = server.pipe._runner.dispatcher, [], threading.Event()
         submit, dispatch = dispatcher.submit, dispatcher._dispatch
+        is_held = threading.Event()
+
+        def dispatch_when_queued(updates):
+            is_held.set()
+            queued.wait(PATIENCE_SECONDS)
+            dispatch(updates)
+
         monkeypatch.setattr(
             dispatcher,
             "submit",
             lambda jobs, sink: sizes.append([len(job.prompt) for job in jobs]) or submit(jobs, sink),
         )
-        monkeypatch.setattr(
-            dispatcher, "_dispatch", lambda updates: queued.wait(PATIENCE_SECONDS) and dispatch(updates)
-        )
+        monkeypatch.setattr(dispatcher, "_dispatch", dispatch_when_queued)
+        # The poll that is under way still ends in the old method.
+        assert is_held.wait(PATIENCE_SECONDS)
         fields = {"prompt": [[5 + number] for number in range(40)], "max_tokens": 2, **GREEDY}
         long = clients.submit(server.answer, COMPLETIONS, **fields)
         wait_for(lambda: sizes)

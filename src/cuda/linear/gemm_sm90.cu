@@ -12,7 +12,7 @@ TAILRACE_HOPPER_GEMMS(extern, Fp8Reader)
 }  // namespace hopper_gemm
 
 void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const PackedMatrix& matrix,
-                         const Tiling& tiling, const Epilogue& epilogue) {
+               const Tiling& tiling, const Epilogue& epilogue) {
   const GpuLimits& limits = launcher.limits();
   const int sharers = tiling.sharers;
   const int stage_bytes = tiling.stage_bytes(matrix);
@@ -31,10 +31,11 @@ void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, c
   const CUtensorMap chunks = matrix.quantized()
                                  ? tensor_maps.describe_chunks(matrix, tiling.panels)
                                  : tensor_maps.describe_matrices(matrix.weights, 1, matrix.padded_outputs() / 4,
-                                                               4 * matrix.inputs, tiling.panels * kPanelOutputs / 4);
+                                                                 4 * matrix.inputs, tiling.panels * kPanelOutputs / 4);
   with_any_reader(matrix, [&]<typename Reader>(Reader*) {
-    hopper_gemm::launch<Reader>(launcher, tiling, shape,
-                    {boxes, chunks, matrix, epilogue, tiles, input.count, tiling.panels, stages, early_stages});
+    hopper_gemm::launch<Reader>(
+        launcher, tiling, shape,
+        {boxes, chunks, matrix, epilogue, tiles, input.count, tiling.panels, stages, early_stages});
   });
 }
 

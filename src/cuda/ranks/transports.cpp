@@ -62,6 +62,7 @@ bool carries_data(Device& device, Communicator& communicator, const std::functio
 
 bool carries_data(std::span<Device* const> devices, const Communicators& communicators) {
   std::vector<std::future<bool>> checks;
+  checks.reserve(devices.size());
   for (std::size_t rank = 0; rank < devices.size(); ++rank) {
     checks.push_back(std::async(std::launch::async, [&device = *devices[rank], &own = *communicators.ranks[rank]] {
       try {

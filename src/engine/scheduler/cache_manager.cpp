@@ -15,7 +15,8 @@ int blocks_for(int tokens) { return ceil_div(tokens, kPageTokens); }
 
 std::string history_key(const CachedSequence& sequence, int block, PrefixId before) {
   const auto& contexts = sequence.page_contexts;
-  return page_key(before, std::span(sequence.tokens).subspan(static_cast<std::size_t>(block) * kPageTokens, kPageTokens),
+  return page_key(before,
+                  std::span(sequence.tokens).subspan(static_cast<std::size_t>(block) * kPageTokens, kPageTokens),
                   block < std::ssize(contexts) ? contexts[block] : std::string_view());
 }
 

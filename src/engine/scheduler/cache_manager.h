@@ -41,9 +41,10 @@ struct CachedSequence {
 
 /// Decides which pages each sequence holds, and finds those of its prefix. It sees only integers.
 ///
-/// A sequence has a page of history for each block, and a page of the KV cache in each page table. A table with a window
-/// holds only those that the next step may read. The prefix cache finds history by its tokens, and the other pages by the
-/// prefix that their block ends, so a page that has left a window can serve a later request until it is evicted.
+/// A sequence has a page of history for each block, and a page of the KV cache in each page table. A table with a
+/// window holds only those that the next step may read. The prefix cache finds history by its tokens, and the other
+/// pages by the prefix that their block ends, so a page that has left a window can serve a later request until it is
+/// evicted.
 class CacheManager {
  public:
   /// Counts of pages, which come from two pools.
@@ -59,8 +60,8 @@ class CacheManager {
 
   /// Adds what a running sequence may yet take: during its prompt, and in a page's worth of steps after it.
   void add_growth(const CachedSequence& sequence, Demand& owed) const;
-  /// Starts a sequence after the longest cached prefix within its first `most_cached` tokens, if what is `owed` to others
-  /// leaves room for it and its growth. It then reserves, and adds that growth.
+  /// Starts a sequence after the longest cached prefix within its first `most_cached` tokens, if what is `owed` to
+  /// others leaves room for it and its growth. It then reserves, and adds that growth.
   bool admit(CachedSequence& sequence, int most_cached, Demand& owed);
   /// Takes the pages for the sequence's next step. If that fails, another must release some.
   bool reserve(CachedSequence& sequence);

@@ -10,7 +10,8 @@ ModelShard::ModelShard(const Model& model, const DeviceSizes& device, const Comm
       context_limit_(model.context_limit),
       images_(model.vision ? model.vision->layout() : ImageLayout{}),
       decoder_(model.decoder, {device, weights, {communicator.rank(), communicator.ranks()}}) {
-  if (model.vision) encoder_.emplace(*model.vision, LayerSetup{device, weights, {communicator.rank(), communicator.ranks()}});
+  if (model.vision)
+    encoder_.emplace(*model.vision, LayerSetup{device, weights, {communicator.rank(), communicator.ranks()}});
   weight_bytes_ = weights.device_bytes();
 }
 

@@ -67,6 +67,7 @@ TEST_P(Masks, CostNoStepAndKeepTwoInFlightAloneOrInACrowd) {
   options.mask_wait_seconds = kEndlessWait;
   for (const auto& [masked, free] : {std::pair(1, 0), std::pair(8, 0), std::pair(1, 7)}) {
     std::vector<Request> requests;
+    requests.reserve(masked + free);
     for (int seed = 0; seed < masked + free; ++seed) {
       requests.push_back(seed < masked ? masked_request(30, seed) : request_of(9, 30, seed));
     }

@@ -377,8 +377,11 @@ void adapt_tiles(Launcher& launcher, const LoraPlan& plan, const LoraShape& lora
   const int lora_a_blocks = plan.tile_count * lora.parts * lora.bands * lora.splits();
   int lora_b_blocks = 0;
   for (const int outputs : lora.part_outputs) lora_b_blocks += ceil_div(outputs, kWarps * strips * kStrip);
-  const LaunchShape shape{dim3(lora_a_blocks + plan.tile_count * lora_b_blocks), kThreads,
-                          kBandSums * std::max(kWarps * 4, lora.bands * 2)};
+  // Most of this kernel's loads come early, so a GEMM after it may fetch as much as it would without it.
+  const LaunchShape shape{.blocks = dim3(lora_a_blocks + plan.tile_count * lora_b_blocks),
+                          .threads = kThreads,
+                          .shared_bytes = kBandSums * std::max(kWarps * 4, lora.bands * 2),
+                          .is_gemm = adds && launcher.follows_gemm()};
   const GpuLimits& limits = launcher.limits();
   const bool fits = shape.shared_bytes <= limits.shared_bytes_each(kResidentBlocks);
   const bool draws_numbers = !fits || plan.tile_count * lora_b_blocks >= limits.multiprocessors * kResidentBlocks;

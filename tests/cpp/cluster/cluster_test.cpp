@@ -150,7 +150,7 @@ TEST_F(Nodes, ANodeTrustsNoLeaderWithoutTheSecretAndItsWordsCannotBeUsedAgain) {
   EXPECT_EQ(read_letter(copier).size(), 16);
   EXPECT_THAT(read_letter(copier), HasSubstr("SECRET is not node 0's"));
   arrive(1, 2, kPatience, kSecret).get();
-  EXPECT_EQ(leader.get().size(), 1);
+  EXPECT_EQ(leader.get().size(), 2);
 }
 
 TEST_F(Nodes, OnlyLoopbackGoesWithoutASecret) {

@@ -15,6 +15,7 @@ from tailrace import (
     GenerationConfig,
     Pipeline,
     PytorchEngineConfig,
+    SpeculativeConfig,
     Tokenizer,
     TurbomindEngineConfig,
     VisionConfig,
@@ -22,7 +23,7 @@ from tailrace import (
     vision,
 )
 from tailrace import lite as _lite
-from tailrace._engine_config import QuantPolicy, SpeculativeConfig
+from tailrace._engine_config import QuantPolicy
 from tailrace._generation_config import EngineGenerationConfig
 from tailrace._log import notice
 from tailrace.server.api_client import APIClient, get_model_list
@@ -34,6 +35,7 @@ __all__ = [
     "GenerationConfig",
     "Pipeline",
     "PytorchEngineConfig",
+    "SpeculativeConfig",
     "Tokenizer",
     "TurbomindEngineConfig",
     "VisionConfig",

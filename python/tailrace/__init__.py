@@ -1,7 +1,7 @@
 """A C++ and CUDA engine for large language models, behind LMDeploy's interface."""
 
 from tailrace._core import CheckpointError, DeviceError, InvalidArgumentError, OutOfMemoryError, TailraceError
-from tailrace._engine_config import PytorchEngineConfig, TurbomindEngineConfig, VisionConfig
+from tailrace._engine_config import PytorchEngineConfig, SpeculativeConfig, TurbomindEngineConfig, VisionConfig
 from tailrace._generation_config import GenerationConfig
 from tailrace._pipeline import Pipeline, pipeline
 from tailrace._response import Response
@@ -28,6 +28,7 @@ __all__ = [
     "PytorchEngineConfig",
     "Response",
     "Session",
+    "SpeculativeConfig",
     "TailraceError",
     "Tokenizer",
     "TurbomindEngineConfig",

@@ -6,6 +6,7 @@ import json
 import os
 from typing import Any, Literal
 
+from tailrace._core import InvalidArgumentError
 from tailrace._options import (
     BOOLEAN,
     INT32_MAX,
@@ -20,12 +21,16 @@ from tailrace._options import (
     number,
     one_of,
     option,
+    optional,
     unsupported,
 )
 
 ACTIVATIONS = ("auto", "fp8")
 DEVICES = ("auto", "cuda", "cpu")
 DTYPES = ("auto", "float16", "bfloat16")
+DRAFTERS = ("eagle", "eagle3", "dflash", "dspark")
+SPECULATIVE_METHODS = ("lookup", "none", *DRAFTERS)
+MAX_DRAFTS = 15
 
 
 def _is_json_object(value: object) -> bool:
@@ -53,6 +58,8 @@ _ADAPTERS = Rule(
     ),
     "a dict from each adapter's name to its folder or Hub id",
 )
+# The engine refuses any other name, and says what LMDeploy's MTP methods would need.
+_METHOD = Rule(lambda value: isinstance(value, str) and value != "", one_of(*SPECULATIVE_METHODS).expected)
 _RANKS = "way to share a model among devices other than tp"
 _DIFFUSION = "diffusion models"
 _SPLIT_SERVING = "split of prefill and decode among servers"
@@ -179,9 +186,32 @@ class VisionConfig(Options):
 
 
 @dataclasses.dataclass
-class SpeculativeConfig:
-    """Scripts import this. `pipeline` refuses it, as this release has no speculative decoding."""
+class SpeculativeConfig(Options):
+    """How tokens are drafted. docs/python.md describes each field."""
 
-    method: str
-    model: str = ""
-    num_speculative_tokens: int = 1
+    method: str = dataclasses.field(metadata={"rule": _METHOD})
+    model: str | os.PathLike[str] | None = option("", optional(instance((str, os.PathLike), "a folder or a Hub id")))
+    num_speculative_tokens: int | None = option(None, integer(1, MAX_DRAFTS))
+    dflash_block_size: int | None = option(None, integer(2, MAX_DRAFTS + 1))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        method = f"the speculative method {self.method!r}"
+        if self.method in DRAFTERS and not self.model:
+            raise InvalidArgumentError(
+                f"{method} needs a drafter; set model (--speculative-draft-model) to its folder or Hub id"
+            )
+        if self.method in ("lookup", "none") and self.model:
+            raise InvalidArgumentError(
+                f"{method} takes no drafter; remove model (--speculative-draft-model), or set the method to the "
+                f"drafter's own, which is one of {', '.join(DRAFTERS)}"
+            )
+        if self.method == "none" and self.num_speculative_tokens is not None:
+            raise InvalidArgumentError(
+                f"{method} makes no drafts; remove num_speculative_tokens (--speculative-num-draft-tokens)"
+            )
+        if self.method not in ("dflash", "dspark") and self.dflash_block_size is not None:
+            raise InvalidArgumentError(
+                f"{method} drafts no blocks, as dflash and dspark do; remove dflash_block_size "
+                "(--speculative-dflash-block-size)"
+            )

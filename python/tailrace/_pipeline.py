@@ -8,7 +8,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from tailrace._core import InvalidArgumentError
-from tailrace._engine_config import EngineConfig, TurbomindEngineConfig, VisionConfig
+from tailrace._engine_config import EngineConfig, SpeculativeConfig, TurbomindEngineConfig, VisionConfig
 from tailrace._generation_config import GenerationConfig
 from tailrace._loading.hub import model_folder
 from tailrace._log import logger, notice, set_level
@@ -40,6 +40,7 @@ AdapterNames = str | list[str | None] | None
 
 _ENGINE_CONFIG = optional(instance(EngineConfig, "a TurbomindEngineConfig or PytorchEngineConfig"))
 _TEMPLATE_CONFIG = optional(instance(ChatTemplateConfig, "a ChatTemplateConfig"))
+_SPECULATIVE_CONFIG = optional(instance(SpeculativeConfig, "a SpeculativeConfig"))
 _GENERATION_CONFIG = instance(GenerationConfig, "a GenerationConfig")
 _SESSION = instance(Session, "a Session from pipe.session()")
 VARIABLES = Rule(
@@ -52,13 +53,10 @@ VARIABLES = Rule(
 _TEMPLATE_VARIABLES = ("tools", "enable_thinking", "reasoning_effort")
 _SAMPLING_KEYWORDS = ("request_output_len", "top_k", "top_p", "temperature", "repetition_penalty", "ignore_eos")
 # Keywords that may only be left empty, and what they would need.
-_LACKING = {
-    "speculative_config": "speculative decoding",
-    **dict.fromkeys(
-        ("media_io_kwargs", "mm_processor_kwargs"),
-        "image options but those beside each url, such as max_dynamic_patch and max_pixels",
-    ),
-}
+_LACKING = dict.fromkeys(
+    ("media_io_kwargs", "mm_processor_kwargs"),
+    "image options but those beside each url, such as max_dynamic_patch and max_pixels",
+)
 
 
 def _refuse_keywords(keywords: dict[str, Any], known: Sequence[str]) -> None:
@@ -84,17 +82,17 @@ class Pipeline:
         log_level: str | int = "WARNING",
         max_log_len: int | None = None,
         trust_remote_code: bool = False,
-        speculative_config: Any = None,
+        speculative_config: SpeculativeConfig | None = None,
         allowed_media_domains: list[str] | None = None,
         *,
         model_name: str | None = None,
         vision_config: VisionConfig | None = None,
         **keywords: Any,
     ) -> None:
-        keywords |= {"speculative_config": speculative_config}
         _refuse_keywords(keywords, known=())
         _ENGINE_CONFIG.check("backend_config", backend_config)
         _TEMPLATE_CONFIG.check("chat_template_config", chat_template_config)
+        _SPECULATIVE_CONFIG.check("speculative_config", speculative_config)
         optional(integer(0)).check("max_log_len", max_log_len)
         optional(TEXT).check("model_name", model_name)
         optional(instance(VisionConfig, "a VisionConfig")).check("vision_config", vision_config)
@@ -107,12 +105,14 @@ class Pipeline:
         self._image_policy = ImagePolicy(trusted=True, domains=tuple(allowed_media_domains or ()))
         config = copy.copy(backend_config) or TurbomindEngineConfig()
         check(config)
+        if speculative_config:
+            speculative_config.__post_init__()  # It may have changed since it was built.
         model_name = model_name or config.model_name
         if chat_template_config is None and model_name and model_name in MODELS:
             chat_template_config = ChatTemplateConfig(model_name)
 
         folder = model_folder(model_path, weights=True, download_dir=config.download_dir, revision=config.revision)
-        self._runner = Runner(folder, config, chat_template_config, max_log_len)
+        self._runner = Runner(folder, config, chat_template_config, max_log_len, speculative_config)
         info = self._runner.info
         config.session_len, config.max_batch_size = info.session_len, info.max_batch_size
         config.model_format = info.model_format

@@ -61,7 +61,7 @@ def test_chat_keeps_the_conversation_until_told_to_end(folder):
         ([], "/image a.png\nwhat is it?", "reads only text"),
         (["--quant-policy", "fp8"], "", "8 or 4 for a KV cache"),
         (["--backend", "pytorch", "--adapters", "a=b", "c"], "", "each adapter as NAME=PATH"),
-        (["--speculative-algorithm", "eagle"], "", "no speculative decoding"),
+        (["--speculative-algorithm", "eagle"], "", "needs a drafter"),
         (["--chat-template", "absent"], "", "neither a file nor one of"),
         (["--cache-max-entry-count", "0"], "", "above 0 and below 1"),
     ],

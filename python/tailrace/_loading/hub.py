@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from tailrace._core import CheckpointError, InvalidArgumentError
+from tailrace._engine_config import DRAFTERS, SpeculativeConfig
 from tailrace._loading.hub_snapshot import Snapshot
 from tailrace._log import notice
 from tailrace.text.files import read_object
@@ -110,6 +111,24 @@ def _adapter_folder(name: str, download_dir: str | os.PathLike[str] | None) -> P
     snapshot = _open(name, [_ADAPTER_CONFIG], download_dir, None)
     if not any(snapshot.fetch([file]) for file in _ADAPTER_WEIGHTS):
         raise snapshot.lacking(" or ".join(_ADAPTER_WEIGHTS))
+    return snapshot.folder
+
+
+def drafter_folder(
+    speculation: SpeculativeConfig | None, download_dir: str | os.PathLike[str] | None, *, weights: bool = True
+) -> Path | None:
+    """As an adapter does, it comes from its main branch. Nothing is fetched for a method that the engine refuses."""
+    if not (speculation and speculation.model and speculation.method in DRAFTERS):
+        return None
+    name = os.fspath(speculation.model)
+    try:
+        if path := _local_folder(name, "config.json"):
+            return path
+        snapshot = _open(name, ["config.json"], download_dir, None)
+        if weights:
+            _fetch_weights(snapshot)
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot use the drafter: {error}") from error
     return snapshot.folder
 
 

@@ -7,19 +7,23 @@ from pathlib import Path
 from typing import NoReturn
 
 from tailrace import _core
-from tailrace._engine_config import EngineConfig, PytorchEngineConfig, TurbomindEngineConfig
-from tailrace._loading.hub import adapter_folders
+from tailrace._engine_config import EngineConfig, PytorchEngineConfig, SpeculativeConfig, TurbomindEngineConfig
+from tailrace._loading.hub import adapter_folders, drafter_folder
 from tailrace._loading.libraries import library_folders
 from tailrace._loading.progress import LoadMonitor
-from tailrace._log import notice, tell
+from tailrace._log import logger, notice, tell
 from tailrace._options import ignored_options
 from tailrace.text.vocabulary import Vocabulary, load_vocabulary
 
 
-def load(folder: Path, config: EngineConfig) -> tuple[_core.Engine, Vocabulary]:
-    options = engine_options(config)
+def load(
+    folder: Path, config: EngineConfig, speculation: SpeculativeConfig | None = None
+) -> tuple[_core.Engine, Vocabulary]:
+    options = engine_options(config, speculation)
     if changed := ignored_options(config):
         notice(f"these options tune LMDeploy's internals and have no effect here: {', '.join(changed)}")
+    if options.dflash_block_size and options.num_speculative_tokens:
+        notice("dflash_block_size sets the number of drafts, so num_speculative_tokens has no effect")
     if options.node_rank > 0:
         _follow(folder, options)
     with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool, _monitor(options) as monitor:
@@ -35,7 +39,14 @@ def load(folder: Path, config: EngineConfig) -> tuple[_core.Engine, Vocabulary]:
         engine.close()
         raise error
     tell(engine.info.notices, engine.info.warnings)
+    # Look-up is the default, so only a drafter is news.
+    (notice if options.speculative_model and engine.info.speculation else logger.info)(_speculation(engine.info))
     return engine, vocabulary.result()
+
+
+def _speculation(info: _core.EngineInfo) -> str:
+    drafts = f"{info.speculation}, with up to {info.max_drafts} draft{'s' * (info.max_drafts != 1)} a step"
+    return f"speculation: {drafts if info.speculation else 'none'}; all weights take {info.weight_bytes / 1e9:.2f} GB"
 
 
 def _follow(folder: Path, options: _core.EngineOptions) -> NoReturn:
@@ -55,7 +66,10 @@ def _monitor(options: _core.EngineOptions) -> "contextlib.closing[LoadMonitor]":
     return contextlib.closing(LoadMonitor(f"waiting for the other nodes, which meet at {options.dist_init_addr}"))
 
 
-def engine_options(config: EngineConfig) -> _core.EngineOptions:
+def engine_options(
+    config: EngineConfig, speculation: SpeculativeConfig | None = None, *, weights: bool = True
+) -> _core.EngineOptions:
+    """Without `weights`, those of a drafter on the Hub are not fetched."""
     options = _core.EngineOptions()
     asks_for_cpu = isinstance(config, PytorchEngineConfig) and config.device_type == "cpu"
     if asks_for_cpu and config.device == "cuda":
@@ -83,4 +97,9 @@ def engine_options(config: EngineConfig) -> _core.EngineOptions:
     if isinstance(config, TurbomindEngineConfig):
         options.nnodes, options.node_rank = int(config.nnodes), int(config.node_rank)
         options.dist_init_addr = config.dist_init_addr or ""
+    if speculation:
+        options.speculative_method = speculation.method
+        options.num_speculative_tokens = int(speculation.num_speculative_tokens or 0)
+        options.dflash_block_size = int(speculation.dflash_block_size or 0)
+        options.speculative_model = str(drafter_folder(speculation, config.download_dir, weights=weights) or "")
     return options

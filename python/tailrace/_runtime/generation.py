@@ -46,6 +46,8 @@ class Recipe:
         self.skip_special = bool(config.skip_special_tokens)
         self.kept_ids = config.kept_ids if isinstance(config, ParsedGenerationConfig) else frozenset()
         self.reasoning = config.reasoning if isinstance(config, ParsedGenerationConfig) else None
+        # The parser says which part of a reply each token's logprob belongs to.
+        self.one_by_one = isinstance(config, ParsedGenerationConfig) and config.logprobs is not None
         self.masks: TokenMasks | None = None
         self.forced_opening: str | None = None  # What a grammar forces is all part of the reply, bar this.
         self.min_tokens = int(config.min_new_tokens or 0)
@@ -189,7 +191,8 @@ class Generation(Job[Response]):
                 if rows is not None:
                     parts.append(rows)
         responses = []
-        groups = [[token] for token in ids] if len(ids) > 1 and self._may_end_a_marker(ids) else [ids]
+        apart = self._stream and len(ids) > 1 and (self._recipe.one_by_one or self._may_end_a_marker(ids))
+        groups = [[token] for token in ids] if apart else [ids]
         for group in groups:
             self._text.append(self._reply.add(group, last=reason is not None and group is groups[-1]))
             if self._stream and (self._text[-1] or self._reply.token_count > self._given):
@@ -213,7 +216,7 @@ class Generation(Job[Response]):
 
     def _may_end_a_marker(self, ids: list[int]) -> bool:
         """Such tokens are given one by one, so that the count of reasoning tokens ignores how many came at once."""
-        if not (self._stream and (reasoning := self._recipe.reasoning)):
+        if not (reasoning := self._recipe.reasoning):
             return False
         spelled = self._vocabulary.to_bytes(ids, False)
         return any(marker[-1].encode() in spelled for marker in reasoning.markers)

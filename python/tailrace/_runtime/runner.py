@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, cast
 
 from tailrace import _core
-from tailrace._engine_config import EngineConfig
+from tailrace._engine_config import EngineConfig, SpeculativeConfig
 from tailrace._generation_config import GenerationConfig
 from tailrace._loading.loading import load
 from tailrace._log import logger
@@ -42,11 +42,16 @@ class Runner:
     """A loaded model. It closes when the last pipeline or stream lets go of it, or when Python exits."""
 
     def __init__(
-        self, folder: Path, config: EngineConfig, template_config: ChatTemplateConfig | None, max_log_len: int | None
+        self,
+        folder: Path,
+        config: EngineConfig,
+        template_config: ChatTemplateConfig | None,
+        max_log_len: int | None,
+        speculation: SpeculativeConfig | None,
     ) -> None:
         if not config.language_model_only:
             check_processor(folder)
-        self.engine, self.vocabulary = load(folder, config)
+        self.engine, self.vocabulary = load(folder, config, speculation)
         self.folder = folder
         self.adapter_names = list(config.adapters or ())
         self.info = self.engine.info

@@ -87,11 +87,17 @@ def main(arguments: argparse.Namespace) -> int:
     target = load_generator.Target(
         arguments.url, arguments.model, key, arguments.chat, not arguments.respect_eos, arguments.timeout
     )
+    accepted = None if arguments.prompts else target.accepted_drafts()
     figures, errors = load_generator.measure(target, tasks, arguments.concurrency, rate, rng)
     if arguments.json:
         print(json.dumps(figures))
     else:
         _print_table(figures)
+    if accepted is not None and target.accepted_drafts() > accepted:
+        logger.warning(
+            "the server accepted drafts, and replies to random prompts are far easier to draft than real ones; start "
+            "it with --speculative-algorithm none, or give --prompts"
+        )
     if errors:
         logger.error("%d of %d requests failed; the first: %s", len(errors), len(tasks), errors[0])
     return int(bool(errors))

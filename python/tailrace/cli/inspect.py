@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise _core.InvalidArgumentError("--gpu-memory plans for GPUs, but --device is cpu; remove one of them")
     if config.nnodes > 1 and not arguments.gpu_memory:
         raise _core.InvalidArgumentError("the other nodes' memory cannot be seen from here; add --gpu-memory")
-    options = engine_options(config)
+    options = engine_options(config, model_flags.speculative_config(arguments), weights=False)
     if config.nnodes > 1:
         options.nnodes, options.node_rank, options.dist_init_addr, options.devices = 1, 0, "", []
     folder = _folder(arguments)
@@ -66,7 +66,11 @@ def main(arguments: argparse.Namespace) -> int:
     lines = [f"model: {folder}", f"family: {' '.join(filter(None, (found.family, found.variant))) or 'unknown'}"]
     if found.model_format:
         lines += [f"format: {_FORMATS[found.model_format]}, {found.dtype}", f"context: {found.context_limit} tokens"]
-    lines += [f"template: {template}", *_plan(found, estimated=bool(arguments.gpu_memory))]
+    lines.append(f"template: {template}")
+    if found.ranks:
+        drafter = f"; the drafter is {_bytes(found.drafter_bytes)} of rank 0's weights" * bool(found.drafter_bytes)
+        lines.append(f"speculation: {found.speculation or 'none'}{drafter}")
+    lines += _plan(found, estimated=bool(arguments.gpu_memory))
     lines += [f"problems: {len(problems) or 'none'}", *(f"- {problem}" for problem in problems)]
     show("\n".join(lines))
     return int(bool(problems or found.misfit))

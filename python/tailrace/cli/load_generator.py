@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import json
 import random
+import re
 import statistics
 import time
 from typing import Any, NamedTuple, cast
@@ -18,9 +19,12 @@ from tqdm import tqdm
 from tailrace._core import TailraceError
 from tailrace._http.listening import allow_many_connections
 from tailrace._http.upstream import address_of
-from tailrace.server.api_client import get_model_list
+from tailrace.server.api_client import get_model_list, get_text
 
 _Chunks = list[tuple[float, bytes]]
+_ACCEPTED_DRAFTS = re.compile(
+    r"^\w+:spec_decode_num_accepted_tokens_total(?:\{.*\})? (\d+(?:\.\d+)?(?:e\+\d+)?)$", re.M
+)
 
 
 class Task(NamedTuple):
@@ -45,12 +49,18 @@ class Target:
         model = model or next(iter(get_model_list(f"{root}/v1/models", headers) or ()), None)
         if model is None:
             raise TailraceError(f"{root}/v1/models lists no model; check --api-key, or pass --model")
+        self._metrics = f"{root}/metrics", dict(headers)
         self._chat = chat
         self._fields = {"model": model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         self._fields |= {"ignore_eos": True} if ignore_eos else {}
         headers |= {"Host": self.address.authority, "Content-Type": "application/json"}
         self._head = f"POST {self.address.root}/v1/{'chat/' * chat}completions HTTP/1.1\r\n"
         self._head += "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+
+    def accepted_drafts(self) -> float:
+        """So far, by LMDeploy's or vLLM's metrics. It is 0 for a server that shows none."""
+        counts = _ACCEPTED_DRAFTS.findall(get_text(*self._metrics) or "")
+        return sum(map(float, counts))
 
     def request(self, task: Task) -> bytes:
         prompt = {"messages": [{"role": "user", "content": task.prompt}]} if self._chat else {"prompt": task.prompt}

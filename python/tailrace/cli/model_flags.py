@@ -10,9 +10,13 @@ from tailrace._core import InvalidArgumentError
 from tailrace._engine_config import (
     ACTIVATIONS,
     DEVICES,
+    DRAFTERS,
     DTYPES,
+    MAX_DRAFTS,
+    SPECULATIVE_METHODS,
     PytorchEngineConfig,
     QuantPolicy,
+    SpeculativeConfig,
     TurbomindEngineConfig,
     VisionConfig,
 )
@@ -100,7 +104,17 @@ _OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
         )
     },
 }
-_SPECULATIVE_FLAGS = ("--speculative-algorithm", "--speculative-draft-model", "--speculative-num-draft-tokens")
+# In the order of SpeculativeConfig's fields.
+_SPECULATIVE_FLAGS: dict[str, dict[str, Any]] = {
+    "--speculative-algorithm": {"metavar": "METHOD", "help": f"{', '.join(SPECULATIVE_METHODS)}; default: lookup"},
+    "--speculative-draft-model": {"metavar": "DRAFTER", "help": "a drafter's folder, or a Hub id"},
+    "--speculative-num-draft-tokens": {
+        "type": int,
+        "metavar": "N",
+        "help": f"the most drafts in a step, up to {MAX_DRAFTS}; default: chosen",
+    },
+    "--speculative-dflash-block-size": {"type": int, "metavar": "N", "help": "for dflash and dspark; default: its own"},
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, needs_model: bool = True) -> None:
@@ -118,8 +132,8 @@ def add_arguments(parser: argparse.ArgumentParser, *, needs_model: bool = True) 
         parser.add_argument(flag, default=None, **settings)
     for flag, settings in _OTHER_ENGINE_FLAGS.items():
         parser.add_argument(flag, default=None, help=argparse.SUPPRESS, **settings)
-    for flag in _SPECULATIVE_FLAGS:
-        parser.add_argument(flag, dest="speculative_config", help=argparse.SUPPRESS)
+    for flag, settings in _SPECULATIVE_FLAGS.items():
+        parser.add_argument(flag, **settings)
 
 
 def _named_adapters(words: list[str]) -> dict[str, str]:
@@ -151,6 +165,17 @@ def engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
     return TurbomindEngineConfig(**turbomind)
 
 
+def speculative_config(arguments: argparse.Namespace) -> SpeculativeConfig | None:
+    values = {flag: getattr(arguments, flag[2:].replace("-", "_")) for flag in _SPECULATIVE_FLAGS}
+    if arguments.speculative_algorithm is not None:
+        return SpeculativeConfig(*values.values())
+    if given := [flag for flag, value in values.items() if value is not None]:
+        raise InvalidArgumentError(
+            f"{given[0]} needs a method; add --speculative-algorithm with one of lookup, {', '.join(DRAFTERS)}"
+        )
+    return None
+
+
 def open_pipeline(arguments: argparse.Namespace, config: TurbomindEngineConfig | None = None) -> Pipeline:
     return Pipeline(
         arguments.model_path,
@@ -158,7 +183,7 @@ def open_pipeline(arguments: argparse.Namespace, config: TurbomindEngineConfig |
         template_config(arguments),
         arguments.log_level,
         arguments.max_log_len,
-        speculative_config=arguments.speculative_config,
+        speculative_config=speculative_config(arguments),
         vision_config=VisionConfig(arguments.vision_max_batch_size),
     )
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tailrace._core import InvalidArgumentError, TailraceError
-from tailrace._loading.hub import adapter_folders, model_folder
+from tailrace._loading.hub import adapter_folders, drafter_folder, model_folder
 from tailrace._log import FORMATS, LEVELS, logger, notice, set_level, use_format
 from tailrace.cli import chat, gradio, key_flags, model_flags
 from tailrace.server.api_client import APIClient
@@ -205,6 +205,7 @@ def _replicas(arguments: argparse.Namespace, listener: socket.socket, settings: 
 
     wanted = replicas.ReplicaSettings(**_given(arguments, replicas.ReplicaSettings))
     config = model_flags.engine_config(arguments)
+    speculation = model_flags.speculative_config(arguments)
     replicas.check(wanted, config, settings)
     name = arguments.model_path
     settings.served_name = settings.served_names() or name
@@ -212,12 +213,15 @@ def _replicas(arguments: argparse.Namespace, listener: socket.socket, settings: 
         config.adapters = {
             adapter: Path(at).absolute() if Path(at).exists() else at for adapter, at in adapters.items()
         }
+    if (drafter := arguments.speculative_draft_model) and Path(drafter).exists():
+        arguments.speculative_draft_model = Path(drafter).absolute()
     with LoadingServer(listener, settings) as loading:
         if wanted.ray_address is None:  # Fetched once, here, where its progress shows.
             arguments.model_path = model_folder(
                 name, weights=True, download_dir=config.download_dir, revision=config.revision
             )
             adapter_folders(config.adapters, config.download_dir)
+            drafter_folder(speculation, config.download_dir)
         elif Path(name).exists():  # A cluster's workers start in another folder.
             arguments.model_path = Path(name).absolute()
         opener = functools.partial(model_flags.open_pipeline, arguments)

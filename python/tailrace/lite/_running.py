@@ -55,7 +55,7 @@ def loaded(folder: Path, hardware: Hardware, sequences: int, length: int | None,
 
 def _load(folder: Path, hardware: Hardware, fields: dict[str, Any], pages: int | None) -> Runner:
     def load(where: Hardware, **cache: int) -> Runner:
-        return Runner(folder, where.config(enable_prefix_caching=False, **fields, **cache), None, None)
+        return Runner(folder, where.config(enable_prefix_caching=False, **fields, **cache), None, None, None)
 
     if pages:
         with contextlib.suppress(_core.OutOfMemoryError):

@@ -64,6 +64,18 @@ def get_model_list(api_url: str, headers: dict[str, str] | None = None) -> list[
     return None if listed is None else [model["id"] for model in listed]
 
 
+def get_text(url: str, headers: dict[str, str]) -> str | None:
+    """None if the server refuses, or does not answer."""
+    import httpx
+
+    try:
+        is_far = not _OWN_MACHINE.fullmatch(httpx.URL(url).host)
+        response = httpx.get(url, headers=headers, timeout=_CONNECT_SECONDS, verify=_certificates(), trust_env=is_far)
+    except httpx.HTTPError:
+        return None
+    return response.text if response.is_success else None
+
+
 class APIClient:
     """The `_v1` methods take the route's fields and yield its JSON objects: one, or with `stream=True` many.
 

@@ -118,7 +118,32 @@ class Metrics:
                 spread = HistogramMetricFamily(f"lmdeploy:{name}", histogram.meaning, labels=names)
                 spread.add_metric(values, histogram.buckets(), histogram.sum)
                 yield spread
+        yield from self._speculation(stats)
         yield from self._by_adapter()
+
+    def _speculation(self, stats: _core.EngineStats) -> Iterator[Metric]:
+        """LMDeploy's "draft" is one reply's drafts in one step. The gauges are means since the server started."""
+        names, values = list(self._labels), list(self._labels.values())
+        rounds, drafts, accepted = stats.draft_rounds, stats.draft_tokens, stats.accepted_drafts
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (counter, "num_drafts_total", "Times that a reply's drafted tokens were verified", rounds),
+            (counter, "num_draft_tokens_total", "Drafted tokens verified", drafts),
+            (counter, "num_accepted_tokens_total", "Drafted tokens accepted", accepted),
+            (gauge, "mean_accept_rate", "Accepted over drafted tokens", accepted / (drafts or 1)),
+            (gauge, "mean_accept_length", "Tokens gained a verification", (rounds + accepted) / (rounds or 1)),
+        ):
+            family = kind(f"lmdeploy:spec_decode_{name}", meaning, labels=names)
+            family.add_metric(values, value)
+            yield family
+        for kind, name, meaning, divisor in (
+            (counter, "num_accepted_tokens_per_pos_total", "Drafted tokens accepted, by position", 1),
+            (gauge, "per_position_accept_rate", "The share of verifications that accepted a position", rounds or 1),
+        ):
+            family = kind(f"lmdeploy:spec_decode_{name}", meaning, labels=[*names, "position"])
+            for position, count in enumerate(stats.accepted_by_position):
+                family.add_metric([*values, str(position)], count / divisor)
+            yield family
 
     def _by_adapter(self) -> Iterator[Metric]:
         """Series of their own, since a new label on the others would change what existing queries return."""

@@ -62,7 +62,8 @@ def main() -> None:
             name: write_adapter(Path(scratch, name), arguments.folder, arguments.rank, seed)
             for seed, name in enumerate(names)
         }
-        with tailrace.pipeline(arguments.folder, tailrace.TurbomindEngineConfig(adapters=adapters, **settings)) as pipe:
+        config = tailrace.TurbomindEngineConfig(adapters=adapters, **settings)
+        with tailrace.pipeline(arguments.folder, config, speculative_config=tailrace.SpeculativeConfig("none")) as pipe:
             plain, adapted = workloads(taking_turns(pipe, [""])), workloads(taking_turns(pipe, names))
             print("| Workload | No adapter, tokens/s | Adapters, tokens/s | Added time |\n|---|---|---|---|")
             for name in arguments.only:

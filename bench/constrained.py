@@ -115,7 +115,7 @@ def main() -> None:
     config = tailrace.TurbomindEngineConfig(**PIPELINE_DEFAULTS | read_settings(arguments.set))
     with tempfile.TemporaryDirectory() as folder:
         link_with_text_tokens(arguments.model, Path(folder))
-        with tailrace.pipeline(folder, config) as pipe:
+        with tailrace.pipeline(folder, config, speculative_config=tailrace.SpeculativeConfig("none")) as pipe:
 
             def median(schema: dict[str, Any] | None, constrained: int, free: int) -> float:
                 return statistics.median(rate(pipe, schema, constrained, free, arguments.steps) for _ in range(3))

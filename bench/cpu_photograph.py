@@ -17,7 +17,7 @@ import transformers
 from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from tailrace import GenerationConfig, TurbomindEngineConfig, _core, pipeline
+from tailrace import GenerationConfig, SpeculativeConfig, TurbomindEngineConfig, _core, pipeline
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe this image in one sentence."
@@ -27,7 +27,9 @@ Answer = tuple[float, int, str]
 
 def our_answer(photograph: Path, tokens: int) -> Answer:
     # A new engine has seen no tile.
-    with pipeline(MODEL, TurbomindEngineConfig(device="cpu"), log_level="ERROR") as pipe:
+    with pipeline(
+        MODEL, TurbomindEngineConfig(device="cpu"), log_level="ERROR", speculative_config=SpeculativeConfig("none")
+    ) as pipe:
         start = time.perf_counter()
         reply = pipe((QUESTION, str(photograph)), GenerationConfig(min_new_tokens=tokens, max_new_tokens=tokens))
         return time.perf_counter() - start, reply.input_token_len, reply.text

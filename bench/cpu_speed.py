@@ -20,7 +20,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from tailrace import GenerationConfig, TurbomindEngineConfig, _core, pipeline
+from tailrace import GenerationConfig, SpeculativeConfig, TurbomindEngineConfig, _core, pipeline
 
 LEAST_TIMED_PROMPT = 256
 # AWQ's own bits for a weight, with groups of 128.
@@ -113,7 +113,7 @@ def main() -> None:
     figures, readings = defaultdict(lambda: defaultdict(list)), []
     settings = {"num_threads": options.threads, "session_len": max(sum(key) + 2 for key in alike)}
     config = TurbomindEngineConfig(device="cpu", enable_prefix_caching=False, **settings)
-    with pipeline(options.folder, config, log_level="ERROR") as pipe:
+    with pipeline(options.folder, config, log_level="ERROR", speculative_config=SpeculativeConfig("none")) as pipe:
         # The peers' caches are written before they are timed, so ours is too.
         time_ours(pipe, Workload(max(work.sequences for work in options.workloads), 1, 0))
         for works in options.rounds * list(alike.values()):

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tailrace import GenerationConfig, TurbomindEngineConfig, pipeline
+from tailrace import GenerationConfig, SpeculativeConfig, TurbomindEngineConfig, pipeline
 
 # From a prompt and a number of new tokens, to the numbers of tokens read and written.
 Generate = Callable[[str, int], tuple[int, int]]
@@ -27,7 +27,7 @@ def load_tailrace(model: str, threads: int, session_len: int) -> Generate:
     config = TurbomindEngineConfig(
         device="cpu", num_threads=threads, session_len=session_len, enable_prefix_caching=False
     )
-    pipe = pipeline(model, backend_config=config)
+    pipe = pipeline(model, backend_config=config, speculative_config=SpeculativeConfig("none"))
 
     def generate(prompt: str, tokens: int) -> tuple[int, int]:
         reply = pipe(prompt, GenerationConfig(max_new_tokens=tokens, ignore_eos=True), do_preprocess=False)

@@ -79,6 +79,8 @@ def main() -> None:
     parser.add_argument("--chats", type=int, default=32)
     parser.add_argument("--turns", type=int, default=4)
     arguments, flags = parser.parse_known_args()
+    if not any(flag.startswith("--speculative-") for flag in flags):
+        flags.append("--speculative-algorithm=none")  # Random weights loop, which look-up predicts perfectly.
     with tempfile.TemporaryDirectory() as scratch:
         random_awq.SHAPES["tiny"] = TINY
         random_awq.write(Path(scratch), "tiny", awq=False)

@@ -8,6 +8,7 @@ FOLDER is a checkpoint from random_awq.py. Without one, the 7B in AWQ is written
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -51,6 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", nargs="?")
     given = parser.parse_args().folder
+    os.environ["TAILRACE_SPECULATION"] = "off"  # For the server's process too.
     with tempfile.TemporaryDirectory() as scratch:
         if given is None:
             subprocess.run([sys.executable, Path(__file__).with_name("random_awq.py"), scratch], check=True)

@@ -143,7 +143,7 @@ def own_bytes(process: int, on_gpu: bool) -> int:
 def start(folder: Path, settings: dict[str, Any]) -> Start:
     # An installed package has its bytecode, even where its own folder is read-only.
     bytecode = {"PYTHONPYCACHEPREFIX": f"{tempfile.gettempdir()}/tailrace-bytecode-{os.getuid()}"}
-    environment = bytecode | os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    environment = bytecode | os.environ | {"PYTHONDONTWRITEBYTECODE": "", "TAILRACE_SPECULATION": "off"}
     command = [sys.executable, "-c", CHILD, str(folder), json.dumps(settings)]
     began, peak = time.perf_counter(), 0
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as child:

@@ -26,7 +26,7 @@ from support.images import blotches, encode, saved
 from support.matching import open_engine
 from support.requests import make_request, run
 from support.vision_checkpoints import VisionRecipe, image_tensors, write_vision_checkpoint
-from tailrace import GenerationConfig, TurbomindEngineConfig, _core, pipeline
+from tailrace import GenerationConfig, SpeculativeConfig, TurbomindEngineConfig, _core, pipeline
 
 WARM_UP, RUNS = 2, 9
 # A decoder of InternVL2-1B's hidden_size that does almost nothing, as the engine has no way to run a tower alone.
@@ -122,7 +122,7 @@ def first_token(folder: Path, tiny: bool) -> None:
     torch.cuda.empty_cache()
     prompts = [("describe this image", saved(blotches(seed), "JPEG")) for seed in range(WARM_UP + RUNS)]
     config, replies = GenerationConfig(max_new_tokens=1, ignore_eos=True), []
-    with pipeline(folder, TurbomindEngineConfig(device=DEVICE)) as pipe:
+    with pipeline(folder, TurbomindEngineConfig(device=DEVICE), speculative_config=SpeculativeConfig("none")) as pipe:
         whole = median_ms(lambda prompt: replies.append(pipe(prompt, config)), prompts)
         assert [reply.generate_token_len for reply in replies] == [1] * len(prompts), replies[0].error_message
         assert pipe._runner.engine.stats().tiles_encoded == 25 * len(prompts)

@@ -51,12 +51,15 @@ std::uint64_t header_length(const ByteSource& source) {
   return length;
 }
 
-bool fills(const StoredTensor& tensor, std::uint64_t bytes) {
-  std::uint64_t needed = size_of(tensor.type);
-  for (const std::int64_t extent : tensor.shape) {
+/// True too if we do not know its type's size.
+bool fills_its_range(const Entry& entry) {
+  const bool is_wide = is_int64(entry.stored_type);
+  if (entry.tensor.type == DType::other && !is_wide) return true;
+  std::uint64_t needed = is_wide ? sizeof(std::int64_t) : size_of(entry.tensor.type);
+  for (const std::int64_t extent : entry.tensor.shape) {
     if (__builtin_mul_overflow(needed, extent, &needed)) return false;
   }
-  return needed == bytes;
+  return needed == entry.end - entry.begin;
 }
 
 Entry read_tensor_entry(const Config& fields, StoredTensor tensor) {
@@ -67,7 +70,7 @@ Entry read_tensor_entry(const Config& fields, StoredTensor tensor) {
   entry.tensor.offset += entry.begin;
   entry.tensor.type = type_named(entry.stored_type);
   entry.tensor.shape = fields.sizes("shape");
-  if (entry.tensor.type != DType::other && !fills(entry.tensor, entry.end - entry.begin)) {
+  if (!fills_its_range(entry)) {
     throw tensor_error(entry.tensor, concat("is ", entry.stored_type, " of shape ", describe(entry.tensor.shape),
                                             ", which does not match its ", entry.end - entry.begin,
                                             " bytes. The file is damaged; download it again"));

@@ -43,7 +43,7 @@ StoredTensor TensorSet::stand_in(const std::string& name, Shape shape) const {
   return {name, std::make_shared<MemorySource>(std::vector<std::byte>(), origin_), 0, DType::f16, std::move(shape)};
 }
 
-const StoredTensor& TensorSet::take(const std::string& name, DType type) {
+TensorSet::Entry& TensorSet::take_entry(const std::string& name) {
   const auto found = entries_.find(name);
   if (found == entries_.end()) {
     // What is already known explains it.
@@ -51,8 +51,12 @@ const StoredTensor& TensorSet::take(const std::string& name, DType type) {
     throw CheckpointError(concat(origin_, ": config.json calls for the tensor `", name, "`, which is not among the ",
                                  entries_.size(), " stored. ", kCheckConfig, "."));
   }
-  Entry& entry = found->second;
-  entry.taken = true;
+  found->second.taken = true;
+  return found->second;
+}
+
+const StoredTensor& TensorSet::take(const std::string& name, DType type) {
+  const Entry& entry = take_entry(name);
   if (is_float(type) ? !is_float(entry.tensor.type) : entry.tensor.type != type) {
     const std::string_view expected = is_float(type) ? "F16, BF16 or F32" : type == DType::i32 ? "I32" : "F8_E4M3";
     throw tensor_error(entry.tensor,
@@ -76,6 +80,24 @@ StoredTensor TensorSet::take_floats(const std::string& name, const std::vector<E
                                       "] = ", describe(expected), ". ", kCheckConfig));
   };
   return passes(problems_, check) ? tensor : stand_in(name, expected);
+}
+
+std::vector<std::int64_t> TensorSet::read_integers(const std::string& name, const Extent& length) {
+  const Entry& entry = take_entry(name);
+  const StoredTensor& tensor = entry.tensor;
+  if (tensor.type != DType::i32 && !is_int64(entry.stored_type)) {
+    throw tensor_error(tensor, concat("has type ", entry.stored_type, ", but should be I64 or I32"));
+  }
+  if (tensor.shape != Shape{length.size}) {
+    throw tensor_error(tensor, concat("has shape ", describe(tensor.shape), ", but the config gives [", length.formula,
+                                      "] = [", length.size, "]. ", kCheckConfig));
+  }
+  const auto read = [&](auto values) {
+    tensor.source->read(tensor.offset, std::as_writable_bytes(std::span(values)));
+    return std::vector<std::int64_t>(values.begin(), values.end());
+  };
+  return tensor.type == DType::i32 ? read(std::vector<std::int32_t>(length.size))
+                                   : read(std::vector<std::int64_t>(length.size));
 }
 
 void TensorSet::ignore(const std::string& name) {

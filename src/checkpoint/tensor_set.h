@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -22,6 +23,11 @@ struct Extent {
 
 /// "[4096, 11008]".
 std::string describe(const Shape& shape);
+
+/// Such a tensor's DType is `other`, as no op reads one. A vector's bytes are still located, for `read_integers`.
+inline bool is_int64(std::string_view stored_type) {
+  return stored_type == "I64" || stored_type == "torch.LongStorage";
+}
 
 /// Whether it only holds the place of a faulty tensor, so that the rest can be checked.
 inline bool is_stand_in(const StoredTensor& tensor) { return tensor.source->size() == 0; }
@@ -56,6 +62,8 @@ class TensorSet {
   const StoredTensor& take(const std::string& name, DType type);
   /// A float tensor of the shape that the config gives.
   StoredTensor take_floats(const std::string& name, const std::vector<Extent>& extents);
+  /// Takes and reads a vector of 32-bit or 64-bit integers. Its faults are always thrown.
+  std::vector<std::int64_t> read_integers(const std::string& name, const Extent& length);
   /// If it is there.
   void ignore(const std::string& name);
   /// For buffers that a checkpoint may hold but that are not weights.
@@ -75,6 +83,8 @@ class TensorSet {
     std::string stored_type;
     bool taken = false;
   };
+
+  Entry& take_entry(const std::string& name);
 
   std::string origin_;
   Problems* problems_;

@@ -70,10 +70,10 @@ std::string find_folder(const ZipArchive& archive, const std::string& file) {
 }
 
 /// Whether all of a view's elements are among the first `available`, and its size in bytes can be counted.
-bool fits(const Shape& shape, const Shape& strides, std::int64_t first, std::uint64_t available, DType type) {
+bool fits(const Shape& shape, const Shape& strides, std::int64_t first, std::uint64_t available, std::size_t size) {
   if (std::count(shape.begin(), shape.end(), 0) > 0) return true;
   std::int64_t last = first;
-  auto bytes = static_cast<std::int64_t>(size_of(type));
+  auto bytes = static_cast<std::int64_t>(size);
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     std::int64_t reach = 0;
     if (__builtin_mul_overflow(shape[axis] - 1, strides[axis], &reach) || __builtin_add_overflow(last, reach, &last) ||
@@ -172,20 +172,26 @@ class TorchFile {
     StoredTensor tensor{name, source_, 0, type_of_storage(type_name.text), sizes_in(*arguments[2], name, "shape")};
     const Shape strides = sizes_in(*arguments[3], name, "strides");
     require(strides.size() == tensor.shape.size(), name, "strides");
-    if (tensor.type != DType::other)
-      place(tensor, archive_.locate(concat(folder_, "data/", id[2]->text)), first, strides);
-    tensors.add(std::move(tensor), type_name.text);
+    // Of 64-bit integers only vectors are read, and StridedSource cannot gather them.
+    const bool is_wide = is_int64(type_name.text) && strides.size() == 1;
+    const bool is_wide_view = is_wide && !is_row_major(tensor.shape, strides);
+    if (tensor.type != DType::other || (is_wide && !is_wide_view)) {
+      place(tensor, is_wide ? sizeof(std::int64_t) : size_of(tensor.type),
+            archive_.locate(concat(folder_, "data/", id[2]->text)), first, strides);
+    }
+    tensors.add(std::move(tensor), is_wide_view ? concat(type_name.text, " with gaps") : type_name.text);
   }
 
-  void place(StoredTensor& tensor, const ZipRange& storage, std::int64_t first, const Shape& strides) const {
-    const std::uint64_t available = storage.size / size_of(tensor.type);
-    if (!fits(tensor.shape, strides, first, available, tensor.type)) {
+  void place(StoredTensor& tensor, std::size_t size, const ZipRange& storage, std::int64_t first,
+             const Shape& strides) const {
+    const std::uint64_t available = storage.size / size;
+    if (!fits(tensor.shape, strides, first, available, size)) {
       throw damaged(source_->name(),
                     concat("tensor `", tensor.name, "` of shape ", describe(tensor.shape), " and strides ",
                            describe(strides), ", from element ", first, ", overruns its storage of ", available));
     }
     if (tensor.elements() == 0) return;
-    tensor.offset = storage.offset + first * size_of(tensor.type);
+    tensor.offset = storage.offset + first * size;
     if (is_row_major(tensor.shape, strides)) return;
     tensor.source = std::make_shared<StridedSource>(tensor, strides);
     tensor.offset = 0;

@@ -7,6 +7,7 @@
 #include "checkpoint/advice.h"
 #include "checkpoint/declared_quantization.h"
 #include "checkpoint/folder.h"
+#include "models/drafters/drafter.h"
 #include "models/families.h"
 #include "models/readers/extras.h"
 #include "models/readers/lora.h"
@@ -130,9 +131,19 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   if (options.rope_scaling_factor != 0) apply_dynamic_ntk(options.rope_scaling_factor, decoder.rope);
   reject_unknown_overrides(overrides, stored, config, decoder_config, family);
 
+  std::optional<DrafterSpec> drafter;
+  if (!options.drafter.method.empty()) drafter = read_drafter(options.drafter, decoder, problems);
+  if (problems != nullptr && !problems->empty()) return {};
+
   const int context_limit = decoder.rope.context_limit();
-  return Model{
-      found, std::move(variant), format, context_limit, std::move(decoder), std::move(vision), std::move(notices)};
+  return Model{.family = found,
+               .variant = std::move(variant),
+               .format = format,
+               .context_limit = context_limit,
+               .decoder = std::move(decoder),
+               .vision = std::move(vision),
+               .notices = std::move(notices),
+               .drafter = std::move(drafter)};
 }
 
 }  // namespace

@@ -7,9 +7,22 @@
 #include <vector>
 
 #include "layers/decoder_spec.h"
+#include "layers/drafter/spec.h"
 #include "layers/vision/spec.h"
 
 namespace tailrace {
+
+struct DrafterOptions {
+  /// "eagle", "eagle3", "dflash" or "dspark", or empty for no learned drafter.
+  std::string method{};
+  std::string folder{};
+  /// The user's `num_speculative_tokens`, or 0 for the drafter's own count.
+  int drafts = 0;
+  /// The user's `dflash_block_size`, which makes the count one less, or 0.
+  int block_size = 0;
+  /// Rounds its GEMMs to 4 bits, which can change only how often its drafts are kept.
+  bool rounds = true;
+};
 
 struct ModelOptions {
   /// "auto", "float16" or "bfloat16".
@@ -25,6 +38,7 @@ struct ModelOptions {
   Numerics numerics = {};
   /// The folders of LoRA adapters, by name.
   std::map<std::string, std::string> adapters{};
+  DrafterOptions drafter{};
 };
 
 /// A checkpoint whose config agrees with its tensors. It keeps their files open.
@@ -41,9 +55,10 @@ struct Model {
   std::optional<VisionSpec> vision;
   /// For the user: what the checkpoint or an adapter holds that goes unused.
   std::vector<std::string> notices{};
+  std::optional<DrafterSpec> drafter{};
 };
 
-/// Reads the config and the tensors' headers, and no weight. Throws CheckpointError for the folder's faults and
+/// Reads the config and the tensors' headers, and no weight. Throws CheckpointError for the folders' faults and
 /// InvalidArgumentError for the options'.
 Model open_model(const std::filesystem::path& folder, const ModelOptions& options);
 

@@ -77,7 +77,8 @@ def test_an_idle_server_counts_a_prefill_as_no_queue_time(deep):
     assert queue < prefill
 
 
-def test_each_step_is_counted_at_its_own_size(folder):
+def test_each_step_is_counted_at_its_own_size(folder, monkeypatch):
+    monkeypatch.setenv("TAILRACE_SPECULATION", "off")
     with threaded(folder, {"max_prefill_token_num": 150}) as server:
         server.answer("/v1/completions", prompt=[5] * 180, max_tokens=9, ignore_eos=True)
         assert server.pipe._runner.engine.step_sizes() == {150: 1, 30: 1, 1: 8}

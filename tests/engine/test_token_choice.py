@@ -114,7 +114,8 @@ def test_a_grammar_costs_no_step_and_late_masks_change_no_token(folder, devices,
     grammar, vocabulary = compiled(folder, pattern)
     answers, stats = [], []
     for wait in (100.0, 0.0):
-        with open_engine(folder, device, devices=devices, batch_invariant=True, mask_wait_seconds=wait) as engine:
+        settings = {"batch_invariant": True, "mask_wait_seconds": wait, "speculative_method": "none"}
+        with open_engine(folder, device, devices=devices, **settings) as engine:
             fields = {"max_new_tokens": 80, "temperature": 1.0, "logprobs": 0}
             requests = [constrained(grammar, [5, 6, seed], seed=seed, **fields) for seed in range(3)]
             updates = run(engine, *requests, make_request([7], **fields))
@@ -131,7 +132,7 @@ def test_masks_are_made_while_python_is_busy(folder):
 
     grammar, _ = compiled(folder, "[a-z]*")
     hold_the_gil = ctypes.PyDLL(None).usleep
-    with open_engine(folder) as engine:
+    with open_engine(folder, speculative_method="none") as engine:
         interval = sys.getswitchinterval()
         sys.setswitchinterval(1000)
         try:

@@ -47,6 +47,7 @@ class Script:
         self.text = "Done."
         self.prompts = []
         self.reads = True  # If not, the engine is spared the prompt.
+        self.together = 1  # Tokens in an update.
         self.resume = threading.Event()
         self._tokenizer, self._runner = pipe.tokenizer, pipe._runner
         self._generations, self._submit = self._runner.generations, self._runner.dispatcher.submit
@@ -80,12 +81,16 @@ class Script:
         def recite(update):
             if update.finish_reason not in ("stop", "length"):
                 return advance(update) if update.finish_reason else []
+            gained = []
             for count, token in enumerate(tokens[:limit], 1):
                 if after and count == len(before) + 1:
                     assert self.resume.wait(PATIENCE_SECONDS)
                 reason = "stop" if count == len(tokens) else "length" if count == limit else None
-                news = {"token_ids": [token], "logprobs": [-0.5], "top_logprobs": [{token: -0.5, 0: -2.0}]}
-                items = advance(_Changed(update, finish_reason=reason, **news))
+                gained.append(token)
+                if len(gained) < self.together and not reason:
+                    continue
+                news = {"logprobs": [-0.5] * len(gained), "top_logprobs": [{each: -0.5, 0: -2.0} for each in gained]}
+                items, gained = advance(_Changed(update, finish_reason=reason, token_ids=gained, **news)), []
                 if items and items[0].finished:
                     return items
                 sink(items)

@@ -133,6 +133,7 @@ class Bench {
     const auto loader = device_->create_loader();
     Needs needs{kMaxRows, kMaxSequences, kMaxSequences, shape.vocabulary, shape.attention, {}};
     needs.attention.numerics = numerics;
+    needs.draft_rows = kMaxDraftRows;
     needs.span_head_dim = kTowerHiddenSize / kTowerHeads;
     for (const auto& [name, source] : sources) {
       for (int layer = 0; layer < (name == "head" ? 1 : kLayers); ++layer) {
@@ -222,7 +223,10 @@ class Bench {
     Batch batch;
     batch.row_count = count * rows_each;
     batch.sequence_count = count;
-    batch.decode_count = rows_each == 1 ? count : 0;
+    if (rows_each == 1 || (rows_each <= kMaxDrafts + 1 && batch.row_count <= kMaxDraftRows)) {
+      batch.decode_count = count;
+      batch.decode_width = rows_each;
+    }
     batch.rows = on_gpu(rows);
     batch.sequences = on_gpu(sequences);
     batch.pages = on_gpu(pages);

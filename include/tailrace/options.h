@@ -41,6 +41,15 @@ struct LoadOptions {
   /// One more than the tokenizer's largest id. Many heads are padded beyond that, and those ids are never drawn.
   /// 0: every row of the head has a token.
   int tokenizer_size = 0;
+  /// Where drafts come from: "lookup", "none", or with a drafter "eagle", "eagle3", "dflash" or "dspark". Empty is
+  /// "lookup".
+  std::string speculative_method{};
+  /// The drafter's folder.
+  std::string speculative_model{};
+  /// The most drafts that a step verifies for one sequence, up to 15. 0: chosen.
+  int num_speculative_tokens = 0;
+  /// One more than that, for a block drafter. 0: the size that it was trained for.
+  int dflash_block_size = 0;
 };
 
 struct GenerationOptions {

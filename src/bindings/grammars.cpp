@@ -156,6 +156,9 @@ class Matcher final : public Grammar {
     return !library().is_stopped(matcher_);
   }
 
+  // An error stays in the matcher, for the next mask to report.
+  void pass(std::int32_t token) override { library().consume_token(matcher_, token); }
+
   void make_mask() {
     mask_.resize(mask_words(index_.width + 1));
     if (library().compute_mask(matcher_, mask_.data(), mask_.size() * sizeof(std::uint32_t)) != 0) {

@@ -47,6 +47,8 @@ void bind_inspection(nb::module_& module) {
       .def_ro("cache_tokens", &Inspection::cache_tokens)
       .def_ro("session_len", &Inspection::session_len)
       .def_ro("max_batch_size", &Inspection::max_batch_size)
+      .def_ro("speculation", &Inspection::speculation)
+      .def_ro("drafter_bytes", &Inspection::drafter_bytes)
       .def_prop_ro("notes", [](const Inspection& self) { return to_texts(self.notes); })
       .def_prop_ro("problems", [](const Inspection& self) { return to_texts(self.problems); });
   def_text(found, "misfit", &Inspection::misfit);

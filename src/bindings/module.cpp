@@ -117,6 +117,9 @@ void bind_options(nb::module_& module) {
       .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
       .def_rw("batch_invariant", &EngineOptions::batch_invariant)
       .def_rw("mask_wait_seconds", &EngineOptions::mask_wait_seconds)
+      .def_rw("round_drafter", &EngineOptions::round_drafter)
+      .def_rw("lookup_overrules", &EngineOptions::lookup_overrules)
+      .def_rw("fixed_drafts", &EngineOptions::fixed_drafts)
       .def_rw("head_shortlist", &EngineOptions::head_shortlist)
       .def_rw("language_model_only", &EngineOptions::language_model_only)
       .def_prop_rw(
@@ -130,6 +133,12 @@ void bind_options(nb::module_& module) {
   def_writable_text(type, "model_format", &EngineOptions::model_format);
   def_writable_text(type, "config_overrides", &EngineOptions::config_overrides);
   def_writable_text(type, "activations", &EngineOptions::activations);
+  def_writable_text(type, "speculative_method", &EngineOptions::speculative_method);
+  def_converted(
+      type, "speculative_model", "str", [](const EngineOptions& self) { return to_text(self.speculative_model); },
+      [](EngineOptions& self, const std::filesystem::path& folder) { self.speculative_model = folder.string(); });
+  def_integer(type, "num_speculative_tokens", &EngineOptions::num_speculative_tokens);
+  def_integer(type, "dflash_block_size", &EngineOptions::dflash_block_size);
   def_integer(type, "quant_policy", &EngineOptions::quant_policy);
   def_integer(type, "tp", &EngineOptions::tp);
   def_integer(type, "num_threads", &EngineOptions::num_threads);
@@ -180,6 +189,8 @@ void bind_reports(nb::module_& module) {
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)
       .def_ro("cache_bytes", &EngineInfo::cache_bytes)
       .def_ro("cache_tokens", &EngineInfo::cache_tokens)
+      .def_ro("speculation", &EngineInfo::speculation)
+      .def_ro("max_drafts", &EngineInfo::max_drafts)
       .def_prop_ro("notices", [](const EngineInfo& self) { return to_texts(self.notices); })
       .def_prop_ro("warnings", [](const EngineInfo& self) { return to_texts(self.warnings); });
   def_text(info, "device", &EngineInfo::device);
@@ -193,6 +204,10 @@ void bind_reports(nb::module_& module) {
       .def_ro("steps", &EngineStats::steps)
       .def_ro("preemptions", &EngineStats::preemptions)
       .def_ro("late_masks", &EngineStats::late_masks)
+      .def_ro("draft_rounds", &EngineStats::draft_rounds)
+      .def_ro("draft_tokens", &EngineStats::draft_tokens)
+      .def_ro("accepted_drafts", &EngineStats::accepted_drafts)
+      .def_ro("accepted_by_position", &EngineStats::accepted_by_position)
       .def_ro("tiles_encoded", &EngineStats::tiles_encoded)
       .def_ro("tiles_reused", &EngineStats::tiles_reused);
   def_text(stats, "fault", &EngineStats::fault);
@@ -251,7 +266,8 @@ std::vector<ShapedUpdate> poll(const ProcessEngine& engine, double timeout_secon
   const GilRelease released;
   std::vector<ShapedUpdate> updates;
   for (Update& update : engine->poll(std::chrono::duration<double>(timeout_seconds), most_listed)) {
-    updates.push_back({std::move(update), engine->info().vocab_size, engine->info().hidden_size});
+    const EngineInfo& info = engine->info();
+    updates.push_back({std::move(update), info.vocab_size, info.hidden_size, info.draft_vocab_size});
   }
   return updates;
 }

@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -124,6 +125,8 @@ void bind_request(nb::module_& module) {
       .def_rw("frequency_penalty", &Request::frequency_penalty)
       .def_rw("prompt_logprobs", &Request::prompt_logprobs)
       .def_rw("stream", &Request::stream)
+      .def_rw("imposed_length", &Request::imposed_length)
+      .def_rw("trace_drafts", &Request::trace_drafts)
       .def_rw("caller", &Request::caller)
       .def(
           "set_grammar", [](Request& self, const SharedGrammar& shared) { self.grammar = shared.grammar; },
@@ -152,6 +155,7 @@ void bind_request(nb::module_& module) {
   def_limit(type, "min_new_tokens", &Request::min_new_tokens);
   def_limit(type, "top_k", &Request::top_k);
   def_tokens(type, "prompt", &Request::prompt);
+  def_tokens(type, "replayed_tokens", &Request::replayed_tokens);
   def_tokens(type, "stop_token_ids", &Request::stop_token_ids);
   def_tokens(type, "bad_token_ids", &Request::bad_token_ids);
   def_tokens(type, "allowed_token_ids", &Request::allowed_token_ids);
@@ -199,6 +203,10 @@ void bind_update(nb::module_& module) {
       .def_prop_ro(
           "hidden_states", [](ShapedUpdate& self) { return rows_of(self, self.hidden_states, self.width); },
           nb::sig("def hidden_states(self) -> numpy.typing.NDArray[numpy.float32] | None"))
+      .def_ro("proposals", &Update::proposals)
+      .def_prop_ro(
+          "draft_logits", [](ShapedUpdate& self) { return rows_of(self, self.draft_logits, self.draft_vocabulary); },
+          nb::sig("def draft_logits(self) -> numpy.typing.NDArray[numpy.float32] | None"))
       .def_prop_ro(
           "finish_reason",
           [](const ShapedUpdate& self) -> nb::object {

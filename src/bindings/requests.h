@@ -10,6 +10,7 @@ namespace tailrace::bindings {
 struct ShapedUpdate : Update {
   int vocabulary = 0;
   int width = 0;
+  int draft_vocabulary = 0;
 };
 
 /// Adds the classes Picture, Request and Update.

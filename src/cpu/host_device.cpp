@@ -10,6 +10,7 @@
 #include "cpu/kv_cache.h"
 #include "cpu/memory.h"
 #include "cpu/patches.h"
+#include "cpu/slots.h"
 #include "cpu/weights.h"
 
 namespace tailrace::cpu {
@@ -52,7 +53,9 @@ DeviceTraits HostDevice::traits() const {
           .shortlists_each_row = true,
           .sequences = 64,
           .prompt_rows = 512,
-          .tower_rows = 2048};
+          .tower_rows = 2048,
+          .gemm_intensity = 4,
+          .attention_intensity = 2};
 }
 
 std::size_t HostDevice::free_bytes() const { return available_memory(); }
@@ -92,11 +95,14 @@ void HostDevice::download(void* host_memory, const void* device_memory, std::siz
   copy_bytes(host_memory, device_memory, bytes);
 }
 
+void HostDevice::begin_step(const Batch& batch, const SlotStep& step) {
+  for (int index = 0; index < batch.sequence_count; ++index) begin_sequence(step, index);
+}
+
 void HostDevice::embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) {
   pool_.for_each(batch.row_count, [&](int index, int /*thread*/) {
     const BatchRow& row = batch.rows[index];
-    const std::int32_t token = row.token >= 0 ? row.token : batch.slot_tokens[-1 - row.token];
-    const int output = token - first_token;
+    const int output = row.token - first_token;
     if (row.embedding_row >= 0 ? batch.embeddings.count == 0 : output < 0 || output >= table.outputs()) {
       std::fill_n(row_of(residual, index), residual.width, 0.0F);
     } else if (row.embedding_row >= 0) {
@@ -105,7 +111,8 @@ void HostDevice::embed(const Matrix& table, int first_token, const Batch& batch,
       static_cast<const MappedMatrix&>(table).read_weights(output, row_of(residual, index));
     }
     const BatchSequence& sequence = batch.sequences[row.sequence];
-    if (sequence.length > 0) batch.history(sequence, token_index(sequence, index)) = token;
+    if (sequence.length == 0 || batch.page_tokens == nullptr) return;
+    batch.history(sequence, token_index(sequence, index)) = row.token;
   });
 }
 
@@ -159,6 +166,10 @@ void HostDevice::sample(const Rows& logits, const Batch& batch, const Sampling& 
   pool_.for_each(logits.count, [&](int row, int thread) {
     samplers_.at(thread).sample({row_of(logits, row), static_cast<std::size_t>(logits.width)}, batch, sampling, row);
   });
+}
+
+void HostDevice::accept(const Batch& batch, const SlotStep& step) {
+  pool_.for_each(batch.sequence_count, [&](int index, int /*thread*/) { accept_draws(batch, step, index); });
 }
 
 }  // namespace tailrace::cpu

@@ -6,6 +6,7 @@
 
 #include "base/thread_pool.h"
 #include "cpu/adapters.h"
+#include "cpu/drafting.h"
 #include "cpu/experts.h"
 #include "cpu/grid_ops.h"
 #include "cpu/row_norm.h"
@@ -16,7 +17,7 @@
 namespace tailrace::cpu {
 
 /// All that the CPU's kernel paths share. Every call has done its work when it returns, and all rows are f32.
-class HostDevice : public Device {
+class HostDevice : public Device, protected HostDraftOps {
  public:
   HostDevice(std::string kernel_path, int threads, SummarizeLogits summarize_logits);
 
@@ -37,13 +38,15 @@ class HostDevice : public Device {
   void upload(void* device_memory, const void* host_memory, std::size_t bytes) override;
   void download(void* host_memory, const void* device_memory, std::size_t bytes) override;
 
-  int padded_decode_count(int sequences) const override { return sequences; }
+  int padded_decode_count(int count) const override { return count; }
   void run_graph(std::uint64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
 
   AdapterOps& adapter_ops() override { return adapters_; }
+  DraftOps& draft_ops() override { return *this; }
   ExpertOps& expert_ops() override { return experts_; }
   GridOps& grid_ops() override { return grid_ops_; }
 
+  void begin_step(const Batch& batch, const SlotStep& step) override;
   void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override;
   void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override;
   void normalize(const Rows& input, const Norm& norm, const Rows& output) override;
@@ -51,9 +54,10 @@ class HostDevice : public Device {
   void fill_rows(const Vector& vector, const Rows& rows) override;
   void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) override;
   void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) override;
+  void accept(const Batch& batch, const SlotStep& step) override;
 
  protected:
-  ThreadPool& pool() { return pool_; }
+  ThreadPool& pool() final { return pool_; }
   int threads() const { return pool_.threads(); }
 
  private:

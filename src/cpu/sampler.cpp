@@ -59,7 +59,6 @@ void Sampler::sample(std::span<const float> logits, const Batch& batch, const Sa
     }
   }
   sampling.chosen[index] = with_logprob(token);
-  if (row.slot >= 0) batch.slot_tokens[row.slot] = std::max(token, 0);
 }
 
 std::int32_t Sampler::choose(std::span<const float> logits, std::int32_t best, const Batch& batch,
@@ -87,7 +86,7 @@ std::int32_t Sampler::choose(std::span<const float> logits, std::int32_t best, c
 void Sampler::penalize(std::span<const float> logits, const Batch& batch, const SampleRow& row) {
   const BatchSequence& sequence = batch.sequences[row.sequence];
   const auto for_each_token_from = [&](int first, const auto& visit) {
-    for (int index = first; index < sequence.length; ++index) {
+    for (int index = first; index < sequence.length - row.later_rows; ++index) {
       const auto token = static_cast<std::size_t>(batch.history(sequence, index));
       // A row given as an embedding may carry an id that the head lacks.
       if (token < logits.size()) visit(token);

@@ -14,6 +14,8 @@
 #include "cuda/runtime.h"
 #include "cuda/sampling/sampler.h"
 #include "cuda/sizes/gpu_sizes.h"
+#include "cuda/speculation/drafting.h"
+#include "cuda/speculation/slots.h"
 #include "cuda/vision/grid_ops.h"
 #include "cuda/vision/patches.h"
 #include "cuda/weights/loader.h"
@@ -122,8 +124,13 @@ class CudaDevice final : public Device, public GpuSizes {
   void run_graph(std::uint64_t key, const std::function<void()>& enqueue) override { queue_.run_graph(key, enqueue); }
 
   AdapterOps& adapter_ops() override { return adapters_; }
+  DraftOps& draft_ops() override { return draft_ops_; }
   ExpertOps& expert_ops() override { return experts_; }
   GridOps& grid_ops() override { return grid_ops_; }
+
+  void begin_step(const Batch& batch, const SlotStep& step) override {
+    if (select_for(batch.row_count)) cuda::begin_step(launcher_, batch, step);
+  }
 
   void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override {
     if (select_for(batch.row_count)) cuda::embed(launcher_, packed_of(table), first_token, batch, residual);
@@ -177,6 +184,10 @@ class CudaDevice final : public Device, public GpuSizes {
     if (select_for(logits.count)) cuda::sample(launcher_, sampler_scratch_, logits, batch, sampling);
   }
 
+  void accept(const Batch& batch, const SlotStep& step) override {
+    if (select_for(batch.row_count)) cuda::accept(launcher_, batch, step);
+  }
+
  private:
   void check_numerics(const Numerics& numerics) const {
     const std::string problem = numerics.fp8_activations ? fp8_problem(facts_) : "";
@@ -197,6 +208,7 @@ class CudaDevice final : public Device, public GpuSizes {
   Linear linear_;
   Attention attention_;
   GpuAdapters adapters_{queue_, linear_};
+  GpuDraftOps draft_ops_{queue_, attention_};
   GpuExperts experts_{queue_};
   GpuGridOps grid_ops_{queue_};
   SamplerScratch sampler_scratch_;

@@ -1,5 +1,6 @@
 #include "cuda/gpu_queue.h"
 
+#include <algorithm>
 #include <chrono>
 #include <exception>
 #include <thread>
@@ -9,6 +10,9 @@
 
 namespace tailrace::cuda {
 namespace {
+
+/// Drafts make for many shapes of step, and each graph takes memory on the GPU.
+constexpr std::size_t kMostGraphs = 128;
 
 class QueueFence final : public Fence {
  public:
@@ -79,7 +83,9 @@ void GpuQueue::run_graph(std::uint64_t key, const std::function<void()>& enqueue
   // NCCL needs every rank to launch a CUDA graph if one does.
   if (peers_) capture(key, enqueue);
   if (!try_to_capture(key, enqueue)) return enqueue();
-  launch_with_peers([&] { check(cudaGraphLaunch(graphs_.at(key).get(), stream()), "launching a CUDA graph"); });
+  Graph& graph = graphs_.at(key);
+  graph.last_use = ++graph_uses_;
+  launch_with_peers([&] { check(cudaGraphLaunch(graph.runnable.get(), stream()), "launching a CUDA graph"); });
   launcher_.separate();
 }
 
@@ -129,9 +135,12 @@ bool GpuQueue::try_to_capture(std::uint64_t key, const std::function<void()>& en
   }
   if (failure) std::rethrow_exception(failure);
   check(status, "capturing a CUDA graph");
+  if (graphs_.size() == kMostGraphs) {
+    graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_use; }));
+  }
   cudaGraphExec_t runnable = nullptr;
   check(cudaGraphInstantiate(&runnable, graph, 0), "instantiating a CUDA graph");
-  graphs_.emplace(key, OwnedGraph(runnable, cudaGraphExecDestroy));
+  graphs_.emplace(key, Graph{OwnedGraph(runnable, cudaGraphExecDestroy)});
   return true;
 }
 

@@ -65,13 +65,19 @@ class GpuQueue {
  private:
   using OwnedGraph = std::unique_ptr<CUgraphExec_st, cudaError_t (*)(cudaGraphExec_t)>;
 
+  struct Graph {
+    OwnedGraph runnable;
+    std::int64_t last_use = 0;
+  };
+
   /// False if another thread invalidated the capture, which synchronising the whole GPU does.
   bool try_to_capture(std::uint64_t key, const std::function<void()>& enqueue);
 
   int gpu_;
   OwnedStream stream_ = create_stream();
   Launcher launcher_;
-  std::unordered_map<std::uint64_t, OwnedGraph> graphs_;
+  std::unordered_map<std::uint64_t, Graph> graphs_;
+  std::int64_t graph_uses_ = 0;
   std::shared_ptr<Barrier> peers_;
   std::function<void()> watch_links_;
   mutable std::mutex failure_mutex_;

@@ -36,6 +36,8 @@ struct PagedLayer {
   int window = 0;
   /// The place of that window among those that the step was planned for.
   int group = 0;
+  /// False: a decoding sequence's rows see its later ones too.
+  bool causal = true;
 };
 
 /// The earliest token that `token` attends to.

@@ -38,7 +38,7 @@ struct RowSpan {
 struct BatchSequence {
   std::int32_t first_row = 0;
   std::int32_t rows = 1;
-  /// Tokens in the cache once this step's are written. Zero marks padding: one row that reads and writes no page,
+  /// Tokens in the cache once this step's are written. Zero marks padding: rows, or none, that read and write no page,
   /// and whose attention output is zero. Padding counts among `Batch::decode_count`.
   std::int32_t length = 0;
   /// Where its ceil(length / kPageTokens) blocks start in `Batch::pages`.
@@ -48,7 +48,6 @@ struct BatchSequence {
 };
 
 struct BatchRow {
-  /// A token id, or `pending_token(slot)` for the token that an earlier `sample` left in that slot.
   std::int32_t token = 0;
   /// The position that RoPE sees. The place in the cache follows from the sequence's length instead.
   std::int32_t position = 0;
@@ -62,14 +61,13 @@ struct BatchRow {
   std::int32_t width_offset = 0;
 };
 
-constexpr std::int32_t pending_token(int slot) { return -1 - slot; }
-
 /// The tokens of one step. Pointers are to device memory. Rows are in the order of their sequences.
 /// Ops launch by the counts alone and read all else on the device, so that a CUDA graph can serve many steps.
 struct Batch {
   int row_count = 0;
   int sequence_count = 0;
-  /// This many leading sequences have one row each. Those after them may have any number.
+  /// This many leading sequences decode, with one row each unless `decode_width` allows more. Those after them may
+  /// have any number.
   int decode_count = 0;
   const BatchRow* rows = nullptr;
   const BatchSequence* sequences = nullptr;
@@ -77,13 +75,17 @@ struct Batch {
   /// `page_tokens`, and each layer names the column that has its page of the KV cache. Behind that layer's window, an
   /// entry means nothing.
   const std::int32_t* pages = nullptr;
-  /// The token last sampled for each slot.
-  std::int32_t* slot_tokens = nullptr;
-  /// [pages of history, kPageTokens]: the sequences' token ids. `embed` writes them and penalties read them.
+  /// [pages of history, kPageTokens]: the sequences' token ids. `embed` writes them, unless this is null, and penalties
+  /// and look-up read them.
   std::int32_t* page_tokens = nullptr;
   /// f32 rows of the hidden size; may be empty.
   Rows embeddings;
   int page_columns = 1;
+  /// The most rows of a decoding sequence, up to 16. Above 1, all the sequences decode, and a row's result does not
+  /// depend on later ones, even if those are not finite.
+  int decode_width = 1;
+
+  TAILRACE_HOST_DEVICE int decode_rows() const { return decode_width > 1 ? row_count : decode_count; }
 
   TAILRACE_HOST_DEVICE int page(int block, int column) const {
     return pages[static_cast<std::ptrdiff_t>(block) * page_columns + column];

@@ -10,6 +10,7 @@
 #include "device/batch.h"
 #include "device/sampling.h"
 #include "device/sizes.h"
+#include "device/speculation.h"
 #include "device/vision.h"
 #include "device/weights.h"
 
@@ -17,6 +18,7 @@ namespace tailrace {
 
 class AdapterOps;
 class Algebra;
+class DraftOps;
 class ExpertOps;
 class GridOps;
 
@@ -102,8 +104,12 @@ class Device : public virtual DeviceSizes {
   // Ops. Those that only some models need run in order with the rest.
 
   virtual AdapterOps& adapter_ops() = 0;
+  virtual DraftOps& draft_ops() = 0;
   virtual ExpertOps& expert_ops() = 0;
   virtual GridOps& grid_ops() = 0;
+
+  /// Completes a staged batch from the slots: the tokens, positions, lengths and counts of draws of those that resume.
+  virtual void begin_step(const Batch& batch, const SlotStep& step) = 0;
 
   /// Writes each row's embedding to the f32 `residual`, and its token id to `batch.page_tokens`.
   /// `table` is dense, with one output for each token from `first_token` on, and may serve as the head too. A token
@@ -148,6 +154,11 @@ class Device : public virtual DeviceSizes {
 
   /// Chooses a token from each row of the f32 `logits`, which stay as they are.
   virtual void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) = 0;
+
+  /// Fills the slot and the outcome of each sequence that drew. It gains its first draw, and each later one whose row
+  /// holds the token drawn before. With `looks_up`, its drafts are what followed the longest earlier match of its end,
+  /// and of equals the latest.
+  virtual void accept(const Batch& batch, const SlotStep& step) = 0;
 };
 
 }  // namespace tailrace

@@ -31,6 +31,10 @@ struct Needs {
   std::vector<MatrixUse> matrices = {};
   /// The most windows in one call of `plan_attention`.
   int cache_groups = 1;
+  /// The most rows in a batch whose `decode_width` is above 1.
+  int draft_rows = 0;
+  /// Of a learned drafter, or with no heads.
+  AttentionShape draft_attention = {};
   /// Of `attend_spans`, or 0.
   int span_head_dim = 0;
   // Each of these takes up to `rows` rows.

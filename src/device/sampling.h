@@ -28,8 +28,8 @@ struct SampleRow {
   /// The batch's sequence whose tokens the penalties count.
   std::int32_t sequence = 0;
   std::int32_t prompt_length = 0;
-  /// The entry of `Batch::slot_tokens` that receives the token (0 after a failure), or -1.
-  std::int32_t slot = -1;
+  /// How many of that sequence's last tokens come after this row, and so are not counted.
+  std::int32_t later_rows = 0;
   /// When not negative, this token is chosen and the steps are skipped: that scores a given text.
   std::int32_t forced_token = -1;
   std::uint64_t seed = 0;

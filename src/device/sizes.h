@@ -26,6 +26,9 @@ struct DeviceTraits {
   int tower_rows = 0;
   /// The inputs of a matrix are a multiple of this, unless it is `padded`.
   int input_multiple = 1;
+  /// The multiply-adds of a GEMM, and of attention, that take as long as reading one byte of memory.
+  double gemm_intensity = 1;
+  double attention_intensity = 1;
 };
 
 /// All of a device that planning needs, which can be known without the hardware.
@@ -39,8 +42,8 @@ class DeviceSizes {
   virtual std::size_t free_bytes() const = 0;
   /// The type of the rows between ops, for a model of the 16-bit `compute_type`. The residual and logits are f32.
   virtual DType activation_type(DType compute_type) const = 0;
-  /// The count, `sequences` or more, to which a batch of one-row sequences is padded so that few CUDA graphs serve all.
-  virtual int padded_decode_count(int sequences) const = 0;
+  /// To what a count of decoding sequences, or of their rows, is padded so that few CUDA graphs serve all.
+  virtual int padded_decode_count(int count) const = 0;
 
   virtual std::unique_ptr<WeightList> create_weight_list() = 0;
   // These two throw CheckpointError for a shape that this device cannot run.

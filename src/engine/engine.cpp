@@ -9,6 +9,7 @@
 #include "cluster/cluster.h"
 #include "engine/memory_plan.h"
 #include "engine/nodes/node.h"
+#include "engine/speculation/settings.h"
 
 namespace tailrace {
 namespace {
@@ -55,6 +56,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
   std::vector<std::size_t> rank_weight_bytes;
   for (const MemoryFacts& rank : group_->facts()) rank_weight_bytes.push_back(rank.weight_bytes);
   if (!plan.notice.empty()) notices.push_back(plan.notice);
+  if (std::string notice = speculation_notice(options); !notice.empty()) notices.push_back(std::move(notice));
   if (limits.session_len > model.context_limit) {
     warnings.push_back(concat("session_len is ", limits.session_len, ", but the model was made for ",
                               model.context_limit, " tokens at most. Answers beyond that may be poor."));
@@ -74,6 +76,9 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
            .weight_bytes = facts.weight_bytes,
            .cache_bytes = facts.page_bytes * limits.pages,
            .cache_tokens = limits.pages * kPageTokens,
+           .speculation = describe_speculation(model, options),
+           .max_drafts = limits.max_drafts,
+           .draft_vocab_size = model.drafter ? model.drafter->head.stacked_outputs() : 0,
            .notices = std::move(notices),
            .warnings = std::move(warnings)};
   context_ = {.vocabulary = shape.vocabulary,
@@ -87,9 +92,11 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
               .adapters = model.decoder.lora.names(),
               .context_limit = model.context_limit,
               .head_shortlist = options.head_shortlist,
-              .token_count = options.tokenizer_size < shape.vocabulary ? options.tokenizer_size : 0};
-  loop_ = std::make_unique<StepLoop>(*runner_, limits, group_->first().device().traits().runs_ahead,
-                                     Seconds(options.mask_wait_seconds), outbox_);
+              .token_count = options.tokenizer_size < shape.vocabulary ? options.tokenizer_size : 0,
+              .learned_drafts = group_->first().learned_drafts()};
+  const Device& device = group_->first().device();
+  loop_ = std::make_unique<StepLoop>(*runner_, limits, DraftBudget(model, device, options.fixed_drafts),
+                                     device.traits().runs_ahead, Seconds(options.mask_wait_seconds), outbox_);
   if (cluster_) cluster_->on_fault([this](const std::string& fault) { abort(fault); });
 }
 

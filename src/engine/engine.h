@@ -48,6 +48,11 @@ struct EngineInfo {
   std::size_t weight_bytes = 0;
   std::size_t cache_bytes = 0;
   int cache_tokens = 0;
+  /// As `describe_speculation` and `max_drafts` give them.
+  std::string speculation;
+  int max_drafts = 0;
+  /// The width of a learned drafter's logits, or 0.
+  int draft_vocab_size = 0;
   /// Lines for the user.
   std::vector<std::string> notices;
   std::vector<std::string> warnings;

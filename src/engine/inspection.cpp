@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backends/planned_gpus.h"
+#include "engine/speculation/settings.h"
 #include "engine/worker/model_shard.h"
 
 namespace tailrace {
@@ -20,6 +21,7 @@ void add_plan(const Model& model, const EngineOptions& options, const auto& chos
     const MemoryFacts& facts = ranks.emplace_back(shard.facts());
     found.ranks.push_back({.device = facts.device, .free_bytes = facts.free_bytes, .weight_bytes = facts.weight_bytes});
   }
+  found.drafter_bytes = ranks.front().drafter_bytes;
   const MemoryPlan plan = plan_ranks(ranks, chosen.places, options);
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
     found.ranks[rank].step_bytes = ranks[rank].step_bytes(plan.limits);
@@ -46,6 +48,7 @@ Inspection inspect(const std::filesystem::path& folder, const EngineOptions& opt
   found.model_format = model.format;
   found.dtype = name_of(model.decoder.compute_type);
   found.context_limit = model.context_limit;
+  found.speculation = describe_speculation(model, options);
   try {
     if (gpu_bytes > 0) {
       add_plan(model, options, plan_gpus(options, gpu_bytes), found);
@@ -58,6 +61,7 @@ Inspection inspect(const std::filesystem::path& folder, const EngineOptions& opt
     found.misfit = error.what();
   }
   found.notes.insert(found.notes.end(), model.notices.begin(), model.notices.end());
+  if (std::string notice = speculation_notice(options); !notice.empty()) found.notes.push_back(std::move(notice));
   return found;
 }
 

@@ -29,6 +29,10 @@ struct Inspection {
   int cache_tokens = 0;
   int session_len = 0;
   int max_batch_size = 0;
+  /// As in `EngineInfo`.
+  std::string speculation;
+  /// A learned drafter's part of rank 0's weights.
+  std::size_t drafter_bytes = 0;
   std::vector<std::string> notes;
   /// Why the model cannot run on these devices with these options.
   std::string misfit;

@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "device/batch.h"
+#include "engine/speculation/settings.h"
 
 namespace tailrace {
 namespace {
@@ -46,8 +47,12 @@ struct Budget {
   double pages_left() const { return std::floor(left() / page_bytes()); }
 
   std::string summary() const {
-    return concat(facts.device, " has ", describe_bytes(free_bytes()), " free; the weights take ",
-                  describe_bytes(weight_bytes()), " and a step's buffers ", describe_bytes(step_bytes));
+    return concat(
+        facts.device, " has ", describe_bytes(free_bytes()), " free; the weights take ", describe_bytes(weight_bytes()),
+        facts.drafter_bytes == 0
+            ? ""
+            : concat(" (the drafter's ", describe_bytes(static_cast<double>(facts.drafter_bytes)), " included)"),
+        " and a step's buffers ", describe_bytes(step_bytes));
   }
 };
 
@@ -154,9 +159,12 @@ MemoryPlan smallest_plan(std::span<const MemoryFacts> devices, const EngineOptio
 MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options) {
   const int wanted = wanted_session(facts, options);
   MemoryPlan plan;
+  plan.lookup_overrules = options.lookup_overrules;
   SchedulerLimits& limits = plan.limits;
   limits.prefix_caching = options.enable_prefix_caching;
   limits.table_windows = facts.table_windows;
+  limits.max_drafts = max_drafts(options);
+  limits.reads_next_token = facts.reads_next_token;
   limits.sequences = options.max_batch_size > 0 ? options.max_batch_size : default_batch_size(facts);
   limits.prompt_rows = static_cast<int>(std::min<std::int64_t>(
       {options.max_prefill_token_num, facts.traits.prompt_rows, std::int64_t{limits.sequences} * wanted}));

@@ -31,12 +31,18 @@ struct MemoryFacts {
   ImageLayout images{};
   /// As in `CacheLayout`.
   std::vector<int> table_windows = {0};
+  /// A learned drafter's part of `weight_bytes`.
+  std::size_t drafter_bytes = 0;
+  /// As in `SchedulerLimits`.
+  bool reads_next_token = false;
 };
 
 struct MemoryPlan {
   SchedulerLimits limits;
   /// A line for the user if the pool shortened the session; otherwise empty.
   std::string notice;
+  /// As in `EngineOptions`.
+  bool lookup_overrules = true;
 };
 
 /// Throws OutOfMemoryError, with the figures and the setting to change, if the options cannot be met.

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "engine/speculation/settings.h"
 #include "models/model.h"
 
 namespace tailrace {
@@ -73,7 +74,8 @@ ModelOptions model_options(const EngineOptions& options) {
                        .fp8_activations = options.activations == "fp8",
                        .batch_invariant = options.batch_invariant,
                        .head_shortlist = options.head_shortlist},
-          .adapters = options.adapters};
+          .adapters = options.adapters,
+          .drafter = drafter_options(options)};
 }
 
 void validate(const EngineOptions& options) {
@@ -86,6 +88,7 @@ void validate(const EngineOptions& options) {
   check_ranks(options);
   check_numerics(options);
   check_nodes(options);
+  check_speculation(options);
   if (options.max_prefill_token_num < 1) {
     throw InvalidArgumentError(
         concat("max_prefill_token_num is ", options.max_prefill_token_num, ". Set it to 1 or more."));

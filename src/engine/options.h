@@ -21,6 +21,13 @@ struct EngineOptions : DeviceOptions {
   int tile_cache_size = 0;
   /// The least that a step waits for its masks before it goes on without the rows that lack them.
   double mask_wait_seconds = 0.002;
+  // These three are for tests and benchmarks.
+  /// As `DrafterOptions::rounds`.
+  bool round_drafter = true;
+  /// Whether a long match takes the place of a learned drafter's drafts.
+  bool lookup_overrules = true;
+  /// In place of the budget, every step verifies all the drafts that it can.
+  bool fixed_drafts = false;
   /// With several nodes, `tp` counts the ranks of all, and `devices` lists this node's.
   NodeOptions nodes;
 };

@@ -12,6 +12,8 @@ namespace {
 
 // A step may wait for its masks for this share of its usual time, in which the device is busy with its layers anyway.
 constexpr double kShareForMasks = 0.75;
+// Of the time that masks have, this share may go on those after drafts.
+constexpr double kShareForDraftMasks = 0.4;
 constexpr Seconds kLongestMaskWait(0.02);
 // While masks are under way, an idle loop sees this often whether they need more threads.
 constexpr std::chrono::milliseconds kBetweenMaskChecks(5);
@@ -20,13 +22,14 @@ constexpr std::chrono::milliseconds kBetweenFileChecks(250);
 
 }  // namespace
 
-StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, bool runs_ahead, Seconds mask_wait,
-                   Outbox& outbox)
+StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, DraftBudget budget, bool runs_ahead,
+                   Seconds mask_wait, Outbox& outbox)
     : runner_(runner),
       outbox_(outbox),
       most_in_flight_(runs_ahead ? 2 : 1),
       mask_wait_(mask_wait),
-      scheduler_(limits),
+      scheduler_(limits, [this](std::span<DraftOffer> offers) { return share_out_drafts(offers); }),
+      budget_(std::move(budget)),
       mask_workers_([this](MadeMask made) {
         std::unique_lock lock(mutex_);
         masks_.push_back(std::move(made));
@@ -35,6 +38,8 @@ StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, bool runs_
         if (wakes) woken_.notify_one();
       }) {
   stats_.pages = limits.pool_pages();
+  draft_stats_.accepted_by_position.resize(limits.max_drafts);
+  static_cast<DraftStats&>(stats_) = draft_stats_;
   thread_ = std::thread([this] { run(); });
 }
 
@@ -141,7 +146,11 @@ void StepLoop::advance() {
   const bool has_work = !step.plan.chunks.empty();
   idle_ = !has_work && runner_.in_flight() == 0;
   if (has_work) {
-    for (const Chunk& chunk : step.plan.chunks) step.requests.push_back(requests_.at(chunk.request));
+    for (const Chunk& chunk : step.plan.chunks) {
+      step.requests.push_back(requests_.at(chunk.request));
+      if (chunk.draws()) step.requests.back()->expect_draws(chunk.drafts);
+    }
+    drafter_is_running_ = step.plan.runs_drafter;
     ++steps_;
     report(static_cast<int>(step.plan.tokens.size()));
     runner_.launch();
@@ -150,8 +159,19 @@ void StepLoop::advance() {
   if (runner_.in_flight() >= (has_work ? most_in_flight_ : 1)) collect();
 }
 
+bool StepLoop::share_out_drafts(std::span<DraftOffer> offers) {
+  forecasts_.clear();
+  for (DraftOffer& offer : offers) {
+    RequestState& request = *requests_.at(offer.request);
+    forecasts_.push_back(&request.forecast());
+    if (request.grammar() && offer.rows_ahead == 0) offer.most = std::min(offer.most, request.masked_drafts());
+  }
+  return budget_.share_out(offers, forecasts_, drafter_is_running_);
+}
+
 void StepLoop::collect() {
-  runner_.collect([this](RequestState& request, std::span<const std::int32_t> tokens) { receive(request, tokens); });
+  const StepPlan& plan = runner_.collect([this](auto&&... results) { receive(results...); });
+  if (plan.only_decodes()) budget_.record_time(plan, Seconds(runner_.last_duration()).count());
   if (masks_under_way_ > 0 || !mask_tasks_.empty()) mask_workers_.start(mask_tasks_);
   // It rises slowly, since a step with a long prompt says nothing of the next.
   usual_step_ = std::min<Seconds>(runner_.last_duration(), usual_step_ * 1.25);
@@ -159,6 +179,7 @@ void StepLoop::collect() {
 
 // While the step's layers run, the step before it gives the tokens from which its masks are made.
 void StepLoop::draw(const Step& step) {
+  std::vector<std::size_t> late;
   if (step.lacking_masks() > 0) {
     if (runner_.in_flight() > 1) {
       collect();
@@ -166,12 +187,15 @@ void StepLoop::draw(const Step& step) {
     }
     wait_for_masks(step);
     for (std::size_t chunk = 0; chunk < step.requests.size(); ++chunk) {
-      if (!step.lacks_mask(chunk)) continue;
-      scheduler_.redo_draw(step.requests[chunk]->id());
-      ++late_masks_;
+      if (step.lacks_masks(chunk)) late.push_back(chunk);
     }
   }
   runner_.draw();
+  for (const std::size_t chunk : late) {
+    scheduler_.redo_draws(step.plan.chunks[chunk]);
+    step.requests[chunk]->withdraw_draws();
+    ++late_masks_;
+  }
 }
 
 // How long after its token a mask is still in time for the next step.
@@ -202,8 +226,8 @@ void StepLoop::take_masks(std::vector<MadeMask> masks) {
     const auto found = requests_.find(made.request);
     if (found == requests_.end()) continue;
     RequestState& request = *found->second;
-    if (!made.mask.empty()) {
-      request.set_mask(std::move(made.mask));
+    if (!made.masks.empty()) {
+      request.set_masks(std::move(made.masks));
       scheduler_.mask_arrived(made.request, made.took > mask_allowance());
       continue;
     }
@@ -213,15 +237,36 @@ void StepLoop::take_masks(std::vector<MadeMask> masks) {
   }
 }
 
-void StepLoop::receive(RequestState& request, std::span<const std::int32_t> tokens) {
-  for (const std::int32_t token : tokens) scheduler_.append(request.id(), token);
+void StepLoop::receive(RequestState& request, const Chunk& chunk, std::span<const std::int32_t> tokens) {
+  scheduler_.append(chunk, tokens);
+  draft_stats_.draft_rounds += chunk.drafts > 0 ? 1 : 0;
+  draft_stats_.draft_tokens += chunk.drafts;
+  for (std::size_t draft = 0; draft + 1 < tokens.size(); ++draft) {
+    ++draft_stats_.accepted_drafts;
+    ++draft_stats_.accepted_by_position[draft];
+  }
   if (request.finished()) return finish(request);
   if (tokens.empty()) return;
-  if (request.grammar()) {
-    mask_tasks_.push_back({request.id(), request.grammar(), tokens.back(), scheduler_.has_slow_masks(request.id())});
-    ++masks_under_way_;
-  }
+  if (request.grammar()) ask_for_masks(request, tokens);
   if (request.spec().stream) updates_.push_back(request.take_update());
+}
+
+// The step's results hold the next drafts, so their masks can be made while the next step's layers run.
+void StepLoop::ask_for_masks(RequestState& request, std::span<const std::int32_t> tokens) {
+  const bool is_slow = scheduler_.has_slow_masks(request.id());
+  int& count = request.masked_drafts();
+  if (!request.lacks_masks()) {
+    const auto most = static_cast<int>(draft_stats_.accepted_by_position.size());
+    count = is_slow ? 0 : std::min(budget_.worth_preparing(request.forecast().known()), most);
+  }
+  const auto drafts = std::span(request.forecast().slot().tokens).subspan(1, count);
+  mask_tasks_.push_back({.request = request.id(),
+                         .state = request.grammar(),
+                         .tokens = {tokens.begin(), tokens.end()},
+                         .drafts = {drafts.begin(), drafts.end()},
+                         .time_for_drafts = kShareForDraftMasks * mask_allowance(),
+                         .was_slow = is_slow});
+  ++masks_under_way_;
 }
 
 void StepLoop::abort(RequestState& request) {
@@ -249,6 +294,7 @@ void StepLoop::report(int new_step_tokens) {
     stats_.running = static_cast<int>(requests_.size()) - stats_.waiting;
     stats_.pages_in_use = scheduler_.pool().in_use();
     stats_.pages_cached = scheduler_.pool().idle();
+    static_cast<DraftStats&>(stats_) = draft_stats_;
     stats_.steps = steps_;
     stats_.late_masks = late_masks_;
     if (new_step_tokens > 0) ++step_sizes_[new_step_tokens];

@@ -16,11 +16,20 @@
 #include "engine/requests/mask_workers.h"
 #include "engine/requests/request_state.h"
 #include "engine/scheduler/scheduler.h"
+#include "engine/speculation/budget.h"
 #include "engine/worker/step_runner.h"
 
 namespace tailrace {
 
-struct EngineStats {
+/// A round is one step of one sequence that has drafts.
+struct DraftStats {
+  std::int64_t draft_rounds = 0;
+  std::int64_t draft_tokens = 0;
+  std::int64_t accepted_drafts = 0;
+  std::vector<std::int64_t> accepted_by_position;
+};
+
+struct EngineStats : DraftStats {
   int running = 0;
   int waiting = 0;
   int pages_in_use = 0;
@@ -42,7 +51,8 @@ class StepLoop {
  public:
   /// With `runs_ahead`, a step is launched before the one ahead of it is collected. `mask_wait` is as in
   /// `EngineOptions`. The runner must last until `stop` returns, and the outbox as long as the loop.
-  StepLoop(StepRunner& runner, const SchedulerLimits& limits, bool runs_ahead, Seconds mask_wait, Outbox& outbox);
+  StepLoop(StepRunner& runner, const SchedulerLimits& limits, DraftBudget budget, bool runs_ahead, Seconds mask_wait,
+           Outbox& outbox);
   StepLoop(const StepLoop&) = delete;
   StepLoop& operator=(const StepLoop&) = delete;
   ~StepLoop();
@@ -66,7 +76,9 @@ class StepLoop {
   void wait_for_masks(const Step& step);
   void take_masks(std::vector<MadeMask> masks);
   Seconds mask_allowance() const;
-  void receive(RequestState& request, std::span<const std::int32_t> tokens);
+  bool share_out_drafts(std::span<DraftOffer> offers);
+  void receive(RequestState& request, const Chunk& chunk, std::span<const std::int32_t> tokens);
+  void ask_for_masks(RequestState& request, std::span<const std::int32_t> tokens);
   void abort(RequestState& request);
   void finish(RequestState& request);
   void report(int new_step_tokens = 0);
@@ -79,6 +91,11 @@ class StepLoop {
 
   // The loop's thread alone uses these.
   Scheduler scheduler_;
+  DraftBudget budget_;
+  std::vector<const DraftForecast*> forecasts_;
+  /// Whether the step launched last runs the learned drafter.
+  bool drafter_is_running_ = false;
+  DraftStats draft_stats_;
   std::unordered_map<RequestId, std::shared_ptr<RequestState>> requests_;
   std::vector<Update> updates_;
   std::vector<MaskTask> mask_tasks_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device/adapters.h"
+#include "device/drafting.h"
 
 namespace tailrace {
 namespace {
@@ -68,6 +69,7 @@ Decoder::Decoder(const DecoderSpec& spec, const LayerSetup& setup)
     }
     sublayers_.push_back(part.create(own));
   }
+  for (const LayerSpec& layer : spec.layers) layer_starts_.push_back(layer_starts_.back() + layer.size());
   final_norm_ = add_norm(spec.final_norm, setup.weights);
   head_ = is_tied ? embeddings_ : add_table(spec.head, true);
 }
@@ -133,14 +135,27 @@ void Decoder::forward(const Batch& batch, KvCache* cache, const LoraRows& lora,
   if (cache != nullptr) device.plan_attention(batch, *cache, rope_, cache_layout_.group_windows);
 
   const StepContext step{device, shard_.rank == 0, batch, cache, rope_, lora.span, buffers_.sublayers};
-  const bool last_skips_rows = read_rows && !ends_in_cache_ && lora.span.count == 0;
-  for (const auto& sublayer : sublayers_) {
-    if (last_skips_rows && sublayer == sublayers_.back()) {
-      for (const RowSpan run : runs_around(*read_rows)) sublayer->run(step, run.of(residual));
+  const bool taps_end = std::ranges::count(taps_.layers, std::ssize(layer_starts_) - 1) > 0;
+  const bool last_skips_rows = read_rows && !ends_in_cache_ && lora.span.count == 0 && !taps_end;
+  for (std::size_t index = 0; index < sublayers_.size(); ++index) {
+    copy_taps(index, residual);
+    if (last_skips_rows && index + 1 == sublayers_.size()) {
+      for (const RowSpan run : runs_around(*read_rows)) sublayers_[index]->run(step, run.of(residual));
     } else {
-      sublayer->run(step, residual);
+      sublayers_[index]->run(step, residual);
     }
     placement_.communicator->add_terms(residual);
+  }
+  copy_taps(sublayers_.size(), residual);
+}
+
+void Decoder::copy_taps(std::size_t next, const Rows& residual) const {
+  int column = taps_.features.width - static_cast<int>(taps_.layers.size()) * residual.width;
+  for (const int layer : taps_.layers) {
+    if (layer_starts_[layer] == next && taps_.features.count > 0) {
+      placement_.device->draft_ops().place_columns(residual, first_rows(taps_.features, residual.count), column);
+    }
+    column += residual.width;
   }
 }
 

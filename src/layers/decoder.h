@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "layers/cache_layout.h"
@@ -13,6 +14,14 @@
 #include "layers/rope_table.h"
 
 namespace tailrace {
+
+/// The residuals that a drafter reads.
+struct Taps {
+  /// Each is the residual that enters a layer, or with the count of layers the last.
+  std::vector<int> layers;
+  /// They fill its last columns, side by side. It has the activation type, and no rows on a rank without the drafter.
+  Rows features = {};
+};
 
 /// One tensor parallel rank's shard of a decoder-only transformer. It embeds, runs its sublayers in turn, and has a
 /// head.
@@ -30,12 +39,17 @@ class Decoder {
   /// The same on every rank.
   const CacheLayout& cache_layout() const { return cache_layout_; }
 
+  const std::shared_ptr<const Matrix>& embeddings() const { return embeddings_; }
+
   void declare(Needs& needs) const;
   // These three take needs that it has declared.
   CommunicatorLimits communicator_limits(const Needs& needs) const;
   /// What `allocate` takes.
   std::size_t activation_bytes(const Needs& needs) const;
   void allocate(const Placement& placement, const Needs& needs);
+
+  /// Every `forward` then copies these out.
+  void tap(Taps taps) { taps_ = std::move(taps); }
 
   /// `rows` are a step's, in host memory.
   LoraRows lora_rows(std::span<const BatchRow> rows) const;
@@ -45,13 +59,15 @@ class Decoder {
   void forward(const Batch& batch, KvCache* cache, const LoraRows& lora = {},
                std::optional<std::span<const std::int32_t>> read_rows = {});
 
-  // These two read `count` rows of the last `forward`, at most `Needs::sample_rows`; `row_indices` is device memory.
+  // These read `count` rows of the last `forward`, at most `Needs::sample_rows`; `row_indices` is device memory.
   // Call them again for further chunks. A result is f32 device memory, which only the next call of the same function
   // overwrites.
 
   /// [count, vocabulary]. Every rank must ask for the same. `samples` is as in `LinearOptions`.
   Rows logits(const std::int32_t* row_indices, int count, const SampleRow* samples = nullptr,
               const std::uint32_t* masks = nullptr);
+  /// What that returned last, given its count.
+  Rows last_logits(int count) const { return first_rows(buffers_.logits, count); }
   /// [count, hidden_size], after the final norm.
   Rows hidden_states(const std::int32_t* row_indices, int count);
 
@@ -67,6 +83,8 @@ class Decoder {
   };
 
   Buffers carve(Arena& arena, const Needs& needs) const;
+  /// Those that enter sublayer number `next`.
+  void copy_taps(std::size_t next, const Rows& residual) const;
   Rows gather(const std::int32_t* row_indices, int count) const;
 
   Shard shard_;
@@ -81,6 +99,8 @@ class Decoder {
 
   std::shared_ptr<const Matrix> embeddings_;
   std::vector<std::unique_ptr<Sublayer>> sublayers_;
+  /// The first sublayer of each layer, and then their count.
+  std::vector<std::size_t> layer_starts_ = {0};
   Norm final_norm_;
   std::shared_ptr<const Matrix> head_;
 
@@ -88,6 +108,7 @@ class Decoder {
   Buffer memory_;
   Buffers buffers_;
   Rope rope_;
+  Taps taps_;
 };
 
 }  // namespace tailrace

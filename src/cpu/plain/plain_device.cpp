@@ -154,45 +154,35 @@ class PlainDevice final : public HostDevice {
   void plan_attention(const Batch& /*batch*/, const KvCache& /*cache*/, const Rope& /*rope*/,
                       std::span<const int> /*windows*/) override {}
 
+  void write_cache(const Rows& keys_and_values, const Batch& batch, KvCache& cache, const PagedLayer& layer,
+                   const Rope& rope) override {
+    prepare_rows(keys_and_values, 0, batch, static_cast<const PagePool&>(cache), layer, rope);
+  }
+
   void attend_paged(const Rows& qkv, const Batch& batch, KvCache& cache, const PagedLayer& layer, const Rope& rope,
                     const Rows& output) override {
     const AttentionShape& shape = cache.shape();
-    const auto head_of = [&](const Rows& rows, int row, std::ptrdiff_t head) {
-      return row_of(rows, row) + head * shape.head_dim;
-    };
-    const auto cached = [&](int row, int kv_head) -> CachedHead {
-      return {static_cast<const PagePool&>(cache), batch, batch.sequences[batch.rows[row].sequence], layer, kv_head};
-    };
-
-    pool().for_each(batch.row_count, [&](int row, int /*thread*/) {
-      std::vector<float> cos_sin(rope.dimensions);
-      compute_cos_sin(rope, batch, row, cos_sin.data());
-      for (int head = 0; head < shape.query_heads + shape.kv_heads; ++head) {
-        const Vector* norm = head < shape.query_heads ? rope.norms.query : rope.norms.key;
-        prepare_head(shape, rope, norm, cos_sin.data(), head_of(qkv, row, head));
-      }
-      for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
-        const CachedHead head = cached(row, kv_head);
-        if (head.sequence.length == 0) return;
-        const int token = token_index(head.sequence, row);
-        const int key_head = shape.query_heads + kv_head;
-        head.store(head_of(qkv, row, key_head), head.key(token));
-        head.store(head_of(qkv, row, key_head + shape.kv_heads), head.value(token));
-      }
-    });
-
+    const auto& pages = static_cast<const PagePool&>(cache);
+    prepare_rows(qkv, shape.query_heads, batch, pages, layer, rope);
     pool().for_each(batch.row_count * shape.query_heads, [&](int task, int /*thread*/) {
       const int row = task / shape.query_heads;
       const int query_head = task % shape.query_heads;
-      CachedHead head = cached(row, query_head / (shape.query_heads / shape.kv_heads));
-      float* attended = head_of(output, row, query_head);
-      if (head.sequence.length == 0) {
+      const std::ptrdiff_t column = std::ptrdiff_t{query_head} * shape.head_dim;
+      const BatchSequence& sequence = batch.sequences[batch.rows[row].sequence];
+      float* attended = row_of(output, row) + column;
+      if (sequence.length == 0) {
         std::fill_n(attended, shape.head_dim, 0.0F);
-      } else {
-        const int token = token_index(head.sequence, row);
-        head.start = window_start(layer.window, token);
-        attend_head(head_of(qkv, row, query_head), head, shape.head_dim, token + 1 - head.start, attended);
+        return;
       }
+      const int token = token_index(sequence, row);
+      const CachedHead head{pages,
+                            batch,
+                            sequence,
+                            layer,
+                            query_head / (shape.query_heads / shape.kv_heads),
+                            window_start(layer.window, token)};
+      const int end = layer.causal ? token + 1 : sequence.length;
+      attend_head(row_of(qkv, row) + column, head, shape.head_dim, end - head.start, attended);
     });
   }
 
@@ -209,6 +199,28 @@ class PlainDevice final : public HostDevice {
   }
 
  private:
+  /// Applies the norms and RoPE, and caches the keys and values, which follow `query_heads` in a row.
+  void prepare_rows(const Rows& rows, int query_heads, const Batch& batch, const PagePool& cache,
+                    const PagedLayer& layer, const Rope& rope) {
+    const AttentionShape& shape = cache.shape();
+    pool().for_each(batch.row_count, [&](int row, int /*thread*/) {
+      const auto head_at = [&](std::ptrdiff_t head) { return row_of(rows, row) + head * shape.head_dim; };
+      std::vector<float> cos_sin(rope.dimensions);
+      compute_cos_sin(rope, batch, row, cos_sin.data());
+      for (int head = 0; head < query_heads + shape.kv_heads; ++head) {
+        prepare_head(shape, rope, head < query_heads ? rope.norms.query : rope.norms.key, cos_sin.data(),
+                     head_at(head));
+      }
+      const BatchSequence& sequence = batch.sequences[batch.rows[row].sequence];
+      for (int kv_head = 0; sequence.length > 0 && kv_head < shape.kv_heads; ++kv_head) {
+        const CachedHead head{cache, batch, sequence, layer, kv_head};
+        const int token = token_index(sequence, row);
+        head.store(head_at(query_heads + kv_head), head.key(token));
+        head.store(head_at(query_heads + shape.kv_heads + kv_head), head.value(token));
+      }
+    });
+  }
+
   void normalize_row(const float* input, const RowNorm& norm, int width, float* output) const override {
     const double mean = norm.biases == nullptr ? 0 : std::accumulate(input, input + width, 0.0) / width;
     double squares = 0;

@@ -53,6 +53,12 @@ std::size_t widened_floats(const AttentionShape& shape) {
   return shape.numerics.cache_bits < 16 ? PageLayout(shape.head_dim).bytes() / sizeof(float) : 0;
 }
 
+ScratchSize attention_scratch(const AttentionShape& shape, int rows) {
+  // What is shared is each row's RoPE cosines and sines.
+  return {static_cast<std::size_t>(shape.head_dim) * rows,
+          widened_floats(shape) + QueryRun::scratch_floats(shape.head_dim, kMostQueriesARun)};
+}
+
 }  // namespace
 
 struct Attention::Call {
@@ -68,10 +74,10 @@ struct Attention::Call {
   }
 };
 
-ScratchSize Attention::scratch_size(const AttentionShape& shape, int rows) {
-  // What is shared is each row's RoPE cosines and sines.
-  return {static_cast<std::size_t>(shape.head_dim) * rows,
-          widened_floats(shape) + QueryRun::scratch_floats(shape.head_dim, kMostQueriesARun)};
+ScratchSize Attention::scratch_size(const Needs& needs) {
+  ScratchSize size = attention_scratch(needs.attention, needs.rows);
+  size.cover(attention_scratch(needs.draft_attention, needs.rows));
+  return size;
 }
 
 float* Attention::cos_sin_of(int row, const Rope& rope) const {
@@ -79,7 +85,7 @@ float* Attention::cos_sin_of(int row, const Rope& rope) const {
 }
 
 void Attention::plan(const Batch& batch, const AttentionShape& shape, const Rope& rope) {
-  scratch_.check_holds(scratch_size(shape, batch.row_count), "attention", batch.row_count);
+  scratch_.check_holds(attention_scratch(shape, batch.row_count), "attention", batch.row_count);
   for_each_row(pool_, batch.row_count,
                [&](int row, int /*thread*/) { compute_cos_sin(rope, batch, row, cos_sin_of(row, rope)); });
 
@@ -96,12 +102,18 @@ void Attention::plan(const Batch& batch, const AttentionShape& shape, const Rope
   }
 }
 
+void Attention::write(const Rows& rows, const Batch& batch, const PagePool& cache, const PagedLayer& layer,
+                      const Rope& rope) {
+  const Call call{rows, batch, cache, layer, rope, rows};
+  for_each_row(pool_, batch.row_count, [&](int row, int thread) { store_row(call, row, scratch_.of_thread(thread)); });
+}
+
 void Attention::run(const Rows& qkv, const Batch& batch, const PagePool& cache, const PagedLayer& layer,
                     const Rope& rope, const Rows& output) {
   if (batch.row_count == 0) return;
   const Call call{qkv, batch, cache, layer, rope, output};
   const int kv_heads = cache.shape().kv_heads;
-  for_each_row(pool_, batch.row_count, [&](int row, int thread) { store_row(call, row, scratch_.of_thread(thread)); });
+  write(qkv, batch, cache, layer, rope);
   const auto run_count = static_cast<int>(runs_.size());
   pool_.for_each(run_count * kv_heads, [&](int task, int thread) {
     attend_run(call, runs_[task % run_count], task / run_count, scratch_.of_thread(thread));
@@ -115,9 +127,10 @@ void Attention::store_row(const Call& call, int row, float* scratch) const {
   const int token = token_index(sequence, row);
   const int page = page_of(call.batch, sequence, call.layer, token);
   const HeadRounder rounder(kernels_, shape.head_dim, scratch);
+  const int first_key = call.qkv.width / shape.head_dim - 2 * shape.kv_heads;
   for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
-    float* key = call.head_of(call.qkv, row, shape.query_heads + kv_head);
-    float* value = call.head_of(call.qkv, row, shape.query_heads + shape.kv_heads + kv_head);
+    float* key = call.head_of(call.qkv, row, first_key + kv_head);
+    float* value = call.head_of(call.qkv, row, first_key + shape.kv_heads + kv_head);
     std::byte* cached = call.cache.head(page, call.layer.layer, kv_head);
     prepare_head(shape, call.rope, call.rope.norms.key, cos_sin_of(row, call.rope), key);
     if (shape.numerics.cache_bits < 16) {
@@ -136,8 +149,11 @@ void Attention::attend_run(const Call& call, const Queries& run, int kv_head, fl
   const auto head_in = [&](const Rows& rows, int query) {
     return call.head_of(rows, row_of_query(query), kv_head * group + (run.first + query) % group);
   };
-  const auto visible_to = [&](int query) { return token_index(sequence, row_of_query(query)) + 1; };
-  const auto hidden_from = [&](int query) { return window_start(call.layer.window, visible_to(query) - 1); };
+  const auto token_of = [&](int query) { return token_index(sequence, row_of_query(query)); };
+  const auto visible_to = [&](int query) {
+    return call.layer.causal && sequence.length > 0 ? token_of(query) + 1 : sequence.length;
+  };
+  const auto hidden_from = [&](int query) { return window_start(call.layer.window, token_of(query)); };
 
   const QueryRun queries(kernels_, shape.head_dim, run.count, scratch + widened_floats(shape));
   for (int query = 0; query < run.count; ++query) {

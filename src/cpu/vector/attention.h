@@ -6,6 +6,7 @@
 #include "cpu/kv_cache.h"
 #include "cpu/scratch.h"
 #include "cpu/vector/kernels.h"
+#include "device/needs.h"
 
 namespace tailrace::cpu {
 
@@ -15,10 +16,12 @@ class Attention {
  public:
   Attention(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  static ScratchSize scratch_size(const AttentionShape& shape, int rows);
-  void reserve(const Needs& needs) { scratch_ = Scratch(scratch_size(needs.attention, needs.rows), pool_.threads()); }
+  static ScratchSize scratch_size(const Needs& needs);
+  void reserve(const Needs& needs) { scratch_ = Scratch(scratch_size(needs), pool_.threads()); }
 
   void plan(const Batch& batch, const AttentionShape& shape, const Rope& rope);
+  /// Each of the `rows` ends in its keys and values.
+  void write(const Rows& rows, const Batch& batch, const PagePool& cache, const PagedLayer& layer, const Rope& rope);
   void run(const Rows& qkv, const Batch& batch, const PagePool& cache, const PagedLayer& layer, const Rope& rope,
            const Rows& output);
 

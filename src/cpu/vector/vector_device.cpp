@@ -29,8 +29,7 @@ class VectorDevice final : public HostDevice {
 
   std::size_t workspace_bytes(const Needs& needs) const override {
     return HostDevice::workspace_bytes(needs) + linear_.scratch_size(needs).bytes(threads()) +
-           Shortlist::scratch_size(needs).bytes(threads()) +
-           Attention::scratch_size(needs.attention, needs.rows).bytes(threads()) +
+           Shortlist::scratch_size(needs).bytes(threads()) + Attention::scratch_size(needs).bytes(threads()) +
            SpanAttention::scratch_size().bytes(threads());
   }
 
@@ -54,6 +53,11 @@ class VectorDevice final : public HostDevice {
   void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope,
                       std::span<const int> /*windows*/) override {
     attention_.plan(batch, cache.shape(), rope);
+  }
+
+  void write_cache(const Rows& keys_and_values, const Batch& batch, KvCache& cache, const PagedLayer& layer,
+                   const Rope& rope) override {
+    attention_.write(keys_and_values, batch, static_cast<const PagePool&>(cache), layer, rope);
   }
 
   void attend_paged(const Rows& qkv, const Batch& batch, KvCache& cache, const PagedLayer& layer, const Rope& rope,

@@ -11,8 +11,7 @@ GpuCache::GpuCache(const AttentionShape& shape, int pages)
 
 AttentionCall Attention::describe_call(const Batch& batch, const AttentionShape& shape, const PagedLayer& layer,
                                        const Rope& rope) const {
-  AttentionPlan plan = with_counts(scratch_, launcher_.limits(), shape, batch.decode_count,
-                                   batch.sequence_count - batch.decode_count, batch.row_count - batch.decode_count);
+  AttentionPlan plan = with_counts(scratch_, launcher_.limits(), shape, batch);
   plan.spans += static_cast<std::ptrdiff_t>(layer.group) * plan.spans_each;
   return {shape, batch, rope, plan, layer};
 }
@@ -35,9 +34,8 @@ void Attention::attend_paged(const Rows& qkv, const Batch& batch, const GpuCache
   call.output = output.data;
   call.query_norm = values_of(rope.norms.query);
   call.key_norm = values_of(rope.norms.key);
-  if (batch.decode_count > 0)
-    attend_decode(launcher_, call, decode_shape(launcher_.limits(), call.shape, batch.decode_count).stages);
-  if (batch.row_count == batch.decode_count) return;
+  if (batch.decode_count > 0) attend_decode(launcher_, call, decode_shape(launcher_.limits(), call.shape, batch));
+  if (batch.row_count == batch.decode_rows()) return;
   write_prefill_cache(launcher_, call);
   if (!call.has_simple_queries()) call.rope.dimensions = 0;
   // Only the sm80 kernel adds in the decode kernel's order.
@@ -46,6 +44,18 @@ void Attention::attend_paged(const Rows& qkv, const Batch& batch, const GpuCache
   } else {
     attend_prefill_sm80(launcher_, call);
   }
+}
+
+void Attention::write_cache(const Rows& keys_and_values, const Batch& batch, const GpuCache& cache,
+                            const PagedLayer& layer, const Rope& rope) {
+  AttentionCall call = describe_call(batch, cache.shape(), layer, rope);
+  call.shape.query_heads = 0;
+  call.batch.decode_count = 0;
+  call.qkv = keys_and_values.data;
+  call.cache = call.wide_cache = cache.layer(layer.layer);
+  call.query_norm = values_of(rope.norms.query);
+  call.key_norm = values_of(rope.norms.key);
+  write_prefill_cache(launcher_, call);
 }
 
 void Attention::attend_spans(const Rows& qkv, const Spans& spans, int heads, const Rows& output) {

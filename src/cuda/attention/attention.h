@@ -28,6 +28,9 @@ class Attention {
   void plan(const Batch& batch, const KvCache& cache, const Rope& rope, std::span<const int> windows);
   void attend_paged(const Rows& qkv, const Batch& batch, const GpuCache& cache, const PagedLayer& layer,
                     const Rope& rope, const Rows& output);
+  /// As in `DraftOps`.
+  void write_cache(const Rows& keys_and_values, const Batch& batch, const GpuCache& cache, const PagedLayer& layer,
+                   const Rope& rope);
   void attend_spans(const Rows& qkv, const Spans& spans, int heads, const Rows& output);
 
  private:

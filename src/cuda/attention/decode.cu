@@ -1,173 +1,75 @@
 // Paged decode attention with split-KV, as in flash-decoding. RoPE and the cache write are fused into the one launch.
 //
-// A block takes one span of keys and the query heads of one KV head, through a ring of pages that it fills before the
-// new row exists. Each warp scores a quarter of a page's keys. Then each weighs them all, and adds up a quarter of the
-// values' dimensions. So a query gets the same arithmetic as in prefill_sm80.cu, in the same order. The last block of a
-// sequence to finish merges the spans, first to last.
-#include "cuda/attention/staged_page.cuh"
+// A block takes one span of keys and some queries of one KV head, through a ring of pages that it fills before the new
+// rows exist. Each warp scores a quarter of a page's keys. Then each weighs them all, and adds up a quarter of the
+// values' dimensions. So a query gets the same arithmetic as in prefill_sm80.cu, in the same order. The last block of
+// those queries to finish merges the spans, first to last. When drafts give a sequence more queries than one block
+// takes, neighbouring blocks read the same pages at the same time, so each leaves memory once.
+#include "cuda/attention/new_tokens.cuh"
 
 namespace tailrace::cuda {
 namespace {
-
-constexpr int kWarps = kDecodeWarps;
-constexpr int kThreads = kWarps * kWarpLanes;
 
 struct Arguments {
   AttentionCall call;
   int stages;
 };
 
-/// What comes before the ring in shared memory.
+/// What comes before the ring in shared memory. The new tokens follow it.
 template <int kHeadDim>
 struct alignas(128) SharedFront {
-  std::byte queries[kDecodeHeads * kHeadDim * 2];
-  /// The new key and value, as `StagedPage::insert` takes them.
-  std::byte newest[2 * kHeadDim * 2];
+  std::byte queries[kDecodeQueries * kHeadDim * 2];
   /// A lane's four scores, for each of its two queries.
-  float4 scores[2][kWarps][kWarpLanes];
+  float4 scores[2][kDecodeWarps][kWarpLanes];
 };
 
-template <int kHeadDim>
-__device__ float* partial_of(const AttentionCall& call, int partial, int head) {
-  return call.plan.partials + (static_cast<size_t>(partial) * call.shape.query_heads + head) * (kHeadDim + 4);
-}
+/// The keys that a lane's two queries see.
+struct KeyRanges {
+  int first[2];
+  int end[2];
+  /// All the block's queries see these.
+  int common_first;
+  int common_end;
 
-/// The warp's dimensions of the output, or of a partial result if the sequence has several.
-template <typename T, int kHeadDim, int kOutputs>
-__device__ __forceinline__ void store_result(const AttentionCall& call, const KeySpan& span, int partial_index,
-                                             int first_head, int head_count,
-                                             const RunningAttention<kHeadDim, kOutputs>& running) {
-  const int warp = threadIdx.x / kWarpLanes;
-  const int lane = lane_index();
+  __device__ KeyRanges(const AttentionCall& call, const KeySpan& span, const DecodeQueries& queries) {
+    const auto token_of = [&](int query) { return span.length - span.rows + queries.row(query); };
+    const auto end_of = [&](int query) { return call.layer.causal ? token_of(query) + 1 : span.length; };
 #pragma unroll
-  for (int query = 0; query < 2; ++query) {
-    const float weight = running.total_weight(query);
-    const float scale = weight == 0 ? 0 : 1 / weight;
-    const int head = first_head + lane / 4 + 8 * query;
-    if (head >= first_head + head_count) continue;
-    auto* output = reinterpret_cast<uint32_t*>(Heads<T, kHeadDim>{call}.output(span.sequence, head));
-    auto* partial = reinterpret_cast<float2*>(partial_of<kHeadDim>(call, partial_index, head));
-#pragma unroll
-    for (int tile = 0; tile < kOutputs / 8; ++tile) {
-      const int pair = warp * kOutputs / 2 + 4 * tile + lane % 4;
-      const float2 sums{running.output[tile][2 * query], running.output[tile][2 * query + 1]};
-      if (span.partials == 1) {
-        output[pair] = pack_pair<T>(sums.x * scale, sums.y * scale);
-      } else {
-        partial[pair] = sums;
-      }
+    for (int half = 0; half < 2; ++half) {
+      first[half] = window_start(call.layer.window, token_of(lane_index() / 4 + 8 * half));
+      end[half] = end_of(lane_index() / 4 + 8 * half);
     }
-    if (span.partials > 1 && warp == 0 && lane % 4 == 0) partial[kHeadDim / 2] = {running.largest[query], weight};
+    common_first = window_start(call.layer.window, token_of(kDecodeQueries));
+    common_end = end_of(0);
   }
-}
+};
 
-/// Does nothing unless this block is its sequence's last to finish.
-template <typename T, int kHeadDim>
-__device__ __forceinline__ void merge_spans(const AttentionCall& call, const KeySpan& span, int first_head,
-                                            int head_count) {
-  __syncthreads();
-  bool last = false;
-  if (threadIdx.x == 0) {
-    auto* arrivals =
-        reinterpret_cast<unsigned*>(call.plan.arrivals) + span.sequence * call.shape.query_heads + first_head;
-    unsigned before;
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(before)
-                 : "l"(arrivals), "r"(span.spans - 1)
-                 : "memory");
-    last = before == span.spans - 1;
-  }
-  if (!__syncthreads_or(last)) return;
-
-  constexpr int kQuads = kHeadDim / 4;
-  constexpr int kBatch = 17;
-  const int quad = threadIdx.x % kQuads;
-  for (int head = first_head + threadIdx.x / kQuads; head < first_head + head_count; head += kThreads / kQuads) {
-    float4 output{};
-    float largest = kNoScore;
-    float weight = 0;
-    for (int first = 0; first < span.partials; first += kBatch) {
-      float4 outputs[kBatch];
-      float2 totals[kBatch];
-      const float* stored = partial_of<kHeadDim>(call, span.first_partial + first, head);
-#pragma unroll
-      for (int index = 0; index < kBatch; ++index, stored += call.shape.query_heads * (kHeadDim + 4)) {
-        if (first + index >= span.partials) break;
-        outputs[index] = __ldcg(reinterpret_cast<const float4*>(stored) + quad);
-        totals[index] = __ldcg(reinterpret_cast<const float2*>(stored + kHeadDim));
-      }
-#pragma unroll
-      for (int index = 0; index < kBatch; ++index) {
-        if (first + index >= span.partials) break;
-        const SpanMerge merge(largest, totals[index].x);
-        const float4& later = outputs[index];
-        output = {merge(output.x, later.x), merge(output.y, later.y), merge(output.z, later.z),
-                  merge(output.w, later.w)};
-        weight = merge(weight, totals[index].y);
-        largest = merge.largest;
-      }
-    }
-    reinterpret_cast<uint2*>(Heads<T, kHeadDim>{call}.output(span.sequence, head))[quad] =
-        pack_quad<T>(output * (weight == 0 ? 0 : 1 / weight));
-  }
-}
-
-/// Leaves the queries and, given `newest_page`, the new key and value in shared memory. Those also go to that page.
-template <typename T, int kHeadDim, int kBits>
-__device__ __forceinline__ void stage_heads(const AttentionCall& call, const KeySpan& span, int kv_head, int first_head,
-                                            int head_count, std::byte* newest_page, SharedFront<kHeadDim>& front) {
-  using Head = Heads<T, kHeadDim>;
-  constexpr GpuPage kLayout{kHeadDim, kBits};
-  const Head heads{call};
-  const int vector = threadIdx.x % Head::kVectors;
-  // The rows after the query heads stand for the new key and value.
-  const int rows = head_count + (newest_page == nullptr ? 0 : 2);
-  for (int first = warp_index() * kWarpLanes / Head::kVectors; first < rows; first += kThreads / Head::kVectors) {
-    const int row = first + lane_index() / Head::kVectors;
-    const int extra = row - head_count;
-    const int head = extra < 0 ? first_head + row : extra == 0 ? heads.key_head(kv_head) : heads.value_head(kv_head);
-    const Part part = heads.load_prepared(span.sequence, head, vector);
-    const CacheRow<T> rounded = round_for_cache<T, kHeadDim>(part, kBits);
-    if (extra < 0) {
-      store_shared(shared_address(front.queries) + swizzled_offset<kHeadDim * 2>(row, vector), part.pack<T>());
-    } else if (row < rows) {
-      if (vector % kLayout.fields() == 0) {
-        *reinterpret_cast<uint4*>(front.newest + extra * kLayout.row_bytes() + vector * kBits) = rounded.vector;
-      }
-      if (kBits < 16 && vector == 0)
-        reinterpret_cast<T*>(front.newest + 2 * kLayout.row_bytes())[extra] = rounded.scale;
-      if (first_head == kv_head * call.group()) {
-        store_row(kLayout, newest_page, extra * kPageTokens + (span.length - 1) % kPageTokens, vector, rounded);
-      }
-    }
-  }
-}
-
-/// Scores the warp's quarter of a page for all the warps to read. Of its keys, those from `hidden` to `visible` count.
+/// Scores the warp's quarter of a page, from `first_key` on, for all the warps to read.
 template <typename Page, int kHeadDim>
-__device__ __forceinline__ void share_scores(const Page& page, const uint4 (&queries)[kHeadDim / 16], int hidden,
-                                             int visible, int head_count, int warp, SharedFront<kHeadDim>& front) {
+__device__ __forceinline__ void share_scores(const Page& page, const uint4 (&queries)[kHeadDim / 16],
+                                             const KeyRanges& seen, int first_key, int query_count, int warp,
+                                             SharedFront<kHeadDim>& front) {
   Scores<kWarpKeys> own = {};
   page.add_scores(own, queries);
-  if (visible < kWarpKeys || hidden > 0) {
-    mask_scores<kWarpKeys>(own, {visible, visible});
-    mask_early_scores<kWarpKeys>(own, {hidden, hidden});
+  if (first_key + kWarpKeys > seen.common_end || first_key < seen.common_first) {
+    mask_scores<kWarpKeys>(own, {seen.end[0] - first_key, seen.end[1] - first_key});
+    mask_early_scores<kWarpKeys>(own, {seen.first[0] - first_key, seen.first[1] - first_key});
   }
   front.scores[0][warp][lane_index()] = {own[0][0], own[0][1], own[1][0], own[1][1]};
-  if (head_count > 8) front.scores[1][warp][lane_index()] = {own[0][2], own[0][3], own[1][2], own[1][3]};
+  if (query_count > 8) front.scores[1][warp][lane_index()] = {own[0][2], own[0][3], own[1][2], own[1][3]};
 }
 
 /// Online softmax: makes `weights` from the whole page's scores, and rescales the sums so far.
 template <typename T, int kHeadDim, int kOutputs>
-__device__ __forceinline__ void weigh_page(const SharedFront<kHeadDim>& front, int head_count,
+__device__ __forceinline__ void weigh_page(const SharedFront<kHeadDim>& front, int query_count,
                                            RunningAttention<kHeadDim, kOutputs>& running,
                                            uint32_t (&weights)[kPageTokens / 8][2]) {
 #pragma unroll
   for (int query = 0; query < 2; ++query) {
-    if (query == 1 && head_count <= 8) break;
+    if (query == 1 && query_count <= 8) break;
     Scores<kPageTokens> scores;
 #pragma unroll
-    for (int quarter = 0; quarter < kWarps; ++quarter) {
+    for (int quarter = 0; quarter < kDecodeWarps; ++quarter) {
       const float4 four = front.scores[query][quarter][lane_index()];
       scores[2 * quarter][2 * query] = four.x;
       scores[2 * quarter][2 * query + 1] = four.y;
@@ -189,11 +91,11 @@ __device__ __forceinline__ void weigh_page(const SharedFront<kHeadDim>& front, i
 
 /// Goes through the span's pages, and stores a result for each fixed span among them, or one for all.
 template <typename T, int kHeadDim, int kBits>
-__device__ __forceinline__ void attend_span(const Arguments& arguments, const KeySpan& span, int first_head,
-                                            int head_count, PageRing<T, kHeadDim, kBits>& ring,
-                                            SharedFront<kHeadDim>& front) {
+__device__ __forceinline__ void attend_span(const Arguments& arguments, const KeySpan& span, const DecodeQueries& own,
+                                            const KeyRanges& seen, const NewTokens<T, kHeadDim, kBits>& new_tokens,
+                                            PageRing<T, kHeadDim, kBits>& ring, SharedFront<kHeadDim>& front) {
   using Page = StagedPage<T, kHeadDim, kBits>;
-  const AttentionCall& call = arguments.call;
+  const DecodeResults<T, kHeadDim> results(arguments.call, span, own);
   uint4 queries[kHeadDim / 16];
 #pragma unroll
   for (int step = 0; step < kHeadDim / 16; ++step)
@@ -201,88 +103,79 @@ __device__ __forceinline__ void attend_span(const Arguments& arguments, const Ke
 
   RunningAttention<kHeadDim, Page::kWarpDimensions> running;
   const int warp = warp_index();
-  const int newest = span.length - 1;
-  const int earliest = window_start(call.layer.window, newest);
   uint32_t weights[kPageTokens / 8][2] = {};
   int stage = 0;
   int partial = span.own_partial;
   int fixed_end = fixed_span_start(span.fixed_span + 1);
   for (int index = span.first_page; index < span.end_page; ++index) {
     if (index == fixed_end) {
-      store_result<T>(call, span, partial++, first_head, head_count, running);
+      results.store(partial++, running);
       running = {};
       fixed_end = fixed_span_start(span.fixed_span + partial - span.own_partial + 1);
     }
     const Page page = ring.staged(stage);
     const int first_key = index * kPageTokens + warp * kWarpKeys;
-    const int visible = span.length - first_key;
     wait_for_copies(arguments.stages - 1);
     __syncwarp();
-    if (visible > 0 && visible <= kWarpKeys) {
-      page.insert(newest % kPageTokens, front.newest);
-      __syncwarp();
-    }
-    share_scores(page, queries, earliest - first_key, visible, head_count, warp, front);
+    new_tokens.insert(page, first_key);
+    share_scores(page, queries, seen, first_key, own.count, warp, front);
     __syncthreads();
-    weigh_page<T>(front, head_count, running, weights);
+    weigh_page<T>(front, own.count, running, weights);
     page.add_values(running.output, weights);
     __syncthreads();
     ring.fetch_next(stage);
     if (++stage == arguments.stages) stage = 0;
   }
-  store_result<T>(call, span, partial, first_head, head_count, running);
+  results.store(partial, running);
+  if (span.partials > 1) results.merge();
 }
 
 template <typename T, int kHeadDim, int kBits>
-__global__ void __launch_bounds__(kThreads, 3) decode_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kDecodeThreads, 3) decode_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
+  __shared__ uint32_t spare_word;
   constexpr int kVectors = kHeadDim / kVectorValues;
   const AttentionCall& call = arguments.call;
   const KeySpan span = call.plan.spans[blockIdx.y];
-  if (span.sequence < 0) return;  // The first span always exists, so the launch as a whole still waits.
+  const DecodeQueries queries(call, span);
+  if (queries.count <= 0) return;  // The first block always has some, so the launch as a whole still waits.
 
   auto& front = *reinterpret_cast<SharedFront<kHeadDim>*>(shared);
-  const int kv_head = blockIdx.x % call.shape.kv_heads;
-  const int earlier_heads = blockIdx.x / call.shape.kv_heads * kDecodeHeads;
-  const int first_head = kv_head * call.group() + earlier_heads;
-  const int head_count = min(kDecodeHeads, call.group() - earlier_heads);
-
-  PageRing<T, kHeadDim, kBits> ring(call, span, kv_head, shared + sizeof(front));
-  const int newest_block = (span.length - 1) / kPageTokens;
-  const bool has_newest = span.length > 0 && newest_block < span.end_page;
-  const int newest_in_pool = has_newest ? call.pool_page(span.first_block + newest_block) : 0;
+  std::byte* stages = shared + sizeof(front);
+  PageRing<T, kHeadDim, kBits> ring(call, span, queries.kv_head, stages);
+  const NewTokens<T, kHeadDim, kBits> new_tokens(call, span, queries,
+                                                 stages + arguments.stages * StagedPage<T, kHeadDim, kBits>::kBytes);
 #pragma unroll 1
   for (int stage = 0; stage < arguments.stages; ++stage) ring.fetch_next(stage);
-  std::byte* newest_page = has_newest ? call.page(call.cache, {kHeadDim, kBits}, newest_in_pool, kv_head) : nullptr;
-  for (int row = head_count + threadIdx.x / kVectors; row < kDecodeHeads; row += kThreads / kVectors) {
+  for (int row = queries.count + threadIdx.x / kVectors; row < kDecodeQueries; row += kDecodeThreads / kVectors) {
     store_shared(shared_address(front.queries) + swizzled_offset<kHeadDim * 2>(row, threadIdx.x % kVectors), {});
   }
+  const KeyRanges seen(call, span, queries);
 
   wait_for_inputs();
   let_next_kernel_start();  // Its first weights then load while this kernel leaves the memory idle.
-  stage_heads<T, kHeadDim, kBits>(call, span, kv_head, first_head, head_count, newest_page, front);
+  new_tokens.stage(front.queries, &spare_word);
   __syncthreads();
-  attend_span(arguments, span, first_head, head_count, ring, front);
-  if (span.partials > 1) merge_spans<T, kHeadDim>(call, span, first_head, head_count);
+  attend_span(arguments, span, queries, seen, new_tokens, ring, front);
 }
 
 template <typename T, int kHeadDim, int kBits>
-void launch(Launcher& launcher, const AttentionCall& call, int stages) {
-  constexpr int kPageBytes = GpuPage{kHeadDim, kBits}.bytes();
-  const dim3 blocks(call.shape.kv_heads * ceil_div(call.group(), kDecodeHeads), call.plan.span_count);
-  const int shared_bytes = sizeof(SharedFront<kHeadDim>) + stages * kPageBytes;
-  launcher.launch(decode_kernel<T, kHeadDim, kBits>, {blocks, kThreads, shared_bytes}, {call, stages});
+void launch(Launcher& launcher, const AttentionCall& call, const DecodeShape& shape) {
+  const int shared_bytes = sizeof(SharedFront<kHeadDim>) + shape.stages * StagedPage<T, kHeadDim, kBits>::kBytes +
+                           call.batch.decode_width * NewTokens<T, kHeadDim, kBits>::kTokenBytes;
+  launcher.launch(decode_kernel<T, kHeadDim, kBits>,
+                  {dim3(shape.blocks_each, call.plan.span_count), kDecodeThreads, shared_bytes}, {call, shape.stages});
 }
 
 }  // namespace
 
-void attend_decode(Launcher& launcher, const AttentionCall& call, int stages) {
+void attend_decode(Launcher& launcher, const AttentionCall& call, const DecodeShape& shape) {
   with_heads(call.shape.compute_type, call.shape.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
     constexpr int kHeadDim = HeadDim::value;
     const int bits = call.shape.numerics.cache_bits;
     (bits == 16  ? launch<T, kHeadDim, 16>
      : bits == 8 ? launch<T, kHeadDim, 8>
-                 : launch<T, kHeadDim, 4>)(launcher, call, stages);
+                 : launch<T, kHeadDim, 4>)(launcher, call, shape);
   });
 }
 

@@ -74,11 +74,11 @@ struct SpanAttentionCall {
 /// Needs only the call's shape, batch, rope, plan and window.
 void make_attention_plan(Launcher& launcher, const AttentionCall& call);
 
-/// All of `attend_paged` for the one-row sequences. A block fetches `stages` pages ahead.
-void attend_decode(Launcher& launcher, const AttentionCall& call, int stages);
+/// All of `attend_paged` for the decoding sequences.
+void attend_decode(Launcher& launcher, const AttentionCall& call, const DecodeShape& shape);
 
 /// For the other sequences: applies RoPE to their keys, and caches them with their values, which are zero to the page's
-/// end. Then fills `wide_cache`, if that is not the cache.
+/// end if the call has queries. Then fills `wide_cache`, if that is not the cache.
 void write_prefill_cache(Launcher& launcher, const AttentionCall& call);
 void attend_prefill_sm80(Launcher& launcher, const AttentionCall& call);
 void attend_prefill_sm90(Launcher& launcher, TensorMaps& tensor_maps, const AttentionCall& call, int cache_pages);

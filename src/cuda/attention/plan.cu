@@ -8,13 +8,13 @@ constexpr int kThreads = 512;
 /// Merging spans costs about as much as attending over this many pages.
 constexpr int kMinSpanPages = 4;
 
-/// The pages that a one-row sequence reads.
+/// The pages that a decoding sequence reads.
 struct PageRange {
   int first;
   int end;
 
-  __device__ PageRange(const AttentionCall& call, int length)
-      : first(call.first_page_seen(length - 1)), end(ceil_div(length, kPageTokens)) {}
+  __device__ PageRange(const AttentionCall& call, const BatchSequence& sequence)
+      : first(call.first_page_seen(sequence.length - sequence.rows)), end(ceil_div(sequence.length, kPageTokens)) {}
   __device__ int count() const { return end - first; }
 };
 
@@ -24,7 +24,7 @@ __device__ void list_spans(const AttentionCall& call) {
   const bool fixed = call.shape.numerics.batch_invariant;
   int own_pages = 0;
   for (int index = threadIdx.x; index < batch.decode_count; index += kThreads) {
-    own_pages += PageRange(call, batch.sequences[index].length).count();
+    own_pages += PageRange(call, batch.sequences[index]).count();
   }
   const int span_pages = max(kMinSpanPages, ceil_div(block_sum(own_pages), plan.even_spans));
 
@@ -33,7 +33,7 @@ __device__ void list_spans(const AttentionCall& call) {
   for (int first = 0; first < batch.decode_count; first += kThreads) {
     const int index = first + threadIdx.x;
     const BatchSequence sequence = index < batch.decode_count ? batch.sequences[index] : BatchSequence{};
-    const PageRange pages(call, sequence.length);
+    const PageRange pages(call, sequence);
     const int first_fixed = fixed ? fixed_span_of(pages.first) : kFixedSpans;
     const int even = index < batch.decode_count ? max(1, ceil_div(pages.count(), span_pages)) : 0;
     const int partials = fixed && even > 0 ? fixed_span_of(pages.end - 1) + 1 - first_fixed : even;
@@ -43,25 +43,25 @@ __device__ void list_spans(const AttentionCall& call) {
       return pages.first + partial * pages.count() / partials;
     };
     const BlockScan<int> scan = block_scan(spans);
-    const BlockScan<int> partial_scan = block_scan(partials);
-    const int first_partial = listed_partials + partial_scan.before;
+    const BlockScan<int> partial_scan = block_scan(partials * sequence.rows);
     for (int span = 0; span < spans; ++span) {
       const int partial = span * partials / spans;
-      plan.spans[listed + scan.before + span] = {.sequence = index,
+      plan.spans[listed + scan.before + span] = {.first_row = sequence.first_row,
+                                                 .rows = sequence.rows,
                                                  .length = sequence.length,
                                                  .first_block = sequence.first_block,
                                                  .first_page = start_of(partial),
                                                  .end_page = start_of((span + 1) * partials / spans),
                                                  .spans = spans,
-                                                 .first_partial = first_partial,
+                                                 .first_partial_row = listed_partials + partial_scan.before,
                                                  .partials = partials,
-                                                 .own_partial = first_partial + partial,
+                                                 .own_partial = partial,
                                                  .fixed_span = first_fixed + partial};
     }
     listed_partials += partial_scan.total;
     listed += scan.total;
   }
-  for (int span = listed + threadIdx.x; span < plan.span_count; span += kThreads) plan.spans[span].sequence = -1;
+  for (int span = listed + threadIdx.x; span < plan.span_count; span += kThreads) plan.spans[span].rows = 0;
 }
 
 /// The list runs backwards, so that a sequence's longest tiles start first.

@@ -174,7 +174,7 @@ class PageRing {
       const int place = static_cast<unsigned>(ahead_ - span_.first_page) % kWarpLanes;
       const int page = __shfl_sync(kAllLanes, in_pool_, place);
       staged(stage).fetch(call_.page(call_.cache, {kHeadDim, kBits}, page, kv_head_), share_,
-                          span_.length - 1 - ahead_ * kPageTokens);
+                          span_.length - span_.rows - ahead_ * kPageTokens);
       ++ahead_;
       if (place == kWarpLanes - 1) {
         in_pool_ = later_in_pool_;

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kThreads) write_cache_kernel(const __grid_cons
     std::byte* page = call.page(call.cache, layout, pool_page, index);
     store_row(layout, page, place % kPageTokens, vector, key);
     store_row(layout, page, kPageTokens + place % kPageTokens, vector, value);
-    if (place != sequence.length - 1) continue;
+    if (place != sequence.length - 1 || call.shape.query_heads == 0) continue;
       // Whole pages are multiplied, and a stale NaN would survive its weight of zero.
 #pragma unroll 1
     for (int unused = place % kPageTokens + 1; unused < kPageTokens; ++unused) {

@@ -8,11 +8,11 @@ namespace {
 constexpr int kThreads = 256;
 
 template <typename Input, typename Output>
-__device__ void copy_row(const Rows& input, int from, const Rows& output) {
+__device__ void copy_row(const Rows& input, int from, const Rows& output, int first_column = 0) {
   constexpr int kBatch = 4;
   const RowQuads<Input> source(input, from);
-  const RowQuads<Output> destination(output, blockIdx.x);
-  const int quads = output.width / 4;
+  const RowQuads<Output> destination(output, blockIdx.x, first_column);
+  const int quads = min(input.width, output.width) / 4;
   for (int first = threadIdx.x; first < quads; first += kBatch * kThreads) {
     float4 values[kBatch];
 #pragma unroll
@@ -38,8 +38,7 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const EmbedArguments ar
   const Batch& batch = arguments.batch;
   const BatchRow row = batch.rows[blockIdx.x];
   const BatchSequence sequence = batch.sequences[row.sequence];
-  const int token = row.token >= 0 ? row.token : batch.slot_tokens[-1 - row.token];
-  const int entry = token - arguments.first_token;
+  const int entry = row.token - arguments.first_token;
   if (row.embedding_row >= 0 && batch.embeddings.count > 0) {
     copy_row<float, float>(batch.embeddings, row.embedding_row, arguments.residual);
   } else if (row.embedding_row < 0 && entry >= 0 && entry < arguments.table.count) {
@@ -49,9 +48,9 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const EmbedArguments ar
     for (int quad = threadIdx.x; quad < arguments.residual.width / 4; quad += kThreads) residual.store(quad, {});
   }
 
-  if (threadIdx.x != 0 || sequence.length == 0) return;
+  if (threadIdx.x != 0 || sequence.length == 0 || batch.page_tokens == nullptr) return;
   const int place = sequence.length - sequence.rows + static_cast<int>(blockIdx.x) - sequence.first_row;
-  batch.history(sequence, place) = token;
+  batch.history(sequence, place) = row.token;
 }
 
 struct GatherArguments {
@@ -67,6 +66,19 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const GatherArguments 
   wait_for_inputs();
   copy_row<float, Output>(arguments.input, arguments.indices == nullptr ? 0 : arguments.indices[blockIdx.x],
                           arguments.output);
+}
+
+struct PlaceArguments {
+  Rows input;
+  Rows output;
+  int first_column;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) place_kernel(const PlaceArguments arguments) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  copy_row<float, T>(arguments.input, blockIdx.x, arguments.output, arguments.first_column);
 }
 
 struct AddArguments {
@@ -95,6 +107,12 @@ void embed(Launcher& launcher, const PackedMatrix& table, int first_token, const
 void gather_rows(Launcher& launcher, const Rows& input, const std::int32_t* indices, const Rows& output) {
   with_any_type(output.type, [&]<typename Output>(Output) {
     launcher.launch(gather_kernel<Output>, {dim3(output.count), kThreads}, {input, indices, output});
+  });
+}
+
+void place_columns(Launcher& launcher, const Rows& input, const Rows& output, int first_column) {
+  with_type(output.type, [&]<typename T>(T) {
+    launcher.launch(place_kernel<T>, {dim3(input.count), kThreads}, {input, output, first_column});
   });
 }
 

@@ -49,7 +49,7 @@ __device__ void adjust(const Arguments& arguments, const SampleRow& row, int fir
   if (has_penalty(row)) {
     const Batch& batch = arguments.batch;
     const BatchSequence sequence = batch.sequences[row.sequence];
-    for (int place = threadIdx.x; place < sequence.length; place += kScanThreads) {
+    for (int place = threadIdx.x; place < sequence.length - row.later_rows; place += kScanThreads) {
       const unsigned index = batch.history(sequence, place) - first_token;
       if (index >= kSliceTokens) continue;
       if (place < row.prompt_length) {
@@ -222,7 +222,6 @@ __global__ void __launch_bounds__(kSelectThreads) choose_kernel(const __grid_con
   }
   if (threadIdx.x == 0) {
     arguments.sampling.chosen[blockIdx.x] = {token, token < 0 ? 0 : logits[token] - largest - log_mass};
-    if (row.slot >= 0) arguments.batch.slot_tokens[row.slot] = max(token, 0);
   }
   if (row.top_count > 0 && token != kNonFiniteLogits) {
     list_likeliest(histogram, logits, tokens, largest, log_mass, row.top_count,

@@ -3,26 +3,30 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "device/speculation.h"
 
 namespace tailrace::cuda {
 
 // A deeper ring hides latency when there are few blocks, but leaves less room for other blocks and the next kernel's.
-DecodeShape decode_shape(const GpuLimits& gpu, const AttentionShape& shape, int sequences) {
-  if (shape.numerics.cache_bits < 16) return {2, 2};
-  if (shape.head_dim == 64) return {2, 4};
-  if (!gpu.hopper || sequences > 4) return {2, 2};
-  return sequences > 1 ? DecodeShape{2, 3} : DecodeShape{1, 4};
+DecodeShape decode_shape(const GpuLimits& gpu, const AttentionShape& shape, const Batch& batch) {
+  const int tiles = ceil_div(batch.decode_width * shape.query_heads / shape.kv_heads, kDecodeQueries);
+  const int each = shape.kv_heads * tiles;
+  if (const char* tune = getenv("TUNE"); tune != nullptr && batch.decode_width > 1)
+    return {each, tune[0] - '0', tune[1] - '0'};
+  if (shape.numerics.cache_bits < 16) return {each, 2, 2};
+  if (shape.head_dim == 64) return {each, 2, 4};
+  if (!gpu.hopper || batch.decode_count > 4 || batch.decode_width > 1) return {each, 2, 2};
+  return batch.decode_count > 1 ? DecodeShape{each, 2, 3} : DecodeShape{each, 1, 4};
 }
 
-AttentionPlan with_counts(AttentionPlan plan, const GpuLimits& gpu, const AttentionShape& shape, int decode_sequences,
-                          int prefill_sequences, int prefill_rows) {
+AttentionPlan with_counts(AttentionPlan plan, const GpuLimits& gpu, const AttentionShape& shape, const Batch& batch) {
   // Split-KV: a small batch is split to fill the GPU. In a large one, only sequences well above the mean length are.
-  const int group = shape.query_heads / shape.kv_heads;
-  const int blocks_each = shape.kv_heads * ceil_div(group, kDecodeHeads);
-  const int blocks = gpu.multiprocessors * decode_shape(gpu, shape, decode_sequences).blocks_a_multiprocessor;
-  plan.even_spans = std::max({1, blocks / blocks_each, decode_sequences / 2});
-  plan.span_count = plan.even_spans + decode_sequences;
-  plan.tile_count = ceil_div(prefill_rows * group, kTileQueries) + prefill_sequences;
+  const DecodeShape decode = decode_shape(gpu, shape, batch);
+  const int blocks = gpu.multiprocessors * decode.blocks_a_multiprocessor;
+  plan.even_spans = std::max({1, blocks / decode.blocks_each, batch.decode_count / 2});
+  plan.span_count = plan.even_spans + batch.decode_count;
+  const int prefill_queries = (batch.row_count - batch.decode_rows()) * (shape.query_heads / shape.kv_heads);
+  plan.tile_count = ceil_div(prefill_queries, kTileQueries) + batch.sequence_count - batch.decode_count;
   return plan;
 }
 
@@ -31,17 +35,37 @@ AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Nee
     throw CheckpointError(concat("The vision tower's heads have ", size,
                                  " dimensions, and the CUDA kernels take 64, 80 or 128. Use device='cpu'."));
   }
-  const AttentionShape& shape = needs.attention;
-  if (shape.kv_heads == 0) return {};
-  AttentionPlan plan = with_counts({}, gpu, shape, needs.sequences, needs.sequences, needs.rows);
-  const std::size_t heads = shape.query_heads;
-  plan.angles = reinterpret_cast<float2*>(arena.take<float>(static_cast<std::size_t>(needs.rows) * shape.head_dim));
-  plan.spans_each = plan.span_count;
+  AttentionPlan plan;
+  std::size_t angles = 0;
+  std::size_t partial_floats = 0;
+  std::size_t arrivals = 0;
+  for (const AttentionShape& shape : {needs.attention, needs.draft_attention}) {
+    if (shape.kv_heads == 0) continue;
+    const auto counts_for = [&](int decoding, int prefill_rows) {
+      Batch batch;
+      batch.row_count = decoding + prefill_rows;
+      batch.sequence_count = decoding + needs.sequences;
+      batch.decode_count = decoding;
+      return with_counts({}, gpu, shape, batch);
+    };
+    const AttentionPlan most = counts_for(needs.sequences, needs.rows);
+    const int rows = std::max(needs.sequences, needs.draft_rows);
+    // A sequence has its share of the even spans and one more, and each of its rows has a partial result for each.
+    const int drafting_spans = needs.draft_rows == 0 ? 0 : counts_for(std::max(needs.draft_rows, 2), 0).even_spans;
+    const std::size_t partial_rows = shape.numerics.batch_invariant
+                                         ? rows * kFixedSpans
+                                         : std::max(most.even_spans, drafting_spans * (kMaxDrafts + 1)) + rows;
+    plan.spans_each = std::max(plan.spans_each, std::max(most.even_spans, drafting_spans) + needs.sequences);
+    plan.tile_count = std::max(plan.tile_count, most.tile_count);
+    angles = std::max(angles, static_cast<std::size_t>(needs.rows) * shape.head_dim);
+    partial_floats = std::max(partial_floats, partial_rows * shape.query_heads * (shape.head_dim + 4));
+    arrivals = std::max(arrivals, static_cast<std::size_t>(rows) * shape.query_heads);
+  }
+  plan.angles = reinterpret_cast<float2*>(arena.take<float>(angles));
   plan.spans = arena.take<KeySpan>(static_cast<std::size_t>(needs.cache_groups) * plan.spans_each);
   plan.tiles = arena.take<QueryTile>(plan.tile_count);
-  const int partials = shape.numerics.batch_invariant ? needs.sequences * kFixedSpans : plan.span_count;
-  plan.partials = arena.take<float>(partials * heads * (shape.head_dim + 4));
-  plan.arrivals = arena.take<std::int32_t>(needs.sequences * heads);
+  plan.partials = arena.take<float>(partial_floats);
+  plan.arrivals = arena.take<std::int32_t>(arrivals);
   return plan;
 }
 

@@ -15,25 +15,27 @@ namespace tailrace::cuda {
 
 /// Split-KV, as in flash-decoding: some pages of a decoding sequence, which one block attends over for each KV head.
 struct KeySpan {
-  /// The sequence, which is also its row; -1 for an unused entry.
-  std::int32_t sequence;
+  // These four are as in `BatchSequence`. An unused entry has no rows.
+  std::int32_t first_row;
+  std::int32_t rows;
   std::int32_t length;
-  /// As in `BatchSequence`.
   std::int32_t first_block;
   std::int32_t first_page;
   std::int32_t end_page;
   /// How many the sequence has.
   std::int32_t spans;
-  /// The sequence's partial results are consecutive. A span leaves one, or one for each fixed span in it.
-  std::int32_t first_partial;
+  /// Where the sequence's rows of `AttentionPlan::partials` start.
+  std::int32_t first_partial_row;
+  /// A span leaves one partial result for each row, or one for each fixed span in it.
   std::int32_t partials;
+  /// Among those.
   std::int32_t own_partial;
   /// The first fixed span in it, or kFixedSpans if none are fixed.
   std::int32_t fixed_span;
 };
 
-/// The query heads that one block of the decode kernel takes: the rows of one MMA.
-inline constexpr int kDecodeHeads = 16;
+/// The queries that one block of the decode kernel takes: the rows of one MMA.
+inline constexpr int kDecodeQueries = 16;
 
 /// The queries of a prefill block. Those of one KV head are numbered token by token, so that they share its keys.
 inline constexpr int kTileQueries = 128;
@@ -52,9 +54,9 @@ struct AttentionPlan {
   KeySpan* spans = nullptr;
   int spans_each = 0;
   QueryTile* tiles = nullptr;
-  /// [partials, query heads, head_dim + 4]: an unnormalised output, then its largest score and sum of weights.
+  /// [rows, query heads, head_dim + 4]: an unnormalised output, then its largest score and sum of weights.
   float* partials = nullptr;
-  /// [sequences, query heads]: how many spans have finished. Zero between launches.
+  /// [decoding rows, query heads]: how many spans have finished. Zero between launches.
   std::int32_t* arrivals = nullptr;
   /// Keys are split into about this many spans, and each sequence may add one.
   int even_spans = 0;
@@ -63,16 +65,17 @@ struct AttentionPlan {
 };
 
 struct DecodeShape {
+  /// Those of one span.
+  int blocks_each;
   int blocks_a_multiprocessor;
   /// The pages that a block fetches ahead.
   int stages;
 };
 
-DecodeShape decode_shape(const GpuLimits& gpu, const AttentionShape& shape, int sequences);
+DecodeShape decode_shape(const GpuLimits& gpu, const AttentionShape& shape, const Batch& batch);
 
-/// `plan` with its counts filled in: bounds that hold whatever the sequences' lengths are.
-AttentionPlan with_counts(AttentionPlan plan, const GpuLimits& gpu, const AttentionShape& shape, int decode_sequences,
-                          int prefill_sequences, int prefill_rows);
+/// `plan` with its counts filled in: bounds that follow from the batch's own, whatever the sequences' lengths are.
+AttentionPlan with_counts(AttentionPlan plan, const GpuLimits& gpu, const AttentionShape& shape, const Batch& batch);
 
 // These two throw CheckpointError for heads that the kernels do not cover.
 AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Needs& needs);

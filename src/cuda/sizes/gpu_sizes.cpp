@@ -20,12 +20,14 @@ DeviceTraits GpuSizes::traits() const {
           .sequences = 1024,
           .prompt_rows = 1 << 16,
           .tower_rows = 18432,
-          .input_multiple = kInputMultiple};
+          .input_multiple = kInputMultiple,
+          .gemm_intensity = limits_.hopper ? 75.0 : 40.0,
+          .attention_intensity = limits_.hopper ? 16.0 : 12.0};
 }
 
-int GpuSizes::padded_decode_count(int sequences) const {
-  if (sequences <= kMostGemvRows) return sequences;
-  return round_up(sequences, sequences <= 64 ? 8 : sequences <= 256 ? 16 : 32);
+int GpuSizes::padded_decode_count(int count) const {
+  if (count <= kMostGemvRows) return count;
+  return round_up(count, count <= 64 ? 8 : count <= 256 ? 16 : 32);
 }
 
 std::size_t GpuSizes::workspace_bytes(const Needs& needs) const {

@@ -26,7 +26,7 @@ class GpuSizes : public virtual DeviceSizes {
 
   DeviceTraits traits() const override;
   DType activation_type(DType compute_type) const override { return compute_type; }
-  int padded_decode_count(int sequences) const override;
+  int padded_decode_count(int count) const override;
   std::size_t page_bytes(const AttentionShape& shape) const override { return cache_page_bytes(shape); }
   std::size_t workspace_bytes(const Needs& needs) const override;
 

@@ -11,6 +11,7 @@
 #include "cluster/rendezvous.h"
 #include "cluster/watchdog.h"
 #include "engine/nodes/step_message.h"
+#include "engine/speculation/settings.h"
 
 namespace tailrace {
 namespace {
@@ -67,6 +68,13 @@ std::string describe_adapters(const DecoderSpec& decoder) {
   return concat(join(decoder.lora.names()).substr(0, kLongestList), " (fingerprint ", digest(traits), ")");
 }
 
+std::string describe_drafts(const Model& model, const EngineOptions& options) {
+  if (max_drafts(options) == 0) return "off";
+  return concat(describe_speculation(model, options), ", with up to ", max_drafts(options), " drafts",
+                model.drafter ? concat(", of which the drafter makes ", model.drafter->drafts) : "",
+                options.lookup_overrules ? "" : ", never overruled");
+}
+
 /// The cache's share and the threads may differ, since the machines may.
 Handshake handshake_of(const Model& model, const EngineOptions& options, bool is_cpu, int local_ranks) {
   const auto count = [](int value) { return value > 0 ? concat(value) : "unset"; };
@@ -82,6 +90,7 @@ Handshake handshake_of(const Model& model, const EngineOptions& options, bool is
           {"activations", options.activations},
           {"batch_invariant", options.batch_invariant ? "set" : "unset"},
           {"head_shortlist", options.head_shortlist ? "set" : "unset"},
+          {"speculation", describe_drafts(model, options)},
           {"session_len", count(options.session_len)},
           {"max_batch_size", count(options.max_batch_size)},
           {"max_prefill_token_num", count(options.max_prefill_token_num)}};

@@ -20,8 +20,11 @@ void visit_fields(Coder& coder, Inputs& step) {
   coder.field(step.rows);
   coder.field(step.sequences);
   coder.field(step.decode_count);
+  coder.field(step.decode_width);
   coder.field(step.page_entries);
   coder.field(step.outputs);
+  coder.field(step.script_tokens);
+  coder.field(step.runs_drafter);
   coder.field(step.mask_words);
   coder.list(step.tiles);
   coder.field(step.embedding_rows);
@@ -72,9 +75,12 @@ class StepCheck {
   void check_counts() const {
     within("the count of rows", step_.rows, 1, most_.rows);
     within("the count of sequences", step_.sequences, 1, std::min(step_.rows, most_.sequences));
-    // A CUDA graph is known by its count of sequences alone.
-    within("the count of one-row sequences", step_.decode_count, step_.rows == step_.sequences ? step_.rows : 0,
-           step_.sequences);
+    within("the most rows of a decoding sequence", step_.decode_width, 1, most_.draft_rows > 0 ? kMaxDrafts + 1 : 1);
+    const bool has_drafts = step_.decode_width > 1;
+    if (has_drafts) within("the count of rows with drafts", step_.rows, 1, most_.draft_rows);
+    within("the count of decoding sequences", step_.decode_count, has_drafts ? step_.sequences : 0, step_.sequences);
+    within("the count of replayed tokens", step_.script_tokens, 0, std::int64_t{kScriptTokens} * most_.sequences);
+    within("the drafter's flag", step_.runs_drafter, 0, step_.sequences <= most_.drafting_sequences ? 1 : 0);
     within("the count of pages", step_.page_entries, 0, most_.page_entries);
     within("the count of outputs", step_.outputs, 0, step_.rows);
     within("the masks' size", step_.mask_words, 0, std::int64_t{most_.sequences} * mask_words(most_.vocabulary));
@@ -104,8 +110,11 @@ class StepCheck {
       const auto sequence = input<BatchSequence>(layout_.sequences, index);
       const bool decodes = index < step_.decode_count;
       equal("a sequence's first row", sequence.first_row, next_row);
-      within("a sequence's count of rows", sequence.rows, 1, std::min(step_.rows - next_row, decodes ? 1 : step_.rows));
-      within("a sequence's length", sequence.length, decodes ? 0 : sequence.rows, plan_.limits.session_len);
+      const bool is_padding = decodes && sequence.length == 0;
+      within("a sequence's count of rows", sequence.rows, is_padding && index > 0 && step_.decode_width > 1 ? 0 : 1,
+             std::min(step_.rows - next_row, decodes ? step_.decode_width : step_.rows));
+      within("a sequence's length", sequence.length, is_padding ? 0 : sequence.rows, plan_.limits.session_len);
+      check_slot_use(input<SlotUse>(layout_.slot_uses, index), sequence);
       within(
           "a sequence's first block", sequence.first_block, 0,
           static_cast<std::int64_t>(step_.page_entries) / most_.page_columns - ceil_div(sequence.length, kPageTokens));
@@ -117,11 +126,24 @@ class StepCheck {
     equal("the sum of the sequences' rows", next_row, step_.rows);
   }
 
+  void check_slot_use(const SlotUse& use, const BatchSequence& sequence) const {
+    within("a slot", use.slot, 0, most_.sequences - 1);
+    within("a sequence's count of draws", use.draws, 0, std::min({sequence.rows, sequence.length, step_.decode_width}));
+    within("a sequence's first draw", use.first_draw, 0, step_.outputs - use.draws);
+    require(use.resumes == 0 || use.draws == sequence.rows, "a sequence resumes with rows that do not draw");
+    require(use.has_draft_pages == 0 || use.draws > 0, "a sequence drafts without drawing");
+    if (use.script == -1) return;
+    const int first = layout_.first_script_token();
+    within("a replayed text's start", use.script, first, first + step_.script_tokens - kScriptTokens);
+    for (int entry = use.script; entry < use.script + kScriptTokens; ++entry) {
+      within("a replayed token", input<std::int32_t>(layout_.pages, entry), 0, most_.vocabulary - 1);
+    }
+  }
+
   void check_row(const BatchRow& row, int sequence) const {
     // These ranks hold no embedding rows, and give zeros for any. Such a row's token is never looked up.
     within("an embedding's row", row.embedding_row, -1, kAny);
-    within("a token", row.token, pending_token(most_.sequences - 1),
-           row.embedding_row < 0 ? most_.vocabulary - 1 : kAny);
+    within("a token", row.token, 0, row.embedding_row < 0 ? most_.vocabulary - 1 : kAny);
     within("a position", row.position, 0, plan_.limits.session_len - 1);
     for (const int offset : {row.height_offset, row.width_offset}) {
       within("a position's offset", offset, 0, plan_.limits.session_len - 1 - row.position);
@@ -147,15 +169,17 @@ class StepCheck {
   }
 
   void check_sample(const SampleRow& row, const HeadPass& pass) const {
-    const std::int64_t top_room = most_.result_bytes() / sizeof(TokenLogprob) - step_.outputs;
+    const std::int64_t top_room =
+        (most_.result_bytes() - chosen_offset(step_.sequences)) / sizeof(TokenLogprob) - step_.outputs;
     within("a draw's sequence", row.sequence, 0, step_.sequences - 1);
     within("a prompt's length", row.prompt_length, 0, plan_.limits.session_len);
-    within("a slot", row.slot, -1, most_.sequences - 1);
+    within("a draw's count of later rows", row.later_rows, 0, step_.rows - 1);
     within("a forced token", row.forced_token, -1, most_.vocabulary - 1);
     within("the count of tokens", row.token_count, 0, most_.vocabulary);
     within("top_k", row.top_k, 0, most_.vocabulary);
-    within("a draw's first bias", row.first_bias, 0, pass.biases);
-    within("a draw's count of biases", row.bias_count, 0, pass.biases - row.first_bias);
+    const std::int64_t first_bias = std::int64_t{row.first_bias} - layout_.first_bias();
+    within("a draw's first bias", first_bias, 0, pass.biases);
+    within("a draw's count of biases", row.bias_count, 0, pass.biases - first_bias);
     within("a count of likeliest tokens", row.top_count, 0,
            std::min(kMaxTopLogprobs, row.token_count > 0 ? row.token_count : most_.vocabulary));
     within("the first of the likeliest tokens", row.first_top, 0, top_room - row.top_count);

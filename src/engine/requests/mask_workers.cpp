@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <span>
 #include <system_error>
 #include <utility>
 
@@ -18,12 +19,32 @@ constexpr std::size_t kMostThreads = 64;
 /// Most masks take a tenth of this.
 constexpr std::chrono::milliseconds kSlowMask(2);
 
+// A fork takes the drafts, so that nothing that goes wrong with one reaches the request.
+void add_draft_masks(const MaskTask& task, std::vector<TokenMask>& masks) {
+  std::unique_ptr<Grammar> fork;
+  try {
+    for (const std::int32_t draft : task.drafts) {
+      const bool is_allowed = (masks.back().at(draft / 32) >> (draft % 32) & 1U) != 0;
+      if (!is_allowed || Clock::now() - task.asked > task.time_for_drafts) return;
+      if (!fork) fork = task.state->own->fork();
+      if (!fork->advance(draft)) return;
+      masks.push_back(fork->mask());
+    }
+  } catch (const std::exception&) {
+    // If that draft is drawn, the request meets the error in its own next task.
+  }
+}
+
 MadeMask make_mask(const MaskTask& task) {
   MadeMask made{.request = task.request};
   try {
     GrammarState& state = *task.state;
     if (!state.own) state.own = state.start->fork();
-    if (state.own->advance(task.token)) made.mask = state.own->mask();
+    for (const std::int32_t token : std::span(task.tokens).first(task.tokens.size() - 1)) state.own->pass(token);
+    if (state.own->advance(task.tokens.back())) {
+      made.masks.push_back(state.own->mask());
+      add_draft_masks(task, made.masks);
+    }
   } catch (const std::exception& error) {
     const bool is_requests_fault = dynamic_cast<const InvalidArgumentError*>(&error) != nullptr;
     made.error = is_requests_fault ? ErrorCode::invalid_request : ErrorCode::internal_error;
@@ -49,7 +70,7 @@ MaskWorkers::~MaskWorkers() {
 void MaskWorkers::start(std::vector<MaskTask>& tasks) {
   std::unique_lock lock(mutex_);
   for (MaskTask& task : tasks) {
-    const bool can_wait = task.was_slow || task.token < 0;
+    const bool can_wait = task.was_slow || task.tokens.empty();
     tasks_.insert(can_wait ? tasks_.end() : tasks_.begin(), std::move(task));
   }
   tasks.clear();
@@ -84,7 +105,7 @@ void MaskWorkers::run(Thread& self) {
     tasks_.pop_front();
     self.busy_since = Clock::now();
     lock.unlock();
-    if (task.token >= 0) deliver_(make_mask(task));
+    if (!task.tokens.empty()) deliver_(make_mask(task));
     task.state.reset();
     lock.lock();
   }

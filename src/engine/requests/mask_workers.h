@@ -26,8 +26,11 @@ struct GrammarState {
 struct MaskTask {
   RequestId request = 0;
   std::shared_ptr<GrammarState> state;
-  /// -1: the request has ended, and the task only frees the state, which can take a while.
-  std::int32_t token = -1;
+  /// Those of one step. With none, the request has ended, and the task only frees the state, which can take a while.
+  std::vector<std::int32_t> tokens{};
+  /// A mask is also made after each of these, for as long as the grammar allows them and the time lasts.
+  std::vector<std::int32_t> drafts{};
+  std::chrono::duration<double> time_for_drafts{};
   /// It then lets the others go first.
   bool was_slow = false;
   std::chrono::steady_clock::time_point asked = std::chrono::steady_clock::now();
@@ -35,8 +38,8 @@ struct MaskTask {
 
 struct MadeMask {
   RequestId request = 0;
-  /// Empty if nothing may follow, or after an error.
-  TokenMask mask{};
+  /// The next draw's, and then those after drafts. Empty if nothing may follow, or after an error.
+  std::vector<TokenMask> masks{};
   ErrorCode error = ErrorCode::none;
   std::string error_message{};
   std::chrono::steady_clock::duration took{};

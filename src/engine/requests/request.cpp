@@ -39,6 +39,8 @@ void Update::extend(Update&& later) {
   move_to_end(prompt_top_logprobs, std::move(later.prompt_top_logprobs));
   move_to_end(logits, std::move(later.logits));
   move_to_end(hidden_states, std::move(later.hidden_states));
+  move_to_end(proposals, std::move(later.proposals));
+  move_to_end(draft_logits, std::move(later.draft_logits));
   cached_tokens = later.cached_tokens;
   begun = later.begun;
   finish_reason = later.finish_reason;

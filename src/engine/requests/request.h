@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/arithmetic.h"
@@ -45,6 +46,8 @@ class Grammar {
   virtual std::unique_ptr<Grammar> fork() const = 0;
   /// Returns whether anything may follow the token. What it throws ends its request alone.
   virtual bool advance(std::int32_t token) = 0;
+  /// The same for a token that another is known to follow, which need not make a mask.
+  virtual void pass(std::int32_t token) { advance(token); }
 };
 
 /// The most of the likeliest tokens that a request may ask for in each place of its prompt.
@@ -72,6 +75,13 @@ struct Request : GenerationOptions {
   std::uint64_t caller = 0;
   std::vector<EmbeddingSpan> embeddings;
   std::vector<ImageSpan> images;
+  // These three are for tests and benchmarks.
+  /// If not empty, the model does all its work, but each draw gives the next of these.
+  std::vector<std::int32_t> replayed_tokens;
+  /// From 1 up, drafts count as right with the odds that would give a step this many tokens, were all verified.
+  double imposed_length = 0;
+  /// Whether its updates have a learned drafter's proposals and logits.
+  bool trace_drafts = false;
   /// If not empty, the request fails with this message: a front end met a value that these fields cannot hold.
   std::string problem;
 };
@@ -102,6 +112,10 @@ struct Update {
   std::vector<float> logits;
   /// Rows as wide as the model.
   std::vector<float> hidden_states;
+  /// The sequence's length when each of a drafter's proposals was made, and its drafts.
+  std::vector<std::pair<int, std::vector<std::int32_t>>> proposals;
+  /// A row for each of those drafts.
+  std::vector<float> draft_logits;
   int cached_tokens = 0;
   /// When the request left the queue, and the device began its first step.
   std::optional<std::chrono::steady_clock::time_point> begun;

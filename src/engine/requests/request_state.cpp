@@ -1,6 +1,7 @@
 #include "engine/requests/request_state.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <map>
 #include <utility>
@@ -72,6 +73,17 @@ std::vector<LogitBias> merged_biases(const Request& request, std::span<const std
   return biases;
 }
 
+/// The chance for each of so many drafts that gives a step `length` tokens on average.
+double chance_for_length(double length, int drafts) {
+  double low = 0;
+  double high = 1;
+  while (high - low > 1e-6) {
+    const double chance = (low + high) / 2;
+    ((1 - std::pow(chance, drafts + 1)) / (1 - chance) < length ? low : high) = chance;
+  }
+  return low;
+}
+
 std::vector<std::string> page_contexts(const Request& request, float rope_log2_stretch) {
   // Every later page follows from the first, so the request's own traits need go only there.
   std::vector<std::string> contexts(1);
@@ -105,7 +117,7 @@ std::vector<std::string> page_contexts(const Request& request, float rope_log2_s
 }  // namespace
 
 RequestState::RequestState(RequestId id, Request request, const RequestContext& context)
-    : request_(std::move(request)), compute_type_(context.compute_type) {
+    : request_(std::move(request)), compute_type_(context.compute_type), forecast_(context.learned_drafts) {
   validate(request_, context);
   adapter_ = adapter_of(request_, context);
   update_.request_id = id;
@@ -117,12 +129,14 @@ RequestState::RequestState(RequestId id, Request request, const RequestContext& 
                .prompt_outputs = request_.prompt_logprobs || request_.output_logits == OutputRows::all ||
                                  request_.output_hidden_states == OutputRows::all,
                .page_contexts = page_contexts(request_, rope_log2_stretch_),
-               .caller = request_.caller};
+               .caller = request_.caller,
+               .early_draws = request_.stop_token_ids.empty() ? 0 : request_.min_new_tokens};
   if (!request_.images.empty()) add_images(context.images.value());
-  mask_ = fixed_mask_ = fixed_mask(request_, context);
+  fixed_mask_ = fixed_mask(request_, context);
+  if (!fixed_mask_.empty()) masks_ = {fixed_mask_};
   if (request_.grammar) {
     has_grammar_ = true;
-    set_mask(request_.grammar->mask());
+    set_masks({request_.grammar->mask()});
     grammar_ = std::make_shared<GrammarState>(GrammarState{std::move(request_.grammar)});
   }
   if (fixed_mask_.empty()) move_to_end(request_.bad_token_ids, std::vector(context.token_gaps));
@@ -133,6 +147,10 @@ RequestState::RequestState(RequestId id, Request request, const RequestContext& 
   if (context.head_shortlist) drawing_row_.reads_best = best_logits_read(request_, drawing_row_, biases_);
   if (request_.min_new_tokens > 0) early_biases_ = merged_biases(request_, request_.stop_token_ids);
   std::ranges::sort(request_.stop_token_ids);
+  if (request_.imposed_length > 0) {
+    imposed_chance_ =
+        chance_for_length(request_.imposed_length, context.learned_drafts > 0 ? context.learned_drafts : kMaxDrafts);
+  }
 }
 
 void RequestState::add_images(const ImageLayout& layout) {
@@ -173,15 +191,29 @@ std::span<const LogitBias> RequestState::biases(int position) const {
   return draw_at(position) < request_.min_new_tokens ? early_biases_ : biases_;
 }
 
-std::span<const std::uint32_t> RequestState::mask(int position) const {
-  if (draw_at(position) < 0) return {};
-  return mask_;
+std::int32_t RequestState::replayed_at(int position) const {
+  return request_.replayed_tokens[std::clamp(draw_at(position), 0, max_new_tokens_ - 1)];
 }
 
-void RequestState::set_mask(TokenMask mask) {
-  ++masks_set_;
-  mask_ = std::move(mask);
-  for (std::size_t word = 0; word < fixed_mask_.size(); ++word) mask_[word] &= fixed_mask_[word];
+int RequestState::imposed_at(int position) const {
+  if (imposed_chance_ <= 0) return imposed_chance_ < 0 ? -1 : 0;
+  // The exponential of minus a Gumbel variate is an exponential one, whose whole parts are geometric.
+  const double wait =
+      std::exp(-gumbel_noise(request_.seed, position, static_cast<std::int32_t>(id()))) / -std::log(imposed_chance_);
+  return static_cast<int>(std::min<double>(wait, kMaxDrafts));
+}
+
+void RequestState::set_masks(std::vector<TokenMask> masks) {
+  --masks_lacking_;
+  masks_ = std::move(masks);
+  for (TokenMask& mask : masks_) {
+    for (std::size_t word = 0; word < fixed_mask_.size(); ++word) mask[word] &= fixed_mask_[word];
+  }
+}
+
+void RequestState::expect_draws(int drafts) {
+  ++masks_lacking_;
+  masked_drafts_ = drafts;
 }
 
 std::vector<TokenLogprob> RequestState::without_gaps(std::span<const TokenLogprob> top, int count) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <span>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "engine/requests/rope_positions.h"
 #include "engine/requests/validation.h"
 #include "engine/scheduler/scheduler.h"
+#include "engine/speculation/forecast.h"
 #include "layers/vision/image_encoder.h"
 
 namespace tailrace {
@@ -32,15 +34,27 @@ class RequestState {
   /// Call it once.
   SequenceSpec take_sequence() { return std::move(sequence_); }
 
-  /// Lacks what depends on the step: the sequence, the slot and where the ranges start.
+  /// Lacks what depends on the step: the sequence, its later rows and where the ranges start.
   SampleRow sample_row(int position) const;
   std::span<const LogitBias> biases(int position) const;
-  /// Empty unless the position draws under a mask.
-  std::span<const std::uint32_t> mask(int position) const;
-  /// Whether the position draws, and its mask has yet to be set.
-  bool lacks_mask(int position) const { return has_grammar_ && draw_at(position) >= masks_set_; }
-  /// For the grammar's next draw.
-  void set_mask(TokenMask mask);
+  /// For `SlotUse`: the replayed token that a position draws, and how many drafts are imposed on a step that starts
+  /// there.
+  std::int32_t replayed_at(int position) const;
+  int imposed_at(int position) const;
+
+  /// How many masks so many draws of one step have.
+  int mask_count(int draws) const { return masks_.empty() ? 0 : has_grammar_ ? draws : std::min(draws, 1); }
+  /// For the next step's draws. Those of its later drafts may be missing.
+  const std::vector<TokenMask>& masks() const { return masks_; }
+  void set_masks(std::vector<TokenMask> masks);
+  /// Notes that a step with so many drafts is to draw, or that the last one is not after all.
+  void expect_draws(int drafts);
+  void withdraw_draws() { --masks_lacking_; }
+  /// Whether that step's masks have yet to be set.
+  bool lacks_masks() const { return has_grammar_ && masks_lacking_ > 0; }
+  /// The drafts of that step, or of a step that is to come, for which masks are asked.
+  int& masked_drafts() { return masked_drafts_; }
+  DraftForecast& forecast() { return forecast_; }
   /// Null without a grammar.
   std::shared_ptr<GrammarState>& grammar() { return grammar_; }
 
@@ -77,10 +91,14 @@ class RequestState {
   std::vector<LogitBias> early_biases_;
   /// Empty, or what every draw is kept to.
   TokenMask fixed_mask_;
-  TokenMask mask_;
+  std::vector<TokenMask> masks_;
   std::shared_ptr<GrammarState> grammar_;
   bool has_grammar_ = false;
-  int masks_set_ = 0;
+  int masks_lacking_ = 0;
+  int masked_drafts_ = 0;
+  DraftForecast forecast_;
+  /// That a draft counts as right, or negative if it must be.
+  double imposed_chance_ = -1;
   /// Kept only if the request lists likeliest tokens.
   std::vector<std::int32_t> token_gaps_;
   int prompt_top_count_ = 0;

@@ -63,6 +63,14 @@ void check_sampling(const Request& request, int vocabulary) {
   }
 }
 
+void check_hooks(const Request& request, int vocabulary) {
+  for (const std::int32_t token : request.replayed_tokens) check_token("replayed_tokens", token, vocabulary);
+  if (const auto count = static_cast<double>(request.replayed_tokens.size()); count > 0) {
+    check_range("With replayed_tokens, max_new_tokens", request.max_new_tokens, 1, count);
+  }
+  if (request.imposed_length != 0) check_range("imposed_length", request.imposed_length, 1, kMaxDrafts + 1);
+}
+
 /// Marks the tokens that some rows stand in for. `refuse` throws, with the end of a sentence about those rows.
 void cover(std::vector<bool>& covered, int first_token, std::int64_t rows, const auto& refuse) {
   if (first_token < 0 || first_token + rows > std::ssize(covered)) {
@@ -145,6 +153,7 @@ void validate(const Request& request, const RequestContext& context) {
   check_lengths(request, context);
   for (const std::int32_t token : request.prompt) check_token("The prompt", token, context.vocabulary);
   check_sampling(request, context.vocabulary);
+  check_hooks(request, context.vocabulary);
   std::vector<bool> covered(request.prompt.size());
   check_embeddings(request, context.hidden_size, covered);
   check_images(request, context, covered);

@@ -35,6 +35,8 @@ struct RequestContext {
   int token_count = 0;
   /// The ids below those that have no token either, in order.
   std::vector<std::int32_t> token_gaps{};
+  /// How many drafts a learned drafter makes at a time, or 0 without one.
+  int learned_drafts = 0;
 };
 
 class ContextLengthError : public InvalidArgumentError {

@@ -13,13 +13,6 @@ namespace {
 
 int blocks_for(int tokens) { return ceil_div(tokens, kPageTokens); }
 
-std::string history_key(const CachedSequence& sequence, int block, PrefixId before) {
-  const auto& contexts = sequence.page_contexts;
-  return page_key(before,
-                  std::span(sequence.tokens).subspan(static_cast<std::size_t>(block) * kPageTokens, kPageTokens),
-                  block < std::ssize(contexts) ? contexts[block] : std::string_view());
-}
-
 std::string cache_key(PrefixId prefix, int column) {
   std::string key;
   append_bytes(key, prefix);
@@ -34,6 +27,7 @@ int& count_for(CacheManager::Demand& demand, int column) { return column == 0 ? 
 CacheManager::CacheManager(const SchedulerLimits& limits)
     : prompt_rows_(limits.prompt_rows),
       prefix_caching_(limits.prefix_caching),
+      key_tokens_(kPageTokens + (limits.reads_next_token ? 1 : 0)),
       windows_(limits.table_windows),
       history_(limits.history_pages(), limits.history_pages()),
       pool_(limits.pool_pages(), limits.max_idle_pages * limits.tables()) {
@@ -62,12 +56,23 @@ void CacheManager::add_growth(const CachedSequence& sequence, Demand& owed) cons
   }
 }
 
+int CacheManager::named_blocks(const CachedSequence& sequence) const {
+  return (static_cast<int>(sequence.tokens.size()) + kPageTokens - key_tokens_) / kPageTokens;
+}
+
+std::string CacheManager::history_key(const CachedSequence& sequence, int block, PrefixId before) const {
+  const auto& contexts = sequence.page_contexts;
+  return page_key(before,
+                  std::span(sequence.tokens).subspan(static_cast<std::size_t>(block) * kPageTokens, key_tokens_),
+                  block < std::ssize(contexts) ? contexts[block] : std::string_view());
+}
+
 CacheManager::Match CacheManager::match(const CachedSequence& sequence, int most_tokens) const {
   Match best;
   // By column: where the latest unbroken run of cached blocks starts.
   std::vector<int> run_starts(columns());
   PrefixId prefix = kEmptyPrefix;
-  for (int block = 0; prefix_caching_ && block < most_tokens / kPageTokens; ++block) {
+  for (int block = 0; prefix_caching_ && block < std::min(most_tokens / kPageTokens, named_blocks(sequence)); ++block) {
     const auto history = history_.find(history_key(sequence, block, prefix));
     if (!history) break;
     prefix = history->prefix;
@@ -113,22 +118,34 @@ bool CacheManager::admit(CachedSequence& sequence, int most_cached, Demand& owed
   return true;
 }
 
+bool CacheManager::hold(CachedSequence& sequence, int column, int blocks) {
+  sequence.pages.resize(std::max(sequence.pages.size(), static_cast<std::size_t>(blocks) * columns()));
+  for (int& end = sequence.held[column].end; end < blocks; ++end) {
+    if (pool_of(column).available() == 0) return false;
+    page(sequence, end, column) = pool_of(column).allocate();
+  }
+  return true;
+}
+
 bool CacheManager::reserve(CachedSequence& sequence) {
   const int blocks = blocks_for(sequence.length());
   const int next_blocks = blocks_for(std::min(sequence.length(), sequence.computed + prompt_rows_));
-  sequence.pages.resize(static_cast<std::size_t>(blocks) * columns());
   for (int column = 0; column < columns(); ++column) {
-    for (int& end = sequence.held[column].end; end < (windows_[column] == 0 ? blocks : next_blocks); ++end) {
-      if (pool_of(column).available() == 0) return false;
-      page(sequence, end, column) = pool_of(column).allocate();
-    }
+    if (!hold(sequence, column, windows_[column] == 0 ? blocks : next_blocks)) return false;
+  }
+  return true;
+}
+
+bool CacheManager::extend(CachedSequence& sequence, int tokens, int column_count) {
+  for (int column = 0; column < column_count; ++column) {
+    if (!hold(sequence, column, blocks_for(tokens))) return false;
   }
   return true;
 }
 
 void CacheManager::confirm(CachedSequence& sequence) {
   if (sequence.held.empty()) return;
-  const int full_blocks = std::min(sequence.computed, static_cast<int>(sequence.tokens.size())) / kPageTokens;
+  const int full_blocks = std::min(sequence.computed / kPageTokens, named_blocks(sequence));
   for (int& block = sequence.indexed_blocks; prefix_caching_ && block < full_blocks; ++block) {
     sequence.prefix = history_.publish(page(sequence, block, 0), history_key(sequence, block, sequence.prefix));
     for (int column = 1; column < columns(); ++column) {
@@ -137,7 +154,7 @@ void CacheManager::confirm(CachedSequence& sequence) {
     }
   }
   for (int column = 1; column < columns(); ++column) {
-    for (int& first = sequence.held[column].first; first < first_needed(column, sequence.computed); ++first) {
+    for (int& first = sequence.held[column].first; first < first_needed(column, sequence.surely_computed()); ++first) {
       pool_.release(page(sequence, first, column));
     }
   }
@@ -158,7 +175,7 @@ void CacheManager::release(CachedSequence& sequence) {
 
 void CacheManager::forget(const CachedSequence& sequence) {
   PrefixId prefix = kEmptyPrefix;
-  for (int block = 0; block < std::ssize(sequence.tokens) / kPageTokens; ++block) {
+  for (int block = 0; block < named_blocks(sequence); ++block) {
     const auto history = history_.find(history_key(sequence, block, prefix));
     if (!history) return;
     prefix = history->prefix;

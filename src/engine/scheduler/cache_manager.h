@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -14,6 +15,7 @@ struct CachedSequence {
   std::vector<std::int32_t> tokens;
   /// By block, from the first: what decides its contents besides tokens. Later blocks have none.
   std::vector<std::string> page_contexts;
+  // Until a step's tokens are appended, these two count all its drafts as kept.
   /// Tokens drawn by a plan and not yet appended.
   int pending = 0;
   /// Positions that a plan has computed, or that came from the prefix cache.
@@ -37,6 +39,8 @@ struct CachedSequence {
 
   int length() const { return static_cast<int>(tokens.size()) + pending; }
   int behind() const { return length() - computed; }
+  /// What `computed` is if the step under way keeps no draft.
+  int surely_computed() const { return computed - std::max(pending - 1, 0); }
 };
 
 /// Decides which pages each sequence holds, and finds those of its prefix. It sees only integers.
@@ -65,6 +69,8 @@ class CacheManager {
   bool admit(CachedSequence& sequence, int most_cached, Demand& owed);
   /// Takes the pages for the sequence's next step. If that fails, another must release some.
   bool reserve(CachedSequence& sequence);
+  /// Takes pages for the sequence's first `tokens`, in the first `column_count` columns, as far as some are to be had.
+  bool extend(CachedSequence& sequence, int tokens, int column_count);
   /// Offers its full blocks to the prefix cache, and gives up the pages behind its windows.
   void confirm(CachedSequence& sequence);
   /// Gives up all its pages, so that it must be computed again.
@@ -80,15 +86,21 @@ class CacheManager {
     std::vector<std::int32_t> pages;
   };
 
+  /// The blocks that can be named, given the tokens that are known.
+  int named_blocks(const CachedSequence& sequence) const;
+  std::string history_key(const CachedSequence& sequence, int block, PrefixId before) const;
   Match match(const CachedSequence& sequence, int most_tokens) const;
   /// The first block that a step from `position` on reads.
   int first_needed(int column, int position) const;
+  bool hold(CachedSequence& sequence, int column, int blocks);
   int most_held(int column, const CachedSequence& sequence, int computed) const;
   std::int32_t& page(CachedSequence& sequence, int block, int column) const;
   PagePool& pool_of(int column) { return column == 0 ? history_ : pool_; }
 
   int prompt_rows_;
   bool prefix_caching_;
+  /// The tokens that name a block.
+  int key_tokens_;
   /// By column.
   std::vector<int> windows_;
   PagePool history_;

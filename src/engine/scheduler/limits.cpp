@@ -16,7 +16,12 @@ int SchedulerLimits::history_per_page() const {
   return full_tables == 0 ? kLengthsOverWindows : ceil_div(tables(), full_tables);
 }
 
-int SchedulerLimits::history_pages() const { return pages * history_per_page() + ceil_div(session_len, kPageTokens); }
+// With windows, one session may be longer than all the pages together.
+int SchedulerLimits::spare_history_pages() const {
+  return std::ranges::max(table_windows) == 0 ? 0 : ceil_div(session_len, kPageTokens);
+}
+
+int SchedulerLimits::history_pages() const { return pages * history_per_page() + spare_history_pages(); }
 
 int SchedulerLimits::pages_for(int tokens) const {
   const int blocks = ceil_div(tokens, kPageTokens);

@@ -18,13 +18,18 @@ struct SchedulerLimits {
   /// As in `CacheLayout`.
   std::vector<int> table_windows = {0};
   int session_len = 0;
+  /// For one sequence in one step. 0: there is no speculation.
+  int max_drafts = 0;
+  /// Whether a block's pages depend on the token after it too, as EAGLE's do.
+  bool reads_next_token = false;
 
   int tables() const { return static_cast<int>(table_windows.size()); }
   int pool_pages() const { return pages * tables(); }
   /// Of token ids, which no window frees.
   int history_pages() const;
-  /// How many of those there are for each of `pages`. The rest are one session's.
+  /// How many of those there are for each of `pages`, and how many besides.
   int history_per_page() const;
+  int spare_history_pages() const;
 
   /// The most `pages` that one sequence of so many tokens holds at once.
   int pages_for(int tokens) const;

@@ -9,8 +9,14 @@
 
 namespace tailrace {
 
-Scheduler::Scheduler(const SchedulerLimits& limits)
-    : prompt_rows_(limits.prompt_rows), cache_(limits), images_(limits.tiles), free_slots_(limits.sequences) {
+Scheduler::Scheduler(const SchedulerLimits& limits, DraftPolicy policy)
+    : prompt_rows_(limits.prompt_rows),
+      max_drafts_(limits.max_drafts),
+      session_len_(limits.session_len),
+      policy_(std::move(policy)),
+      cache_(limits),
+      images_(limits.tiles),
+      free_slots_(limits.sequences) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
@@ -29,6 +35,7 @@ void Scheduler::add(RequestId id, SequenceSpec spec) {
   sequence.tokens = std::move(spec.tokens);
   sequence.page_contexts = std::move(spec.page_contexts);
   sequence.final_length = sequence.length() + std::max(spec.max_new_tokens - 1, 0);
+  sequence.first_late = sequence.length() - 1 + std::min(spec.early_draws, spec.max_new_tokens);
   sequence.id = id;
   sequence.caller = spec.caller;
   sequence.generates = spec.max_new_tokens > 0;
@@ -61,6 +68,7 @@ void Scheduler::plan(StepPlan& step) {
   CacheManager::Demand owed = line_.empty() ? CacheManager::Demand{} : pages_owed();
   while (!preempted && budget > 0 && admit_next(owed)) take_rows(running_.back());
 
+  step.runs_drafter = grant_drafts();
   step.chunks.clear();
   step.tokens.clear();
   step.image_rows.clear();
@@ -72,17 +80,19 @@ void Scheduler::plan(StepPlan& step) {
   }
 }
 
-void Scheduler::append(RequestId id, std::int32_t token) {
-  Sequence& sequence = sequences_.at(id);
-  sequence.tokens.push_back(token);
-  --sequence.pending;
+void Scheduler::append(const Chunk& chunk, std::span<const std::int32_t> tokens) {
+  Sequence& sequence = sequences_.at(chunk.request);
+  sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
+  const int rejected = chunk.draw_count() - static_cast<int>(tokens.size());
+  sequence.pending -= chunk.draw_count();
+  sequence.next_output -= rejected;
+  if (sequence.slot >= 0) sequence.computed -= rejected;
 }
 
-void Scheduler::redo_draw(RequestId id) {
-  Sequence& sequence = sequences_.at(id);
-  --sequence.computed;
-  --sequence.next_output;
-  --sequence.pending;
+void Scheduler::redo_draws(const Chunk& chunk) {
+  append(chunk, {});
+  Sequence& sequence = sequences_.at(chunk.request);
+  sequence.is_in_slot = false;
   sequence.awaits_mask = true;
 }
 
@@ -97,7 +107,7 @@ void Scheduler::remove(RequestId id) {
     cache_.confirm(sequence);
     release(sequence);
     std::erase(running_, &sequence);
-  } else if (sequence.next_output < sequence.final_length) {
+  } else if (!sequence.is_retired) {
     auto& waiting = sequence.owner->waiting;
     update(*sequence.owner, [&] { waiting.erase(std::ranges::find(waiting, &sequence)); });
   }
@@ -117,6 +127,7 @@ void Scheduler::retire_completed() {
     cache_.confirm(*sequence);
     if (sequence->computed < sequence->final_length) return false;
     release(*sequence);
+    sequence->is_retired = true;
     return true;
   });
 }
@@ -193,31 +204,69 @@ bool Scheduler::admit_next(CacheManager::Demand& owed) {
   return true;
 }
 
+// Drafts stop short of the last early draw and of the last of all. So the next plan, which does not know how many are
+// kept, still knows whether those are behind it.
+int Scheduler::most_drafts(const Sequence& sequence) const {
+  if (!sequence.is_in_slot || sequence.has_slow_masks) return 0;
+  const int edge = sequence.computed < sequence.first_late ? sequence.first_late : sequence.final_length;
+  return std::clamp(edge - sequence.computed - 2, 0, max_drafts_);
+}
+
+// A step with a prompt has no cheap rows. Returns whether a learned drafter runs.
+bool Scheduler::grant_drafts() {
+  const auto decodes = [](const Grant& grant) { return grant.rows == 1; };
+  if (max_drafts_ == 0 || grants_.empty() || !std::ranges::all_of(grants_, decodes)) return false;
+  offers_.clear();
+  for (const Grant& grant : grants_) {
+    const Sequence& sequence = *grant.sequence;
+    offers_.push_back({sequence.id, sequence.computed, sequence.pending, most_drafts(sequence)});
+  }
+  const bool runs_drafter = policy_(offers_);
+  for (std::size_t index = 0; index < grants_.size(); ++index) {
+    Grant& grant = grants_[index];
+    Sequence& sequence = *grant.sequence;
+    // With a page for the row after them too, drafts never make a sequence preempt itself.
+    const int drafts = offers_[index].drafts;
+    if (drafts > 0 && cache_.extend(sequence, sequence.length() + drafts + 1, cache_.columns())) grant.drafts = drafts;
+    const int reach = sequence.length() + grant.drafts + kDrafterRows;
+    grant.has_draft_pages = runs_drafter && sequence.generates && sequence.behind() == 1 && reach <= session_len_ &&
+                            cache_.extend(sequence, reach, 1);
+  }
+  return runs_drafter;
+}
+
 void Scheduler::write_chunk(const Grant& grant, StepPlan& step) {
   Sequence& sequence = *grant.sequence;
-  const int end = sequence.computed + grant.rows;
-  const bool draws = end == sequence.length() && sequence.generates;
-  step.chunks.push_back({.request = sequence.id,
-                         .start = sequence.computed,
-                         .rows = grant.rows,
-                         .outputs = std::max(end - sequence.next_output, 0),
-                         .slot = draws ? sequence.slot : -1,
-                         .first_block = static_cast<std::int32_t>(step.pages.size() / cache_.columns())});
-  for (int position = sequence.computed; position < end; ++position) {
-    const bool known = position < std::ssize(sequence.tokens);
-    step.tokens.push_back(known ? sequence.tokens[position] : pending_token(sequence.slot));
+  const bool draws = grant.rows == sequence.behind() && sequence.generates;
+  const int end = sequence.computed + grant.rows + grant.drafts;
+  const Chunk chunk{.request = sequence.id,
+                    .start = sequence.computed,
+                    .rows = grant.rows + grant.drafts,
+                    .outputs = std::max(end - sequence.next_output, 0),
+                    .slot = draws ? sequence.slot : -1,
+                    .first_block = static_cast<std::int32_t>(step.pages.size() / cache_.columns()),
+                    .resumes = sequence.is_in_slot,
+                    .drafts = grant.drafts,
+                    .has_draft_pages = grant.has_draft_pages,
+                    .next_token = end < std::ssize(sequence.tokens) ? sequence.tokens[end] : 0};
+  step.chunks.push_back(chunk);
+  for (int position = chunk.start; position < end; ++position) {
+    step.tokens.push_back(chunk.resumes ? 0 : sequence.tokens[position]);
     step.image_rows.push_back(images_.device_row(sequence.images, position));
   }
-  const std::ptrdiff_t entries = std::ptrdiff_t{ceil_div(end, kPageTokens)} * cache_.columns();
-  step.pages.insert(step.pages.end(), sequence.pages.begin(), sequence.pages.begin() + entries);
+  const int blocks = ceil_div(end + (chunk.has_draft_pages ? kDrafterRows : 0), kPageTokens);
+  step.pages.insert(step.pages.end(), sequence.pages.begin(),
+                    sequence.pages.begin() + std::ptrdiff_t{blocks} * cache_.columns());
   sequence.computed = end;
   sequence.next_output = std::max(sequence.next_output, end);
-  sequence.pending += draws ? 1 : 0;
+  sequence.pending += chunk.draw_count();
+  sequence.is_in_slot = draws;
   sequence.awaits_mask = draws && sequence.has_slow_masks;
 }
 
 void Scheduler::release(Sequence& sequence) {
   cache_.release(sequence);
+  sequence.is_in_slot = false;
   free_slots_.push_back(std::exchange(sequence.slot, -1));
   update(*sequence.owner, [&] { --sequence.owner->running; });
 }

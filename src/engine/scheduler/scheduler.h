@@ -2,12 +2,15 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
+#include "device/speculation.h"
 #include "engine/scheduler/cache_manager.h"
 #include "engine/scheduler/image_manager.h"
 #include "engine/scheduler/step_plan.h"
@@ -26,7 +29,15 @@ struct SequenceSpec {
   SequenceImages images{};
   /// Sequences that came together, such as a list's, share one.
   std::uint64_t caller = 0;
+  /// The rules of drawing change after this many draws, so the host must know which side of them a row is on.
+  int early_draws = 0;
 };
+
+/// How far past a step's rows a learned drafter may write.
+inline constexpr int kDrafterRows = kMaxDrafts + 1;
+
+/// Answers the offers, and returns whether a learned drafter is to run at the step's end.
+using DraftPolicy = std::function<bool(std::span<DraftOffer> offers)>;
 
 /// Decides which tokens each step computes: continuous batching with chunked prefill. A chunk ends early at an image
 /// tile that its step has no room to encode.
@@ -38,19 +49,20 @@ struct SequenceSpec {
 ///
 /// A plan counts as done once it is made: steps run in order, so a later one may read what it writes, and may reuse
 /// at once the pages and slots that it was the last to use. One plan at most may be awaiting `append` when the next
-/// is made.
+/// is made. Until then its drafts count as kept, and the next plan holds however many are. Drafts take only pages that
+/// are to spare.
 class Scheduler {
  public:
-  explicit Scheduler(const SchedulerLimits& limits);
+  explicit Scheduler(const SchedulerLimits& limits, DraftPolicy policy = nullptr);
 
   void add(RequestId id, SequenceSpec spec);
   /// Overwrites `step`. It has no chunks only if nothing can be done until the last plan's tokens are appended or a
   /// mask arrives.
   void plan(StepPlan& step);
-  /// Reports a token that a plan drew.
-  void append(RequestId id, std::int32_t token);
-  /// Takes back the last plan's draw for a sequence that lacked its mask. It then sits out until `mask_arrived`.
-  void redo_draw(RequestId id);
+  /// Reports the tokens that came of a chunk's draws.
+  void append(const Chunk& chunk, std::span<const std::int32_t> tokens);
+  /// Takes back the last plan's draws for a sequence that lacked its mask. It then sits out until `mask_arrived`.
+  void redo_draws(const Chunk& chunk);
   /// A draw is planned before its mask is there, except for a sequence that has sat out and whose masks stay slow.
   void mask_arrived(RequestId id, bool was_slow);
   bool has_slow_masks(RequestId id) const { return sequences_.at(id).has_slow_masks; }
@@ -76,6 +88,12 @@ class Scheduler {
     bool generates = false;
     bool awaits_mask = false;
     bool has_slow_masks = false;
+    /// Whether its slot has its newest token, or will.
+    bool is_in_slot = false;
+    /// Whether its last step is planned.
+    bool is_retired = false;
+    /// The position whose draw is the first after the early ones.
+    int first_late = 0;
     /// The first position that has yet to go through the head.
     int next_output = 0;
     /// -1 unless running.
@@ -95,6 +113,8 @@ class Scheduler {
   struct Grant {
     Sequence* sequence;
     int rows;
+    int drafts = 0;
+    bool has_draft_pages = false;
   };
 
   void retire_completed();
@@ -106,10 +126,15 @@ class Scheduler {
   bool admit_next(CacheManager::Demand& owed);
   template <typename Change>
   void update(Caller& caller, const Change& change);
+  int most_drafts(const Sequence& sequence) const;
+  bool grant_drafts();
   void write_chunk(const Grant& grant, StepPlan& step);
   void release(Sequence& sequence);
 
   int prompt_rows_;
+  int max_drafts_;
+  int session_len_;
+  DraftPolicy policy_;
   CacheManager cache_;
   ImageManager images_;
   std::unordered_map<RequestId, Sequence> sequences_;
@@ -122,6 +147,7 @@ class Scheduler {
   int waiting_ = 0;
   std::vector<int> free_slots_;
   std::vector<Grant> grants_;
+  std::vector<DraftOffer> offers_;
   std::int64_t preemptions_ = 0;
 };
 

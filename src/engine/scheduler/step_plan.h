@@ -18,9 +18,29 @@ struct Chunk {
   std::int32_t slot = -1;
   /// Where the blocks that cover positions 0 to `end()` start in `StepPlan::pages`.
   std::int32_t first_block = 0;
+  /// Whether its tokens come from its slot. It then starts earlier by as many drafts as the step before rejects.
+  bool resumes = false;
+  /// This many trailing rows are drafts, and they draw too.
+  std::int32_t drafts = 0;
+  /// Whether its blocks reach kDrafterRows past its end, for a learned drafter.
+  bool has_draft_pages = false;
+  /// If it draws nothing, the token after it.
+  std::int32_t next_token = 0;
 
   int end() const { return start + rows; }
   bool draws() const { return slot >= 0; }
+  int draw_count() const { return draws() ? 1 + drafts : 0; }
+};
+
+/// A sequence's chance to have drafts, in a step in which all decode.
+struct DraftOffer {
+  RequestId request = 0;
+  int length = 0;
+  /// Its draws in the step ahead, if that has yet to end.
+  int rows_ahead = 0;
+  int most = 0;
+  /// The answer.
+  int drafts = 0;
 };
 
 /// A tile to encode ahead of a step's chunks, one of which is its request's.
@@ -33,15 +53,19 @@ struct PlannedTile {
 
 /// What one step computes.
 struct StepPlan {
-  /// Those of one row come first.
+  /// Those that decode come first. Only a step in which all do has drafts.
   std::vector<Chunk> chunks;
-  /// One a row, in the order of the chunks: a token id or a `pending_token`.
+  /// One a row, in the order of the chunks: a token id, or 0 where the chunk resumes.
   std::vector<std::int32_t> tokens;
   /// One a row: the row of the device's image features that stands in for the token, or -1.
   std::vector<std::int32_t> image_rows;
   /// As in `Batch`.
   std::vector<std::int32_t> pages;
   std::vector<PlannedTile> tiles;
+  /// Whether a learned drafter makes the next drafts.
+  bool runs_drafter = false;
+
+  bool only_decodes() const { return chunks.back().rows == 1 + chunks.back().drafts; }
 };
 
 }  // namespace tailrace

@@ -10,14 +10,25 @@ ModelShard::ModelShard(const Model& model, const DeviceSizes& device, const Comm
       context_limit_(model.context_limit),
       images_(model.vision ? model.vision->layout() : ImageLayout{}),
       decoder_(model.decoder, {device, weights, {communicator.rank(), communicator.ranks()}}) {
-  if (model.vision)
-    encoder_.emplace(*model.vision, LayerSetup{device, weights, {communicator.rank(), communicator.ranks()}});
+  const LayerSetup setup{device, weights, {communicator.rank(), communicator.ranks()}};
+  if (model.vision) encoder_.emplace(*model.vision, setup);
+  const std::size_t target_bytes = weights.device_bytes();
+  if (model.drafter) {
+    learned_drafts_ = model.drafter->drafts;
+    drafting_sequences_ = most_drafting_sequences(*model.drafter);
+    reads_next_token_ = model.drafter->kind != DrafterKind::block;
+    decoder_.tap({model.drafter->taps});
+    if (communicator.rank() == 0) drafter_.emplace(*model.drafter, model.decoder, decoder_, setup);
+  }
   weight_bytes_ = weights.device_bytes();
+  drafter_bytes_ = weight_bytes_ - target_bytes;
 }
 
 Needs ModelShard::needs(const StepCapacity& most) const {
   Needs needs{most.rows, most.sequences, most.logit_rows, most.vocabulary};
+  needs.draft_rows = most.draft_rows;
   decoder_.declare(needs);
+  if (drafter_) drafter_->declare(needs);
   if (encoder_ && most.tiles.batch > 0) encoder_->declare(needs, most.tiles);
   return needs;
 }
@@ -33,11 +44,16 @@ Rows ModelShard::embeddings(const StepCapacity& most) const {
   return {nullptr, DType::f32, communicator_.rank() == 0 ? most.rows + table_rows : 0, most.hidden_size};
 }
 
+std::size_t ModelShard::history_page_bytes() const {
+  return kHistoryPageBytes + (drafter_ ? device_.page_bytes(drafter_->attention_shape()) : 0);
+}
+
 std::size_t ModelShard::step_bytes(const SchedulerLimits& limits) const {
   const StepCapacity most = capacity(limits);
   const Needs all = needs(most);
   return most.input_bytes() + most.result_bytes() + most.slot_bytes() + embeddings(most).bytes() +
-         kHistoryPageBytes * ceil_div(limits.session_len, kPageTokens) + decoder_.activation_bytes(all) +
+         most.drafts().bytes() + history_page_bytes() * limits.spare_history_pages() + decoder_.activation_bytes(all) +
+         (drafter_ ? drafter_->activation_bytes(all) : 0) +
          (encoder_ && most.tiles.batch > 0 ? encoder_->activation_bytes(most.tiles) : 0) +
          device_.workspace_bytes(all) + communicator_.scratch_bytes(communicator_limits(all, most.tiles));
 }
@@ -49,12 +65,14 @@ MemoryFacts ModelShard::facts() const {
           .traits = device_.traits(),
           .free_bytes = device_.free_bytes(),
           .weight_bytes = weight_bytes_,
-          .page_bytes = pool_page_bytes * layout.tables() + kHistoryPageBytes * layout.history_per_page(),
+          .page_bytes = pool_page_bytes * layout.tables() + history_page_bytes() * layout.history_per_page(),
           .context_limit = context_limit_,
           .step_bytes = [this](const SchedulerLimits& limits) { return step_bytes(limits); },
           .tower_tokens = encoder_ ? encoder_->tokens() : 0,
           .images = images_,
-          .table_windows = layout.table_windows};
+          .table_windows = layout.table_windows,
+          .drafter_bytes = drafter_bytes_,
+          .reads_next_token = reads_next_token_};
 }
 
 }  // namespace tailrace

@@ -6,6 +6,7 @@
 #include "engine/memory_plan.h"
 #include "engine/worker/step_inputs.h"
 #include "layers/decoder.h"
+#include "layers/drafter/drafter.h"
 #include "layers/vision/image_encoder.h"
 #include "models/model.h"
 
@@ -25,17 +26,22 @@ class ModelShard {
   Decoder& decoder() { return decoder_; }
   /// Null for a model of text alone.
   ImageEncoder* encoder() { return encoder_ ? &*encoder_ : nullptr; }
+  /// Only rank 0 has a learned drafter.
+  Drafter* drafter() { return drafter_ ? &*drafter_ : nullptr; }
+  /// How many drafts that makes at a time, or 0.
+  int learned_drafts() const { return learned_drafts_; }
   bool has_heads() const { return decoder_.attention_shape().query_heads > 0; }
 
   /// Its `step_bytes` serves while the shard lives.
   MemoryFacts facts() const;
-  StepCapacity capacity(const SchedulerLimits& limits) const { return {device_, shape_, limits}; }
+  StepCapacity capacity(const SchedulerLimits& limits) const { return {device_, shape_, limits, drafting_sequences_}; }
   Needs needs(const StepCapacity& most) const;
   CommunicatorLimits communicator_limits(const Needs& needs, const TileLimits& tiles) const;
   /// With no memory. Rank 0's: a step's own embeddings, then the table of image features.
   Rows embeddings(const StepCapacity& most) const;
 
  private:
+  std::size_t history_page_bytes() const;
   std::size_t step_bytes(const SchedulerLimits& limits) const;
 
   const DeviceSizes& device_;
@@ -45,7 +51,12 @@ class ModelShard {
   ImageLayout images_;
   Decoder decoder_;
   std::optional<ImageEncoder> encoder_;
+  std::optional<Drafter> drafter_;
+  int learned_drafts_ = 0;
+  int drafting_sequences_ = 0;
+  bool reads_next_token_ = false;
   std::size_t weight_bytes_ = 0;
+  std::size_t drafter_bytes_ = 0;
 };
 
 }  // namespace tailrace

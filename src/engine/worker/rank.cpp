@@ -9,8 +9,8 @@
 namespace tailrace {
 namespace {
 
-/// Steps with adapters have CUDA graphs of their own, so that the others do not pay for them.
-constexpr std::uint64_t kLoraGraphKeys = std::uint64_t{1} << 32U;
+/// From this length on, look-up's drafts are right more often than a published drafter's.
+constexpr int kOverrulingMatch = 8;
 
 }  // namespace
 
@@ -35,7 +35,9 @@ Rows Rank::embeddings() const {
   return rows;
 }
 
-void Rank::allocate(const SchedulerLimits& limits) {
+void Rank::allocate(const SchedulerLimits& limits, bool lookup_overrules) {
+  looks_up_ = limits.max_drafts > 0;
+  overruling_match_ = lookup_overrules ? kOverrulingMatch : kLongestMatch + 1;
   loader_.reset();
   const StepCapacity& most = capacity_.emplace(shard_.capacity(limits));
   const Needs needs = shard_.needs(most);
@@ -45,8 +47,15 @@ void Rank::allocate(const SchedulerLimits& limits) {
   if (shard_.has_heads()) cache_ = device().create_cache(needs.attention, limits.pool_pages());
   inputs_ = device().allocate(most.input_bytes());
   results_ = device().allocate(most.result_bytes());
-  slot_tokens_ = device().allocate(most.slot_bytes());
+  slots_ = device().allocate(most.slot_bytes());
   page_tokens_ = device().allocate(kHistoryPageBytes * limits.history_pages());
+  if (learned_drafts() > 0) drafts_ = device().allocate(most.drafts().bytes());
+  if (drafter() != nullptr) {
+    drafter()->allocate(device(), needs, limits.history_pages());
+  } else if (learned_drafts() > 0) {
+    no_drafts_ = device().allocate_staging(most.drafts().bytes());
+    std::fill_n(no_drafts_.get(), most.drafts().bytes(), std::byte{0});
+  }
   Rows table;
   if (index() == 0) {
     embeddings_ = device().allocate(embeddings().bytes());
@@ -63,62 +72,130 @@ Batch Rank::batch_of(const StepInputs& step) const {
               .rows = at<BatchRow>(inputs_),
               .sequences = at<BatchSequence>(inputs_, layout.sequences),
               .pages = at<std::int32_t>(inputs_, layout.pages),
-              .slot_tokens = at<std::int32_t>(slot_tokens_),
               .page_tokens = at<std::int32_t>(page_tokens_),
               .embeddings = embeddings(),
-              .page_columns = capacity().page_columns};
+              .page_columns = capacity().page_columns,
+              .decode_width = step.decode_width};
   if (index() == 0 && step.image_rows == 0) batch.embeddings.count = step.embedding_rows;
   return batch;
 }
 
-void Rank::run_layers(const StepInputs& step, std::span<const std::byte> staged) {
+SlotStep Rank::slots_of(const StepInputs& step) const {
   const InputLayout layout(step);
-  const Batch batch = batch_of(step);
-  device().upload(inputs_.get(), staged.data(), staged.size());
-
-  const LoraRows lora =
-      decoder().lora_rows({reinterpret_cast<const BatchRow*>(staged.data()), static_cast<std::size_t>(step.rows)});
-  const bool is_plain_decode = step.rows == step.sequences && step.embedding_rows + step.image_rows == 0;
-  if (is_plain_decode && placement_.communicator->fits_in_graphs()) {
-    device().run_graph(step.sequences + (lora.span.count > 0 ? kLoraGraphKeys : 0),
-                       [&] { decoder().forward(batch, cache_.get(), lora); });
-    return;
-  }
-  std::optional<std::span<const std::int32_t>> read_rows;
-  if (traits_.isolates_rows) {
-    read_rows.emplace(reinterpret_cast<const std::int32_t*>(staged.data() + layout.output_rows), step.outputs);
-  }
-  decoder().forward(batch, cache_.get(), lora, read_rows);
+  return {.slots = at<Slot>(slots_),
+          .uses = at<SlotUse>(inputs_, layout.slot_uses),
+          .outcomes = at<Slot>(results_),
+          .rows = at<BatchRow>(inputs_),
+          .sequences = at<BatchSequence>(inputs_, layout.sequences),
+          .samples = at<SampleRow>(inputs_, layout.sample_rows),
+          .chosen = at<TokenLogprob>(results_, chosen_offset(step.sequences)),
+          .script = at<std::int32_t>(inputs_, layout.pages),
+          .looks_up = looks_up_};
 }
 
-// Every rank samples, from the same logits, so that each has the tokens for its next step without asking.
+// Masks come late, so a step that has any takes two graphs.
+bool Rank::fits_in_graph(const StepInputs& step, Part part) const {
+  const Communicator& ranks = *placement_.communicator;
+  const bool only_decodes = step.decode_count == step.sequences && step.embedding_rows + step.image_rows == 0;
+  if (!only_decodes || step.outputs != step.rows || !ranks.fits_in_graphs()) return false;
+  if (part == Part::layers) return true;
+  return ranks.ranks() == 1 && step.passes.size() == 1 && (part == Part::head || step.mask_words == 0);
+}
+
+void Rank::run_graph(const StepInputs& step, std::span<const std::byte> staged, Part part) {
+  const bool has_layers = part != Part::head;
+  const bool has_head = part != Part::layers;
+  const bool has_lora = has_layers && lora_rows(step, staged).span.count > 0;
+  const bool has_shortlist = has_head && shortlists(step, staged, step.passes.front());
+  std::uint64_t key = 0;
+  for (const int count : {step.rows, step.sequences, step.decode_width})
+    key = key << 16U | static_cast<unsigned>(count);
+  for (const bool flag : {has_layers, has_head, has_lora, has_shortlist, has_head && step.runs_drafter != 0}) {
+    key = key << 1U | (flag ? 1U : 0U);
+  }
+  device().run_graph(key, [&] {
+    if (has_layers) enqueue_layers(step, staged);
+    if (has_head) enqueue_head(step, staged, nullptr);
+  });
+}
+
+LoraRows Rank::lora_rows(const StepInputs& step, std::span<const std::byte> staged) {
+  return decoder().lora_rows({reinterpret_cast<const BatchRow*>(staged.data()), static_cast<std::size_t>(step.rows)});
+}
+
+bool Rank::shortlists(const StepInputs& step, std::span<const std::byte> staged, const HeadPass& pass) const {
+  const auto* samples = reinterpret_cast<const SampleRow*>(staged.data() + InputLayout(step).sample_rows);
+  return traits_.shortlists_each_row || shortlist_pays(std::span(samples + pass.first_output, pass.outputs));
+}
+
+void Rank::run_layers(const StepInputs& step, std::span<const std::byte> staged) {
+  device().upload(inputs_.get(), staged.data(), staged.size());
+  if (fits_in_graph(step, Part::whole)) return;
+  if (fits_in_graph(step, Part::layers)) return run_graph(step, staged, Part::layers);
+  enqueue_layers(step, staged);
+}
+
 void Rank::run_head(const StepInputs& step, std::span<const std::byte> staged, const std::uint32_t* masks,
                     const PassReader& reader) {
+  if (step.mask_words > 0) {
+    device().upload(at<std::uint32_t>(inputs_, capacity().mask_offset()), masks, step.mask_words * sizeof *masks);
+  }
+  if (!fits_in_graph(step, Part::head)) return enqueue_head(step, staged, reader);
+  run_graph(step, staged, fits_in_graph(step, Part::whole) ? Part::whole : Part::head);
+  if (!reader) return;
+  reader(step.passes.front(), decoder().last_logits(step.outputs),
+         at<std::int32_t>(inputs_, InputLayout(step).output_rows));
+}
+
+void Rank::enqueue_layers(const StepInputs& step, std::span<const std::byte> staged) {
   const Batch batch = batch_of(step);
-  auto* device_masks = at<std::uint32_t>(inputs_, capacity().mask_offset());
-  if (step.mask_words > 0) device().upload(device_masks, masks, step.mask_words * sizeof(std::uint32_t));
+  std::optional<std::span<const std::int32_t>> read_rows;
+  if (traits_.isolates_rows && step.outputs < step.rows) {
+    read_rows.emplace(reinterpret_cast<const std::int32_t*>(staged.data() + InputLayout(step).output_rows),
+                      step.outputs);
+  }
+  device().begin_step(batch, slots_of(step));
+  decoder().forward(batch, cache_.get(), lora_rows(step, staged), read_rows);
+}
+
+// Every rank samples and looks up, from the same logits, so that each has the tokens for its next step without asking.
+void Rank::enqueue_head(const StepInputs& step, std::span<const std::byte> staged, const PassReader& reader) {
+  const Batch batch = batch_of(step);
   const InputLayout layout(step);
+  const auto* masks = at<std::uint32_t>(inputs_, capacity().mask_offset());
+  auto* chosen = at<TokenLogprob>(results_, chosen_offset(step.sequences));
   for (const HeadPass& pass : step.passes) {
-    auto* biases = at<LogitBias>(inputs_, layout.biases);
+    const auto* biases = at<LogitBias>(inputs_, layout.pages);
     if (step.biases.size() <= capacity().biases) {
       biases += pass.first_bias;
     } else if (pass.biases > 0) {
-      device().upload(biases, &step.biases[pass.first_bias], pass.biases * sizeof(LogitBias));
+      device().upload(at<LogitBias>(inputs_, layout.biases), &step.biases[pass.first_bias],
+                      pass.biases * sizeof(LogitBias));
     }
     const auto* rows = at<std::int32_t>(inputs_, layout.output_rows) + pass.first_output;
     const auto* samples = at<SampleRow>(inputs_, layout.sample_rows) + pass.first_output;
-    const std::span staged_samples(
-        reinterpret_cast<const SampleRow*>(staged.data() + layout.sample_rows) + pass.first_output, pass.outputs);
-    const bool may_shortlist = traits_.shortlists_each_row || shortlist_pays(staged_samples);
-    const Rows logits = decoder().logits(rows, pass.outputs, may_shortlist ? samples : nullptr, device_masks);
-    device().sample(logits, batch,
-                    {.rows = samples,
-                     .biases = biases,
-                     .chosen = at<TokenLogprob>(results_) + pass.first_output,
-                     .top_logprobs = at<TokenLogprob>(results_) + step.outputs,
-                     .masks = device_masks});
+    const Rows logits = decoder().logits(rows, pass.outputs, shortlists(step, staged, pass) ? samples : nullptr, masks);
+    device().sample(logits, batch, {samples, biases, chosen + pass.first_output, chosen + step.outputs, masks});
     if (reader) reader(pass, logits, rows);
   }
+  device().accept(batch, slots_of(step));
+  enqueue_drafter(step);
+}
+
+// Rank 0 alone drafts, so that all have the same drafts even if their devices round differently.
+void Rank::enqueue_drafter(const StepInputs& step) {
+  const Batch batch = batch_of(step);
+  const SlotStep slots = slots_of(step);
+  if (drafter() != nullptr) drafter()->follow(batch, slots);
+  if (step.runs_drafter == 0) return;
+  const Rows drafts{drafts_.get(), DType::f32, step.sequences, kDraftRowWidth};
+  if (drafter() != nullptr) {
+    drafter()->propose(batch, slots, drafts);
+  } else {
+    device().upload(drafts.data, no_drafts_.get(), drafts.bytes());
+  }
+  placement_.communicator->all_reduce(drafts);
+  device().draft_ops().adopt(slots, drafts, learned_drafts(), overruling_match_);
 }
 
 }  // namespace tailrace

@@ -28,11 +28,16 @@ class Rank {
   /// Null for a model of text alone.
   ImageEncoder* encoder() { return shard_.encoder(); }
 
+  /// Null but on rank 0 of a model with a learned drafter.
+  Drafter* drafter() { return shard_.drafter(); }
+  int learned_drafts() const { return shard_.learned_drafts(); }
+
   // These two serve until `allocate`.
   MemoryFacts facts() const { return shard_.facts(); }
   WeightLoader& loader() const { return *loader_; }
 
-  void allocate(const SchedulerLimits& limits);
+  /// `lookup_overrules` is as in `EngineOptions`.
+  void allocate(const SchedulerLimits& limits, bool lookup_overrules);
   const StepCapacity& capacity() const { return *capacity_; }
   /// As `ModelShard::embeddings` has them.
   Rows embeddings() const;
@@ -40,15 +45,26 @@ class Rank {
 
   /// Sees one pass's logits, and the device's list of their rows, before the next pass overwrites them.
   using PassReader = std::function<void(const HeadPass& pass, const Rows& logits, const std::int32_t* rows)>;
-  /// Enqueues the layers of a step whose tiles are encoded. `staged` holds its inputs; it and `step` must last until
-  /// a later fence has passed.
+  /// Enqueues the layers of a step whose tiles are encoded, unless they can share a CUDA graph with its head. `staged`
+  /// holds its inputs; it and `step` must last until a later fence has passed.
   void run_layers(const StepInputs& step, std::span<const std::byte> staged);
   /// Enqueues the rest of that step. `masks` has `step.mask_words` words, and must last as long. `reader` may be null.
   void run_head(const StepInputs& step, std::span<const std::byte> staged, const std::uint32_t* masks,
                 const PassReader& reader);
 
  private:
+  /// What a CUDA graph holds.
+  enum class Part : std::uint8_t { layers, head, whole };
+
   Batch batch_of(const StepInputs& step) const;
+  SlotStep slots_of(const StepInputs& step) const;
+  bool fits_in_graph(const StepInputs& step, Part part) const;
+  void run_graph(const StepInputs& step, std::span<const std::byte> staged, Part part);
+  LoraRows lora_rows(const StepInputs& step, std::span<const std::byte> staged);
+  bool shortlists(const StepInputs& step, std::span<const std::byte> staged, const HeadPass& pass) const;
+  void enqueue_layers(const StepInputs& step, std::span<const std::byte> staged);
+  void enqueue_head(const StepInputs& step, std::span<const std::byte> staged, const PassReader& reader);
+  void enqueue_drafter(const StepInputs& step);
 
   Placement placement_;
   DeviceTraits traits_;
@@ -62,8 +78,13 @@ class Rank {
   Buffer inputs_;
   Buffer results_;
   Buffer embeddings_;
-  Buffer slot_tokens_;
+  Buffer slots_;
   Buffer page_tokens_;
+  Buffer drafts_;
+  /// Staging memory.
+  Buffer no_drafts_;
+  bool looks_up_ = false;
+  int overruling_match_ = 0;
 };
 
 }  // namespace tailrace

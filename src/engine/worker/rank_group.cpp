@@ -23,7 +23,7 @@ void RankGroup::load(const MemoryPlan& plan, const LoadProgress& progress, Fault
   for (std::size_t index = 1; index < ranks_.size(); ++index) others.push_back(&ranks_[index]->loader());
   first().loader().load_with(
       others, progress ? progress : [](std::uint64_t, std::uint64_t) {});
-  for (const auto& rank : ranks_) rank->allocate(plan.limits);
+  for (const auto& rank : ranks_) rank->allocate(plan.limits, plan.lookup_overrules);
   files_->check();
   {
     const std::lock_guard lock(mutex_);

@@ -18,18 +18,28 @@ std::size_t after(std::size_t offset, std::size_t count) {
   return round_up(offset + count * sizeof(Value), 16);
 }
 
+int most_draft_rows(const DeviceSizes& device, const SchedulerLimits& limits) {
+  if (limits.max_drafts == 0) return 0;
+  return std::min(kMaxDraftRows, device.padded_decode_count(limits.sequences * (1 + limits.max_drafts)));
+}
+
 }  // namespace
 
-InputLayout::InputLayout(std::size_t row_count, std::size_t sequence_count, std::size_t page_count,
-                         std::size_t output_count)
+InputLayout::InputLayout(std::size_t row_count, std::size_t sequence_count, std::size_t output_count,
+                         std::size_t page_count, std::size_t script_count)
     : sequences(after<BatchRow>(0, row_count)),
-      pages(after<BatchSequence>(sequences, sequence_count)),
-      output_rows(after<std::int32_t>(pages, page_count)),
+      slot_uses(after<BatchSequence>(sequences, sequence_count)),
+      output_rows(after<SlotUse>(slot_uses, sequence_count)),
       sample_rows(after<std::int32_t>(output_rows, output_count)),
-      biases(after<SampleRow>(sample_rows, output_count)) {}
+      pages(after<SampleRow>(sample_rows, output_count)),
+      script(after<std::int32_t>(pages, page_count)),
+      biases(after<std::int32_t>(script, script_count)) {}
 
-StepCapacity::StepCapacity(const DeviceSizes& device, const DecoderShape& shape, const SchedulerLimits& limits)
-    : sequences(device.padded_decode_count(limits.sequences)),
+StepCapacity::StepCapacity(const DeviceSizes& device, const DecoderShape& shape, const SchedulerLimits& limits,
+                           int drafting)
+    : drafting_sequences(drafting),
+      draft_rows(drafting > 0 ? kMaxDraftRows : most_draft_rows(device, limits)),
+      sequences(std::max(device.padded_decode_count(limits.sequences), draft_rows)),
       rows(std::max(limits.sequences + limits.prompt_rows, sequences)),
       logit_rows(std::min(rows, kMaxLogitRows)),
       vocabulary(shape.vocabulary),
@@ -41,7 +51,8 @@ StepCapacity::StepCapacity(const DeviceSizes& device, const DecoderShape& shape,
       tiles(limits.tiles) {}
 
 std::size_t StepCapacity::mask_offset() const {
-  return after<LogitBias>(InputLayout(rows, sequences, page_entries, rows).biases, biases);
+  return after<LogitBias>(
+      InputLayout(rows, sequences, rows, page_entries, std::size_t{kScriptTokens} * sequences).biases, biases);
 }
 
 std::size_t StepCapacity::input_bytes() const {
@@ -50,7 +61,7 @@ std::size_t StepCapacity::input_bytes() const {
 
 std::size_t StepCapacity::result_bytes() const {
   const std::size_t top = static_cast<std::size_t>(sequences) * std::min(kMaxTopLogprobs, vocabulary);
-  return after<TokenLogprob>(0, (1 + kPromptTopRoom) * static_cast<std::size_t>(rows) + top);
+  return after<TokenLogprob>(chosen_offset(sequences), (1 + kPromptTopRoom) * static_cast<std::size_t>(rows) + top);
 }
 
 }  // namespace tailrace

@@ -17,8 +17,8 @@ TEST(CacheLayout, GivesLayersThatAreAlikeOneTable) {
     EXPECT_EQ(layout.layers_per_page, 3);
     EXPECT_THAT(layout.group_windows, ElementsAre(window));
     EXPECT_THAT(layout.table_windows, ElementsAre(window));
-    EXPECT_THAT(layout.layers,
-                ElementsAre(FieldsAre(0, 1, window, 0), FieldsAre(1, 1, window, 0), FieldsAre(2, 1, window, 0)));
+    EXPECT_THAT(layout.layers, ElementsAre(FieldsAre(0, 1, window, 0, true), FieldsAre(1, 1, window, 0, true),
+                                           FieldsAre(2, 1, window, 0, true)));
   }
 }
 
@@ -27,8 +27,9 @@ TEST(CacheLayout, GivesALargerGroupSeveralTables) {
   EXPECT_EQ(layout.layers_per_page, 2);
   EXPECT_THAT(layout.group_windows, ElementsAre(0, 512));
   EXPECT_THAT(layout.table_windows, ElementsAre(0, 512, 512));
-  EXPECT_THAT(layout.layers, ElementsAre(FieldsAre(0, 2, 512, 1), FieldsAre(1, 2, 512, 1), FieldsAre(0, 1, 0, 0),
-                                         FieldsAre(0, 3, 512, 1), FieldsAre(1, 3, 512, 1), FieldsAre(1, 1, 0, 0)));
+  EXPECT_THAT(layout.layers,
+              ElementsAre(FieldsAre(0, 2, 512, 1, true), FieldsAre(1, 2, 512, 1, true), FieldsAre(0, 1, 0, 0, true),
+                          FieldsAre(0, 3, 512, 1, true), FieldsAre(1, 3, 512, 1, true), FieldsAre(1, 1, 0, 0, true)));
 }
 
 TEST(CacheLayout, GivesEachLayerATableWhenGroupsShareNoFactor) {
@@ -36,8 +37,9 @@ TEST(CacheLayout, GivesEachLayerATableWhenGroupsShareNoFactor) {
   EXPECT_EQ(layout.layers_per_page, 1);
   EXPECT_THAT(layout.group_windows, ElementsAre(0, 64, 300));
   EXPECT_THAT(layout.table_windows, ElementsAre(0, 0, 64, 300, 300, 300));
-  EXPECT_THAT(layout.layers, ElementsAre(FieldsAre(0, 4, 300, 2), FieldsAre(0, 1, 0, 0), FieldsAre(0, 3, 64, 1),
-                                         FieldsAre(0, 2, 0, 0), FieldsAre(0, 5, 300, 2), FieldsAre(0, 6, 300, 2)));
+  EXPECT_THAT(layout.layers,
+              ElementsAre(FieldsAre(0, 4, 300, 2, true), FieldsAre(0, 1, 0, 0, true), FieldsAre(0, 3, 64, 1, true),
+                          FieldsAre(0, 2, 0, 0, true), FieldsAre(0, 5, 300, 2, true), FieldsAre(0, 6, 300, 2, true)));
 }
 
 TEST(CacheLayout, LeavesPartOfAQuantizedPageUnusedWhereThatTakesLess) {

@@ -45,6 +45,7 @@ class DeferredDevice final : public Device, private AdapterOps {
   std::unique_ptr<WeightLoader> create_loader() override { return cpu_->create_loader(); }
   std::unique_ptr<Algebra> create_algebra() override { throw DeviceError("Nothing is quantised here."); }
   AdapterOps& adapter_ops() override { return *this; }
+  DraftOps& draft_ops() override { throw DeviceError("No learned drafter runs here."); }
   ExpertOps& expert_ops() override { throw DeviceError("No expert runs here."); }
   GridOps& grid_ops() override { throw DeviceError("No grid of patches runs here."); }
   std::size_t page_bytes(const AttentionShape& shape) const override { return cpu_->page_bytes(shape); }
@@ -86,6 +87,20 @@ class DeferredDevice final : public Device, private AdapterOps {
     for (const Work& work : graph->second) enqueue(work);
   }
 
+  void begin_step(const Batch& batch, const SlotStep& step) override {
+    check_on_device(step.uses, batch.sequence_count);
+    enqueue([=, this] {
+      for (const SlotUse& use : std::span(step.uses, batch.sequence_count)) {
+        check_on_device(step.slots + use.slot, 1);
+        check_on_device(step.samples + use.first_draw, use.draws);
+      }
+      cpu_->begin_step(batch, step);
+    });
+  }
+  void accept(const Batch& batch, const SlotStep& step) override {
+    check_on_device(step.outcomes, batch.sequence_count);
+    enqueue([=, this] { cpu_->accept(batch, step); });
+  }
   void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override {
     enqueue([=, this, &table] {
       if (++probe_.steps == probe_.failing_step) throw DeviceError("The GPU fell off the bus.");
@@ -156,7 +171,6 @@ class DeferredDevice final : public Device, private AdapterOps {
         check_on_device(sampling.top_logprobs + row.first_top, row.top_count);
         const std::ptrdiff_t words = ceil_div(logits.width, 32);
         if (row.mask >= 0) check_on_device(sampling.masks + row.mask * words, words);
-        if (row.slot >= 0) check_on_device(batch.slot_tokens + row.slot, 1);
       }
       cpu_->sample(logits, batch, sampling);
     });
@@ -298,16 +312,18 @@ class DeferredDevice final : public Device, private AdapterOps {
     require(batch.row_count <= needs_.rows && batch.sequence_count <= needs_.sequences, "a step beyond the limits");
     check_on_device(batch.rows, batch.row_count);
     check_on_device(batch.sequences, batch.sequence_count);
+    require(
+        batch.decode_width == 1 || (batch.decode_count == batch.sequence_count && batch.row_count <= needs_.draft_rows),
+        "drafts in a step that cannot have them");
     step_rows_ = 0;
     for (int index = 0; index < batch.sequence_count; ++index) {
       const BatchSequence& sequence = batch.sequences[index];
-      require((sequence.rows == 1) == (index < batch.decode_count), "one-row sequences do not lead");
+      require((sequence.rows <= batch.decode_width) == (index < batch.decode_count), "decoding sequences do not lead");
       require(sequence.first_row == step_rows_, "rows are out of order");
       step_rows_ += sequence.rows;
       probe_.padding_rows += sequence.length == 0 ? 1 : 0;
       for (const BatchRow& row : std::span(batch.rows + sequence.first_row, sequence.rows)) {
-        const std::int32_t token = row.token < 0 ? batch.slot_tokens[pending_token(row.token)] : row.token;
-        require(token >= 0 && token < needs_.vocabulary, "a token is out of range");
+        require(row.token >= 0 && row.token < needs_.vocabulary, "a token is out of range");
         require(row.sequence == index && row.embedding_row < batch.embeddings.count, "a row points astray");
       }
       check_on_device(batch.pages + std::ptrdiff_t{batch.page_columns} * sequence.first_block,

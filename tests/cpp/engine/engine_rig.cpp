@@ -80,6 +80,7 @@ std::vector<Update> EngineRig::run_alone_in_step(const std::vector<Request>& req
   EngineOptions alone;
   alone.max_batch_size = 1;
   alone.enable_prefix_caching = false;
+  alone.speculative_method = "none";
   Engine engine(model, ChosenDevices::sole(cpu::create_device("", 1), true), alone, nullptr);
   return run(engine, requests);
 }

@@ -26,6 +26,7 @@ class EngineRig : public testing::TestWithParam<Pace> {
 
   /// On the deferred device, with `options` for all else.
   std::unique_ptr<Engine> open(int sequences, int prompt_rows, double cache_max_entry_count);
+  /// On the CPU, with no drafts.
   std::vector<Update> run_alone_in_step(const std::vector<Request>& requests) const;
 
   DeviceProbe probe;

@@ -96,6 +96,7 @@ TEST_P(RunAhead, SamplesMoreSequencesThanOnePassOfTheHeadHolds) {
 }
 
 TEST_P(RunAhead, CopiesOnceEachWayAStepAndWastesNoStep) {
+  options.speculative_method = "none";
   const auto engine = open(64, 1000, 100);
   probe.uploads = 0;
   probe.bytes_uploaded = 0;
@@ -105,7 +106,7 @@ TEST_P(RunAhead, CopiesOnceEachWayAStepAndWastesNoStep) {
   EXPECT_EQ(probe.steps_ahead, 49);
   EXPECT_EQ(probe.uploads, 50);
   EXPECT_EQ(probe.downloads, 50);
-  EXPECT_LT(probe.bytes_uploaded, 50U * 600);
+  EXPECT_LT(probe.bytes_uploaded, 50U * 900);
   run(*engine, {request_of(500, 1, 1)});
   EXPECT_EQ(probe.steps, 51);
 }

@@ -64,6 +64,7 @@ class Masks : public EngineRig {
 INSTANTIATE_TEST_SUITE_P(Paces, Masks, testing::Values(Pace::latest, Pace::earliest));
 
 TEST_P(Masks, CostNoStepAndKeepTwoInFlightAloneOrInACrowd) {
+  options.speculative_method = "none";
   options.mask_wait_seconds = kEndlessWait;
   for (const auto& [masked, free] : {std::pair(1, 0), std::pair(8, 0), std::pair(1, 7)}) {
     std::vector<Request> requests;
@@ -81,6 +82,33 @@ TEST_P(Masks, CostNoStepAndKeepTwoInFlightAloneOrInACrowd) {
     EXPECT_EQ(probe.unstaged_uploads, unstaged_in_loading);
     EXPECT_TRUE(keeps_to_thirds(found.front().token_ids));
   }
+}
+
+TEST_P(Masks, FollowDraftsUpToWhereTheGrammarEndsOrFails) {
+  options.mask_wait_seconds = kEndlessWait;
+  options.fixed_drafts = true;
+  std::vector<Request> requests;
+  for (int seed = 0; seed < 24; ++seed) {
+    const auto hook = [seed](int tokens) {
+      if (tokens == 40 + seed && seed % 3 == 1) throw InvalidArgumentError("Too hard.");
+      return tokens != 40 + seed || seed % 3 == 0;
+    };
+    Request& request = requests.emplace_back(masked_request(90, seed, hook));
+    request.temperature = 0.3 * (seed % 2);
+    request.allowed_token_ids = {3, 4, 5, 6, 7};
+    request.logprobs = 1;
+  }
+  const auto engine = open(4, 500, 20);
+  const std::vector<Update> found = run(*engine, requests);
+  const std::vector<Update> expected = run_alone_in_step(requests);
+  for (std::size_t index = 0; index < found.size(); ++index) {
+    EXPECT_EQ(found[index].token_ids.size(), index % 3 == 0 ? 90 : 40 + index);
+    EXPECT_EQ(found[index].token_ids, expected[index].token_ids);
+    EXPECT_EQ(found[index].logprobs, expected[index].logprobs);
+    EXPECT_EQ(found[index].finish_reason, expected[index].finish_reason);
+    EXPECT_EQ(found[index].error_message, expected[index].error_message);
+  }
+  EXPECT_GT(engine->stats().accepted_drafts, 700);
 }
 
 TEST_P(Masks, LateOnesAndPreemptionChangeNoResult) {

@@ -117,7 +117,7 @@ TEST(MemoryPlan, NeverPromisesMoreThanIsFree) {
     const EngineOptions asked =
         options_with(trial % 3 == 0 ? 0 : static_cast<int>(random() % 50000), trial % 5 == 0 ? size : size / 1000);
     try {
-      const auto [limits, notice] = plan_memory(facts, asked);
+      const auto [limits, notice, lookup_overrules] = plan_memory(facts, asked);
       const int session_len = limits.session_len;
       EXPECT_LE(facts.weight_bytes + facts.step_bytes(limits) + limits.pages * facts.page_bytes, facts.free_bytes);
       EXPECT_GT(session_len, 0);

@@ -41,12 +41,15 @@ class Simulation {
   };
 
   Simulation(const SchedulerLimits& limits, bool runs_ahead)
-      : scheduler(limits),
+      : scheduler(limits, [this](std::span<DraftOffer> offers) { return draft_at_random(offers); }),
         limits_(limits),
         runs_ahead_(runs_ahead),
         history_(limits.history_pages()),
         cache_(limits.pool_pages()),
         slots_(limits.sequences) {}
+
+  Simulation(const Simulation&) = delete;
+  Simulation& operator=(const Simulation&) = delete;
 
   RequestId add(const SequenceSpec& added) {
     Request request{added, added.tokens, {}};
@@ -67,7 +70,7 @@ class Simulation {
   /// Returns whether there was anything to do.
   bool step() {
     scheduler.plan(plan);
-    const std::vector<Chunk> earlier = std::exchange(in_flight_, plan.chunks);
+    const std::vector<Executed> earlier = std::exchange(in_flight_, {});
     execute();
     collect(earlier);
     if (!runs_ahead_) collect(std::exchange(in_flight_, {}));
@@ -85,6 +88,7 @@ class Simulation {
   std::vector<Request> requests;
   StepPlan plan;
   std::int64_t rows_computed = 0;
+  std::int64_t drafts_kept = 0;
 
  private:
   struct Page {
@@ -97,6 +101,19 @@ class Simulation {
     bool written = false;
   };
 
+  struct Executed {
+    Chunk planned;
+    /// With its true start, and only the drafts that were kept.
+    Chunk kept;
+  };
+
+  bool draft_at_random(std::span<DraftOffer> offers) {
+    for (DraftOffer& offer : offers) offer.drafts = random_() % 2 == 0 ? offer.most : below(offer.most + 1);
+    return below(2) == 0;
+  }
+
+  int below(int bound) { return static_cast<int>(random_() % bound); }
+
   static std::int32_t draw(std::uint64_t digest) { return static_cast<std::int32_t>(digest % 1000); }
 
   static std::uint64_t digest(const SequenceSpec& of, int position, std::uint64_t before,
@@ -107,13 +124,15 @@ class Simulation {
   }
 
   /// Writes and reads a chunk's pages in one column. Kernels read whole pages, so the first is checked from its start.
-  void use_pages(const Chunk& chunk, int column) {
+  /// Wrong entries follow its end, up to `reach`.
+  void use_pages(const Chunk& chunk, int column, int reach) {
     const int window = column == 0 ? 0 : limits_.table_windows[column - 1];
     const int first_seen = window == 0 ? 0 : std::max(chunk.start + 1 - window, 0);
     const std::uint64_t* digests = requests[chunk.request].digests.data();
-    for (int block = first_seen / kPageTokens; block * kPageTokens < chunk.end(); ++block) {
+    for (int block = first_seen / kPageTokens; block * kPageTokens < reach; ++block) {
       const int first = block * kPageTokens;
-      const int end = std::min(first + kPageTokens, chunk.end());
+      const int end = std::clamp(chunk.end(), first, first + kPageTokens);
+      const int wrong_end = std::min(reach, first + kPageTokens);
       const int first_new = std::clamp(chunk.start, first, end);
       const int entry = (chunk.first_block + block) * (limits_.tables() + 1) + column;
       Page& page = (column == 0 ? history_ : cache_).at(plan.pages.at(entry));
@@ -121,10 +140,12 @@ class Simulation {
         page.users = 0;
         page.written = false;
       }
-      page.written = page.written || first_new < end;
+      page.written = page.written || first_new < wrong_end;
       if (++page.users > 1 && page.written) FAIL() << "a page is written while another reads it";
-      std::copy(digests + first_new, digests + end, page.digests.data() + (first_new - first));
+      if (first_new < end) std::copy(digests + first_new, digests + end, page.digests.data() + (first_new - first));
+      std::fill(page.digests.data() + (end - first), page.digests.data() + (wrong_end - first), 0);
       if (first_new == first) page.column = column;
+      if (end == first) continue;
       if (page.column != column || !std::equal(digests + first, digests + end, page.digests.data())) {
         FAIL() << "request " << chunk.request << ", block " << block << ", column " << column;
       }
@@ -136,20 +157,34 @@ class Simulation {
     std::set<std::int32_t> slots;
     std::size_t row = 0;
     int prompt_rows = 0;
-    for (const Chunk& chunk : plan.chunks) {
-      ASSERT_TRUE(chunk.rows > 1 || (chunk.rows == 1 && prompt_rows == 0)) << "one-row chunks must lead";
-      prompt_rows += chunk.rows > 1 ? chunk.rows : 0;
-      const Request& request = requests[chunk.request];
-      for (int position = chunk.start; position < chunk.end(); ++position) {
-        const std::int32_t token = plan.tokens.at(row++);
-        if ((token < 0 ? slots_.at(pending_token(token)) : token) != request.text[position]) FAIL() << "wrong token";
+    for (const Chunk& planned : plan.chunks) {
+      const bool decodes = planned.rows == 1 + planned.drafts;
+      ASSERT_TRUE(!decodes || prompt_rows == 0) << "decoding chunks must lead";
+      ASSERT_TRUE(planned.drafts == 0 || (planned.resumes && plan.only_decodes()));
+      prompt_rows += decodes ? 0 : planned.rows;
+      const Request& request = requests[planned.request];
+      Chunk chunk = planned;
+      if (chunk.resumes) {
+        ASSERT_EQ(slots_.at(chunk.slot).first, chunk.request);
+        chunk.start = slots_.at(chunk.slot).second;
+        ASSERT_TRUE(chunk.start <= planned.start && planned.start - chunk.start <= limits_.max_drafts);
       }
-      for (int column = 0; column <= limits_.tables(); ++column) use_pages(chunk, column);
-    }
-    for (const Chunk& chunk : plan.chunks) {
+      for (int position = chunk.start; position < chunk.end(); ++position, ++row) {
+        if (!chunk.resumes && plan.tokens.at(row) != request.text[position]) FAIL() << "wrong token";
+      }
+      const int first_late = static_cast<int>(request.spec.tokens.size()) - 1 + request.spec.early_draws;
+      if (chunk.resumes && (chunk.start < first_late) != (planned.end() <= first_late)) FAIL() << "unsure if early";
+      const int reach = chunk.end();
+      const int rejected = below(2) * below(chunk.drafts + 1);
+      for (std::int32_t* count : {&chunk.rows, &chunk.outputs, &chunk.drafts}) *count -= rejected;
+      drafts_kept += chunk.drafts;
+      for (int column = 0; column <= limits_.tables(); ++column) {
+        use_pages(chunk, column, reach + (column == 0 && chunk.has_draft_pages ? kDrafterRows : 0));
+      }
+      in_flight_.push_back({planned, chunk});
       if (!chunk.draws()) continue;
       ASSERT_TRUE(slots.insert(chunk.slot).second);
-      slots_.at(chunk.slot) = requests[chunk.request].text.at(chunk.end());
+      slots_.at(chunk.slot) = {chunk.request, chunk.end()};
     }
     ASSERT_EQ(row, plan.tokens.size());
     ASSERT_LE(prompt_rows, limits_.prompt_rows);
@@ -157,8 +192,8 @@ class Simulation {
     rows_computed += std::ssize(plan.tokens);
   }
 
-  void collect(const std::vector<Chunk>& chunks) {
-    for (const Chunk& chunk : chunks) {
+  void collect(const std::vector<Executed>& chunks) {
+    for (const auto& [planned, chunk] : chunks) {
       Request& request = requests[chunk.request];
       if (request.ended) continue;
       const int prompt = static_cast<int>(request.spec.tokens.size());
@@ -169,8 +204,10 @@ class Simulation {
         request.outputs += chunk.outputs;
       }
       if (chunk.draws()) {
-        ASSERT_EQ(chunk.end(), prompt + request.drawn++);
-        scheduler.append(chunk.request, request.text[chunk.end()]);
+        const int first = prompt + std::exchange(request.drawn, request.drawn + chunk.draw_count());
+        ASSERT_EQ(chunk.end() + 1, prompt + request.drawn);
+        ASSERT_LE(request.drawn, request.spec.max_new_tokens);
+        scheduler.append(planned, std::span(request.text).subspan(first, chunk.draw_count()));
       }
       if (chunk.end() >= prompt && request.drawn == request.spec.max_new_tokens) end(chunk.request);
     }
@@ -180,8 +217,10 @@ class Simulation {
   bool runs_ahead_;
   std::vector<Page> history_;
   std::vector<Page> cache_;
-  std::vector<std::int32_t> slots_;
-  std::vector<Chunk> in_flight_;
+  /// The request, and the place of its newest token.
+  std::vector<std::pair<RequestId, int>> slots_;
+  std::vector<Executed> in_flight_;
+  std::mt19937 random_;
   int steps_ = 0;
 };
 
@@ -342,6 +381,7 @@ struct Totals {
   std::int64_t cached = 0;
   /// Requests of more tokens than the pool has.
   int outsized = 0;
+  std::int64_t drafts_kept = 0;
 };
 
 /// Prompts share prefixes, pages run out, and some requests are cancelled.
@@ -356,6 +396,8 @@ Totals run_random_workloads(const std::vector<int>& table_windows, unsigned seed
                            seed % 4 != 0};
     limits.table_windows = table_windows;
     limits.session_len = limits.longest_sequence(pages, 14 * kPageTokens);
+    limits.max_drafts = seed % 3 == 0 ? 0 : seed % 3 == 1 ? kMaxDrafts : 3;
+    limits.reads_next_token = seed % 7 == 1;
     Simulation run(limits, runs_ahead);
     for (int round = 0; round < 30; ++round) {
       const int total = 1 + below(limits.session_len);
@@ -367,12 +409,14 @@ Totals run_random_workloads(const std::vector<int>& table_windows, unsigned seed
                .max_new_tokens = total - length,
                .prompt_outputs = below(6) == 0,
                .page_contexts = {std::string(below(5) / 4, 's')},
-               .caller = static_cast<std::uint64_t>(below(1 + seed % 5))});
+               .caller = static_cast<std::uint64_t>(below(1 + seed % 5)),
+               .early_draws = below(2) * below(total - length + 1)});
       totals.outsized += total > pages * kPageTokens ? 1 : 0;
       for (int steps = below(60); steps > 0 && !testing::Test::HasFailure(); --steps) run.step();
       if (below(3) == 0) run.end(round - below(std::min(round + 1, 8)), below(4) == 0);
     }
     run.finish();
+    totals.drafts_kept += run.drafts_kept;
     totals.preemptions += run.scheduler.preemptions();
     for (const Simulation::Request& request : run.requests) totals.cached += std::max(request.cached, 0);
   }
@@ -383,6 +427,7 @@ TEST_P(SchedulerTest, EndsEveryRequestOfARandomWorkloadWithTheRightTokens) {
   const Totals totals = run_random_workloads({0}, 150, GetParam());
   EXPECT_GT(totals.preemptions, 100);
   EXPECT_GT(totals.cached, 10000);
+  EXPECT_GT(totals.drafts_kept, 10000);
 }
 
 const std::vector<std::vector<int>>& window_tables() {
@@ -397,6 +442,7 @@ TEST_P(SchedulerTest, KeepsEveryWindowsPagesThroughARandomWorkload) {
     EXPECT_GT(totals.preemptions, 0);
     EXPECT_GT(totals.cached, 1000);
     EXPECT_GT(totals.outsized, 0);
+    EXPECT_GT(totals.drafts_kept, 1000);
   }
 }
 
@@ -415,6 +461,19 @@ TEST_P(SchedulerTest, HoldsNoMoreOfALongSequenceThanItsWindowsNeed) {
         EXPECT_EQ(run.rows_computed, kLength - 1);
       }
     }
+  }
+}
+
+TEST_P(SchedulerTest, NeverPreemptsALoneSequenceForItsDrafts) {
+  for (const std::vector<int>& windows : window_tables()) {
+    SchedulerLimits limits = windowed(windows, 1, 0, 2000);
+    limits.pages = limits.max_idle_pages = limits.pages_for(limits.session_len);
+    limits.max_drafts = kMaxDrafts;
+    Simulation run(limits, GetParam());
+    run.add(spec_of(counting(10), 1990));
+    run.finish();
+    EXPECT_EQ(run.scheduler.preemptions(), 0);
+    EXPECT_GT(run.drafts_kept, 1000);
   }
 }
 

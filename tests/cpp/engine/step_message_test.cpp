@@ -11,7 +11,7 @@
 namespace tailrace {
 namespace {
 
-/// Real steps of two ranks: prompts, decoding, biases, masks and likeliest tokens. There are two page tables.
+/// Real steps of two ranks: prompts, decoding, drafts, biases, masks and likeliest tokens. There are two page tables.
 class StepMessage : public testing::Test {
  protected:
   StepMessage() {
@@ -24,7 +24,9 @@ class StepMessage : public testing::Test {
     options.max_batch_size = 3;
     options.max_prefill_token_num = 4;
     options.cache_max_entry_count = 4;
-    std::vector<Request> requests{request_of(2, 4), request_of(7, 2, 1), request_of(2, 1, 2)};
+    std::vector<Request> requests{request_of(2, 7), request_of(7, 2, 1), request_of(2, 1, 2)};
+    options.fixed_drafts = true;
+    requests[0].replayed_tokens.assign(7, 5);
     requests[0].logprobs = 3;
     requests[0].repetition_penalty = 1.5;
     requests[0].temperature = 1;
@@ -55,7 +57,7 @@ class StepMessage : public testing::Test {
 };
 
 TEST_F(StepMessage, RealStepsPassUnchangedAndTruncatedOnesDoNot) {
-  ASSERT_GE(messages.size(), 4U);
+  EXPECT_TRUE(std::ranges::any_of(messages, [&](const Message& message) { return decode(message).decode_width > 1; }));
   for (const Message& message : messages) {
     EXPECT_EQ(encode_step(decode(message)), message);
     EXPECT_LE(message.size(), longest_step_message(group->first().capacity()));
@@ -76,7 +78,7 @@ TEST_F(StepMessage, EachIndexIsHeldToItsCapacity) {
     EXPECT_THROW(decode(encode_step(order)), DeviceError) << "at " << offset;
   };
   expect_limit(offsetof(BatchRow, token), kTinyVocabulary - 1, kTinyVocabulary);
-  expect_limit(offsetof(BatchRow, token), pending_token(2), pending_token(3));
+  expect_limit(offsetof(BatchRow, token), 0, -1);
   expect_limit(offsetof(BatchRow, position), 127, 128);
   expect_limit(offsetof(BatchRow, height_offset), 127, 128);
   expect_limit(offsetof(BatchRow, width_offset), 0, -1);
@@ -93,7 +95,10 @@ TEST_F(StepMessage, EachIndexIsHeldToItsCapacity) {
   expect_limit(layout.sequences + offsetof(BatchSequence, first_block), 1, 2);
   expect_limit(layout.sequences + offsetof(BatchSequence, first_block), 0, -1);
   expect_limit(layout.output_rows, good.rows - 1, good.rows);
-  expect_limit(layout.sample_rows + offsetof(SampleRow, slot), 2, 3);
+  const int slots = group->first().capacity().sequences;
+  expect_limit(layout.slot_uses + offsetof(SlotUse, slot), slots - 1, slots);
+  expect_limit(layout.slot_uses + offsetof(SlotUse, draws), 1, 2);
+  expect_limit(layout.slot_uses + offsetof(SlotUse, first_draw), good.outputs - 1, good.outputs);
   expect_limit(layout.sample_rows + offsetof(SampleRow, forced_token), kTinyVocabulary - 1, kTinyVocabulary);
   expect_limit(layout.sample_rows + offsetof(SampleRow, top_count), kTinyVocabulary, kTinyVocabulary + 1);
   EXPECT_THROW(decode_masks("odd", good), DeviceError);

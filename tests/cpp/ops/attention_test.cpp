@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <map>
 #include <numeric>
@@ -7,6 +8,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "device/drafting.h"
 #include "ops/rig.h"
 
 namespace tailrace::ops {
@@ -16,6 +18,10 @@ namespace {
 struct Part {
   int sequence = 0;
   int rows = 1;
+  /// Rows of NaN follow, as rejected drafts, whose places the next step takes.
+  int rejected = 0;
+
+  int all_rows() const { return rows + rejected; }
 };
 using Step = std::vector<Part>;
 constexpr Part kPadding{-1, 1};
@@ -36,6 +42,10 @@ struct AttentionCase {
   /// Empty for one page table, whose layers all have `window`. Those of one column have one window.
   std::vector<PagedLayer> mixed_layers = {};
   int layer_without_rope = -1;
+  /// A step whose parts are all short enough decodes them.
+  bool has_drafts = false;
+  /// The other steps only write to the cache, and give zeros.
+  bool skips_prompts = false;
 
   std::vector<PagedLayer> layers() const {
     std::vector<PagedLayer> all = mixed_layers;
@@ -50,12 +60,12 @@ using PerSequence = std::vector<std::vector<Table>>;
 /// Queries and keys are uniform in this range, and values in [-1, 1]. Scores then deviate by 2.4, which is sharp.
 constexpr float kAmplitude = 2.7F;
 
-std::vector<int> final_lengths(const std::vector<Step>& steps) {
+std::vector<int> final_lengths(const std::vector<Step>& steps, int spare = 0) {
   std::vector<int> lengths;
   for (const Step& step : steps) {
     for (const Part& part : step) {
       if (part.sequence < 0) continue;
-      lengths.resize(std::max<std::size_t>(lengths.size(), part.sequence + 1));
+      lengths.resize(std::max<std::size_t>(lengths.size(), part.sequence + 1), spare);
       lengths[part.sequence] += part.rows;
     }
   }
@@ -100,14 +110,15 @@ class Runner {
     needs.sequences = kPoisonPages;
     needs.cache_groups = static_cast<int>(windows_.size());
     for (const Step& step : steps) {
-      const auto add_rows = [](int rows, const Part& part) { return rows + part.rows; };
+      const auto add_rows = [](int rows, const Part& part) { return rows + part.all_rows(); };
       needs.rows = std::max(needs.rows, std::accumulate(step.begin(), step.end(), 0, add_rows));
       needs.sequences = std::max(needs.sequences, static_cast<int>(step.size()));
     }
+    needs.draft_rows = spec.has_drafts ? kMaxDraftRows : 0;
     rig.device().reserve(needs);
     add_rope_options();
 
-    const std::vector<int> lengths = final_lengths(steps);
+    const std::vector<int> lengths = final_lengths(steps, spec.has_drafts ? kMaxDrafts : 0);
     int pages = 2;
     for (const int length : lengths) pages += ceil_div(length, kPageTokens) * (columns_ - 1);
     cache_ = rig.device().create_cache(needs.attention, skipped_pages + pages);
@@ -143,11 +154,14 @@ class Runner {
       HostBatch batch;
       batch.page_columns = columns_;
       for (const Part& part : step) add_part(batch, part, part.sequence < 0 ? 0 : done(part));
+      const auto widest = static_cast<unsigned>(std::ranges::max(step, {}, &Part::all_rows).all_rows());
+      if (spec_.has_drafts && widest <= kMaxDrafts + 1) batch.decode_width = static_cast<int>(std::bit_ceil(widest));
       const std::vector<Table> attended = attend(batch, [&](int layer) {
         Table rows;
         for (const Part& part : step) {
-          rows.append(part.sequence < 0 ? Table(1, spec_.shape.qkv_width(), 1)
+          rows.append(part.sequence < 0 ? Table(part.rows, spec_.shape.qkv_width(), 1)
                                         : qkv[layer][part.sequence].slice(done(part), part.rows));
+          rows.append(Table(part.rejected, spec_.shape.qkv_width(), NAN));
         }
         return rows;
       });
@@ -156,8 +170,8 @@ class Runner {
           const Table rows = attended[layer].slice(batch.sequences[index].first_row, step[index].rows);
           if (step[index].sequence >= 0) {
             outputs[layer][step[index].sequence].append(rows);
-          } else {
-            EXPECT_TRUE(equals(rows, Table(1, rows.width))) << "padding at place " << index;
+          } else if (rows.rows > 0) {
+            EXPECT_TRUE(equals(rows, Table(rows.rows, rows.width))) << "padding at place " << index;
           }
         }
       }
@@ -191,7 +205,7 @@ class Runner {
   }
 
   void add_part(HostBatch& batch, const Part& part, int done) const {
-    if (part.sequence < 0) return batch.add_padding();
+    if (part.sequence < 0) return batch.add(part.rows, 0, {});
     // Stretched angles stay small, since at a large one a last-place difference in exp2 would show.
     const int first_position = part.sequence % 3 * (spec_.stretched ? 20 : 15000);
     std::vector<std::int32_t> table = pages_[part.sequence];
@@ -200,13 +214,20 @@ class Runner {
         table[block * columns_ + layer.column] = stray_page_;
       }
     }
-    batch.add(part.rows, done + part.rows, table, first_position);
+    batch.add(part.all_rows(), done + part.all_rows(), table, first_position);
     if (spec_.stretched) batch.sequences.back().rope_log2_stretch = 0.7F * static_cast<float>(part.sequence % 4);
-    for (BatchRow& row : std::span(batch.rows).last(part.rows)) {
+    for (BatchRow& row : std::span(batch.rows).last(part.all_rows())) {
       row.height_offset = row.position % 7;
       row.width_offset = row.position % 11 - 3;
       if (spec_.still) row.position = 0;
     }
+  }
+
+  Table without_queries(const Table& qkv) const {
+    const int first = spec_.shape.output_width();
+    Table rest(qkv.rows, qkv.width - first);
+    for (int row = 0; row < qkv.rows; ++row) std::copy_n(&qkv.at(row, first), rest.width, &rest.at(row, 0));
+    return rest;
   }
 
   template <typename QkvOfLayer>
@@ -216,6 +237,12 @@ class Runner {
     rig_.device().plan_attention(batch, *cache_, rope_.rope, windows_);
     std::vector<Table> outputs;
     for (int layer = 0; layer < std::ssize(layers_); ++layer) {
+      if (spec_.skips_prompts && batch.decode_count == 0) {
+        const Tensor rows = rig_.input(without_queries(qkv_of(layer)), type_, batch.row_count);
+        rig_.device().draft_ops().write_cache(rows.rows, batch, *cache_, layers_[layer], rope_of(layer));
+        outputs.emplace_back(batch.row_count, spec_.shape.output_width());
+        continue;
+      }
       const Tensor qkv = rig_.input(qkv_of(layer), type_, batch.row_count);
       const Tensor output = rig_.output(batch.row_count, spec_.shape.output_width(), type_);
       rig_.device().attend_paged(qkv.rows, batch, *cache_, layers_[layer], rope_of(layer), output.rows);
@@ -512,6 +539,62 @@ TEST_P(Attention, BatchInvariance) {
   }
   const AttentionShape wide{1, 40, 40, 64, DType::f16, {.batch_invariant = true}};
   check_attention(GetParam(), rig(), {"wide", wide, RopePairing::half_split, 64, false, steps});
+}
+
+/// Drafts of every count cross pages' edges, alone and beside others and padding. Some are rejected.
+std::vector<Step> draft_steps(int long_prompt, bool rejects = true) {
+  Random random(long_prompt);
+  std::vector<Step> steps{{{0, long_prompt}, {1, 50}, {2, 17}, {3, 250}}};
+  for (int round = 0; round < 18; ++round) {
+    const int width = 2 << round % 4;
+    Step& step = steps.emplace_back();
+    for (int sequence = 0; sequence < (round % 3 == 0 ? 1 : 4); ++sequence) {
+      const int rows = sequence == round % 4 || round % 3 == 0 ? width : 1 + random.below(width);
+      const int rejected = rejects ? random.below(2) * random.below(rows) : 0;
+      step.push_back({sequence, rows - rejected, rejected});
+    }
+    if (round % 3 == 1) step.insert(step.end(), {{-1, width}, {-1, 1}, {-1, 0}});
+  }
+  return steps;
+}
+
+TEST_P(Attention, DraftsGiveWhatTheirTokensWouldAndRejectedOnesLeaveNoTrace) {
+  for (const auto& [group, head_dim, window, bits, invariant, prompt] : {std::array{4, 128, 0, 16, 0, 1500},
+                                                                         {3, 64, 70, 16, 0, 120},
+                                                                         {7, 128, 100, 8, 1, 500},
+                                                                         {1, 64, 0, 4, 1, 490},
+                                                                         {17, 128, 0, 16, 1, 1100},
+                                                                         {4, 128, 0, 4, 0, 505}}) {
+    if (!GetParam().cuda && (kIsEmulated ? prompt > 200 : prompt > 1000)) continue;
+    const AttentionShape shape{1, 2 * group, 2, head_dim, DType::f16, {bits, false, invariant != 0}};
+    AttentionCase spec = mixed_case("drafts", shape, window);
+    spec.steps = draft_steps(prompt);
+    spec.has_drafts = true;
+    spec.still = bits < 16;
+    spec.head_norms = group == 3;
+    check_attention(GetParam(), rig(), spec);
+  }
+}
+
+TEST_P(Attention, ABlockSeesAllOfItselfAfterKeysThatHadNoQueries) {
+  for (const auto& [head_dim, window] : {std::pair{128, 0}, {64, 100}}) {
+    AttentionCase spec = mixed_case("block", {1, 8, 2, head_dim});
+    spec.steps = draft_steps(kIsEmulated ? 120 : 500, false);
+    spec.mixed_layers = {{0, 1, window, 0, false}};
+    spec.has_drafts = spec.head_norms = true;
+    const PerSequence qkv = random_qkv(spec);
+    PerSequence wanted = Runner(oracle(), spec, spec.steps, DType::f16).run(qkv);
+    for (const Part& part : spec.steps.front()) {
+      Table& rows = wanted[0][part.sequence];
+      std::fill_n(rows.values.begin(), part.rows * rows.width, 0.0F);
+    }
+    spec.skips_prompts = true;
+    Runner runner(rig(), spec, spec.steps, DType::f16);
+    runner.poison_cache();
+    expect_each(runner.run(qkv), wanted, "differs from the plain path", within(0.02F));
+    spec.mixed_layers.front().causal = true;
+    EXPECT_FALSE(within(0.02F)(Runner(rig(), spec, spec.steps, DType::f16).run(qkv)[0][0], wanted[0][0]));
+  }
 }
 
 TEST_P(Attention, LastPagesOfAPoolOfMoreThanFourBillionElements) {

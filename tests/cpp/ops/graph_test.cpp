@@ -35,7 +35,9 @@ Table decode(Rig& rig, DType compute_type, bool as_graph) {
 
   DeviceBatch uploaded = rig.upload(
       {std::vector<BatchRow>(most), std::vector<BatchSequence>(most), std::vector<std::int32_t>(cache->pages())});
-  const Tensor slots = rig.input(std::vector<std::int32_t>{5, 6, 7});
+  const Tensor slots = rig.input(std::vector<Slot>(most));
+  const Tensor outcomes = rig.input(std::vector<Slot>(most));
+  const Tensor slot_uses = rig.input(std::vector<SlotUse>(most));
   const Tensor page_tokens = rig.input(std::vector<std::int32_t>(std::size_t{kPageTokens} * cache->pages()));
   const Tensor sample_rows = rig.input(std::vector<SampleRow>(most));
   const Tensor chosen = rig.input(std::vector<TokenLogprob>(most));
@@ -44,10 +46,17 @@ Table decode(Rig& rig, DType compute_type, bool as_graph) {
   const Tensor attended = rig.output(most, shape.output_width(), type);
   const Tensor logits = rig.output(most, kVocabulary, DType::f32);
   Batch& batch = uploaded.batch;
-  batch.slot_tokens = slots.as<std::int32_t>();
+  const SlotStep slot_step{slots.as<Slot>(),
+                           slot_uses.as<SlotUse>(),
+                           outcomes.as<Slot>(),
+                           uploaded.rows.as<BatchRow>(),
+                           uploaded.sequences.as<BatchSequence>(),
+                           sample_rows.as<SampleRow>(),
+                           chosen.as<TokenLogprob>()};
   batch.page_tokens = page_tokens.as<std::int32_t>();
   const auto enqueue = [&] {
     const auto used = [&](const Tensor& tensor) { return tensor.rows.slice(0, batch.row_count); };
+    device.begin_step(batch, slot_step);
     device.embed(*table, 0, batch, used(residual));
     device.plan_attention(batch, *cache, rope.rope, std::array{0});
     device.linear(used(residual), *to_qkv, used(qkv), {.norm = &norm});
@@ -55,16 +64,18 @@ Table decode(Rig& rig, DType compute_type, bool as_graph) {
     device.linear(used(attended), *to_residual, used(residual), {.accumulate = true});
     device.linear(used(residual), *table, used(logits), {.norm = &norm});
     device.sample(used(logits), batch, {.rows = sample_rows.as<SampleRow>(), .chosen = chosen.as<TokenLogprob>()});
+    device.accept(batch, slot_step);
   };
 
   Table all_logits;
   for (int step = 0; step < kSteps; ++step) {
     HostBatch host;
     std::vector<SampleRow> rules;
+    std::vector<SlotUse> uses(most);
     for (int sequence = 0; sequence < kSequences && step >= 30 * sequence; ++sequence) {
       host.add(1, step - 30 * sequence + 1, {sequence + 2 * kSequences, sequence, sequence + kSequences});
-      host.rows.back().token = pending_token(sequence);
-      rules.push_back({.sequence = sequence, .slot = sequence, .draw = step, .temperature = 2, .presence_penalty = 1});
+      uses[sequence] = {.slot = sequence, .draws = 1, .first_draw = sequence, .resumes = 1};
+      rules.push_back({.sequence = sequence, .draw = step, .temperature = 2, .presence_penalty = 1});
     }
     const auto live = static_cast<int>(rules.size());
     const int count = live == 1 ? device.padded_decode_count(1) : most;
@@ -76,6 +87,7 @@ Table decode(Rig& rig, DType compute_type, bool as_graph) {
     rig.write(uploaded.sequences, host.sequences);
     rig.write(uploaded.pages, host.pages);
     rig.write(sample_rows, rules);
+    rig.write(slot_uses, uses);
     batch.row_count = batch.sequence_count = batch.decode_count = count;
     if (as_graph) {
       device.run_graph(count, enqueue);

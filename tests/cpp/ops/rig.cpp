@@ -119,8 +119,9 @@ Table Rig::read(const Tensor& tensor) {
 
 DeviceBatch Rig::upload(const HostBatch& batch) {
   DeviceBatch uploaded{{}, input(batch.rows), input(batch.sequences), input(batch.pages)};
-  const auto first_prefill = std::find_if(batch.sequences.begin(), batch.sequences.end(),
-                                          [](const BatchSequence& sequence) { return sequence.rows != 1; });
+  const auto first_prefill =
+      std::find_if(batch.sequences.begin(), batch.sequences.end(),
+                   [&](const BatchSequence& sequence) { return sequence.rows > batch.decode_width; });
   uploaded.batch.row_count = static_cast<int>(batch.rows.size());
   uploaded.batch.sequence_count = static_cast<int>(batch.sequences.size());
   uploaded.batch.decode_count = static_cast<int>(first_prefill - batch.sequences.begin());
@@ -128,6 +129,7 @@ DeviceBatch Rig::upload(const HostBatch& batch) {
   uploaded.batch.sequences = uploaded.sequences.as<BatchSequence>();
   uploaded.batch.pages = uploaded.pages.as<std::int32_t>();
   uploaded.batch.page_columns = batch.page_columns;
+  uploaded.batch.decode_width = batch.decode_width;
   return uploaded;
 }
 

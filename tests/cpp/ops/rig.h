@@ -57,6 +57,8 @@ struct HostBatch {
   std::vector<BatchSequence> sequences;
   std::vector<std::int32_t> pages;
   int page_columns = 1;
+  /// Above 1, all its sequences decode.
+  int decode_width = 1;
 
   /// Adds the last `row_count` of a sequence's `length` tokens, at positions that start from `first_position`.
   /// `own_pages` is [blocks, page_columns], and may hold more than it needs so far.

@@ -21,7 +21,6 @@ void check_embed(Rig& rig, DType stored_type, DType compute_type, int width, int
   const auto table = rig.load({{{stored.stored(), first_token, own_tokens}}}, compute_type);
   Random random(width);
   const Table embeddings = random.table(3, width, 1e5F);
-  const std::vector<std::int32_t> slot_tokens{17, kVocabulary - 1, 0, 500};
 
   // Only the first column is the history's.
   HostBatch batch;
@@ -32,10 +31,6 @@ void check_embed(Rig& rig, DType stored_type, DType compute_type, int width, int
   batch.add(70, 130, {3, 4, 1, 0, 2, 5, 4, 1, 0});
   std::vector<std::int32_t> tokens;
   for (BatchRow& row : batch.rows) row.token = tokens.emplace_back(random.below(kVocabulary));
-  for (const auto& [row, slot] : {std::pair{0, 1}, {2, 0}, {72, 3}}) {
-    batch.rows[row].token = pending_token(slot);
-    tokens[row] = slot_tokens[slot];
-  }
   for (const auto& [row, token] : {std::pair{10, first_token - 1},
                                    {11, first_token},
                                    {12, first_token + own_tokens - 1},
@@ -67,11 +62,9 @@ void check_embed(Rig& rig, DType stored_type, DType compute_type, int width, int
   Needs needs = small_needs(rows, compute_type);
   needs.sequences = static_cast<int>(batch.sequences.size());
   rig.device().reserve(needs);
-  const Tensor slots = rig.input(slot_tokens);
   const Tensor given = rig.input(embeddings, DType::f32);
   const Tensor residual = rig.output(rows, width, DType::f32);
   DeviceBatch uploaded = rig.upload(batch);
-  uploaded.batch.slot_tokens = slots.as<std::int32_t>();
   uploaded.batch.page_tokens = page_tokens.as<std::int32_t>();
   if (first_token == 0) uploaded.batch.embeddings = given.rows;
   rig.device().embed(*table, first_token, uploaded.batch, residual.rows);

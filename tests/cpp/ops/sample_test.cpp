@@ -28,7 +28,7 @@ std::int32_t add_mask(std::vector<std::uint32_t>& masks, const std::vector<bool>
   return static_cast<std::int32_t>(first / words);
 }
 
-/// Samples all cases in one call, and checks the slots and that the logits stay as they were.
+/// Samples all cases in one call, and checks that the logits stay as they were.
 std::vector<Sampled> sample(Rig& rig, const std::vector<SampleCase>& cases) {
   const auto count = static_cast<int>(cases.size());
   Table table(0, static_cast<int>(cases[0].logits.size()));
@@ -41,17 +41,17 @@ std::vector<Sampled> sample(Rig& rig, const std::vector<SampleCase>& cases) {
     table.values.insert(table.values.end(), sample.logits.begin(), sample.logits.end());
     SampleRow& row = rows.emplace_back(sample.row);
     row.sequence = count - ++table.rows;
-    row.slot = table.rows % 5 == 2 ? -1 : row.sequence;
+    row.later_rows = row.sequence % 3;
     row.first_bias = static_cast<std::int32_t>(biases.size());
     row.bias_count = static_cast<std::int32_t>(sample.biases.size());
     biases.insert(biases.end(), sample.biases.begin(), sample.biases.end());
     if (!sample.allowed.empty()) row.mask = add_mask(masks, sample.allowed);
     row.first_top = tops;
     tops += row.top_count;
-    pages += ceil_div(static_cast<int>(sample.history.size()), kPageTokens);
+    pages += ceil_div(static_cast<int>(sample.history.size()) + row.later_rows, kPageTokens);
   }
 
-  // Entries beyond a sequence's length hold other tokens, which must not count.
+  // Later rows, and entries beyond a sequence's length, hold other tokens, which must not count.
   Random random(count);
   std::vector<std::int32_t> tokens(std::size_t{kPageTokens} * pages);
   for (std::int32_t& token : tokens) token = random.below(table.width);
@@ -60,12 +60,12 @@ std::vector<Sampled> sample(Rig& rig, const std::vector<SampleCase>& cases) {
   HostBatch host;
   host.page_columns = 3;
   for (auto sample = cases.rbegin(); sample != cases.rend(); ++sample) {
-    const auto length = static_cast<int>(sample->history.size());
+    const auto length = static_cast<int>(sample->history.size() + host.sequences.size() % 3);
     std::vector<std::int32_t> own;
     for (int i = 0; i < length; ++i) {
       // The other columns are the KV cache's, whose pages have no history.
       if (i % kPageTokens == 0) own.insert(own.end(), {*next_page++, random.below(pages), random.below(pages)});
-      tokens[next_page[-1] * kPageTokens + i % kPageTokens] = sample->history[i];
+      if (i < std::ssize(sample->history)) tokens[next_page[-1] * kPageTokens + i % kPageTokens] = sample->history[i];
     }
     host.add(1, length, own);
   }
@@ -74,8 +74,6 @@ std::vector<Sampled> sample(Rig& rig, const std::vector<SampleCase>& cases) {
   needs.sequences = needs.sample_rows = count;
   needs.vocabulary = table.width;
   rig.device().reserve(needs);
-  std::vector<std::int32_t> wanted_slots(count, kUntouched);
-  const Tensor slots = rig.output(wanted_slots);
   const Tensor page_tokens = rig.input(tokens);
   const Tensor logits = rig.input(table, DType::f32);
   const Tensor device_rows = rig.input(rows);
@@ -84,7 +82,6 @@ std::vector<Sampled> sample(Rig& rig, const std::vector<SampleCase>& cases) {
   const Tensor chosen = rig.output(std::vector<TokenLogprob>(count, {kUntouched, NAN}));
   const Tensor top = rig.output(std::vector<TokenLogprob>(tops, {kUntouched, NAN}));
   DeviceBatch uploaded = rig.upload(host);
-  uploaded.batch.slot_tokens = slots.as<std::int32_t>();
   uploaded.batch.page_tokens = page_tokens.as<std::int32_t>();
   rig.device().sample(logits.rows, uploaded.batch,
                       {device_rows.as<SampleRow>(), device_biases.as<LogitBias>(), chosen.as<TokenLogprob>(),
@@ -95,9 +92,7 @@ std::vector<Sampled> sample(Rig& rig, const std::vector<SampleCase>& cases) {
   for (const TokenLogprob& choice : rig.read_as<TokenLogprob>(chosen)) {
     const SampleRow& row = rows[results.size()];
     results.push_back({choice, {all_top.begin() + row.first_top, all_top.begin() + row.first_top + row.top_count}});
-    if (row.slot >= 0) wanted_slots[row.slot] = std::max(choice.token, 0);
   }
-  EXPECT_EQ(rig.read_as<std::int32_t>(slots), wanted_slots);
   EXPECT_EQ(std::memcmp(rig.read_as<std::byte>(logits).data(), table.values.data(), logits.bytes), 0)
       << "the logits changed";
   return results;

@@ -1,0 +1,122 @@
+// How a decode block prepares a step's own rows: its queries, and the keys and values that the cache does not have yet.
+#pragma once
+
+#include "cuda/attention/decode_block.cuh"
+
+namespace tailrace::cuda {
+
+/// The step's tokens that lie in a block's span and that its queries see, in shared memory.
+template <typename T, int kHeadDim, int kBits>
+class NewTokens {
+ public:
+  static constexpr int kRowBytes = GpuPage{kHeadDim, kBits}.row_bytes();
+  /// As `StagedPage::insert` takes them.
+  static constexpr int kTokenBytes = 2 * kRowBytes + (kBits < 16 ? 16 : 0);
+
+  __device__ NewTokens(const AttentionCall& call, const KeySpan& span, const DecodeQueries& queries, std::byte* memory)
+      : call_(call), span_(span), queries_(queries), memory_(memory), cached_(span.length - span.rows) {
+    const int seen = call.layer.causal ? cached_ + queries.row(kDecodeQueries) + 1 : span.length;
+    first_ = max(cached_, span.first_page * kPageTokens);
+    end_ = max(first_, min(seen, span.end_page * kPageTokens));
+    if (first_ == end_) return;
+    first_page_ = call.pool_page(span.first_block + first_ / kPageTokens);
+    last_page_ = call.pool_page(span.first_block + (end_ - 1) / kPageTokens);
+  }
+
+  /// Leaves the queries and the tokens in shared memory. The sequence's last queries also put the tokens in the cache.
+  __device__ __forceinline__ void stage(std::byte* staged_queries, uint32_t* spare_word) const {
+    constexpr GpuPage kLayout{kHeadDim, kBits};
+    const Head heads{call_};
+    const int vector = threadIdx.x % Head::kVectors;
+    const int items = round_up(queries_.count, 2) + 2 * (end_ - first_);
+    // Later turns then find their inputs in L1.
+    for (int index = kItemsATurn + threadIdx.x / Head::kVectors; index < items; index += kItemsATurn) {
+      const Item item = item_at(index);
+      touch(reinterpret_cast<const uint4*>(heads.input(item.row, item.head)) + vector, spare_word);
+      touch(call_.plan.angles + static_cast<size_t>(item.row) * (kHeadDim / 2) + 4 * vector, spare_word);
+    }
+    for (int first = warp_index() * kWarpLanes / Head::kVectors; first < items; first += kItemsATurn) {
+      const int index = first + lane_index() / Head::kVectors;
+      const Item item = item_at(min(index, items - 1));
+      const bool is_value = index % 2 == 1;
+      Part part = heads.load_prepared(item.row, item.head, vector);
+      if (span_.rows > 1) move_fault_to_key(part, item.token >= 0, is_value);
+      const CacheRow<T> rounded = round_for_cache<T, kHeadDim>(part, kBits);
+      if (index < queries_.count) {
+        store_shared(shared_address(staged_queries) + swizzled_offset<kHeadDim * 2>(index, vector), part.pack<T>());
+      } else if (index < items && item.token >= 0) {
+        std::byte* own = memory_ + (item.token - first_) * kTokenBytes;
+        if (vector % kLayout.fields() == 0) {
+          *reinterpret_cast<uint4*>(own + is_value * kRowBytes + vector * kBits) = rounded.vector;
+        }
+        if (kBits < 16 && vector == 0) reinterpret_cast<T*>(own + 2 * kRowBytes)[is_value] = rounded.scale;
+        if (!queries_.are_last(span_)) continue;
+        const int page = item.token / kPageTokens == first_ / kPageTokens ? first_page_ : last_page_;
+        store_row(kLayout, call_.page(call_.cache, kLayout, page, queries_.kv_head),
+                  is_value * kPageTokens + item.token % kPageTokens, vector, rounded);
+      }
+    }
+  }
+
+  /// Those among the warp's keys, which start at `first_key`.
+  __device__ __forceinline__ void insert(const StagedPage<T, kHeadDim, kBits>& page, int first_key) const {
+    if (first_key + kWarpKeys <= first_) return;
+#pragma unroll 4
+    for (int token = max(first_, first_key); token < min(end_, first_key + kWarpKeys); ++token) {
+      page.insert(token % kPageTokens, memory_ + (token - first_) * kTokenBytes);
+    }
+    __syncwarp();
+  }
+
+ private:
+  using Head = Heads<T, kHeadDim>;
+  static constexpr int kItemsATurn = kDecodeThreads / Head::kVectors;
+
+  /// A head to prepare. The queries come first, made up to an even count, and then each token's key and value.
+  struct Item {
+    int row;
+    int head;
+    /// -1 for a query.
+    int token;
+  };
+
+  __device__ Item item_at(int index) const {
+    const int later = index - round_up(queries_.count, 2);
+    if (later < 0) {
+      const int query = min(index, queries_.count - 1);
+      return {span_.first_row + queries_.row(query), queries_.head(query), -1};
+    }
+    const Head heads{call_};
+    const int token = first_ + later / 2;
+    return {span_.first_row + token - cached_,
+            later % 2 == 0 ? heads.key_head(queries_.kv_head) : heads.value_head(queries_.kv_head), token};
+  }
+
+  static __device__ __forceinline__ void touch(const void* address, uint32_t* spare_word) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(spare_word)), "l"(address) : "memory");
+  }
+
+  /// A value that is not finite would survive the weight of zero that earlier rows give it. In the key, it spoils only
+  /// the rows that see it.
+  static __device__ __forceinline__ void move_fault_to_key(Part& part, bool is_token, bool is_value) {
+    float sum = 0;
+#pragma unroll
+    for (const float value : part.values) sum = fmaf(value, 0, sum);
+    const float partners = __shfl_xor_sync(kAllLanes, sum, Head::kVectors);
+    if (!is_token || (is_value ? sum : partners) == 0) return;
+#pragma unroll
+    for (float& value : part.values) value = is_value ? 0 : NAN;
+  }
+
+  const AttentionCall& call_;
+  const KeySpan& span_;
+  const DecodeQueries& queries_;
+  std::byte* memory_;
+  int cached_;
+  int first_;
+  int end_;
+  int first_page_ = 0;
+  int last_page_ = 0;
+};
+
+}  // namespace tailrace::cuda

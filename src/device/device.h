@@ -156,8 +156,8 @@ class Device : public virtual DeviceSizes {
   virtual void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) = 0;
 
   /// Fills the slot and the outcome of each sequence that drew. It gains its first draw, and each later one whose row
-  /// holds the token drawn before. With `looks_up`, its drafts are what followed the longest earlier match of its end,
-  /// and of equals the latest.
+  /// holds the token drawn before. With `looks_up`, its drafts are what followed the earlier place that is most like
+  /// its end: see kLongestMatch.
   virtual void accept(const Batch& batch, const SlotStep& step) = 0;
 };
 

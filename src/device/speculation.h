@@ -13,8 +13,12 @@ namespace tailrace {
 inline constexpr int kMaxDrafts = 15;
 /// The most rows in a step that has drafts, and in a pass of a learned drafter.
 inline constexpr int kMaxDraftRows = 256;
-/// Look-up tells no longer matches apart.
+/// Look-up compares this many of a sequence's last tokens with those before each earlier place. The best place agrees
+/// in the last token, of those the best in the one before, and so on. So the longest match wins, and what lies before
+/// it breaks ties. Of equals the latest wins.
 inline constexpr int kLongestMatch = 24;
+/// A place counts only if it agrees in one of this many. So drafts go on past a token or two that a copy has changed.
+inline constexpr int kAnchorTokens = 3;
 /// In place of `Slot::match`: a learned drafter made the drafts.
 inline constexpr std::int32_t kLearnedDrafts = -1;
 /// The tokens of a replayed text that one step may reach.
@@ -25,7 +29,7 @@ struct Slot {
   std::int32_t newest = 0;
   /// How many tokens the last step gained.
   std::int32_t gained = 0;
-  /// The length of the suffix that look-up found earlier in the sequence.
+  /// How many of the last tokens agree, without a break, with those at the place that look-up chose.
   std::int32_t match = 0;
   /// The newest token, and then the drafts.
   std::int32_t tokens[kMaxDrafts + 1] = {};  // NOLINT(modernize-avoid-c-arrays): kernels index it.
@@ -115,7 +119,7 @@ struct DrawnText {
     return index == newest ? newest_token : batch.history(sequence, index);
   }
 
-  /// Entry `index` of `Slot::tokens`, for a match that ends at `end`. A draft that runs into itself repeats.
+  /// Entry `index` of `Slot::tokens`, for the place `end`. A draft that runs into itself repeats.
   TAILRACE_HOST_DEVICE std::int32_t continuation(int end, int index) const {
     return index == 0 ? newest_token : (*this)[end + 1 + (index - 1) % (newest - end)];
   }

@@ -34,7 +34,8 @@ void Attention::attend_paged(const Rows& qkv, const Batch& batch, const GpuCache
   call.output = output.data;
   call.query_norm = values_of(rope.norms.query);
   call.key_norm = values_of(rope.norms.key);
-  if (batch.decode_count > 0) attend_decode(launcher_, call, decode_shape(launcher_.limits(), call.shape, batch));
+  if (batch.decode_count > 0)
+    attend_decode(launcher_, call, decode_shape(launcher_.limits(), call.shape, batch).stages);
   if (batch.row_count == batch.decode_rows()) return;
   write_prefill_cache(launcher_, call);
   if (!call.has_simple_queries()) call.rope.dimensions = 0;

@@ -160,22 +160,22 @@ __global__ void __launch_bounds__(kDecodeThreads, 3) decode_kernel(const __grid_
 }
 
 template <typename T, int kHeadDim, int kBits>
-void launch(Launcher& launcher, const AttentionCall& call, const DecodeShape& shape) {
-  const int shared_bytes = sizeof(SharedFront<kHeadDim>) + shape.stages * StagedPage<T, kHeadDim, kBits>::kBytes +
+void launch(Launcher& launcher, const AttentionCall& call, int stages) {
+  const int shared_bytes = sizeof(SharedFront<kHeadDim>) + stages * StagedPage<T, kHeadDim, kBits>::kBytes +
                            call.batch.decode_width * NewTokens<T, kHeadDim, kBits>::kTokenBytes;
   launcher.launch(decode_kernel<T, kHeadDim, kBits>,
-                  {dim3(shape.blocks_each, call.plan.span_count), kDecodeThreads, shared_bytes}, {call, shape.stages});
+                  {dim3(call.shape.kv_heads, call.plan.span_count), kDecodeThreads, shared_bytes}, {call, stages});
 }
 
 }  // namespace
 
-void attend_decode(Launcher& launcher, const AttentionCall& call, const DecodeShape& shape) {
+void attend_decode(Launcher& launcher, const AttentionCall& call, int stages) {
   with_heads(call.shape.compute_type, call.shape.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
     constexpr int kHeadDim = HeadDim::value;
     const int bits = call.shape.numerics.cache_bits;
     (bits == 16  ? launch<T, kHeadDim, 16>
      : bits == 8 ? launch<T, kHeadDim, 8>
-                 : launch<T, kHeadDim, 4>)(launcher, call, shape);
+                 : launch<T, kHeadDim, 4>)(launcher, call, stages);
   });
 }
 

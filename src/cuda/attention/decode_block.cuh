@@ -7,13 +7,13 @@ namespace tailrace::cuda {
 
 inline constexpr int kDecodeThreads = kDecodeWarps * kWarpLanes;
 
-/// Up to kDecodeQueries of one sequence and one KV head. They are numbered row by row, and within a row head by head.
+/// A span's queries, for one KV head.
 class DecodeQueries {
  public:
   __device__ DecodeQueries(const AttentionCall& call, const KeySpan& span)
-      : kv_head(blockIdx.x % call.shape.kv_heads),
-        first(blockIdx.x / call.shape.kv_heads * kDecodeQueries),
-        count(min(kDecodeQueries, span.rows * call.group() - first)),
+      : kv_head(blockIdx.x),
+        first(span.first_query),
+        count(span.queries),
         group_(call.group()),
         inverse_group_(0x80000000U / group_ + 1) {}
 

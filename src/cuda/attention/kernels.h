@@ -74,8 +74,8 @@ struct SpanAttentionCall {
 /// Needs only the call's shape, batch, rope, plan and window.
 void make_attention_plan(Launcher& launcher, const AttentionCall& call);
 
-/// All of `attend_paged` for the decoding sequences.
-void attend_decode(Launcher& launcher, const AttentionCall& call, const DecodeShape& shape);
+/// All of `attend_paged` for the decoding sequences. A block fetches `stages` pages ahead.
+void attend_decode(Launcher& launcher, const AttentionCall& call, int stages);
 
 /// For the other sequences: applies RoPE to their keys, and caches them with their values, which are zero to the page's
 /// end if the call has queries. Then fills `wide_cache`, if that is not the cache.

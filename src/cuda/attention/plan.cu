@@ -18,15 +18,38 @@ struct PageRange {
   __device__ int count() const { return end - first; }
 };
 
+/// Fewer queries make a block quicker, so drafts are spread over more blocks while the GPU has room for all at once.
+__device__ int queries_a_block(const AttentionCall& call) {
+  constexpr int kFewestQueries = 4;
+  int queries = call.batch.decode_width > 1 ? kFewestQueries : kDecodeQueries;
+  for (; queries < kDecodeQueries; queries *= 2) {
+    int spans = 0;
+    for (int index = threadIdx.x; index < call.batch.decode_count; index += kThreads) {
+      const BatchSequence sequence = call.batch.sequences[index];
+      spans += max(1, ceil_div(PageRange(call, sequence).count(), kMinSpanPages)) *
+               ceil_div(sequence.rows * call.group(), queries);
+    }
+    if (block_sum(spans) <= call.plan.even_spans) break;
+  }
+  return queries;
+}
+
 __device__ void list_spans(const AttentionCall& call) {
   const Batch& batch = call.batch;
   const AttentionPlan& plan = call.plan;
   const bool fixed = call.shape.numerics.batch_invariant;
+  const int most_queries = queries_a_block(call);
+  const auto query_blocks = [&](const BatchSequence& of) { return ceil_div(of.rows * call.group(), most_queries); };
   int own_pages = 0;
+  int own_blocks = 0;
   for (int index = threadIdx.x; index < batch.decode_count; index += kThreads) {
-    own_pages += PageRange(call, batch.sequences[index]).count();
+    own_pages += PageRange(call, batch.sequences[index]).count() * query_blocks(batch.sequences[index]);
+    own_blocks = max(own_blocks, query_blocks(batch.sequences[index]));
   }
-  const int span_pages = max(kMinSpanPages, ceil_div(block_sum(own_pages), plan.even_spans));
+  // A lone sequence's blocks then all fit at once.
+  const int most_blocks = batch.decode_width > 1 || call.group() > kDecodeQueries ? block_max(own_blocks, 1) : 1;
+  const int even_spans = max(plan.even_spans / most_blocks * most_blocks, 1);
+  const int span_pages = max(kMinSpanPages, ceil_div(block_sum(own_pages), even_spans));
 
   int listed = 0;
   int listed_partials = 0;
@@ -42,26 +65,32 @@ __device__ void list_spans(const AttentionCall& call) {
       if (fixed) return min(max(fixed_span_start(first_fixed + partial), pages.first), pages.end);
       return pages.first + partial * pages.count() / partials;
     };
-    const BlockScan<int> scan = block_scan(spans);
+    const int blocks = query_blocks(sequence);
+    const BlockScan<int> scan = block_scan(spans * blocks);
     const BlockScan<int> partial_scan = block_scan(partials * sequence.rows);
-    for (int span = 0; span < spans; ++span) {
+    for (int entry = 0; entry < spans * blocks; ++entry) {
+      const int span = entry / blocks;
+      const int first_query = entry % blocks * most_queries;
       const int partial = span * partials / spans;
-      plan.spans[listed + scan.before + span] = {.first_row = sequence.first_row,
-                                                 .rows = sequence.rows,
-                                                 .length = sequence.length,
-                                                 .first_block = sequence.first_block,
-                                                 .first_page = start_of(partial),
-                                                 .end_page = start_of((span + 1) * partials / spans),
-                                                 .spans = spans,
-                                                 .first_partial_row = listed_partials + partial_scan.before,
-                                                 .partials = partials,
-                                                 .own_partial = partial,
-                                                 .fixed_span = first_fixed + partial};
+      plan.spans[listed + scan.before + entry] = {
+          .first_query = first_query,
+          .queries = min(most_queries, sequence.rows * call.group() - first_query),
+          .first_row = sequence.first_row,
+          .rows = sequence.rows,
+          .length = sequence.length,
+          .first_block = sequence.first_block,
+          .first_page = start_of(partial),
+          .end_page = start_of((span + 1) * partials / spans),
+          .spans = spans,
+          .first_partial_row = listed_partials + partial_scan.before,
+          .partials = partials,
+          .own_partial = partial,
+          .fixed_span = first_fixed + partial};
     }
     listed_partials += partial_scan.total;
     listed += scan.total;
   }
-  for (int span = listed + threadIdx.x; span < plan.span_count; span += kThreads) plan.spans[span].rows = 0;
+  for (int span = listed + threadIdx.x; span < plan.span_count; span += kThreads) plan.spans[span].queries = 0;
 }
 
 /// The list runs backwards, so that a sequence's longest tiles start first.

@@ -22,7 +22,7 @@ void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, c
   const int ring_bytes = limits.shared_bytes_each(sharers) - StageRing::kBarrierBytes - (sharers > 1 ? kSpareBytes : 0);
   const int stages = std::min(ring_bytes / stage_bytes, kMostStages);
   // A small kernel's loads would queue behind a whole ring of weights, and this one waits for its result.
-  const int early_stages = launcher.follows_gemm() ? stages : std::min(stages, 2);
+  const int early_stages = launcher.follows_gemm() ? stages : std::min(stages, tiling.rows == Tiling::kRowStep ? 3 : 2);
   const TileList tiles(tiling, matrix, input.count);
   const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors * sharers)),
                           tiling.panels * kWarpLanes + hopper_gemm::producer_threads(tiling.rows),

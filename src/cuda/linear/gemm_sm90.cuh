@@ -5,7 +5,7 @@
 
 #include "cuda/linear/dense_reader.cuh"
 #include "cuda/linear/gemm_tiles.cuh"
-#include "cuda/linear/panel_sums.cuh"
+#include "cuda/linear/whole_group.cuh"
 #include "cuda/wgmma.cuh"
 
 namespace tailrace::cuda::hopper_gemm {
@@ -200,6 +200,35 @@ __device__ void consume_unscaled(const Arguments& arguments, const Stages<kRows>
   }
 }
 
+/// For up to 8 rows of a matrix in groups of 128.
+template <typename T, int kRows>
+__device__ void consume_whole_groups(const Arguments& arguments, const Stages<kRows>& stages, StageRing ring,
+                                     int warp) {
+  const uint32_t first_weights = opaque(stages.weights(0) + warp * arguments.matrix.chunk_bytes());
+  const uint32_t weight_bytes = opaque(stages.weight_bytes);
+  const uint32_t first_input = opaque(stages.input(0));
+  const int own_vector = whole_group_vector(lane_index() / 8);
+  wait_for_inputs();
+  for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
+    const Tile tile = arguments.tiles[index];
+    PanelSums<kRows> sums = {};
+#pragma unroll 1
+    for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
+      ring.wait_until_full();
+      const uint32_t input = first_input + ring.stage() * stages.kInputBytes;
+      multiply_whole_group<T, kRows>(sums, first_weights + ring.stage() * weight_bytes, [&](int step) {
+        const int column = step * kStepInputs;
+        return input + column / kBoxColumns * stages.kBoxBytes +
+               swizzled_offset<kBoxRowBytes>(lane_index() % 8, column % kBoxColumns / kVectorValues + own_vector);
+      });
+      __syncwarp();
+      ring.release(ring.stage());
+    }
+    store_panel<T, kRows>(arguments.epilogue, tile.split * arguments.rows + tile.first_row, tile.rows,
+                          tile.first_panel + warp, sums);
+  }
+}
+
 template <typename Reader, int kRows, bool kScalesSums>
 __global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes + producer_threads(kRows),
                                   kRows <= 32 ? 3 : 1) gemm_kernel(const __grid_constant__ Arguments arguments) {
@@ -218,7 +247,11 @@ __global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes + prod
   } else {
     if constexpr (trades_registers(kRows)) take_registers<240>();
     if constexpr (kScalesSums) {
-      consume_unscaled<Reader, kRows>(arguments, stages, ring, warp);
+      if (Reader::kIsOneGroup && arguments.rows <= 8) {
+        consume_whole_groups<typename Reader::Element>(arguments, stages, ring, warp);
+      } else {
+        consume_unscaled<Reader, kRows>(arguments, stages, ring, warp);
+      }
     } else {
       consume<Reader, kRows>(arguments, stages, ring, warp);
     }

@@ -57,7 +57,7 @@ Rows Linear::normalized(const Rows& input, const Norm* norm, const PackedMatrix&
 
 void Linear::multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, const Epilogue& epilogue) {
   const Numerics& numerics = scratch_.numerics;
-  const bool is_gemv = takes_gemv(numerics, input.count);
+  const bool is_gemv = takes_gemv(launcher_.limits(), numerics, matrix, input.count);
   if (norm != nullptr && !(is_gemv && gemv_can_normalize(input, *norm))) {
     input = normalized(input, std::exchange(norm, nullptr), matrix);
   }

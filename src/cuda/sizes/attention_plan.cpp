@@ -9,23 +9,21 @@ namespace tailrace::cuda {
 
 // A deeper ring hides latency when there are few blocks, but leaves less room for other blocks and the next kernel's.
 DecodeShape decode_shape(const GpuLimits& gpu, const AttentionShape& shape, const Batch& batch) {
-  const int tiles = ceil_div(batch.decode_width * shape.query_heads / shape.kv_heads, kDecodeQueries);
-  const int each = shape.kv_heads * tiles;
-  if (const char* tune = getenv("TUNE"); tune != nullptr && batch.decode_width > 1)
-    return {each, tune[0] - '0', tune[1] - '0'};
-  if (shape.numerics.cache_bits < 16) return {each, 2, 2};
-  if (shape.head_dim == 64) return {each, 2, 4};
-  if (!gpu.hopper || batch.decode_count > 4 || batch.decode_width > 1) return {each, 2, 2};
-  return batch.decode_count > 1 ? DecodeShape{each, 2, 3} : DecodeShape{each, 1, 4};
+  if (shape.numerics.cache_bits < 16) return {2, 2};
+  if (shape.head_dim == 64) return {2, 4};
+  if (!gpu.hopper || batch.decode_count > 4 || batch.decode_rows() > 8) return {2, 2};
+  return batch.decode_count > 1 ? DecodeShape{2, 3} : DecodeShape{1, 4};
 }
 
 AttentionPlan with_counts(AttentionPlan plan, const GpuLimits& gpu, const AttentionShape& shape, const Batch& batch) {
   // Split-KV: a small batch is split to fill the GPU. In a large one, only sequences well above the mean length are.
-  const DecodeShape decode = decode_shape(gpu, shape, batch);
-  const int blocks = gpu.multiprocessors * decode.blocks_a_multiprocessor;
-  plan.even_spans = std::max({1, blocks / decode.blocks_each, batch.decode_count / 2});
-  plan.span_count = plan.even_spans + batch.decode_count;
-  const int prefill_queries = (batch.row_count - batch.decode_rows()) * (shape.query_heads / shape.kv_heads);
+  const int group = shape.query_heads / shape.kv_heads;
+  const int blocks = gpu.multiprocessors * decode_shape(gpu, shape, batch).blocks_a_multiprocessor;
+  const int query_blocks = std::min(batch.decode_count * ceil_div(batch.decode_width * group, kDecodeQueries),
+                                    batch.decode_count + batch.decode_rows() * group / kDecodeQueries);
+  plan.even_spans = std::max({1, blocks / shape.kv_heads, batch.decode_count / 2});
+  plan.span_count = plan.even_spans + query_blocks;
+  const int prefill_queries = (batch.row_count - batch.decode_rows()) * group;
   plan.tile_count = ceil_div(prefill_queries, kTileQueries) + batch.sequence_count - batch.decode_count;
   return plan;
 }
@@ -55,7 +53,9 @@ AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Nee
     const std::size_t partial_rows = shape.numerics.batch_invariant
                                          ? rows * kFixedSpans
                                          : std::max(most.even_spans, drafting_spans * (kMaxDrafts + 1)) + rows;
-    plan.spans_each = std::max(plan.spans_each, std::max(most.even_spans, drafting_spans) + needs.sequences);
+    plan.spans_each =
+        std::max(plan.spans_each, std::max(most.even_spans, drafting_spans) +
+                                      rows * ceil_div(shape.query_heads / shape.kv_heads, kDecodeQueries));
     plan.tile_count = std::max(plan.tile_count, most.tile_count);
     angles = std::max(angles, static_cast<std::size_t>(needs.rows) * shape.head_dim);
     partial_floats = std::max(partial_floats, partial_rows * shape.query_heads * (shape.head_dim + 4));

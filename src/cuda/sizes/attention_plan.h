@@ -13,16 +13,20 @@ struct float2;
 
 namespace tailrace::cuda {
 
-/// Split-KV, as in flash-decoding: some pages of a decoding sequence, which one block attends over for each KV head.
+/// Split-KV, as in flash-decoding: some pages and some queries of a decoding sequence, which one block takes for each
+/// KV head.
 struct KeySpan {
-  // These four are as in `BatchSequence`. An unused entry has no rows.
+  /// A KV head's queries are numbered row by row, and within a row head by head. An unused entry has none.
+  std::int32_t first_query;
+  std::int32_t queries;
+  // These four are as in `BatchSequence`.
   std::int32_t first_row;
   std::int32_t rows;
   std::int32_t length;
   std::int32_t first_block;
   std::int32_t first_page;
   std::int32_t end_page;
-  /// How many the sequence has.
+  /// How many these queries have.
   std::int32_t spans;
   /// Where the sequence's rows of `AttentionPlan::partials` start.
   std::int32_t first_partial_row;
@@ -34,7 +38,7 @@ struct KeySpan {
   std::int32_t fixed_span;
 };
 
-/// The queries that one block of the decode kernel takes: the rows of one MMA.
+/// The most queries that one block of the decode kernel takes: the rows of one MMA.
 inline constexpr int kDecodeQueries = 16;
 
 /// The queries of a prefill block. Those of one KV head are numbered token by token, so that they share its keys.
@@ -58,15 +62,13 @@ struct AttentionPlan {
   float* partials = nullptr;
   /// [decoding rows, query heads]: how many spans have finished. Zero between launches.
   std::int32_t* arrivals = nullptr;
-  /// Keys are split into about this many spans, and each sequence may add one.
+  /// Keys are split into about this many spans, and each sequence may add one for each block of its queries.
   int even_spans = 0;
   int span_count = 0;
   int tile_count = 0;
 };
 
 struct DecodeShape {
-  /// Those of one span.
-  int blocks_each;
   int blocks_a_multiprocessor;
   /// The pages that a block fetches ahead.
   int stages;

@@ -26,12 +26,14 @@ LinearScratch carve_linear_scratch(Arena& arena, const GpuLimits& gpu, const Nee
     const bool unpacked = is_unpacked(gpu, numerics, matrix, use.rows);
     const bool rounded = is_rounded(numerics, matrix, use.rows);
     normed_bytes = std::max(normed_bytes, rows * matrix.inputs * 2);
-    if (!takes_gemv(numerics, use.rows)) sums_bytes = std::max(sums_bytes, kSplitSumsBytes);
+    const bool has_copy = has_shortlist(matrix, numerics);
+    if (!takes_gemv(gpu, numerics, has_copy ? rough_shape(matrix) : matrix, use.rows))
+      sums_bytes = std::max(sums_bytes, kSplitSumsBytes);
     if (unpacked || rounded) unpacked_bytes = std::max(unpacked_bytes, matrix.dense_bytes() / (unpacked ? 1 : 2));
     if (unpacked || rounded || !matrix.quantized()) {
       sums_bytes = std::max(sums_bytes, std::min(kMaxSumsBytes, rows * matrix.padded_outputs() * sizeof(float)));
     }
-    if (has_shortlist(matrix, numerics)) head = &matrix;
+    if (has_copy) head = &matrix;
     if (rounded) {
       rounded_rows = std::max(rounded_rows, rows);
       rounded_outputs = std::max<std::size_t>(rounded_outputs, matrix.padded_outputs());

@@ -14,10 +14,10 @@ inline constexpr int kMostGemvRows = 8;
 inline constexpr int kFp8Multiple = 16;
 
 /// The GEMV kernel adds in an order of its own, where the others all take the inputs from first to last.
-inline bool takes_gemv(const Numerics& numerics, int rows) {
-  constexpr int kMostRows = 6;
-  static_assert(kMostRows <= kMostGemvRows);
-  return rows <= kMostRows && !numerics.batch_invariant;
+inline bool takes_gemv(const GpuLimits& gpu, const Numerics& numerics, const PackedMatrix& matrix, int rows) {
+  // Hopper's shortest tile multiplies whole groups as GEMV does, and copies less input.
+  const bool has_short_tile = gpu.hopper && !matrix.fp8 && matrix.group_size == kChunkInputs;
+  return rows <= (has_short_tile ? 4 : 6) && !numerics.batch_invariant;
 }
 
 /// cuBLASLt chooses its order of adding by the number of rows.

@@ -8,7 +8,7 @@ namespace {
 // A right draft lengthens look-up's match, so one table by length serves every draft. Its first guesses are the rates
 // in conversations and in an agent's replies.
 constexpr std::array kLeastMatches = {0, 1, 2, 3, 4, 6, 8, 12, kLongestMatch};
-constexpr std::array kUsualChances = {0.0F, 0.24F, 0.43F, 0.56F, 0.66F, 0.75F, 0.82F, 0.87F, 0.96F};
+constexpr std::array kUsualChances = {0.12F, 0.27F, 0.43F, 0.56F, 0.66F, 0.75F, 0.82F, 0.87F, 0.96F};
 constexpr float kUsualLearnedChance = 0.75F;
 /// A first guess counts as this many trials.
 constexpr float kPriorTrials = 4;

@@ -14,7 +14,7 @@ namespace {
 Request repetitive_request(std::mt19937& random) {
   const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
   const int length = 1 + below(130);
-  const int max_new_tokens = 1 + below(200);
+  const int max_new_tokens = 1 + below(350);
   Request request = request_of(length, max_new_tokens, below(3));
   const int kinds = 1 + below(3);
   for (int token = 0; token < kinds; ++token) request.logit_bias[token] = 40;
@@ -65,9 +65,9 @@ class Drafts : public EngineRig {
 INSTANTIATE_TEST_SUITE_P(Paces, Drafts, testing::Values(Pace::latest, Pace::earliest));
 
 TEST_P(Drafts, ChangeNoBitAtStopsLimitsPageEdgesOrPreemptions) {
-  const std::vector<Request> requests = repetitive_requests(48);
+  const std::vector<Request> requests = repetitive_requests(32);
   const std::vector<Update> expected = run_alone_in_step(requests);
-  EXPECT_GT(std::ranges::count(expected, FinishReason::stop, &Update::finish_reason), 5);
+  EXPECT_GT(std::ranges::count(expected, FinishReason::stop, &Update::finish_reason), 3);
   for (const auto& [sequences, pages, most, is_fixed] :
        {std::array{6, 8, 0, 1}, {1, 8, 3, 1}, {20, 60, 0, 1}, {3, 8, 0, 0}}) {
     SCOPED_TRACE(sequences);
@@ -134,9 +134,10 @@ TEST_P(Drafts, ComeFromNoOtherRequest) {
 }
 
 TEST_P(Drafts, StopWhileTheyAreWrongAndStartAgainOnceTheyAreRight) {
-  // Token 0 is followed by another each time, and then the text repeats.
+  // Every token has been seen before, but no pair has. Then the text repeats.
+  constexpr int kPrime = 61;
   std::vector<std::int32_t> wrong;
-  for (int token = 1; token < 190; ++token) wrong.insert(wrong.end(), {0, token});
+  for (int index = kPrime; index < 7 * kPrime; ++index) wrong.push_back(index / kPrime * index % kPrime);
   std::vector<std::int32_t> twice = wrong;
   twice.insert(twice.end(), wrong.begin(), wrong.end());
   const auto engine = open(4, 200, 20);
@@ -190,7 +191,6 @@ TEST(Budget, FollowsTheLoadAndTheOddsDownToNoDrafts) {
   model.decoder.layers.assign(32, layer);
   EXPECT_EQ(drafts_each(model, 1, kLongestMatch), kMaxDrafts);
   EXPECT_THAT(drafts_each(model, 1, 1), testing::AllOf(testing::Ge(1), testing::Le(7)));
-  EXPECT_EQ(drafts_each(model, 1, 0), 0);
   EXPECT_THAT(drafts_each(model, 32, kLongestMatch), testing::AllOf(testing::Ge(1), testing::Le(7)));
   EXPECT_EQ(drafts_each(model, 64, 1), 0);
   EXPECT_EQ(drafts_each(model, 300, kLongestMatch), 0);

@@ -140,17 +140,19 @@ struct StagedStep {
   SlotStep step;
 };
 
-/// The length of the longest and latest earlier match of the text's end, and the text continued from it.
+/// The length of the match at the best earlier place, and the text continued from there.
 std::pair<int, Tokens> look_up(Tokens text) {
   const int newest = static_cast<int>(text.size()) - 1;
-  std::pair best(0, newest - 1);
+  std::pair best(std::string(kLongestMatch, '0'), newest - 1);
   for (int end = 0; end < newest; ++end) {
-    const auto first = text.rbegin() + (newest - end);
-    const auto length = std::mismatch(first, text.rend(), text.rbegin()).first - first;
-    best = std::max(best, {static_cast<int>(std::min<std::ptrdiff_t>(length, kLongestMatch)), end});
+    std::string agrees;
+    for (int back = 0; back < kLongestMatch; ++back) {
+      agrees += back <= end && text[end - back] == text[newest - back] ? '1' : '0';
+    }
+    if (agrees.find('1') < kAnchorTokens) best = std::max(best, {agrees, end});
   }
   for (int draft = 0; draft < kMaxDrafts; ++draft) text.push_back(text[best.second + 1 + draft]);
-  return {best.first, Tokens(text.begin() + newest, text.end())};
+  return {static_cast<int>((best.first + '0').find('0')), Tokens(text.begin() + newest, text.end())};
 }
 
 Tokens tokens_of(const Slot& slot) { return {std::begin(slot.tokens), std::end(slot.tokens)}; }

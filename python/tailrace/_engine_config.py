@@ -25,11 +25,12 @@ from tailrace._options import (
     unsupported,
 )
 
-ACTIVATIONS = ("auto", "fp8")
+ACTIVATIONS = ("auto", "fp8", "16bit")
 DEVICES = ("auto", "cuda", "cpu")
 DTYPES = ("auto", "float16", "bfloat16")
 DRAFTERS = ("eagle", "eagle3", "dflash", "dspark")
-SPECULATIVE_METHODS = ("lookup", "none", *DRAFTERS)
+_WITHOUT_DRAFTER = ("lookup", "none", "qwen3_5_mtp")
+SPECULATIVE_METHODS = (*_WITHOUT_DRAFTER, *DRAFTERS)
 MAX_DRAFTS = 15
 
 
@@ -58,7 +59,7 @@ _ADAPTERS = Rule(
     ),
     "a dict from each adapter's name to its folder or Hub id",
 )
-# The engine refuses any other name, and says what LMDeploy's MTP methods would need.
+# The engine refuses any other name, and says what LMDeploy's other MTP methods would need.
 _METHOD = Rule(lambda value: isinstance(value, str) and value != "", one_of(*SPECULATIVE_METHODS).expected)
 _RANKS = "way to share a model among devices other than tp"
 _DIFFUSION = "diffusion models"
@@ -91,7 +92,7 @@ class EngineConfig(Options):
     hf_overrides: dict[str, Any] | None = option(None, Rule(_is_json_object, "a dict of JSON values"))
     language_model_only: bool = option(False, BOOLEAN)
     quant_policy: int = option(0, _CACHE_BITS)
-    activations: Literal["auto", "fp8"] = option("auto", one_of(*ACTIVATIONS))
+    activations: Literal["auto", "fp8", "16bit"] = option("auto", one_of(*ACTIVATIONS))
     batch_invariant: bool = option(False, BOOLEAN)
     head_shortlist: bool = option(True, BOOLEAN)
     adapters: dict[str, str | os.PathLike[str]] | None = option(None, _ADAPTERS)
@@ -201,7 +202,7 @@ class SpeculativeConfig(Options):
             raise InvalidArgumentError(
                 f"{method} needs a drafter; set model (--speculative-draft-model) to its folder or Hub id"
             )
-        if self.method in ("lookup", "none") and self.model:
+        if self.method in _WITHOUT_DRAFTER and self.model:
             raise InvalidArgumentError(
                 f"{method} takes no drafter; remove model (--speculative-draft-model), or set the method to the "
                 f"drafter's own, which is one of {', '.join(DRAFTERS)}"

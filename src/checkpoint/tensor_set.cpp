@@ -123,6 +123,16 @@ std::set<std::string> TensorSet::untouched_modules() const {
   return modules;
 }
 
+bool TensorSet::has_module(const std::string& module) const {
+  const auto next = entries_.lower_bound(module + ".");
+  return next != entries_.end() && next->first.starts_with(module + ".");
+}
+
+bool TensorSet::has_shape(const std::string& name, const Shape& shape) const {
+  const auto found = entries_.find(name);
+  return found != entries_.end() && found->second.tensor.shape == shape;
+}
+
 void TensorSet::ignore_module(const std::string& module) {
   ignore(module);
   const std::string prefix = module + ".";

@@ -40,6 +40,7 @@ class TensorSet {
       : origin_(std::move(origin)), problems_(problems) {}
 
   Problems* problems() const { return problems_; }
+  void set_problems(Problems* problems) { problems_ = problems; }
   /// A file could not be read, so a tensor's absence is no news.
   void expect_gaps() { has_gaps_ = true; }
   StoredTensor stand_in(const std::string& name, Shape shape) const;
@@ -55,6 +56,9 @@ class TensorSet {
   void rename(const std::function<std::string(const std::string&)>& name_for);
 
   bool contains(const std::string& name) const { return entries_.contains(name); }
+  /// Whether some tensor's name is `module`, a dot and more.
+  bool has_module(const std::string& module) const;
+  bool has_shape(const std::string& name, const Shape& shape) const;
   /// Taken or not.
   std::vector<StoredTensor> all() const;
 

@@ -13,6 +13,11 @@ ModelParts text_only(const DecoderSource& source, bool /*language_model_only*/) 
   return {.decoder = Read(source)};
 }
 
+template <ModelParts (*Read)(const DecoderSource&)>
+ModelParts with_own_parts(const DecoderSource& source, bool /*language_model_only*/) {
+  return Read(source);
+}
+
 template <LlamaLayout (*Layout)(const Config&)>
 constexpr Family like_llama(std::string_view model_type, std::string_view architecture) {
   const auto read = [](const DecoderSource& source, bool /*language_model_only*/) {
@@ -23,6 +28,7 @@ constexpr Family like_llama(std::string_view model_type, std::string_view archit
 
 #define LLAMA_FAMILY(model_type, architecture) like_llama<model_type##_layout>(#model_type, architecture),
 #define TEXT_FAMILY(name, ...) Family{#name, __VA_ARGS__, text_only<read_##name>, "", true},
+#define HYBRID_FAMILY(type, architecture) Family{#type, #type, architecture, with_own_parts<read_##type>},
 #define VISION_FAMILY(name, model_type, architecture, ...) \
   Family{#name, model_type, architecture, read_##name, __VA_ARGS__, nullptr, true},
 constexpr std::array kFamilies{

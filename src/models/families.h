@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 
+#include "layers/drafter/spec.h"
 #include "layers/vision/spec.h"
 #include "models/readers/decoder.h"
 #include "models/text/llama.h"
@@ -15,6 +17,8 @@ struct ModelParts {
   DecoderSpec decoder;
   std::optional<VisionSpec> vision{};
   std::string variant{};
+  /// Set if the checkpoint has an MTP head. Its faults count only if it is wanted, so it is read on demand.
+  std::function<DrafterSpec(const DecoderSpec& target)> read_mtp{};
 };
 
 struct Family {
@@ -45,6 +49,7 @@ Config nested_config(const Config& config, const std::string& key);
 
 #define LLAMA_FAMILY(model_type, ...) LlamaLayout model_type##_layout(const Config& config);
 #define TEXT_FAMILY(name, ...) DecoderSpec read_##name(const DecoderSource& source);
+#define HYBRID_FAMILY(model_type, ...) ModelParts read_##model_type(const DecoderSource& source);
 #define VISION_FAMILY(name, ...) ModelParts read_##name(const DecoderSource& source, bool language_model_only);
 #include "models/families.def"
 

@@ -106,7 +106,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   tensors.set_hints(declared.hints());
   const Family& family = confirm_family(claimed, tensors);
   found = family.name;
-  auto [decoder, vision, variant] = family.read({config, tensors, ""}, options.language_model_only);
+  auto [decoder, vision, variant, read_mtp] = family.read({config, tensors, ""}, options.language_model_only);
   std::vector<std::string> notices = ignore_extras(folder, tensors, family.has_own_code || config.has("auto_map"));
   tensors.reject_leftovers(concat(decoder.layers.size(), "-layer ", family.name));
   if (problems != nullptr && !problems->empty()) return {};
@@ -122,6 +122,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   }
   decoder.compute_type = half_type_named(options.dtype).value_or(stored_compute_type(decoder, decoder_config, config));
   decoder.numerics = options.numerics;
+  decoder.numerics.declared_fp8_activations &= declared.rounds_activations();
   const TowerUse tower_use = vision ? TowerUse::runs : family.takes_images ? TowerUse::left_out : TowerUse::none;
   decoder.lora.adapters = read_loras(options.adapters, decoder, tower_use, notices);
   if (vision) {
@@ -132,7 +133,22 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   reject_unknown_overrides(overrides, stored, config, decoder_config, family);
 
   std::optional<DrafterSpec> drafter;
-  if (!options.drafter.method.empty()) drafter = read_drafter(options.drafter, decoder, problems);
+  if (options.drafter.method == kMtpMethod) {
+    if (!read_mtp) {
+      throw InvalidArgumentError(concat("The speculative method is '", kMtpMethod, "', but ", folder.string(),
+                                        " has no MTP head of Qwen3.5's kind, whose tensors are `mtp.*`. Fine-tunes ",
+                                        "often lack it. Leave the method unset."));
+    }
+    drafter = finish_mtp(read_mtp(decoder), options.drafter);
+  } else if (!options.drafter.method.empty()) {
+    drafter = read_drafter(options.drafter, decoder, problems);
+  } else if (options.drafter.prefers_mtp && read_mtp) {
+    // Nobody asked for the head, so its faults must not stop the model.
+    tensors.set_problems(nullptr);
+    if (Problems faults; !passes(&faults, [&] { drafter = finish_mtp(read_mtp(decoder), options.drafter); })) {
+      notices.push_back("The checkpoint's MTP head goes unused. " + faults.front());
+    }
+  }
   if (problems != nullptr && !problems->empty()) return {};
 
   const int context_limit = decoder.rope.context_limit();

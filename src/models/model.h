@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "layers/decoder_spec.h"
@@ -12,8 +13,11 @@
 
 namespace tailrace {
 
+/// LMDeploy's name for drafting with the checkpoint's own MTP head.
+inline constexpr std::string_view kMtpMethod = "qwen3_5_mtp";
+
 struct DrafterOptions {
-  /// "eagle", "eagle3", "dflash" or "dspark", or empty for no learned drafter.
+  /// "eagle", "eagle3", "dflash", "dspark" or kMtpMethod, or empty to ask for no learned drafter.
   std::string method{};
   std::string folder{};
   /// The user's `num_speculative_tokens`, or 0 for the drafter's own count.
@@ -22,6 +26,8 @@ struct DrafterOptions {
   int block_size = 0;
   /// Rounds its GEMMs to 4 bits, which can change only how often its drafts are kept.
   bool rounds = true;
+  /// Without a method: uses the checkpoint's MTP head, if it has one that can run.
+  bool prefers_mtp = false;
 };
 
 struct ModelOptions {

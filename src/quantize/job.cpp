@@ -53,6 +53,16 @@ Model open_source(const fs::path& source, const EngineOptions& options, const Re
     throw InvalidArgumentError(concat(source.string(), " is already quantised (", model.format,
                                       "). Run it as it is, or quantise the original 16-bit model."));
   }
+  // Smoothing would also go wrong with norms that are stored less one.
+  const auto is_hybrid = [](const SublayerSpec* each) {
+    const auto* attention = std::get_if<AttentionSpec>(&each->body);
+    return attention != nullptr && attention->has_gate;
+  };
+  if (std::ranges::any_of(model.decoder.sublayers(), is_hybrid)) {
+    throw InvalidArgumentError(concat(source.string(), " is a hybrid with gated delta nets (", model.family,
+                                      "), which the quantiser does not take. Run it as it is, or use a release in "
+                                      "AWQ, GPTQ or FP8."));
+  }
   if (std::ranges::any_of(model.decoder.sublayers(),
                           [](const SublayerSpec* each) { return !feeding_outputs(*each); })) {
     throw InvalidArgumentError(concat(source.string(), " is a mixture of experts (", model.family,

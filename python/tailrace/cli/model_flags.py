@@ -10,7 +10,6 @@ from tailrace._core import InvalidArgumentError
 from tailrace._engine_config import (
     ACTIVATIONS,
     DEVICES,
-    DRAFTERS,
     DTYPES,
     MAX_DRAFTS,
     SPECULATIVE_METHODS,
@@ -54,7 +53,10 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--hf-overrides": {"type": json.loads, "metavar": "JSON", "help": "values that replace those of config.json"},
     "--language-model-only": {"action": "store_true", "help": "leave a vision model's tower unloaded"},
     "--quant-policy": {"type": policy, "help": "8 or 4: the bits of a value in the KV cache; default: 0, which is 16"},
-    "--activations": {"choices": ACTIVATIONS, "help": "fp8: faster prompts, at some accuracy, on GPUs that have FP8"},
+    "--activations": {
+        "choices": ACTIVATIONS,
+        "help": "fp8: faster prompts, at some accuracy, on GPUs that have FP8; auto: only if the checkpoint says so",
+    },
     "--batch-invariant": {"action": "store_true", "help": "a request's logits never depend on other requests"},
     "--disable-head-shortlist": {
         "action": "store_false",
@@ -106,7 +108,10 @@ _OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
 }
 # In the order of SpeculativeConfig's fields.
 _SPECULATIVE_FLAGS: dict[str, dict[str, Any]] = {
-    "--speculative-algorithm": {"metavar": "METHOD", "help": f"{', '.join(SPECULATIVE_METHODS)}; default: lookup"},
+    "--speculative-algorithm": {
+        "metavar": "METHOD",
+        "help": f"{', '.join(SPECULATIVE_METHODS)}; default: lookup, with the model's own MTP head if it has one",
+    },
     "--speculative-draft-model": {"metavar": "DRAFTER", "help": "a drafter's folder, or a Hub id"},
     "--speculative-num-draft-tokens": {
         "type": int,
@@ -171,7 +176,7 @@ def speculative_config(arguments: argparse.Namespace) -> SpeculativeConfig | Non
         return SpeculativeConfig(*values.values())
     if given := [flag for flag, value in values.items() if value is not None]:
         raise InvalidArgumentError(
-            f"{given[0]} needs a method; add --speculative-algorithm with one of lookup, {', '.join(DRAFTERS)}"
+            f"{given[0]} needs a method; add --speculative-algorithm with one of {', '.join(SPECULATIVE_METHODS)}"
         )
     return None
 

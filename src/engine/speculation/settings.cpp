@@ -29,11 +29,15 @@ void check_method(const std::string& method, const std::string& model) {
     throw InvalidArgumentError(
         concat("The speculative method '", method, "' needs a draft model. Give its folder, or use 'lookup'."));
   }
-  if (!method.empty() && method != "lookup" && method != "none") {
+  if (method == kMtpMethod && !model.empty()) {
+    throw InvalidArgumentError(
+        concat("The speculative method '", method, "' uses the model's own MTP head. Leave the draft model out."));
+  }
+  if (!method.empty() && method != "lookup" && method != "none" && method != kMtpMethod) {
     throw InvalidArgumentError(
         concat("The speculative method is '", method, "'. ",
                method.ends_with("mtp") ? "That is the MTP head of a family of models that Tailrace does not run. " : "",
-               "Set it to lookup, none, or one of ", join(kLearnedMethods), "."));
+               "Set it to lookup, none, ", kMtpMethod, ", or one of ", join(kLearnedMethods), "."));
   }
   if (model.empty()) return;
   throw InvalidArgumentError(concat("A draft model is given, but the speculative method is ",
@@ -72,9 +76,14 @@ int max_drafts(const EngineOptions& options) {
 }
 
 DrafterOptions drafter_options(const EngineOptions& options) {
-  if (!is_learned(options.speculative_method) || is_switched_off()) return {};
-  return {options.speculative_method, options.speculative_model, options.num_speculative_tokens,
-          options.dflash_block_size, options.round_drafter};
+  const std::string& method = options.speculative_method;
+  if (method == "lookup" || method == "none" || is_switched_off()) return {};
+  return {.method = method,
+          .folder = options.speculative_model,
+          .drafts = options.num_speculative_tokens,
+          .block_size = options.dflash_block_size,
+          .rounds = options.round_drafter,
+          .prefers_mtp = true};
 }
 
 std::string describe_speculation(const Model& model, const EngineOptions& options) {

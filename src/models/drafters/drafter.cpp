@@ -18,6 +18,7 @@ constexpr std::array<std::string_view, 4> kDrafterMethods{"eagle", "eagle3", "df
 constexpr std::string_view kDraftersRun = "Tailrace runs the drafters EAGLE-1, EAGLE-3, DFlash, DFlash 2 and DSpark";
 /// EAGLE has no trained count, and its later drafts are seldom kept.
 constexpr int kUsualEagleDrafts = 4;
+constexpr int kUsualMtpDrafts = 3;
 
 void check_drafter_options(const DrafterOptions& options) {
   if (std::ranges::find(kDrafterMethods, options.method) == kDrafterMethods.end()) {
@@ -149,6 +150,12 @@ DrafterSpec read_drafter(const DrafterOptions& options, const DecoderSpec& targe
   if (!tensors.found().formats.empty()) declared.check_agrees(tensors.found());
 
   spec.drafts = choose_drafts(options, spec);
+  if (options.rounds) round_gemms(spec);
+  return spec;
+}
+
+DrafterSpec finish_mtp(DrafterSpec spec, const DrafterOptions& options) {
+  spec.drafts = options.drafts > 0 ? options.drafts : kUsualMtpDrafts;
   if (options.rounds) round_gemms(spec);
   return spec;
 }

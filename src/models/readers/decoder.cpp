@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <utility>
 
+#include "base/half.h"
+#include "checkpoint/converted_source.h"
 #include "checkpoint/matrices.h"
 
 namespace tailrace {
@@ -11,6 +14,11 @@ namespace {
 
 Extent times(const Extent& left, const Extent& right) {
   return {left.size * right.size, concat(left.formula, " * ", right.formula)};
+}
+
+/// In f32, since 16 bits would lose most of a small weight.
+std::uint32_t one_more(const std::byte* weights, DType type, std::size_t index) {
+  return std::bit_cast<std::uint32_t>(1 + load_float(weights, type, index));
 }
 
 std::string storage_of(const StoredMatrix& matrix) {
@@ -52,7 +60,8 @@ DecoderReader::DecoderReader(const DecoderSource& source, DecoderSettings settin
 }
 
 NormSpec DecoderReader::norm(const std::string& name, const Extent& width) const {
-  return {.weight = source_.tensors.take_floats(concat(source_.prefix, name, ".weight"), {width}),
+  const StoredTensor weight = source_.tensors.take_floats(concat(source_.prefix, name, ".weight"), {width});
+  return {.weight = settings_.norms_add_one ? converted(weight, DType::f32, one_more, "one more") : weight,
           .epsilon = static_cast<float>(settings_.norm_epsilon)};
 }
 

@@ -35,6 +35,8 @@ struct DecoderSettings {
   Extent kv_heads;
   Extent head_dim;
   double norm_epsilon = 0;
+  /// Whether norms scale by 1 + w.
+  bool norms_add_one = false;
   RopeSettings rope;
   /// By layer, as in `PagedLayer`. Empty if none has one.
   std::vector<int> windows;

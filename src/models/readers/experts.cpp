@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "checkpoint/strided_source.h"
+
 namespace tailrace {
 namespace {
 
@@ -44,8 +46,9 @@ void read_each(const DecoderReader& reader, const std::string& name, const Exper
 
 /// transformers 5 holds all the experts in one tensor, and can be asked to save them so.
 std::vector<MatrixSource> read_fused(const DecoderReader& reader, const std::string& name, const Extent& count,
-                                     const Extent& outputs, const Extent& inputs, bool is_gated) {
-  StoredTensor tensor = reader.source().tensors.take_floats(reader.source().prefix + name, {count, outputs, inputs});
+                                     const Extent& outputs, const Extent& inputs, bool is_gated, bool is_transposed) {
+  StoredTensor tensor = reader.source().tensors.take_floats(
+      reader.source().prefix + name, {count, is_transposed ? inputs : outputs, is_transposed ? outputs : inputs});
   tensor.shape = {outputs.size, inputs.size};
   std::vector<MatrixSource> sources;
   for (int expert = 0; expert < count.size; ++expert, tensor.offset += tensor.bytes()) {
@@ -53,6 +56,10 @@ std::vector<MatrixSource> read_fused(const DecoderReader& reader, const std::str
     stored->outputs = outputs.size;
     stored->inputs = inputs.size;
     stored->weight = tensor;
+    if (is_transposed && !is_stand_in(tensor)) {
+      stored->weight.source = std::make_shared<StridedSource>(tensor, Shape{1, outputs.size});
+      stored->weight.offset = 0;
+    }
     sources.push_back({.slices = {{stored, 0, outputs.size}}, .gated = is_gated});
   }
   return sources;
@@ -84,9 +91,17 @@ ExpertsSpec read_experts(const DecoderReader& reader, const std::string& name, c
   if (reader.source().tensors.contains(concat(reader.source().prefix, name, "experts.gate_up_proj"))) {
     const Extent& hidden_size = reader.settings().hidden_size;
     const Extent both{2 * layout.intermediate_size.size, "2 * " + layout.intermediate_size.formula};
-    spec.gate_ups = read_fused(reader, name + "experts.gate_up_proj", layout.count, both, hidden_size, true);
-    spec.downs =
-        read_fused(reader, name + "experts.down_proj", layout.count, hidden_size, layout.intermediate_size, false);
+    // Qwen3-VL's releases put the inputs first. Either shape alone may be square.
+    const auto has_shape = [&](const char* part, int rows, int columns) {
+      return reader.source().tensors.has_shape(concat(reader.source().prefix, name, part),
+                                               {layout.count.size, rows, columns});
+    };
+    const bool is_transposed = has_shape("experts.gate_up_proj", hidden_size.size, both.size) &&
+                               has_shape("experts.down_proj", layout.intermediate_size.size, hidden_size.size);
+    spec.gate_ups =
+        read_fused(reader, name + "experts.gate_up_proj", layout.count, both, hidden_size, true, is_transposed);
+    spec.downs = read_fused(reader, name + "experts.down_proj", layout.count, hidden_size, layout.intermediate_size,
+                            false, is_transposed);
   } else {
     read_each(reader, name + "experts.", layout, spec);
   }
@@ -98,7 +113,7 @@ ExpertsSpec read_experts(const DecoderReader& reader, const std::string& name, c
 }
 
 LlamaLayout with_qwen_experts(LlamaLayout layout, const Config& config, ExpertsLayout experts) {
-  experts.renormalized = config.flag("norm_topk_prob", false);
+  experts.renormalized = config.flag("norm_topk_prob", experts.renormalized);
   const int step = config.integer("decoder_sparse_step", 1, kMaxCount, 1);
   const std::vector<std::int64_t> listed =
       config.has("mlp_only_layers") ? config.sizes("mlp_only_layers") : std::vector<std::int64_t>();

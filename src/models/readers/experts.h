@@ -36,6 +36,7 @@ ExpertsLayout read_expert_counts(const Config& config, const std::string& count_
 ExpertsSpec read_experts(const DecoderReader& reader, const std::string& name, const ExpertsLayout& layout);
 
 /// Gives `experts` to the layers that `mlp_only_layers` and `decoder_sparse_step` leave, as Qwen's families do.
+/// `experts.renormalized` is the default of `norm_topk_prob`.
 LlamaLayout with_qwen_experts(LlamaLayout layout, const Config& config, ExpertsLayout experts);
 
 }  // namespace tailrace

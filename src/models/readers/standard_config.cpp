@@ -16,9 +16,8 @@ std::array<Config, 3> rope_places(const Config& config) {
   return {config, config.object(kOldRope), config.object(kNewRope)};
 }
 
-double read_rope_base(const Config& config, double usual) {
-  const std::string key = "rope_theta";
-  const auto read = [&](const Config& place) { return place.number(key, 1, 1e18, usual); };
+double read_rope_number(const Config& config, const std::string& key, double least, double most, double usual) {
+  const auto read = [&](const Config& place) { return place.number(key, least, most, usual); };
   std::optional<Config> first;
   for (const Config& place : rope_places(config)) {
     if (!place.has(key)) continue;
@@ -83,15 +82,23 @@ void read_yarn(const Config& scaling, RopeSettings& rope) {
       scaling.has("attention_factor") ? scaling.number("attention_factor", 0, kMaxAmplitude) : usual);
 }
 
-RopeSettings read_rope(const Config& config, int head_dim, const StandardDefaults& defaults) {
+int read_rotated_dimensions(const Config& config, int head_dim, double usual_share) {
+  const std::string key = "partial_rotary_factor";
   for (const Config& place : rope_places(config)) {
-    if (place.has("partial_rotary_factor") && place.number("partial_rotary_factor", 0, 1) != 1) {
-      place.reject("partial_rotary_factor", "this family rotates whole heads, so it should be 1");
+    if (!place.has(key)) continue;
+    const double share = place.number(key, 0, 1);
+    if (usual_share == 1 && share != 1) place.reject(key, "this family rotates whole heads, so it should be 1");
+    if (const int count = static_cast<int>(head_dim * share); share < 1 && (count == 0 || count % 2 != 0)) {
+      place.reject(key, concat("should select whole pairs of a head's ", head_dim, " dimensions"));
     }
   }
+  return static_cast<int>(head_dim * (usual_share == 1 ? 1 : read_rope_number(config, key, 0, 1, usual_share)));
+}
+
+RopeSettings read_rope(const Config& config, int head_dim, const StandardDefaults& defaults) {
   RopeSettings rope;
-  rope.dimensions = head_dim;
-  rope.base = read_rope_base(config, defaults.rope_base);
+  rope.dimensions = read_rotated_dimensions(config, head_dim, defaults.rotary_share);
+  rope.base = read_rope_number(config, "rope_theta", 1, 1e18, defaults.rope_base);
   rope.trained_length = config.integer("max_position_embeddings", 1, kMaxContext, defaults.max_positions);
 
   const Config scaling = rope_scaling_of(config);
@@ -123,7 +130,7 @@ Extent read_head_dim(const Config& config, const Extent& hidden_size, const Exte
 std::vector<bool> find_sliding_layers(const Config& config, int layers, const StandardDefaults& defaults) {
   const std::vector<std::string> types = config.texts("layer_types");
   std::vector<bool> sliding(layers, true);
-  if (types.empty()) {
+  if (types.empty() || defaults.has_own_layer_types) {
     if (defaults.window_rule != WindowRule::later_layers) return sliding;
     const int full = config.integer("max_window_layers", 0, kMaxCount, defaults.max_window_layers);
     std::fill_n(sliding.begin(), std::min(full, layers), false);
@@ -163,6 +170,19 @@ std::vector<int> read_windows(const Config& config, const DecoderSettings& setti
 // As in transformers 5, the older field wins: it is the one that people add by hand.
 Config rope_scaling_of(const Config& config) {
   return config.object(config.object(kOldRope).keys().empty() ? kNewRope : kOldRope);
+}
+
+std::vector<std::int32_t> read_interleaved_axes(const Config& config, int pairs,
+                                                const std::vector<std::int64_t>& usual) {
+  const std::string key = "mrope_section";
+  const Config rope = rope_scaling_of(config);
+  if (!rope.flag("mrope_interleaved", true)) rope.reject("mrope_interleaved", "this family's sections are interleaved");
+  const std::vector<std::int64_t> sections = rope.has(key) ? rope.sizes(key) : usual;
+  if (sections.size() != 3) rope.reject(key, "should count the pairs of time, height and width");
+  // Time takes the pairs that are left once height or width has had its count.
+  std::vector<std::int32_t> axes(pairs);
+  for (int pair = 0; pair < pairs; ++pair) axes[pair] = pair / 3 < sections[pair % 3] ? pair % 3 : 0;
+  return axes;
 }
 
 DecoderSettings read_standard_settings(const Config& config, const StandardDefaults& defaults) {

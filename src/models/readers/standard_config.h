@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "checkpoint/config.h"
 #include "models/readers/decoder.h"
@@ -44,10 +45,18 @@ struct StandardDefaults {
   /// 0 is none.
   int window = 0;
   int max_window_layers = 28;
+  /// The share of a head that RoPE rotates. A family whose usual share is 1 takes no other.
+  double rotary_share = 1;
+  /// Whether the family reads `layer_types` itself.
+  bool has_own_layer_types = false;
 };
 
 /// `rope_scaling` or `rope_parameters`, whichever counts.
 Config rope_scaling_of(const Config& config);
+
+/// `RopeSettings::axes` for an M-RoPE whose pairs go to time, height and width in turn. `usual` is `mrope_section`.
+std::vector<std::int32_t> read_interleaved_axes(const Config& config, int pairs,
+                                                const std::vector<std::int64_t>& usual);
 
 /// Reads the fields that Llama's config introduced and most families share, as transformers 4 or 5 writes them.
 /// Throws CheckpointError for one that asks for arithmetic that we do not have.

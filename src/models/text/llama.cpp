@@ -46,11 +46,13 @@ DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& la
   const std::string body = is_bare ? "" : layout.body;
   return reader.read({body + "embed_tokens", body + "norm", layout.head}, [&](int index) {
     const std::string name = concat(body, "layers.", index, ".");
-    return LayerSpec{{reader.norm(name + "input_layernorm"), read_attention(reader, name, index, layout)},
-                     {reader.norm(name + "post_attention_layernorm"),
-                      layout.read_mlp ? layout.read_mlp(reader, name, index)
-                                      : read_llama_mlp(reader, name + "mlp.", layout.settings.intermediate_size,
-                                                       layout.biases.mlp)}};
+    return LayerSpec{
+        {reader.norm(name + "input_layernorm"),
+         layout.read_mixer ? layout.read_mixer(reader, name, index) : read_attention(reader, name, index, layout)},
+        {reader.norm(name + "post_attention_layernorm"),
+         layout.read_mlp
+             ? layout.read_mlp(reader, name, index)
+             : read_llama_mlp(reader, name + "mlp.", layout.settings.intermediate_size, layout.biases.mlp)}};
   });
 }
 

@@ -13,6 +13,10 @@ struct LlamaBiases {
   bool mlp = false;
 };
 
+/// `layer_name` is, say, "model.layers.3.".
+using SublayerReader =
+    std::function<SublayerBody(const DecoderReader& reader, const std::string& layer_name, int layer)>;
+
 /// A decoder whose tensors have Llama's names. A family built on another changes the other's layout, then reads it.
 struct LlamaLayout {
   DecoderSettings settings;
@@ -22,8 +26,10 @@ struct LlamaLayout {
   /// What the name of every tensor but the head's starts with.
   std::string body = "model.";
   std::string head = "lm_head";
-  /// If set, it reads each layer's MLP or experts. `layer_name` is, say, "model.layers.3.".
-  std::function<SublayerBody(const DecoderReader& reader, const std::string& layer_name, int layer)> read_mlp = nullptr;
+  /// If set, it reads each layer's MLP or experts.
+  SublayerReader read_mlp = nullptr;
+  /// If set, it reads each layer's attention, or what stands in its place.
+  SublayerReader read_mixer = nullptr;
 };
 
 DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& layout);

@@ -6,6 +6,7 @@
 
 #include "cpu/memory.h"
 #include "cpu/patches.h"
+#include "cpu/weights.h"
 
 namespace tailrace::cpu {
 
@@ -38,8 +39,8 @@ void HostGridOps::apply_rope(const Rows& qkv, const GridRope& rope) {
     for (int pair = 0; pair < half; ++pair) {
       const float exponent = -static_cast<float>(pair % quarter) / static_cast<float>(quarter);
       const float angle = static_cast<float>(pair < quarter ? place.y : place.x) * std::pow(rope.base, exponent);
-      const float cosine = std::cos(angle);
-      const float sine = std::sin(angle);
+      const float cosine = rope.amplitude * std::cos(angle);
+      const float sine = rope.amplitude * std::sin(angle);
       float* first = row_of(qkv, row) + pair;
       for (int head = 0; head < 2 * rope.heads; ++head, first += head_dim) {
         const float x = first[0];
@@ -48,6 +49,32 @@ void HostGridOps::apply_rope(const Rows& qkv, const GridRope& rope) {
         first[half] = y * cosine + x * sine;
       }
     }
+  });
+}
+
+void HostGridOps::add_positions(const Vector& table, int side, const PatchGrid& grid, int first_row, const Rows& rows) {
+  pool_.for_each(rows.count, [&](int row, int /*thread*/) {
+    const GridPlace place = grid.patch_place(first_row + row);
+    const TableBlend across(place.x, grid.columns * grid.merge, side);
+    const TableBlend down(place.y, grid.rows * grid.merge, side);
+    const auto line = [&](std::size_t y, int column) {
+      const float* entries = values_of(table) + y * side * rows.width + column;
+      const std::size_t width = rows.width;
+      return across.mix(entries[across.low * width], entries[across.high * width]);
+    };
+    float* sums = row_of(rows, row);
+    for (int column = 0; column < rows.width; ++column) {
+      sums[column] += down.mix(line(down.low, column), line(down.high, column));
+    }
+  });
+}
+
+void HostGridOps::add_features(const BatchRow* rows, int first_row, const Rows& features, const Rows& residual) {
+  pool_.for_each(residual.count, [&](int row, int /*thread*/) {
+    if (rows[row].embedding_row < first_row) return;
+    const float* feature = row_of(features, rows[row].embedding_row - first_row);
+    float* sums = row_of(residual, row);
+    for (int column = 0; column < residual.width; ++column) sums[column] += feature[column];
   });
 }
 

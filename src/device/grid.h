@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "device/attention.h"
 #include "device/batch.h"
+#include "device/weights.h"
 
 namespace tailrace {
 
@@ -111,6 +112,25 @@ struct GridRope {
   PatchGrid grid;
   int heads = 0;
   float base = 0;
+  /// A factor on the queries and on the keys.
+  float amplitude = 1;
+};
+
+/// The two entries of a table that a place lies between, when the table is stretched so that the ends of both meet.
+struct TableBlend {
+  int low;
+  int high;
+  /// The share of `high`.
+  float weight;
+
+  TAILRACE_HOST_DEVICE TableBlend(int place, int places, int entries) {
+    const int steps = places > 1 ? places - 1 : 1;
+    low = place * (entries - 1) / steps;
+    high = low + 1 < entries ? low + 1 : low;
+    weight = static_cast<float>(place * (entries - 1) % steps) / static_cast<float>(steps);
+  }
+
+  TAILRACE_HOST_DEVICE float mix(float at_low, float at_high) const { return at_low + weight * (at_high - at_low); }
 };
 
 /// The ops of a tower that takes pictures of any size. They follow the rules of `Device`'s.
@@ -125,6 +145,14 @@ class GridOps {
 
   /// Rotates the queries and keys of one picture in place. The rows are as `Device::attend_spans` takes them.
   virtual void apply_rope(const Rows& qkv, const GridRope& rope) = 0;
+
+  /// Adds a learned position to each of the f32 `rows`, which are the picture's from `first_row` on. `table` is
+  /// [side, side, rows.width], and is resized bilinearly to the picture's patches, with the corners aligned.
+  virtual void add_positions(const Vector& table, int side, const PatchGrid& grid, int first_row, const Rows& rows) = 0;
+
+  /// For DeepStack. A row of `residual` whose `embedding_row` is `first_row` + i, for i from 0 up, gains row i of
+  /// `features`. Both are f32, and `rows` is device memory.
+  virtual void add_features(const BatchRow* rows, int first_row, const Rows& features, const Rows& residual) = 0;
 };
 
 }  // namespace tailrace

@@ -14,7 +14,8 @@ _OBJECT = instance(dict, "an object")
 _CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _IMAGENET_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SIGLIP_COLOURS = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
-_QWEN_TYPES = ("qwen2_vl", "qwen2_5_vl")
+_QWEN3_TYPES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "intern_s2_preview")
+QWEN_TYPES = ("qwen2_vl", "qwen2_5_vl", *_QWEN3_TYPES)
 
 
 class QwenProcessor(NamedTuple):
@@ -70,8 +71,9 @@ def _tower_config(folder: Path) -> dict[str, Any]:
     return read_object(folder / "config.json", {"vision_config": _OBJECT}).get("vision_config") or {}
 
 
-def read_qwen_processor(folder: Path) -> QwenProcessor:
+def read_qwen_processor(folder: Path, model_type: str) -> QwenProcessor:
     pixels, tower = integer(1), _tower_config(folder)
+    colours, patch_size = (_SIGLIP_COLOURS, 16) if model_type in _QWEN3_TYPES else (_CLIP_COLOURS, 14)
     rules = {
         "min_pixels": pixels,
         "max_pixels": pixels,
@@ -79,11 +81,11 @@ def read_qwen_processor(folder: Path) -> QwenProcessor:
             lambda size: isinstance(size, dict) and all(map(optional(pixels).holds, size.values())),
             "an object of pixel counts",
         ),
-        "patch_size": _only(tower.get("patch_size", 14)),
+        "patch_size": _only(tower.get("patch_size", patch_size)),
         "merge_size": _only(tower.get("spatial_merge_size", 2)),
         "temporal_patch_size": _only(tower.get("temporal_patch_size", 2)),
     }
-    values = _read(folder, _CLIP_COLOURS, rules)
+    values = _read(folder, colours, rules)
     size = values.get("size", {})
     return QwenProcessor(
         values.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or 56 * 56,
@@ -127,8 +129,8 @@ def check_processor(folder: Path) -> None:
         model_type = read_object(folder / "config.json", {}).get("model_type")
     except CheckpointError:
         return  # The engine explains a damaged config better.
-    if model_type in _QWEN_TYPES:
-        read_qwen_processor(folder)
+    if model_type in QWEN_TYPES:
+        read_qwen_processor(folder, model_type)
     elif model_type == "internvl":
         read_internvl_processor(folder)
     elif model_type == "idefics3":

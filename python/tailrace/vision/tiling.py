@@ -12,6 +12,7 @@ from tailrace._core import InvalidArgumentError, VisionInfo
 from tailrace._log import notice
 from tailrace.text.content import ImagePart, PixelOptions
 from tailrace.vision.processors import (
+    QWEN_TYPES,
     InternVlProcessor,
     QwenProcessor,
     read_internvl_processor,
@@ -264,8 +265,8 @@ def _short_side(size: Size, long_side: int) -> int:
 
 
 def tiling_for(family: str, variant: str, vision: VisionInfo, folder: Path, session_len: int) -> Tiling:
-    if family in ("qwen2_vl", "qwen2_5_vl"):
-        return _QwenVl(vision, read_qwen_processor(folder), session_len)
+    if family in QWEN_TYPES:
+        return _QwenVl(vision, read_qwen_processor(folder, family), session_len)
     if family == "internvl":
         return _InternVl(vision, read_internvl_processor(folder))
     if family == "smolvlm":

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cuda/primitives.cuh"
+#include "cuda/sizes/packed.h"
 #include "cuda/vision/grid_ops.h"
 
 namespace tailrace::cuda {
@@ -61,6 +62,8 @@ __global__ void __launch_bounds__(kMaxThreads) rope_kernel(const __grid_constant
     // In units of pi, whose range reduction is exact and needs no stack.
     constexpr float kOverPi = 0.3183098861837907F;
     sincospif((pair < quarter ? place.y : place.x) * frequency * kOverPi, &angles[pair].y, &angles[pair].x);
+    angles[pair].x *= arguments.rope.amplitude;
+    angles[pair].y *= arguments.rope.amplitude;
   }
   __syncthreads();
   wait_for_inputs();
@@ -90,6 +93,50 @@ __global__ void __launch_bounds__(kMaxThreads) rope_kernel(const __grid_constant
   }
 }
 
+struct TableArguments {
+  const float* table;
+  int side;
+  PatchGrid grid;
+  int first_row;
+  Rows rows;
+};
+
+__global__ void __launch_bounds__(kMaxThreads) add_positions_kernel(const __grid_constant__ TableArguments arguments) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  const PatchGrid& grid = arguments.grid;
+  const GridPlace place = grid.patch_place(arguments.first_row + blockIdx.x);
+  const TableBlend across(place.x, grid.columns * grid.merge, arguments.side);
+  const TableBlend down(place.y, grid.rows * grid.merge, arguments.side);
+  const size_t width = arguments.rows.width;
+  const float* upper = arguments.table + down.low * arguments.side * width;
+  const float* lower = arguments.table + down.high * arguments.side * width;
+  float* sums = static_cast<float*>(arguments.rows.data) + blockIdx.x * width;
+  for (size_t column = threadIdx.x; column < width; column += kMaxThreads) {
+    const size_t left = across.low * width + column;
+    const size_t right = across.high * width + column;
+    sums[column] += down.mix(across.mix(upper[left], upper[right]), across.mix(lower[left], lower[right]));
+  }
+}
+
+struct FeatureArguments {
+  const BatchRow* rows;
+  int first_row;
+  Rows features;
+  Rows residual;
+};
+
+__global__ void __launch_bounds__(kMaxThreads) add_features_kernel(const __grid_constant__ FeatureArguments arguments) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  const int feature = arguments.rows[blockIdx.x].embedding_row - arguments.first_row;
+  if (feature < 0) return;
+  const size_t width = arguments.residual.width;
+  const float* values = static_cast<const float*>(arguments.features.data) + feature * width;
+  float* sums = static_cast<float*>(arguments.residual.data) + blockIdx.x * width;
+  for (size_t column = threadIdx.x; column < width; column += kMaxThreads) sums[column] += values[column];
+}
+
 }  // namespace
 
 void GpuGridOps::cut_patches(const std::uint8_t* pixels, const PatchGrid& grid, const PatchFormat& format,
@@ -113,6 +160,20 @@ void GpuGridOps::apply_rope(const Rows& qkv, const GridRope& rope) {
   with_type(qkv.type, [&]<typename T>(T) {
     queue_.launcher().launch(rope_kernel<T>, {dim3(qkv.count), threads}, {qkv, rope, pairs});
   });
+}
+
+void GpuGridOps::add_positions(const Vector& table, int side, const PatchGrid& grid, int first_row, const Rows& rows) {
+  if (rows.count == 0) return;
+  queue_.select();
+  queue_.launcher().launch(add_positions_kernel, {dim3(rows.count), kMaxThreads},
+                           {static_cast<const GpuVector&>(table).values, side, grid, first_row, rows});
+}
+
+void GpuGridOps::add_features(const BatchRow* rows, int first_row, const Rows& features, const Rows& residual) {
+  if (residual.count == 0) return;
+  queue_.select();
+  queue_.launcher().launch(add_features_kernel, {dim3(residual.count), kMaxThreads},
+                           {rows, first_row, features, residual});
 }
 
 }  // namespace tailrace::cuda

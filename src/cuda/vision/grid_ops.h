@@ -14,6 +14,8 @@ class GpuGridOps final : public GridOps {
   void cut_patches(const std::uint8_t* pixels, const PatchGrid& grid, const PatchFormat& format, int first_row,
                    const Rows& patches) override;
   void apply_rope(const Rows& qkv, const GridRope& rope) override;
+  void add_positions(const Vector& table, int side, const PatchGrid& grid, int first_row, const Rows& rows) override;
+  void add_features(const BatchRow* rows, int first_row, const Rows& features, const Rows& residual) override;
 
  private:
   GpuQueue& queue_;

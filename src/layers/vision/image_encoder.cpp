@@ -25,13 +25,20 @@ std::vector<PictureTile> tiles_of(const Picture& picture, const ImageLayout& lay
 }
 
 ImageEncoder::ImageEncoder(const VisionSpec& spec, const LayerSetup& setup)
-    : layout_(spec.layout()), tower_(spec, setup) {
-  if (setup.shard.rank == 0) projector_.emplace(spec, tower_.tokens(), setup);
+    : layout_(spec.layout()), feature_width_(spec.projector.output.stacked_outputs()), tower_(spec, setup) {
+  if (setup.shard.rank == 0) projector_.emplace(spec, spec.projector, tower_.tokens(), setup);
+  for (const auto& [block, merger] : spec.deepstack) {
+    levels_.push_back({block});
+    if (tower_.has_block(block)) levels_.back().merger.emplace(spec, merger, tower_.tokens(), setup);
+  }
 }
 
 void ImageEncoder::declare(Needs& needs, const TileLimits& limits) const {
   tower_.declare(needs, limits.batch);
   if (projector_) projector_->declare(needs, tower_.gemm_tiles(limits.batch));
+  for (const Level& level : levels_) {
+    if (level.merger) level.merger->declare(needs, tower_.gemm_tiles(limits.batch));
+  }
 }
 
 std::size_t ImageEncoder::input_bytes(const TileLimits& limits) const {
@@ -40,9 +47,16 @@ std::size_t ImageEncoder::input_bytes(const TileLimits& limits) const {
 }
 
 ImageEncoder::Buffers ImageEncoder::carve(Arena& arena, const TileLimits& limits) const {
-  if (!projector_) return {tower_.carve(arena, limits.batch)};
-  return {tower_.carve(arena, limits.batch), projector_->carve(arena, tower_.gemm_tiles(limits.batch)),
-          arena.take<std::byte>(input_bytes(limits))};
+  Buffers buffers{tower_.carve(arena, limits.batch)};
+  const Projector* any = projector_ ? &*projector_ : nullptr;
+  const int rows = projector_ ? kSeparatorRows + limits.slots * limits.rows : limits.batch * limits.rows;
+  for (const Level& level : levels_) {
+    buffers.levels.push_back(arena.take_rows(DType::f32, tower_.carries_tap(level.block) ? rows : 0, feature_width_));
+    if (level.merger) any = &*level.merger;
+  }
+  if (any != nullptr) buffers.projector = any->carve(arena, tower_.gemm_tiles(limits.batch));
+  if (projector_) buffers.inputs = arena.take<std::byte>(input_bytes(limits));
+  return buffers;
 }
 
 std::size_t ImageEncoder::activation_bytes(const TileLimits& limits) const {
@@ -56,6 +70,9 @@ void ImageEncoder::allocate(const Placement& placement, const TileLimits& limits
   memory_ = placement.device->allocate(activation_bytes(limits));
   Arena arena(memory_.get());
   buffers_ = carve(arena, limits);
+  for (Level& level : levels_) {
+    if (level.merger) level.merger->attach(*placement.device, buffers_.projector);
+  }
   if (!projector_) return;
   table_ = table;
   projector_->attach(*placement.device, buffers_.projector);
@@ -92,18 +109,39 @@ std::size_t ImageEncoder::stage(std::span<const TileTask> tasks, std::byte* stag
   return end;
 }
 
+std::vector<TowerTap> ImageEncoder::taps_at(std::span<const RowSpan> places) const {
+  std::vector<TowerTap> taps;
+  for (std::size_t index = 0; index < levels_.size(); ++index) {
+    const auto& [block, merger] = levels_[index];
+    const Rows& features = buffers_.levels[index];
+    taps.push_back({block, merger ? &*merger : nullptr});
+    for (const RowSpan place : places) taps.back().outputs.push_back(features.count > 0 ? place.of(features) : Rows{});
+  }
+  return taps;
+}
+
+void ImageEncoder::assist(std::span<const TileGrid> grids) const {
+  std::vector<RowSpan> places;
+  for (const TileGrid grid : grids) {
+    places.push_back({places.empty() ? 0 : places.back().end(), static_cast<int>(grid.tiles()) * layout_.tile_rows()});
+  }
+  tower_.forward(placement_, buffers_.tower, grids, {}, taps_at(places));
+}
+
 void ImageEncoder::encode(std::span<const TileTask> tasks, std::byte* staging) const {
   placement_.device->upload(buffers_.inputs, staging, stage(tasks, staging));
   std::vector<TileGrid> grids;
+  std::vector<RowSpan> places;
   std::vector<Rows> outputs;
   for (const auto& [tile, slot] : tasks) {
     grids.push_back(tile.grid);
-    outputs.push_back(table_.slice(kSeparatorRows + slot * layout_.tile_rows(),
-                                   static_cast<int>(tile.grid.tiles()) * layout_.tile_rows()));
+    places.push_back(
+        {kSeparatorRows + slot * layout_.tile_rows(), static_cast<int>(tile.grid.tiles()) * layout_.tile_rows()});
+    outputs.push_back(places.back().of(table_));
   }
   const TowerInputs inputs{reinterpret_cast<const ImageTile*>(buffers_.inputs),
                            reinterpret_cast<const ImageTile*>(staging)};
-  projector_->project(tower_.forward(placement_, buffers_.tower, grids, inputs), outputs);
+  projector_->project(tower_.forward(placement_, buffers_.tower, grids, inputs, taps_at(places)), outputs);
 }
 
 }  // namespace tailrace

@@ -47,28 +47,42 @@ class ImageEncoder {
   std::size_t activation_bytes(const TileLimits& limits) const;
   /// The f32 `table` must outlive the encoder's work.
   void allocate(const Placement& placement, const TileLimits& limits, const Rows& table);
+  /// On rank 0, a table for each level of DeepStack, with the same places as that one.
+  const std::vector<Rows>& deepstack_tables() const { return buffers_.levels; }
 
   /// Enqueues one upload and the tower for one step's tiles. The pictures are no longer needed when it returns, but
   /// `staging` is, until a later fence has passed.
   void encode(std::span<const TileTask> tasks, std::byte* staging) const;
   /// What the other ranks call meanwhile, with each task's `PictureTile::grid`.
-  void assist(std::span<const TileGrid> grids) const { tower_.forward(placement_, buffers_.tower, grids, {}); }
+  void assist(std::span<const TileGrid> grids) const;
 
  private:
   struct Buffers {
     VisionTower::Buffers tower;
-    // Rank 0 alone has these two.
+    /// The mergers share them.
     Projector::Buffers projector = {};
-    /// The tiles' descriptions, then their pixels.
+    /// DeepStack's features. The ranks above 0 hold only one step's, of the levels that they carry.
+    std::vector<Rows> levels = {};
+    /// On rank 0: the tiles' descriptions, then their pixels.
     std::byte* inputs = nullptr;
+  };
+
+  struct Level {
+    int block = 0;
+    /// On the rank that has the block.
+    std::optional<Projector> merger = {};
   };
 
   Buffers carve(Arena& arena, const TileLimits& limits) const;
   std::size_t stage(std::span<const TileTask> tasks, std::byte* staging) const;
+  /// `places` has each input's rows of a level.
+  std::vector<TowerTap> taps_at(std::span<const RowSpan> places) const;
 
   ImageLayout layout_;
+  int feature_width_;
   VisionTower tower_;
   std::optional<Projector> projector_;
+  std::vector<Level> levels_;
 
   Placement placement_;
   Buffer memory_;

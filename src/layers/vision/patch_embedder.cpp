@@ -38,13 +38,15 @@ class TileEmbedder final : public PatchEmbedder {
   Norm norm_;
 };
 
-/// For a picture of any size, whose patches RoPE will place.
+/// For a picture of any size, whose patches RoPE will place, with or without learned positions.
 class GridEmbedder final : public PatchEmbedder {
  public:
-  GridEmbedder(const VisionSpec& spec, int frames, const LayerSetup& setup)
-      : format_{spec.tower.shape.patch_size, frames, spec.tower.mean, spec.tower.deviation},
+  GridEmbedder(const VisionSpec& spec, const GridSettings& grid, const LayerSetup& setup)
+      : format_{spec.tower.shape.patch_size, grid.frames, spec.tower.mean, spec.tower.deviation},
         projection_(add_projection(spec, setup.weights)),
-        patch_width_(round_up(projection_->inputs(), setup.device.traits().input_multiple)) {}
+        patch_width_(round_up(projection_->inputs(), setup.device.traits().input_multiple)),
+        table_side_(grid.table_side),
+        positions_(table_side_ > 0 ? setup.weights.add_vector(spec.tower.positions) : nullptr) {}
 
   const Matrix& projection() const override { return *projection_; }
   int scratch_width() const override { return patch_width_; }
@@ -54,18 +56,21 @@ class GridEmbedder final : public PatchEmbedder {
     const Rows patches = view(scratch, rows.count, patch_width_);
     device.grid_ops().cut_patches(inputs.on_host->pixels, grid, format_, first_row, patches);
     device.linear(patches, *projection_, rows, {});
+    if (positions_) device.grid_ops().add_positions(*positions_, table_side_, grid, first_row, rows);
   }
 
  private:
   PatchFormat format_;
   std::shared_ptr<const Matrix> projection_;
   int patch_width_;
+  int table_side_;
+  std::shared_ptr<const Vector> positions_;
 };
 
 }  // namespace
 
 std::unique_ptr<PatchEmbedder> create_patch_embedder(const VisionSpec& spec, const LayerSetup& setup) {
-  if (spec.tower.grid) return std::make_unique<GridEmbedder>(spec, spec.tower.grid->frames, setup);
+  if (spec.tower.grid) return std::make_unique<GridEmbedder>(spec, *spec.tower.grid, setup);
   return std::make_unique<TileEmbedder>(spec, setup.weights);
 }
 

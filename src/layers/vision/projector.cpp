@@ -22,7 +22,7 @@ std::vector<std::int32_t> patch_order(const VisionSpec& spec, int tokens) {
 
 }  // namespace
 
-Projector::Projector(const VisionSpec& spec, int tokens, const LayerSetup& setup)
+Projector::Projector(const VisionSpec& spec, const ProjectorSpec& projector, int tokens, const LayerSetup& setup)
     : activation_type_(setup.device.activation_type(spec.compute_type)),
       tokens_(tokens),
       patch_width_(spec.tower.shape.hidden_size),
@@ -30,10 +30,9 @@ Projector::Projector(const VisionSpec& spec, int tokens, const LayerSetup& setup
       tile_rows_(spec.layout().tile_rows()),
       patch_order_(patch_order(spec, tokens)),
       keeps_order_(std::ssize(patch_order_) == tokens && std::ranges::is_sorted(patch_order_)),
-      norm_(add_norm(spec.projector.norm, setup.weights)),
-      norm_width_(spec.projector.norm ? static_cast<int>(spec.projector.norm->weight.elements()) : 0),
-      output_(setup.weights.add_matrix(spec.projector.output, spec.compute_type)) {
-  const ProjectorSpec& projector = spec.projector;
+      norm_(add_norm(projector.norm, setup.weights)),
+      norm_width_(projector.norm ? static_cast<int>(projector.norm->weight.elements()) : 0),
+      output_(setup.weights.add_matrix(projector.output, spec.compute_type)) {
   if (!projector.hidden.slices.empty()) hidden_ = setup.weights.add_matrix(projector.hidden, spec.compute_type);
   for (const StoredTensor& separator : projector.separators) separators_.push_back(setup.weights.add_vector(separator));
 }

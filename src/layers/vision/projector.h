@@ -16,7 +16,7 @@ namespace tailrace {
 class Projector {
  public:
   /// The tower gives `tokens` rows a tile, the patches last.
-  Projector(const VisionSpec& spec, int tokens, const LayerSetup& setup);
+  Projector(const VisionSpec& spec, const ProjectorSpec& projector, int tokens, const LayerSetup& setup);
 
   void declare(Needs& needs, int tiles) const;
 

@@ -45,6 +45,10 @@ struct GridSettings {
   /// Features a side of the squares within which a windowed block attends, or 0.
   int window = 0;
   float rope_base = 0;
+  /// The zeros that each head has gained in the blocks' matrices, a quarter of them after each quarter of the head.
+  int head_padding = 0;
+  /// `TowerSpec::positions` is a square of this many entries a side, which is resized to each picture. 0: it has none.
+  int table_side = 0;
 };
 
 struct TowerSpec {
@@ -57,7 +61,6 @@ struct TowerSpec {
   std::optional<NormSpec> first_norm;
   Activation activation = Activation::gelu;
   std::vector<VisionBlockSpec> blocks;
-  /// With it there are no `positions`.
   std::optional<GridSettings> grid;
 };
 
@@ -75,6 +78,13 @@ struct ProjectorSpec {
   std::vector<StoredTensor> separators;
 };
 
+/// One level of DeepStack: features from within the tower, which an image's rows gain on their way through the decoder.
+struct DeepStackSpec {
+  /// The merger takes this block's output.
+  int block = 0;
+  ProjectorSpec merger;
+};
+
 /// What a config says about cutting an image into tiles; zeros where it says nothing.
 struct TilingSettings {
   int min_tiles = 0;
@@ -89,6 +99,8 @@ struct VisionSpec {
   TowerSpec tower;
   ProjectorSpec projector;
   TilingSettings tiling;
+  /// Level i follows decoder layer i. Only for a tower with a grid. Each merger has the projector's shapes.
+  std::vector<DeepStackSpec> deepstack = {};
 
   ImageLayout layout() const {
     return {tower.shape.tile_size, tower.shape.grid_side() / projector.merge, !projector.separators.empty(),

@@ -1,6 +1,7 @@
 #include "layers/vision/tower.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace tailrace {
 namespace {
@@ -20,13 +21,31 @@ VisionTower::VisionTower(const VisionSpec& spec, const LayerSetup& setup)
       shape_(spec.tower.shape),
       grid_(spec.tower.grid),
       merge_(spec.projector.merge),
+      head_dim_(shape_.hidden_size / shape_.heads + (grid_ ? grid_->head_padding : 0)),
+      tap_width_(spec.deepstack.empty() ? 0 : spec.projector.output.stacked_outputs()),
+      all_blocks_(static_cast<int>(spec.tower.blocks.size())),
+      own_blocks_(share_of(all_blocks_, 1, shard_)),
       activation_type_(setup.device.activation_type(spec.compute_type)),
       tokens_(shape_.grid_side() * shape_.grid_side() + (spec.tower.class_token ? 1 : 0)),
       most_gemm_rows_(setup.device.traits().tower_rows),
       embedder_(shard_.rank == 0 ? create_patch_embedder(spec, setup) : nullptr) {
-  const Share own = share_of(static_cast<int>(spec.tower.blocks.size()), 1, shard_);
-  blocks_.reserve(own.count);
-  for (int block = own.first; block < own.end(); ++block) blocks_.emplace_back(spec, spec.tower.blocks[block], setup);
+  blocks_.reserve(own_blocks_.count);
+  for (int block = own_blocks_.first; block < own_blocks_.end(); ++block) {
+    blocks_.emplace_back(spec, spec.tower.blocks[block], setup);
+  }
+}
+
+// A tap follows its parcel round the rest of the ring, unless rank 0 made it.
+bool VisionTower::sends_tap(int block, int rank) const {
+  const auto end_of = [&](int owner) { return share_of(all_blocks_, 1, {owner, shard_.ranks}).end(); };
+  return block >= end_of(0) && block < end_of(rank);
+}
+
+// The ops take their frequencies and the scale of the scores from the padded size, so both are corrected here.
+GridRope VisionTower::rope_of(const PatchGrid& grid, const GridSettings& settings) const {
+  const double growth = static_cast<double>(head_dim_) / (head_dim_ - settings.head_padding);
+  return {grid, shape_.heads, static_cast<float>(std::pow(settings.rope_base, growth)),
+          static_cast<float>(std::pow(growth, 0.25))};
 }
 
 int VisionTower::parcel_tiles(int tiles) const {
@@ -38,12 +57,12 @@ int VisionTower::gemm_tiles(int tiles) const {
 }
 
 std::size_t VisionTower::passed_values(int tiles) const {
-  return static_cast<std::size_t>(gemm_tiles(tiles)) * tokens_ * shape_.hidden_size;
+  return static_cast<std::size_t>(gemm_tiles(tiles)) * std::max(tokens_ * shape_.hidden_size, tap_width_);
 }
 
 void VisionTower::declare(Needs& needs, int tiles) const {
   const int rows = gemm_tiles(tiles) * tokens_;
-  needs.span_head_dim = shape_.hidden_size / shape_.heads;
+  needs.span_head_dim = head_dim_;
   if (embedder_) needs.matrices.push_back({&embedder_->projection(), rows});
   for (const VisionBlock& block : blocks_) block.declare(needs, rows);
 }
@@ -53,8 +72,8 @@ VisionTower::Buffers VisionTower::carve(Arena& arena, int tiles) const {
   int inner_width = embedder_ ? embedder_->scratch_width() : 0;
   for (const VisionBlock& block : blocks_) inner_width = std::max(inner_width, block.inner_width());
   return {.residual = arena.take_rows(DType::f32, tiles * tokens_, shape_.hidden_size),
-          .qkv = arena.take_rows(activation_type_, rows, 3 * shape_.hidden_size),
-          .attended = arena.take_rows(activation_type_, rows, shape_.hidden_size),
+          .qkv = arena.take_rows(activation_type_, rows, 3 * shape_.heads * head_dim_),
+          .attended = arena.take_rows(activation_type_, rows, shape_.heads * head_dim_),
           .inner = arena.take_rows(activation_type_, gemm_tiles(tiles) * tokens_, inner_width)};
 }
 
@@ -75,8 +94,8 @@ std::vector<VisionTower::Parcel> VisionTower::make_parcels(std::span<const TileG
   return parcels;
 }
 
-void VisionTower::run_parcel(Device& device, const Buffers& buffers, const Parcel& parcel,
-                             const TowerInputs& inputs) const {
+void VisionTower::run_parcel(Device& device, const Buffers& buffers, const Parcel& parcel, const TowerInputs& inputs,
+                             std::span<const TowerTap> taps) const {
   const Rows& residual = parcel.residual;
   const Rows qkv = first_rows(buffers.qkv, residual.count);
   const Rows attended = first_rows(buffers.attended, residual.count);
@@ -89,17 +108,21 @@ void VisionTower::run_parcel(Device& device, const Buffers& buffers, const Parce
     each_run(
         [&](RowSpan run) { embedder_->run(device, own, parcel.grid, run.first, run.of(residual), buffers.inner); });
   }
-  for (const VisionBlock& block : blocks_) {
+  for (int index = 0; index < own_blocks_.count; ++index) {
+    const VisionBlock& block = blocks_[index];
     each_run([&](RowSpan run) { block.write_qkv(device, run.of(residual), run.of(qkv)); });
-    if (grid_) device.grid_ops().apply_rope(qkv, {parcel.grid, shape_.heads, grid_->rope_base});
+    if (grid_) device.grid_ops().apply_rope(qkv, rope_of(parcel.grid, *grid_));
     const Spans spans = grid_ ? parcel.grid.spans(block.windowed()) : Spans{{{0, tokens_, residual.count / tokens_}}};
     device.attend_spans(qkv, spans, shape_.heads, attended);
     each_run([&](RowSpan run) { block.finish(device, run.of(attended), buffers.inner, run.of(residual)); });
+    for (const TowerTap& tap : taps) {
+      if (tap.block == own_blocks_.first + index) tap.merger->project(residual, {&tap.outputs[parcel.first_input], 1});
+    }
   }
 }
 
 Rows VisionTower::forward(const Placement& placement, const Buffers& buffers, std::span<const TileGrid> grids,
-                          const TowerInputs& inputs) const {
+                          const TowerInputs& inputs, std::span<const TowerTap> taps) const {
   const std::vector<Parcel> parcels = make_parcels(grids, buffers.residual);
   const auto count = static_cast<int>(parcels.size());
   const auto rows_of = [&](int parcel) { return parcel >= 0 && parcel < count ? parcels[parcel].residual : Rows{}; };
@@ -110,14 +133,27 @@ Rows VisionTower::forward(const Placement& placement, const Buffers& buffers, st
     longest = std::max(longest, parcel.residual.count);
   }
   const auto [rank, ranks] = shard_;
-  const int most_passed = buffers.inner.count;
+  const int previous = (rank + ranks - 1) % ranks;
+  // Every rank makes as many calls, whatever it has to send. The rows are tokens, or features if `tokens_each` is all
+  // of a tile's.
+  const auto pass_on = [&](const Rows& sent, const Rows& received, int tokens_each) {
+    const int most = buffers.inner.count / tokens_each;
+    for (int first = 0; first < longest / tokens_each; first += most) {
+      placement.communicator->pass_on(rows_from(sent, first, most), rows_from(received, first, most));
+    }
+  };
+  const auto sent_by = [&](int sender, const TowerTap& tap, int parcel) {
+    return parcel >= 0 && parcel < count && sends_tap(tap.block, sender) ? tap.outputs[parcel] : Rows{};
+  };
   // Rank 0 is at parcel `lead`, and each other rank is one behind the one before it.
   for (int lead = 0; lead < count + ranks - 1; ++lead) {
     const Rows own = rows_of(lead - rank);
-    if (own.count > 0) run_parcel(*placement.device, buffers, parcels[lead - rank], inputs);
-    const Rows arriving = rows_of(lead - (rank + ranks - 1) % ranks);
-    for (int first = 0; ranks > 1 && first < longest; first += most_passed) {
-      placement.communicator->pass_on(rows_from(own, first, most_passed), rows_from(arriving, first, most_passed));
+    if (own.count > 0) run_parcel(*placement.device, buffers, parcels[lead - rank], inputs, taps);
+    if (ranks == 1) continue;
+    pass_on(own, rows_of(lead - previous), 1);
+    for (const TowerTap& tap : taps) {
+      if (!sends_tap(tap.block, ranks - 1)) continue;
+      pass_on(sent_by(rank, tap, lead - rank), sent_by(previous, tap, lead - previous), tokens_);
     }
   }
   return first_rows(buffers.residual, rows);

@@ -9,8 +9,18 @@
 #include "device/common/arena.h"
 #include "layers/vision/block.h"
 #include "layers/vision/patch_embedder.h"
+#include "layers/vision/projector.h"
 
 namespace tailrace {
+
+/// Features that are made of one block's output, on the rank that has the block, and that end on rank 0.
+struct TowerTap {
+  int block = 0;
+  /// Null on the other ranks.
+  const Projector* merger = nullptr;
+  /// For each input, which is a whole picture. They have no memory on a rank that does not carry them.
+  std::vector<Rows> outputs = {};
+};
 
 /// One rank's part of a vision transformer, for up to `tiles` tiles at once. Its inputs are square tiles, or whole
 /// pictures, of which a tile is one feature. Attention stays within a span: a tile, a picture, or one of its windows.
@@ -28,6 +38,9 @@ class VisionTower {
   int gemm_tiles(int tiles) const;
   /// The most that one `Communicator::pass_on` carries.
   std::size_t passed_values(int tiles) const;
+  bool has_block(int block) const { return block >= own_blocks_.first && block < own_blocks_.end(); }
+  /// Whether a tap of that block is made here or comes by.
+  bool carries_tap(int block) const { return shard_.rank == 0 || sends_tap(block, shard_.rank); }
 
   void declare(Needs& needs, int tiles) const;
 
@@ -43,7 +56,7 @@ class VisionTower {
   /// Returns the last block's f32 rows. Every rank calls it with the same `grids`, one for each input, but only rank 0
   /// reads `inputs` and gets the result.
   Rows forward(const Placement& placement, const Buffers& buffers, std::span<const TileGrid> grids,
-               const TowerInputs& inputs) const;
+               const TowerInputs& inputs, std::span<const TowerTap> taps) const;
 
  private:
   /// What goes round the ring together.
@@ -56,12 +69,21 @@ class VisionTower {
 
   int parcel_tiles(int tiles) const;
   std::vector<Parcel> make_parcels(std::span<const TileGrid> grids, const Rows& residual) const;
-  void run_parcel(Device& device, const Buffers& buffers, const Parcel& parcel, const TowerInputs& inputs) const;
+  void run_parcel(Device& device, const Buffers& buffers, const Parcel& parcel, const TowerInputs& inputs,
+                  std::span<const TowerTap> taps) const;
+  bool sends_tap(int block, int rank) const;
+  GridRope rope_of(const PatchGrid& grid, const GridSettings& settings) const;
 
   Shard shard_;
   VisionShape shape_;
   std::optional<GridSettings> grid_;
   int merge_;
+  /// With any padding.
+  int head_dim_;
+  /// Of a tap's rows, or 0.
+  int tap_width_;
+  int all_blocks_;
+  Share own_blocks_;
   DType activation_type_;
   int tokens_;
   int most_gemm_rows_;

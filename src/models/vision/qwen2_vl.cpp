@@ -9,6 +9,7 @@
 #include "models/readers/standard_config.h"
 #include "models/readers/vision.h"
 #include "models/text/llama.h"
+#include "models/vision/qwen_vit.h"
 
 namespace tailrace {
 namespace {
@@ -21,8 +22,6 @@ constexpr StandardDefaults kDecoderDefaults{.sizes = {152064, 8192, 29568, 80, 6
                                             .use_sliding_window = false,
                                             .window = 4096,
                                             .max_window_layers = 80};
-constexpr int kMaxFrames = 16;
-constexpr int kMaxHeadSize = 256;
 
 enum class Release : std::uint8_t { qwen2, qwen2_5 };
 
@@ -50,13 +49,8 @@ DecoderSpec read_decoder(const DecoderSource& whole) {
 }
 
 TowerSettings read_qwen_settings(const Config& config, Release release) {
-  reject_other_towers(config);
   TowerSettings settings;
   settings.patch_size = tower_extent(config, "patch_size", kMaxPatchSize, 14);
-  // transformers takes the usual names too, and prefers them.
-  settings.layers = config.integer("num_hidden_layers", 1, kMaxCount, config.integer("depth", 1, kMaxCount, 32));
-  const std::string heads_key = config.has("num_attention_heads") ? "num_attention_heads" : "num_heads";
-  settings.heads = config.integer(heads_key, 1, kMaxCount, 16);
   if (release == Release::qwen2) {
     settings.hidden_size = tower_extent(config, "embed_dim", kMaxTowerWidth, 1280);
     settings.intermediate_size = {static_cast<int>(settings.hidden_size.size * config.number("mlp_ratio", 1, 64, 4)),
@@ -70,25 +64,8 @@ TowerSettings read_qwen_settings(const Config& config, Release release) {
       config.reject("hidden_act", "Tailrace runs this tower with \"silu\" only");
     }
   }
-  if (settings.hidden_size.size % (8 * settings.heads) != 0 ||
-      settings.hidden_size.size > kMaxHeadSize * settings.heads) {
-    config.reject(heads_key,
-                  concat("should divide `", settings.hidden_size.formula, "`, which is ", settings.hidden_size.size,
-                         ", into heads whose size is a multiple of 8, up to ", kMaxHeadSize));
-  }
-  for (const char* key : {"in_channels", "in_chans"}) {
-    if (config.integer(key, 1, kMaxCount, 3) != 3) config.reject(key, "images have 3");
-  }
+  read_qwen_blocks_and_heads(config, 32, settings);
   return settings;
-}
-
-float read_tower_rope_base(const Config& config) {
-  const Config rope = rope_scaling_of(config);
-  for (const char* key : {"rope_type", "type"}) {
-    const std::string type = rope.text(key, "axial");
-    if (type != "axial" && type != "default") rope.reject(key, "Tailrace runs this tower with \"axial\" only");
-  }
-  return static_cast<float>((rope.has("rope_theta") ? rope : config).number("rope_theta", 1, 1e18, 10000));
 }
 
 VisionBlockSpec read_qwen_block(const VisionReader& reader, const std::string& name, Release release) {
@@ -126,26 +103,20 @@ int read_qwen_windows(const Config& config, TowerSpec& tower) {
 VisionSpec read_qwen_vision(const DecoderSource& source, const Extent& decoder_hidden_size, Release release) {
   const Config config = nested_config(source.config, "vision_config");
   const std::string name = source.tensors.contains("model.visual.merger.ln_q.weight") ? "model.visual." : "visual.";
-  const int merge = config.integer("spatial_merge_size", 1, kMaxMerge, 2);
-  const Extent frames = tower_extent(config, "temporal_patch_size", kMaxFrames, 2);
   const VisionReader reader(source.tensors, read_qwen_settings(config, release));
   const TowerSettings& settings = reader.settings();
-  const Extent& patch = settings.patch_size;
 
   VisionSpec vision;
   TowerSpec& tower = vision.tower;
-  tower.shape = {merge * patch.size, patch.size, settings.hidden_size.size, settings.intermediate_size.size,
-                 settings.heads};
-  tower.activation = settings.activation;
+  tower = start_qwen_tower(config, reader, name, false);
   tower.mean = {0.48145466F, 0.4578275F, 0.40821073F};
   tower.deviation = {0.26862954F, 0.26130258F, 0.27577711F};
-  tower.patch_projection = reader.convolution(name + "patch_embed.proj", {{3, "3"}, frames, patch, patch}, false);
   for (int layer = 0; layer < settings.layers; ++layer) {
     tower.blocks.push_back(read_qwen_block(reader, concat(name, "blocks.", layer, "."), release));
   }
-  const int window = release == Release::qwen2 ? 0 : read_qwen_windows(config, tower);
-  tower.grid = {.frames = frames.size, .window = window, .rope_base = read_tower_rope_base(config)};
+  if (release == Release::qwen2_5) tower.grid.value().window = read_qwen_windows(config, tower);
 
+  const int merge = tower.shape.grid_side();
   const Extent features = settings.merged_width(merge);
   vision.projector.merge = merge;
   vision.projector.norm = reader.norm(name + "merger.ln_q", release == Release::qwen2);

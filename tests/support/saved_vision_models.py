@@ -5,15 +5,20 @@ import json
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
 
 from support.checkpoint_tokenizers import write_byte_level
 from support.checkpoints import Recipe, checkpoint_tensors, reference_model, write_tensors, write_text_files
+from support.images import encode, image_part, user
+from support.matching import DECODE_STEPS, Run
+from support.requests import make_request
 from support.text_folders import edit_json
 from support.vision_checkpoints import INTERNVL_TOKENS, add_special_tokens, image_tensors, write_vision_text_files
 from support.vision_references import IMAGENET_COLOURS, InternVlTower
+from tailrace import GenerationConfig, _core
 
 # The id that holds an image's rows in our prompts, and so in the references'.
 IMAGE_ID = 0
@@ -37,7 +42,7 @@ class QwenRecipe:
         return common | sizes | {"fullatt_block_indexes": [1]}
 
 
-def _take_decoder(model, decoder):
+def take_decoder(model, decoder):
     model.model.language_model.load_state_dict(decoder.model.state_dict())
     model.lm_head.load_state_dict(decoder.lm_head.state_dict())
     return model.eval().requires_grad_(False)
@@ -62,7 +67,7 @@ def qwen_model(recipe, **tower_fields):
         image_token_id=IMAGE_ID,
         tie_word_embeddings=recipe.decoder.tied,
     )
-    model = _take_decoder(transformers.AutoModelForImageTextToText.from_config(config), decoder)
+    model = take_decoder(transformers.AutoModelForImageTextToText.from_config(config), decoder)
     generator = torch.Generator().manual_seed(1)
     for name, values in model.model.visual.named_parameters():
         normal = torch.randn(values.shape, generator=generator)
@@ -109,7 +114,7 @@ def internvl_model(recipe, decoder):
         vision_feature_layer=recipe.select_layer,
         tie_word_embeddings=decoder.config.tie_word_embeddings,
     )
-    model = _take_decoder(transformers.InternVLForConditionalGeneration(config), decoder)
+    model = take_decoder(transformers.InternVLForConditionalGeneration(config), decoder)
     assert not model.model.load_state_dict(tower.state_dict(), strict=False).unexpected_keys
     return model
 
@@ -158,3 +163,26 @@ class ShownImages:
         if self._plain_positions:
             inputs["position_ids"] = torch.arange(tokens.shape[1]).expand(3, 1, -1)
         return self._model(input_ids=tokens, use_cache=use_cache, **inputs)
+
+
+def run_with(pipe, images, **options):
+    prompt = [user("Is " + " or ".join(["<IMAGE_TOKEN>"] * len(images)) + " a river?", *map(image_part, images))]
+    fields = {"temperature": 1.0, "top_k": 0, "random_seed": 1, "ignore_eos": True, "bad_token_ids": [IMAGE_ID]}
+    config = GenerationConfig(max_new_tokens=DECODE_STEPS + 1, output_logits="all", **fields)
+    response = pipe(prompt, config, **options)
+    assert response.finish_reason == "length", response.error_message
+    ids = encode(pipe, prompt)
+    return Run(len(ids), ids + response.token_ids[:-1], response.logits.numpy())
+
+
+def pictured_request(seed, grids, new_tokens=40, tile_size=28):
+    generator = np.random.default_rng(seed)
+    prompt, pictures = [7, 8, 9], []
+    for across, down in grids:
+        pixels = np.random.default_rng(across).integers(0, 256, (tile_size * down, tile_size * across, 3), np.uint8)
+        pictures.append((len(prompt), _core.Picture(pixels)))
+        prompt += [IMAGE_ID] * (across * down + 1)
+    request = make_request(prompt + generator.integers(1, 500, 9).tolist(), max_new_tokens=new_tokens, logprobs=0)
+    for first, picture in reversed(pictures):
+        request.add_image(first, picture)
+    return request

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from support.checkpoints import Recipe
 from support.expert_checkpoints import routed_model
 from support.images import blotches, encode, image_part, open_pipeline, user
-from support.matching import DECODE_STEPS, MEAN_KL_LIMITS, Run, assert_match, divergences, kl_limit, open_engine
+from support.matching import MEAN_KL_LIMITS, assert_match, divergences, kl_limit, open_engine
 from support.quantizing import quantized
-from support.requests import make_request, run
+from support.requests import run
 from support.saved_models import sharp_model
 from support.saved_vision_models import (
     IMAGE_ID,
@@ -26,7 +26,9 @@ from support.saved_vision_models import (
     ShownImages,
     internvl_model,
     internvl_processor,
+    pictured_request,
     qwen_model,
+    run_with,
     write_authors_internvl,
     write_internvl,
     write_qwen,
@@ -94,15 +96,6 @@ def internvl(tmp_path_factory):
     return folder_and_model
 
 
-def run_with(pipe, images):
-    prompt = [user("Is " + " or ".join(["<IMAGE_TOKEN>"] * len(images)) + " a river?", *map(image_part, images))]
-    fields = {"temperature": 1.0, "top_k": 0, "random_seed": 1, "ignore_eos": True, "bad_token_ids": [IMAGE_ID]}
-    response = pipe(prompt, GenerationConfig(max_new_tokens=DECODE_STEPS + 1, output_logits="all", **fields))
-    assert response.finish_reason == "length", response.error_message
-    ids = encode(pipe, prompt)
-    return Run(len(ids), ids + response.token_ids[:-1], response.logits.numpy())
-
-
 def qwen_reference(name, images=IMAGES, plain_positions=False, **tower_fields):
     inputs = transformers.Qwen2VLImageProcessorPil()(images, return_tensors="pt")
     return ShownImages(qwen_model(QWENS[name], **tower_fields), inputs, plain_positions)
@@ -139,19 +132,6 @@ def test_internvls_logits_match(internvl, device, name):
     )
     with open_pipeline(folder, device) as pipe:
         assert_match(ShownImages(model, inputs), [run_with(pipe, IMAGES[:2])], MEAN_KL_LIMITS["float16"])
-
-
-def pictured_request(seed, grids, new_tokens=40):
-    generator = np.random.default_rng(seed)
-    prompt, pictures = [7, 8, 9], []
-    for across, down in grids:
-        pixels = np.random.default_rng(across).integers(0, 256, (28 * down, 28 * across, 3), np.uint8)
-        pictures.append((len(prompt), _core.Picture(pixels)))
-        prompt += [IMAGE_ID] * (across * down + 1)
-    request = make_request(prompt + generator.integers(1, 500, 9).tolist(), max_new_tokens=new_tokens, logprobs=0)
-    for first, picture in reversed(pictures):
-        request.add_image(first, picture)
-    return request
 
 
 def test_bits_ignore_chunks_caches_neighbours_and_preemption(qwen_folder):
@@ -249,7 +229,7 @@ def test_a_bad_part_is_refused(qwen_pipe, part, message):
         ("2.5", "config", "vision_config.window_size", 27),
         ("2.5", "config", "vision_config.num_heads", 3),
         ("2.5", "config", "vision_config.in_chans", 4),
-        ("2.5", "config", "model_type", "qwen3_vl"),
+        ("2.5", "config", "model_type", "qwen2_5_omni"),
         ("2.5", "preprocessor_config", "image_mean", [0.5, 0.5, 0.5]),
         ("2.5", "preprocessor_config", "merge_size", 3),
         ("2.5", "preprocessor_config", "do_resize", False),

@@ -1,5 +1,6 @@
 #include "device/grid.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <set>
@@ -58,11 +59,62 @@ TEST_P(Grid, CutPatches) {
   }
 }
 
+TEST_P(Grid, AddPositions) {
+  // One patch; a line of them; a table that is shrunk, stretched, or both; and a table of one entry.
+  for (const auto& [grid, side, width] : {std::tuple{PatchGrid{1, 1, 0, 1}, 3, 8},
+                                          {PatchGrid{7, 1, 0, 1}, 4, 72},
+                                          {PatchGrid{2, 3, 0, 2}, 9, 288},
+                                          {PatchGrid{5, 1, 0, 2}, 6, 1152},
+                                          {PatchGrid{5, 6, 4, 2}, 4, 16},
+                                          {PatchGrid{2, 2, 0, 2}, 1, 8}}) {
+    Random random(width);
+    const Table table = exact_in_every_type(random.table(side * side, width, 1));
+    const int first_row = grid.patches() / 3;
+    Table wanted = random.table(grid.patches() - first_row, width, 1);
+    const Tensor rows = rig().output(wanted, DType::f32);
+    const auto share = [entries = side](int entry, int place, int places) {
+      return std::max(0.0, 1 - std::abs(entry - place * (entries - 1.0) / std::max(places - 1, 1)));
+    };
+    for (int row = 0; row < wanted.rows; ++row) {
+      const auto [x, y] = grid.patch_place(first_row + row);
+      for (int entry = 0; entry < table.rows; ++entry) {
+        const auto weight = static_cast<float>(share(entry % side, x, grid.columns * grid.merge) *
+                                               share(entry / side, y, grid.rows * grid.merge));
+        for (int column = 0; column < width; ++column) wanted.at(row, column) += weight * table.at(entry, column);
+      }
+    }
+    const auto loaded = rig().load_vector(table, DType::bf16);
+    rig().device().grid_ops().add_positions(*loaded, side, grid, first_row, rows.rows);
+    EXPECT_TRUE(matches(rig().read(rows), wanted, Table(wanted.rows, width, 1e-5F))) << "rows of " << width;
+  }
+}
+
+TEST_P(Grid, AddFeatures) {
+  constexpr int kFirstRow = 5;
+  for (const int width : {8, 328}) {
+    Random random(width);
+    const Table features = random.table(4, width, 1);
+    // Text, a caller's own embeddings, and an image's rows.
+    std::vector<BatchRow> rows;
+    for (const int embedding_row : {-1, 0, 4, 8, 5, -1, 7, 5}) rows.push_back({.embedding_row = embedding_row});
+    Table wanted = random.table(static_cast<int>(rows.size()), width, 1);
+    const Tensor residual = rig().output(wanted, DType::f32);
+    for (const auto& [row, feature] : {std::pair{3, 3}, {4, 0}, {6, 2}, {7, 0}}) {
+      for (int column = 0; column < width; ++column) wanted.at(row, column) += features.at(feature, column);
+    }
+    const Tensor staged = rig().input(rows);
+    const Tensor table = rig().input(features, DType::f32);
+    rig().device().grid_ops().add_features(staged.as<BatchRow>(), kFirstRow, table.rows, residual.rows);
+    EXPECT_TRUE(equals(rig().read(residual), wanted)) << "rows of " << width;
+  }
+}
+
 struct GridAttention {
   PatchGrid grid;
   int heads = 0;
   float rope_base = 0;
   bool windowed = false;
+  float amplitude = 1;
 };
 
 /// With the queries and keys rounded to `type`, as a device leaves them.
@@ -75,8 +127,8 @@ Table rotated(Table qkv, const GridAttention& attention, DType type) {
       const int pair = column % size;
       if (pair >= size / 2) continue;
       const double angle = (pair < quarter ? y : x) / std::pow(attention.rope_base, 1.0 * (pair % quarter) / quarter);
-      const double first = qkv.at(row, column);
-      const double second = qkv.at(row, column + size / 2);
+      const double first = attention.amplitude * qkv.at(row, column);
+      const double second = attention.amplitude * qkv.at(row, column + size / 2);
       qkv.at(row, column) = rounded(static_cast<float>(first * std::cos(angle) - second * std::sin(angle)), type);
       qkv.at(row, column + size / 2) =
           rounded(static_cast<float>(second * std::cos(angle) + first * std::sin(angle)), type);
@@ -129,7 +181,8 @@ void check_grid_attention(Rig& rig, const Target& target, const GridAttention& a
     const auto run = [&] {
       const Tensor input = rig.output(qkv, type);
       const Tensor output = rig.output(rows, width, type);
-      rig.device().grid_ops().apply_rope(input.rows, {attention.grid, attention.heads, attention.rope_base});
+      rig.device().grid_ops().apply_rope(input.rows,
+                                         {attention.grid, attention.heads, attention.rope_base, attention.amplitude});
       rig.device().attend_spans(input.rows, attention.grid.spans(attention.windowed), attention.heads, output.rows);
       return std::pair{rig.read(input), rig.read(output)};
     };
@@ -156,6 +209,7 @@ TEST_P(Grid, Attend) {
     }
   }
   check_grid_attention(rig(), GetParam(), {{5, 2, 4, 2}, 28, 10000, true}, GetParam().cuda ? 80 : 24);
+  check_grid_attention(rig(), GetParam(), {{3, 2, 0, 2}, 2, 100, false, 0.8F}, 80);
 }
 
 }  // namespace

@@ -30,7 +30,8 @@ struct LoadOptions {
   bool enable_prefix_caching = true;
   /// 8 or 4: the KV cache keeps that many bits a value. 0: it keeps 16.
   int quant_policy = 0;
-  /// "fp8": a GPU that has FP8 rounds the inputs of large GEMMs to it. "auto": they keep the model's type.
+  /// "fp8": a GPU that has FP8 rounds the inputs of large GEMMs to it. "16bit": they keep the model's type.
+  /// "auto": it rounds them only where the checkpoint declares FP8 activations.
   std::string activations = "auto";
   /// On a GPU too, a request's logits do not depend on other requests, chunking, the prefix cache or preemption.
   bool batch_invariant = false;

@@ -139,7 +139,10 @@ void DeclaredQuantization::read(const Config& quantization, const std::string& m
   if (method == kCompressed) return read_compressed_tensors(quantization);
   if (method == "awq") check_awq(quantization);
   if (method == "gptq") read_gptq(quantization);
-  if (method == "fp8") check_fp8(quantization);
+  if (method == "fp8") {
+    check_fp8(quantization);
+    (quantization.is_off("activation_scheme") ? has_wide_inputs_ : has_fp8_inputs_) = true;
+  }
   // GPTQModel's rotations apply to activations too.
   if (!quantization.is_off("rotation")) reject_format(quantization, "rotation");
   read_linears(quantization, method);
@@ -233,6 +236,7 @@ void DeclaredQuantization::read_scheme(const Config& scheme) {
     const Config activations = scheme.object("input_activations");
     choice_of(activations, "type", {"float"});
     check_bits(activations, "num_bits", 8);
+    (activations.keys().empty() ? has_wide_inputs_ : has_fp8_inputs_) = true;
     return;
   }
   check_bits(weights, "num_bits", 4);

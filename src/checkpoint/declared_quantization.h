@@ -30,6 +30,8 @@ class DeclaredQuantization {
   const QuantizationHints& hints() const { return hints_; }
   /// Whether they describe a quantised KV cache, which only `quant_policy` gives here.
   bool rounds_cache() const { return rounds_cache_; }
+  /// Whether all their FP8 weights are meant for inputs in FP8.
+  bool rounds_activations() const { return has_fp8_inputs_ && !has_wide_inputs_; }
 
   /// Throws CheckpointError if the configs contradict what was found in the tensors, or have a field that we do not
   /// know.
@@ -56,6 +58,9 @@ class DeclaredQuantization {
   bool is_asymmetric_ = false;
   bool is_by_gptqmodel_ = false;
   bool rounds_cache_ = false;
+  /// Of the schemes with FP8 weights.
+  bool has_fp8_inputs_ = false;
+  bool has_wide_inputs_ = false;
 };
 
 }  // namespace tailrace

@@ -4,6 +4,8 @@ tailrace_library(cpu SOURCES ${portable} NEEDS tailrace_base)
 # A row's bits must not depend on which copy of a loop the compiler fused.
 target_compile_options(tailrace_cpu PRIVATE -ffp-contract=off)
 
+set_source_files_properties(delta_net.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
 # Kernels are optimised in every build type: a shared inline function left out of line there could be the copy that the
 # linker keeps, and would then crash an older processor.
 function(tailrace_kernels name)

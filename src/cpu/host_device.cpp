@@ -1,12 +1,14 @@
 #include "cpu/host_device.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <utility>
 
 #include "base/error.h"
 #include "base/machine.h"
 #include "cpu/algebra.h"
+#include "cpu/delta_net.h"
 #include "cpu/kv_cache.h"
 #include "cpu/memory.h"
 #include "cpu/patches.h"
@@ -96,7 +98,7 @@ void HostDevice::download(void* host_memory, const void* device_memory, std::siz
 }
 
 void HostDevice::begin_step(const Batch& batch, const SlotStep& step) {
-  for (int index = 0; index < batch.sequence_count; ++index) begin_sequence(step, index);
+  for (int index = 0; index < batch.sequence_count; ++index) resume_sequence(step, index);
 }
 
 void HostDevice::embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) {
@@ -160,6 +162,19 @@ void HostDevice::embed_patches(const PatchEmbedding& embedding, const ImageTile*
              {.accumulate = true});
     }
   }
+}
+
+void HostDevice::gate_rows(const Rows& gates, const Rows& rows) {
+  pool_.for_each(rows.count, [&](int row, int /*thread*/) {
+    const float* own = row_of(gates, row) + gates.width - rows.width;
+    float* values = row_of(rows, row);
+    for (int i = 0; i < rows.width; ++i) values[i] /= 1 + std::exp(-own[i]);
+  });
+}
+
+void HostDevice::delta_net(const Rows& qkvz, const Rows& gates, const Batch& batch, const StatePool& states,
+                           const DeltaNetLayer& layer, const Rows& output) {
+  run_delta_net(pool_, qkvz, gates, batch, states, layer, output);
 }
 
 void HostDevice::sample(const Rows& logits, const Batch& batch, const Sampling& sampling) {

@@ -53,6 +53,9 @@ class HostDevice : public Device, protected HostDraftOps {
   void normalize_columns(const Rows& rows, int first_column, int columns, const Norm& norm) override;
   void fill_rows(const Vector& vector, const Rows& rows) override;
   void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) override;
+  void gate_rows(const Rows& gates, const Rows& rows) override;
+  void delta_net(const Rows& qkvz, const Rows& gates, const Batch& batch, const StatePool& states,
+                 const DeltaNetLayer& layer, const Rows& output) override;
   void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) override;
   void accept(const Batch& batch, const SlotStep& step) override;
 

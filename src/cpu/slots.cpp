@@ -18,12 +18,12 @@ std::uint32_t agreement(const DrawnText& text, int end) {
 
 }  // namespace
 
-void begin_sequence(const SlotStep& step, int index) {
+void resume_sequence(const SlotStep& step, int index) {
   const SlotUse& use = step.uses[index];
-  BatchSequence& sequence = step.sequences[index];
+  const BatchSequence& sequence = step.sequences[index];
   const int rejected = rejected_before(step, use, sequence);
   for (int draw = 0; draw < use.draws; ++draw) begin_draw(step, use, sequence, rejected, draw);
-  sequence.length -= rejected;
+  begin_sequence(step, use, rejected, index);
 }
 
 void accept_draws(const Batch& batch, const SlotStep& step, int index) {

@@ -5,7 +5,7 @@
 // `Device::begin_step` and `Device::accept`, for one of the batch's sequences.
 namespace tailrace::cpu {
 
-void begin_sequence(const SlotStep& step, int index);
+void resume_sequence(const SlotStep& step, int index);
 void accept_draws(const Batch& batch, const SlotStep& step, int index);
 
 }  // namespace tailrace::cpu

@@ -7,6 +7,7 @@
 #include "cuda/adapters/adapters.h"
 #include "cuda/algebra/algebra.h"
 #include "cuda/attention/attention.h"
+#include "cuda/delta_net/delta_net.h"
 #include "cuda/experts/experts.h"
 #include "cuda/gpu_queue.h"
 #include "cuda/linear/linear.h"
@@ -103,7 +104,9 @@ class CudaDevice final : public Device, public GpuSizes {
     carve_workspace(sized, needs);
     workspace_ = allocate_on_gpu(sized.bytes());
     Arena arena(workspace_.get());
-    const Workspace workspace = carve_workspace(arena, needs);
+    Workspace workspace = carve_workspace(arena, needs);
+    bool& declared = workspace.linear.numerics.declared_fp8_activations;
+    declared = declared && fp8_problem(facts_).empty();
     check(cudaMemsetAsync(workspace_.get(), 0, arena.bytes(), queue_.stream()), "clearing scratch memory");
     launcher_.separate();
     linear_.use_scratch(workspace.linear);
@@ -111,6 +114,7 @@ class CudaDevice final : public Device, public GpuSizes {
     adapters_.use_scratch(workspace.lora, needs);
     experts_.use_scratch(workspace.experts, needs.attention.compute_type);
     sampler_scratch_ = workspace.sampler;
+    delta_net_scratch_ = workspace.delta_net;
   }
 
   void upload(void* device_memory, const void* host_memory, std::size_t bytes) override {
@@ -180,6 +184,16 @@ class CudaDevice final : public Device, public GpuSizes {
     attention_.attend_paged(qkv, batch, static_cast<GpuCache&>(cache), layer, rope, output);
   }
 
+  void gate_rows(const Rows& gates, const Rows& rows) override {
+    if (select_for(rows.count)) cuda::gate_rows(launcher_, gates, rows);
+  }
+
+  void delta_net(const Rows& qkvz, const Rows& gates, const Batch& batch, const StatePool& states,
+                 const DeltaNetLayer& layer, const Rows& output) override {
+    if (!select_for(batch.row_count)) return;
+    cuda::delta_net(launcher_, delta_net_scratch_, qkvz, gates, batch, states, layer, output);
+  }
+
   void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) override {
     if (select_for(logits.count)) cuda::sample(launcher_, sampler_scratch_, logits, batch, sampling);
   }
@@ -212,6 +226,7 @@ class CudaDevice final : public Device, public GpuSizes {
   GpuExperts experts_{queue_};
   GpuGridOps grid_ops_{queue_};
   SamplerScratch sampler_scratch_;
+  DeltaNetScratch delta_net_scratch_;
 };
 
 }  // namespace

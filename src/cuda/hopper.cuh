@@ -132,6 +132,15 @@ __device__ __forceinline__ void copy_half_quads_to_pair(uint32_t destination, co
       : "memory");
 }
 
+/// Copies a run of bytes to the same place in both blocks of a pair.
+__device__ __forceinline__ void copy_to_pair(uint32_t destination, const void* source, int bytes, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+      "%4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier), "h"(uint16_t{3})
+      : "memory");
+}
+
 __device__ __forceinline__ void synchronize_cluster() {
   __syncwarp();
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");

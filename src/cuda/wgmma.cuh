@@ -6,11 +6,11 @@
 namespace tailrace::cuda {
 
 /// Describes to wgmma an operand in boxes as `copy_box` leaves them. `box_stride` is the bytes from one box to the next
-/// along a row, which only a transposed operand needs.
-__device__ __forceinline__ uint64_t describe_operand(uint32_t address, uint32_t box_stride = 16) {
+/// along a row, which only a transposed operand needs. `band_stride` is from one eight rows to the next.
+__device__ __forceinline__ uint64_t describe_operand(uint32_t address, uint32_t box_stride = 16,
+                                                     uint64_t band_stride = 1024) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  constexpr uint64_t kEightRows = uint64_t{1024 / 16} << 32;
-  return kSwizzle128 | kEightRows | (box_stride / 16 << 16) | (address & 0x3ffff) / 16;
+  return kSwizzle128 | (band_stride / 16 << 32) | (box_stride / 16 << 16) | (address & 0x3ffff) / 16;
 }
 
 /// Comes between a write to a register and a wgmma that reads it.
@@ -79,6 +79,11 @@ inline constexpr int kMostWgmmaColumns = 160;
                  "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_at ", %" #accumulate ", 1, 1, %" #transpose ";" \
                  : TAILRACE_SUMS_##columns \
                  : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(kAccumulate ? 1 : 0), "n"(kTransposeB ? 1 : 0));
+#define TAILRACE_FP8_FROM_REGISTERS(columns, a0, a1, a2, a3, b_at, unused5, unused6, type) \
+  if constexpr (kColumns == columns) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k32.f32." type "." type " {" TAILRACE_NAMES_##columns \
+                 "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_at ", 1, 1, 1;" \
+                 : TAILRACE_SUMS_##columns : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 #define TAILRACE_FROM_SHARED(columns, a_at, b_at, unused2, unused3, unused4, unused5, unused6, types, transposes) \
   if constexpr (kColumns == columns) \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns types " {" TAILRACE_NAMES_##columns \
@@ -108,6 +113,13 @@ __device__ __forceinline__ void multiply_add_shared_async(float (&sums)[kTiles][
   } else {
     TAILRACE_EACH_WIDTH(TAILRACE_FROM_SHARED, "k16.f32.bf16.bf16", ", 0, 0")
   }
+}
+
+/// For the first kColumns of the sums, with 32 values of E4M3 in each row of `a`, four to a register.
+template <int kColumns, int kTiles>
+__device__ __forceinline__ void multiply_add_fp8_async(float (&sums)[kTiles][4], const uint4& a, uint64_t b) {
+  static_assert(kColumns % 16 == 0 && kColumns <= 8 * kTiles && kColumns <= kMostWgmmaColumns);
+  TAILRACE_EACH_WIDTH(TAILRACE_FP8_FROM_REGISTERS, "e4m3")
 }
 // clang-format on
 

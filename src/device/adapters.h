@@ -9,8 +9,8 @@ namespace tailrace {
 
 inline constexpr int kMaxLoras = 1000;
 inline constexpr int kMaxLoraRank = 1024;
-/// The most linear layers that run as one GEMM: the queries', the keys' and the values'.
-inline constexpr int kMaxLoraParts = 3;
+/// The most linear layers that run as one GEMM: the queries', the keys', the values' and their gates'.
+inline constexpr int kMaxLoraParts = 4;
 
 /// Gives each row of a step the terms of its own LoRA adapter. The sets are among the `Needs`.
 class AdapterOps {

@@ -34,6 +34,26 @@ struct RowSpan {
   Rows of(const Rows& rows) const { return rows.slice(first, count); }
 };
 
+/// A copy of a sequence's recurrent state, made on the way through a prompt.
+struct Snapshot {
+  /// Those that it holds, a multiple of kPageTokens. 0: none is made.
+  std::int32_t tokens = 0;
+  std::int32_t state = 0;
+};
+
+/// The recurrent states that a sequence reads and writes, as places in a `StatePool`.
+struct StateUse {
+  /// Receives all its rows, or if it decodes the first.
+  std::int32_t state = 0;
+  /// What it starts from, unless it starts at its first token: that state, or a snapshot.
+  std::int32_t source = 0;
+  /// How many tokens before its rows the source has only in its ring. -1: the source has its first row already.
+  /// Zero unless the sequence decodes.
+  std::int32_t replayed = 0;
+  /// A sequence with drafts makes none.
+  Snapshot snapshots[2] = {};  // NOLINT(modernize-avoid-c-arrays): kernels index it.
+};
+
 /// One sequence's part in a step: its rows are its last `rows` tokens.
 struct BatchSequence {
   std::int32_t first_row = 0;
@@ -45,6 +65,7 @@ struct BatchSequence {
   std::int32_t first_block = 0;
   /// Dynamic NTK: log2 of the factor on the RoPE base. Zero for none.
   float rope_log2_stretch = 0;
+  StateUse states = {};
 };
 
 struct BatchRow {

@@ -8,6 +8,7 @@
 
 #include "device/attention.h"
 #include "device/batch.h"
+#include "device/delta_net.h"
 #include "device/sampling.h"
 #include "device/sizes.h"
 #include "device/speculation.h"
@@ -147,10 +148,18 @@ class Device : public virtual DeviceSizes {
                               std::span<const int> windows) = 0;
 
   /// Applies RoPE to the queries and keys, writes keys and values to the cache, and attends causally over each
-  /// sequence's pages. A row of `qkv` holds the query heads, then the key heads, then the value heads; it may be
-  /// overwritten. No sequence reads a page that another writes in the same step.
+  /// sequence's pages. A row of `qkv` holds the query heads, then the key heads, then the value heads, and maybe more;
+  /// it may be overwritten. No sequence reads a page that another writes in the same step.
   virtual void attend_paged(const Rows& qkv, const Batch& batch, KvCache& cache, const PagedLayer& layer,
                             const Rope& rope, const Rows& output) = 0;
+
+  /// Multiplies `rows` by the sigmoid of as many of the last columns of `gates`. Both have the activation type.
+  virtual void gate_rows(const Rows& gates, const Rows& rows) = 0;
+
+  /// See device/delta_net.h. A row of `qkvz` holds the channels and then z. All rows have the activation type, and
+  /// those of padding give zeros. No sequence reads a state that another writes in the same step.
+  virtual void delta_net(const Rows& qkvz, const Rows& gates, const Batch& batch, const StatePool& states,
+                         const DeltaNetLayer& layer, const Rows& output) = 0;
 
   /// Chooses a token from each row of the f32 `logits`, which stay as they are.
   virtual void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) = 0;

@@ -7,7 +7,7 @@
 
 namespace tailrace {
 
-inline constexpr int kMaxExperts = 256;
+inline constexpr int kMaxExperts = 512;
 inline constexpr int kMaxChosenExperts = 32;
 
 /// A row takes the `chosen` experts with the best scores, the first among equals, and weighs each by its softmax.

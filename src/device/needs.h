@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "device/attention.h"
+#include "device/delta_net.h"
 
 namespace tailrace {
 
@@ -31,6 +32,8 @@ struct Needs {
   std::vector<MatrixUse> matrices = {};
   /// The most windows in one call of `plan_attention`.
   int cache_groups = 1;
+  /// With no heads if there is none.
+  DeltaNetShape delta_net = {};
   /// The most rows in a batch whose `decode_width` is above 1.
   int draft_rows = 0;
   /// Of a learned drafter, or with no heads.

@@ -8,6 +8,8 @@ struct Numerics {
   int cache_bits = 16;
   /// A GPU may round the inputs of a decoder's large GEMMs to FP8.
   bool fp8_activations = false;
+  /// The same for FP8 matrices alone, since their checkpoint declares it, and only where a GPU can.
+  bool declared_fp8_activations = false;
   /// A row's bits must not depend on the rest of its batch, nor on how its sequence was chunked into steps.
   bool batch_invariant = false;
   /// A quantised model's head may be shortlisted, which changes no token: see device/shortlist.h.

@@ -90,6 +90,14 @@ TAILRACE_HOST_DEVICE inline void begin_draw(const SlotStep& step, const SlotUse&
   sample.draw -= rejected;
 }
 
+/// Once for a sequence, after its draws.
+TAILRACE_HOST_DEVICE inline void begin_sequence(const SlotStep& step, const SlotUse& use, int rejected, int index) {
+  BatchSequence& sequence = step.sequences[index];
+  sequence.length -= rejected;
+  const int kept = use.resumes != 0 ? step.slots[use.slot].gained - 1 : 0;
+  if (kept > 0 && kept <= kMaxDrafts && kept <= sequence.length - sequence.rows) sequence.states.replayed = kept;
+}
+
 /// Whether a draw follows from the tokens drawn before it, given that those count. One that failed is left to the next
 /// step, which has it as its first row, with all that it needs.
 TAILRACE_HOST_DEVICE inline bool draw_counts(const SlotStep& step, const SlotUse& use, const BatchSequence& sequence,

@@ -56,6 +56,10 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
   std::vector<std::size_t> rank_weight_bytes;
   for (const MemoryFacts& rank : group_->facts()) rank_weight_bytes.push_back(rank.weight_bytes);
   if (!plan.notice.empty()) notices.push_back(plan.notice);
+  if (limits.sequences < options.max_batch_size) {
+    notices.push_back(concat("At most ", limits.sequences, " requests run at once, and not max_batch_size=",
+                             options.max_batch_size, ", because the cache holds no more recurrent states."));
+  }
   if (std::string notice = speculation_notice(options); !notice.empty()) notices.push_back(std::move(notice));
   if (limits.session_len > model.context_limit) {
     warnings.push_back(concat("session_len is ", limits.session_len, ", but the model was made for ",
@@ -74,7 +78,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
            .max_batch_size = limits.sequences,
            .rank_weight_bytes = std::move(rank_weight_bytes),
            .weight_bytes = facts.weight_bytes,
-           .cache_bytes = facts.page_bytes * limits.pages,
+           .cache_bytes = cache_bytes(facts, limits),
            .cache_tokens = limits.pages * kPageTokens,
            .speculation = describe_speculation(model, options),
            .max_drafts = limits.max_drafts,

@@ -25,7 +25,7 @@ void add_plan(const Model& model, const EngineOptions& options, const auto& chos
   const MemoryPlan plan = plan_ranks(ranks, chosen.places, options);
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
     found.ranks[rank].step_bytes = ranks[rank].step_bytes(plan.limits);
-    found.ranks[rank].cache_bytes = ranks[rank].page_bytes * plan.limits.pages;
+    found.ranks[rank].cache_bytes = cache_bytes(ranks[rank], plan.limits);
   }
   found.cache_tokens = plan.limits.pages * kPageTokens;
   found.session_len = plan.limits.session_len;

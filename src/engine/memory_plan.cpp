@@ -31,6 +31,11 @@ constexpr int kPictureArea = 64;
 // Images take this share, at most, of the memory that a model of text alone would leave.
 constexpr double kImageShare = 0.25;
 
+// Recurrent states take this share, at most, of the memory for the cache.
+constexpr double kStateShare = 0.5;
+// Beside each sequence's own state, there is room for a snapshot of each, and for this many more.
+constexpr int kSpareSnapshots = 32;
+
 int default_batch_size(const MemoryFacts& facts) {
   return static_cast<double>(facts.free_bytes) < 40e9 ? std::min(facts.traits.sequences, 256) : facts.traits.sequences;
 }
@@ -39,11 +44,12 @@ int default_batch_size(const MemoryFacts& facts) {
 struct Budget {
   const MemoryFacts& facts;
   double step_bytes = 0;
+  double states_bytes = 0;
 
   double free_bytes() const { return static_cast<double>(facts.free_bytes); }
   double weight_bytes() const { return static_cast<double>(facts.weight_bytes); }
   double page_bytes() const { return static_cast<double>(facts.page_bytes); }
-  double left() const { return free_bytes() - weight_bytes() - step_bytes; }
+  double left() const { return free_bytes() - weight_bytes() - step_bytes - states_bytes; }
   double pages_left() const { return std::floor(left() / page_bytes()); }
 
   std::string summary() const {
@@ -52,7 +58,8 @@ struct Budget {
         facts.drafter_bytes == 0
             ? ""
             : concat(" (the drafter's ", describe_bytes(static_cast<double>(facts.drafter_bytes)), " included)"),
-        " and a step's buffers ", describe_bytes(step_bytes));
+        " and a step's buffers ", describe_bytes(step_bytes),
+        states_bytes == 0 ? "" : concat(", with ", describe_bytes(states_bytes), " more for recurrent states"));
   }
 };
 
@@ -81,6 +88,23 @@ TileLimits plan_tiles(const MemoryFacts& facts, const EngineOptions& options, Sc
   }
 }
 
+/// Every running sequence needs a state, so fewer may run than were asked for.
+void plan_states(Budget& budget, const EngineOptions& options, SchedulerLimits& limits) {
+  if (!budget.facts.state_bytes) return;
+  const auto each = static_cast<double>(budget.facts.state_bytes(limits.max_drafts));
+  const double setting = options.cache_max_entry_count;
+  const double room =
+      kStateShare * (setting < 1 ? setting * budget.left() : budget.left() - setting * budget.page_bytes());
+  const int wanted = limits.prefix_caching ? 2 * limits.sequences + kSpareSnapshots : limits.sequences;
+  const auto count = [&](double bytes) {
+    return static_cast<int>(std::clamp<double>(bytes / std::max(each, 1.0), 1, wanted));
+  };
+  limits.states = count(room);
+  limits.max_idle_states = count(budget.facts.traits.shares_memory ? kCpuIdleShare * budget.free_bytes() : room);
+  limits.sequences = std::min(limits.sequences, limits.states);
+  budget.states_bytes = each * limits.states;
+}
+
 void check_model_fits(const Budget& budget, const SchedulerLimits& limits) {
   if (budget.pages_left() >= 1) return;
   const SchedulerLimits least{.sequences = 1,
@@ -99,7 +123,10 @@ void check_model_fits(const Budget& budget, const SchedulerLimits& limits) {
 }
 
 double pool_pages(const Budget& budget, double setting) {
-  if (setting < 1) return std::floor(setting * budget.left() / budget.page_bytes());
+  if (setting < 1) {
+    return std::floor(std::max(setting * (budget.left() + budget.states_bytes) - budget.states_bytes, 0.0) /
+                      budget.page_bytes());
+  }
   if (setting <= budget.pages_left()) return setting;
   throw OutOfMemoryError(concat("cache_max_entry_count asks for ", std::setprecision(12), setting, " pages (",
                                 describe_bytes(setting * budget.page_bytes()), "), but ", budget.summary(),
@@ -110,7 +137,9 @@ double pool_pages(const Budget& budget, double setting) {
   const int pages = limits.pages;
   const int tokens = options.session_len > 0 ? options.session_len : kPageTokens;
   const int needed = limits.pages_for(tokens);
-  const double share = std::ceil(100 * (needed + 0.5) * budget.page_bytes() / budget.left()) / 100;
+  const double share = std::ceil(100 * (needed + 0.5) * budget.page_bytes() / (budget.left() + budget.states_bytes) /
+                                 (budget.states_bytes > 0 ? 1 - kStateShare : 1)) /
+                       100;
   std::string fix = "free some memory";
   if (needed <= budget.pages_left()) {
     const bool as_share = options.cache_max_entry_count < 1 && share < 1;
@@ -138,8 +167,9 @@ std::string session_notice(int session_len, int wanted, const EngineOptions& opt
 MemoryPlan smallest_plan(std::span<const MemoryFacts> devices, const EngineOptions& options,
                          const TakeSmallest& take_smallest) {
   const auto figures_of = [](MemoryPlan& of) {
-    return std::array{&of.limits.session_len,    &of.limits.sequences,   &of.limits.prompt_rows, &of.limits.pages,
-                      &of.limits.max_idle_pages, &of.limits.tiles.slots, &of.limits.tiles.batch};
+    return std::array{&of.limits.session_len, &of.limits.sequences,      &of.limits.prompt_rows,
+                      &of.limits.pages,       &of.limits.max_idle_pages, &of.limits.tiles.slots,
+                      &of.limits.tiles.batch, &of.limits.states,         &of.limits.max_idle_states};
   };
   MemoryPlan plan;
   std::vector<int> smallest(figures_of(plan).size(), std::numeric_limits<int>::max());
@@ -174,7 +204,8 @@ MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options) {
   const double all_pages = std::floor(static_cast<double>(facts.free_bytes) / static_cast<double>(facts.page_bytes));
   limits.session_len = std::max(limits.longest_sequence(static_cast<int>(std::min(all_pages, most_pages)), wanted), 1);
   limits.tiles = plan_tiles(facts, options, limits);
-  const Budget budget{facts, static_cast<double>(facts.step_bytes(limits))};
+  Budget budget{facts, static_cast<double>(facts.step_bytes(limits))};
+  plan_states(budget, options, limits);
   check_model_fits(budget, limits);
 
   double pages = std::min(pool_pages(budget, options.cache_max_entry_count), most_pages);
@@ -200,6 +231,10 @@ MemoryFacts on_one_device(std::span<const MemoryFacts> ranks) {
     all.page_bytes += rank.page_bytes;
     all.step_bytes = [earlier = all.step_bytes, own = rank.step_bytes](const SchedulerLimits& limits) {
       return earlier(limits) + own(limits);
+    };
+    if (!rank.state_bytes) continue;
+    all.state_bytes = [earlier = all.state_bytes, own = rank.state_bytes](int drafts) {
+      return earlier(drafts) + own(drafts);
     };
   }
   if (ranks.size() > 1) all.device += concat(", which ", ranks.size(), " ranks share,");

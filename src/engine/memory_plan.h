@@ -35,7 +35,15 @@ struct MemoryFacts {
   std::size_t drafter_bytes = 0;
   /// As in `SchedulerLimits`.
   bool reads_next_token = false;
+  /// Of one recurrent state, given `SchedulerLimits::max_drafts`. Null for a model without any.
+  std::function<std::size_t(int max_drafts)> state_bytes = nullptr;
 };
+
+/// The pages and the recurrent states.
+inline std::size_t cache_bytes(const MemoryFacts& facts, const SchedulerLimits& limits) {
+  return facts.page_bytes * limits.pages +
+         (facts.state_bytes ? facts.state_bytes(limits.max_drafts) * limits.states : 0);
+}
 
 struct MemoryPlan {
   SchedulerLimits limits;

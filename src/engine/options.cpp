@@ -38,8 +38,9 @@ void check_numerics(const EngineOptions& options) {
   if (options.quant_policy != 0 && options.quant_policy != 4 && options.quant_policy != 8) {
     throw InvalidArgumentError(concat("quant_policy is ", options.quant_policy, ". Set it to 8 or 4, or leave it 0."));
   }
-  if (options.activations != "auto" && options.activations != "fp8") {
-    throw InvalidArgumentError(concat("activations is '", options.activations, "'. Set it to 'auto' or 'fp8'."));
+  if (options.activations != "auto" && options.activations != "fp8" && options.activations != "16bit") {
+    throw InvalidArgumentError(
+        concat("activations is '", options.activations, "'. Set it to 'auto', 'fp8' or '16bit'."));
   }
   if (options.activations == "fp8" && options.batch_invariant) {
     throw InvalidArgumentError(
@@ -72,6 +73,7 @@ ModelOptions model_options(const EngineOptions& options) {
           .language_model_only = options.language_model_only,
           .numerics = {.cache_bits = options.quant_policy == 0 ? 16 : options.quant_policy,
                        .fp8_activations = options.activations == "fp8",
+                       .declared_fp8_activations = options.activations == "auto" && !options.batch_invariant,
                        .batch_invariant = options.batch_invariant,
                        .head_shortlist = options.head_shortlist},
           .adapters = options.adapters,

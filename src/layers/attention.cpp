@@ -38,6 +38,7 @@ class Attention final : public Sublayer {
         attended_width_(spec.heads.query_heads * spec.heads.head_dim),
         paged_(setup.paged),
         has_rope_(spec.has_rope),
+        has_gate_(spec.has_gate),
         norm_(std::move(norm)),
         qkv_(spec.qkv, setup),
         output_(parted_by_heads(spec.output, spec.heads), setup),
@@ -57,6 +58,7 @@ class Attention final : public Sublayer {
     Rope rope = has_rope_ ? step.rope : Rope{};
     rope.norms = {query_norm_.weight.get(), key_norm_.weight.get(), query_norm_.epsilon};
     step.device.attend_paged(qkv, step.batch, *step.cache, paged_, rope, attended);
+    if (has_gate_) step.device.gate_rows(qkv, attended);
     output_.add_to(step, attended, residual);
     return attended;
   }
@@ -71,6 +73,7 @@ class Attention final : public Sublayer {
   int attended_width_;
   PagedLayer paged_;
   bool has_rope_;
+  bool has_gate_;
   Norm norm_;
   Linear qkv_;
   Linear output_;
@@ -111,7 +114,8 @@ AttentionSpec AttentionSpec::shard(Shard shard) const {
   if (shard.ranks == 1 && shard.rank == 0) return part;
   part.heads = {own.query.count, own.kv.count, heads.head_dim};
   part.qkv = take_outputs(qkv, {columns(0, own.query), columns(heads.query_heads, own.kv),
-                                columns(heads.query_heads + heads.kv_heads, own.kv)});
+                                columns(heads.query_heads + heads.kv_heads, own.kv),
+                                columns(heads.query_heads + 2 * heads.kv_heads, has_gate ? own.query : Share{})});
   part.output = take_inputs(output, columns(0, own.query));
   return part;
 }

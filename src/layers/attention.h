@@ -22,6 +22,8 @@ struct AttentionSpec {
   /// Both or neither; see `HeadNorms`.
   std::optional<NormSpec> query_norm = {};
   std::optional<NormSpec> key_norm = {};
+  /// `qkv` ends in a head for each query head, whose sigmoid multiplies that head's result.
+  bool has_gate = false;
 
   static void visit_matrices(auto& spec, const auto& visit) {
     if (spec.heads.query_heads == 0) return;

@@ -4,6 +4,7 @@
 
 #include "device/adapters.h"
 #include "device/drafting.h"
+#include "device/grid.h"
 
 namespace tailrace {
 namespace {
@@ -66,6 +67,11 @@ Decoder::Decoder(const DecoderSpec& spec, const LayerSetup& setup)
       attention_shape_.query_heads = cache->heads.query_heads;
       attention_shape_.kv_heads = cache->heads.kv_heads;
       attention_shape_.head_dim = cache->heads.head_dim;
+    }
+    if (const auto* recurrent = std::get_if<DeltaNetSpec>(&part.body)) {
+      own.state_layer = states_.layers++;
+      states_.shape = recurrent->heads;
+      states_.activation_type = own.activation_type;
     }
     sublayers_.push_back(part.create(own));
   }
@@ -134,7 +140,7 @@ void Decoder::forward(const Batch& batch, KvCache* cache, const LoraRows& lora,
   placement_.communicator->all_reduce(residual);
   if (cache != nullptr) device.plan_attention(batch, *cache, rope_, cache_layout_.group_windows);
 
-  const StepContext step{device, shard_.rank == 0, batch, cache, rope_, lora.span, buffers_.sublayers};
+  const StepContext step{device, shard_.rank == 0, batch, cache, rope_, lora.span, buffers_.sublayers, states_};
   const bool taps_end = std::ranges::count(taps_.layers, std::ssize(layer_starts_) - 1) > 0;
   const bool last_skips_rows = read_rows && !ends_in_cache_ && lora.span.count == 0 && !taps_end;
   for (std::size_t index = 0; index < sublayers_.size(); ++index) {
@@ -144,6 +150,7 @@ void Decoder::forward(const Batch& batch, KvCache* cache, const LoraRows& lora,
     } else {
       sublayers_[index]->run(step, residual);
     }
+    add_deepstack(index + 1, batch, residual);
     placement_.communicator->add_terms(residual);
   }
   copy_taps(sublayers_.size(), residual);
@@ -156,6 +163,14 @@ void Decoder::copy_taps(std::size_t next, const Rows& residual) const {
       placement_.device->draft_ops().place_columns(residual, first_rows(taps_.features, residual.count), column);
     }
     column += residual.width;
+  }
+}
+
+void Decoder::add_deepstack(std::size_t next, const Batch& batch, const Rows& residual) const {
+  if (batch.embeddings.count <= deepstack_.first_row) return;
+  for (std::size_t layer = 0; layer < deepstack_.tables.size(); ++layer) {
+    if (layer_starts_[layer + 1] != next) continue;
+    placement_.device->grid_ops().add_features(batch.rows, deepstack_.first_row, deepstack_.tables[layer], residual);
   }
 }
 

@@ -23,6 +23,14 @@ struct Taps {
   Rows features = {};
 };
 
+/// Features that an image's rows gain after each of the first layers, besides those that they start from.
+struct DeepStack {
+  /// The row of `Batch::embeddings` at which the images' features start.
+  int first_row = 0;
+  /// f32, one for each of those layers, and in the order of those features.
+  std::vector<Rows> tables = {};
+};
+
 /// One tensor parallel rank's shard of a decoder-only transformer. It embeds, runs its sublayers in turn, and has a
 /// head.
 ///
@@ -39,6 +47,10 @@ class Decoder {
   /// The same on every rank.
   const CacheLayout& cache_layout() const { return cache_layout_; }
 
+  /// With no memory and no drafts. It has no layers if the decoder keeps no recurrent state.
+  const StatePool& state_layout() const { return states_; }
+  /// A pool of that layout, for every `forward`.
+  void use_states(const StatePool& states) { states_ = states; }
   const std::shared_ptr<const Matrix>& embeddings() const { return embeddings_; }
 
   void declare(Needs& needs) const;
@@ -50,6 +62,8 @@ class Decoder {
 
   /// Every `forward` then copies these out.
   void tap(Taps taps) { taps_ = std::move(taps); }
+  /// For rank 0 alone, whose terms take them to the others.
+  void use_deepstack(DeepStack deepstack) { deepstack_ = std::move(deepstack); }
 
   /// `rows` are a step's, in host memory.
   LoraRows lora_rows(std::span<const BatchRow> rows) const;
@@ -85,6 +99,8 @@ class Decoder {
   Buffers carve(Arena& arena, const Needs& needs) const;
   /// Those that enter sublayer number `next`.
   void copy_taps(std::size_t next, const Rows& residual) const;
+  /// The level that comes before sublayer number `next`, if any does.
+  void add_deepstack(std::size_t next, const Batch& batch, const Rows& residual) const;
   Rows gather(const std::int32_t* row_indices, int count) const;
 
   Shard shard_;
@@ -109,6 +125,8 @@ class Decoder {
   Buffers buffers_;
   Rope rope_;
   Taps taps_;
+  DeepStack deepstack_;
+  StatePool states_;
 };
 
 }  // namespace tailrace

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "layers/attention.h"
+#include "layers/delta_net.h"
 #include "layers/experts.h"
 #include "layers/lora.h"
 #include "layers/mlp.h"
@@ -14,7 +15,7 @@
 namespace tailrace {
 
 /// See layers/sublayer.h.
-using SublayerBody = std::variant<AttentionSpec, MlpSpec, ExpertsSpec>;
+using SublayerBody = std::variant<AttentionSpec, DeltaNetSpec, MlpSpec, ExpertsSpec>;
 
 struct SublayerSpec {
   NormSpec input_norm;

@@ -36,6 +36,8 @@ struct SublayerSetup {
   bool batch_invariant = false;
   /// Of a sublayer that has a cache.
   PagedLayer paged = {};
+  /// Of one that has a recurrent state, its place among those that do.
+  int state_layer = 0;
 };
 
 /// What every sublayer is given in one step.
@@ -51,6 +53,7 @@ struct StepContext {
   RowSpan lora_rows;
   /// Has `Needs::sublayer_bytes`.
   Arena scratch;
+  StatePool states = {};
 };
 
 class Sublayer {
@@ -61,8 +64,8 @@ class Sublayer {
   virtual void declare(Needs& needs) const = 0;
 
   /// Makes the f32 `residual` this rank's term of the next one, which is the all-reduce of the terms. It calls nothing
-  /// but ops. Without a cache or LoRA it treats each row alone, and `residual` may then be any run of the step's rows.
-  /// Returns what its last GEMM read, if it has just one such, for the quantiser.
+  /// but ops. Without a cache, a state or LoRA it treats each row alone, and `residual` may then be any run of the
+  /// step's rows. Returns what its last GEMM read, if it has just one such, for the quantiser.
   virtual Rows run(StepContext step, const Rows& residual) const = 0;
 };
 

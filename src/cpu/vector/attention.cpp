@@ -102,10 +102,11 @@ void Attention::plan(const Batch& batch, const AttentionShape& shape, const Rope
   }
 }
 
-void Attention::write(const Rows& rows, const Batch& batch, const PagePool& cache, const PagedLayer& layer,
-                      const Rope& rope) {
+void Attention::write(const Rows& rows, int query_heads, const Batch& batch, const PagePool& cache,
+                      const PagedLayer& layer, const Rope& rope) {
   const Call call{rows, batch, cache, layer, rope, rows};
-  for_each_row(pool_, batch.row_count, [&](int row, int thread) { store_row(call, row, scratch_.of_thread(thread)); });
+  for_each_row(pool_, batch.row_count,
+               [&](int row, int thread) { store_row(call, row, query_heads, scratch_.of_thread(thread)); });
 }
 
 void Attention::run(const Rows& qkv, const Batch& batch, const PagePool& cache, const PagedLayer& layer,
@@ -113,21 +114,20 @@ void Attention::run(const Rows& qkv, const Batch& batch, const PagePool& cache, 
   if (batch.row_count == 0) return;
   const Call call{qkv, batch, cache, layer, rope, output};
   const int kv_heads = cache.shape().kv_heads;
-  write(qkv, batch, cache, layer, rope);
+  write(qkv, cache.shape().query_heads, batch, cache, layer, rope);
   const auto run_count = static_cast<int>(runs_.size());
   pool_.for_each(run_count * kv_heads, [&](int task, int thread) {
     attend_run(call, runs_[task % run_count], task / run_count, scratch_.of_thread(thread));
   });
 }
 
-void Attention::store_row(const Call& call, int row, float* scratch) const {
+void Attention::store_row(const Call& call, int row, int first_key, float* scratch) const {
   const BatchSequence& sequence = call.batch.sequences[call.batch.rows[row].sequence];
   if (sequence.length == 0) return;
   const AttentionShape& shape = call.cache.shape();
   const int token = token_index(sequence, row);
   const int page = page_of(call.batch, sequence, call.layer, token);
   const HeadRounder rounder(kernels_, shape.head_dim, scratch);
-  const int first_key = call.qkv.width / shape.head_dim - 2 * shape.kv_heads;
   for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
     float* key = call.head_of(call.qkv, row, first_key + kv_head);
     float* value = call.head_of(call.qkv, row, first_key + shape.kv_heads + kv_head);

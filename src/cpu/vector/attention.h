@@ -20,8 +20,9 @@ class Attention {
   void reserve(const Needs& needs) { scratch_ = Scratch(scratch_size(needs), pool_.threads()); }
 
   void plan(const Batch& batch, const AttentionShape& shape, const Rope& rope);
-  /// Each of the `rows` ends in its keys and values.
-  void write(const Rows& rows, const Batch& batch, const PagePool& cache, const PagedLayer& layer, const Rope& rope);
+  /// In each of the `rows`, the keys and values follow `query_heads`.
+  void write(const Rows& rows, int query_heads, const Batch& batch, const PagePool& cache, const PagedLayer& layer,
+             const Rope& rope);
   void run(const Rows& qkv, const Batch& batch, const PagePool& cache, const PagedLayer& layer, const Rope& rope,
            const Rows& output);
 
@@ -35,7 +36,7 @@ class Attention {
   struct Call;
 
   float* cos_sin_of(int row, const Rope& rope) const;
-  void store_row(const Call& call, int row, float* scratch) const;
+  void store_row(const Call& call, int row, int first_key, float* scratch) const;
   void attend_run(const Call& call, const Queries& run, int kv_head, float* scratch) const;
 
   const Kernels& kernels_;

@@ -57,7 +57,7 @@ class VectorDevice final : public HostDevice {
 
   void write_cache(const Rows& keys_and_values, const Batch& batch, KvCache& cache, const PagedLayer& layer,
                    const Rope& rope) override {
-    attention_.write(keys_and_values, batch, static_cast<const PagePool&>(cache), layer, rope);
+    attention_.write(keys_and_values, 0, batch, static_cast<const PagePool&>(cache), layer, rope);
   }
 
   void attend_paged(const Rows& qkv, const Batch& batch, KvCache& cache, const PagedLayer& layer, const Rope& rope,

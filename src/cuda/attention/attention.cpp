@@ -29,6 +29,7 @@ void Attention::attend_paged(const Rows& qkv, const Batch& batch, const GpuCache
                              const Rope& rope, const Rows& output) {
   AttentionCall call = describe_call(batch, cache.shape(), layer, rope);
   call.qkv = qkv.data;
+  call.qkv_width = qkv.width;
   call.cache = cache.layer(layer.layer);
   call.wide_cache = cache.wide_layer(layer.layer);
   call.output = output.data;
@@ -39,8 +40,7 @@ void Attention::attend_paged(const Rows& qkv, const Batch& batch, const GpuCache
   if (batch.row_count == batch.decode_rows()) return;
   write_prefill_cache(launcher_, call);
   if (!call.has_simple_queries()) call.rope.dimensions = 0;
-  // Only the sm80 kernel adds in the decode kernel's order.
-  if (launcher_.limits().hopper && !call.shape.numerics.batch_invariant) {
+  if (takes_sm90_prefill(launcher_.limits(), call.shape)) {
     attend_prefill_sm90(launcher_, tensor_maps_, call, cache.pages());
   } else {
     attend_prefill_sm80(launcher_, call);
@@ -53,6 +53,7 @@ void Attention::write_cache(const Rows& keys_and_values, const Batch& batch, con
   call.shape.query_heads = 0;
   call.batch.decode_count = 0;
   call.qkv = keys_and_values.data;
+  call.qkv_width = keys_and_values.width;
   call.cache = call.wide_cache = cache.layer(layer.layer);
   call.query_norm = values_of(rope.norms.query);
   call.key_norm = values_of(rope.norms.key);

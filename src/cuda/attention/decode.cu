@@ -131,7 +131,8 @@ __device__ __forceinline__ void attend_span(const Arguments& arguments, const Ke
 }
 
 template <typename T, int kHeadDim, int kBits>
-__global__ void __launch_bounds__(kDecodeThreads, 3) decode_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kDecodeThreads, kHeadDim > 128 ? 2 : 3)
+    decode_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ uint32_t spare_word;
   constexpr int kVectors = kHeadDim / kVectorValues;

@@ -83,6 +83,8 @@ class DecodeResults {
     // The time goes in waiting for loads, so each thread keeps as many in flight as it can.
     if (queries_.count * kQuads <= kDecodeThreads) {
       merge_quads<1, 17>();
+    } else if (kHeadDim > 64 && queries_.count <= kDecodeQueries / 2) {
+      merge_quads<kDecodeQueries / 2 * kQuads / kDecodeThreads, 1024 / kHeadDim>();
     } else {
       merge_quads<kDecodeQueries * kQuads / kDecodeThreads, 640 / kHeadDim>();
     }

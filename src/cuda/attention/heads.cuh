@@ -16,7 +16,7 @@ struct Heads {
   __device__ int value_head(int kv_head) const { return key_head(kv_head) + call.shape.kv_heads; }
 
   __device__ T* input(int row, int head) const {
-    return static_cast<T*>(call.qkv) + (static_cast<size_t>(row) * value_head(call.shape.kv_heads) + head) * kHeadDim;
+    return static_cast<T*>(call.qkv) + static_cast<size_t>(row) * call.qkv_width + head * kHeadDim;
   }
 
   __device__ T* output(int row, int head) const {
@@ -141,9 +141,12 @@ struct Heads {
 };
 
 /// Calls `function` with a value of the compute type, and with head_dim as a type.
-template <typename Function>
+template <int kLargest = 256, typename Function>
 void with_heads(DType compute_type, int head_dim, Function function) {
   with_type(compute_type, [&](auto type) {
+    if constexpr (kLargest == 256) {
+      if (head_dim == 256) return function(type, std::integral_constant<int, 256>{});
+    }
     if (head_dim == 64) {
       function(type, std::integral_constant<int, 64>{});
     } else {

@@ -16,6 +16,7 @@ struct AttentionCall {
   AttentionPlan plan;
   PagedLayer layer;
   void* qkv = nullptr;
+  int qkv_width = 0;
   /// One layer: [page, KV head], each a GpuPage.
   std::byte* cache = nullptr;
   /// The same in 16 bits, for prompts: the cache itself, or room to restore the pages that they read.

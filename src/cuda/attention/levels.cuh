@@ -40,7 +40,8 @@ __device__ __forceinline__ Part spread(Part part) {
     }
   }
 #pragma unroll
-  for (float& value : part.values) value = __fmul_rn(value, kHeadDim == 64 ? 0.125F : 0.08838834764831845F);
+  for (float& value : part.values)
+    value = __fmul_rn(value, kHeadDim == 64 ? 0.125F : kHeadDim == 128 ? 0.08838834764831845F : 0.0625F);
   return part;
 }
 

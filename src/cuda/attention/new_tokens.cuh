@@ -40,7 +40,9 @@ class NewTokens {
       const Item item = item_at(min(index, items - 1));
       const bool is_value = index % 2 == 1;
       Part part = heads.load_prepared(item.row, item.head, vector);
-      if (span_.rows > 1) move_fault_to_key(part, item.token >= 0, is_value);
+      if (item.token > cached_) {
+        move_fault_to_key(part, heads.load(item.row, heads.value_head(queries_.kv_head), vector), is_value);
+      }
       const CacheRow<T> rounded = round_for_cache<T, kHeadDim>(part, kBits);
       if (index < queries_.count) {
         store_shared(shared_address(staged_queries) + swizzled_offset<kHeadDim * 2>(index, vector), part.pack<T>());
@@ -98,12 +100,11 @@ class NewTokens {
 
   /// A value that is not finite would survive the weight of zero that earlier rows give it. In the key, it spoils only
   /// the rows that see it.
-  static __device__ __forceinline__ void move_fault_to_key(Part& part, bool is_token, bool is_value) {
+  static __device__ __forceinline__ void move_fault_to_key(Part& part, const Part& values, bool is_value) {
     float sum = 0;
 #pragma unroll
-    for (const float value : part.values) sum = fmaf(value, 0, sum);
-    const float partners = __shfl_xor_sync(kAllLanes, sum, Head::kVectors);
-    if (!is_token || (is_value ? sum : partners) == 0) return;
+    for (const float value : values.values) sum = fmaf(value, 0, sum);
+    if (sum == 0) return;
 #pragma unroll
     for (float& value : part.values) value = is_value ? 0 : NAN;
   }

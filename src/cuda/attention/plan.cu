@@ -97,13 +97,14 @@ __device__ void list_spans(const AttentionCall& call) {
 __device__ void list_tiles(const AttentionCall& call) {
   const Batch& batch = call.batch;
   QueryTile* last = call.plan.tiles + call.plan.tile_count - 1;
+  const int queries_each = call.plan.tile_queries;
   int listed = 0;
   for (int first = batch.decode_count; first < batch.sequence_count; first += kThreads) {
     const int index = first + threadIdx.x;
     const BatchSequence sequence = index < batch.sequence_count ? batch.sequences[index] : BatchSequence{.rows = 0};
-    const int tiles = ceil_div(sequence.rows * call.group(), kTileQueries);
+    const int tiles = ceil_div(sequence.rows * call.group(), queries_each);
     const BlockScan<int> scan = block_scan(tiles);
-    for (int tile = 0; tile < tiles; ++tile) last[-(listed + scan.before + tile)] = {sequence, tile * kTileQueries};
+    for (int tile = 0; tile < tiles; ++tile) last[-(listed + scan.before + tile)] = {sequence, tile * queries_each};
     listed += scan.total;
   }
   for (int tile = listed + threadIdx.x; tile < call.plan.tile_count; tile += kThreads) last[-tile].sequence.rows = 0;

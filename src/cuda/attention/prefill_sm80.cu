@@ -1,13 +1,13 @@
-// Prefill flash attention by mma.sync, a page at a time. A warp takes 32 queries. Values load while the scores are
-// made, and the next keys while the values are added.
+// Prefill flash attention by mma.sync, a page at a time. A warp takes 32 queries, or 16 of 256 dimensions. Values load
+// while the scores are made, and the next keys while the values are added.
 #include "cuda/attention/query_tiles.cuh"
 #include "cuda/attention/staging.cuh"
 
 namespace tailrace::cuda {
 namespace {
 
-constexpr int kSets = 2;
-constexpr int kThreads = kTileQueries / (16 * kSets) * kWarpLanes;
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpLanes;
 
 /// `source` is the page's keys or its values.
 template <int kHeadDim, typename T>
@@ -16,11 +16,11 @@ __device__ __forceinline__ void fetch_page(uint32_t destination, const KeyPage<T
   constexpr int kRowVectors = kRowBytes / 16;
   const int vector = threadIdx.x % kRowVectors;
   const int own_row = threadIdx.x % kThreads / kRowVectors;
-  destination += swizzled_offset<kRowBytes>(own_row, vector);
+  const uint32_t offset = swizzled_offset<kRowBytes>(own_row, vector);
 #pragma unroll
   for (int first = 0; first < kPageTokens; first += kThreads / kRowVectors) {
     if (vector * kVectorValues >= kHeadDim) break;
-    copy_async(destination + first * kRowBytes,
+    copy_async(destination + (offset ^ first % 8 * 16) + first * kRowBytes,
                source + min(first + own_row, page.rows - 1) * page.pitch + vector * kVectorValues);
   }
   commit_copies();
@@ -65,15 +65,17 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
   using T = typename Tile::T;
   using Staging = QueryStaging<Tile>;
   constexpr int kHeadDim = Tile::kHeadDim;
+  constexpr int kQueries = sm80_tile_queries(kHeadDim);
+  constexpr int kSets = kQueries / (16 * kWarps);
   extern __shared__ __align__(128) std::byte shared[];
   const Tile tile(call);
   wait_for_inputs();
   if (tile.unused()) return;
 
   const int first_query = warp_index() * kSets * 16;
-  const uint32_t keys = shared_address(shared) + kTileQueries * Staging::kRowBytes;
+  const uint32_t keys = shared_address(shared) + kQueries * Staging::kRowBytes;
   const uint32_t values = keys + kPageTokens * Staging::kRowBytes;
-  const int pages = ceil_div(tile.visible_keys(kTileQueries - 1), kPageTokens);
+  const int pages = ceil_div(tile.visible_keys(kQueries - 1), kPageTokens);
   const int seen_by_all = tile.visible_keys(0);
 
   KeyPage<T> page = tile.page(0);
@@ -99,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
     if (index + 1 < pages) fetch_page<kHeadDim>(keys, page, page.keys);
     const int first_key = index * kPageTokens;
     const int passed = first_key + tile.window();
-    if (first_key + kPageTokens > seen_by_all || (tile.window() != 0 && passed < seen_by_all + kTileQueries)) {
+    if (first_key + kPageTokens > seen_by_all || (tile.window() != 0 && passed < seen_by_all + kQueries)) {
 #pragma unroll
       for (int set = 0; set < kSets; ++set) {
         const int query = first_query + 16 * set + lane_index() / 4;
@@ -132,7 +134,7 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
 
 template <typename Tile>
 void launch(Launcher& launcher, const typename Tile::Call& call) {
-  constexpr int kSharedBytes = (kTileQueries + 2 * kPageTokens) * kStagedRowBytes<Tile::kHeadDim>;
+  constexpr int kSharedBytes = (sm80_tile_queries(Tile::kHeadDim) + 2 * kPageTokens) * kStagedRowBytes<Tile::kHeadDim>;
   launcher.launch(prefill_kernel<Tile>, {dim3(call.query_tiles()), kThreads, kSharedBytes}, call);
 }
 

@@ -1,6 +1,9 @@
-// Prefill flash attention by wgmma, two pages at a time. One producer thread issues the TMA loads, and each of two
+// Prefill flash attention by wgmma, in runs of two pages. One producer thread issues the TMA loads, and each of two
 // warpgroups takes 64 queries. A warpgroup weighs one run of keys while the tensor cores add the last run's values, and
 // the two ping-pong, as in FlashAttention-3, so that one's softmax overlaps the other's wgmma.
+//
+// Heads of 256 fill the registers with their output, so their runs are one page and their queries stay in shared
+// memory.
 #include "cuda/attention/query_tiles.cuh"
 #include "cuda/attention/staging.cuh"
 #include "cuda/wgmma.cuh"
@@ -10,14 +13,8 @@ namespace {
 
 constexpr int kConsumerWarps = kTileQueries / 16;
 constexpr int kConsumerThreads = kConsumerWarps * kWarpLanes;
-constexpr int kRunPages = 2;
-constexpr int kRunKeys = kRunPages * kPageTokens;
 /// A last run of up to this many keys gets a narrower wgmma. An image's class token leaves a run of one.
 constexpr int kTailKeys = 16;
-/// Keys and values alternate in one ring.
-constexpr int kStages = 6;
-/// The boxes of all a run's keys, for kBoxColumns of their dimensions.
-constexpr int kColumnBytes = kRunKeys * kBoxRowBytes;
 
 template <typename Call>
 struct Arguments {
@@ -27,6 +24,13 @@ struct Arguments {
 
 template <int kHeadDim>
 struct Layout {
+  static constexpr bool kIsWide = kHeadDim > 128;
+  static constexpr int kRunPages = kIsWide ? 1 : 2;
+  static constexpr int kRunKeys = kRunPages * kPageTokens;
+  /// Keys and values alternate in one ring.
+  static constexpr int kStages = kIsWide ? 5 : 6;
+  /// The boxes of all a run's keys, for kBoxColumns of their dimensions.
+  static constexpr int kColumnBytes = kRunKeys * kBoxRowBytes;
   static constexpr int kStageBytes = kRunKeys * kStagedRowBytes<kHeadDim>;
   static constexpr int kQueriesOffset = kStages * kStageBytes;
   static constexpr int kBarriersOffset = kQueriesOffset + kTileQueries * kStagedRowBytes<kHeadDim>;
@@ -35,7 +39,9 @@ struct Layout {
 
 template <typename Tile>
 __device__ void produce(const CUtensorMap& map, const Tile& tile, uint32_t stages, StageRing ring, int pages) {
+  constexpr int kRunPages = Layout<Tile::kHeadDim>::kRunPages;
   constexpr int kStageBytes = Layout<Tile::kHeadDim>::kStageBytes;
+  constexpr int kColumnBytes = Layout<Tile::kHeadDim>::kColumnBytes;
   for (int first_page = 0; first_page < pages; first_page += kRunPages) {
     BoxPlace keys[kRunPages];
     // A run past the last page repeats it, under the mask.
@@ -65,8 +71,13 @@ class Consumer {
   /// The queries are staged.
   __device__ __forceinline__ Consumer(const Tile& tile, uint32_t stages, StageRing ring, int warp, uint32_t queries)
       : tile_(tile), stages_(stages), ring_(ring) {
+    if constexpr (kIsWide) {
+      put_in_boxes(queries, warp);
+      boxed_queries_ = queries - warp % kWarpgroupWarps * 2 * kBandBytes;
+    } else {
 #pragma unroll
-    for (int step = 0; step < kHeadDim / 16; ++step) queries_[step] = load_queries<kHeadDim>(queries, step);
+      for (int step = 0; step < kHeadDim / 16; ++step) queries_[step] = load_queries<kHeadDim>(queries, step);
+    }
     seen_by_all_ = tile.visible_keys(16 * warp);
     visible_[0] = tile.visible_keys(16 * warp + lane_index() / 4);
     visible_[1] = tile.visible_keys(16 * warp + lane_index() / 4 + 8);
@@ -124,7 +135,29 @@ class Consumer {
  private:
   using T = typename Tile::T;
   static constexpr int kHeadDim = Tile::kHeadDim;
+  static constexpr bool kIsWide = Layout<kHeadDim>::kIsWide;
+  static constexpr int kRunKeys = Layout<kHeadDim>::kRunKeys;
   static constexpr int kStageBytes = Layout<kHeadDim>::kStageBytes;
+  static constexpr int kColumnBytes = Layout<kHeadDim>::kColumnBytes;
+  /// Of eight queries.
+  static constexpr int kBandBytes = 8 * kStagedRowBytes<kHeadDim>;
+
+  /// Lays the warp's staged queries out for wgmma: each band becomes a row of boxes.
+  static __device__ __forceinline__ void put_in_boxes(uint32_t queries, int warp) {
+    const int lane = lane_index();
+    uint4 rows[16];
+#pragma unroll
+    for (int row = 0; row < 16; ++row) rows[row] = load_shared(queries + swizzled_offset<2 * kHeadDim>(row, lane));
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < 16; ++row) {
+      store_shared(queries + row / 8 * kBandBytes + swizzled_offset<kBoxRowBytes>(lane / 8 * 8 + row % 8, lane % 8),
+                   rows[row]);
+    }
+    asm volatile("fence.proxy.async.shared::cta; bar.sync %0, %1;" ::"r"(3 + warp / kWarpgroupWarps),
+                 "n"(kWarpgroupThreads)
+                 : "memory");
+  }
 
   __device__ __forceinline__ int take_stage() {
     ring_.wait_until_full();
@@ -136,25 +169,41 @@ class Consumer {
   template <int kTiles>
   __device__ __forceinline__ void start_scores(float (&scores)[kTiles][4], int stage) {
     const uint64_t keys = describe_operand(stages_ + stage * kStageBytes);
+    if constexpr (kIsWide) memset(scores, 0, sizeof(scores));
     pin(scores);
     begin_wgmma();
-    multiply_add_async<T, false>(scores, queries_[0], keys);
 #pragma unroll
-    for (int step = 1; step < kHeadDim / 16; ++step) {
-      const int offset = 16 * step / kBoxColumns * kColumnBytes + 16 * step % kBoxColumns * 2;
-      multiply_add_async<T>(scores, queries_[step], keys + offset / 16);
+    for (int step = 0; step < kHeadDim / 16; ++step) {
+      const int box = 16 * step / kBoxColumns;
+      const int in_box = 16 * step % kBoxColumns * 2;
+      const uint64_t own_keys = keys + (box * kColumnBytes + in_box) / 16;
+      if constexpr (kIsWide) {
+        multiply_add_shared_async<T, false, 8 * kTiles>(
+            scores, describe_operand(boxed_queries_, 16, kBandBytes) + (box * 8 * kBoxRowBytes + in_box) / 16,
+            own_keys);
+      } else if (step == 0) {
+        multiply_add_async<T, false>(scores, queries_[step], own_keys);
+      } else {
+        multiply_add_async<T>(scores, queries_[step], own_keys);
+      }
     }
     commit_wgmma();
   }
 
   __device__ __forceinline__ void start_values(int stage, int keys = kRunKeys) {
     const uint64_t values = describe_operand(stages_ + stage * kStageBytes, kColumnBytes);
+    constexpr int kParts = kIsWide ? 2 : 1;
+    auto& parts = reinterpret_cast<float(&)[kParts][kHeadDim / kParts / 8][4]>(running_.output);
     pin(running_.output);
     pin(weights_);
     begin_wgmma();
 #pragma unroll
     for (int step = 0; step < keys / 16; ++step) {
-      multiply_add_async<T, true, true>(running_.output, weights_[step], values + 16 * step * kBoxRowBytes / 16);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        multiply_add_async<T, true, true>(parts[part], weights_[step],
+                                          values + (2 * part * kColumnBytes + 16 * step * kBoxRowBytes) / 16);
+      }
     }
     commit_wgmma();
   }
@@ -188,7 +237,9 @@ class Consumer {
   int visible_[2];
   /// Holds the values that `weights_` are for.
   int value_stage_;
-  uint4 queries_[kHeadDim / 16];
+  /// The warpgroup's, if the heads are wide.
+  uint32_t boxed_queries_;
+  uint4 queries_[kIsWide ? 1 : kHeadDim / 16];
   RunningAttention<kHeadDim> running_;
   Scores<kRunKeys> scores_;
   uint4 weights_[kRunKeys / 16];
@@ -203,6 +254,7 @@ __device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int
   const Turns turns(warp / kWarpgroupWarps);
   consumer.weigh_first_run();
   const int key_count = tile.visible_keys(kTileQueries - 1);
+  constexpr int kRunKeys = Layout<Tile::kHeadDim>::kRunKeys;
   int first_key = kRunKeys;
   for (; first_key + kTailKeys < key_count; first_key += kRunKeys) consumer.weigh_next_run(first_key, turns, paired);
   consumer.add_last_values();
@@ -216,7 +268,8 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
     prefill_kernel(const __grid_constant__ Arguments<typename Tile::Call> arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
   const Tile tile(arguments.call);
-  const StageRing ring(shared_address(shared) + Layout<Tile::kHeadDim>::kBarriersOffset, kStages);
+  const StageRing ring(shared_address(shared) + Layout<Tile::kHeadDim>::kBarriersOffset,
+                       Layout<Tile::kHeadDim>::kStages);
   let_next_kernel_start();
   if (threadIdx.x == kConsumerThreads) prefetch_map(arguments.keys_and_values);
   const bool paired = tile.output(kTileQueries / 2) != nullptr;

@@ -147,7 +147,7 @@ class SpanTile {
 /// As `with_heads`, with the size that only towers have.
 template <typename Function>
 void with_span_heads(DType compute_type, int head_dim, Function function) {
-  if (head_dim != 80) return with_heads(compute_type, head_dim, function);
+  if (head_dim != 80) return with_heads<128>(compute_type, head_dim, function);
   with_type(compute_type, [&](auto type) { function(type, std::integral_constant<int, 80>{}); });
 }
 

@@ -68,10 +68,11 @@ __device__ __forceinline__ uint4 weights_operand(const Scores<kKeys>& weights, i
 template <int kHeadDim, int kOutputs = kHeadDim>
 struct RunningAttention {
   /// log2(e) / sqrt(head_dim): scores are kept as powers of two.
-  static constexpr float kScoreScale = kLog2E * (kHeadDim == 64   ? 0.125F
-                                                 : kHeadDim == 80 ? 0.11180339887498948F
-                                                                  : 0.08838834764831845F);
-  static_assert(kHeadDim == 64 || kHeadDim == 80 || kHeadDim == 128);
+  static constexpr float kScoreScale = kLog2E * (kHeadDim == 64    ? 0.125F
+                                                 : kHeadDim == 80  ? 0.11180339887498948F
+                                                 : kHeadDim == 128 ? 0.08838834764831845F
+                                                                   : 0.0625F);
+  static_assert(kHeadDim == 64 || kHeadDim == 80 || kHeadDim == 128 || kHeadDim == 256);
 
   float output[kOutputs / 8][4] = {};
   float largest[2] = {kNoScore, kNoScore};

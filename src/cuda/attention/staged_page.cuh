@@ -60,9 +60,12 @@ class StagedPage {
   /// `rows` are a key and a value, and then their scales.
   __device__ __forceinline__ void insert(int token, const std::byte* rows) const {
     const int lane = lane_index();
-    if (lane < 2 * kRowVectors) {
-      store_shared(address(token, lane % kRowVectors) + lane / kRowVectors * kValuesOffset,
-                   reinterpret_cast<const uint4*>(rows)[lane]);
+#pragma unroll
+    for (int first = 0; first < 2 * kRowVectors; first += kWarpLanes) {
+      const int own = first + lane;
+      if (own >= 2 * kRowVectors) break;
+      store_shared(address(token, own % kRowVectors) + own / kRowVectors * kValuesOffset,
+                   reinterpret_cast<const uint4*>(rows)[own]);
     }
     if (kBits < 16 && lane < 2)
       scales()[lane * kPageTokens + token] = reinterpret_cast<const uint16_t*>(rows + 2 * kRowBytes)[lane];

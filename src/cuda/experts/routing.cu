@@ -30,7 +30,6 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
 /// A thread takes one quad of one row.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Mixture mixture) {
-  static_assert(kMaxExperts <= kThreads);
   constexpr int kTurnChoices = 8;
   const ExpertScratch& scratch = mixture.scratch;
   const int row = blockIdx.x;
@@ -38,7 +37,11 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
   const int chosen = mixture.routing.chosen;
   let_next_kernel_start();
   wait_for_inputs();
-  if (row == 0 && column / 4 < mixture.held) *element_at<int>(scratch.counts, 0, column / 4) = 0;
+  if (row == 0 && blockIdx.y == 0) {
+    for (int expert = threadIdx.x; expert < mixture.held; expert += kThreads) {
+      *element_at<int>(scratch.counts, 0, expert) = 0;
+    }
+  }
   if (column >= mixture.residual.width) return;
   float4 sum = first_term(mixture, row, column);
 #pragma unroll 1

@@ -17,9 +17,8 @@ __device__ __forceinline__ float score_of_key(uint32_t key) {
   return __uint_as_float(key >> 31 != 0 ? key & 0x7fffffffU : ~key);
 }
 
-/// For a whole warp. Lane i gets the row's choice number i, or none.
-__device__ __forceinline__ ExpertChoice choose_experts(const Mixture& mixture, int row) {
-  constexpr int kLaneExperts = kMaxExperts / kWarpLanes;
+template <int kLaneExperts>
+__device__ __forceinline__ ExpertChoice choose_among(const Mixture& mixture, int row) {
   const Routing& routing = mixture.routing;
   const int lane = lane_index();
   float scores[kLaneExperts];
@@ -65,6 +64,13 @@ __device__ __forceinline__ ExpertChoice choose_experts(const Mixture& mixture, i
   }
   expert -= mixture.first_expert;
   return {expert >= 0 && expert < mixture.held ? expert : -1, __fdividef(mass_of(score), warp_sum(mass))};
+}
+
+/// For a whole warp. Lane i gets the row's choice number i, or none.
+__device__ __forceinline__ ExpertChoice choose_experts(const Mixture& mixture, int row) {
+  constexpr int kMost = kMaxExperts / kWarpLanes;
+  return mixture.routing.experts <= kMaxExperts / 2 ? choose_among<kMost / 2>(mixture, row)
+                                                    : choose_among<kMost>(mixture, row);
 }
 
 /// For all of a block's kWarps warps but the first. Writes the normed row, then zeros up to `padded_quads`.

@@ -80,9 +80,11 @@ __device__ __forceinline__ void complete_quads(const Epilogue& to, float4 (&quad
     return float4{value(at.output), value(at.output + 1), value(at.output + 2), value(at.output + 3)};
   };
   if (kDense && to.row_scales != nullptr) {
-    update([&](float4 quad, const QuadPlace& at) {
-      return quad * of_output(to.weight_scales, at) * __ldg(to.row_scales + min(at.row, to.rows.count - 1));
-    });
+    update(
+        [&](float4 quad, const QuadPlace& at) { return quad * __ldg(to.row_scales + min(at.row, to.rows.count - 1)); });
+  }
+  if (kDense && to.weight_scales != nullptr) {
+    update([&](float4 quad, const QuadPlace& at) { return quad * of_output(to.weight_scales, at); });
   }
   if (to.bias != nullptr) update([&](float4 quad, const QuadPlace& at) { return quad + of_output(to.bias, at); });
   if (to.addend.data != nullptr) {

@@ -61,7 +61,7 @@ struct Tiling {
   int splits = 1;
   /// The blocks that share a multiprocessor.
   int sharers = 1;
-  /// For dense_gemm_sm90, whose blocks work in pairs on two tiles of rows.
+  /// For dense_gemm_sm90 and w8a8_gemm_sm90, whose blocks work in pairs on two tiles of rows.
   bool paired = false;
   /// For Hopper's shortest tile of a 4-bit matrix: scales go on the sums, so their last bits differ from other tiles'.
   bool scales_sums = false;
@@ -70,6 +70,7 @@ struct Tiling {
   static constexpr int kMostRows = 160;
   static constexpr int kLeastPairedRows = 64;
   static constexpr int kDensePanels = 4;
+  static constexpr int kW8A8Panels = 8;
   /// Each height is a kernel to compile, so gemm_sm90 has them all only for 4-bit matrices.
   static constexpr bool is_common(int tile_rows) {
     return tile_rows == 16 || (tile_rows % 32 == 0 && tile_rows <= 128);
@@ -98,6 +99,10 @@ void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, c
 void dense_gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const std::byte* weights,
                      const PackedMatrix& matrix, const Tiling& tiling, const Epilogue& epilogue);
 
+/// For a matrix that `takes_w8a8`, and FP8 rows in its order. The tiling comes from `choose_w8a8_tiling`.
+void w8a8_gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const PackedMatrix& matrix,
+                    const Tiling& tiling, const Epilogue& epilogue);
+
 /// The end of a split-K GEMM: adds up the `splits` equal runs of rows of `sums`, in order, and stores them.
 struct SplitKReduce {
   /// As wide as the matrix's padded outputs. They are f32 unless there is one split and the epilogue has whole
@@ -120,8 +125,10 @@ void unpack_matrix(Launcher& launcher, const PackedMatrix& matrix, std::byte* de
 void reorder_columns(Launcher& launcher, const Rows& input, const Norm* norm, const std::int32_t* order,
                      const Rows& output);
 
-/// `input` is f32 if there is a norm, which is an RMSNorm.
-void round_rows_to_fp8(Launcher& launcher, const Rows& input, const Norm* norm, const Fp8Rows& rounded);
+/// `input` is f32 if there is a norm, which is an RMSNorm. With `as_packed`, each 16 values take the order of a
+/// packed FP8 matrix's: those of lane t, byte by byte, are at 4t.
+void round_rows_to_fp8(Launcher& launcher, const Rows& input, const Norm* norm, const Fp8Rows& rounded,
+                       bool as_packed = false);
 /// Gives a row for each padded output.
 void round_matrix_to_fp8(Launcher& launcher, const PackedMatrix& matrix, const Fp8Rows& rounded);
 /// The part of that for a packed matrix whose scales are known.

@@ -36,7 +36,7 @@ void Linear::run(Rows input, const PackedMatrix& matrix, const Rows& output, con
                                  " inputs, and the CUDA kernels need a multiple of 8. Use device='cpu'."));
   }
 
-  if (options.may_round_input && is_rounded(scratch_.numerics, matrix, input.count)) {
+  if (options.may_round_input && is_rounded(launcher_.limits(), scratch_.numerics, matrix, input.count)) {
     if (norm != nullptr && norm->bias != nullptr) input = normalized(input, std::exchange(norm, nullptr), matrix);
     fp8_gemm(input, norm, matrix, epilogue);
   } else if (options.samples != nullptr && &matrix == scratch_.head && input.count <= kMostShortlistedRows) {
@@ -85,12 +85,18 @@ void Linear::normalize(const Rows& input, const Norm& norm, const Rows& output) 
 }
 
 void Linear::fp8_gemm(const Rows& input, const Norm* norm, const PackedMatrix& matrix, Epilogue epilogue) {
-  round_rows_to_fp8(launcher_, input, norm, scratch_.fp8_input);
-  round_matrix_to_fp8(launcher_, matrix, {scratch_.unpacked, scratch_.fp8_weight_scales});
+  const GpuLimits& limits = launcher_.limits();
+  const bool is_w8a8 = takes_w8a8(limits, matrix);
+  const Rows rounded{scratch_.fp8_input.values, DType::f8_e4m3, input.count, input.width};
+  round_rows_to_fp8(launcher_, input, norm, scratch_.fp8_input, is_w8a8);
   epilogue.row_scales = scratch_.fp8_input.scales;
+  if (is_w8a8) {
+    w8a8_gemm_sm90(launcher_, tensor_maps_, rounded, matrix, choose_w8a8_tiling(limits, matrix, input.count), epilogue);
+    return;
+  }
+  round_matrix_to_fp8(launcher_, matrix, {scratch_.unpacked, scratch_.fp8_weight_scales});
   epilogue.weight_scales = scratch_.fp8_weight_scales;
-  dense_gemm({scratch_.fp8_input.values, DType::f8_e4m3, input.count, input.width}, matrix, scratch_.unpacked,
-             epilogue);
+  dense_gemm(rounded, matrix, scratch_.unpacked, epilogue);
 }
 
 void Linear::tiled_gemm(const Rows& input, const PackedMatrix& matrix, const Epilogue& epilogue) {

@@ -17,7 +17,13 @@ struct RowArguments {
   const float4* norm_weight;
   float norm_epsilon;
   Fp8Rows rounded;
+  bool as_packed;
 };
+
+/// Word t of 16 values in the packed order, from their quads t / 2 and 2 + t / 2.
+__device__ __forceinline__ uint32_t packed_word(uint32_t low, uint32_t high, int word) {
+  return __byte_perm(low, high, word % 2 == 0 ? 0x1504 : 0x3726);
+}
 
 /// Magnitudes compare as integers, under which NaN is the largest.
 __device__ __forceinline__ uint32_t peak_bits(float4 values) {
@@ -72,11 +78,24 @@ __global__ void __launch_bounds__(kThreads) round_rows_kernel(const __grid_const
   const Fp8Rounding rounding(scale);
   std::byte* output = arguments.rounded.values + row_start;
   for_each_vector([&](int vector, uint4 bits) {
-    const uint32_t first = rounding.of_quad(quad_of(vector, bits, 0));
+    // The lanes that share 16 values.
+    constexpr int kLanes = 4 / kVectorQuads;
+    const unsigned lanes = ((1U << kLanes) - 1) << lane_index() / kLanes * kLanes;
+    uint32_t first = rounding.of_quad(quad_of(vector, bits, 0));
     if constexpr (kNormed) {
+      if (arguments.as_packed) {
+        first = packed_word(__shfl_sync(lanes, first, vector % 4 / 2, kLanes),
+                            __shfl_sync(lanes, first, 2 + vector % 4 / 2, kLanes), vector);
+      }
       reinterpret_cast<uint32_t*>(output)[vector] = first;
     } else {
-      reinterpret_cast<uint2*>(output)[vector] = {first, rounding.of_quad(quad_of(vector, bits, 1))};
+      uint2 words{first, rounding.of_quad(quad_of(vector, bits, 1))};
+      if (arguments.as_packed) {
+        const bool is_low = vector % 2 == 0;
+        (is_low ? words.y : words.x) = __shfl_xor_sync(lanes, is_low ? words.y : words.x, 1);
+        words = {packed_word(words.x, words.y, 0), packed_word(words.x, words.y, 1)};
+      }
+      reinterpret_cast<uint2*>(output)[vector] = words;
     }
   });
 }
@@ -112,9 +131,10 @@ __global__ void __launch_bounds__(kThreads) bound_weights_kernel(const __grid_co
 
 }  // namespace
 
-void round_rows_to_fp8(Launcher& launcher, const Rows& input, const Norm* norm, const Fp8Rows& rounded) {
+void round_rows_to_fp8(Launcher& launcher, const Rows& input, const Norm* norm, const Fp8Rows& rounded,
+                       bool as_packed) {
   const RowArguments arguments{input, norm == nullptr ? nullptr : quads_of(norm->weight.get()),
-                               norm == nullptr ? 0 : norm->epsilon, rounded};
+                               norm == nullptr ? 0 : norm->epsilon, rounded, as_packed};
   with_any_type(input.type, [&]<typename Input>(Input) {
     launcher.launch(round_rows_kernel<Input>, {dim3(input.count), kThreads}, arguments);
   });

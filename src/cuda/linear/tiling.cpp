@@ -98,6 +98,19 @@ Tiling choose_dense_tiling(const GpuLimits& limits, const PackedMatrix& matrix, 
   return best;
 }
 
+Tiling choose_w8a8_tiling(const GpuLimits& limits, const PackedMatrix& matrix, int rows) {
+  // Fetching a tile's weights costs as much as this many rows.
+  constexpr int kWeightsInRows = 24;
+  const auto time_of = [&](const Tiling& tiling) {
+    return paired_waves(limits, tiling.tiles(matrix, rows)) * (tiling.rows + kWeightsInRows);
+  };
+  Tiling best{.rows = Tiling::kLeastPairedRows, .panels = Tiling::kW8A8Panels, .paired = true};
+  for (Tiling tiling = best; tiling.rows <= Tiling::kMostRows; tiling.rows += Tiling::kRowStep) {
+    if (time_of(tiling) < time_of(best)) best = tiling;
+  }
+  return best;
+}
+
 bool dense_fills_gpu(const GpuLimits& limits, const PackedMatrix& matrix, const Rows& input, const Tiling& tiling) {
   // Up to here the time goes to reading the weights, which does not need every multiprocessor.
   constexpr int kMemoryBoundRows = 192;

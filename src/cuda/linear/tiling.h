@@ -11,6 +11,7 @@ Tiling choose_tiling(const GpuLimits& limits, const PackedMatrix& matrix, int ro
 /// The same for dense_gemm_sm90, which has no split-K.
 Tiling choose_dense_tiling(const GpuLimits& limits, const PackedMatrix& matrix, const Rows& input,
                            const Epilogue& epilogue);
+Tiling choose_w8a8_tiling(const GpuLimits& limits, const PackedMatrix& matrix, int rows);
 
 /// Whether that tiling beats cuBLASLt, which can tile any shape evenly but needs a second pass.
 bool dense_fills_gpu(const GpuLimits& limits, const PackedMatrix& matrix, const Rows& input, const Tiling& tiling);

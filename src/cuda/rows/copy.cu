@@ -81,6 +81,23 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const PlaceArguments ar
   copy_row<float, T>(arguments.input, blockIdx.x, arguments.output, arguments.first_column);
 }
 
+struct GateArguments {
+  Rows gates;
+  Rows rows;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) gate_kernel(const GateArguments arguments) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  const int quad = blockIdx.y * kThreads + threadIdx.x;
+  if (4 * quad >= arguments.rows.width) return;
+  const float4 gate = RowQuads<T>(arguments.gates, blockIdx.x, arguments.gates.width - arguments.rows.width).load(quad);
+  const auto sigmoid = [](float x) { return 1 / (1 + __expf(-x)); };
+  const RowQuads<T> row(arguments.rows, blockIdx.x);
+  row.store(quad, row.load(quad) * float4{sigmoid(gate.x), sigmoid(gate.y), sigmoid(gate.z), sigmoid(gate.w)});
+}
+
 struct AddArguments {
   const float* values;
   float* sums;
@@ -113,6 +130,12 @@ void gather_rows(Launcher& launcher, const Rows& input, const std::int32_t* indi
 void place_columns(Launcher& launcher, const Rows& input, const Rows& output, int first_column) {
   with_type(output.type, [&]<typename T>(T) {
     launcher.launch(place_kernel<T>, {dim3(input.count), kThreads}, {input, output, first_column});
+  });
+}
+
+void gate_rows(Launcher& launcher, const Rows& gates, const Rows& rows) {
+  with_type(rows.type, [&]<typename T>(T) {
+    launcher.launch(gate_kernel<T>, {dim3(rows.count, ceil_div(rows.width / 4, kThreads)), kThreads}, {gates, rows});
   });
 }
 

@@ -11,6 +11,7 @@ namespace tailrace::cuda {
 DecodeShape decode_shape(const GpuLimits& gpu, const AttentionShape& shape, const Batch& batch) {
   if (shape.numerics.cache_bits < 16) return {2, 2};
   if (shape.head_dim == 64) return {2, 4};
+  if (shape.head_dim == 256) return {1, gpu.hopper ? 3 : 1};
   if (!gpu.hopper || batch.decode_count > 4 || batch.decode_rows() > 8) return {2, 2};
   return batch.decode_count > 1 ? DecodeShape{2, 3} : DecodeShape{1, 4};
 }
@@ -24,7 +25,8 @@ AttentionPlan with_counts(AttentionPlan plan, const GpuLimits& gpu, const Attent
   plan.even_spans = std::max({1, blocks / shape.kv_heads, batch.decode_count / 2});
   plan.span_count = plan.even_spans + query_blocks;
   const int prefill_queries = (batch.row_count - batch.decode_rows()) * group;
-  plan.tile_count = ceil_div(prefill_queries, kTileQueries) + batch.sequence_count - batch.decode_count;
+  plan.tile_queries = takes_sm90_prefill(gpu, shape) ? kTileQueries : sm80_tile_queries(shape.head_dim);
+  plan.tile_count = ceil_div(prefill_queries, plan.tile_queries) + batch.sequence_count - batch.decode_count;
   return plan;
 }
 
@@ -70,9 +72,9 @@ AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Nee
 }
 
 std::size_t cache_page_bytes(const AttentionShape& shape) {
-  if (shape.head_dim != 64 && shape.head_dim != 128) {
+  if (shape.head_dim != 64 && shape.head_dim != 128 && shape.head_dim != 256) {
     throw CheckpointError(concat("This model's attention heads have ", shape.head_dim,
-                                 " dimensions, and the CUDA kernels take 64 or 128. Use device='cpu'."));
+                                 " dimensions, and the CUDA kernels take 64, 128 or 256. Use device='cpu'."));
   }
   const GpuPage page{shape.head_dim, shape.numerics.cache_bits};
   // Prompts read a quantised cache through one more layer, of 16 bits.

@@ -43,6 +43,15 @@ inline constexpr int kDecodeQueries = 16;
 
 /// The queries of a prefill block. Those of one KV head are numbered token by token, so that they share its keys.
 inline constexpr int kTileQueries = 128;
+/// In the sm80 kernel, larger heads leave shared memory for only half as many.
+TAILRACE_HOST_DEVICE constexpr int sm80_tile_queries(int head_dim) {
+  return head_dim > 128 ? kTileQueries / 2 : kTileQueries;
+}
+
+/// Only the sm80 kernel adds in the decode kernel's order.
+inline bool takes_sm90_prefill(const GpuLimits& gpu, const AttentionShape& shape) {
+  return gpu.hopper && !shape.numerics.batch_invariant;
+}
 
 struct QueryTile {
   /// Has no rows in an unused entry.
@@ -65,6 +74,7 @@ struct AttentionPlan {
   /// Keys are split into about this many spans, and each sequence may add one for each block of its queries.
   int even_spans = 0;
   int span_count = 0;
+  int tile_queries = 0;
   int tile_count = 0;
 };
 

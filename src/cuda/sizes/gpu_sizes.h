@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "cuda/sizes/attention_plan.h"
+#include "cuda/sizes/delta_net_scratch.h"
 #include "cuda/sizes/linear_scratch.h"
 #include "cuda/sizes/lora.h"
 #include "cuda/sizes/sampler_scratch.h"
@@ -18,6 +19,7 @@ struct Workspace {
   SamplerScratch sampler;
   LoraScratch lora;
   Arena experts;
+  DeltaNetScratch delta_net;
 };
 
 class GpuSizes : public virtual DeviceSizes {

@@ -24,13 +24,14 @@ LinearScratch carve_linear_scratch(Arena& arena, const GpuLimits& gpu, const Nee
     const PackedMatrix& matrix = packed_of(*use.matrix);
     const std::size_t rows = use.rows;
     const bool unpacked = is_unpacked(gpu, numerics, matrix, use.rows);
-    const bool rounded = is_rounded(numerics, matrix, use.rows);
+    const bool rounded = is_rounded(gpu, numerics, matrix, use.rows);
+    const bool copied = unpacked || (rounded && !takes_w8a8(gpu, matrix));
     normed_bytes = std::max(normed_bytes, rows * matrix.inputs * 2);
     const bool has_copy = has_shortlist(matrix, numerics);
     if (!takes_gemv(gpu, numerics, has_copy ? rough_shape(matrix) : matrix, use.rows))
       sums_bytes = std::max(sums_bytes, kSplitSumsBytes);
-    if (unpacked || rounded) unpacked_bytes = std::max(unpacked_bytes, matrix.dense_bytes() / (unpacked ? 1 : 2));
-    if (unpacked || rounded || !matrix.quantized()) {
+    if (copied) unpacked_bytes = std::max(unpacked_bytes, matrix.dense_bytes() / (unpacked ? 1 : 2));
+    if (copied || !matrix.quantized()) {
       sums_bytes = std::max(sums_bytes, std::min(kMaxSumsBytes, rows * matrix.padded_outputs() * sizeof(float)));
     }
     if (has_copy) head = &matrix;

@@ -48,6 +48,8 @@ struct PackedMatrix {
   /// Zero when dense.
   int group_size = 0;
   bool fp8 = false;
+  /// All the groups of an output have the same scale.
+  bool scaled_by_output = false;
   /// As in MatrixSource.
   bool shortlisted = false;
   /// Null, or [inputs]: the column of a GEMM's input that each of the matrix's inputs takes, or -1 for zero.

@@ -40,10 +40,17 @@ inline bool is_tiled(const GpuLimits& gpu, const Numerics& numerics, const Packe
   return rows <= kMostDenseRows || (!uses_cublas(gpu, numerics) && !has_whole_quads);
 }
 
-/// Whether there are enough rows to repay rounding both operands to FP8.
-inline bool is_rounded(const Numerics& numerics, const PackedMatrix& matrix, int rows) {
+/// Whether FP8 inputs can meet the matrix as it is packed. Otherwise they need a copy with one scale for each output.
+inline bool takes_w8a8(const GpuLimits& gpu, const PackedMatrix& matrix) {
+  return gpu.hopper && matrix.fp8 && matrix.group_size == kChunkInputs && matrix.outputs % 4 == 0;
+}
+
+/// Whether the input is rounded to FP8. A checkpoint that asks for that has not asked for new weights.
+inline bool is_rounded(const GpuLimits& gpu, const Numerics& numerics, const PackedMatrix& matrix, int rows) {
   constexpr int kRowsToRound = 512;
-  return numerics.fp8_activations && rows >= kRowsToRound && matrix.inputs % kFp8Multiple == 0;
+  const bool keeps_weights = takes_w8a8(gpu, matrix) || (matrix.fp8 && matrix.scaled_by_output);
+  return (numerics.fp8_activations || (numerics.declared_fp8_activations && keeps_weights)) && rows >= kRowsToRound &&
+         matrix.inputs % kFp8Multiple == 0;
 }
 
 }  // namespace tailrace::cuda

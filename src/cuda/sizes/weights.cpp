@@ -16,13 +16,16 @@ PackedMatrix packed_shape(const MatrixSource& source, DType compute_type) {
   const WeightFormat format = source.slices.front().stored->format;
   const InputOrder order(source);
   const int group_size = order.empty() ? source.group_size() : order.group_size();
-  return {.compute_type = compute_type,
-          .gated = source.gated,
-          .outputs = source.stacked_outputs(),
-          .inputs = order.empty() ? round_up(source.inputs(), kInputMultiple) : order.inputs(),
-          .group_size = format == WeightFormat::dense ? 0 : group_size,
-          .fp8 = format == WeightFormat::fp8,
-          .shortlisted = source.shortlisted};
+  return {
+      .compute_type = compute_type,
+      .gated = source.gated,
+      .outputs = source.stacked_outputs(),
+      .inputs = order.empty() ? round_up(source.inputs(), kInputMultiple) : order.inputs(),
+      .group_size = format == WeightFormat::dense ? 0 : group_size,
+      .fp8 = format == WeightFormat::fp8,
+      .scaled_by_output = std::ranges::all_of(
+          source.slices, [](const MatrixSlice& slice) { return slice.stored->scale_inputs >= slice.stored->inputs; }),
+      .shortlisted = source.shortlisted};
 }
 
 bool has_bias(const MatrixSource& source) {

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kWarpLanes) begin_kernel(const __grid_constant
   const int rejected = rejected_before(step, use, sequence);
   if (threadIdx.x < use.draws) begin_draw(step, use, sequence, rejected, threadIdx.x);
   __syncwarp();
-  if (threadIdx.x == 0) step.sequences[blockIdx.x].length = sequence.length - rejected;
+  if (threadIdx.x == 0) begin_sequence(step, use, rejected, blockIdx.x);
 }
 
 /// A place, under a bit for each token that agrees there, from the top one down.

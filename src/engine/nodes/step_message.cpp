@@ -114,6 +114,7 @@ class StepCheck {
       within("a sequence's count of rows", sequence.rows, is_padding && index > 0 && step_.decode_width > 1 ? 0 : 1,
              std::min(step_.rows - next_row, decodes ? step_.decode_width : step_.rows));
       within("a sequence's length", sequence.length, is_padding ? 0 : sequence.rows, plan_.limits.session_len);
+      check_states(sequence, decodes);
       check_slot_use(input<SlotUse>(layout_.slot_uses, index), sequence);
       within(
           "a sequence's first block", sequence.first_block, 0,
@@ -124,6 +125,19 @@ class StepCheck {
       }
     }
     equal("the sum of the sequences' rows", next_row, step_.rows);
+  }
+
+  void check_states(const BatchSequence& sequence, bool decodes) const {
+    const StateUse& use = sequence.states;
+    const int last = std::max(plan_.limits.states - 1, 0);
+    for (const int state : {use.state, use.source}) within("a recurrent state", state, 0, last);
+    within("a count of replayed tokens", use.replayed, decodes ? -1 : 0, 0);
+    for (const Snapshot& snapshot : use.snapshots) {
+      within("a snapshot's state", snapshot.state, 0, last);
+      if (snapshot.tokens == 0) continue;
+      require(!decodes || sequence.rows == 1, "a sequence makes a snapshot of drafts");
+      within("a snapshot's length", snapshot.tokens, sequence.length - sequence.rows + 1, sequence.length);
+    }
   }
 
   void check_slot_use(const SlotUse& use, const BatchSequence& sequence) const {

@@ -30,7 +30,8 @@ CacheManager::CacheManager(const SchedulerLimits& limits)
       key_tokens_(kPageTokens + (limits.reads_next_token ? 1 : 0)),
       windows_(limits.table_windows),
       history_(limits.history_pages(), limits.history_pages()),
-      pool_(limits.pool_pages(), limits.max_idle_pages * limits.tables()) {
+      pool_(limits.pool_pages(), limits.max_idle_pages * limits.tables()),
+      states_(limits) {
   windows_.insert(windows_.begin(), 0);
 }
 
@@ -77,7 +78,8 @@ CacheManager::Match CacheManager::match(const CachedSequence& sequence, int most
     if (!history) break;
     prefix = history->prefix;
     best.pages.push_back(history->page);
-    bool resumes = true;
+    best.known_blocks = block + 1;
+    bool resumes = states_.has_snapshot(prefix);
     for (int column = 1; column < columns(); ++column) {
       const auto hit = pool_.find(cache_key(prefix, column));
       best.pages.push_back(hit ? hit->page : 0);
@@ -93,6 +95,7 @@ CacheManager::Match CacheManager::match(const CachedSequence& sequence, int most
 }
 
 bool CacheManager::admit(CachedSequence& sequence, int most_cached, Demand& owed) {
+  if (!states_.has_room()) return false;
   Match found = match(sequence, most_cached);
   const int computed = found.blocks * kPageTokens;
   Demand wanted = owed;
@@ -108,6 +111,7 @@ bool CacheManager::admit(CachedSequence& sequence, int most_cached, Demand& owed
   sequence.indexed_blocks = found.blocks;
   sequence.prefix = found.prefix;
   sequence.computed = computed;
+  states_.admit(sequence.states, found.prefix, found.known_blocks * kPageTokens, sequence.length());
   for (int column = 0; column < columns(); ++column) {
     const CachedSequence::Blocks held{first_needed(column, computed), found.blocks};
     sequence.held.push_back(held);
@@ -145,9 +149,11 @@ bool CacheManager::extend(CachedSequence& sequence, int tokens, int column_count
 
 void CacheManager::confirm(CachedSequence& sequence) {
   if (sequence.held.empty()) return;
+  states_.settle(sequence.states);
   const int full_blocks = std::min(sequence.computed / kPageTokens, named_blocks(sequence));
   for (int& block = sequence.indexed_blocks; prefix_caching_ && block < full_blocks; ++block) {
     sequence.prefix = history_.publish(page(sequence, block, 0), history_key(sequence, block, sequence.prefix));
+    states_.publish(sequence.states, (block + 1) * kPageTokens, sequence.prefix);
     for (int column = 1; column < columns(); ++column) {
       if (block < sequence.held[column].first) continue;
       pool_.publish(page(sequence, block, column), cache_key(sequence.prefix, column));
@@ -168,6 +174,7 @@ void CacheManager::release(CachedSequence& sequence) {
       if (block >= first && block < end) pool_of(column).release(page(sequence, block, column));
     }
   }
+  states_.release(sequence.states);
   sequence.pages.clear();
   sequence.held.clear();
   sequence.computed = 0;
@@ -179,6 +186,7 @@ void CacheManager::forget(const CachedSequence& sequence) {
     const auto history = history_.find(history_key(sequence, block, prefix));
     if (!history) return;
     prefix = history->prefix;
+    states_.forget(prefix);
     for (int column = 1; column < columns(); ++column) {
       if (const auto hit = pool_.find(cache_key(prefix, column))) pool_.withdraw(hit->page);
     }

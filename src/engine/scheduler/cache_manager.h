@@ -7,6 +7,7 @@
 
 #include "engine/scheduler/limits.h"
 #include "engine/scheduler/page_pool.h"
+#include "engine/scheduler/state_manager.h"
 
 namespace tailrace {
 
@@ -36,6 +37,7 @@ struct CachedSequence {
   /// The leading blocks that came from the index or were offered to it, and the prefix that they make.
   int indexed_blocks = 0;
   PrefixId prefix = kEmptyPrefix;
+  StateManager::Tracked states;
 
   int length() const { return static_cast<int>(tokens.size()) + pending; }
   int behind() const { return length() - computed; }
@@ -61,6 +63,7 @@ class CacheManager {
 
   int columns() const { return static_cast<int>(windows_.size()); }
   const PagePool& pool() const { return pool_; }
+  StateManager& states() { return states_; }
 
   /// Adds what a running sequence may yet take: during its prompt, and in a page's worth of steps after it.
   void add_growth(const CachedSequence& sequence, Demand& owed) const;
@@ -79,9 +82,11 @@ class CacheManager {
   void forget(const CachedSequence& sequence);
 
  private:
-  /// The longest prefix from which every table can resume.
+  /// The longest prefix from which every table, and any recurrent state, can resume.
   struct Match {
     int blocks = 0;
+    /// Those whose tokens are known, whether or not they can be resumed from.
+    int known_blocks = 0;
     PrefixId prefix = kEmptyPrefix;
     std::vector<std::int32_t> pages;
   };
@@ -105,6 +110,7 @@ class CacheManager {
   std::vector<int> windows_;
   PagePool history_;
   PagePool pool_;
+  StateManager states_;
 };
 
 }  // namespace tailrace

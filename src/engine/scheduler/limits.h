@@ -22,6 +22,9 @@ struct SchedulerLimits {
   int max_drafts = 0;
   /// Whether a block's pages depend on the token after it too, as EAGLE's do.
   bool reads_next_token = false;
+  /// Recurrent states, for running sequences and snapshots. 0: the model has none.
+  int states = 0;
+  int max_idle_states = 0;
 
   int tables() const { return static_cast<int>(table_windows.size()); }
   int pool_pages() const { return pages * tables(); }

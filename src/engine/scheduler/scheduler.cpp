@@ -93,6 +93,7 @@ void Scheduler::redo_draws(const Chunk& chunk) {
   append(chunk, {});
   Sequence& sequence = sequences_.at(chunk.request);
   sequence.is_in_slot = false;
+  sequence.repeats_row = true;
   sequence.awaits_mask = true;
 }
 
@@ -239,6 +240,8 @@ void Scheduler::write_chunk(const Grant& grant, StepPlan& step) {
   Sequence& sequence = *grant.sequence;
   const bool draws = grant.rows == sequence.behind() && sequence.generates;
   const int end = sequence.computed + grant.rows + grant.drafts;
+  StateUse states = cache_.states().use(sequence.states, sequence.computed, end, grant.drafts > 0);
+  states.replayed = std::exchange(sequence.repeats_row, false) ? -1 : 0;
   const Chunk chunk{.request = sequence.id,
                     .start = sequence.computed,
                     .rows = grant.rows + grant.drafts,
@@ -248,7 +251,8 @@ void Scheduler::write_chunk(const Grant& grant, StepPlan& step) {
                     .resumes = sequence.is_in_slot,
                     .drafts = grant.drafts,
                     .has_draft_pages = grant.has_draft_pages,
-                    .next_token = end < std::ssize(sequence.tokens) ? sequence.tokens[end] : 0};
+                    .next_token = end < std::ssize(sequence.tokens) ? sequence.tokens[end] : 0,
+                    .states = states};
   step.chunks.push_back(chunk);
   for (int position = chunk.start; position < end; ++position) {
     step.tokens.push_back(chunk.resumes ? 0 : sequence.tokens[position]);
@@ -266,7 +270,7 @@ void Scheduler::write_chunk(const Grant& grant, StepPlan& step) {
 
 void Scheduler::release(Sequence& sequence) {
   cache_.release(sequence);
-  sequence.is_in_slot = false;
+  sequence.is_in_slot = sequence.repeats_row = false;
   free_slots_.push_back(std::exchange(sequence.slot, -1));
   update(*sequence.owner, [&] { --sequence.owner->running; });
 }

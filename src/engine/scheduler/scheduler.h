@@ -90,6 +90,8 @@ class Scheduler {
     bool has_slow_masks = false;
     /// Whether its slot has its newest token, or will.
     bool is_in_slot = false;
+    /// Whether its next row has been computed once, for a draw that was taken back.
+    bool repeats_row = false;
     /// Whether its last step is planned.
     bool is_retired = false;
     /// The position whose draw is the first after the early ones.

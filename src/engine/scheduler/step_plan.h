@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "device/batch.h"
+
 namespace tailrace {
 
 using RequestId = std::int64_t;
@@ -26,6 +28,7 @@ struct Chunk {
   bool has_draft_pages = false;
   /// If it draws nothing, the token after it.
   std::int32_t next_token = 0;
+  StateUse states = {};
 
   int end() const { return start + rows; }
   bool draws() const { return slot >= 0; }

@@ -49,6 +49,9 @@ StepCosts::StepCosts(const Model& model, const DeviceTraits& traits) {
     } else {
       sublayer->visit_matrices([&](const MatrixSource& matrix) { dense_.add(matrix, 1, traits); });
     }
+    if (const auto* recurrent = std::get_if<DeltaNetSpec>(&sublayer->body)) {
+      state_bytes_ += 2.0 * sizeof(float) * recurrent->heads.key_dim * recurrent->heads.output_width();
+    }
     if (const std::optional<CacheSpec> cache = sublayer->cache()) {
       ++windows_[cache->window];
       // A quantised cache is no faster to read than one of 8 bits.
@@ -64,6 +67,10 @@ StepCosts::StepCosts(const Model& model, const DeviceTraits& traits) {
   for (const DraftLayerSpec& layer : drafter.layers) {
     AttentionSpec::visit_matrices(layer.attention, add);
     MlpSpec::visit_matrices(layer.mlp, add);
+    for (int chosen = 0; layer.experts && chosen < layer.experts->routing.chosen; ++chosen) {
+      add(layer.experts->gate_ups.front());
+      add(layer.experts->downs.front());
+    }
   }
   add(drafter.head);
   drafter_.bytes += gap_bytes * static_cast<double>(2 * drafter.layers.size() + 4);

@@ -15,8 +15,8 @@ class StepCosts {
   /// Of the GEMMs over so many rows.
   double gemms(int rows) const;
   /// Of attention over `length` tokens: for a sequence's first row, and for each further one.
-  double first_attention(int length) const { return keys(length) * key_bytes_; }
-  double further_attention(int length) const { return keys(length) * key_work_; }
+  double first_attention(int length) const { return keys(length) * key_bytes_ + state_bytes_; }
+  double further_attention(int length) const { return keys(length) * key_work_ + state_bytes_ / 2; }
   /// Of a learned drafter's proposals.
   double drafter(int sequences) const;
 
@@ -41,6 +41,8 @@ class StepCosts {
   std::map<int, int> windows_;
   double key_bytes_ = 0;
   double key_work_ = 0;
+  /// A sequence's recurrent state, read and written.
+  double state_bytes_ = 0;
   /// Of one pass.
   Weights drafter_;
   int drafter_passes_ = 0;

@@ -44,6 +44,12 @@ Rows ModelShard::embeddings(const StepCapacity& most) const {
   return {nullptr, DType::f32, communicator_.rank() == 0 ? most.rows + table_rows : 0, most.hidden_size};
 }
 
+StatePool ModelShard::states(int max_drafts) const {
+  StatePool pool = decoder_.state_layout();
+  pool.drafts = max_drafts;
+  return pool;
+}
+
 std::size_t ModelShard::history_page_bytes() const {
   return kHistoryPageBytes + (drafter_ ? device_.page_bytes(drafter_->attention_shape()) : 0);
 }
@@ -61,18 +67,21 @@ std::size_t ModelShard::step_bytes(const SchedulerLimits& limits) const {
 MemoryFacts ModelShard::facts() const {
   const SchedulerLimits layout{.table_windows = decoder_.cache_layout().table_windows};
   const std::size_t pool_page_bytes = has_heads() ? device_.page_bytes(decoder_.attention_shape()) : 0;
-  return {.device = device_.description(),
-          .traits = device_.traits(),
-          .free_bytes = device_.free_bytes(),
-          .weight_bytes = weight_bytes_,
-          .page_bytes = pool_page_bytes * layout.tables() + history_page_bytes() * layout.history_per_page(),
-          .context_limit = context_limit_,
-          .step_bytes = [this](const SchedulerLimits& limits) { return step_bytes(limits); },
-          .tower_tokens = encoder_ ? encoder_->tokens() : 0,
-          .images = images_,
-          .table_windows = layout.table_windows,
-          .drafter_bytes = drafter_bytes_,
-          .reads_next_token = reads_next_token_};
+  MemoryFacts facts{.device = device_.description(),
+                    .traits = device_.traits(),
+                    .free_bytes = device_.free_bytes(),
+                    .weight_bytes = weight_bytes_,
+                    .page_bytes = pool_page_bytes * layout.tables() + history_page_bytes() * layout.history_per_page(),
+                    .context_limit = context_limit_,
+                    .step_bytes = [this](const SchedulerLimits& limits) { return step_bytes(limits); },
+                    .tower_tokens = encoder_ ? encoder_->tokens() : 0,
+                    .images = images_,
+                    .table_windows = layout.table_windows,
+                    .drafter_bytes = drafter_bytes_,
+                    .reads_next_token = reads_next_token_};
+  if (decoder_.state_layout().layers > 0)
+    facts.state_bytes = [this](int drafts) { return states(drafts).state_bytes(); };
+  return facts;
 }
 
 }  // namespace tailrace

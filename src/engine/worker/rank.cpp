@@ -45,6 +45,11 @@ void Rank::allocate(const SchedulerLimits& limits, bool lookup_overrules) {
   placement_.communicator->reserve(shard_.communicator_limits(needs, most.tiles));
   decoder().allocate(placement_, needs);
   if (shard_.has_heads()) cache_ = device().create_cache(needs.attention, limits.pool_pages());
+  if (StatePool states = shard_.states(limits.max_drafts); states.state_bytes() > 0) {
+    states_ = device().allocate(states.state_bytes() * limits.states);
+    states.memory = states_.get();
+    decoder().use_states(states);
+  }
   inputs_ = device().allocate(most.input_bytes());
   results_ = device().allocate(most.result_bytes());
   slots_ = device().allocate(most.slot_bytes());
@@ -62,6 +67,7 @@ void Rank::allocate(const SchedulerLimits& limits, bool lookup_overrules) {
     table = embeddings().slice(most.rows, embeddings().count - most.rows);
   }
   if (encoder() != nullptr) encoder()->allocate(placement_, most.tiles, table);
+  if (encoder() != nullptr && index() == 0) decoder().use_deepstack({most.rows, encoder()->deepstack_tables()});
 }
 
 Batch Rank::batch_of(const StepInputs& step) const {

@@ -78,6 +78,7 @@ class Rank {
   Buffer inputs_;
   Buffer results_;
   Buffer embeddings_;
+  Buffer states_;
   Buffer slots_;
   Buffer page_tokens_;
   Buffer drafts_;

@@ -1,11 +1,16 @@
 #include "layers/drafter/draft_layer.h"
 
+#include <utility>
+
+#include "layers/lora.h"
+
 namespace tailrace {
 
 DraftLayer::DraftLayer(const DraftLayerSpec& spec, const PagedLayer& paged, DType compute_type, const LayerSetup& setup)
     : activation_type_(setup.device.activation_type(compute_type)),
       paged_(paged),
       has_rope_(spec.attention.has_rope),
+      has_gate_(spec.attention.has_gate),
       input_norm_(add_norm(spec.input_norm, setup.weights)),
       query_norm_(add_norm(spec.attention.query_norm, setup.weights)),
       key_norm_(add_norm(spec.attention.key_norm, setup.weights)),
@@ -21,18 +26,22 @@ DraftLayer::DraftLayer(const DraftLayerSpec& spec, const PagedLayer& paged, DTyp
   keys_and_values_ = add(
       take_outputs(spec.attention.qkv, {{heads.query_heads * heads.head_dim, 2 * heads.kv_heads * heads.head_dim}}));
   output_ = add(spec.attention.output);
-  gate_up_ = add(spec.mlp.gate_up);
-  down_ = add(spec.mlp.down);
+  if (spec.experts) {
+    experts_ = spec.experts->create(mlp_norm_, {setup.weights, compute_type, activation_type_, LoraSpec{}});
+  } else {
+    gate_up_ = add(spec.mlp.gate_up);
+    down_ = add(spec.mlp.down);
+  }
   attention_filter_ = add_filter(spec.attention_convolution);
   mlp_filter_ = add_filter(spec.mlp_convolution);
 }
 
 DraftLayer::Scratch DraftLayer::carve(Arena& arena, int rows) const {
   const std::optional<Filter>& filter = attention_filter_ ? attention_filter_ : mlp_filter_;
-  const int filtered_width = filter ? down_->outputs() : 0;
+  const int filtered_width = filter ? output_->outputs() : 0;
   return {arena.take_rows(activation_type_, rows, qkv_->outputs()),
           arena.take_rows(activation_type_, rows, output_->inputs()),
-          arena.take_rows(activation_type_, rows, down_->inputs()),
+          arena.take_rows(activation_type_, rows, down_ ? down_->inputs() : 0),
           arena.take_rows(DType::f32, rows, filtered_width),
           arena.take_rows(activation_type_, rows, filtered_width),
           arena.take_rows(DType::f32, rows, filter ? filter->projection->outputs() : 0)};
@@ -46,7 +55,14 @@ void DraftLayer::declare(Needs& needs, int pass_rows) const {
   cached.take_rows(activation_type_, needs.rows, keys_and_values_->outputs());
   needs.hold_sublayer(cached.bytes());
   needs.matrices.push_back({keys_and_values_.get(), needs.rows});
-  for (const auto& matrix : {qkv_, output_, gate_up_, down_}) needs.matrices.push_back({matrix.get(), pass_rows});
+  for (const auto& matrix : {qkv_, output_, gate_up_, down_}) {
+    if (matrix) needs.matrices.push_back({matrix.get(), pass_rows});
+  }
+  if (experts_) {
+    const int rows = std::exchange(needs.rows, pass_rows);
+    experts_->declare(needs);
+    needs.rows = rows;
+  }
   for (const auto& filter : {attention_filter_, mlp_filter_}) {
     if (filter) needs.matrices.push_back({filter->projection.get(), pass_rows});
   }
@@ -64,8 +80,9 @@ void DraftLayer::write_cache(DraftContext context, const Rows& input) const {
   context.device.draft_ops().write_cache(rows, context.batch, context.cache, paged_, with_norms(context.rope));
 }
 
-void DraftLayer::run(DraftContext context, const Rows& input, const Rows& residual) const {
-  const Scratch scratch = carve(context.scratch, residual.count);
+void DraftLayer::run(const DraftContext& context, const Rows& input, const Rows& residual) const {
+  Arena arena = context.scratch;
+  const Scratch scratch = carve(arena, residual.count);
   if (input.count > 0) {
     context.device.linear(input, *qkv_, scratch.qkv, {});
   } else {
@@ -73,7 +90,12 @@ void DraftLayer::run(DraftContext context, const Rows& input, const Rows& residu
   }
   context.device.attend_paged(scratch.qkv, context.batch, context.cache, paged_, with_norms(context.rope),
                               scratch.attended);
+  if (has_gate_) context.device.gate_rows(scratch.qkv, scratch.attended);
   add_to(context, scratch, attention_filter_, scratch.attended, *output_, residual);
+  if (experts_) {
+    experts_->run({context.device, true, context.batch, nullptr, context.rope, {}, context.scratch}, residual);
+    return;
+  }
   project(context, scratch, mlp_filter_, residual, mlp_norm_, *gate_up_, scratch.gated);
   add_to(context, scratch, mlp_filter_, scratch.gated, *down_, residual);
 }

@@ -31,7 +31,7 @@ class DraftLayer {
   /// `input` has the activation type, and is what attention's first GEMM takes.
   void write_cache(DraftContext context, const Rows& input) const;
   /// Attention reads `input` if that has rows, and otherwise the f32 `residual` through the input norm.
-  void run(DraftContext context, const Rows& input, const Rows& residual) const;
+  void run(const DraftContext& context, const Rows& input, const Rows& residual) const;
 
  private:
   struct Filter {
@@ -63,6 +63,7 @@ class DraftLayer {
   DType activation_type_;
   PagedLayer paged_;
   bool has_rope_;
+  bool has_gate_;
   Norm input_norm_;
   Norm query_norm_;
   Norm key_norm_;
@@ -72,6 +73,8 @@ class DraftLayer {
   std::shared_ptr<const Matrix> output_;
   std::shared_ptr<const Matrix> gate_up_;
   std::shared_ptr<const Matrix> down_;
+  /// In place of those two.
+  std::unique_ptr<Sublayer> experts_;
   std::optional<Filter> attention_filter_;
   std::optional<Filter> mlp_filter_;
 };

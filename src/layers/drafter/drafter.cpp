@@ -36,9 +36,8 @@ Drafter::Drafter(const DrafterSpec& spec, const DecoderSpec& target_spec, Decode
                       target_spec.compute_type};
   embeddings_ = add(spec.embeddings);
   if (!embeddings_) embeddings_ = setup.shard.ranks == 1 ? target.embeddings() : add(target_spec.embeddings);
-  for (const NormSpec& norm : spec.kind == DrafterKind::eagle1 ? std::vector{target_spec.final_norm} : spec.tap_norms) {
-    tap_norms_.push_back(add_norm(norm, setup.weights));
-  }
+  if (projects_pairs()) target_norm_ = add_norm(target_spec.final_norm, setup.weights);
+  for (const NormSpec& norm : spec.tap_norms) tap_norms_.push_back(add_norm(norm, setup.weights));
   projection_ = add(spec.projection);
   for (int index = 0; index < std::ssize(spec.layers); ++index) {
     PagedLayer paged = windows_.layers[index];
@@ -60,6 +59,7 @@ void Drafter::declare(Needs& needs) const {
   Needs own{needs.rows};
   for (const DraftLayer& layer : layers_) layer.declare(own, kMaxDraftRows);
   needs.matrices.insert(needs.matrices.end(), own.matrices.begin(), own.matrices.end());
+  needs.experts.insert(needs.experts.end(), own.experts.begin(), own.experts.end());
   needs.matrices.push_back({projection_.get(), needs.rows});
   needs.matrices.push_back({head_.get(), kMaxDraftRows});
   if (gates_) needs.matrices.push_back({gates_.get(), kMaxDraftRows});
@@ -118,6 +118,10 @@ Rows Drafter::embed(const Batch& batch) const {
 
 Rows Drafter::attention_input(const Batch& batch, const Rows& hidden) const {
   const Rows input = first_rows(buffers_.input, hidden.count);
+  if (spec_.kind == DrafterKind::mtp) {
+    device_->normalize(hidden, layers_.front().input_norm(), input);
+    return input;
+  }
   device_->draft_ops().place_columns(hidden, input, input.width - hidden.width);
   if (spec_.kind == DrafterKind::eagle1) return input;
   device_->draft_ops().place_columns(embed(batch), input, 0);
@@ -126,20 +130,28 @@ Rows Drafter::attention_input(const Batch& batch, const Rows& hidden) const {
   return input;
 }
 
-// Rows of rejected drafts are cached too, past the sequence's end, where later steps overwrite them.
-void Drafter::follow(const Batch& batch, const SlotStep& step) {
-  const Batch shifted = with_own_rows(batch);
-  const Rows features = first_rows(buffers_.features, batch.row_count);
-  const Rows projected = first_rows(buffers_.projected, batch.row_count);
-  if (spec_.kind != DrafterKind::block) device_->draft_ops().shift_tokens(batch, step, buffers_.rows);
-  if (spec_.kind == DrafterKind::eagle1) device_->draft_ops().place_columns(embed(shifted), features, 0);
+void Drafter::project(const Batch& batch, const Rows& projected) const {
+  const Rows features = first_rows(buffers_.features, projected.count);
+  if (projects_pairs()) device_->draft_ops().place_columns(embed(batch), features, 0);
   const int normed_width = spec_.norms_all_taps ? features.width : target_width_;
-  int column = features.width - static_cast<int>(tap_norms_.size()) * normed_width;
+  int column = 0;
   for (const Norm& norm : tap_norms_) {
     device_->normalize_columns(features, column, normed_width, norm);
     column += normed_width;
   }
   device_->linear(features, *projection_, projected, {});
+}
+
+// Rows of rejected drafts are cached too, past the sequence's end, where later steps overwrite them.
+void Drafter::follow(const Batch& batch, const SlotStep& step) {
+  const Batch shifted = with_own_rows(batch);
+  const Rows projected = first_rows(buffers_.projected, batch.row_count);
+  if (spec_.kind != DrafterKind::block) device_->draft_ops().shift_tokens(batch, step, buffers_.rows);
+  if (projects_pairs()) {
+    device_->normalize_columns(first_rows(buffers_.features, batch.row_count), projected.width, target_width_,
+                               target_norm_);
+  }
+  project(shifted, projected);
 
   const Rows input = first_rows(buffers_.input, batch.row_count);
   if (spec_.kind == DrafterKind::block) {
@@ -210,13 +222,12 @@ void Drafter::propose_chain(const Batch& batch, const SlotStep& step, DraftChoic
     const Batch own = begin_pass(batch, step, drafts, choice.first);
     if (choice.first == 0) {
       device_->gather_rows(buffers_.projected, buffers_.last_rows, hidden);
-    } else if (spec_.kind == DrafterKind::eagle1) {
-      const Rows pair = first_rows(buffers_.features, hidden.count);
-      ops.place_columns(embed(own), pair, 0);
-      ops.place_columns(hidden, pair, hidden.width);
-      device_->linear(pair, *projection_, hidden, {});
-    } else if (spec_.norm_output) {
+    } else if (spec_.norm_output || spec_.kind == DrafterKind::mtp) {
       device_->normalize(hidden, final_norm_, hidden);
+    }
+    if (choice.first > 0 && projects_pairs()) {
+      ops.place_columns(hidden, first_rows(buffers_.features, hidden.count), hidden.width);
+      project(own, hidden);
     }
     const Rows input = attention_input(own, hidden);
     if (spec_.norm_before_residual) device_->normalize(hidden, hidden_norm_, hidden);

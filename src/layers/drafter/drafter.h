@@ -63,7 +63,11 @@ class Drafter {
   Batch with_own_rows(Batch batch) const;
   Batch begin_pass(const Batch& batch, const SlotStep& step, const Rows& drafts, int draft);
   Rows embed(const Batch& batch) const;
-  /// EAGLE: what attention takes, given the rows' hidden states.
+  /// Whether the projection takes the token's embedding and one hidden state.
+  bool projects_pairs() const { return spec_.kind == DrafterKind::eagle1 || spec_.kind == DrafterKind::mtp; }
+  /// Completes the rows of features, which hold the hidden states, and projects them.
+  void project(const Batch& batch, const Rows& projected) const;
+  /// EAGLE and MTP: what attention takes, given the rows' hidden states.
   Rows attention_input(const Batch& batch, const Rows& hidden) const;
   void propose_block(const Batch& batch, const SlotStep& step, DraftChoice choice, const Rows& drafts);
   void propose_chain(const Batch& batch, const SlotStep& step, DraftChoice choice, const Rows& drafts);
@@ -77,6 +81,8 @@ class Drafter {
   RopeTable rope_table_;
 
   std::shared_ptr<const Matrix> embeddings_;
+  /// The target's final norm, where pairs are projected.
+  Norm target_norm_;
   std::vector<Norm> tap_norms_;
   std::shared_ptr<const Matrix> projection_;
   Norm hidden_norm_;

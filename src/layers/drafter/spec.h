@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "layers/attention.h"
+#include "layers/experts.h"
 #include "layers/mlp.h"
 #include "layers/rope.h"
 
@@ -24,7 +25,7 @@ struct ConvolutionSpec {
 struct DraftLayerSpec {
   /// EAGLE-1 has none. EAGLE-3 applies it to the token's embedding.
   std::optional<NormSpec> input_norm;
-  /// Its `qkv` has three slices: queries, keys and values. In EAGLE-3 they have twice the usual inputs.
+  /// In EAGLE-3 its `qkv` has twice the usual inputs.
   AttentionSpec attention;
   /// False: a block's rows see one another.
   bool causal = true;
@@ -32,6 +33,8 @@ struct DraftLayerSpec {
   MlpSpec mlp;
   std::optional<ConvolutionSpec> attention_convolution = {};
   std::optional<ConvolutionSpec> mlp_convolution = {};
+  /// In place of `mlp`, which is then empty.
+  std::optional<ExpertsSpec> experts = {};
 };
 
 /// Makes each of a block's drafts depend on the one before: DSpark's Markov head, or DFlash 2's selector. A candidate's
@@ -47,12 +50,12 @@ struct SelectorSpec {
   int candidates = 0;
 };
 
-enum class DrafterKind : std::uint8_t { eagle1, eagle3, block };
+enum class DrafterKind : std::uint8_t { eagle1, eagle3, block, mtp };
 
 /// A learned drafter, checked against its tensors and its target. No weight has been read.
 struct DrafterSpec {
   DrafterKind kind = DrafterKind::block;
-  /// For people: "EAGLE-1", "EAGLE-3", "DFlash", "DFlash 2" or "DSpark".
+  /// For people: "EAGLE-1", "EAGLE-3", "DFlash", "DFlash 2", "DSpark" or "MTP".
   std::string name;
   int hidden_size = 0;
   RopeSettings rope;
@@ -60,14 +63,15 @@ struct DrafterSpec {
   int drafts = 0;
 
   /// The target's layers whose incoming residuals it reads, side by side. The count of layers stands for the last
-  /// residual, to which EAGLE-1 alone applies the target's final norm.
+  /// residual, to which EAGLE-1 and MTP apply the target's final norm.
   std::vector<int> taps;
   /// None, one for each tap, or (with `norms_all_taps`) one over them all.
+  /// MTP has two: one for the embedding, and one for its tap.
   std::vector<NormSpec> tap_norms;
   bool norms_all_taps = false;
-  /// `fc`. In EAGLE-1 the token's embedding leads its inputs.
+  /// `fc`. In EAGLE-1 and MTP the token's embedding leads its inputs.
   MatrixSource projection;
-  /// `hidden_norm`, which follows the projection. EAGLE-1 has none.
+  /// `hidden_norm`, which follows the projection. EAGLE-1 and MTP have none.
   std::optional<NormSpec> hidden_norm;
 
   /// EAGLE has one. All have the same heads.

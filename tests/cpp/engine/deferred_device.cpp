@@ -161,6 +161,13 @@ class DeferredDevice final : public Device, private AdapterOps {
       cpu_->attend_paged(qkv, batch, cache, layer, rope, output);
     });
   }
+  void gate_rows(const Rows& gates, const Rows& rows) override {
+    enqueue([=, this] { cpu_->gate_rows(gates, rows); });
+  }
+  void delta_net(const Rows& qkvz, const Rows& gates, const Batch& batch, const StatePool& states,
+                 const DeltaNetLayer& layer, const Rows& output) override {
+    enqueue([=, this] { cpu_->delta_net(qkvz, gates, batch, states, layer, output); });
+  }
   void sample(const Rows& logits, const Batch& batch, const Sampling& sampling) override {
     require(logits.count <= needs_.sample_rows, "more rows of logits than were reserved");
     check_on_device(sampling.rows, logits.count);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <numeric>
 #include <random>
 #include <set>
@@ -46,7 +47,8 @@ class Simulation {
         runs_ahead_(runs_ahead),
         history_(limits.history_pages()),
         cache_(limits.pool_pages()),
-        slots_(limits.sequences) {}
+        slots_(limits.sequences),
+        states_(limits.states) {}
 
   Simulation(const Simulation&) = delete;
   Simulation& operator=(const Simulation&) = delete;
@@ -152,7 +154,28 @@ class Simulation {
     }
   }
 
+  /// A recurrent state is the digest of its tokens.
+  void use_states(const Chunk& chunk, std::map<int, int>& users, std::set<int>& written) {
+    const std::vector<std::uint64_t>& digests = requests[chunk.request].digests;
+    const StateUse& use = chunk.states;
+    if (chunk.start > 0 && states_.at(use.source) != digests[chunk.start - 1]) FAIL() << "wrong state";
+    if (use.source != use.state) ++users[use.source];
+    const auto write = [&](int state, int tokens) {
+      states_.at(state) = digests[tokens - 1];
+      written.insert(state);
+      ++users[state];
+    };
+    write(use.state, chunk.end());
+    for (const Snapshot& snapshot : use.snapshots) {
+      if (snapshot.tokens == 0) continue;
+      ASSERT_TRUE(snapshot.tokens > chunk.start && snapshot.tokens <= chunk.end() && chunk.drafts == 0);
+      write(snapshot.state, snapshot.tokens);
+    }
+  }
+
   void execute() {
+    std::map<int, int> state_users;
+    std::set<int> written_states;
     ++steps_;
     std::set<std::int32_t> slots;
     std::size_t row = 0;
@@ -181,11 +204,13 @@ class Simulation {
       for (int column = 0; column <= limits_.tables(); ++column) {
         use_pages(chunk, column, reach + (column == 0 && chunk.has_draft_pages ? kDrafterRows : 0));
       }
+      if (limits_.states > 0) use_states(chunk, state_users, written_states);
       in_flight_.push_back({planned, chunk});
       if (!chunk.draws()) continue;
       ASSERT_TRUE(slots.insert(chunk.slot).second);
       slots_.at(chunk.slot) = {chunk.request, chunk.end()};
     }
+    for (const int state : written_states) ASSERT_EQ(state_users[state], 1) << "a state is written and shared";
     ASSERT_EQ(row, plan.tokens.size());
     ASSERT_LE(prompt_rows, limits_.prompt_rows);
     ASSERT_LE(std::ssize(plan.chunks), limits_.sequences);
@@ -219,6 +244,7 @@ class Simulation {
   std::vector<Page> cache_;
   /// The request, and the place of its newest token.
   std::vector<std::pair<RequestId, int>> slots_;
+  std::vector<std::uint64_t> states_;
   std::vector<Executed> in_flight_;
   std::mt19937 random_;
   int steps_ = 0;
@@ -385,7 +411,8 @@ struct Totals {
 };
 
 /// Prompts share prefixes, pages run out, and some requests are cancelled.
-Totals run_random_workloads(const std::vector<int>& table_windows, unsigned seeds, bool runs_ahead) {
+Totals run_random_workloads(const std::vector<int>& table_windows, unsigned seeds, bool runs_ahead,
+                            bool has_states = false) {
   Totals totals;
   for (unsigned seed = 0; seed < seeds && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
@@ -398,6 +425,7 @@ Totals run_random_workloads(const std::vector<int>& table_windows, unsigned seed
     limits.session_len = limits.longest_sequence(pages, 14 * kPageTokens);
     limits.max_drafts = seed % 3 == 0 ? 0 : seed % 3 == 1 ? kMaxDrafts : 3;
     limits.reads_next_token = seed % 7 == 1;
+    limits.max_idle_states = limits.states = has_states ? 1 + below(12) : 0;
     Simulation run(limits, runs_ahead);
     for (int round = 0; round < 30; ++round) {
       const int total = 1 + below(limits.session_len);
@@ -428,6 +456,30 @@ TEST_P(SchedulerTest, EndsEveryRequestOfARandomWorkloadWithTheRightTokens) {
   EXPECT_GT(totals.preemptions, 100);
   EXPECT_GT(totals.cached, 10000);
   EXPECT_GT(totals.drafts_kept, 10000);
+}
+
+TEST_P(SchedulerTest, GivesEveryRequestOfARandomWorkloadItsOwnRecurrentState) {
+  const Totals totals = run_random_workloads({0}, 100, GetParam(), true);
+  EXPECT_GT(totals.preemptions, 50);
+  EXPECT_GT(totals.cached, 5000);
+}
+
+TEST_P(SchedulerTest, ResumesARecurrentStateNearAPromptsEndAndWhereTwoPromptsParted) {
+  SchedulerLimits limits{4, 100000, 1000, 1000, true};
+  limits.max_idle_states = limits.states = 16;
+  Simulation run(limits, GetParam());
+  const auto sharing = [](int shared, int length, int own) {
+    std::vector<std::int32_t> tokens = counting(shared);
+    tokens.resize(length, own);
+    return spec_of(tokens, 70);
+  };
+  EXPECT_EQ(cached_tokens(run, sharing(645, 645, 0)), 0);
+  EXPECT_EQ(cached_tokens(run, sharing(635, 900, 1)), 576);
+  EXPECT_EQ(cached_tokens(run, sharing(300, 500, 2)), 0);
+  EXPECT_EQ(cached_tokens(run, sharing(310, 500, 3)), 256);
+  EXPECT_EQ(cached_tokens(run, sharing(10000, 10000, 0)), 576);
+  EXPECT_EQ(cached_tokens(run, sharing(9000, 9500, 4)), 576) << "a chunk makes two snapshots at most";
+  EXPECT_EQ(cached_tokens(run, sharing(9010, 9500, 5)), 8960);
 }
 
 const std::vector<std::vector<int>>& window_tables() {

@@ -380,7 +380,7 @@ TEST_P(Attention, RopeVariantsOverSeveralLayers) {
 }
 
 TEST_P(Attention, OddHeadSizes) {
-  if (GetParam().cuda) GTEST_SKIP() << "GPUs run heads of 64 and 128.";
+  if (GetParam().cuda) GTEST_SKIP() << "GPUs run heads of 64, 128 and 256.";
   for (const int head_dim : {2, 16, 20, 80, 256}) {
     if (kIsEmulated && head_dim != 20) continue;
     check_attention(GetParam(), rig(),
@@ -572,6 +572,25 @@ TEST_P(Attention, DraftsGiveWhatTheirTokensWouldAndRejectedOnesLeaveNoTrace) {
     spec.has_drafts = true;
     spec.still = bits < 16;
     spec.head_norms = group == 3;
+    check_attention(GetParam(), rig(), spec);
+  }
+}
+
+TEST_P(Attention, HeadsOf256) {
+  if (!GetParam().cuda) GTEST_SKIP() << "The CPU has no kernels of their own for them.";
+  for (const auto& [group, window, bits, invariant, drafts] : {std::array{6, 0, 16, 0, 0},
+                                                               {2, 70, 16, 1, 0},
+                                                               {8, 0, 16, 0, 1},
+                                                               {6, 0, 16, 1, 1},
+                                                               {6, 0, 8, 0, 1},
+                                                               {4, 0, 4, 1, 1}}) {
+    const AttentionShape shape{1, 2 * group, 2, 256, DType::f16, {bits, false, invariant != 0}};
+    AttentionCase spec = mixed_case(drafts != 0 ? "drafts" : "mixed", shape, window);
+    if (drafts != 0) spec.steps = draft_steps(600);
+    spec.rope_dimensions = 64;
+    spec.has_drafts = drafts != 0;
+    spec.still = bits < 16;
+    spec.head_norms = spec.three_axes = bits == 16 && group == 6;
     check_attention(GetParam(), rig(), spec);
   }
 }

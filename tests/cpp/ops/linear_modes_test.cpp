@@ -153,6 +153,37 @@ TEST_P(LinearModes, Fp8LosesNoMoreThanItsRounding) {
   }
 }
 
+TEST_P(LinearModes, DeclaredFp8RoundsInputsAndNoWeight) {
+  if (!GetParam().cuda) GTEST_SKIP() << "A CPU has no FP8.";
+  const auto fp8 = [](int outputs, int inputs) { return Format{DType::f32, inputs, WeightFormat::fp8, 0, outputs}; };
+  const bool is_hopper = rig().device().description().find("sm90") != std::string::npos;
+  try {
+    Gemm(rig(), DType::f16, kDense, 8, 16, Role::normed).use({.fp8_activations = true}, 1);
+  } catch (const InvalidArgumentError& error) {
+    GTEST_SKIP() << error.what();
+  }
+  for (const auto& [spec, is_rounded] : {std::pair{ModeCase{fp8(128, 128), 3208, 896, Role::normed}, is_hopper},
+                                         {{fp8(128, 128), 200, 17408, Role::accumulated}, is_hopper},
+                                         {{fp8(1, 128), 9000, 128, Role::gated}, is_hopper},
+                                         {{fp8(1, 1024), 2560, 1024, Role::accumulated}, true},
+                                         {{fp8(1, 576), 776, 576, Role::normed}, true},
+                                         {{fp8(64, 64), 776, 576, Role::normed}, false},
+                                         {{kAwq128, 776, 512, Role::normed}, false}}) {
+    const DType type = spec.role == Role::normed ? DType::f16 : DType::bf16;
+    SCOPED_TRACE(spec.name(type));
+    Gemm gemm(rig(), type, spec.format, spec.outputs, spec.inputs, spec.role);
+    for (const int rows : {512, 1301, 2400}) {
+      gemm.use({}, rows);
+      const Table exact = gemm.run(rows);
+      gemm.use({.declared_fp8_activations = true}, rows);
+      const double error = worst_row_error(gemm.run(rows), exact);
+      const double expected = !is_rounded ? 0 : spec.role == Role::gated ? 0.045 : 0.026;
+      EXPECT_LE(error, 1.35 * expected) << rows << " rows";
+      EXPECT_GE(error, 0.5 * expected) << rows << " rows";
+    }
+  }
+}
+
 TEST_P(LinearModes, ANormSeesTheGemmBeforeIt) {
   if (!GetParam().cuda) GTEST_SKIP() << "A CPU finishes each op before the next.";
   for (const DType type : rig().compute_types()) {

@@ -1,0 +1,198 @@
+// FP8 inputs by FP8 weights as they are packed, so that no weight is copied or rounded again. A lane's words are A
+// operands of wgmma as they stand, once the inputs are in the same order.
+//
+// The sums are in units of the scale of the latest chunk, and are converted when the next has another. The two
+// warpgroups take the tensor cores in turn, a chunk each, so that one converts and loads while the other multiplies.
+// Blocks run in clusters of two on tiles of the same outputs, and each fetches half of the weights for both.
+#include <algorithm>
+
+#include "cuda/linear/gemm_tiles.cuh"
+#include "cuda/linear/panel_sums.cuh"
+#include "cuda/wgmma.cuh"
+
+namespace tailrace::cuda {
+namespace {
+
+constexpr int kPanels = Tiling::kW8A8Panels;
+constexpr int kValueBytes = kPanelOutputs * kChunkInputs;
+constexpr int kChunkBytes = kValueBytes + kGroupBytes;
+constexpr int kWeightsBytes = kPanels * kChunkBytes;
+constexpr int kBlockThreads = kPanels * kWarpLanes + kWarpgroupThreads;
+static_assert(kChunkInputs == kBoxRowBytes && kWeightsBytes % 1024 == 0);
+
+/// A stage holds a chunk of each panel, then the input.
+struct Arguments {
+  CUtensorMap input;
+  PackedMatrix matrix;
+  Epilogue epilogue;
+  TileList tiles;
+  int tile_rows;
+  int stages;
+
+  __host__ __device__ int stage_bytes() const { return kWeightsBytes + tile_rows * kBoxRowBytes; }
+};
+
+using Sums = PanelSums<Tiling::kMostRows>;
+
+__device__ void produce(const Arguments& arguments, uint32_t stages, StageRing ring) {
+  const PackedMatrix& matrix = arguments.matrix;
+  const auto fetch_weights = [&](const StageRing& at, int first_panel, int chunk) {
+    at.expect(kWeightsBytes + arguments.tiles.most_rows() * kBoxRowBytes);
+#pragma unroll 1
+    for (int panel = blockIdx.x % 2; panel < kPanels; panel += 2) {
+      const size_t index = static_cast<size_t>(min(first_panel + panel, matrix.panels() - 1)) * matrix.chunks() + chunk;
+      copy_to_pair(stages + at.stage() * arguments.stage_bytes() + panel * kChunkBytes,
+                   matrix.weights + index * kChunkBytes, kChunkBytes, at.full_barrier());
+    }
+  };
+
+  int fetched_early = min(arguments.stages, matrix.chunks());
+  StageRing early = ring;
+#pragma unroll 1
+  for (int chunk = 0; chunk < fetched_early; ++chunk, early.advance()) {
+    fetch_weights(early, arguments.tiles[blockIdx.x].first_panel, chunk);
+  }
+  wait_for_inputs();
+
+  for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
+    const Tile tile = arguments.tiles[index];
+#pragma unroll 1
+    for (int chunk = 0; chunk < matrix.chunks(); ++chunk, ring.advance()) {
+      if (fetched_early > 0) {
+        --fetched_early;
+      } else {
+        ring.wait_until_empty();
+        fetch_weights(ring, tile.first_panel, chunk);
+      }
+      copy_box(stages + ring.stage() * arguments.stage_bytes() + kWeightsBytes, arguments.input,
+               {chunk * kBoxColumns, tile.first_row, 0}, ring.full_barrier());
+    }
+  }
+}
+
+template <int kRows>
+__device__ __forceinline__ void scale_outputs(Sums& sums, const float (&factors)[4]) {
+#pragma unroll
+  for (int index = 0; index < kRows; ++index) {
+    sums[index / 4 % 2][index / 8][index % 4] *= factors[index / 2 % 4];
+  }
+}
+
+/// Multiplies a tile's chunks at the narrowest width that holds its rows.
+template <int kRows>
+__device__ __forceinline__ void multiply_tile(const Arguments& arguments, uint32_t stages, int warp, const Turns& turns,
+                                              StageRing& ring, Sums& sums) {
+  if constexpr (kRows < Tiling::kMostRows) {
+    if (arguments.tile_rows > kRows) {
+      return multiply_tile<kRows + Tiling::kRowStep>(arguments, stages, warp, turns, ring, sums);
+    }
+  }
+  // A unit of zero would lose the sums.
+  constexpr float kLeastUnit = 1e-20F;
+  float units[4] = {1, 1, 1, 1};
+  int chunks_left = arguments.matrix.chunks();
+#pragma unroll 1
+  do {
+    ring.wait_until_full();
+    const uint32_t stage = stages + ring.stage() * arguments.stage_bytes();
+    const uint32_t chunk = stage + warp * kChunkBytes;
+    const float4 stored = bits_as<float4>(load_shared(chunk + kValueBytes + lane_index() / 4 * 16));
+    uint4 weights[kChunkSteps][2];
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      const uint4 low = load_shared(chunk + 2 * step * kStepBytes + lane_index() * 16);
+      const uint4 high = load_shared(chunk + (2 * step + 1) * kStepBytes + lane_index() * 16);
+      weights[step][0] = {low.x, low.y, high.x, high.y};
+      weights[step][1] = {low.z, low.w, high.z, high.w};
+    }
+    const float scales[4] = {stored.x, stored.y, stored.z, stored.w};
+    float factors[4];
+    bool changes = false;
+#pragma unroll
+    for (int output = 0; output < 4; ++output) {
+      const float unit = fabsf(scales[output]) < kLeastUnit ? kLeastUnit : scales[output];
+      changes |= unit != units[output];
+      factors[output] = __fdividef(units[output], unit);
+      units[output] = unit;
+    }
+    if (__any_sync(kAllLanes, changes)) scale_outputs<kRows>(sums, factors);
+    pin(sums);
+    pin(weights);
+    const uint64_t input = describe_operand(stage + kWeightsBytes);
+    turns.take();
+    begin_wgmma();
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        multiply_add_fp8_async<kRows>(sums[half], weights[step][half], input + step * kStepInputs / 16);
+      }
+    }
+    commit_wgmma();
+    turns.pass();
+    wait_for_wgmma<0>();
+    pin(sums);
+    ring.release_in_pair(ring.stage());
+    ring.advance();
+  } while (--chunks_left > 0);
+  scale_outputs<kRows>(sums, units);
+}
+
+template <typename T>
+__device__ void consume(const Arguments& arguments, uint32_t stages, StageRing ring, int warp) {
+  const Turns turns(warp / kWarpgroupWarps);
+  wait_for_inputs();
+  for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
+    const Tile tile = arguments.tiles[index];
+    prefetch_panel(arguments.epilogue, tile.first_row, tile.rows, tile.first_panel + warp);
+    Sums sums = {};
+    multiply_tile<Tiling::kLeastPairedRows>(arguments, stages, warp, turns, ring, sums);
+    store_panel<T, Tiling::kMostRows, true>(arguments.epilogue, tile.first_row, tile.rows, tile.first_panel + warp,
+                                            sums);
+  }
+  if (warp < kWarpgroupWarps) turns.take();  // The other has passed once more.
+}
+
+template <typename T>
+__global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kBlockThreads, 1)
+    w8a8_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) std::byte shared[];
+  const StageRing ring(shared_address(shared) + arguments.stages * arguments.stage_bytes(), arguments.stages);
+  let_next_kernel_start();
+  if (threadIdx.x == 0) {
+    ring.initialize(2 * kPanels);
+    prefetch_map(arguments.input);
+  }
+  synchronize_cluster();
+
+  const int warp = warp_index();
+  if (warp >= kPanels) {
+    give_up_registers<24>();
+    if (warp == kPanels && elect_one()) produce(arguments, shared_address(shared), ring);
+  } else {
+    take_registers<240>();
+    consume<T>(arguments, shared_address(shared), ring, warp);
+  }
+  synchronize_cluster();  // The other block may still signal this one's barriers.
+}
+
+}  // namespace
+
+void w8a8_gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const PackedMatrix& matrix,
+                    const Tiling& tiling, const Epilogue& epilogue) {
+  const GpuLimits& limits = launcher.limits();
+  const TileList tiles(tiling, matrix, input.count);
+  // TMA takes two FP8 values for one column.
+  Arguments arguments{tensor_maps.describe_matrices(input.data, 1, input.count, input.width / 2, tiles.most_rows()),
+                      matrix,
+                      epilogue,
+                      tiles,
+                      tiling.rows,
+                      0};
+  arguments.stages = (limits.block_shared_bytes - StageRing::kBarrierBytes) / arguments.stage_bytes();
+  const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors / 2 * 2)), kBlockThreads,
+                          arguments.stages * arguments.stage_bytes() + StageRing::kBarrierBytes};
+  with_type(matrix.compute_type, [&]<typename T>(T) { launcher.launch(w8a8_kernel<T>, shape, arguments); });
+}
+
+}  // namespace tailrace::cuda

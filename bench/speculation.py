@@ -10,7 +10,8 @@ reply of MT-Bench, every second of the agent and every 32nd repair.
     agent_16                   16 streams, which share no page, replay a turn each
     wrong                      every token has been seen before, and is never followed by the same token again
     mix                        workloads.py's, with random replies, prefill included
-    drafter                    each --drafter really runs, and its drafts are accepted as --length imposes
+    drafter                    each --drafter really runs, and its drafts are accepted as --length imposes. `mtp`
+                               stands for MODEL's own head
     cost                       ms a step, by streams x context and by rows, with no budget
     real                       only on request. MODEL is a real one, such as SmolLM2-360M-Instruct, and nothing is
                                replayed: it repeats functions under a new name, and its tokens must be equal
@@ -212,6 +213,8 @@ def costs(engine: _core.Engine) -> list[str]:
 
 
 def drafter_config(folder: Path) -> SpeculativeConfig:
+    if folder == Path("mtp"):
+        return SpeculativeConfig("qwen3_5_mtp")
     config = json.loads((folder / "config.json").read_text())
     named = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
     method = next((name for name in ("dspark", "dflash") if name in named), None)
@@ -283,7 +286,7 @@ def replayed(open_engine: Opener, chats: Chats, names: list[str], arguments: arg
         print(f"| plain | {' | '.join(plain_costs)} |", flush=True)
         configs = {f"look-up, {rows} rows": SpeculativeConfig("lookup", "", rows - 1) for rows in COST_ROWS}
         for label, config in (configs | {folder.name: drafter_config(folder) for folder in arguments.drafter}).items():
-            with open_engine(config, fixed_drafts=True, lookup_overrules=not config.model) as engine:
+            with open_engine(config, fixed_drafts=True, lookup_overrules=config.method == "lookup") as engine:
                 print(f"| {label} | {' | '.join(costs(engine))} |", flush=True)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.matching import MEAN_KL_LIMITS, assert_match, generate, kl_limit, open_engine, random_prompts
+from support.matching import MEAN_KL_LIMITS, assert_match, divergences, generate, kl_limit, open_engine, random_prompts
 from support.quantized_models import WHOLE, Fp8, Int4, save_quantized
 from support.saved_models import AWKWARD, sharp_model
 from tailrace import CheckpointError, InvalidArgumentError
@@ -52,6 +52,33 @@ def test_matches_transformers(name, tp, device, saved):
         # The CPU rounds no inputs for FP8 weights.
         limit = MEAN_KL_LIMITS[engine.info.dtype] if model_format == "fp8" else kl_limit(engine, device)
         assert_match(model, generate(engine, random_prompts([50], AWKWARD["vocab_size"])), limit)
+
+
+@pytest.mark.parametrize("name", ["fp8-tensor", "compressed-fp8-row"])
+def test_auto_rounds_activations_only_where_the_checkpoint_declares_it(name, device, saved, tmp_path):
+    model, folder = saved(name)
+    undeclared = shutil.copytree(folder, tmp_path / "undeclared")
+    config = json.loads((folder / "config.json").read_text())
+    declaration = config["quantization_config"]
+    declaration.pop("activation_scheme", None)
+    for scheme in declaration.get("config_groups", {}).values():
+        scheme["input_activations"] = None
+    (undeclared / "config.json").write_text(json.dumps(config))
+    prompts = random_prompts([520], AWKWARD["vocab_size"])
+
+    def loss(path, **settings):
+        with open_engine(path, device, session_len=640, **settings) as engine:
+            limit = MEAN_KL_LIMITS[engine.info.dtype]
+            return divergences(model, generate(engine, prompts))[0].mean(), limit
+
+    exact, limit = loss(folder, activations="16bit")
+    assert exact < limit
+    assert loss(undeclared)[0] == exact
+    assert loss(folder, batch_invariant=True)[0] < limit
+    if device != "cpu" and torch.cuda.get_device_capability() >= (8, 9):
+        assert 2 * exact < loss(folder)[0] < 0.25
+    else:
+        assert loss(folder)[0] == exact
 
 
 def test_model_format_takes_either_name_of_compressed_fp8(saved):

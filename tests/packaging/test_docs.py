@@ -20,6 +20,7 @@ import pytest
 from support import manual
 from support.adapters import write_adapter
 from support.checkpoints import Recipe, write_checkpoint
+from support.drafter_checkpoints import Drafter, write_drafter
 from support.images import blotches
 from support.manual import EARLIER_PAGES, PAGES, ROOT
 from support.servers import PATIENCE_SECONDS, environment, free_port, wait_for
@@ -27,8 +28,9 @@ from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from tailrace import cli
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT_MODELS = (SMOLLM2, "internlm/internlm2-chat-7b", "MODEL", "ORIGINAL", "OTHER")
+TEXT_MODELS = (SMOLLM2, "internlm/internlm2-chat-7b", "Qwen/Qwen3-8B", "MODEL", "ORIGINAL", "OTHER")
 VISION_MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct", "OpenGVLab/InternVL2-26B")
+DRAFTER = "z-lab/Qwen3-8B-DFlash-b16"
 ADAPTERS = ("my-sql-adapter", "my-poetry-adapter")
 TINY = {"hidden_size": 128, "intermediate_size": 128, "layers": 1, "heads": 2, "kv_heads": 1, "positions": 8192}
 PORTS = ("23333", "8000", "29500")
@@ -106,7 +108,9 @@ def tiny_models(tmp_path_factory):
         tmp_path_factory.mktemp("vision"), VisionRecipe("300m", Recipe("internlm2", **TINY))
     )
     adapter = write_adapter(tmp_path_factory.mktemp("adapter"), Recipe(**TINY), rank=4)
-    return dict.fromkeys(ADAPTERS, adapter) | dict.fromkeys(TEXT_MODELS, text) | dict.fromkeys(VISION_MODELS, vision)
+    drafter = write_drafter(tmp_path_factory.mktemp("drafter"), Drafter("dflash", taps=(1,)), Recipe(**TINY))
+    models = dict.fromkeys(TEXT_MODELS, text) | dict.fromkeys(VISION_MODELS, vision)
+    return models | dict.fromkeys(ADAPTERS, adapter) | {DRAFTER: drafter}
 
 
 class Desk:

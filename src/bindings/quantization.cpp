@@ -81,6 +81,7 @@ void bind_quantization(nb::module_& module) {
       .def_prop_ro("notices", [](const Job& self) { return to_texts(self.devices().notices); })
       .def_prop_ro("warnings", [](const Job& self) { return to_texts(self.devices().warnings); })
       .def_prop_ro("output_bytes", &Job::output_bytes)
+      .def_prop_ro("kept_modules", &Job::kept_modules)
       .def("check", &Job::check, nb::arg("sample"))
       .def("check_room", &Job::check_room, nb::arg("tokens"))
       .def("run", run_job, nb::arg("samples"), nb::arg("folder"), nb::arg("layer_done"),

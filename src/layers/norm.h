@@ -13,6 +13,8 @@ struct NormSpec {
   StoredTensor weight;
   std::optional<StoredTensor> bias = {};
   float epsilon = 0;
+  /// The checkpoint's tensor of that name holds `weight` less one.
+  bool stored_less_one = false;
 };
 
 inline std::shared_ptr<const Vector> add_if_stored(const std::optional<StoredTensor>& tensor, WeightList& weights) {

@@ -14,6 +14,8 @@ namespace {
 
 /// Enough to keep a GPU busy. A longer sample is a chunk of its own.
 constexpr int kChunkRows = 2048;
+/// Each sample of a chunk has a recurrent state, of megabytes.
+constexpr int kChunkSamples = 128;
 constexpr int kTilesAtOnce = 4;
 
 int length_of(const CalibrationSample& sample) { return static_cast<int>(sample.tokens.size()); }
@@ -52,6 +54,16 @@ class Pictures {
   const ImageLayout& layout() const { return layout_; }
   Rows table() const { return {table_.data, DType::f32, table_.rows, table_.columns}; }
   void begin_chunk() { next_slot_ = 0; }
+
+  /// Of the chunk's pictures.
+  std::vector<std::vector<float>> deepstack() const {
+    std::vector<std::vector<float>> levels;
+    if (next_slot_ == 0) return levels;
+    for (const Rows& level : encoder_.deepstack_tables()) {
+      levels.push_back(bench_.read(Panel::of(level).row_span(0, kSeparatorRows + next_slot_ * limits_.rows)));
+    }
+    return levels;
+  }
 
   /// Points the picture's `rows` at its features.
   void add(const Picture& picture, BatchRow* rows) {
@@ -95,7 +107,12 @@ SampleChunk make_chunk(Workbench& bench, std::span<const CalibrationSample> samp
     const int length = length_of(sample);
     const auto first_row = static_cast<int>(rows.size());
     const auto sequence = static_cast<int>(sequences.size());
-    sequences.push_back({first_row, length, length, static_cast<int>(pages.size()), decoder.rope.log2_stretch(length)});
+    sequences.push_back({first_row,
+                         length,
+                         length,
+                         static_cast<int>(pages.size()),
+                         decoder.rope.log2_stretch(length),
+                         {.state = sequence, .source = sequence}});
     pages.resize(pages.size() + ceil_div(length, kPageTokens));
     const RopePositions positions = pictures ? RopePositions(sample.images, pictures->layout()) : RopePositions();
     for (int index = 0; index < length; ++index) {
@@ -103,6 +120,7 @@ SampleChunk make_chunk(Workbench& bench, std::span<const CalibrationSample> samp
     }
     for (const ImageSpan& image : sample.images) pictures->add(*image.picture, &rows[first_row + image.first_token]);
   }
+  if (pictures) chunk.deepstack = pictures->deepstack();
   chunk.lora = find_lora_rows(rows, !decoder.lora.image.pairs.empty());
   std::iota(pages.begin(), pages.end(), 0);
   const auto upload = [&](const auto& elements) {
@@ -131,7 +149,8 @@ ChunkPlan::ChunkPlan(std::span<const CalibrationSample> samples) {
     int own_rows = 0;
     int own_pages = 0;
     int count = 0;
-    for (; count < std::ssize(samples) && (count == 0 || own_rows + length_of(samples[count]) <= kChunkRows); ++count) {
+    const auto most = std::min<std::ptrdiff_t>(std::ssize(samples), kChunkSamples);
+    for (; count < most && (count == 0 || own_rows + length_of(samples[count]) <= kChunkRows); ++count) {
       own_rows += length_of(samples[count]);
       own_pages += ceil_div(length_of(samples[count]), kPageTokens);
     }
@@ -149,8 +168,8 @@ ChunkPlan::ChunkPlan(std::span<const CalibrationSample> samples) {
 
 Needs chunk_needs(const ChunkPlan& plan, const DecoderSpec& decoder) {
   Needs needs{plan.rows, plan.sequences, 1, decoder.shape.vocabulary};
-  for (const SublayerSpec& sublayer : decoder.layers.front()) {
-    if (const std::optional<CacheSpec> cache = sublayer.cache()) {
+  for (const SublayerSpec* sublayer : decoder.sublayers()) {
+    if (const std::optional<CacheSpec> cache = sublayer->cache()) {
       needs.attention = {1, cache->heads.query_heads, cache->heads.kv_heads, cache->heads.head_dim,
                          decoder.compute_type};
     }

@@ -17,6 +17,8 @@ struct SampleChunk {
   LoraRows lora;
   Batch batch;
   std::vector<Buffer> memory;
+  /// For each level of DeepStack, the rows that `BatchRow::embedding_row` counts. They wait in host memory.
+  std::vector<std::vector<float>> deepstack;
 
   Rows of(const Rows& all) const { return all.slice(first_row, batch.row_count); }
 };

@@ -11,17 +11,22 @@
 #include "checkpoint/safetensors.h"
 #include "checkpoint/safetensors_writer.h"
 #include "engine/requests/validation.h"
+#include "quantize/linears.h"
 #include "quantize/quantizer.h"
+#include "quantize/room.h"
+#include "quantize/unfusing.h"
 
 namespace tailrace {
 namespace {
 
 namespace fs = std::filesystem;
 
+/// Those that are rounded.
 std::set<const StoredMatrix*> linears_of(const DecoderSpec& decoder) {
   std::set<const StoredMatrix*> linears;
   for (const SublayerSpec* sublayer : decoder.sublayers()) {
     sublayer->visit_matrices([&](const MatrixSource& matrix) {
+      if (&matrix == kept_matrix(*sublayer)) return;
       for (const MatrixSlice& slice : matrix.slices) linears.insert(slice.stored.get());
     });
   }
@@ -52,22 +57,6 @@ Model open_source(const fs::path& source, const EngineOptions& options, const Re
   if (model.format != "hf") {
     throw InvalidArgumentError(concat(source.string(), " is already quantised (", model.format,
                                       "). Run it as it is, or quantise the original 16-bit model."));
-  }
-  // Smoothing would also go wrong with norms that are stored less one.
-  const auto is_hybrid = [](const SublayerSpec* each) {
-    const auto* attention = std::get_if<AttentionSpec>(&each->body);
-    return attention != nullptr && attention->has_gate;
-  };
-  if (std::ranges::any_of(model.decoder.sublayers(), is_hybrid)) {
-    throw InvalidArgumentError(concat(source.string(), " is a hybrid with gated delta nets (", model.family,
-                                      "), which the quantiser does not take. Run it as it is, or use a release in "
-                                      "AWQ, GPTQ or FP8."));
-  }
-  if (std::ranges::any_of(model.decoder.sublayers(),
-                          [](const SublayerSpec* each) { return !feeding_outputs(*each); })) {
-    throw InvalidArgumentError(concat(source.string(), " is a mixture of experts (", model.family,
-                                      "), and the quantiser takes only dense models. Run it as it is, or use a "
-                                      "release in AWQ, GPTQ or FP8."));
   }
   check_group_size(model.decoder, recipe.group_size);
   return model;
@@ -123,7 +112,9 @@ QuantizationJob::QuantizationJob(const fs::path& source, const EngineOptions& op
     : model_(open_source(source, options, recipe)),
       recipe_(recipe),
       tensors_(by_name(read_tensors(source))),
-      devices_(open_devices(options)) {}
+      devices_(open_devices(options)) {
+  unfuse_experts(model_, tensors_);
+}
 
 QuantizationJob::~QuantizationJob() {
   const CallerContext kept;
@@ -141,6 +132,19 @@ std::uint64_t QuantizationJob::output_bytes() const {
     bytes -= linear->weight.bytes();
   }
   return bytes;
+}
+
+std::vector<std::string> QuantizationJob::kept_modules() const {
+  std::vector<std::string> modules;
+  for (const SublayerSpec* sublayer : model_.decoder.sublayers()) {
+    if (const MatrixSource* kept = kept_matrix(*sublayer)) {
+      for (const MatrixSlice& slice : kept->slices) modules.push_back(module_name(*slice.stored));
+    }
+    if (const auto* delta_net = std::get_if<DeltaNetSpec>(&sublayer->body)) {
+      modules.push_back(delta_net->filter.name.substr(0, delta_net->filter.name.rfind('.')));
+    }
+  }
+  return modules;
 }
 
 void QuantizationJob::check(const Request& sample) const {

@@ -36,6 +36,8 @@ class QuantizationJob {
   const ChosenDevices& devices() const { return devices_; }
   /// Of the tensors that `run` writes.
   std::uint64_t output_bytes() const;
+  /// The modules of the decoder's layers, other than norms, that stay in 16 bits.
+  std::vector<std::string> kept_modules() const;
 
   /// Throws InvalidArgumentError unless the request's prompt and images suit the model.
   void check(const Request& sample) const;

@@ -13,8 +13,7 @@ namespace {
 constexpr float kLargestF16 = 65504;
 
 std::vector<float> floats_of(const StoredTensor& tensor) {
-  std::vector<std::byte> bytes(tensor.bytes());
-  tensor.source->read(tensor.offset, bytes);
+  const std::vector<std::byte> bytes = bytes_of(tensor);
   std::vector<float> values(tensor.elements());
   for (std::size_t index = 0; index < values.size(); ++index) {
     values[index] = load_float(bytes.data(), tensor.type, index);
@@ -28,7 +27,23 @@ std::vector<float> inverses_of(std::span<const float> values) {
   return inverses;
 }
 
+/// Those whose names are `module`, a dot and more.
+std::vector<StoredTensor> tensors_under(const NamedTensors& tensors, const std::string& module) {
+  std::vector<StoredTensor> found;
+  const std::string prefix = module + ".";
+  for (auto entry = tensors.lower_bound(prefix); entry != tensors.end() && entry->first.starts_with(prefix); ++entry) {
+    found.push_back(entry->second);
+  }
+  return found;
+}
+
 }  // namespace
+
+std::vector<std::byte> bytes_of(const StoredTensor& tensor) {
+  std::vector<std::byte> bytes(tensor.bytes());
+  tensor.source->read(tensor.offset, bytes);
+  return bytes;
+}
 
 StoredTensor tensor_in_memory(std::string name, DType type, Shape shape, std::vector<std::byte> bytes) {
   return {std::move(name), std::make_shared<MemorySource>(std::move(bytes)), 0, type, std::move(shape)};
@@ -43,13 +58,36 @@ StoredTensor tensor_of_floats(std::string name, DType type, Shape shape, std::sp
   return tensor_in_memory(std::move(name), type, std::move(shape), std::move(bytes));
 }
 
-void LayerTensors::divide_norm(const StoredTensor& norm, std::vector<float>& factors) {
-  const std::vector<float> before = floats_of(current(norm));
-  multiply(norm, true, inverses_of(factors));
-  const std::vector<float> after = floats_of(current(norm));
-  for (std::size_t input = 0; input < factors.size(); ++input) {
-    if (std::isnormal(before[input] / after[input])) factors[input] = before[input] / after[input];
+void replace_linears(SublayerSpec& sublayer, const std::function<LinearPointer(const LinearPointer&)>& replace) {
+  std::map<LinearPointer, LinearPointer> replacements;
+  sublayer.visit_matrices([&](MatrixSource& matrix) {
+    for (MatrixSlice& slice : matrix.slices) {
+      LinearPointer& replacement = replacements[slice.stored];
+      if (!replacement) replacement = replace(slice.stored);
+      slice.stored = replacement;
+    }
+  });
+}
+
+void LayerTensors::divide_norm(const NormSpec& norm, std::vector<float>& factors) {
+  const StoredTensor stored = current(source_.at(norm.weight.name));
+  const DType type = widens_ ? DType::f32 : stored.type;
+  const float offset = norm.stored_less_one ? 1 : 0;
+  const std::vector<float> before = floats_of(stored);
+  std::vector<float> values(before.size());
+  for (std::size_t input = 0; input < values.size(); ++input) {
+    values[input] = (before[input] + offset) * (1 / factors[input]) - offset;
   }
+  values = floats_of(tensor_of_floats(stored.name, type, stored.shape, values));
+  for (std::size_t input = 0; input < values.size(); ++input) {
+    if (before[input] + offset == 0) continue;
+    factors[input] = (before[input] + offset) / (values[input] + offset);
+    if (std::isnormal(factors[input])) continue;
+    // It was rounded to 0, as a small weight soon is when stored less one.
+    values[input] = before[input];
+    factors[input] = 1;
+  }
+  put(tensor_of_floats(stored.name, type, stored.shape, values));
 }
 
 void LayerTensors::multiply_inputs(const StoredMatrix& linear, std::span<const float> factors) {
@@ -73,23 +111,27 @@ void LayerTensors::divide_outputs(const StoredMatrix& linear, std::span<const fl
 
 AdaptedSublayer LayerTensors::current(SublayerSpec original, const LoraSpec& lora) const {
   AdaptedSublayer now{std::move(original), {}};
-  now.spec.input_norm.weight = StoredTensor(current(now.spec.input_norm.weight));
-  // Slices of one matrix must go on sharing it.
-  std::map<std::shared_ptr<const StoredMatrix>, std::shared_ptr<const StoredMatrix>> replacements;
-  now.spec.visit_matrices([&](MatrixSource& matrix) {
-    for (MatrixSlice& slice : matrix.slices) {
-      auto& replacement = replacements[slice.stored];
-      if (!replacement) replacement = current(*slice.stored);
-      slice.stored = replacement;
+  now.spec.input_norm = current(now.spec.input_norm);
+  if (auto* delta_net = std::get_if<DeltaNetSpec>(&now.spec.body)) delta_net->norm = current(delta_net->norm);
+  replace_linears(now.spec, [&](const LinearPointer& stored) {
+    if (const auto found = lora.image.pairs.find(module_name(*stored)); found != lora.image.pairs.end()) {
+      const LoraPair& pair = found->second;
+      now.lora.image.pairs[found->first] = {current(*pair.lora_a), current(*pair.lora_b), pair.scale};
     }
+    return current(*stored);
   });
-  for (const auto& [stored, replacement] : replacements) {
-    const auto found = lora.image.pairs.find(module_name(*stored));
-    if (found == lora.image.pairs.end()) continue;
-    const LoraPair& pair = found->second;
-    now.lora.image.pairs[found->first] = {current(*pair.lora_a), current(*pair.lora_b), pair.scale};
-  }
   return now;
+}
+
+NormSpec LayerTensors::current(NormSpec norm) const {
+  const auto found = changed_.find(norm.weight.name);
+  if (found == changed_.end()) return norm;
+  norm.weight = found->second;
+  if (!norm.stored_less_one) return norm;
+  std::vector<float> values = floats_of(norm.weight);
+  for (float& value : values) value += 1;
+  norm.weight = tensor_of_floats(norm.weight.name, DType::f32, norm.weight.shape, values);
+  return norm;
 }
 
 const StoredTensor& LayerTensors::current(const StoredTensor& tensor) const {
@@ -97,10 +139,10 @@ const StoredTensor& LayerTensors::current(const StoredTensor& tensor) const {
   return found == changed_.end() ? tensor : found->second;
 }
 
-std::shared_ptr<const StoredMatrix> LayerTensors::current(const StoredMatrix& matrix) const {
+LinearPointer LayerTensors::current(const StoredMatrix& matrix) const {
   const std::string name = module_name(matrix);
   TensorSet own("the quantised layer");
-  for (const auto& [key, tensor] : changed_) own.add(tensor, std::string(name_of(tensor.type)));
+  for (const StoredTensor& tensor : tensors_under(changed_, name)) own.add(tensor, std::string(name_of(tensor.type)));
   const auto add_unchanged = [&](const StoredTensor& tensor) {
     if (!own.contains(tensor.name)) own.add(tensor, std::string(name_of(tensor.type)));
   };
@@ -110,11 +152,8 @@ std::shared_ptr<const StoredMatrix> LayerTensors::current(const StoredMatrix& ma
 }
 
 std::vector<StoredTensor> LayerTensors::adapter_halves(const std::string& linear, const std::string& ending) const {
-  std::vector<StoredTensor> halves;
-  const std::string prefix = linear + ".";
-  for (auto entry = source_.lower_bound(prefix); entry != source_.end() && entry->first.starts_with(prefix); ++entry) {
-    if (entry->first.ends_with(ending)) halves.push_back(entry->second);
-  }
+  std::vector<StoredTensor> halves = tensors_under(source_, linear);
+  std::erase_if(halves, [&](const StoredTensor& tensor) { return !tensor.name.ends_with(ending); });
   return halves;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -9,8 +11,14 @@
 
 namespace tailrace {
 
+std::vector<std::byte> bytes_of(const StoredTensor& tensor);
 StoredTensor tensor_in_memory(std::string name, DType type, Shape shape, std::vector<std::byte> bytes);
 StoredTensor tensor_of_floats(std::string name, DType type, Shape shape, std::span<const float> values);
+
+using LinearPointer = std::shared_ptr<const StoredMatrix>;
+
+/// Calls `replace` once for each stored linear, so that slices of one go on sharing it.
+void replace_linears(SublayerSpec& sublayer, const std::function<LinearPointer(const LinearPointer&)>& replace);
 
 struct AdaptedSublayer {
   SublayerSpec spec;
@@ -28,7 +36,7 @@ class LayerTensors {
   void put(const StoredTensor& tensor) { changed_[tensor.name] = tensor; }
 
   /// Divides a norm's weights, and moves `factors` to what its rounded weights really were divided by.
-  void divide_norm(const StoredTensor& norm, std::vector<float>& factors);
+  void divide_norm(const NormSpec& norm, std::vector<float>& factors);
   /// In the linear's adapters, and in its own weights unless they have been rounded.
   void multiply_inputs(const StoredMatrix& linear, std::span<const float> factors);
   /// In its weights or their scales, its bias and its adapters.
@@ -39,7 +47,8 @@ class LayerTensors {
 
  private:
   const StoredTensor& current(const StoredTensor& tensor) const;
-  std::shared_ptr<const StoredMatrix> current(const StoredMatrix& matrix) const;
+  NormSpec current(NormSpec norm) const;
+  LinearPointer current(const StoredMatrix& matrix) const;
   /// Those halves of the linear's low-rank pairs whose names end so, used by our models or not.
   std::vector<StoredTensor> adapter_halves(const std::string& linear, const std::string& ending) const;
   /// Multiplies along the first axis, or else the last.

@@ -52,9 +52,7 @@ OwnedPanel Linears::load(Workbench& bench) const {
   OwnedPanel weights = bench.panel(inputs(), columns());
   for (const Part& part : parts_) {
     const StoredTensor& weight = part.stored->weight;
-    std::vector<std::byte> bytes(weight.bytes());
-    weight.source->read(weight.offset, bytes);
-    const auto stored = bench.upload(bytes);
+    const auto stored = bench.upload(bytes_of(weight));
     bench.run(Transpose{{stored.data(), weight.type, part.stored->outputs, inputs()}, part.of(weights)});
     if (!is_finite(bench, part.of(weights))) {
       throw tensor_error(weight, "holds NaN or infinity, so it cannot be quantised. Download the model again");
@@ -85,6 +83,12 @@ void Linears::divide_columns(std::span<const float> divisors, LayerTensors& tens
   for (const Part& part : parts_) {
     tensors.divide_outputs(*part.stored, divisors.subspan(part.first_column, part.stored->outputs));
   }
+}
+
+const MatrixSource* kept_matrix(const SublayerSpec& sublayer) {
+  if (const auto* delta_net = std::get_if<DeltaNetSpec>(&sublayer.body)) return &delta_net->gates;
+  const auto* experts = std::get_if<ExpertsSpec>(&sublayer.body);
+  return experts != nullptr ? &experts->router : nullptr;
 }
 
 bool is_finite(Workbench& bench, const Panel& values) {

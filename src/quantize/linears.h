@@ -40,6 +40,9 @@ class Linears {
   std::vector<int> columns_of_outputs_;
 };
 
+/// A router or a delta net's gates, or else null. These stay in 16 bits: they are small, and their errors do much harm.
+const MatrixSource* kept_matrix(const SublayerSpec& sublayer);
+
 bool is_finite(Workbench& bench, const Panel& values);
 
 }  // namespace tailrace

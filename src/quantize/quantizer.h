@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <span>
@@ -11,13 +10,6 @@
 #include "quantize/recipe.h"
 
 namespace tailrace {
-
-/// For each input of a sublayer's second GEMM, the output of its first to which it is proportional. Empty for a kind
-/// that has no such pair, which the quantiser cannot take.
-std::optional<std::vector<int>> feeding_outputs(const SublayerSpec& sublayer);
-
-/// Throws OutOfMemoryError if so many calibration tokens cannot fit, however they are cut into samples.
-void check_room_for_tokens(const DecoderSpec& decoder, Device& device, std::int64_t tokens);
 
 /// Quantises a decoder's layers in order, holding one at a time. The calibration text runs through the original layers
 /// and through the quantised ones, so that each can make up for some of the error before it.

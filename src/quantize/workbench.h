@@ -1,7 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <functional>
+#include <map>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -26,6 +28,12 @@ struct DeviceArray {
 /// A device and its algebra, with copies that are done when they return.
 class Workbench {
  public:
+  /// Buffers up to this size are kept for reuse, a few for each power of two. Allocating waits for a GPU, and would
+  /// take much of a small expert's time.
+  static constexpr std::size_t kLargestKept = std::size_t{16} << 20U;
+  static constexpr std::size_t kKeptOfEachSize = 8;
+  static constexpr std::size_t kMostKeptBytes = 2 * kLargestKept * kKeptOfEachSize;
+
   /// `poll` is called before each GEMM, and what it throws is passed on.
   Workbench(Device& device, std::function<void()> poll)
       : device_(device), algebra_(device.create_algebra()), fence_(device.create_fence()), poll_(std::move(poll)) {}
@@ -43,7 +51,7 @@ class Workbench {
 
   template <typename Element>
   DeviceArray<Element> array(std::size_t count) {
-    return {device_.allocate(std::max<std::size_t>(count, 1) * sizeof(Element))};
+    return {allocate(std::max<std::size_t>(count, 1) * sizeof(Element))};
   }
 
   /// With undefined contents.
@@ -94,10 +102,21 @@ class Workbench {
   }
 
  private:
+  Buffer allocate(std::size_t bytes) {
+    if (bytes > kLargestKept) return device_.allocate(bytes);
+    const std::size_t size = std::bit_ceil(bytes);
+    std::vector<Buffer>& kept = kept_[size];
+    const auto idle = std::ranges::find_if(kept, [](const Buffer& buffer) { return buffer.use_count() == 1; });
+    if (idle != kept.end()) return *idle;
+    if (kept.size() == kKeptOfEachSize) kept.erase(kept.begin());
+    return kept.emplace_back(device_.allocate(size));
+  }
+
   Device& device_;
   std::unique_ptr<Algebra> algebra_;
   std::unique_ptr<Fence> fence_;
   std::function<void()> poll_;
+  std::map<std::size_t, std::vector<Buffer>> kept_;
 };
 
 }  // namespace tailrace

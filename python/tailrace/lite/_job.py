@@ -88,7 +88,7 @@ def quantize(settings: Settings, hardware: Hardware) -> Outcome:
         samples = _own_samples(source, folder, settings, hardware) if given is None else given
         _quantize_layers(job, samples, folder)
         _other_files.write_other_files(
-            source, folder.draft, job.family, settings.format, settings.w_group_size, settings.dtype
+            source, folder.draft, job.family, job.kept_modules, settings.format, settings.w_group_size, settings.dtype
         )
         del job  # With its memory on the GPU.
         comparison = _try_out(source, folder, settings, hardware)

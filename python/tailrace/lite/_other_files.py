@@ -12,6 +12,7 @@ from typing import Any
 from tailrace._loading.hub import SETTINGS_FILES, VOCABULARY_FILES
 from tailrace._loading.hub_snapshot import matching
 from tailrace._log import logger, notice
+from tailrace.lite._declaration import declaration
 from tailrace.lite._work_folder import some_of, write_json
 from tailrace.text.files import read_object
 
@@ -34,11 +35,6 @@ _NAMING_CODE = ("config.json", "tokenizer_config.json", "preprocessor_config.jso
 _RELATIVE_IMPORT = re.compile(rb"^[ \t]*from[ \t]+\.(\w*)[ \t]+import[ \t]+(\([\w\s,]*|[\w \t,]*)", re.MULTILINE)
 _REWRITTEN = ("config.json", "quantize_config.json")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "*.index.json")
-_UNQUANTISED_MODULES = {
-    "smolvlm": ("vision_model", "connector"),
-    "internvl": ("vision_tower", "multi_modal_projector"),
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), ("visual",)),
-}
 
 
 def wanted_files(source: Path) -> list[str]:
@@ -95,14 +91,10 @@ def tell_what_is_left(source: Path, work_folder: Path) -> None:
         )
 
 
-def _declaration(format: str, group_size: int) -> dict[str, Any]:
-    common = {"quant_method": format, "bits": 4, "group_size": group_size}
-    if format == "awq":
-        return common | {"version": "gemm", "zero_point": True}
-    return common | {"checkpoint_format": "gptq", "sym": True, "desc_act": False}
-
-
-def write_other_files(source: Path, folder: Path, family: str, format: str, group_size: int, dtype: str) -> None:
+def write_other_files(
+    source: Path, folder: Path, family: str, kept: list[str], format: str, group_size: int, dtype: str
+) -> None:
+    """`folder` has the weights already, and `kept` is as `declaration` takes it."""
     for name in files_to_copy(source):
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source / name, folder / name)
@@ -111,9 +103,8 @@ def write_other_files(source: Path, folder: Path, family: str, format: str, grou
     # Where LMDeploy puts it, and so where other engines look.
     decoder = config["llm_config"] if family == "internvl2" else config
     if format != "unrounded":
-        decoder["quantization_config"] = _declaration(format, group_size)
-        if family in _UNQUANTISED_MODULES:
-            decoder["quantization_config"]["modules_to_not_convert"] = [*_UNQUANTISED_MODULES[family], "lm_head"]
+        tensors = read_object(folder / "model.safetensors.index.json", {})["weight_map"]
+        decoder["quantization_config"] = declaration(format, group_size, family, kept, tensors)
     if dtype != "auto":
         for part in (config, decoder):
             part["dtype" if "dtype" in part else "torch_dtype"] = dtype

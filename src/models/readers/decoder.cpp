@@ -62,7 +62,8 @@ DecoderReader::DecoderReader(const DecoderSource& source, DecoderSettings settin
 NormSpec DecoderReader::norm(const std::string& name, const Extent& width) const {
   const StoredTensor weight = source_.tensors.take_floats(concat(source_.prefix, name, ".weight"), {width});
   return {.weight = settings_.norms_add_one ? converted(weight, DType::f32, one_more, "one more") : weight,
-          .epsilon = static_cast<float>(settings_.norm_epsilon)};
+          .epsilon = static_cast<float>(settings_.norm_epsilon),
+          .stored_less_one = settings_.norms_add_one};
 }
 
 AttentionSpec DecoderReader::attention(int layer, MatrixSource qkv, MatrixSource output) const {

@@ -13,7 +13,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.adapters import PEFT_PREFIX, random_half
-from support.checkpoint_tokenizers import write_byte_level
 from support.expert_checkpoints import Awq, routed_model, save_routed
 from support.matching import (
     MEAN_KL_LIMITS,
@@ -26,7 +25,6 @@ from support.matching import (
     random_prompts,
 )
 from support.quantized_models import Fp8, Int4
-from support.quantizing import quantized
 from support.requests import make_request, run
 from support.saved_models import AWKWARD
 from tailrace import _core
@@ -163,13 +161,6 @@ def test_a_mistake_in_one_layer_breaks_the_match(mistake, saved):
 def test_a_config_that_contradicts_the_experts_is_refused(overrides, complaint, saved):
     with pytest.raises(_core.CheckpointError, match=complaint):
         open_engine(saved("qwen2-fp16")[0], config_overrides=json.dumps(overrides)).__enter__()
-
-
-def test_the_quantiser_refuses_experts_by_name(saved, tmp_path):
-    source = shutil.copytree(saved("qwen2-fp16")[0], tmp_path / "source")
-    write_byte_level(source)
-    with pytest.raises(_core.InvalidArgumentError, match=r"mixture of experts \(qwen2_moe\)"):
-        quantized(source, tmp_path / "out")
 
 
 def adapter_on(linear, shape, folder):

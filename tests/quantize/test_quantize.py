@@ -17,7 +17,7 @@ from support.checkpoints import Recipe, checkpoint_tensors, reference_model, wri
 from support.gpus import needs_gpu
 from support.images import blotches, encode, image_part, open_pipeline, photograph, user
 from support.matching import assert_match, generate, kl_limit, open_engine, random_prompts
-from support.quantizing import contents, quantized
+from support.quantizing import contents, mean_kl, quantized
 from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from tailrace import GenerationConfig, Tokenizer, _core
 from tailrace.lite._comparison import compare
@@ -44,11 +44,6 @@ def source_for(tmp_path_factory):
         return writer(tmp_path_factory.mktemp("source"), recipe)
 
     return functools.cache(write)
-
-
-def mean_kl(expected, found):
-    expected, found = (torch.as_tensor(logits).double().log_softmax(-1) for logits in (expected, found))
-    return (expected.exp() * (expected - found)).sum(-1).mean().item()
 
 
 def text_logits(folder, device):

@@ -15,7 +15,7 @@ import torch
 
 from support.checkpoints import Recipe, checkpoint_tensors, write_checkpoint, write_tensors
 from support.images import blotches, image_part, user
-from support.quantizing import contents, quantized
+from support.quantizing import contents, interrupted, quantized
 from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from tailrace import CheckpointError, InvalidArgumentError, OutOfMemoryError, TailraceError, Tokenizer, cli, pipeline
 from tailrace._loading.progress import Progress
@@ -40,16 +40,6 @@ def earlier(source, tmp_path_factory):
 
 def command(*words):
     return cli._main("lmdeploy", [*map(str, words), "--device", "cpu"])
-
-
-def interrupted(monkeypatch, after, *arguments, **settings):
-    def update(progress, done):
-        if progress._unit == "layers" and done == after:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Progress, "update", update)
-        quantized(*arguments, **settings)
 
 
 def test_lmdeploy_s_command_line_and_compare(source, tmp_path, capsys, caplog):

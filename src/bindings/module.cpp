@@ -163,6 +163,8 @@ void bind_vision_info(nb::module_& module) {
       .def_ro("dtype", &VisionInfo::dtype)
       .def_prop_ro("tile_size", [](const VisionInfo& self) { return self.layout.tile_size; })
       .def_prop_ro("tile_rows", [](const VisionInfo& self) { return self.layout.tile_rows(); })
+      .def_prop_ro("frames", [](const VisionInfo& self) { return self.layout.frames; })
+      .def_prop_ro("ticks_per_second", [](const VisionInfo& self) { return self.layout.ticks_per_second; })
       .def_prop_ro("min_dynamic_patch", [](const VisionInfo& self) { return self.tiling.min_tiles; })
       .def_prop_ro("max_dynamic_patch", [](const VisionInfo& self) { return self.tiling.max_tiles; })
       .def_prop_ro("use_thumbnail", [](const VisionInfo& self) { return self.tiling.thumbnail; })

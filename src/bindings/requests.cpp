@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -89,21 +90,25 @@ struct SharedPicture {
 };
 
 void copy_picture(SharedPicture* self,
-                  const nb::ndarray<const std::uint8_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>& pixels) {
+                  const nb::ndarray<const std::uint8_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>& pixels,
+                  int frames, std::optional<int> tick) {
   const int width = narrow(nb::int_(pixels.shape(1))).value;
-  const int height = narrow(nb::int_(pixels.shape(0))).value;
+  const int height = narrow(nb::int_(pixels.shape(0))).value / std::max(frames, 1);
   const GilRelease released;
-  new (self) SharedPicture{std::make_shared<const Picture>(std::span(pixels.data(), pixels.size()), width, height)};
+  new (self) SharedPicture{
+      std::make_shared<const Picture>(std::span(pixels.data(), pixels.size()), width, height, frames, tick)};
 }
 
 void bind_picture(nb::module_& module) {
   nb::class_<SharedPicture>(module, "Picture")
-      .def("__init__", copy_picture, nb::arg("pixels"),
-           "Copies and hashes RGB pixels, already padded to whole tiles, without the GIL. Requests may share them.")
+      .def("__init__", copy_picture, nb::arg("pixels"), nb::arg("frames") = 1, nb::arg("tick") = nb::none(),
+           "Copies and hashes RGB pixels, already padded to whole tiles, without the GIL. Requests may share them. "
+           "A video's frames lie one below another, and `tick` is their distance from its first on M-RoPE's time axis.")
       .def("tobytes",
            [](const SharedPicture& self) {
              return nb::bytes(self.picture->pixels().data(), self.picture->pixels().size());
            })
+      .def_prop_ro("tick", [](const SharedPicture& self) { return self.picture->tick(); })
       .def_prop_ro("width", [](const SharedPicture& self) { return self.picture->width(); })
       .def_prop_ro("height", [](const SharedPicture& self) { return self.picture->height(); });
 }

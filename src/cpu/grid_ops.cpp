@@ -14,15 +14,17 @@ void HostGridOps::cut_patches(const std::uint8_t* pixels, const PatchGrid& grid,
                               int first_row, const Rows& patches) {
   const std::size_t side = format.patch_size;
   const std::size_t line_bytes = kChannels * side * grid.merge * grid.columns;
+  const std::size_t frame_bytes = format.moving ? line_bytes * side * grid.merge * grid.rows : 0;
   pool_.for_each(patches.count, [&](int row, int /*thread*/) {
     const GridPlace place = grid.patch_place(first_row + row);
     const std::uint8_t* corner = pixels + side * (place.y * line_bytes + std::size_t{kChannels} * place.x);
     float* value = row_of(patches, row);
     for (int plane = 0; plane < kChannels * format.frames; ++plane) {
       const int channel = plane / format.frames;
+      const std::uint8_t* frame = corner + plane % format.frames * frame_bytes;
       for (std::size_t y = 0; y < side; ++y) {
         for (std::size_t x = 0; x < side; ++x) {
-          const auto pixel = static_cast<float>(corner[y * line_bytes + x * kChannels + channel]);
+          const auto pixel = static_cast<float>(frame[y * line_bytes + x * kChannels + channel]);
           *value++ = (pixel / 255 - format.mean[channel]) / format.deviation[channel];
         }
       }

@@ -98,12 +98,14 @@ struct PatchGrid {
   };
 };
 
-/// A patch's row is its values (pixel / 255 - mean) / deviation as [channel, frame, y, x]. All frames are alike.
+/// A patch's row is its values (pixel / 255 - mean) / deviation as [channel, frame, y, x].
 struct PatchFormat {
   int patch_size = 0;
   int frames = 1;
   std::array<float, 3> mean{};
   std::array<float, 3> deviation{};
+  /// The pixels hold every frame, one after another. Otherwise they hold one, which stands for all.
+  bool moving = false;
 };
 
 /// Pair i of a head is dimensions i and i + 2q, where q is a quarter of its size. For i below q it rotates by
@@ -139,7 +141,7 @@ class GridOps {
   virtual ~GridOps() = default;
 
   /// Writes the picture's rows from `first_row` on to `patches`, which have the activation type and any spare columns.
-  /// `pixels` is device memory, [height, width, 3].
+  /// `pixels` is device memory, [frames or 1, height, width, 3].
   virtual void cut_patches(const std::uint8_t* pixels, const PatchGrid& grid, const PatchFormat& format, int first_row,
                            const Rows& patches) = 0;
 

@@ -30,11 +30,11 @@ TEXT_FAMILIES = {
     "qwen3_moe": EXPERTS,
 }
 DECODER = Recipe("qwen2", **TINY)
-# They concern training, outputs other than logits, the choice of kernel, video or the tokenizer; or the tensors tell.
+# They concern training, outputs other than logits, the choice of kernel or the tokenizer; or the tensors tell.
 HARMLESS = re.compile(
     r".*(dropout(_prob)?|_token_id|_implementation)|initializer_range|layer_scale_init_value|router_.*|output_.*"
     r"|use_cache|return_dict|pretraining_tp|chunk_size_feed_forward|transformers_version|id2label|label2id|problem_type"
-    r"|is_encoder_decoder|dtype|use_mask_token|image_seq_length|tokens_per_second|out_hidden_size"
+    r"|is_encoder_decoder|dtype|use_mask_token|image_seq_length|out_hidden_size"
     r"|number_of_conv_states|architectures"
 )
 

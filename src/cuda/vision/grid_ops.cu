@@ -19,6 +19,7 @@ struct CutArguments {
   Rows patches;
   int side;
   int frames;
+  bool moving;
   float mean[kChannels];
   float deviation[kChannels];
 };
@@ -30,6 +31,7 @@ __global__ void __launch_bounds__(kMaxThreads) cut_kernel(const __grid_constant_
   const int side = arguments.side;
   const GridPlace place = grid.patch_place(arguments.first_row + blockIdx.x);
   const size_t line_bytes = static_cast<size_t>(grid.columns) * grid.merge * side * kChannels;
+  const size_t frame_bytes = arguments.moving ? line_bytes * side * grid.merge * grid.rows : 0;
   const uint8_t* corner = arguments.pixels + side * (place.y * line_bytes + place.x * kChannels);
   T* row = static_cast<T*>(arguments.patches.data) + static_cast<size_t>(blockIdx.x) * arguments.patches.width;
   wait_for_inputs();
@@ -37,7 +39,8 @@ __global__ void __launch_bounds__(kMaxThreads) cut_kernel(const __grid_constant_
     const int channel = input / (side * side * arguments.frames);
     float value = 0;
     if (channel < kChannels) {
-      const float pixel = corner[input / side % side * line_bytes + input % side * kChannels + channel];
+      const uint8_t* frame = corner + input / (side * side) % arguments.frames * frame_bytes;
+      const float pixel = frame[input / side % side * line_bytes + input % side * kChannels + channel];
       value = (pixel / 255 - arguments.mean[channel]) / arguments.deviation[channel];
     }
     row[input] = static_cast<T>(value);
@@ -143,7 +146,7 @@ void GpuGridOps::cut_patches(const std::uint8_t* pixels, const PatchGrid& grid, 
                              int first_row, const Rows& patches) {
   if (patches.count == 0) return;
   queue_.select();
-  CutArguments arguments{pixels, grid, first_row, patches, format.patch_size, format.frames};
+  CutArguments arguments{pixels, grid, first_row, patches, format.patch_size, format.frames, format.moving};
   std::copy_n(format.mean.begin(), kChannels, arguments.mean);
   std::copy_n(format.deviation.begin(), kChannels, arguments.deviation);
   with_type(patches.type, [&]<typename T>(T) {

@@ -7,6 +7,7 @@
 #include <limits>
 #include <vector>
 
+#include "engine/options.h"
 #include "engine/requests/request.h"
 
 namespace tailrace {
@@ -158,9 +159,9 @@ class StepCheck {
     // These ranks hold no embedding rows, and give zeros for any. Such a row's token is never looked up.
     within("an embedding's row", row.embedding_row, -1, kAny);
     within("a token", row.token, 0, row.embedding_row < 0 ? most_.vocabulary - 1 : kAny);
-    within("a position", row.position, 0, plan_.limits.session_len - 1);
+    within("a position", row.position, 0, kMaxSessionLength - 1);  // A video's time may pass session_len.
     for (const int offset : {row.height_offset, row.width_offset}) {
-      within("a position's offset", offset, 0, plan_.limits.session_len - 1 - row.position);
+      within("a position's offset", offset, -row.position, kMaxSessionLength - 1 - row.position);
     }
     equal("a row's sequence", row.sequence, sequence);
     within("an adapter", row.adapter, -1, kImageAdapter + loras_);

@@ -101,6 +101,7 @@ std::vector<std::string> page_contexts(const Request& request, float rope_log2_s
     // Negative, unlike an embedding's position. The image's later pages follow from this one.
     append_bytes(context_at(image.first_token), -1 - image.first_token);
     context_at(image.first_token) += image.picture->fingerprint();
+    append_bytes(context_at(image.first_token), image.picture->tick().value_or(-1));
   }
   for (const EmbeddingSpan& span : request.embeddings) {
     const std::size_t row_bytes = span.width * sizeof(float);

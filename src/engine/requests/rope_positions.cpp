@@ -7,17 +7,21 @@
 namespace tailrace {
 
 int RopePositions::Placed::position_after(int token) const {
-  return position + std::max(grid.columns, grid.rows) + token - first_token - grid.columns * grid.rows;
+  return position + std::max({grid.columns, grid.rows, tick.value_or(0) + 1}) + token - first_token -
+         grid.columns * grid.rows;
 }
 
 RopePositions::RopePositions(std::span<const ImageSpan> images, const ImageLayout& layout) {
   if (!layout.whole) return;
   for (const auto& [first_token, picture] : images) {
-    pictures_.push_back({first_token, first_token, layout.grid_of(picture->width(), picture->height())});
+    pictures_.push_back(
+        {first_token, first_token, layout.grid_of(picture->width(), picture->height()), picture->tick()});
   }
   std::ranges::sort(pictures_, {}, &Placed::first_token);
   for (std::size_t index = 1; index < pictures_.size(); ++index) {
-    pictures_[index].position = pictures_[index - 1].position_after(pictures_[index].first_token);
+    const Placed& before = pictures_[index - 1];
+    Placed& picture = pictures_[index];
+    picture.position = picture.tick ? before.position : before.position_after(picture.first_token);
   }
 }
 
@@ -31,9 +35,10 @@ void RopePositions::place_among_pictures(BatchRow& row) const {
     row.position = picture.position_after(token);
     return;
   }
-  row.position = picture.position;
-  row.height_offset = offset / picture.grid.columns;
-  row.width_offset = offset % picture.grid.columns;
+  const int tick = picture.tick.value_or(0);
+  row.position = picture.position + tick;
+  row.height_offset = offset / picture.grid.columns - tick;
+  row.width_offset = offset % picture.grid.columns - tick;
 }
 
 }  // namespace tailrace

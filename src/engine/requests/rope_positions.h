@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -10,8 +11,9 @@
 namespace tailrace {
 
 /// Where RoPE sees each token of a sequence. Under M-RoPE a picture's tokens share one position and add their line and
-/// column to it, and what follows resumes beyond its longer side. That follows from the tokens before alone, so chunks,
-/// cached pages and a second computation all agree.
+/// column to it, and what follows resumes beyond its longer side. A picture with a tick has the position of the one
+/// before it, and adds the tick on the time axis alone. All that follows from the tokens before, so chunks, cached
+/// pages and a second computation agree.
 class RopePositions {
  public:
   RopePositions() = default;
@@ -28,6 +30,7 @@ class RopePositions {
     int first_token = 0;
     int position = 0;
     TileGrid grid;
+    std::optional<int> tick;
 
     /// The position of a token after this picture and ahead of the next.
     int position_after(int token) const;

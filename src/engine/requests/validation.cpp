@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "device/adapters.h"
 #include "engine/memory_plan.h"
+#include "engine/options.h"
 
 namespace tailrace {
 namespace {
@@ -82,6 +83,30 @@ void cover(std::vector<bool>& covered, int first_token, std::int64_t rows, const
   }
 }
 
+/// A long video takes more positions than tokens, and RoPE's floats must still tell them apart.
+void check_ticks(std::vector<ImageSpan> images, const ImageLayout& layout, int session_len) {
+  std::ranges::sort(images, {}, &ImageSpan::first_token);
+  std::int64_t positions = session_len;
+  for (std::size_t index = 0; index < images.size(); ++index) {
+    const auto& [first_token, picture] = images[index];
+    const std::optional<int> tick = picture->tick();
+    if (!tick) continue;
+    const Picture* before = index > 0 ? images[index - 1].picture.get() : nullptr;
+    if (!layout.whole || before == nullptr || before->width() != picture->width() ||
+        before->height() != picture->height() || before->tick().value_or(0) > *tick ||
+        images[index - 1].first_token + layout.rows(layout.grid_of(before->width(), before->height())) != first_token) {
+      throw InvalidArgumentError(concat("The picture at token ", first_token,
+                                        " has a tick. Put it right after one of "
+                                        "its size whose tick is no later, in a model that takes video."));
+    }
+    positions += *tick - before->tick().value_or(0);
+    if (positions > kMaxSessionLength) {
+      throw InvalidArgumentError(concat("The videos last so long that the prompt could pass position ",
+                                        kMaxSessionLength, ". Send shorter ones, or fewer."));
+    }
+  }
+}
+
 void check_images(const Request& request, const RequestContext& context, std::vector<bool>& covered) {
   if (request.images.empty()) return;
   if (!context.images) {
@@ -98,6 +123,9 @@ void check_images(const Request& request, const RequestContext& context, std::ve
                                         " pixels. Resize or pad it to whole tiles of ", layout.tile_size, " x ",
                                         layout.tile_size, "."));
     }
+    if (const int frames = image.picture->frames(); frames != 1 && frames != layout.frames) {
+      throw InvalidArgumentError(concat("A picture has ", frames, " frames. Give it the model's ", layout.frames, "."));
+    }
     const TileGrid grid = layout.grid_of(width, height);
     if ((layout.whole || layout.adds_global_tile(grid)) && grid.tiles() > context.picture_area) {
       throw InvalidArgumentError(concat(
@@ -112,6 +140,7 @@ void check_images(const Request& request, const RequestContext& context, std::ve
           concat("The ", layout.rows(grid), " image rows from token ", image.first_token, fault...));
     });
   }
+  check_ticks(request.images, layout, context.session_len);
 }
 
 void check_embeddings(const Request& request, int hidden_size, std::vector<bool>& covered) {

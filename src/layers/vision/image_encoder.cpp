@@ -42,7 +42,7 @@ void ImageEncoder::declare(Needs& needs, const TileLimits& limits) const {
 }
 
 std::size_t ImageEncoder::input_bytes(const TileLimits& limits) const {
-  const int area = layout_.whole ? limits.batch : limits.step_area();
+  const int area = layout_.whole ? limits.batch * layout_.frames : limits.step_area();
   return pixels_offset(limits.batch) + kChannels * layout_.tile_size * layout_.tile_size * area;
 }
 
@@ -97,7 +97,8 @@ std::size_t ImageEncoder::stage(std::span<const TileTask> tasks, std::byte* stag
       end += picture.pixels().size();
     }
     if (whole == &picture) {
-      *staged++ = {whole_pixels, picture.width(), picture.height(), tile.left, tile.top, tile.global};
+      *staged++ = {whole_pixels, picture.width(), picture.height() * picture.frames(),
+                   tile.left,    tile.top,        tile.global};
       continue;
     }
     *staged++ = {.pixels = next_pixels, .width = size, .height = size};

@@ -43,6 +43,10 @@ struct ImageLayout {
   bool whole = false;
   /// As in `PatchGrid`, whose order a whole picture's rows have in the table.
   int window = 0;
+  /// Of a temporal patch. A picture has this many, or one that stands for them all.
+  int frames = 1;
+  /// How far a second of video moves M-RoPE's time axis, or 0 in a family whose axis does not count seconds.
+  double ticks_per_second = 0;
 
   int tile_rows() const { return side * side; }
   TileGrid grid_of(int width, int height) const { return {width / tile_size, height / tile_size}; }

@@ -54,7 +54,9 @@ class GridEmbedder final : public PatchEmbedder {
   void run(Device& device, const TowerInputs& inputs, const PatchGrid& grid, int first_row, const Rows& rows,
            const Rows& scratch) const override {
     const Rows patches = view(scratch, rows.count, patch_width_);
-    device.grid_ops().cut_patches(inputs.on_host->pixels, grid, format_, first_row, patches);
+    PatchFormat format = format_;
+    format.moving = inputs.on_host->height > grid.rows * grid.merge * format.patch_size;
+    device.grid_ops().cut_patches(inputs.on_host->pixels, grid, format, first_row, patches);
     device.linear(patches, *projection_, rows, {});
     if (positions_) device.grid_ops().add_positions(*positions_, table_side_, grid, first_row, rows);
   }

@@ -8,7 +8,8 @@
 
 namespace tailrace {
 
-/// A tower's inputs, from some one on: the same list in two memories. Each is a tile, or a whole picture.
+/// A tower's inputs, from some one on: the same list in two memories. Each is a tile, or a whole picture,
+/// whose height counts all its frames.
 struct TowerInputs {
   const ImageTile* on_device = nullptr;
   const ImageTile* on_host = nullptr;

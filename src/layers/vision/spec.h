@@ -40,7 +40,7 @@ struct VisionBlockSpec {
 
 /// Of a tower that takes each picture whole, and places its patches by RoPE. Its tile is one feature.
 struct GridSettings {
-  /// The patch projection is a video's, and sees a picture this many times.
+  /// The patch projection sees this many frames of a video, or an image this many times.
   int frames = 1;
   /// Features a side of the squares within which a windowed block attends, or 0.
   int window = 0;
@@ -49,6 +49,8 @@ struct GridSettings {
   int head_padding = 0;
   /// `TowerSpec::positions` is a square of this many entries a side, which is resized to each picture. 0: it has none.
   int table_side = 0;
+  /// See `ImageLayout::ticks_per_second`.
+  double ticks_per_second = 0;
 };
 
 struct TowerSpec {
@@ -103,8 +105,14 @@ struct VisionSpec {
   std::vector<DeepStackSpec> deepstack = {};
 
   ImageLayout layout() const {
-    return {tower.shape.tile_size, tower.shape.grid_side() / projector.merge, !projector.separators.empty(),
-            tower.grid.has_value(), tower.grid ? tower.grid->window : 0};
+    const GridSettings grid = tower.grid.value_or(GridSettings{});
+    return {tower.shape.tile_size,
+            tower.shape.grid_side() / projector.merge,
+            !projector.separators.empty(),
+            tower.grid.has_value(),
+            grid.window,
+            grid.frames,
+            grid.ticks_per_second};
   }
 };
 

@@ -114,7 +114,10 @@ VisionSpec read_qwen_vision(const DecoderSource& source, const Extent& decoder_h
   for (int layer = 0; layer < settings.layers; ++layer) {
     tower.blocks.push_back(read_qwen_block(reader, concat(name, "blocks.", layer, "."), release));
   }
-  if (release == Release::qwen2_5) tower.grid.value().window = read_qwen_windows(config, tower);
+  if (release == Release::qwen2_5) {
+    tower.grid.value().window = read_qwen_windows(config, tower);
+    tower.grid.value().ticks_per_second = config.number("tokens_per_second", 0.001, 1000, 4);
+  }
 
   const int merge = tower.shape.grid_side();
   const Extent features = settings.merged_width(merge);

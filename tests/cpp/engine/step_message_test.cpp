@@ -79,8 +79,8 @@ TEST_F(StepMessage, EachIndexIsHeldToItsCapacity) {
   };
   expect_limit(offsetof(BatchRow, token), kTinyVocabulary - 1, kTinyVocabulary);
   expect_limit(offsetof(BatchRow, token), 0, -1);
-  expect_limit(offsetof(BatchRow, position), 127, 128);
-  expect_limit(offsetof(BatchRow, height_offset), 127, 128);
+  expect_limit(offsetof(BatchRow, position), kMaxSessionLength - 1, kMaxSessionLength);
+  expect_limit(offsetof(BatchRow, height_offset), kMaxSessionLength - 1, kMaxSessionLength);
   expect_limit(offsetof(BatchRow, width_offset), 0, -1);
   expect_limit(offsetof(BatchRow, adapter), -1, kImageAdapter);
   good.image_rows = 1;

@@ -31,11 +31,15 @@ TEST(PatchGrid, GivesEveryPatchOneRow) {
 }
 
 TEST_P(Grid, CutPatches) {
-  for (const auto& [grid, side, frames] :
-       {std::tuple{PatchGrid{1, 1, 0, 1}, 14, 1}, {PatchGrid{5, 6, 4, 2}, 14, 2}, {PatchGrid{3, 2, 2, 3}, 5, 3}}) {
-    const PatchFormat format{side, frames, {0.48F, 0.4F, 0.6F}, {0.22F, 0.3F, 0.5F}};
+  for (const auto& [grid, side, frames, moving] : {std::tuple{PatchGrid{1, 1, 0, 1}, 14, 1, false},
+                                                   {PatchGrid{5, 6, 4, 2}, 14, 2, false},
+                                                   {PatchGrid{3, 2, 2, 3}, 5, 3, false},
+                                                   {PatchGrid{5, 6, 4, 2}, 16, 2, true},
+                                                   {PatchGrid{3, 2, 2, 3}, 5, 3, true}}) {
+    const PatchFormat format{side, frames, {0.48F, 0.4F, 0.6F}, {0.22F, 0.3F, 0.5F}, moving};
     Random random(side);
-    std::vector<std::uint8_t> pixels(std::size_t{3} * grid.patches() * side * side);
+    const int area = grid.patches() * side * side;
+    std::vector<std::uint8_t> pixels(std::size_t{3} * area * (moving ? frames : 1));
     for (std::uint8_t& value : pixels) value = static_cast<std::uint8_t>(random.below(256));
     const int first_row = grid.patches() / 3;
     const int inputs = 3 * frames * side * side;
@@ -44,7 +48,9 @@ TEST_P(Grid, CutPatches) {
       const auto [x, y] = grid.patch_place(first_row + cell / inputs);
       const int input = cell % inputs;
       const int channel = input / (inputs / 3);
-      const int place = (y * side + input / side % side) * grid.columns * grid.merge * side + x * side + input % side;
+      const int frame = moving ? input / (side * side) % frames : 0;
+      const int place =
+          frame * area + (y * side + input / side % side) * grid.columns * grid.merge * side + x * side + input % side;
       wanted.at(cell / inputs, input) =
           (static_cast<float>(pixels[3 * place + channel]) / 255 - format.mean[channel]) / format.deviation[channel];
     }

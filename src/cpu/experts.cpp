@@ -33,6 +33,7 @@ void choose(const float* scores, const ExpertSet& set, std::span<ExpertChoice> c
     const int own = order[place] - set.first;
     choices[place] = {own >= 0 && own < set.held() ? own : -1, mass_of(order[place]) / mass};
   }
+  if (routing.has_shared) choices.back() = {routing.experts, 1 / (1 + std::exp(-scores[routing.experts]))};
 }
 
 void add_scaled(const float* term, float factor, int width, float* sum) {
@@ -51,17 +52,17 @@ void HostExperts::reserve(const Needs& needs) {
 void HostExperts::mix(const Rows& residual, const ExpertSet& set, const MixOptions& options) {
   Arena arena = scratch_;
   const ExpertScratch scratch = ExpertScratch::carve(arena, set, residual.count, DType::f32);
-  const int chosen = set.routing.chosen;
-  const std::span choices(static_cast<ExpertChoice*>(scratch.choices.data), std::size_t{1} * residual.count * chosen);
-  const auto choices_of = [&](int row) { return choices.subspan(std::size_t{1} * row * chosen, chosen); };
+  const int taken = set.routing.taken();
+  const std::span choices(static_cast<ExpertChoice*>(scratch.choices.data), std::size_t{1} * residual.count * taken);
+  const auto choices_of = [&](int row) { return choices.subspan(std::size_t{1} * row * taken, taken); };
   pool_.for_each(residual.count,
                  [&](int row, int /*thread*/) { choose(row_of(options.scores, row), set, choices_of(row)); });
 
   // Each expert's rows lie together among the terms: first as its input, then as its result.
-  std::array<int, kMaxExperts + 1> starts{};
+  std::array<int, kMaxExperts + 2> starts{};
   for (const ExpertChoice& choice : choices) starts[choice.expert + 1] += choice.expert >= 0 ? 1 : 0;
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  std::array<int, kMaxExperts + 1> next = starts;
+  std::array<int, kMaxExperts + 2> next = starts;
   // From here on a choice names its row of the terms.
   for (ExpertChoice& choice : choices) choice.expert = choice.expert >= 0 ? next[choice.expert]++ : -1;
 

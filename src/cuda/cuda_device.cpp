@@ -173,6 +173,13 @@ class CudaDevice final : public Device, public GpuSizes {
     if (select_for(input.count)) linear_.run(input, packed_of(matrix), output, options);
   }
 
+  void linear_pair(const Rows& residual, const Norm& norm, const Matrix& wide, const Rows& wide_output,
+                   const Matrix& narrow, const Rows& narrow_output) override {
+    if (!select_for(residual.count)) return;
+    if (linear_.run_pair(residual, norm, packed_of(wide), wide_output, packed_of(narrow), narrow_output)) return;
+    Device::linear_pair(residual, norm, wide, wide_output, narrow, narrow_output);
+  }
+
   void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope,
                       std::span<const int> windows) override {
     if (select_for(batch.row_count)) attention_.plan(batch, cache, rope, windows);

@@ -142,6 +142,13 @@ class Device : public virtual DeviceSizes {
   /// output = matrix * input + bias, gated if the matrix is. `output` is f32 or has the activation type.
   virtual void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) = 0;
 
+  /// `linear` of the same normed residual by two of a decoder's matrices, of which `narrow` has few outputs.
+  virtual void linear_pair(const Rows& residual, const Norm& norm, const Matrix& wide, const Rows& wide_output,
+                           const Matrix& narrow, const Rows& narrow_output) {
+    linear(residual, narrow, narrow_output, {.norm = &norm});
+    linear(residual, wide, wide_output, {.norm = &norm, .may_round_input = true});
+  }
+
   /// Once a step, before `attend_paged`: the work that layers share, such as RoPE's angles, and how the keys within
   /// each of the `windows` are split.
   virtual void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope,

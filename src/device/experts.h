@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/arithmetic.h"
 #include "device/device.h"
 
 namespace tailrace {
@@ -16,6 +17,11 @@ struct Routing {
   int chosen = 0;
   /// Whether that softmax is over the chosen alone.
   bool renormalized = false;
+  /// There is one more expert, the last, which every row takes with the sigmoid of its score for a weight. A rank then
+  /// holds them all.
+  bool has_shared = false;
+
+  TAILRACE_HOST_DEVICE int taken() const { return chosen + (has_shared ? 1 : 0); }
 };
 
 /// The experts of one layer that a rank holds: those from `first` on, and perhaps none. Each list comes from
@@ -36,7 +42,8 @@ struct MixOptions {
   const Norm* norm = nullptr;
   /// f32: the router's score for each expert, then any for the shared expert.
   Rows scores = {};
-  /// Empty, or f32 rows to add, each times the sigmoid of its last score.
+  /// Empty, or the results of a shared expert that is not in the set: f32 rows to add, each times the sigmoid of its
+  /// last score.
   Rows shared = {};
   /// Adds to the residual instead of overwriting it.
   bool accumulate = true;

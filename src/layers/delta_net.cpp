@@ -45,11 +45,9 @@ class DeltaNet final : public Sublayer {
     output_.declare_add_to(needs);
   }
 
-  // The small GEMM goes first, so that a GPU fetches the large one's weights meanwhile.
   Rows run(StepContext step, const Rows& residual) const override {
     const auto [qkvz, gates, mixed] = carve(step.scratch, residual.count);
-    gates_.project(step, residual, input_norm_, gates);
-    qkvz_.project(step, residual, input_norm_, qkvz);
+    qkvz_.project_with(gates_, step, residual, input_norm_, qkvz, gates);
     step.device.delta_net(qkvz, gates, step.batch, step.states, layer_, mixed);
     output_.add_to(step, mixed, residual);
     return mixed;

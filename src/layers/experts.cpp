@@ -1,6 +1,7 @@
 #include "layers/experts.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 namespace tailrace {
@@ -16,6 +17,31 @@ bool shards_each_expert(const ExpertsSpec& spec, int ranks) {
     return (down.inputs() % (kExpertUnit * ranks) == 0 || down.inputs() >= 4 * kExpertUnit * ranks) &&
            !down.slices.front().stored->input_groups;
   });
+}
+
+bool are_alike(const MatrixSource& one, const MatrixSource& other) {
+  const auto kind_of = [](const MatrixSource& source) {
+    const StoredMatrix& stored = *source.slices.front().stored;
+    return std::tuple(stored.format, source.stacked_outputs(), source.inputs(), source.group_size(),
+                      stored.bias.has_value());
+  };
+  const auto is_scattered = [](const MatrixSlice& slice) { return slice.stored->input_groups != nullptr; };
+  return kind_of(one) == kind_of(other) && std::ranges::none_of(one.slices, is_scattered) &&
+         std::ranges::none_of(other.slices, is_scattered);
+}
+
+/// A shared expert that is like the others can go with them, and needs no GEMMs of its own.
+ExpertsSpec with_shared_joined(ExpertsSpec spec) {
+  if (spec.shared.empty() || std::ssize(spec.downs) != spec.routing.experts ||
+      spec.routing.chosen == kMaxChosenExperts || !are_alike(spec.shared.gate_up, spec.gate_ups.front()) ||
+      !are_alike(spec.shared.down, spec.downs.front())) {
+    return spec;
+  }
+  spec.routing.has_shared = true;
+  spec.gate_ups.push_back(spec.shared.gate_up);
+  spec.downs.push_back(spec.shared.down);
+  spec.shared = {};
+  return spec;
 }
 
 class Experts final : public Sublayer {
@@ -98,7 +124,7 @@ ExpertsSpec ExpertsSpec::shard(Shard shard) const {
 }
 
 std::unique_ptr<Sublayer> ExpertsSpec::create(Norm norm, const SublayerSetup& setup) const {
-  return std::make_unique<Experts>(*this, std::move(norm), setup);
+  return std::make_unique<Experts>(with_shared_joined(*this), std::move(norm), setup);
 }
 
 }  // namespace tailrace

@@ -46,6 +46,16 @@ void Linear::project(const StepContext& step, const Rows& residual, const Norm& 
   project_plainly({adapted.end(), residual.count - adapted.end()});
 }
 
+void Linear::project_with(const Linear& narrow, const StepContext& step, const Rows& residual, const Norm& norm,
+                          const Rows& output, const Rows& narrow_output) const {
+  if (step.lora_rows.count == 0 || (!lora_ && !narrow.lora_)) {
+    step.device.linear_pair(residual, norm, *matrix_, output, *narrow.matrix_, narrow_output);
+    return;
+  }
+  narrow.project(step, residual, norm, narrow_output);
+  project(step, residual, norm, output);
+}
+
 // LoRA's terms go first where the GEMM keeps the residual: a GPU then fetches the GEMM's weights meanwhile.
 void Linear::add_to(const StepContext& step, const Rows& input, const Rows& residual) const {
   const auto add_lora_terms = [&] {

@@ -20,6 +20,9 @@ class Linear {
 
   /// output = matrix * norm(residual).
   void project(const StepContext& step, const Rows& residual, const Norm& norm, const Rows& output) const;
+  /// `project`, and the same for a matrix with few outputs.
+  void project_with(const Linear& narrow, const StepContext& step, const Rows& residual, const Norm& norm,
+                    const Rows& output, const Rows& narrow_output) const;
   /// Makes matrix * input this rank's term in `residual`.
   void add_to(const StepContext& step, const Rows& input, const Rows& residual) const;
 

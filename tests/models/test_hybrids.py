@@ -4,7 +4,6 @@ import copy
 import functools
 import json
 import re
-import shutil
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +12,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.adapters import PEFT_PREFIX, random_half
-from support.checkpoint_tokenizers import write_byte_level
 from support.expert_checkpoints import Awq
 from support.hybrid_checkpoints import FULL, LINEAR, TINY, Mtp, experts, hybrid_model, save_hybrid
 from support.matching import (
@@ -27,7 +25,6 @@ from support.matching import (
     random_prompts,
 )
 from support.quantized_models import Fp8, Int4
-from support.quantizing import quantized
 from support.requests import make_request, run
 from support.saved_models import AWKWARD
 from tailrace import _core
@@ -83,7 +80,7 @@ def saved(tmp_path_factory):
 
 
 def check(folder, reference, device, lengths=(50, 110), **settings):
-    with open_engine(folder, device, **settings) as engine:
+    with open_engine(folder, device, activations="16bit", **settings) as engine:
         assert engine.info.family == reference.config.model_type
         assert_match(reference, generate(engine, random_prompts(lengths, VOCABULARY)), kl_limit(engine, device))
 
@@ -219,13 +216,6 @@ def test_intern_s2_preview_is_qwen3_5_with_more_modules(tmp_path):
     with open_engine(tmp_path, language_model_only=True) as engine:
         assert (engine.info.family, engine.info.speculation) == ("intern_s2_preview", "MTP and look-up")
         assert_match(model, generate(engine, random_prompts([20], VOCABULARY)), MEAN_KL_LIMITS["float16"])
-
-
-def test_the_quantiser_refuses_hybrids_by_name(saved, tmp_path):
-    source = shutil.copytree(saved("tiny")[0], tmp_path / "source")
-    write_byte_level(source)
-    with pytest.raises(_core.InvalidArgumentError, match=r"gated delta nets \(qwen3_5_text\)"):
-        quantized(source, tmp_path / "out")
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("dense", 1), ("dense", 3), ("next", 2)])

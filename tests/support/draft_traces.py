@@ -9,18 +9,23 @@ from support.matching import MEAN_KL_LIMITS, WORST_ROW_FACTOR
 from support.requests import make_request, run
 
 KL_LIMIT = MEAN_KL_LIMITS["float16"]
+MOST_ROWS = 16
 
 
 def replay(engine, *texts):
-    """Runs the texts together. Returns each one's tokens and last update."""
-    requests = [
-        make_request(prompt, replayed_tokens=reply, max_new_tokens=len(reply), trace_drafts=True)
-        for prompt, reply in texts
-    ]
-    traces = []
-    for (prompt, reply), update in zip(texts, run(engine, *requests), strict=True):
-        assert update.token_ids == reply, update.error_message
-        traces.append((prompt + reply, update))
+    """Runs the texts together. Returns each one's tokens and last update.
+
+    A stop ends each, because a GPU plans a step ahead, and so would verify fewer drafts near a limit.
+    """
+    requests, traces = [], []
+    stops = [min(set(range(len(reply) + 1)) - set(reply)) for _, reply in texts]
+    for (prompt, reply), stop in zip(texts, stops, strict=True):
+        script = reply + [stop] * 2 * MOST_ROWS
+        settings = {"max_new_tokens": len(script), "stop_token_ids": [stop], "trace_drafts": True}
+        requests.append(make_request(prompt, replayed_tokens=script, **settings))
+    for (prompt, reply), stop, update in zip(texts, stops, run(engine, *requests), strict=True):
+        assert (update.token_ids[: len(reply)], update.finish_reason) == (reply, "stop"), update.error_message
+        traces.append((prompt + reply + [stop] * MOST_ROWS, update))
     return traces
 
 

@@ -27,7 +27,7 @@ void delta_net(Launcher& launcher, const DeltaNetScratch& scratch, const Rows& q
   if (one_by_one > 0) run_recurrently(launcher, call, one_by_one);
   if (takes_chunks) {
     prepare_chunks(launcher, call);
-    walk_chunks(launcher, call);
+    (launcher.limits().hopper ? walk_chunks_sm90 : walk_chunks_sm80)(launcher, call);
   }
   if (prompts > 0) save_prompt_inputs(launcher, call);
 }

@@ -27,17 +27,6 @@ __device__ __forceinline__ float4 silu(float4 x) {
   return {times_sigmoid(x.x, x.x), times_sigmoid(x.y, x.y), times_sigmoid(x.z, x.z), times_sigmoid(x.w, x.w)};
 }
 
-/// Four channels of a token, from their inputs by tap and their weights by channel. With a whole warp on one head.
-__device__ __forceinline__ float4 filter_quad(const float4* inputs, const float4 (&weights)[4], bool to_length_one) {
-  static_assert(kFilterTaps == 4 && kDeltaNetDim == 4 * kWarpLanes);
-  const auto channel = [&](int index, float float4::*own) {
-    return dot(weights[index], {inputs[0].*own, inputs[1].*own, inputs[2].*own, inputs[3].*own}, 0);
-  };
-  const float4 values =
-      silu(float4{channel(0, &float4::x), channel(1, &float4::y), channel(2, &float4::z), channel(3, &float4::w)});
-  return to_length_one ? values * rsqrtf(warp_sum(dot(values, values, 0)) + kLengthEpsilon) : values;
-}
-
 /// What an output is multiplied by for its RMSNorm, from the sum of its squares. Queries have length 1 until here.
 __device__ __forceinline__ float output_scale(float squares, float epsilon) {
   return rsqrtf(squares / kDeltaNetDim + epsilon * kDeltaNetDim);

@@ -32,7 +32,8 @@ struct DeltaNetCall {
 void run_recurrently(Launcher& launcher, const DeltaNetCall& call, int sequences);
 /// Fills the prompts' rows of the scratch, and leaves their filtered values in `output`.
 void prepare_chunks(Launcher& launcher, const DeltaNetCall& call);
-void walk_chunks(Launcher& launcher, const DeltaNetCall& call);
+void walk_chunks_sm80(Launcher& launcher, const DeltaNetCall& call);
+void walk_chunks_sm90(Launcher& launcher, const DeltaNetCall& call);
 /// A prompt's last rows may take the very places in the ring that its first ones read, so this comes last.
 void save_prompt_inputs(Launcher& launcher, const DeltaNetCall& call);
 

@@ -62,6 +62,17 @@ struct Chunk {
   }
 };
 
+/// Four channels of a token, from their inputs by tap and their weights by channel. With a whole warp on one head.
+__device__ __forceinline__ float4 filter_quad(const float4* inputs, const float4 (&weights)[4], bool to_length_one) {
+  static_assert(kFilterTaps == 4 && kDeltaNetDim == 4 * kWarpLanes);
+  const auto channel = [&](int index, float float4::*own) {
+    return dot(weights[index], {inputs[0].*own, inputs[1].*own, inputs[2].*own, inputs[3].*own}, 0);
+  };
+  const float4 values =
+      silu(float4{channel(0, &float4::x), channel(1, &float4::y), channel(2, &float4::z), channel(3, &float4::w)});
+  return to_length_one ? values * rsqrtf(warp_sum(dot(values, values, 0)) + kLengthEpsilon) : values;
+}
+
 /// By each warp, for its own tokens.
 template <typename T>
 __device__ __forceinline__ void filter_head(const Chunk<T>& chunk, int kind, int head, Shared& shared) {

@@ -1,8 +1,9 @@
-// The gated delta net, token by token. A block takes one value head of one sequence, and keeps its matrix in registers
-// from before the new rows exist. So a decode step is one launch, which reads and writes each state once.
+// The gated delta net, token by token. A block takes one value head of one sequence, and fetches its matrix
+// before the new rows exist. So a decode step is one launch, which reads and writes each state once.
 //
-// Tokens go in tiles. A warp filters each token's inputs, then all warps go through the tile in order, and then a warp
-// normalises and gates each token's output.
+// Tokens go in tiles. A thread filters one channel of all the tile's tokens, then all warps go through them in order,
+// and then a warp normalises and gates each token's output. Decoding waits on latency, so whatever can be fetched or
+// worked out before the new rows exist is, and those rows are then one trip to memory.
 #include "cuda/delta_net/heads.cuh"
 
 namespace tailrace::cuda {
@@ -17,60 +18,165 @@ constexpr int kThreads = kDim * kColumnLanes;
 constexpr int kTileTokens = kThreads / kWarpLanes;
 constexpr int kSaveThreads = 256;
 
+/// A quarter of the threads have z, which is not filtered. Their first warp also has b and a.
+constexpr int kZ = kHeadKinds;
+
 struct Shared {
-  /// [kind, channel of a quad, quad]: a channel's taps.
-  float4 filter[kHeadKinds][4][kQuads];
-  /// A token's output replaces its value.
-  float4 tokens[kTileTokens][kHeadKinds][kQuads];
-  float beta[kTileTokens];
-  float decay[kTileTokens];
-  alignas(BatchSequence) std::byte sequence[sizeof(BatchSequence)];
+  /// It is in registers only while a tile goes through it, since filtering needs them too.
+  float4 matrix[kOwnQuads][kThreads];
+  /// Queries and keys keep their lengths, z is ready to multiply by, and a token's output replaces its value.
+  float4 tokens[kTileTokens][kHeadKinds + 1][kQuads];
+  /// Of the query and the key, by warp.
+  float4 squares[kTileTokens][2];
+  /// beta and the decay.
+  float2 gates[kTileTokens];
+  int gate_columns[2];
+
+  __device__ float inverse_length(int place, int kind) const {
+    const float4 parts = squares[place][kind];
+    return rsqrtf(parts.x + parts.y + parts.z + parts.w + kLengthEpsilon);
+  }
 };
 
-__device__ int own_channel(const DeltaNetShape& shape, int kind) {
-  return first_channel(shape, kind, kind == kValueHead ? blockIdx.x : blockIdx.x / shape.group);
+static_assert(sizeof(Shared) <= 99 * 1024, "The sm80 path has no more.");
+
+__device__ int own_kind() { return threadIdx.x / kDim; }
+
+/// The thread's column of `qkvz`.
+__device__ int own_channel(const DeltaNetShape& shape) {
+  const int head = own_kind() < kValueHead ? blockIdx.x / shape.group : blockIdx.x;
+  return (own_kind() == kZ ? shape.channels() + head * kDim : first_channel(shape, own_kind(), head)) +
+         threadIdx.x % kDim;
 }
 
-/// By one warp.
+/// The first block of a key head writes its queries and keys to the ring.
+__device__ bool saves_own_channel(const DeltaNetShape& shape) {
+  return own_kind() == kValueHead || (own_kind() < kValueHead && blockIdx.x % shape.group == 0);
+}
+
+/// Brings a tile's inputs to shared memory. Tokens count from the step's first that goes through, replayed or new.
 template <typename T>
-__device__ __forceinline__ void stage_token(const DeltaNetCall& call, const DeltaNetInputs<T>& inputs, int token,
-                                            int place, Shared& shared) {
-  const DeltaNetShape& shape = call.states.shape;
-  const int lane = lane_index();
-  const float gate = inputs.at(token, shape.channels() + lane % 2 * shape.value_heads() + blockIdx.x);
-  uint2 raw[kHeadKinds][kFilterTaps];
+class Stager {
+ public:
+  __device__ __forceinline__ Stager(const DeltaNetCall& call, const BatchSequence& sequence, int tile, bool saves,
+                                    Shared& shared)
+      : call_(call), replayed_(max(sequence.states.replayed, 0)), first_row_(sequence.first_row - replayed_) {
+    const StatePool& states = call.states;
+    const int first = sequence.length - sequence.rows - replayed_;
+    channel_ = own_channel(states.shape);
+    ring_ = states.ring_row<T>(sequence.states.source, call.layer.layer, 0);
+    oldest_ = (first + 1 - kFilterTaps + states.ring_rows()) % states.ring_rows();
+    is_folded_ = sequence.states.replayed < 0 && first > 0;
+    saves_ = saves && (own_kind() == kZ || saves_own_channel(states.shape));
+    if (own_kind() == kZ) {
+      const int head = call.layer.whole_head(states.shape, blockIdx.x);
+      weights_ = {reinterpret_cast<const float*>(call.norm)[threadIdx.x % kDim], call.a_log[head], call.dt_bias[head]};
+      if (const int index = threadIdx.x % kDim; index < 2) {
+        shared.gate_columns[index] =
+            call.layer.gate_column(states.shape, index * states.shape.value_heads() + blockIdx.x);
+      }
+      __syncwarp();
+      return;
+    }
+    weights_ = call.filter[call.layer.whole_channel(states.shape, channel_)];
 #pragma unroll
-  for (int tap = 0; tap < kFilterTaps; ++tap) {
-    const T* channels = inputs.channels(token + 1 + tap - kFilterTaps);
-#pragma unroll
-    for (int kind = 0; kind < kHeadKinds; ++kind) {
-      raw[kind][tap] =
-          channels == nullptr ? uint2{} : reinterpret_cast<const uint2*>(channels + own_channel(shape, kind))[lane];
+    for (int tap = 0; tap < kFilterTaps - 1; ++tap) {
+      const int token = tile + tap + 1 - kFilterTaps;
+      if (first + token >= 0) earlier_[tap] = input_of(token);
     }
   }
+
+  __device__ __forceinline__ void stage(int first, int count, Shared& shared) {
+    constexpr int kBatch = 4;
+    const int kind = own_kind();
+    const bool has_gates = threadIdx.x - kZ * kDim < 2 * count;
+    const int gate_token = first + lane_index() / 2;
+    const int gate_column =
+        call_.states.shape.channels() + lane_index() % 2 * call_.states.shape.value_heads() + blockIdx.x;
+    T gate{};
+    if (has_gates) {
+      gate = gate_token < replayed_ ? in_ring(gate_token)[gate_column]
+                                    : row_of(call_.gates, gate_token)[shared.gate_columns[lane_index() % 2]];
+    }
+#pragma unroll 1
+    for (int done = 0; done < count; done += kBatch) {
+      T inputs[kBatch] = {};
 #pragma unroll
-  for (int kind = 0; kind < kHeadKinds; ++kind) {
-    float4 taps[kFilterTaps];
+      for (int index = 0; index < kBatch; ++index) {
+        const int token = first + done + index;
+        if (done + index >= count || (kind == kZ && token < replayed_)) continue;
+        inputs[index] = input_of(token);
+      }
+#pragma unroll 1
+      for (int place = done; place < min(count, done + kBatch); ++place) {
+        filter(first + place, inputs[0], place, shared);
 #pragma unroll
-    for (int tap = 0; tap < kFilterTaps; ++tap) taps[tap] = unpack_quad<T>(raw[kind][tap]);
-    const auto& filter = shared.filter[kind];
-    shared.tokens[place][kind][lane] =
-        filter_quad(taps, {filter[0][lane], filter[1][lane], filter[2][lane], filter[3][lane]}, kind != kValueHead);
+        for (int index = 1; index < kBatch; ++index) inputs[index - 1] = inputs[index];
+      }
+    }
+    if (!has_gates) return;
+    if (saves_ && gate_token >= replayed_) in_ring(gate_token)[gate_column] = gate;
+    float2& gates = shared.gates[lane_index() / 2];
+    const bool is_folded = is_folded_ && gate_token == 0;
+    if (lane_index() % 2 == 0) {
+      gates.x = is_folded ? 0 : delta_beta(gate);
+    } else {
+      gates.y = is_folded ? 1 : delta_decay(gate, weights_.y, weights_.z);
+    }
   }
-  const int head = call.layer.whole_head(shape, blockIdx.x);
-  const bool is_folded = inputs.is_folded(token);
-  if (lane == 0) shared.beta[place] = is_folded ? 0 : delta_beta(gate);
-  if (lane == 1) shared.decay[place] = is_folded ? 1 : delta_decay(gate, call.a_log[head], call.dt_bias[head]);
-}
+
+ private:
+  __device__ T* row_of(const Rows& rows, int token) const { return element_at<T>(rows, first_row_ + token, 0); }
+  __device__ T input_of(int token) const {
+    return (token < replayed_ ? in_ring(token) : row_of(call_.qkvz, token))[channel_];
+  }
+
+  /// Only for those that a decode step can reach.
+  __device__ T* in_ring(int token) const {
+    const int row = oldest_ + token + kFilterTaps - 1;
+    const int rows = call_.states.ring_rows();
+    return ring_ + (row >= rows ? row - rows : row) * call_.states.ring_width();
+  }
+
+  __device__ __forceinline__ void filter(int token, T input, int place, Shared& shared) {
+    const int kind = own_kind();
+    float& staged = reinterpret_cast<float*>(shared.tokens[place])[threadIdx.x];
+    if (kind == kZ) {
+      staged = weights_.x * times_sigmoid(input, input);
+      return;
+    }
+    if (saves_ && token >= replayed_) in_ring(token)[channel_] = input;
+    const float sum = dot(weights_, {earlier_[0], earlier_[1], earlier_[2], input}, 0);
+    earlier_[0] = earlier_[1];
+    earlier_[1] = earlier_[2];
+    earlier_[2] = input;
+    const float value = staged = times_sigmoid(sum, sum);
+    if (kind == kValueHead) return;
+    const float squares = warp_sum(value * value);
+    if (lane_index() == 0) reinterpret_cast<float*>(shared.squares[place])[threadIdx.x / kWarpLanes] = squares;
+  }
+
+  const DeltaNetCall& call_;
+  int replayed_;
+  int first_row_;
+  int channel_;
+  T* ring_;
+  /// The ring's row for the first token's first tap.
+  int oldest_;
+  bool is_folded_;
+  bool saves_;
+  /// The filter's. For z: the norm's weight, A_log and dt_bias.
+  float4 weights_;
+  T earlier_[kFilterTaps - 1] = {};
+};
 
 /// A thread's part of one column of the matrix. By `state_index`, neighbouring threads' quads lie together.
 struct Column {
-  float4 quads[kOwnQuads] = {};
+  float4 quads[kOwnQuads];
 
-  __device__ __forceinline__ void load(const float* matrix) {
+  __device__ __forceinline__ explicit Column(const Shared& shared) {
 #pragma unroll
-    for (int own = 0; own < kOwnQuads; ++own)
-      quads[own] = __ldcs(reinterpret_cast<const float4*>(matrix) + own * kThreads + threadIdx.x);
+    for (int own = 0; own < kOwnQuads; ++own) quads[own] = shared.matrix[own][threadIdx.x];
   }
 
   __device__ __forceinline__ void store(float* matrix) const {
@@ -93,9 +199,12 @@ struct Column {
     const int part = threadIdx.x % kColumnLanes;
     const float4* key = shared.tokens[place][kKeyHead] + part;
     float& value = reinterpret_cast<float*>(shared.tokens[place][kValueHead])[threadIdx.x / kColumnLanes];
-    const float decay = shared.decay[place];
+    const float beta = shared.gates[place].x;
+    const float decay = shared.gates[place].y;
+    const float unit = shared.inverse_length(place, kKeyHead);
     const float given = value;
-    const float delta = shared.beta[place] * fmaf(-decay, times(key), given);
+    const float delta = beta * unit * fmaf(-decay * unit, times(key), given);
+    __syncwarp();  // Makes the compiler read the key again. Keeping it would spill registers.
     const auto next = [&](float entry, float of_key) { return fmaf(of_key, delta, __fmul_rn(entry, decay)); };
 #pragma unroll
     for (int own = 0; own < kOwnQuads; ++own) {
@@ -104,91 +213,91 @@ struct Column {
       quads[own] = {next(old.x, keys.x), next(old.y, keys.y), next(old.z, keys.z), next(old.w, keys.w)};
     }
     const float output = times(shared.tokens[place][kQueryHead] + part);
-    __syncwarp();
     if (part == 0) value = output;
   }
 };
 
-template <typename T>
-__device__ uint2* output_of(const DeltaNetCall& call, size_t row) {
-  return reinterpret_cast<uint2*>(static_cast<T*>(call.output.data) + row * call.output.width) + blockIdx.x * kQuads +
-         lane_index();
-}
-
 /// By one warp.
 template <typename T>
-__device__ __forceinline__ void write_token(const DeltaNetCall& call, const DeltaNetInputs<T>& inputs, int token,
-                                            float4 values) {
-  const auto* z = reinterpret_cast<const uint2*>(inputs.channels(token) + call.states.shape.channels());
-  const float4 gate = unpack_quad<T>(z[blockIdx.x * kQuads + lane_index()]);
-  const float scale = output_scale(warp_sum(dot(values, values, 0)), call.layer.epsilon);
-  *output_of<T>(call, inputs.row_of(token)) = pack_quad<T>(values * scale * call.norm[lane_index()] * silu(gate));
+__device__ __forceinline__ uint2 finish_token(const Shared& shared, int place, float epsilon) {
+  const float4 values = shared.tokens[place][kValueHead][lane_index()] * shared.inverse_length(place, kQueryHead);
+  return pack_quad<T>(values * output_scale(warp_sum(dot(values, values, 0)), epsilon) *
+                      shared.tokens[place][kZ][lane_index()]);
 }
 
-/// The ring's columns that are this block's to write. The first block of a key head has its queries and keys.
+/// For a decoding sequence whose ring is not the one that it read, or that makes a snapshot.
 template <typename T>
-__device__ void save_own_columns(const DeltaNetInputs<T>& inputs) {
-  const DeltaNetShape& shape = inputs.pool.shape;
-  const int kind = threadIdx.x / kDim;
+__device__ void save_elsewhere(const DeltaNetCall& call, const BatchSequence& sequence) {
+  const DeltaNetShape& shape = call.states.shape;
   const int index = threadIdx.x % kDim;
-  if (kind == kHeadKinds ? index >= 2 : kind != kValueHead && blockIdx.x % shape.group != 0) return;
-  inputs.save_all(true, kind == kHeadKinds ? shape.channels() + index * shape.value_heads() + blockIdx.x
-                                           : own_channel(shape, kind) + index);
+  if (own_kind() == kZ ? index >= 2 : !saves_own_channel(shape)) return;
+  DeltaNetInputs<T>{call.qkvz, call.gates, call.states, call.layer, sequence}.save_all(
+      true, own_kind() == kZ ? shape.channels() + index * shape.value_heads() + blockIdx.x : own_channel(shape));
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_constant__ DeltaNetCall call) {
-  __shared__ Shared shared;
-  const StatePool& states = call.states;
-  const DeltaNetLayer& layer = call.layer;
+  extern __shared__ __align__(16) std::byte memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
   // Prompts come last, and take longest.
   const int index = gridDim.y - 1 - blockIdx.y;
   const bool decodes = index < call.batch.decode_count;
   let_next_kernel_start();
-  auto& sequence = reinterpret_cast<BatchSequence&>(shared.sequence);
-  if (threadIdx.x == 0) sequence = call.batch.sequences[index];
-  if (const int kind = threadIdx.x / kDim; kind < kHeadKinds) {
-    const int channel = layer.whole_channel(states.shape, own_channel(states.shape, kind)) + threadIdx.x % kDim;
-    shared.filter[kind][threadIdx.x % 4][threadIdx.x % kDim / 4] = call.filter[channel];
-  }
-  __syncthreads();
-  const DeltaNetInputs<T> inputs{call.qkvz, call.gates, states, layer, sequence};
+  const BatchSequence& sequence = call.batch.sequences[index];
+  const StateUse& use = sequence.states;
+  const auto matrix = [&](int state) { return call.states.matrix(state, call.layer.layer, blockIdx.x); };
+  const auto output = [&](int row) {
+    return reinterpret_cast<uint2*>(element_at<T>(call.output, row, blockIdx.x * kDim)) + lane_index();
+  };
   const int warp = warp_index();
-  const int length = sequence.length;
-  Column column;
-  if (inputs.start() > 0) column.load(states.matrix(sequence.states.source, layer.layer, blockIdx.x));
-  wait_for_inputs();
-  if (length == 0) {
-    if (warp < sequence.rows) *output_of<T>(call, sequence.first_row + warp) = {};
+  if (sequence.length == 0) {
+    wait_for_inputs();
+    if (warp < sequence.rows) *output(sequence.first_row + warp) = {};
     return;
   }
+  const auto* source = reinterpret_cast<const float4*>(matrix(use.source)) + threadIdx.x;
+#pragma unroll
+  for (int own = 0; own < kOwnQuads; ++own) {
+    copy_async_or_zero(shared_address(&shared.matrix[own][threadIdx.x]), source + own * kThreads,
+                       sequence.length > sequence.rows);
+  }
+  commit_copies();
+  const bool makes_snapshots = use.snapshots[0].tokens + use.snapshots[1].tokens > 0;
+  const int state = use.state;
+  const bool is_usual = use.source == state && !makes_snapshots;
+  const int replayed = max(use.replayed, 0);
+  const int tokens = replayed + sequence.rows;
+  const int first_row = sequence.first_row - replayed;
 
-  const int last_kept = decodes ? inputs.start() : length - 1;
-  for (int first = inputs.first(); first < length; first += kTileTokens) {
-    const int own = first + warp;
-    if (own < length) stage_token(call, inputs, own, warp, shared);
-    if (!decodes && own + kTileTokens < length && lane_index() < 2 * (kHeadKinds + 1)) {
-      const int kind = lane_index() / 2;
-      const int channel =
-          kind < kHeadKinds ? own_channel(states.shape, kind) : states.shape.channels() + blockIdx.x * kDim;
-      prefetch_to_l2(inputs.channels(own + kTileTokens) + channel + lane_index() % 2 * kDim / 2);
-    }
+#pragma unroll 1
+  for (int first = 0;; first += kTileTokens) {
+    const int count = min(tokens - first, kTileTokens);
+    Stager<T> stager(call, sequence, first, decodes && is_usual, shared);
+    wait_for_inputs();
+    stager.stage(first, count, shared);
+    wait_for_copies<0>();
+    Column column(shared);
     __syncthreads();
 #pragma unroll 1
-    for (int token = first; token < min(length, first + kTileTokens); ++token) {
-      column.take(shared, token - first);
-      if (token == last_kept) column.store(states.matrix(sequence.states.state, layer.layer, blockIdx.x));
-      if ((token + 1) % kPageTokens != 0) continue;
+    for (int place = 0; place < count; ++place) {
+      column.take(shared, place);
+      if (first + place == (decodes ? replayed : tokens - 1)) column.store(matrix(state));
+      if (!makes_snapshots) continue;
 #pragma unroll 1
-      for (const Snapshot& snapshot : sequence.states.snapshots) {
-        if (snapshot.tokens == token + 1) column.store(states.matrix(snapshot.state, layer.layer, blockIdx.x));
+      for (const Snapshot& snapshot : use.snapshots) {
+        if (snapshot.tokens == sequence.length - tokens + first + place + 1) column.store(matrix(snapshot.state));
       }
     }
+    const bool is_last = first + count == tokens;
+    if (!is_last) column.store(&shared.matrix[0][0].x);
     __syncthreads();
-    if (own >= inputs.start() && own < length)
-      write_token(call, inputs, own, shared.tokens[warp][kValueHead][lane_index()]);
+    if (warp < count && first + warp >= replayed) {
+      *output(first_row + first + warp) = finish_token<T>(shared, warp, call.layer.epsilon);
+    }
+    if (is_last) break;
+    __syncthreads();
   }
-  if (decodes) save_own_columns(inputs);
+  if (decodes && !is_usual) save_elsewhere<T>(call, sequence);
 }
 
 template <typename T>
@@ -205,7 +314,8 @@ __global__ void __launch_bounds__(kSaveThreads) save_inputs_kernel(const __grid_
 
 void run_recurrently(Launcher& launcher, const DeltaNetCall& call, int sequences) {
   with_type(call.qkvz.type, [&]<typename T>(T) {
-    launcher.launch(recurrent_kernel<T>, {dim3(call.states.shape.value_heads(), sequences), kThreads}, call);
+    launcher.launch(recurrent_kernel<T>, {dim3(call.states.shape.value_heads(), sequences), kThreads, sizeof(Shared)},
+                    call);
   });
 }
 

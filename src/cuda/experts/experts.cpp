@@ -18,7 +18,7 @@ bool experts_take_gemv(const Mixture& mixture, const MatrixBank& gate_ups, const
   constexpr int kMostRows = 8;
   constexpr int kMostWidth = 16384;
   const int rows = mixture.residual.count;
-  return (rows == 1 || (rows <= kMostRows && 2 * mixture.pairs() <= mixture.routing.experts)) &&
+  return (rows == 1 || (rows <= kMostRows && 2 * rows * mixture.routing.chosen <= mixture.routing.experts)) &&
          mixture.residual.width <= kMostWidth && gate_ups.first.input_order == nullptr &&
          downs.first.input_order == nullptr;
 }
@@ -49,7 +49,7 @@ void GpuExperts::mix(const Rows& residual, const ExpertSet& set, const MixOption
   }
   route_rows(launcher, mixture);
   if (set.held() > 0) {
-    multiply(mixture, {gate_ups, scratch.normed, set.routing.chosen, scratch.gated}, scratch.terms);
+    multiply(mixture, {gate_ups, scratch.normed, set.routing.taken(), scratch.gated}, scratch.terms);
     multiply(mixture, {downs, scratch.gated, 1, scratch.terms}, scratch.gated);
   }
   combine_terms(launcher, mixture);

@@ -43,7 +43,7 @@ __device__ __forceinline__ void list_picks(const Mixture& mixture, int row, bool
   const ExpertChoice choice = choose_experts(mixture, row);
   const unsigned picked = __ballot_sync(kAllLanes, wanted && choice.expert >= 0);
   if ((picked >> lane & 1) != 0) {
-    ledger.picks[__popc(picked & ((1U << lane) - 1))] = {choice.expert, row * mixture.routing.chosen + lane,
+    ledger.picks[__popc(picked & ((1U << lane) - 1))] = {choice.expert, row * mixture.routing.taken() + lane,
                                                          choice.weight};
   }
   if (lane == 0) ledger.pick_count = __popc(picked);
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, kMostSharers - std::is_same_v<Weight
   const PackedMatrix& matrix = arguments.bank.first;
   const int warp = warp_index();
   const int lane = lane_index();
-  const int row = kDown ? blockIdx.y : blockIdx.y / mixture.routing.chosen;
+  const int row = kDown ? blockIdx.y : blockIdx.y / mixture.routing.taken();
   const int panels = matrix.panels();
   const int pieces = ceil_div(matrix.inputs, Weights::kInputs);
   const int ring_bytes = arguments.stages * arguments.slot_bytes;
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, kMostSharers - std::is_same_v<Weight
   if (!kDown) wait_for_inputs();
   let_next_kernel_start();
   if (warp == 0) {
-    list_picks(mixture, row, kDown || lane == blockIdx.y % mixture.routing.chosen, ledger);
+    list_picks(mixture, row, kDown || lane == blockIdx.y % mixture.routing.taken(), ledger);
   } else if (!kDown) {
     normalize_row<T, kWarps>(mixture, row, reinterpret_cast<uint2*>(normed), pieces * Weights::kInputs / 4);
   }
@@ -188,7 +188,7 @@ void launch(Launcher& launcher, const Mixture& mixture, const MatrixBank& bank) 
     const int columns = ceil_div(panels, turns);
     sharers = std::min(sharers, ceil_div(columns * lines, limits.multiprocessors));
     const int budget = limits.shared_bytes_each(sharers + (limits.hopper ? 1 : 0)) - fixed_bytes;
-    const int warp_pieces = turns * ceil_div(pieces * (kDown ? mixture.routing.chosen : 1), kWarps);
+    const int warp_pieces = turns * ceil_div(pieces * (kDown ? mixture.routing.taken() : 1), kWarps);
     const int stages = std::clamp(budget / (kWarps * slot_bytes), 1, std::min(kMaxCopyStages, warp_pieces));
     launcher.launch(experts_kernel<T, Weights, kDown>,
                     {dim3(columns, lines), kThreads, stages * kWarps * slot_bytes + normed_bytes},

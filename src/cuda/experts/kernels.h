@@ -29,7 +29,7 @@ struct Mixture {
   bool accumulate = false;
   ExpertScratch scratch;
 
-  int pairs() const { return residual.count * routing.chosen; }
+  int pairs() const { return residual.count * routing.taken(); }
 };
 
 /// All of `mix` in two launches, for rows so few that they seldom share an expert.

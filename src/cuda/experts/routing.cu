@@ -20,8 +20,8 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
     return;
   }
   const ExpertChoice choice = choose_experts(mixture, row);
-  const int pair = row * mixture.routing.chosen + lane_index();
-  if (lane_index() < mixture.routing.chosen) static_cast<ExpertChoice*>(scratch.choices.data)[pair] = choice;
+  const int pair = row * mixture.routing.taken() + lane_index();
+  if (lane_index() < mixture.routing.taken()) static_cast<ExpertChoice*>(scratch.choices.data)[pair] = choice;
   if (choice.expert < 0) return;
   const int place = atomicAdd(element_at<int>(scratch.counts, 0, choice.expert), 1);
   *element_at<int>(scratch.members, choice.expert, place) = pair;
@@ -30,11 +30,11 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
 /// A thread takes one quad of one row.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Mixture mixture) {
-  constexpr int kTurnChoices = 8;
+  constexpr int kTurnChoices = 11;
   const ExpertScratch& scratch = mixture.scratch;
   const int row = blockIdx.x;
   const int column = 4 * (blockIdx.y * kThreads + threadIdx.x);
-  const int chosen = mixture.routing.chosen;
+  const int taken = mixture.routing.taken();
   let_next_kernel_start();
   wait_for_inputs();
   if (row == 0 && blockIdx.y == 0) {
@@ -45,14 +45,14 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
   if (column >= mixture.residual.width) return;
   float4 sum = first_term(mixture, row, column);
 #pragma unroll 1
-  for (int first = 0; first < chosen; first += kTurnChoices) {
+  for (int first = 0; first < taken; first += kTurnChoices) {
     ExpertChoice choices[kTurnChoices];
     uint2 terms[kTurnChoices];
     // Terms are loaded before it is known which are this rank's, so that the two loads overlap.
 #pragma unroll
     for (int index = 0; index < kTurnChoices; ++index) {
-      const int pair = row * chosen + first + index;
-      if (first + index >= chosen) continue;
+      const int pair = row * taken + first + index;
+      if (first + index >= taken) continue;
       choices[index] = static_cast<const ExpertChoice*>(scratch.choices.data)[pair];
       terms[index] = *reinterpret_cast<const uint2*>(element_at<T>(scratch.terms, pair, column));
     }

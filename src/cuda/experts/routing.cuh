@@ -28,6 +28,8 @@ __device__ __forceinline__ ExpertChoice choose_among(const Mixture& mixture, int
     // Past L1, since a kernel may call this before it waits for its inputs.
     scores[index] = expert < routing.experts ? __ldcg(element_at<float>(mixture.scores, row, expert)) : -INFINITY;
   }
+  const bool is_shared = routing.has_shared && lane == routing.chosen;
+  const float shared_score = is_shared ? __ldcg(element_at<float>(mixture.scores, row, routing.experts)) : 0;
   uint32_t keys[kLaneExperts];
 #pragma unroll
   for (int index = 0; index < kLaneExperts; ++index) keys[index] = key_of_score(scores[index]);
@@ -63,7 +65,9 @@ __device__ __forceinline__ ExpertChoice choose_among(const Mixture& mixture, int
     for (const float each : scores) mass += mass_of(each);
   }
   expert -= mixture.first_expert;
-  return {expert >= 0 && expert < mixture.held ? expert : -1, __fdividef(mass_of(score), warp_sum(mass))};
+  const float weight = __fdividef(mass_of(score), warp_sum(mass));
+  if (is_shared) return {routing.experts, times_sigmoid(1, shared_score)};
+  return {expert >= 0 && expert < mixture.held ? expert : -1, weight};
 }
 
 /// For a whole warp. Lane i gets the row's choice number i, or none.

@@ -1,4 +1,4 @@
-// GEMV, for at most 8 rows. It is bound by memory bandwidth, so its job is to keep the weights streaming.
+// GEMV, for 8 rows at a time. It is bound by memory bandwidth, so its job is to keep the weights streaming.
 //
 // A block owns whole panels and its warps share the inputs between them, so the sums meet in shared memory in an order
 // that the matrix's shape alone decides. Each warp feeds a ring of its own, and fills it with weights before the kernel
@@ -30,6 +30,16 @@ struct Arguments {
   int slot_bytes;
   /// From one row of input to the next in shared memory.
   int input_pitch;
+  /// Those along x that share the matrix. Each along y takes kMostGemvRows further rows.
+  int blocks;
+  int shared_bytes;
+};
+
+/// A block's first panel, and its rows.
+struct Share {
+  int first_panel;
+  int first_row;
+  int rows;
 };
 
 /// Waits for the input, and leaves it normalised in `resident`, zero up to its pitch. `scratch` holds kRows x
@@ -88,16 +98,17 @@ __device__ void normalize_input(const Arguments& arguments, std::byte* resident,
 template <typename T, typename Weights>
 class Fetcher {
  public:
-  __device__ Fetcher(const Arguments& arguments, int warp, int pieces)
+  __device__ Fetcher(const Arguments& arguments, const Share& share, int warp, int pieces)
       : arguments_(arguments),
+        rows_(share.rows),
         warp_(warp),
         pieces_(pieces),
-        panel_(warp < pieces ? blockIdx.x : arguments.matrix.panels()) {
+        panel_(warp < pieces ? share.first_panel : arguments.matrix.panels()) {
     const int inputs = arguments.matrix.inputs;
     const int own_input = lane_index() % kRowVectors * kVectorValues;
     pieces_present_ = ceil_div(inputs - own_input, Weights::kInputs);
     input_ = static_cast<const std::byte*>(arguments.input) +
-             (lane_index() / kRowVectors * inputs + min(own_input, inputs - kVectorValues)) * 2;
+             ((share.first_row + lane_index() / kRowVectors) * inputs + min(own_input, inputs - kVectorValues)) * 2;
     start_panel();
   }
 
@@ -123,7 +134,7 @@ class Fetcher {
     const std::byte* source = input_ + (present ? piece_ * Weights::kInputs * 2 : 0);
     epilogue += own_row * kPitch + lane_index() % kRowVectors * 16;
 #pragma unroll 1
-    for (int row = own_row; row < arguments_.rows; row += kWarpLanes / kRowVectors) {
+    for (int row = own_row; row < rows_; row += kWarpLanes / kRowVectors) {
       copy_async_or_zero(epilogue, source, present);
       epilogue += kWarpLanes / kRowVectors * kPitch;
       source += kWarpLanes / kRowVectors * arguments_.matrix.inputs * 2;
@@ -134,7 +145,7 @@ class Fetcher {
     piece_ += kWarps;
     weights_ += kWarps * Weights::stride(arguments_.matrix);
     if (piece_ < pieces_) return;
-    panel_ += gridDim.x;
+    panel_ += arguments_.blocks;
     start_panel();
   }
 
@@ -147,6 +158,7 @@ class Fetcher {
   }
 
   const Arguments& arguments_;
+  int rows_;
   int warp_;
   int pieces_;
   int panel_;
@@ -162,12 +174,12 @@ __host__ __device__ int warp_sums_bytes(int rows) { return 2 * kWarps * rows * k
 /// Shared memory holds the warps' rings, their sums for two panels, and with kNormed the whole input.
 /// Without a norm, each slot holds its piece of the input after its weights.
 template <typename T, typename Weights, bool kNormed>
-__global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant__ Arguments arguments) {
+__device__ __forceinline__ void multiply_share(const Arguments& arguments, const Share& share) {
   extern __shared__ __align__(128) std::byte shared[];
   const PackedMatrix& matrix = arguments.matrix;
   const int warp = warp_index();
   const int lane = lane_index();
-  const int rows = arguments.rows;
+  const int rows = share.rows;
   const int panels = matrix.panels();
   const int pieces = ceil_div(matrix.inputs, Weights::kInputs);
   const int weight_bytes = Weights::bytes(matrix);
@@ -176,7 +188,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   float4* warp_sums = reinterpret_cast<float4*>(shared + kWarps * ring_bytes);
   std::byte* resident = shared + kWarps * ring_bytes + warp_sums_bytes(rows);
 
-  const Fetcher<T, Weights> start(arguments, warp, pieces);
+  const Fetcher<T, Weights> start(arguments, share, warp, pieces);
   Fetcher<T, Weights> ahead = start;
   let_next_kernel_start();
 #pragma unroll 1
@@ -208,9 +220,9 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   const int lane_input = min(lane % 8, rows - 1) * arguments.input_pitch + Weights::input_vector(lane / 8) * 16;
   uint32_t slot = ring;
   int turn = 0;
-  for (int panel = blockIdx.x; panel < panels; panel += gridDim.x, turn ^= 1) {
-    const QuadStore<T> result(arguments.epilogue, threadIdx.x / kPanelQuads,
-                              panel * kPanelOutputs + threadIdx.x % kPanelQuads * 4);
+  const int own_row = threadIdx.x < rows * kPanelQuads ? share.first_row + threadIdx.x / kPanelQuads : arguments.rows;
+  for (int panel = share.first_panel; panel < panels; panel += arguments.blocks, turn ^= 1) {
+    const QuadStore<T> result(arguments.epilogue, own_row, panel * kPanelOutputs + threadIdx.x % kPanelQuads * 4);
 
     PanelSums<8> sums = {};
 #pragma unroll 1
@@ -247,13 +259,43 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
 }
 
 template <typename T, typename Weights, bool kNormed>
-void launch(Launcher& launcher, Arguments arguments) {
-  const GpuLimits& limits = launcher.limits();
-  const int staged_inputs = kNormed ? round_up(arguments.matrix.inputs, Weights::kInputs) : Weights::kInputs;
+__global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant__ Arguments arguments) {
+  const int first_row = kNormed ? 0 : blockIdx.y * kMostGemvRows;
+  multiply_share<T, Weights, kNormed>(
+      arguments, {static_cast<int>(blockIdx.x), first_row, min(arguments.rows - first_row, kMostGemvRows)});
+}
+
+struct PairArguments {
+  Arguments wide;
+  Arguments narrow;
+};
+
+template <typename T, typename Weights>
+__global__ void __launch_bounds__(kThreads, 2) gemv_pair_kernel(const __grid_constant__ PairArguments both) {
+  const int block = blockIdx.x;
+  if (block < both.narrow.blocks) {
+    multiply_share<T, DenseWeights<T>, true>(both.narrow, {block, 0, both.narrow.rows});
+  } else {
+    multiply_share<T, Weights, true>(both.wide, {block - both.narrow.blocks, 0, both.wide.rows});
+  }
+}
+
+/// `other_blocks` take places on the GPU too.
+template <typename Weights>
+Arguments plan(const GpuLimits& limits, const Rows& input, const Norm* norm, const PackedMatrix& matrix,
+               const Epilogue& epilogue, int other_blocks = 0) {
+  Arguments arguments{.matrix = matrix, .epilogue = epilogue, .input = input.data, .rows = input.count};
+  const bool is_normed = norm != nullptr;
+  if (is_normed) {
+    arguments.norm_weight = values_of(norm->weight.get());
+    arguments.norm_epsilon = norm->epsilon;
+  }
+  const int rows = std::min(input.count, kMostGemvRows);
+  const int staged_inputs = is_normed ? round_up(matrix.inputs, Weights::kInputs) : Weights::kInputs;
   arguments.input_pitch = staged_inputs * 2 + kRowPadding;
-  const int input_bytes = arguments.rows * arguments.input_pitch;
-  arguments.slot_bytes = round_up(Weights::bytes(arguments.matrix) + (kNormed ? 0 : input_bytes), 128);
-  const int fixed_bytes = warp_sums_bytes(arguments.rows) + (kNormed ? input_bytes : 0);
+  const int input_bytes = rows * arguments.input_pitch;
+  arguments.slot_bytes = round_up(Weights::bytes(matrix) + (is_normed ? 0 : input_bytes), 128);
+  const int fixed_bytes = warp_sums_bytes(rows) + (is_normed ? input_bytes : 0);
   const int stage_bytes = kWarps * arguments.slot_bytes;
 
   // Half of a multiprocessor is left for the next kernel to start in.
@@ -261,13 +303,12 @@ void launch(Launcher& launcher, Arguments arguments) {
   arguments.stages = std::min((budget - fixed_bytes) / stage_bytes, kMaxCopyStages);
   // More would delay the input, and with more rows even this does.
   constexpr int kPrefetchBytes = 4096;
-  if (limits.hopper && arguments.rows <= 4)
-    arguments.prefetches = ceil_div(kPrefetchBytes, Weights::bytes(arguments.matrix));
-  const int shared_bytes = fixed_bytes + arguments.stages * stage_bytes;
+  if (limits.hopper && arguments.rows <= 4) arguments.prefetches = ceil_div(kPrefetchBytes, Weights::bytes(matrix));
+  arguments.shared_bytes = fixed_bytes + arguments.stages * stage_bytes;
   // A second wave of blocks would start with empty rings.
-  const int sharers = shared_bytes <= limits.shared_bytes_each(2) ? 2 : 1;
-  const int blocks = std::min(arguments.matrix.panels(), sharers * limits.multiprocessors);
-  launcher.launch(gemv_kernel<T, Weights, kNormed>, {dim3(blocks), kThreads, shared_bytes}, arguments);
+  const int sharers = arguments.shared_bytes <= limits.shared_bytes_each(2) ? 2 : 1;
+  arguments.blocks = std::clamp(sharers * limits.multiprocessors - other_blocks, 1, matrix.panels());
+  return arguments;
 }
 
 }  // namespace
@@ -279,13 +320,24 @@ bool gemv_can_normalize(const Rows& input, const Norm& norm) {
 
 void gemv(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix,
           const Epilogue& epilogue) {
-  Arguments arguments{.matrix = matrix, .epilogue = epilogue, .input = input.data, .rows = input.count};
-  if (norm != nullptr) {
-    arguments.norm_weight = values_of(norm->weight.get());
-    arguments.norm_epsilon = norm->epsilon;
-  }
   with_weights(matrix, [&]<typename T, typename Weights>(T, Weights) {
-    (norm != nullptr ? launch<T, Weights, true> : launch<T, Weights, false>)(launcher, arguments);
+    const Arguments arguments = plan<Weights>(launcher.limits(), input, norm, matrix, epilogue);
+    launcher.launch(norm != nullptr ? gemv_kernel<T, Weights, true> : gemv_kernel<T, Weights, false>,
+                    {dim3(arguments.blocks, ceil_div(input.count, kMostGemvRows)), kThreads, arguments.shared_bytes},
+                    arguments);
+  });
+}
+
+void gemv_pair(Launcher& launcher, const Rows& input, const Norm& norm, const PackedMatrix& wide,
+               const Epilogue& to_wide, const PackedMatrix& narrow, const Epilogue& to_narrow) {
+  with_weights(wide, [&]<typename T, typename Weights>(T, Weights) {
+    PairArguments both;
+    both.narrow = plan<DenseWeights<T>>(launcher.limits(), input, &norm, narrow, to_narrow);
+    both.wide = plan<Weights>(launcher.limits(), input, &norm, wide, to_wide, both.narrow.blocks);
+    launcher.launch(gemv_pair_kernel<T, Weights>,
+                    {dim3(both.narrow.blocks + both.wide.blocks), kThreads,
+                     std::max(both.narrow.shared_bytes, both.wide.shared_bytes)},
+                    both);
   });
 }
 

@@ -48,6 +48,27 @@ void Linear::run(Rows input, const PackedMatrix& matrix, const Rows& output, con
   }
 }
 
+bool Linear::run_pair(const Rows& residual, const Norm& norm, const PackedMatrix& wide, const Rows& wide_output,
+                      const PackedMatrix& narrow, const Rows& narrow_output) {
+  const GpuLimits& limits = launcher_.limits();
+  if (wide.input_order != nullptr || narrow.input_order != nullptr || residual.width != wide.inputs ||
+      is_rounded(limits, scratch_.numerics, wide, residual.count)) {
+    return false;
+  }
+  const Epilogue to_wide{wide_output, wide.bias, wide.gated};
+  const Epilogue to_narrow{narrow_output, narrow.bias, narrow.gated};
+  if (takes_gemv(limits, scratch_.numerics, wide, residual.count) && gemv_can_normalize(residual, norm) &&
+      is_narrow(narrow)) {
+    gemv_pair(launcher_, residual, norm, wide, to_wide, narrow, to_narrow);
+    return true;
+  }
+  // The narrow one goes first, so that the other's weights arrive meanwhile.
+  const Rows normed = normalized(residual, &norm, wide);
+  multiply(normed, nullptr, narrow, to_narrow);
+  multiply(normed, nullptr, wide, to_wide);
+  return true;
+}
+
 Rows Linear::normalized(const Rows& input, const Norm* norm, const PackedMatrix& matrix) {
   if (norm == nullptr) return input;
   const Rows normed = spare_input(matrix, input.count);

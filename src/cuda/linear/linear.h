@@ -21,6 +21,9 @@ class Linear {
   }
 
   void run(Rows input, const PackedMatrix& matrix, const Rows& output, const LinearOptions& options);
+  /// As Device::linear_pair, with the norm applied once. False, with nothing done, if they need different inputs.
+  bool run_pair(const Rows& residual, const Norm& norm, const PackedMatrix& wide, const Rows& wide_output,
+                const PackedMatrix& narrow, const Rows& narrow_output);
   /// As Device::normalize. It may share a launch with the split-K reduction of the GEMM that made `input`.
   void normalize(const Rows& input, const Norm& norm, const Rows& output);
 

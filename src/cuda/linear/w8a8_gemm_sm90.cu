@@ -81,15 +81,14 @@ __device__ __forceinline__ void scale_outputs(Sums& sums, const float (&factors)
 /// Multiplies a tile's chunks at the narrowest width that holds its rows.
 template <int kRows>
 __device__ __forceinline__ void multiply_tile(const Arguments& arguments, uint32_t stages, int warp, const Turns& turns,
-                                              StageRing& ring, Sums& sums) {
+                                              StageRing& ring, Sums& sums, float (&units)[4]) {
   if constexpr (kRows < Tiling::kMostRows) {
     if (arguments.tile_rows > kRows) {
-      return multiply_tile<kRows + Tiling::kRowStep>(arguments, stages, warp, turns, ring, sums);
+      return multiply_tile<kRows + Tiling::kRowStep>(arguments, stages, warp, turns, ring, sums, units);
     }
   }
   // A unit of zero would lose the sums.
   constexpr float kLeastUnit = 1e-20F;
-  float units[4] = {1, 1, 1, 1};
   int chunks_left = arguments.matrix.chunks();
 #pragma unroll 1
   do {
@@ -135,25 +134,70 @@ __device__ __forceinline__ void multiply_tile(const Arguments& arguments, uint32
     ring.release_in_pair(ring.stage());
     ring.advance();
   } while (--chunks_left > 0);
-  scale_outputs<kRows>(sums, units);
 }
 
+/// A lane has the scale of every 32nd row.
+using RowScales = float[Tiling::kMostRows / kWarpLanes];
+
+/// As `store_panel` with no addend. Nothing hides its time, so it is unrolled and waits for no load.
 template <typename T>
+__device__ __forceinline__ void store_tile(const Epilogue& to, const Tile& tile, int panel, const Sums& sums,
+                                           float4 units, const RowScales& row_scales) {
+  const int output = panel * kPanelOutputs + lane_index() / 4 * 4;
+  const int rows = has_output(to, output) ? tile.rows : 0;
+  const float4 bias = to.bias != nullptr && rows > 0 ? *reinterpret_cast<const float4*>(to.bias + output) : float4{};
+  const auto each_row = [&](auto* first, auto store) {
+#pragma unroll
+    for (int index = 0; index < Tiling::kMostRows / 4; ++index) {
+      const float scale = __shfl_sync(kAllLanes, row_scales[index / 8], lane_row(index % 8));
+      const float4 quad = lane_quad<Tiling::kMostRows>(sums, index) * units * scale + bias;
+      if (lane_row(index) < rows) store(first + lane_row(index) * to.rows.width, quad);
+    }
+  };
+  if (to.accumulate) {
+    each_row(element_at<float>(to.rows, tile.first_row, output), [](float* place, float4 quad) {
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place), "f"(quad.x), "f"(quad.y), "f"(quad.z),
+                   "f"(quad.w));
+    });
+  } else if (to.gated) {
+    each_row(element_at<T>(to.rows, tile.first_row, output / 2), [](T* place, float4 quad) {
+      const float2 gated = gate(quad);
+      *reinterpret_cast<uint32_t*>(place) = pack_pair<T>(gated.x, gated.y);
+    });
+  } else {
+    each_row(element_at<T>(to.rows, tile.first_row, output),
+             [](T* place, float4 quad) { *reinterpret_cast<uint2*>(place) = pack_quad<T>(quad); });
+  }
+}
+
+template <typename T, bool kIsUsual>
 __device__ void consume(const Arguments& arguments, uint32_t stages, StageRing ring, int warp) {
+  const Epilogue& to = arguments.epilogue;
   const Turns turns(warp / kWarpgroupWarps);
   wait_for_inputs();
   for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
     const Tile tile = arguments.tiles[index];
-    prefetch_panel(arguments.epilogue, tile.first_row, tile.rows, tile.first_panel + warp);
+    const int panel = tile.first_panel + warp;
+    prefetch_panel(to, tile.first_row, tile.rows, panel);
+    RowScales row_scales;
+#pragma unroll
+    for (int part = 0; part < Tiling::kMostRows / kWarpLanes; ++part) {
+      row_scales[part] = to.row_scales[tile.first_row + min(part * kWarpLanes + lane_index(), tile.rows - 1)];
+    }
     Sums sums = {};
-    multiply_tile<Tiling::kLeastPairedRows>(arguments, stages, warp, turns, ring, sums);
-    store_panel<T, Tiling::kMostRows, true>(arguments.epilogue, tile.first_row, tile.rows, tile.first_panel + warp,
-                                            sums);
+    float units[4] = {1, 1, 1, 1};
+    multiply_tile<Tiling::kLeastPairedRows>(arguments, stages, warp, turns, ring, sums, units);
+    if constexpr (kIsUsual) {
+      store_tile<T>(to, tile, panel, sums, {units[0], units[1], units[2], units[3]}, row_scales);
+    } else {
+      scale_outputs<Tiling::kMostRows>(sums, units);
+      store_panel<T, Tiling::kMostRows, true>(to, tile.first_row, tile.rows, panel, sums);
+    }
   }
   if (warp < kWarpgroupWarps) turns.take();  // The other has passed once more.
 }
 
-template <typename T>
+template <typename T, bool kIsUsual>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kBlockThreads, 1)
     w8a8_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
@@ -171,7 +215,7 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kBlockThreads, 1)
     if (warp == kPanels && elect_one()) produce(arguments, shared_address(shared), ring);
   } else {
     take_registers<240>();
-    consume<T>(arguments, shared_address(shared), ring, warp);
+    consume<T, kIsUsual>(arguments, shared_address(shared), ring, warp);
   }
   synchronize_cluster();  // The other block may still signal this one's barriers.
 }
@@ -192,7 +236,11 @@ void w8a8_gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& inp
   arguments.stages = (limits.block_shared_bytes - StageRing::kBarrierBytes) / arguments.stage_bytes();
   const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors / 2 * 2)), kBlockThreads,
                           arguments.stages * arguments.stage_bytes() + StageRing::kBarrierBytes};
-  with_type(matrix.compute_type, [&]<typename T>(T) { launcher.launch(w8a8_kernel<T>, shape, arguments); });
+  const bool is_usual = epilogue.addend.data == nullptr && (epilogue.rows.type == DType::f32) == epilogue.accumulate &&
+                        !(epilogue.gated && epilogue.accumulate);
+  with_type(matrix.compute_type, [&]<typename T>(T) {
+    launcher.launch(is_usual ? w8a8_kernel<T, true> : w8a8_kernel<T, false>, shape, arguments);
+  });
 }
 
 }  // namespace tailrace::cuda

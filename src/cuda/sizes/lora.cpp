@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "base/error.h"
 #include "base/memory_source.h"
+#include "cuda/sizes/weights.h"
 
 namespace tailrace::cuda {
 
@@ -38,6 +40,12 @@ GpuLoraSet::GpuLoraSet(const LoraParts& parts, DType compute_type, WeightList& w
     throw std::logic_error("The image adapter must have a term in every part of a matrix, or in none.");
   }
   if (ranks == 0) return;
+  for (const int outputs : shape.part_outputs) {
+    if (outputs % kInputMultiple == 0) continue;
+    throw CheckpointError(concat("An adapter changes linears of which one has ", outputs,
+                                 " outputs, and the CUDA kernels need a multiple of ", kInputMultiple,
+                                 ". Merge the adapter into the model, or use device='cpu'."));
+  }
   lora_a = weights.add_matrix(stack, compute_type);
   shape.inputs = stack.inputs();
 }

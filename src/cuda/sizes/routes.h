@@ -13,11 +13,15 @@ inline constexpr int kMostGemvRows = 8;
 /// The width of rows in FP8 is a multiple of this.
 inline constexpr int kFp8Multiple = 16;
 
+/// A router, or a delta net's gates. Tiles would need split-K, whose second launch costs more than all its work.
+inline bool is_narrow(const PackedMatrix& matrix) { return !matrix.quantized() && matrix.panels() <= 17; }
+
 /// The GEMV kernel adds in an order of its own, where the others all take the inputs from first to last.
 inline bool takes_gemv(const GpuLimits& gpu, const Numerics& numerics, const PackedMatrix& matrix, int rows) {
   // Hopper's shortest tile multiplies whole groups as GEMV does, and copies less input.
   const bool has_short_tile = gpu.hopper && !matrix.fp8 && matrix.group_size == kChunkInputs;
-  return rows <= (has_short_tile ? 4 : 6) && !numerics.batch_invariant;
+  // A narrow matrix is read once for each kMostGemvRows.
+  return rows <= (is_narrow(matrix) ? 6 * kMostGemvRows : has_short_tile ? 4 : 6) && !numerics.batch_invariant;
 }
 
 /// cuBLASLt chooses its order of adding by the number of rows.

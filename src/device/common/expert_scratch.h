@@ -8,7 +8,7 @@
 
 namespace tailrace {
 
-/// One of a row's experts. A row and a choice make a pair, whose number is row * `chosen` + the choice's place.
+/// One of a row's experts. A row and a choice make a pair, whose number is row * `taken()` + the choice's place.
 struct ExpertChoice {
   /// Among those held, or -1 for another rank's.
   std::int32_t expert = -1;
@@ -29,8 +29,8 @@ struct ExpertScratch {
   Rows choices;
 
   static ExpertScratch carve(Arena& arena, const ExpertSet& set, int rows, DType activation_type) {
-    const int pairs = rows * set.routing.chosen;
-    return {.counts = arena.take_rows(DType::i32, 1, kMaxExperts),
+    const int pairs = rows * set.routing.taken();
+    return {.counts = arena.take_rows(DType::i32, 1, kMaxExperts + 1),
             .members = arena.take_rows(DType::i32, set.held(), rows),
             .normed = arena.take_rows(activation_type, rows, set.hidden_size),
             .gated = arena.take_rows(activation_type, pairs, set.intermediate_size()),

@@ -24,7 +24,7 @@ struct ExpertsCase {
   int intermediate_size = 0;
   Routing routing;
   int first = 0;
-  int held = routing.experts;
+  int held = routing.experts + (routing.has_shared ? 1 : 0);
   bool shared = false;
   bool accumulate = true;
 };
@@ -51,7 +51,7 @@ class RandomLayer {
         norm_(random_, of.hidden_size, false),
         residual_(random_.table(kExpertRows, of.hidden_size, 3)),
         shared_(random_.table(kExpertRows, of.hidden_size, 0.1F)),
-        scores_(random_.table(kExpertRows, of.routing.experts + (of.shared ? 1 : 0), 2)),
+        scores_(random_.table(kExpertRows, of.routing.experts + (of.shared || of.routing.has_shared ? 1 : 0), 2)),
         terms_(kExpertRows, of.hidden_size) {
     // Coarse, so that some tie, and skewed, so that experts get anything from no rows to most.
     for (std::size_t index = 0; index < scores_.values.size(); ++index) {
@@ -128,6 +128,7 @@ class RandomLayer {
   /// Zero if the row does not choose it.
   double weight_of(int row, int expert) const {
     const float* scores = &scores_.at(row, 0);
+    if (expert == case_.routing.experts) return 1 / (1 + std::exp(-scores[expert]));
     std::vector<int> order(case_.routing.experts);
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, {}, [&](int other) { return std::pair(-scores[other], other); });
@@ -210,6 +211,11 @@ TEST_P(ExpertMix, Fp8) {
 TEST_P(ExpertMix, ScatteredGroups) {
   const Format format{.group_size = 64, .packing = WeightFormat::gptq, .scatter = Scatter::apart};
   check_experts(rig(), GetParam(), {format, 320, 192, {10, 3, true}, 2, 7});
+}
+
+TEST_P(ExpertMix, ASharedExpertAmongThem) {
+  check_experts(rig(), GetParam(), {{DType::f32, 128, WeightFormat::fp8, 0, 128}, 256, 128, {70, 8, true, true}});
+  check_experts(rig(), GetParam(), {{DType::f16}, 64, 32, {kMaxExperts, kMaxChosenExperts - 1, false, true}});
 }
 
 TEST_P(ExpertMix, MostExpertsAndChoices) {

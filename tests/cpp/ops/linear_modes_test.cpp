@@ -164,7 +164,7 @@ TEST_P(LinearModes, DeclaredFp8RoundsInputsAndNoWeight) {
   }
   for (const auto& [spec, is_rounded] : {std::pair{ModeCase{fp8(128, 128), 3208, 896, Role::normed}, is_hopper},
                                          {{fp8(128, 128), 200, 17408, Role::accumulated}, is_hopper},
-                                         {{fp8(1, 128), 9000, 128, Role::gated}, is_hopper},
+                                         {{fp8(1, 128), 9000, 256, Role::gated}, is_hopper},
                                          {{fp8(1, 1024), 2560, 1024, Role::accumulated}, true},
                                          {{fp8(1, 576), 776, 576, Role::normed}, true},
                                          {{fp8(64, 64), 776, 576, Role::normed}, false},
@@ -180,6 +180,36 @@ TEST_P(LinearModes, DeclaredFp8RoundsInputsAndNoWeight) {
       const double expected = !is_rounded ? 0 : spec.role == Role::gated ? 0.045 : 0.026;
       EXPECT_LE(error, 1.35 * expected) << rows << " rows";
       EXPECT_GE(error, 0.5 * expected) << rows << " rows";
+    }
+  }
+}
+
+TEST_P(LinearModes, APairGivesWhatEachDoesAlone) {
+  if (!GetParam().cuda) GTEST_SKIP() << "A CPU runs one after the other.";
+  for (const DType type : rig().compute_types()) {
+    for (const auto& [format, inputs, outputs] : {std::tuple{kAwq128, 5120, 96},
+                                                  {kAwq64, 576, 6},
+                                                  {kDense, 2048, 257},
+                                                  {Format{DType::f32, 128, WeightFormat::fp8}, 2048, 64}}) {
+      const auto load = [&, inputs = inputs](const Format& own, int count) {
+        return rig().load({{{RandomMatrix(own, count, inputs, false, count).stored(), 0, count}}}, type);
+      };
+      const std::array matrices{load(format, inputs == 576 ? 9000 : 776), load(kDense, outputs)};
+      Random random(inputs);
+      const Norm norm = rig().load_norm(TableNorm(random, inputs, false), DType::f32);
+      Needs needs = small_needs(60, type);
+      needs.matrices = {{matrices[0].get(), 60}, {matrices[1].get(), 60}};
+      rig().device().reserve(needs);
+      for (const int rows : {1, 2, 4, 7, 17, 48, 60}) {
+        const Tensor input = rig().input(random.table(rows, inputs, 1), DType::f32);
+        const std::array both{rig().output(rows, matrices[0]->outputs(), type), rig().output(rows, outputs, type)};
+        rig().device().linear_pair(input.rows, norm, *matrices[0], both[0].rows, *matrices[1], both[1].rows);
+        for (int index = 0; index < 2; ++index) {
+          const Tensor alone = rig().output(rows, matrices[index]->outputs(), type);
+          rig().device().linear(input.rows, *matrices[index], alone.rows, {.norm = &norm});
+          EXPECT_TRUE(equals(rig().read(both[index]), rig().read(alone))) << rows << " x " << inputs << ", " << index;
+        }
+      }
     }
   }
 }

@@ -1,78 +1,81 @@
 // A block takes one value head of one prompt through its chunks. Everything is transposed, so that a warp has 16
 // columns of S, D and O as the rows of its MMAs: each result is the next product's operand without leaving registers.
+//
+// Each kernel path gives the `Products`, which are these functions of a warp:
+//  - publish(): makes this thread's finished copies fit to multiply by, after the next barrier;
+//  - recall(recalled, outputs, state, keys, queries): S^T K^T and S^T Q^T;
+//  - mix(sums, operands, box): adds the operands times the transpose of a lower triangular matrix;
+//  - start_update(state, operands, keys) and finish_update(state, operands): adds the operands times K.
+#pragma once
+
 #include "cuda/delta_net/heads.cuh"
 
-namespace tailrace::cuda {
-namespace {
+namespace tailrace::cuda::walk {
 
-constexpr int kWarps = kDeltaNetDim / 16;
-constexpr int kThreads = kWarps * kWarpLanes;
-constexpr int kRowBytes = 2 * kDeltaNetDim;
-constexpr int kRowVectors = kRowBytes / 16;
-constexpr int kTileBytes = kChunkTokens * kRowBytes;
+inline constexpr int kWarps = kDeltaNetDim / 16;
+inline constexpr int kThreads = kWarps * kWarpLanes;
+inline constexpr int kRowVectors = kDeltaNetDim / kVectorValues;
+/// A tile is two boxes side by side, as wgmma wants them.
+inline constexpr int kLineBytes = 128;
+inline constexpr int kBoxBytes = kChunkTokens * kLineBytes;
+inline constexpr int kTileBytes = 2 * kBoxBytes;
 /// A thread moves one vector of every kTurnRows-th row.
-constexpr int kTurnRows = kThreads / kRowVectors;
-constexpr int kTurns = kChunkTokens / kTurnRows;
-constexpr int kTokenSteps = kChunkTokens / 16;
-constexpr int kKeySteps = kDeltaNetDim / 16;
+inline constexpr int kTurnRows = kThreads / kRowVectors;
+inline constexpr int kTurns = kChunkTokens / kTurnRows;
+inline constexpr int kTokenSteps = kChunkTokens / 16;
+inline constexpr int kKeySteps = kDeltaNetDim / 16;
 static_assert(2 * kChunkTokens == kDeltaNetDim, "A row of T and one of P are as long as a head.");
 
 /// The next chunk arrives while the state takes this one's keys, so those have two tiles. It all fits Ada's 99 KB.
 enum Tile { kQueries, kValues, kMixers, kOutputs, kKeys, kTiles = kKeys + 2 };
-constexpr int kSharedBytes = kTiles * kTileBytes + 2 * kChunkTokens * sizeof(float2);
+inline constexpr int kSharedBytes = kTiles * kTileBytes + 2 * kChunkTokens * sizeof(float2);
 
-/// Two neighbouring tiles of sums, which become one A operand.
-struct Square {
-  float sums[2][4] = {};
+using TokenSums = float[kChunkTokens / 8][4];
+using StateSums = float[kDeltaNetDim / 8][4];
+using TokenOperands = uint4[kTokenSteps];
 
-  template <typename T>
-  __device__ __forceinline__ uint4 operand() const {
-    return {pack_pair<T>(sums[0][0], sums[0][1]), pack_pair<T>(sums[0][2], sums[0][3]),
-            pack_pair<T>(sums[1][0], sums[1][1]), pack_pair<T>(sums[1][2], sums[1][3])};
-  }
-
-  template <typename T>
-  __device__ __forceinline__ void add(uint4 a, uint4 b) {
-    multiply_add<T>(sums[0], a, b.x, b.y);
-    multiply_add<T>(sums[1], a, b.z, b.w);
-  }
-
-  /// By a decay of each of its 16 tokens.
-  __device__ __forceinline__ void scale(const float2* decays, float float2::*which) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        sums[half][index] *= decays[8 * half + lane_index() % 4 * 2 + index % 2].*which;
-      }
-    }
-  }
-};
-
-/// The address that a lane gives for 16 rows by 16 columns of a tile, with the columns' halves in neighbouring
-/// registers, or with the rows' halves.
-__device__ __forceinline__ uint32_t by_columns(uint32_t tile, int row_step, int column_step) {
-  const int lane = lane_index();
-  return tile + 16 * row_step * kRowBytes +
-         swizzled_offset<kRowBytes>(lane / 16 * 8 + lane % 8, 2 * column_step + lane / 8 % 2);
+__device__ __forceinline__ int tile_offset(int row, int vector) {
+  return vector / 8 * kBoxBytes + swizzled_offset<kLineBytes>(row, vector % 8);
 }
-__device__ __forceinline__ uint32_t by_rows(uint32_t tile, int row_step, int column_step) {
+
+/// What a lane gives `load_matrices` for 16 rows by 16 columns of a tile, with the columns' halves as neighbours.
+__device__ __forceinline__ int square_offset(int row_step, int column_step) {
   const int lane = lane_index();
-  return tile + 16 * row_step * kRowBytes + swizzled_offset<kRowBytes>(lane % 16, 2 * column_step + lane / 16);
+  return 16 * row_step * kLineBytes + column_step / 4 * kBoxBytes +
+         swizzled_offset<kLineBytes>(lane / 16 * 8 + lane % 8, column_step % 4 * 2 + lane / 8 % 2);
+}
+
+/// Sixteen columns of sums as A operands.
+template <typename T, int kSteps>
+__device__ __forceinline__ void pack_operands(const float (&sums)[2 * kSteps][4], uint4 (&operands)[kSteps]) {
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    const uint2 low = pack_quad<T>(bits_as<float4>(sums[2 * step]));
+    const uint2 high = pack_quad<T>(bits_as<float4>(sums[2 * step + 1]));
+    operands[step] = {low.x, low.y, high.x, high.y};
+  }
+}
+
+/// By a decay of each token.
+__device__ __forceinline__ void scale_tokens(TokenSums& sums, const float2* decays, float float2::*which) {
+#pragma unroll
+  for (int index = 0; index < kChunkTokens / 2; ++index) {
+    sums[index / 4][index % 4] *= decays[index / 4 * 8 + lane_index() % 4 * 2 + index % 2].*which;
+  }
 }
 
 /// Transposes a warp's 8 x 8 matrix, and writes it as rows 8 * `eighth` on of a tile's vector.
 __device__ __forceinline__ void store_transposed(uint32_t tile, int eighth, int vector, uint32_t pair) {
   const int lane = lane_index();
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  asm volatile("st.shared.u32 [%0], %1;" ::"r"(tile + 8 * eighth * kRowBytes +
-                                               swizzled_offset<kRowBytes>(lane / 4, vector) + lane % 4 * 4),
-               "r"(pair)
-               : "memory");
+  asm volatile(
+      "st.shared.u32 [%0], %1;" ::"r"(tile + 8 * eighth * kLineBytes + tile_offset(lane / 4, vector) + lane % 4 * 4),
+      "r"(pair)
+      : "memory");
 }
 
 struct State {
-  Square squares[kKeySteps];
+  StateSums sums = {};
 
   /// Calls `visit` with each pair of sums, and its place in a stored matrix.
   template <typename Visit>
@@ -83,8 +86,8 @@ struct State {
     for (int step = 0; step < kKeySteps; ++step) {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        float* sums = squares[step].sums[pair / 2] + pair % 2 * 2;
-        visit(sums[0], sums[1], *reinterpret_cast<float2*>(own + state_index(16 * step + pair / 2 * 8, pair % 2 * 8)));
+        float* two = sums[2 * step + pair / 2] + pair % 2 * 2;
+        visit(two[0], two[1], *reinterpret_cast<float2*>(own + state_index(16 * step + pair / 2 * 8, pair % 2 * 8)));
       }
     }
   }
@@ -115,7 +118,7 @@ struct Mover {
 
   __device__ uint32_t tile(int which) const { return tiles + which * kTileBytes; }
   __device__ uint32_t in_tile(int which, int turn) const {
-    return tile(which) + turn * kTurnRows * kRowBytes + swizzled_offset<kRowBytes>(own_row, vector);
+    return tile(which) + turn * kTurnRows * kLineBytes + tile_offset(own_row, vector);
   }
   __device__ bool has(int token) const { return token >= start && token < length; }
   __device__ uint4* at(const Rows& rows, int token, int head) const {
@@ -190,83 +193,42 @@ struct Mover {
   }
 };
 
-/// Leaves O in its tile, and returns g_last D as operands.
-template <typename T>
+/// Leaves O in its tile, and g_last D in `operands`.
+template <typename T, typename Products>
 __device__ __forceinline__ void find_deltas(const State& state, const Mover<T>& mover, uint32_t keys,
-                                            const float2* decays, uint4 (&decayed)[kTokenSteps]) {
+                                            const float2* decays, TokenOperands& operands) {
   const int warp = warp_index();
-  Square recalled[kTokenSteps];
-  Square outputs[kTokenSteps];
-#pragma unroll
-  for (int step = 0; step < kKeySteps; ++step) {
-    const uint4 entries = state.squares[step].operand<T>();
-#pragma unroll
-    for (int tokens = 0; tokens < kTokenSteps; ++tokens) {
-      recalled[tokens].add<T>(entries, load_matrices(by_columns(keys, tokens, step)));
-      outputs[tokens].add<T>(entries, load_matrices(by_columns(mover.tile(kQueries), tokens, step)));
-    }
-  }
-  Square deltas[kTokenSteps];
+  TokenSums missing = {};
+  TokenSums outputs = {};
+  Products::recall(missing, outputs, state.sums, keys, mover.tile(kQueries));
+  scale_tokens(missing, decays, &float2::x);
+  scale_tokens(outputs, decays, &float2::x);
 #pragma unroll
   for (int step = 0; step < kTokenSteps; ++step) {
-    const uint4 values = load_matrices_transposed(by_columns(mover.tile(kValues), step, warp));
-    const uint32_t pairs[4] = {values.x, values.y, values.z, values.w};
-    Square& missing = recalled[step];
-    missing.scale(decays + 16 * step, &float2::x);
-    outputs[step].scale(decays + 16 * step, &float2::x);
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      float* sums = missing.sums[pair / 2] + pair % 2 * 2;
-      const float2 given = unpack_pair<T>(pairs[pair]);
-      sums[0] = given.x - sums[0];
-      sums[1] = given.y - sums[1];
-    }
-    const uint4 operand = missing.operand<T>();
-#pragma unroll
-    for (int later = step; later < kTokenSteps; ++later) {
-      deltas[later].add<T>(operand, load_matrices(by_columns(mover.tile(kMixers), later, step)));
-    }
+    const uint4 values = load_matrices_transposed(mover.tile(kValues) + square_offset(step, warp));
+    const auto less_recalled = [&](uint2 given, int tile) {
+      return pack_quad<T>(unpack_quad<T>(given) + bits_as<float4>(missing[tile]) * -1.0F);
+    };
+    const uint2 low = less_recalled({values.x, values.y}, 2 * step);
+    const uint2 high = less_recalled({values.z, values.w}, 2 * step + 1);
+    operands[step] = {low.x, low.y, high.x, high.y};
   }
+  TokenSums deltas = {};
+  Products::mix(deltas, operands, mover.tile(kMixers));
+  pack_operands<T>(deltas, operands);
+  Products::mix(outputs, operands, mover.tile(kMixers) + kBoxBytes);
 #pragma unroll
-  for (int step = 0; step < kTokenSteps; ++step) {
-    const uint4 operand = deltas[step].operand<T>();
-#pragma unroll
-    for (int later = step; later < kTokenSteps; ++later) {
-      outputs[later].add<T>(operand, load_matrices(by_columns(mover.tile(kMixers), later, kTokenSteps + step)));
-    }
-    deltas[step].scale(decays + 16 * step, &float2::y);
-    decayed[step] = deltas[step].operand<T>();
+  for (int pair = 0; pair < kChunkTokens / 4; ++pair) {
+    const float* two = outputs[pair / 2] + pair % 2 * 2;
+    store_transposed(mover.tile(kOutputs), pair / 2, 2 * warp + pair % 2, pack_pair<T>(two[0], two[1]));
   }
-#pragma unroll
-  for (int step = 0; step < kTokenSteps; ++step) {
-    const uint4 done = outputs[step].operand<T>();
-    const uint32_t pairs[4] = {done.x, done.y, done.z, done.w};
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      store_transposed(mover.tile(kOutputs), 2 * step + pair / 2, 2 * warp + pair % 2, pairs[pair]);
-    }
-  }
+  scale_tokens(deltas, decays, &float2::y);
+  pack_operands<T>(deltas, operands);
 }
 
-template <typename T>
-__device__ __forceinline__ void update(State& state, uint32_t keys, float decay, const uint4 (&decayed)[kTokenSteps]) {
-#pragma unroll
-  for (Square& square : state.squares) {
-#pragma unroll
-    for (int index = 0; index < 8; ++index) square.sums[index / 4][index % 4] *= decay;
-  }
-#pragma unroll
-  for (int tokens = 0; tokens < kTokenSteps; ++tokens) {
-#pragma unroll
-    for (int step = 0; step < kKeySteps; ++step) {
-      state.squares[step].add<T>(decayed[tokens], load_matrices_transposed(by_rows(keys, tokens, step)));
-    }
-  }
-}
-
-template <typename T>
+template <typename T, typename Products>
 __global__ void __launch_bounds__(kThreads, 1) walk_kernel(const __grid_constant__ DeltaNetCall call) {
-  extern __shared__ __align__(128) std::byte shared[];
+  extern __shared__ __align__(1024) std::byte shared[];
   let_next_kernel_start();
   const BatchSequence& sequence = call.batch.sequences[call.batch.decode_count + blockIdx.y];
   const int start = sequence.length - sequence.rows;
@@ -289,18 +251,23 @@ __global__ void __launch_bounds__(kThreads, 1) walk_kernel(const __grid_constant
     const uint32_t keys = mover.tile(kKeys + first / kChunkTokens % 2);
     if (threadIdx.x < kChunkTokens) decays_of(first)[threadIdx.x] = own_decays;
     wait_for_copies<0>();
+    Products::publish();
     __syncthreads();
     if (next < mover.length) mover.fetch_keys(next);
     mover.prefetch_rest(next);
     own_decays = mover.decays(next);
     uint4 z[kTurns];
     mover.load_gates(first, z);
-    uint4 decayed[kTokenSteps];
-    find_deltas(state, mover, keys, decays_of(first), decayed);
+    TokenOperands decayed;
+    find_deltas<T, Products>(state, mover, keys, decays_of(first), decayed);
     __syncthreads();
     if (next < mover.length) mover.fetch_rest(next);
-    update<T>(state, keys, decays_of(first)[min(mover.length, next) - 1 - first].x, decayed);
+    const float decay = decays_of(first)[min(mover.length, next) - 1 - first].x;
+#pragma unroll
+    for (int index = 0; index < kDeltaNetDim / 2; ++index) state.sums[index / 4][index % 4] *= decay;
+    Products::start_update(state.sums, decayed, keys);
     mover.write(first, z);
+    Products::finish_update(state.sums, decayed);
     if (next == snapshots[0] || next == snapshots[1]) {
 #pragma unroll 1
       for (const Snapshot& snapshot : sequence.states.snapshots) {
@@ -311,13 +278,12 @@ __global__ void __launch_bounds__(kThreads, 1) walk_kernel(const __grid_constant
   state.store(matrix(sequence.states.state));
 }
 
-}  // namespace
-
-void walk_chunks(Launcher& launcher, const DeltaNetCall& call) {
+template <template <typename> typename Products>
+void launch(Launcher& launcher, const DeltaNetCall& call) {
   const dim3 blocks(call.states.shape.value_heads(), call.batch.sequence_count - call.batch.decode_count);
   with_type(call.qkvz.type, [&]<typename T>(T) {
-    launcher.launch(walk_kernel<T>, {blocks, kThreads, kSharedBytes}, call);
+    launcher.launch(walk_kernel<T, Products<T>>, {blocks, kThreads, kSharedBytes}, call);
   });
 }
 
-}  // namespace tailrace::cuda
+}  // namespace tailrace::cuda::walk

@@ -9,12 +9,15 @@
 #include "base/text.h"
 #include "checkpoint/advice.h"
 #include "checkpoint/quantization_fields.h"
+#include "checkpoint/word_list.h"
 
 namespace tailrace {
 namespace {
 
 constexpr const char* kMethod = "quant_method";
 constexpr std::string_view kCompressed = "compressed-tensors";
+constexpr std::string_view kAutoRound = "auto-round";
+constexpr const char* kAutoRoundPacking = "packing_format";
 constexpr const char* kGroupSize = "group_size";
 constexpr int kLargestInt = std::numeric_limits<int>::max();
 constexpr int kLargestDeclaredGroup = 1 << 24;
@@ -75,6 +78,17 @@ std::string method_of(const Config& quantization, const std::string& fallback) {
   return ascii_lower(quantization.text(kMethod, quantization.text("method", fallback)));
 }
 
+/// AutoRound has no layout of its own: it packs as AWQ does, or as either of GPTQ's formats.
+std::string_view auto_round_layout(const Config& quantization) {
+  const std::string packing = ascii_lower(quantization.text(kAutoRoundPacking, "auto"));
+  if (is_among(" auto auto_round:auto_gptq auto_round:gptq ", packing)) return "gptq";
+  if (is_among(" auto_round auto_round:gptqmodel ", packing)) return "gptq_v2";
+  if (is_among(" auto_round:auto_awq auto_round:awq ", packing)) return "awq";
+  quantization.reject(kAutoRoundPacking,
+                      "Tailrace runs AutoRound's 4-bit integers, packed as \"auto_round:auto_gptq\", "
+                      "\"auto_round:auto_awq\", \"auto_round:gptqmodel\" or \"auto_round\". Export it as one of those");
+}
+
 bool is_by_gptqmodel(const Config& quantization) {
   const Config meta = quantization.object("meta");
   const std::string key = "quantizer";
@@ -112,6 +126,10 @@ DeclaredQuantization::DeclaredQuantization(const std::filesystem::path& folder, 
       const Config quantization = config.object(key);
       if (quantization.keys().empty()) continue;
       const std::string method = method_of(quantization, "");
+      if (method == kAutoRound) {
+        read_auto_round(quantization);
+        continue;
+      }
       if (std::ranges::find(kFormatNames, method) == kFormatNames.end() || method == "hf") {
         reject_format(quantization, kMethod);
       }
@@ -207,6 +225,27 @@ void DeclaredQuantization::read_gptq(const Config& quantization) {
   hints_.needs_group_indices |= quantization.flag("desc_act", false) && !quantization.flag("static_groups", false);
 }
 
+void DeclaredQuantization::read_auto_round(const Config& quantization) {
+  read(quantization, std::string(kAutoRound));
+  declarations_.push_back(quantization);
+  hints_.gptq_zero_offset = auto_round_layout(quantization) == "gptq" ? 1 : 0;
+  // Early releases named the packing here, and its zero points may differ by one from the default's.
+  if (!quantization.has(kAutoRoundPacking) && quantization.text("backend", "").starts_with("auto_round")) {
+    quantization.reject(kAutoRoundPacking, "`backend` names a packing. Set this field to the one that was used");
+  }
+  // The settings of the linears that differ from the rest, by name or pattern.
+  const Config exceptions = quantization.object("extra_config");
+  bool has_one_group_size = true;
+  for (const std::string& name : exceptions.keys()) {
+    const Config linear = exceptions.object(name);
+    const bool is_quantised = linear.integer("bits", 1, kLargestInt, 4) < 16;
+    if (is_quantised) read_linears(read_objects_.emplace_back(linear), std::string(kAutoRound));
+    if (linear.integer("act_bits", 1, kLargestInt, 16) < 16) reject_format(linear, "act_bits");
+    has_one_group_size &= !is_quantised || !linear.has(kGroupSize);
+  }
+  if (has_one_group_size) grouped_.push_back(quantization);
+}
+
 void DeclaredQuantization::read_compressed_tensors(const Config& quantization) {
   choice_of(quantization.object("sparsity_config"), "format", {"dense"});
   if (!quantization.is_off("transform_config")) {
@@ -251,8 +290,11 @@ void DeclaredQuantization::read_scheme(const Config& scheme) {
 void DeclaredQuantization::check_agrees(const FoundQuantization& found) const {
   for (const Config& quantization : declarations_) {
     if (found.formats.empty()) quantization.reject(kMethod, concat("no tensor is quantised. ", kCheckConfig));
-    if (!goes_by(found, method_of(quantization, ""))) {
-      quantization.reject(kMethod, concat("the tensors are laid out as \"", format_name(found), "\". ", kCheckConfig));
+    std::string method = method_of(quantization, "");
+    const char* key = method == kAutoRound ? kAutoRoundPacking : kMethod;
+    if (method == kAutoRound) method = auto_round_layout(quantization) == "awq" ? "awq" : "gptq";
+    if (!goes_by(found, method)) {
+      quantization.reject(key, concat("the tensors are laid out as \"", format_name(found), "\". ", kCheckConfig));
     }
   }
   for (const Config& fields : grouped_) {

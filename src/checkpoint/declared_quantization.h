@@ -44,6 +44,7 @@ class DeclaredQuantization {
   void read_group_size(const Config& fields, const std::string& key);
   void read_block(const Config& fields, const std::string& key);
   void read_gptq(const Config& quantization);
+  void read_auto_round(const Config& quantization);
   void read_compressed_tensors(const Config& quantization);
   void read_scheme(const Config& scheme);
 

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "checkpoint/advice.h"
+#include "checkpoint/missing_formats.h"
 #include "checkpoint/quantization_fields.h"
 #include "checkpoint/word_list.h"
 
@@ -125,6 +126,7 @@ DeclaredQuantization::DeclaredQuantization(const std::filesystem::path& folder, 
     for (const char* key : {"quantization_config", "compression_config"}) {
       const Config quantization = config.object(key);
       if (quantization.keys().empty()) continue;
+      reject_missing_format(quantization);
       const std::string method = method_of(quantization, "");
       if (method == kAutoRound) {
         read_auto_round(quantization);
@@ -139,6 +141,10 @@ DeclaredQuantization::DeclaredQuantization(const std::filesystem::path& folder, 
       declarations_.push_back(quantization);
       if ((method == "awq" || method == "gptq") && quantization.is_off("dynamic")) grouped_.push_back(quantization);
     }
+  }
+  // ModelOpt's older releases declare their format only here.
+  if (std::error_code ignored; std::filesystem::exists(folder / "hf_quant_config.json", ignored)) {
+    reject_missing_format(Config::read(folder / "hf_quant_config.json").object("quantization"));
   }
   // The file of AutoGPTQ and GPTQModel, which is all that older checkpoints have.
   const std::filesystem::path side_file = folder / "quantize_config.json";

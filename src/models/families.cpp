@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/text.h"
+#include "models/missing_families.h"
 
 namespace tailrace {
 namespace {
@@ -48,6 +49,7 @@ const Family& find_named(const Config& config, bool allows_images) {
     if (model_type == family.model_type || (by_architecture && is_listed)) return family;
     known.push_back(concat(family.model_type, " (", family.architecture, ")"));
   }
+  reject_missing_family(config, model_type);
   config.reject(model_type.empty() && !architectures.empty() ? "architectures" : "model_type",
                 concat("Tailrace runs these families: ", join(known)));
 }

@@ -196,7 +196,7 @@ def test_yarn_extends_the_context(saved):
         ("smollm3", {"no_rope_layers": [1, 0]}, "for each of the 4 layers"),
         ("qwen3-yarn", {"rope_parameters": {"attn_factor": 0.8}}, "attn_factor` is 0.8"),
         ("qwen3-yarn", {"rope_parameters": {"beta_fast": 0.5}}, "at least `beta_slow`"),
-        ("qwen3", {"model_type": "gemma3"}, r"gemma3.*mistral \(MistralForCausalLM\).*qwen3"),
+        ("qwen3", {"model_type": "olmo2"}, r"olmo2.*mistral \(MistralForCausalLM\).*qwen3"),
         ("qwen3", {"model_type": "mistral"}, "k_norm.weight` and 3 more have no place"),
     ],
 )

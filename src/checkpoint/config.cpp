@@ -205,6 +205,15 @@ std::vector<std::int64_t> Config::sizes(const std::string& key) const {
   return value.get<std::vector<std::int64_t>>();
 }
 
+std::vector<double> Config::numbers(const std::string& key) const {
+  const Json& value = Source::field(*this, key);
+  if (!value.is_array() ||
+      !std::all_of(value.begin(), value.end(), [](const Json& item) { return item.is_number(); })) {
+    reject(key, "should be a list of numbers");
+  }
+  return value.get<std::vector<double>>();
+}
+
 Config Config::object(const std::string& key) const {
   static const Json kEmpty = Json::object();
   const Json& value = Source::field(*this, key);

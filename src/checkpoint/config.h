@@ -51,6 +51,7 @@ class Config {
   std::vector<std::string> texts(const std::string& key) const;
   /// Whole numbers from zero up.
   std::vector<std::int64_t> sizes(const std::string& key) const;
+  std::vector<double> numbers(const std::string& key) const;
   /// Empty if absent.
   Config object(const std::string& key) const;
 

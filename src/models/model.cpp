@@ -84,6 +84,21 @@ void apply_dynamic_ntk(double factor, RopeSettings& rope) {
   rope.factor = factor;
 }
 
+/// Returns what to tell the user.
+std::string check_within(const ContextCap& cap, const ModelOptions& options) {
+  const std::string limit = concat("Tailrace runs this model on ", cap.tokens, " tokens at most. Beyond that, ",
+                                   cap.reason, ", which Tailrace lacks.");
+  if (options.session_len > cap.tokens) {
+    throw InvalidArgumentError(
+        concat("session_len is ", options.session_len, ", but ", limit, " Lower it, or leave it unset."));
+  }
+  if (options.rope_scaling_factor != 0) {
+    throw InvalidArgumentError(
+        concat("rope_scaling_factor is ", options.rope_scaling_factor, ", but ", limit, " Leave it at 0."));
+  }
+  return limit;
+}
+
 /// With `problems`, reads on for as long as it can, and returns no model if there were any. `found` gets the family.
 std::optional<Model> read_model(const std::filesystem::path& folder, const ModelOptions& options, Problems* problems,
                                 std::string& found) {
@@ -106,7 +121,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   tensors.set_hints(declared.hints());
   const Family& family = confirm_family(claimed, tensors);
   found = family.name;
-  auto [decoder, vision, variant, read_mtp] = family.read({config, tensors, ""}, options.language_model_only);
+  auto [decoder, vision, variant, read_mtp, cap] = family.read({config, tensors, ""}, options.language_model_only);
   std::vector<std::string> notices = ignore_extras(folder, tensors, family.has_own_code || config.has("auto_map"));
   tensors.reject_leftovers(concat(decoder.layers.size(), "-layer ", family.name));
   if (problems != nullptr && !problems->empty()) return {};
@@ -129,6 +144,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
     const DType own = vision->tower.patch_projection.slices.front().stored->weight.type;
     vision->compute_type = half_type_named(options.dtype).value_or(own == DType::f32 ? decoder.compute_type : own);
   }
+  if (cap) notices.push_back(check_within(*cap, options));
   if (options.rope_scaling_factor != 0) apply_dynamic_ntk(options.rope_scaling_factor, decoder.rope);
   reject_unknown_overrides(overrides, stored, config, decoder_config, family);
 
@@ -151,7 +167,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   }
   if (problems != nullptr && !problems->empty()) return {};
 
-  const int context_limit = decoder.rope.context_limit();
+  const int context_limit = std::min(decoder.rope.context_limit(), cap ? cap->tokens : kMaxContext);
   return Model{.family = found,
                .variant = std::move(variant),
                .format = format,

@@ -45,6 +45,8 @@ struct ModelOptions {
   /// The folders of LoRA adapters, by name.
   std::map<std::string, std::string> adapters{};
   DrafterOptions drafter{};
+  /// The user's, or 0. It is an error beyond a length at which the model changes to arithmetic that we lack.
+  int session_len = 0;
 };
 
 /// A checkpoint whose config agrees with its tensors. It keeps their files open.

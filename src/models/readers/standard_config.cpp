@@ -82,28 +82,29 @@ void read_yarn(const Config& scaling, RopeSettings& rope) {
       scaling.has("attention_factor") ? scaling.number("attention_factor", 0, kMaxAmplitude) : usual);
 }
 
-int read_rotated_dimensions(const Config& config, int head_dim, double usual_share) {
+int read_rotated_dimensions(const Config& config, int head_dim, const StandardDefaults& defaults) {
+  const bool is_whole = defaults.rotary_share == 1 && !defaults.takes_any_rotary_share;
   const std::string key = "partial_rotary_factor";
   for (const Config& place : rope_places(config)) {
     if (!place.has(key)) continue;
     const double share = place.number(key, 0, 1);
-    if (usual_share == 1 && share != 1) place.reject(key, "this family rotates whole heads, so it should be 1");
+    if (is_whole && share != 1) place.reject(key, "this family rotates whole heads, so it should be 1");
     if (const int count = static_cast<int>(head_dim * share); share < 1 && (count == 0 || count % 2 != 0)) {
       place.reject(key, concat("should select whole pairs of a head's ", head_dim, " dimensions"));
     }
   }
-  return static_cast<int>(head_dim * (usual_share == 1 ? 1 : read_rope_number(config, key, 0, 1, usual_share)));
+  return static_cast<int>(head_dim * (is_whole ? 1 : read_rope_number(config, key, 0, 1, defaults.rotary_share)));
 }
 
 RopeSettings read_rope(const Config& config, int head_dim, const StandardDefaults& defaults) {
   RopeSettings rope;
-  rope.dimensions = read_rotated_dimensions(config, head_dim, defaults.rotary_share);
+  rope.dimensions = read_rotated_dimensions(config, head_dim, defaults);
   rope.base = read_rope_number(config, "rope_theta", 1, 1e18, defaults.rope_base);
   rope.trained_length = config.integer("max_position_embeddings", 1, kMaxContext, defaults.max_positions);
 
   const Config scaling = rope_scaling_of(config);
   if (scaling.has("full_attention")) scaling.reject("full_attention", "this family has one RoPE for all its layers");
-  rope.scaling = read_scaling_type(scaling);
+  if (!defaults.has_own_scaling) rope.scaling = read_scaling_type(scaling);
   if (rope.scaling == RopeScaling::none) return rope;
   if (rope.scaling == RopeScaling::llama3 || rope.scaling == RopeScaling::yarn) {
     const std::string key = "original_max_position_embeddings";

@@ -49,6 +49,10 @@ struct StandardDefaults {
   double rotary_share = 1;
   /// Whether the family reads `layer_types` itself.
   bool has_own_layer_types = false;
+  /// Whether it takes any share, though its usual one is 1.
+  bool takes_any_rotary_share = false;
+  /// Whether the family reads RoPE's scaling itself.
+  bool has_own_scaling = false;
 };
 
 /// `rope_scaling` or `rope_parameters`, whichever counts.

@@ -56,4 +56,13 @@ DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& la
   });
 }
 
+DecoderSpec read_llava_decoder(const DecoderSource& source, LlamaLayout layout) {
+  layout.settings.tied_embeddings |= source.config.flag("tie_word_embeddings", true);
+  // The published names, or those that transformers has in memory.
+  const bool is_published = !source.tensors.contains("model.language_model.norm.weight");
+  if (!is_published) layout.body = "model.language_model.";
+  return read_llama_layout({source.config.object("text_config"), source.tensors, is_published ? "language_model." : ""},
+                           layout);
+}
+
 }  // namespace tailrace

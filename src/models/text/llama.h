@@ -34,6 +34,9 @@ struct LlamaLayout {
 
 DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& layout);
 
+/// The decoder of a vision model that transformers lays out as LLaVA. `source` is the whole model.
+DecoderSpec read_llava_decoder(const DecoderSource& source, LlamaLayout layout);
+
 /// `gate_proj`, `up_proj` and `down_proj` under `name`, which ends in a dot.
 MlpSpec read_llama_mlp(const DecoderReader& reader, const std::string& name, const Extent& intermediate_size,
                        bool biased);

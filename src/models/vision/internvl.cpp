@@ -81,14 +81,8 @@ ModelParts read_internvl(const DecoderSource& source, bool language_model_only) 
   if (family.layout == nullptr) {
     decoder_config.reject("model_type", "in transformers' layout the decoder should have Llama's names, as Qwen's do");
   }
-  LlamaLayout layout = family.layout(decoder_config);
-  layout.settings.tied_embeddings |= source.config.flag("tie_word_embeddings", true);
-  // The published names, or those that transformers has in memory.
-  const bool is_published = !source.tensors.contains("model.language_model.norm.weight");
-  if (!is_published) layout.body = "model.language_model.";
-  ModelParts parts{
-      .decoder = read_llama_layout({decoder_config, source.tensors, is_published ? "language_model." : ""}, layout),
-      .variant = std::string(family.name)};
+  ModelParts parts{.decoder = read_llava_decoder(source, family.layout(decoder_config)),
+                   .variant = std::string(family.name)};
   if (language_model_only) {
     for (const char* part : {"vision_tower.", "multi_modal_projector."}) source.tensors.ignore_containing(part);
   } else {

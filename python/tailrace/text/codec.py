@@ -4,7 +4,7 @@ import abc
 import itertools
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tailrace.text.files import AddedToken, TextSettings
 
@@ -95,18 +95,23 @@ class PlainCodec(Codec):
         return [self.encode_pieces(self._split_special(text)) for text in texts]
 
     def encode_pieces(self, pieces: list[Piece]) -> list[int]:
+        ids: list[int] = []
+        for part in self._parts(pieces):
+            ids += [part] if isinstance(part, int) else self._plain_encode(part, first=not ids)
+        return ids
+
+    def _parts(self, pieces: list[Piece]) -> Iterator[Piece]:
+        """Every added token, and the texts between them, less the blanks that those tokens take."""
         parts = [
             part for piece in pieces for part in (self._split_ordinary(piece) if isinstance(piece, str) else [piece])
         ]
         tokens = [None, *(self._added.get(part) if isinstance(part, int) else None for part in parts), None]
-        ids: list[int] = []
         for before, part, after in zip(tokens, parts, tokens[2:], strict=False):
             if isinstance(part, int):
-                ids.append(part)
+                yield part
                 continue
             text = part.lstrip() if before and before.rstrip else part
-            ids += self._plain_encode(text.rstrip() if after and after.lstrip else text, first=not ids)
-        return ids
+            yield text.rstrip() if after and after.lstrip else text
 
     def token_bytes(self, token_id: int) -> bytes:
         if token := self._added.get(token_id):

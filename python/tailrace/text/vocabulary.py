@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tailrace._core import CheckpointError, InvalidArgumentError
 from tailrace.text.codec import Codec, Splitter
-from tailrace.text.files import TextSettings, read_bytes, read_settings, read_text, reading
+from tailrace.text.files import TextSettings, read_bytes, read_object, read_settings, read_text, reading
 from tailrace.text.shield import BREAK, Shield, reveal
 from tailrace.text.windows import UNLIMITED, Room, encode_within
 
@@ -153,6 +153,10 @@ def _load_codec(folder: Path, settings: TextSettings) -> Codec:
             return _load_model(read_bytes(model), settings)
     from tailrace.text import tokenizers_codec
 
+    if _is_intern_s1(folder, settings):
+        from tailrace.text.intern_s1_codec import InternS1Codec
+
+        return InternS1Codec(folder, settings)
     if whole.is_file():
         with reading(whole):
             return tokenizers_codec.from_json(read_text(whole), settings)
@@ -164,6 +168,14 @@ def _load_codec(folder: Path, settings: TextSettings) -> Codec:
     raise CheckpointError(
         f"{folder} has no tokenizer: it needs tokenizer.json, tokenizer.model, or vocab.json with merges.txt. "
         "Copy them from the model that this one was made from"
+    )
+
+
+def _is_intern_s1(folder: Path, settings: TextSettings) -> bool:
+    """Later families give the same name to a tokenizer with other vocabularies."""
+    return settings.tokenizer_class == "InternS1Tokenizer" and (
+        (folder / "tokenizer_IUPAC.model").is_file()
+        or read_object(folder / "config.json", {}).get("model_type") == "interns1"
     )
 
 

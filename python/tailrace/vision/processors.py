@@ -131,7 +131,7 @@ def check_processor(folder: Path) -> None:
         return  # The engine explains a damaged config better.
     if model_type in QWEN_TYPES:
         read_qwen_processor(folder, model_type)
-    elif model_type == "internvl":
+    elif model_type in ("internvl", "interns1"):
         read_internvl_processor(folder)
     elif model_type == "idefics3":
         read_smolvlm_processor(folder)

@@ -267,7 +267,7 @@ def _short_side(size: Size, long_side: int) -> int:
 def tiling_for(family: str, variant: str, vision: VisionInfo, folder: Path, session_len: int) -> Tiling:
     if family in QWEN_TYPES:
         return _QwenVl(vision, read_qwen_processor(folder, family), session_len)
-    if family == "internvl":
+    if family in ("internvl", "interns1"):
         return _InternVl(vision, read_internvl_processor(folder))
     if family == "smolvlm":
         return _SmolVlm(vision, folder)

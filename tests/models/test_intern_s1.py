@@ -14,6 +14,7 @@ from support.checkpoints import Recipe
 from support.expert_checkpoints import routed_model
 from support.images import blotches, encode, open_pipeline
 from support.matching import MEAN_KL_LIMITS, assert_match
+from support.quantizing import quantized
 from support.saved_models import sharp_model
 from support.saved_vision_models import ShownImages, internvl_model, internvl_processor, run_with, write_internvl
 from support.text_folders import edit_json, write_qwen2_merges
@@ -105,6 +106,13 @@ def test_matches_transformers_after_images(name, tp, device, saved):
     with open_pipeline(folder, device, tp=tp, devices=[0] * tp) as pipe:
         assert pipe._runner.info.family == "interns1"
         assert_match(ShownImages(model, inputs), [run_with(pipe, images)], MEAN_KL_LIMITS["float16"])
+
+
+def test_the_quantisers_result_has_the_whole_tokenizer(saved, tmp_path):
+    result = quantized(saved("mini")[1], tmp_path / "awq", w_group_size=32, calib_samples=2).folder
+    assert Tokenizer(result).encode(PROTEIN) == Tokenizer(saved("mini")[1]).encode(PROTEIN)
+    config = json.loads((result / "config.json").read_text())
+    assert "vision_tower" in config["quantization_config"]["modules_to_not_convert"]
 
 
 def tagged(tag, *parts):

@@ -114,6 +114,9 @@ def test_the_context_ends_where_the_long_factors_begin(saved, tmp_path):
         assert (engine.info.session_len, engine.info.context_limit) == (SHORT, SHORT)
         assert any(f"{SHORT} tokens at most. Beyond that, LongRoPE" in notice for notice in engine.info.notices)
         assert_match(model, run(engine), MEAN_KL_LIMITS["float16"])
+    refusal = pytest.raises(InvalidArgumentError, match=rf"session_len is {SHORT + 1}.*LongRoPE")
+    with refusal, open_engine(folder, session_len=SHORT + 1):
+        pass
     refusal = pytest.raises(InvalidArgumentError, match=r"rope_scaling_factor is 2.*LongRoPE")
     with refusal, open_engine(folder, session_len=0, rope_scaling_factor=2):
         pass

@@ -27,7 +27,10 @@ SETTINGS_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
 )
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+VOCABULARY_FILES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("tokenizer_SMILES.model", "tokenizer_IUPAC.model", "tokenizer_FASTA.model"),  # Intern-S1's.
+)
 _WEIGHT_FORMATS = (("model", ".safetensors"), ("pytorch_model", ".bin"))
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

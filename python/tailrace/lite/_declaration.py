@@ -8,7 +8,7 @@ from tailrace.vision.processors import QWEN_TYPES
 
 _TOWERS = {
     "smolvlm": ("vision_model", "connector"),
-    "internvl": ("vision_tower", "multi_modal_projector"),
+    **dict.fromkeys(("internvl", "interns1"), ("vision_tower", "multi_modal_projector")),
     **dict.fromkeys(QWEN_TYPES, ("visual",)),
 }
 # Named if the checkpoint has them. transformers finds a tower only by its whole path.

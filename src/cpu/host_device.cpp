@@ -11,6 +11,7 @@
 #include "cpu/delta_net.h"
 #include "cpu/kv_cache.h"
 #include "cpu/memory.h"
+#include "cpu/page_copier.h"
 #include "cpu/patches.h"
 #include "cpu/slots.h"
 #include "cpu/weights.h"
@@ -74,6 +75,10 @@ std::size_t HostDevice::page_bytes(const AttentionShape& shape) const {
 
 std::unique_ptr<KvCache> HostDevice::create_cache(const AttentionShape& shape, int pages) {
   return std::make_unique<PagePool>(shape, pages, head_page_bytes(shape));
+}
+
+std::unique_ptr<PageCopier> HostDevice::create_page_copier(std::size_t host_bytes) {
+  return cpu::create_page_copier(host_bytes);
 }
 
 std::size_t HostDevice::workspace_bytes(const Needs& needs) const {

@@ -32,6 +32,7 @@ class HostDevice : public Device, protected HostDraftOps {
   std::unique_ptr<Algebra> create_algebra() override;
   std::size_t page_bytes(const AttentionShape& shape) const override;
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override;
+  std::unique_ptr<PageCopier> create_page_copier(std::size_t host_bytes) override;
   std::size_t workspace_bytes(const Needs& needs) const override;
   void reserve(const Needs& needs) override;
 

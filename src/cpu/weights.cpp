@@ -7,6 +7,7 @@
 #include "base/arithmetic.h"
 #include "base/half.h"
 #include "base/read_ahead.h"
+#include "cpu/adapters.h"
 #include "cpu/quantized_view.h"
 
 namespace tailrace::cpu {

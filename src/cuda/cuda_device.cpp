@@ -11,6 +11,7 @@
 #include "cuda/experts/experts.h"
 #include "cuda/gpu_queue.h"
 #include "cuda/linear/linear.h"
+#include "cuda/offload/page_copier.h"
 #include "cuda/rows/rows.h"
 #include "cuda/runtime.h"
 #include "cuda/sampling/sampler.h"
@@ -89,6 +90,10 @@ class CudaDevice final : public Device, public GpuSizes {
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override {
     queue_.select();
     return std::make_unique<GpuCache>(shape, pages);
+  }
+
+  std::unique_ptr<PageCopier> create_page_copier(std::size_t host_bytes) override {
+    return cuda::create_page_copier(queue_, host_bytes);
   }
 
   std::size_t workspace_bytes(const Needs& needs) const override {

@@ -51,6 +51,7 @@ class GpuQueue {
     peers_ = std::move(peers);
     watch_links_ = std::move(watch_links);
   }
+  bool has_peers() const { return peers_ != nullptr; }
   /// Launches kernels that wait for other ranks' kernels. Loading a kernel or allocating can block the process's other
   /// launches until a GPU is idle, so no rank may do either while only some have launched.
   void launch_with_peers(const std::function<void()>& launch);

@@ -22,6 +22,7 @@ class Algebra;
 class DraftOps;
 class ExpertOps;
 class GridOps;
+class PageCopier;
 
 /// Owns memory aligned to 64 bytes or more, with undefined contents. It must not outlive its device.
 using Buffer = std::shared_ptr<std::byte>;
@@ -89,6 +90,8 @@ class Device : public virtual DeviceSizes {
   std::unique_ptr<WeightList> create_weight_list() final { return create_loader(); }
   virtual std::unique_ptr<Algebra> create_algebra() = 0;
   virtual std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) = 0;
+  /// With so much host memory of its own, which is more than 0.
+  virtual std::unique_ptr<PageCopier> create_page_copier(std::size_t host_bytes) = 0;
   /// Comes before any op, once the weights are loaded. Calling it again replaces the scratch memory and forgets graphs.
   virtual void reserve(const Needs& needs) = 0;
 

@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "cpu/cpu_device.h"
 #include "device/adapters.h"
+#include "engine/deferred_copier.h"
 
 namespace tailrace {
 namespace {
@@ -52,6 +53,13 @@ class DeferredDevice final : public Device, private AdapterOps {
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override {
     probe_.bytes_allocated += page_bytes(shape) * pages;
     return cpu_->create_cache(shape, pages);
+  }
+  std::unique_ptr<PageCopier> create_page_copier(std::size_t host_bytes) override {
+    const auto mark_ops = [this] {
+      require(captured_ == nullptr, "a transfer in a graph");
+      return [this, place = enqueued_] { run_until(place); };
+    };
+    return create_deferred_copier(cpu_->create_page_copier(host_bytes), pace_, probe_, mark_ops);
   }
   std::size_t workspace_bytes(const Needs& needs) const override { return cpu_->workspace_bytes(needs); }
   void reserve(const Needs& needs) override {

@@ -38,6 +38,8 @@ struct DeviceProbe {
   std::atomic<std::size_t> free_bytes = std::size_t{1} << 30U;
   /// The device fails for good when it comes to run this step, counted from 1.
   std::atomic<int> failing_step = 0;
+  /// If not 0, one transfer in so many fails, and leaves rubbish where it was to write.
+  std::atomic<int> failing_transfers = 0;
 };
 
 DeviceTraits gpu_traits();

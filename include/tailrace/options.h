@@ -51,6 +51,8 @@ struct LoadOptions {
   int num_speculative_tokens = 0;
   /// One more than that, for a block drafter. 0: the size that it was trained for.
   int dflash_block_size = 0;
+  /// Gigabytes of host memory for a second tier of the prefix cache, which all ranks share. 0: there is none.
+  double host_cache_gb = 0;
 };
 
 struct GenerationOptions {

@@ -88,6 +88,7 @@ class EngineConfig(Options):
     max_prefill_token_num: int = option(8192, integer(1))
     cache_max_entry_count: float = option(0.8, _CACHE_SIZE)
     enable_prefix_caching: bool = option(True, BOOLEAN)
+    host_cache_gb: float = option(0.0, number(0))
     rope_scaling_factor: float = option(0.0, number(0))
     hf_overrides: dict[str, Any] | None = option(None, Rule(_is_json_object, "a dict of JSON values"))
     language_model_only: bool = option(False, BOOLEAN)

@@ -45,6 +45,8 @@ void bind_inspection(nb::module_& module) {
       .def_ro("context_limit", &Inspection::context_limit)
       .def_ro("ranks", &Inspection::ranks)
       .def_ro("cache_tokens", &Inspection::cache_tokens)
+      .def_ro("host_cache_bytes", &Inspection::host_cache_bytes)
+      .def_ro("host_cache_tokens", &Inspection::host_cache_tokens)
       .def_ro("session_len", &Inspection::session_len)
       .def_ro("max_batch_size", &Inspection::max_batch_size)
       .def_ro("speculation", &Inspection::speculation)

@@ -7,12 +7,22 @@
 
 #include "base/error.h"
 #include "cluster/cluster.h"
+#include "engine/host_plan.h"
 #include "engine/memory_plan.h"
 #include "engine/nodes/node.h"
 #include "engine/speculation/settings.h"
 
 namespace tailrace {
 namespace {
+
+/// The most that prompts may add to a step while streams decode, in the unit of `StepCosts`: 65 ms of an H100.
+constexpr double kPacedPromptCost = 2.6e11;
+
+PromptCost prompt_cost_of(const Model& model, const DeviceTraits& traits, int ranks) {
+  return [costs = StepCosts(model, traits), ranks](int start, int rows) {
+    return costs.prompt(start, rows) / (kPacedPromptCost * ranks);
+  };
+}
 
 std::size_t host_bytes() { return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE); }
 
@@ -56,6 +66,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
   std::vector<std::size_t> rank_weight_bytes;
   for (const MemoryFacts& rank : group_->facts()) rank_weight_bytes.push_back(rank.weight_bytes);
   if (!plan.notice.empty()) notices.push_back(plan.notice);
+  if (std::string notice = host_cache_notice(limits); !notice.empty()) warnings.push_back(std::move(notice));
   if (limits.sequences < options.max_batch_size) {
     notices.push_back(concat("At most ", limits.sequences, " requests run at once, and not max_batch_size=",
                              options.max_batch_size, ", because the cache holds no more recurrent states."));
@@ -80,6 +91,8 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
            .weight_bytes = facts.weight_bytes,
            .cache_bytes = cache_bytes(facts, limits),
            .cache_tokens = limits.pages * kPageTokens,
+           .host_cache_bytes = host_cache_bytes(group_->facts(), limits),
+           .host_cache_tokens = limits.host_pages * kPageTokens,
            .speculation = describe_speculation(model, options),
            .max_drafts = limits.max_drafts,
            .draft_vocab_size = model.drafter ? model.drafter->head.stacked_outputs() : 0,
@@ -100,6 +113,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
               .learned_drafts = group_->first().learned_drafts()};
   const Device& device = group_->first().device();
   loop_ = std::make_unique<StepLoop>(*runner_, limits, DraftBudget(model, device, options.fixed_drafts),
+                                     prompt_cost_of(model, device.traits(), group_->ranks()),
                                      device.traits().runs_ahead, Seconds(options.mask_wait_seconds), outbox_);
   if (cluster_) cluster_->on_fault([this](const std::string& fault) { abort(fault); });
 }

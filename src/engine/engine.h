@@ -48,6 +48,8 @@ struct EngineInfo {
   std::size_t weight_bytes = 0;
   std::size_t cache_bytes = 0;
   int cache_tokens = 0;
+  std::size_t host_cache_bytes = 0;
+  int host_cache_tokens = 0;
   /// As `describe_speculation` and `max_drafts` give them.
   std::string speculation;
   int max_drafts = 0;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backends/planned_gpus.h"
+#include "engine/host_plan.h"
 #include "engine/speculation/settings.h"
 #include "engine/worker/model_shard.h"
 
@@ -28,9 +29,12 @@ void add_plan(const Model& model, const EngineOptions& options, const auto& chos
     found.ranks[rank].cache_bytes = cache_bytes(ranks[rank], plan.limits);
   }
   found.cache_tokens = plan.limits.pages * kPageTokens;
+  found.host_cache_bytes = host_cache_bytes(ranks, plan.limits);
+  found.host_cache_tokens = plan.limits.host_pages * kPageTokens;
   found.session_len = plan.limits.session_len;
   found.max_batch_size = plan.limits.sequences;
   if (!plan.notice.empty()) found.notes.push_back(plan.notice);
+  if (std::string notice = host_cache_notice(plan.limits); !notice.empty()) found.notes.push_back(std::move(notice));
 }
 
 }  // namespace
@@ -55,6 +59,7 @@ Inspection inspect(const std::filesystem::path& folder, const EngineOptions& opt
     } else {
       const ChosenDevices chosen = choose_devices(options);
       found.notes = chosen.warnings;
+      check_host_memory(options);
       add_plan(model, options, chosen, found);
     }
   } catch (const Error& error) {

@@ -27,6 +27,9 @@ struct Inspection {
   int context_limit = 0;
   std::vector<RankMemory> ranks;
   int cache_tokens = 0;
+  /// Of all ranks.
+  std::size_t host_cache_bytes = 0;
+  int host_cache_tokens = 0;
   int session_len = 0;
   int max_batch_size = 0;
   /// As in `EngineInfo`.

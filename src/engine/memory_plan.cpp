@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "device/batch.h"
+#include "engine/host_plan.h"
 #include "engine/speculation/settings.h"
 
 namespace tailrace {
@@ -262,7 +263,12 @@ MemoryPlan plan_ranks(std::span<const MemoryFacts> ranks, std::span<const int> p
   std::vector<MemoryFacts> devices;
   devices.reserve(by_place.size());
   for (const auto& [place, sharers] : by_place) devices.push_back(on_one_device(sharers));
-  return plan_memory(devices, options, take_smallest);
+  for (MemoryFacts& device : devices) {
+    if (device.traits.shares_memory) device.free_bytes -= std::min(device.free_bytes, asked_host_bytes(options));
+  }
+  MemoryPlan plan = plan_memory(devices, options, take_smallest);
+  plan_host_cache(ranks, options, plan.limits);
+  return plan;
 }
 
 }  // namespace tailrace

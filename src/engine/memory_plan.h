@@ -37,6 +37,8 @@ struct MemoryFacts {
   bool reads_next_token = false;
   /// Of one recurrent state, given `SchedulerLimits::max_drafts`. Null for a model without any.
   std::function<std::size_t(int max_drafts)> state_bytes = nullptr;
+  /// What the host tier keeps of `page_bytes`.
+  std::size_t host_page_bytes = 0;
 };
 
 /// The pages and the recurrent states.
@@ -63,7 +65,7 @@ MemoryFacts on_one_device(std::span<const MemoryFacts> ranks);
 MemoryPlan plan_memory(std::span<const MemoryFacts> devices, const EngineOptions& options,
                        const TakeSmallest& take_smallest);
 
-/// The same for ranks, of which those with equal `places` share a device.
+/// The same for ranks, of which those with equal `places` share a device. It plans the host tier too.
 MemoryPlan plan_ranks(std::span<const MemoryFacts> ranks, std::span<const int> places, const EngineOptions& options,
                       const TakeSmallest& take_smallest = nullptr);
 

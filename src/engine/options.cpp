@@ -63,6 +63,23 @@ void check_nodes(const EngineOptions& options) {
   }
 }
 
+void check_host_cache(const EngineOptions& options) {
+  constexpr int kMostGigabytes = 1'000'000;
+  const double size = options.host_cache_gb;
+  if (size == 0) return;
+  if (!(size > 0 && size <= kMostGigabytes)) {
+    throw InvalidArgumentError(concat("host_cache_gb is ", size, ". Set it between 0 and ", kMostGigabytes, "."));
+  }
+  if (!options.enable_prefix_caching) {
+    throw InvalidArgumentError(
+        "host_cache_gb sizes a tier of the prefix cache, but enable_prefix_caching is off. Leave one of them unset.");
+  }
+  if (options.nodes.count > 1) {
+    throw InvalidArgumentError(
+        concat("host_cache_gb works on one node, but nnodes is ", options.nodes.count, ". Leave host_cache_gb unset."));
+  }
+}
+
 }  // namespace
 
 ModelOptions model_options(const EngineOptions& options) {
@@ -77,7 +94,8 @@ ModelOptions model_options(const EngineOptions& options) {
                        .batch_invariant = options.batch_invariant,
                        .head_shortlist = options.head_shortlist},
           .adapters = options.adapters,
-          .drafter = drafter_options(options)};
+          .drafter = drafter_options(options),
+          .session_len = options.session_len};
 }
 
 void validate(const EngineOptions& options) {
@@ -89,6 +107,7 @@ void validate(const EngineOptions& options) {
   check_count("tokenizer_size", options.tokenizer_size, std::numeric_limits<int>::max());
   check_ranks(options);
   check_numerics(options);
+  check_host_cache(options);
   check_nodes(options);
   check_speculation(options);
   if (options.max_prefill_token_num < 1) {

@@ -22,13 +22,14 @@ constexpr std::chrono::milliseconds kBetweenFileChecks(250);
 
 }  // namespace
 
-StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, DraftBudget budget, bool runs_ahead,
-                   Seconds mask_wait, Outbox& outbox)
+StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, DraftBudget budget, PromptCost prompt_cost,
+                   bool runs_ahead, Seconds mask_wait, Outbox& outbox)
     : runner_(runner),
       outbox_(outbox),
       most_in_flight_(runs_ahead ? 2 : 1),
       mask_wait_(mask_wait),
-      scheduler_(limits, [this](std::span<DraftOffer> offers) { return share_out_drafts(offers); }),
+      scheduler_(
+          limits, [this](std::span<DraftOffer> offers) { return share_out_drafts(offers); }, std::move(prompt_cost)),
       budget_(std::move(budget)),
       mask_workers_([this](MadeMask made) {
         std::unique_lock lock(mutex_);
@@ -38,6 +39,7 @@ StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, DraftBudge
         if (wakes) woken_.notify_one();
       }) {
   stats_.pages = limits.pool_pages();
+  stats_.host_pages = limits.host_count(PoolKind::cache);
   draft_stats_.accepted_by_position.resize(limits.max_drafts);
   static_cast<DraftStats&>(stats_) = draft_stats_;
   thread_ = std::thread([this] { run(); });
@@ -117,6 +119,10 @@ bool StepLoop::read_inbox() {
   const auto has_news = [this] {
     return stopping_ || !failure_.empty() || !arrivals_.empty() || !cancellations_.empty() || !masks_.empty();
   };
+  if (idle_ && runner_.has_transfers()) {
+    woken_.wait_for(lock, kBetweenTransferPolls, has_news);
+    idle_ = false;
+  }
   while (idle_ && !woken_.wait_for(lock, masks_under_way_ > 0 ? kBetweenMaskChecks : kBetweenFileChecks, has_news)) {
     lock.unlock();
     runner_.check_files();
@@ -142,7 +148,9 @@ bool StepLoop::read_inbox() {
 
 void StepLoop::advance() {
   Step& step = runner_.next();
+  while (const auto succeeded = runner_.take_ended_transfer()) scheduler_.end_transfer(*succeeded);
   scheduler_.plan(step.plan);
+  runner_.start_transfers();
   const bool has_work = !step.plan.chunks.empty();
   idle_ = !has_work && runner_.in_flight() == 0;
   if (has_work) {
@@ -294,6 +302,13 @@ void StepLoop::report(int new_step_tokens) {
     stats_.running = static_cast<int>(requests_.size()) - stats_.waiting;
     stats_.pages_in_use = scheduler_.pool().in_use();
     stats_.pages_cached = scheduler_.pool().idle();
+    stats_.device_hit_tokens = scheduler_.hits().device;
+    stats_.host_hit_tokens = scheduler_.hits().host;
+    const HostTier::Counts host = scheduler_.tier().counts();
+    stats_.host_pages_cached = host.pages_cached;
+    stats_.host_pages_stored = host.pages_stored;
+    stats_.host_pages_loaded = host.pages_loaded;
+    stats_.failed_transfers = host.failed_transfers;
     static_cast<DraftStats&>(stats_) = draft_stats_;
     stats_.steps = steps_;
     stats_.late_masks = late_masks_;
@@ -308,7 +323,7 @@ void StepLoop::report(int new_step_tokens) {
 void StepLoop::fail_all(const std::string& fault) {
   {
     const std::lock_guard lock(mutex_);
-    stats_.running = stats_.waiting = stats_.pages_in_use = stats_.pages_cached = 0;
+    stats_.running = stats_.waiting = stats_.pages_in_use = stats_.pages_cached = stats_.host_pages_cached = 0;
     stats_.fault = fault;
     for (const auto& request : std::exchange(arrivals_, {})) requests_.emplace(request->id(), request);
   }

@@ -35,6 +35,15 @@ struct EngineStats : DraftStats {
   int pages_in_use = 0;
   int pages_cached = 0;
   int pages = 0;
+  /// Tokens that sequences started or resumed after, by the tier that had them.
+  std::int64_t device_hit_tokens = 0;
+  std::int64_t host_hit_tokens = 0;
+  // The host tier's pages, counted as `pages` are.
+  int host_pages = 0;
+  int host_pages_cached = 0;
+  std::int64_t host_pages_stored = 0;
+  std::int64_t host_pages_loaded = 0;
+  std::int64_t failed_transfers = 0;
   std::int64_t steps = 0;
   std::int64_t preemptions = 0;
   std::int64_t tiles_encoded = 0;
@@ -51,8 +60,8 @@ class StepLoop {
  public:
   /// With `runs_ahead`, a step is launched before the one ahead of it is collected. `mask_wait` is as in
   /// `EngineOptions`. The runner must last until `stop` returns, and the outbox as long as the loop.
-  StepLoop(StepRunner& runner, const SchedulerLimits& limits, DraftBudget budget, bool runs_ahead, Seconds mask_wait,
-           Outbox& outbox);
+  StepLoop(StepRunner& runner, const SchedulerLimits& limits, DraftBudget budget, PromptCost prompt_cost,
+           bool runs_ahead, Seconds mask_wait, Outbox& outbox);
   StepLoop(const StepLoop&) = delete;
   StepLoop& operator=(const StepLoop&) = delete;
   ~StepLoop();

@@ -85,8 +85,10 @@ def test_chunk_edges(tokens, caching, folder, assert_as_alone):
 def test_a_prefix_hit_starts_from_a_snapshot(length, cached, ranks, folder, assert_as_alone):
     with open_engine(folder, enable_prefix_caching=True, devices=[0] * ranks, **ROOMY) as engine:
         [first] = run(engine, ask(text(length)))
-        for again in run(engine, ask(text(length)), ask(text(length))):
-            assert (again.cached_tokens, again.top_logprobs) == (cached, first.top_logprobs)
+        again, twin = run(engine, ask(text(length)), ask(text(length)))
+        assert again.top_logprobs == twin.top_logprobs == first.top_logprobs
+        # If there is no snapshot, the twin waits for one.
+        assert (again.cached_tokens, twin.cached_tokens) == (cached, cached or PAGE)
         if ranks == 1:
             assert assert_as_alone(engine, [text(length) + text(9)])[0].cached_tokens >= cached
 

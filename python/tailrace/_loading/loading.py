@@ -87,6 +87,7 @@ def engine_options(
     options.max_prefill_token_num = int(config.max_prefill_token_num)
     options.cache_max_entry_count = float(config.cache_max_entry_count)
     options.enable_prefix_caching = bool(config.enable_prefix_caching)
+    options.host_cache_gb = float(config.host_cache_gb)
     options.language_model_only = bool(config.language_model_only)
     options.quant_policy = int(config.quant_policy)
     options.activations = config.activations

@@ -124,8 +124,10 @@ def _plan(found: _core.Inspection, estimated: bool) -> list[str]:
     if found.misfit:
         lines.append(f"fits: no. {found.misfit}")
     elif found.ranks:
-        lines += [f"KV tokens: {about}{found.cache_tokens}", f"session_len: {found.session_len}"]
-        lines += [f"max_batch_size: {found.max_batch_size}", "fits: yes"]
+        lines.append(f"KV tokens: {about}{found.cache_tokens}")
+        if found.host_cache_tokens:
+            lines.append(f"host cache: {_bytes(found.host_cache_bytes)}, {found.host_cache_tokens} tokens")
+        lines += [f"session_len: {found.session_len}", f"max_batch_size: {found.max_batch_size}", "fits: yes"]
     if estimated and found.ranks:
         lines.append(
             "note: The weights are exact. The free memory and a step's buffers are estimates, and so is all that "

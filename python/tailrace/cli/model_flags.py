@@ -49,6 +49,7 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--max-prefill-token-num": {"type": int, "help": "the most prompt tokens in one step"},
     "--cache-max-entry-count": {"type": float, "help": "the KV cache's share of the free memory; default: 0.8"},
     "--enable-prefix-caching": {"action": argparse.BooleanOptionalAction, "help": "on unless switched off"},
+    "--host-cache-gb": {"type": float, "help": "host memory for prefixes that leave the KV cache; default: 0"},
     "--rope-scaling-factor": {"type": float, "help": "dynamic NTK scaling, for prompts past the trained length"},
     "--hf-overrides": {"type": json.loads, "metavar": "JSON", "help": "values that replace those of config.json"},
     "--language-model-only": {"action": "store_true", "help": "leave a vision model's tower unloaded"},

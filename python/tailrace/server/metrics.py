@@ -13,6 +13,7 @@ from tailrace.server.log_stream import dropped_lines
 _TOKENS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
 _SECONDS = [float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 1.5, 2.5, 4, 6)]
 _SHARES = [tenths / 10 for tenths in range(11)]
+_Kind = type[GaugeMetricFamily] | type[CounterMetricFamily]
 _REASONS = ("stop", "length", "abort", "error")
 
 
@@ -81,7 +82,8 @@ class Metrics:
         names, values = list(self._labels), list(self._labels.values())
         succeeded = self.finished["stop"] + self.finished["length"]
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        for kind, name, meaning, value in (
+        yield from self._single_values(
+            "lmdeploy:",
             (gauge, "num_requests_succeeded", "Replies that ran to their end", succeeded),
             (gauge, "num_requests_failed", "Replies that failed or were abandoned", self.finished.total() - succeeded),
             (gauge, "num_requests_running", "Replies in the engine's batch", stats.running),
@@ -98,10 +100,7 @@ class Metrics:
             (counter, "prompt_tokens_total", "Tokens read", self.prompt_tokens),
             (counter, "generation_tokens_total", "Tokens written", self.generation_tokens),
             (counter, "cached_tokens_total", "Prompt tokens found in the prefix cache", self.cached_tokens),
-        ):
-            family = kind(f"lmdeploy:{name}", meaning, labels=names)
-            family.add_metric(values, value)
-            yield family
+        )
         ended = counter("lmdeploy:request_success_total", "Replies ended", labels=[*names, "finished_reason"])
         for reason, count in self.finished.items():
             ended.add_metric([*values, reason], count)
@@ -118,24 +117,44 @@ class Metrics:
                 spread = HistogramMetricFamily(f"lmdeploy:{name}", histogram.meaning, labels=names)
                 spread.add_metric(values, histogram.buckets(), histogram.sum)
                 yield spread
+        yield from self._tiers(stats)
         yield from self._speculation(stats)
         yield from self._by_adapter()
+
+    def _single_values(self, prefix: str, *rows: tuple[_Kind, str, str, float]) -> Iterator[Metric]:
+        for kind, name, meaning, value in rows:
+            family = kind(prefix + name, meaning, labels=list(self._labels))
+            family.add_metric(list(self._labels.values()), value)
+            yield family
+
+    def _tiers(self, stats: _core.EngineStats) -> Iterator[Metric]:
+        names, values = list(self._labels), list(self._labels.values())
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        hits = counter("lmdeploy:prefix_cache_hit_tokens_total", "Tokens found, by tier", labels=[*names, "tier"])
+        hits.add_metric([*values, "device"], stats.device_hit_tokens)
+        hits.add_metric([*values, "host"], stats.host_hit_tokens)
+        yield hits
+        yield from self._single_values(
+            "lmdeploy:host_cache_",
+            (gauge, "usage_perc", "The host cache's share filled", stats.host_pages_cached / max(stats.host_pages, 1)),
+            (counter, "stored_pages_total", "Pages copied to the host", stats.host_pages_stored),
+            (counter, "loaded_pages_total", "Pages copied back from the host", stats.host_pages_loaded),
+            (counter, "failed_transfers_total", "Copies to or from the host that failed", stats.failed_transfers),
+        )
 
     def _speculation(self, stats: _core.EngineStats) -> Iterator[Metric]:
         """LMDeploy's "draft" is one reply's drafts in one step. The gauges are means since the server started."""
         names, values = list(self._labels), list(self._labels.values())
         rounds, drafts, accepted = stats.draft_rounds, stats.draft_tokens, stats.accepted_drafts
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        for kind, name, meaning, value in (
+        yield from self._single_values(
+            "lmdeploy:spec_decode_",
             (counter, "num_drafts_total", "Times that a reply's drafted tokens were verified", rounds),
             (counter, "num_draft_tokens_total", "Drafted tokens verified", drafts),
             (counter, "num_accepted_tokens_total", "Drafted tokens accepted", accepted),
             (gauge, "mean_accept_rate", "Accepted over drafted tokens", accepted / (drafts or 1)),
             (gauge, "mean_accept_length", "Tokens gained a verification", (rounds + accepted) / (rounds or 1)),
-        ):
-            family = kind(f"lmdeploy:spec_decode_{name}", meaning, labels=names)
-            family.add_metric(values, value)
-            yield family
+        )
         for kind, name, meaning, divisor in (
             (counter, "num_accepted_tokens_per_pos_total", "Drafted tokens accepted, by position", 1),
             (gauge, "per_position_accept_rate", "The share of verifications that accepted a position", rounds or 1),

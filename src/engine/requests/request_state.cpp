@@ -131,7 +131,8 @@ RequestState::RequestState(RequestId id, Request request, const RequestContext& 
                                  request_.output_hidden_states == OutputRows::all,
                .page_contexts = page_contexts(request_, rope_log2_stretch_),
                .caller = request_.caller,
-               .early_draws = request_.stop_token_ids.empty() ? 0 : request_.min_new_tokens};
+               .early_draws = request_.stop_token_ids.empty() ? 0 : request_.min_new_tokens,
+               .streams = request_.stream};
   if (!request_.images.empty()) add_images(context.images.value());
   fixed_mask_ = fixed_mask(request_, context);
   if (!fixed_mask_.empty()) masks_ = {fixed_mask_};

@@ -23,6 +23,11 @@ int SchedulerLimits::spare_history_pages() const {
 
 int SchedulerLimits::history_pages() const { return pages * history_per_page() + spare_history_pages(); }
 
+int SchedulerLimits::host_count(PoolKind pool) const {
+  if (pool == PoolKind::states) return host_states;
+  return host_pages * (pool == PoolKind::history ? history_per_page() : tables());
+}
+
 int SchedulerLimits::pages_for(int tokens) const {
   const int blocks = ceil_div(tokens, kPageTokens);
   std::int64_t held = 0;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "engine/scheduler/transfer_plan.h"
 #include "layers/vision/image_layout.h"
 
 namespace tailrace {
@@ -25,9 +26,14 @@ struct SchedulerLimits {
   /// Recurrent states, for running sequences and snapshots. 0: the model has none.
   int states = 0;
   int max_idle_states = 0;
+  /// Those of the host tier, counted as `pages` and `states` are. 0: there is no tier.
+  int host_pages = 0;
+  int host_states = 0;
 
   int tables() const { return static_cast<int>(table_windows.size()); }
   int pool_pages() const { return pages * tables(); }
+  /// The host tier's pages of that pool.
+  int host_count(PoolKind pool) const;
   /// Of token ids, which no window frees.
   int history_pages() const;
   /// How many of those there are for each of `pages`, and how many besides.

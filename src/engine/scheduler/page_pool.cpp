@@ -32,9 +32,9 @@ void PagePool::release(std::int32_t page) {
   if (idle() > max_idle_pages_) withdraw(idle_.front());
 }
 
-PrefixId PagePool::publish(std::int32_t page, std::string key) {
+PrefixId PagePool::publish(std::int32_t page, std::string key, PrefixId prefix) {
   const auto twin = index_.find(key);
-  if (!twin) return index_.insert(std::move(key), page);
+  if (!twin) return index_.insert(std::move(key), page, prefix);
   // An idle twin would be evicted before the pages that follow ours, and strand them.
   if (!is_held(twin->page)) {
     index_.move(twin->page, page);

@@ -29,8 +29,10 @@ class PagePool {
   void release(std::int32_t page);
 
   std::optional<PrefixIndex::Entry> find(const std::string& key) const { return index_.find(key); }
-  /// Offers a full, held page for reuse, unless a held one has that key already. Returns the key's prefix.
-  PrefixId publish(std::int32_t page, std::string key);
+  const PrefixIndex& index() const { return index_; }
+  /// Offers a full, held page for reuse, unless a held one has that key already. Returns the key's prefix, which is
+  /// `prefix` if the other tier has named it.
+  PrefixId publish(std::int32_t page, std::string key, PrefixId prefix = kEmptyPrefix);
   /// Takes a page that `find` gave out of the index.
   void withdraw(std::int32_t page);
 

@@ -19,9 +19,10 @@ std::optional<PrefixIndex::Entry> PrefixIndex::find(const std::string& key) cons
   return found->second;
 }
 
-PrefixId PrefixIndex::insert(std::string key, std::int32_t page) {
-  keys_[page] = &entries_.emplace(std::move(key), Entry{page, ++last_prefix_}).first->first;
-  return last_prefix_;
+PrefixId PrefixIndex::insert(std::string key, std::int32_t page, PrefixId prefix) {
+  if (prefix == kEmptyPrefix) prefix = ++last_prefix_;
+  keys_[page] = &entries_.emplace(std::move(key), Entry{page, prefix}).first->first;
+  return prefix;
 }
 
 void PrefixIndex::move(std::int32_t from, std::int32_t to) {

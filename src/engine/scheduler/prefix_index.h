@@ -32,9 +32,11 @@ class PrefixIndex {
 
   std::optional<Entry> find(const std::string& key) const;
   bool contains(std::int32_t page) const { return keys_[page] != nullptr; }
+  /// Of a page that it contains.
+  const std::string& key_of(std::int32_t page) const { return *keys_[page]; }
 
-  /// Neither the key nor the page may be here already.
-  PrefixId insert(std::string key, std::int32_t page);
+  /// Neither the key nor the page may be here already. Unless `prefix` gives its id, the prefix has a new one.
+  PrefixId insert(std::string key, std::int32_t page, PrefixId prefix = kEmptyPrefix);
   /// Hands a page's key and prefix to a page that has none.
   void move(std::int32_t from, std::int32_t to);
   void erase(std::int32_t page);

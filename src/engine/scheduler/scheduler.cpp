@@ -1,33 +1,24 @@
 #include "engine/scheduler/scheduler.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 #include <utility>
 
-#include "base/arithmetic.h"
 #include "device/batch.h"
 
 namespace tailrace {
 
-Scheduler::Scheduler(const SchedulerLimits& limits, DraftPolicy policy)
+Scheduler::Scheduler(const SchedulerLimits& limits, DraftPolicy policy, PromptCost prompt_cost)
     : prompt_rows_(limits.prompt_rows),
       max_drafts_(limits.max_drafts),
       session_len_(limits.session_len),
       policy_(std::move(policy)),
+      prompt_cost_(std::move(prompt_cost)),
       cache_(limits),
       images_(limits.tiles),
       free_slots_(limits.sequences) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
-}
-
-// Keeps the line in order.
-template <typename Change>
-void Scheduler::update(Caller& caller, const Change& change) {
-  waiting_ -= static_cast<int>(caller.waiting.size());
-  if (!caller.waiting.empty()) line_.erase({caller.running, caller.turn});
-  change();
-  if (!caller.waiting.empty()) line_.emplace(std::pair(caller.running, caller.turn), &caller);
-  waiting_ += static_cast<int>(caller.waiting.size());
 }
 
 void Scheduler::add(RequestId id, SequenceSpec spec) {
@@ -38,35 +29,47 @@ void Scheduler::add(RequestId id, SequenceSpec spec) {
   sequence.first_late = sequence.length() - 1 + std::min(spec.early_draws, spec.max_new_tokens);
   sequence.id = id;
   sequence.caller = spec.caller;
+  sequence.arrival = arrivals_++;
+  sequence.streams = spec.streams;
   sequence.generates = spec.max_new_tokens > 0;
   sequence.next_output = spec.prompt_outputs ? 0 : sequence.length() - 1;
   sequence.images = ImageManager::Tracked(std::move(spec.images));
   Caller& caller = callers_[sequence.caller];
   sequence.owner = &caller;
   if (caller.sequences++ == 0) caller.turn = turns_++;
-  update(caller, [&] { caller.waiting.push_back(&sequence); });
+  join_line(sequence);
 }
 
 void Scheduler::plan(StepPlan& step) {
   retire_completed();
   const bool preempted = grow_running();
+  new_followers_ = 0;
   make_room();
 
   grants_.clear();
   step.tiles.clear();
   images_.begin_step();
-  int budget = prompt_rows_;
+  RowBudget budget = row_budget();
   const auto take_rows = [&](Sequence* sequence) {
-    if (sequence->awaits_mask) return;
+    if (sequence->awaits_mask || sequence->load != 0) return;
     const int behind = sequence->behind();
     const int rows = images_.claim(sequence->id, sequence->images, sequence->computed,
-                                   behind > 1 ? std::min(behind, budget) : behind, step.tiles);
-    if (behind > 1) budget -= rows;
+                                   behind > 1 ? budget.offer(sequence->computed, behind) : behind, step.tiles);
+    if (behind > 1) budget.spend(sequence->computed, rows);
     if (rows > 0) grants_.push_back({sequence, rows});
   };
   std::ranges::for_each(running_, take_rows);
   CacheManager::Demand owed = line_.empty() ? CacheManager::Demand{} : pages_owed();
-  while (!preempted && budget > 0 && admit_next(owed)) take_rows(running_.back());
+  // Even with no rows left, followers ask for their snapshots in time, and loads begin.
+  while (!preempted) {
+    Sequence* next = next_to_start(!free_slots_.empty());
+    if (next == nullptr || !admit(*next, owed, budget.is_spent())) break;
+    take_rows(next);
+  }
+  for (Grant& grant : grants_) {
+    const int start = grant.sequence->computed;
+    grant.rows = StateManager::chunk_end(grant.sequence->states, start, start + grant.rows) - start;
+  }
 
   step.runs_drafter = grant_drafts();
   step.chunks.clear();
@@ -77,6 +80,33 @@ void Scheduler::plan(StepPlan& step) {
     for (const Grant& grant : grants_) {
       if ((grant.rows == 1) == one_row) write_chunk(grant, step);
     }
+  }
+  cache_.tier().plan(step, cache_.columns());
+}
+
+// A caller that waits for all its replies at once loses nothing by long steps.
+RowBudget Scheduler::row_budget() const {
+  RowBudget budget(prompt_rows_);
+  int decoding = 0;
+  bool is_watched = callers_.size() > 1;
+  for (const Sequence* sequence : running_) {
+    if (sequence->behind() != 1 || sequence->load != 0) continue;
+    ++decoding;
+    is_watched = is_watched || sequence->streams;
+  }
+  if (prompt_cost_ && decoding > 0 && is_watched) budget.pace(prompt_cost_, decoding);
+  return budget;
+}
+
+void Scheduler::end_transfer(bool succeeded) {
+  const HostTier::EndedLoad ended = cache_.tier().end_transfer(succeeded);
+  if (ended.load == 0) return;
+  const auto found = std::ranges::find(running_, ended.load, &Sequence::load);
+  if (found == running_.end()) return;
+  if (ended.succeeded) {
+    cache_.loaded(**found);
+  } else {
+    put_back(**found);
   }
 }
 
@@ -109,8 +139,7 @@ void Scheduler::remove(RequestId id) {
     release(sequence);
     std::erase(running_, &sequence);
   } else if (!sequence.is_retired) {
-    auto& waiting = sequence.owner->waiting;
-    update(*sequence.owner, [&] { waiting.erase(std::ranges::find(waiting, &sequence)); });
+    leave_line(sequence);
   }
   if (--sequence.owner->sequences == 0) callers_.erase(sequence.caller);
   sequences_.erase(id);
@@ -126,6 +155,7 @@ void Scheduler::discard(RequestId id) {
 void Scheduler::retire_completed() {
   std::erase_if(running_, [this](Sequence* sequence) {
     cache_.confirm(*sequence);
+    if (sequence->load == 0) dismiss_followers(*sequence, sequence->indexed_blocks);
     if (sequence->computed < sequence->final_length) return false;
     release(*sequence);
     sequence->is_retired = true;
@@ -147,24 +177,6 @@ bool Scheduler::grow_running() {
   return preemptions_ > before;
 }
 
-// Lets in callers who would otherwise wait for another's many sequences to end. It asks for a factor of two, so that
-// two callers cannot preempt each other for ever.
-void Scheduler::make_room() {
-  if (line_.empty() || callers_.size() == 1) return;
-  int budget = prompt_rows_;
-  for (const Sequence* sequence : running_) budget -= sequence->behind() > 1 ? sequence->behind() : 0;
-  while (budget > 0 && !line_.empty() && !running_.empty()) {
-    const Caller& next = *line_.begin()->second;
-    Sequence& displaced = *youngest_of_busiest();
-    if (displaced.owner->running < 2 * (next.running + 1) || next.waiting.front()->pending > 0) return;
-    if (CacheManager::Demand owed = pages_owed(); admit_next(owed)) {
-      budget -= running_.back()->behind();
-    } else {
-      preempt(displaced);
-    }
-  }
-}
-
 Scheduler::Sequence* Scheduler::youngest_of_busiest() const {
   return *std::max_element(running_.rbegin(), running_.rend(), [](const Sequence* one, const Sequence* other) {
     return one->owner->running < other->owner->running;
@@ -172,37 +184,14 @@ Scheduler::Sequence* Scheduler::youngest_of_busiest() const {
 }
 
 void Scheduler::preempt(Sequence& sequence) {
-  release(sequence);
-  std::erase(running_, &sequence);
-  update(*sequence.owner, [&] { sequence.owner->waiting.push_front(&sequence); });
+  put_back(sequence);
   ++preemptions_;
 }
 
-CacheManager::Demand Scheduler::pages_owed() const {
-  CacheManager::Demand owed;
-  for (const Sequence* sequence : running_) cache_.add_growth(*sequence, owed);
-  return owed;
-}
-
-// A sequence starts only if there are pages for its whole prompt, and every sequence that may grow can still have
-// one more. So a page's worth of steps passes between an admission and the next preemption.
-bool Scheduler::admit_next(CacheManager::Demand& owed) {
-  if (line_.empty() || free_slots_.empty()) return false;
-  Caller& caller = *line_.begin()->second;
-  Sequence& sequence = *caller.waiting.front();
-  if (sequence.pending > 0) return false;  // It was preempted just now, and its last token is in a slot that it lost.
-  if (!cache_.admit(sequence, sequence.next_output, owed)) return false;
-
-  sequence.slot = free_slots_.back();
-  free_slots_.pop_back();
-  running_.push_back(&sequence);
-  update(caller, [&] {
-    caller.waiting.pop_front();
-    ++caller.running;
-    // A lone request keeps its place, for the case that it is preempted.
-    if (!caller.waiting.empty()) caller.turn = turns_++;
-  });
-  return true;
+void Scheduler::put_back(Sequence& sequence) {
+  release(sequence);
+  std::erase(running_, &sequence);
+  join_line(sequence);
 }
 
 // Drafts stop short of the last early draw and of the last of all. So the next plan, which does not know how many are
@@ -258,9 +247,8 @@ void Scheduler::write_chunk(const Grant& grant, StepPlan& step) {
     step.tokens.push_back(chunk.resumes ? 0 : sequence.tokens[position]);
     step.image_rows.push_back(images_.device_row(sequence.images, position));
   }
-  const int blocks = ceil_div(end + (chunk.has_draft_pages ? kDrafterRows : 0), kPageTokens);
   step.pages.insert(step.pages.end(), sequence.pages.begin(),
-                    sequence.pages.begin() + std::ptrdiff_t{blocks} * cache_.columns());
+                    sequence.pages.begin() + std::ptrdiff_t{chunk.blocks()} * cache_.columns());
   sequence.computed = end;
   sequence.next_output = std::max(sequence.next_output, end);
   sequence.pending += chunk.draw_count();
@@ -270,6 +258,7 @@ void Scheduler::write_chunk(const Grant& grant, StepPlan& step) {
 
 void Scheduler::release(Sequence& sequence) {
   cache_.release(sequence);
+  dismiss_followers(sequence, std::numeric_limits<int>::max());
   sequence.is_in_slot = sequence.repeats_row = false;
   free_slots_.push_back(std::exchange(sequence.slot, -1));
   update(*sequence.owner, [&] { --sequence.owner->running; });

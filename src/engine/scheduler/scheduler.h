@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <functional>
 #include <map>
 #include <span>
@@ -13,6 +12,7 @@
 #include "device/speculation.h"
 #include "engine/scheduler/cache_manager.h"
 #include "engine/scheduler/image_manager.h"
+#include "engine/scheduler/row_budget.h"
 #include "engine/scheduler/step_plan.h"
 
 namespace tailrace {
@@ -31,10 +31,9 @@ struct SequenceSpec {
   std::uint64_t caller = 0;
   /// The rules of drawing change after this many draws, so the host must know which side of them a row is on.
   int early_draws = 0;
+  /// Whether its caller reads each token as it comes.
+  bool streams = false;
 };
-
-/// How far past a step's rows a learned drafter may write.
-inline constexpr int kDrafterRows = kMaxDrafts + 1;
 
 /// Answers the offers, and returns whether a learned drafter is to run at the step's end.
 using DraftPolicy = std::function<bool(std::span<DraftOffer> offers)>;
@@ -45,7 +44,10 @@ using DraftPolicy = std::function<bool(std::span<DraftOffer> offers)>;
 /// Callers take turns: the next request to start is the oldest of the caller that has the fewest running, and it may
 /// displace one of a caller that has over twice as many. When pages run out, the youngest request of the caller with
 /// the most gives up its own. Either is computed again later. The oldest running request is never preempted, so it
-/// always advances.
+/// always advances, unless loads from the host tier hold the pages that it needs.
+///
+/// Among callers that have as few running, a request whose prefix is on the device may overtake others, each a bounded
+/// number of times. One that shares blocks with a running prompt leaves the line until that has computed them.
 ///
 /// A plan counts as done once it is made: steps run in order, so a later one may read what it writes, and may reuse
 /// at once the pages and slots that it was the last to use. One plan at most may be awaiting `append` when the next
@@ -53,12 +55,15 @@ using DraftPolicy = std::function<bool(std::span<DraftOffer> offers)>;
 /// are to spare.
 class Scheduler {
  public:
-  explicit Scheduler(const SchedulerLimits& limits, DraftPolicy policy = nullptr);
+  /// Without `prompt_cost`, only the limits bound a step's prompts.
+  explicit Scheduler(const SchedulerLimits& limits, DraftPolicy policy = nullptr, PromptCost prompt_cost = nullptr);
 
   void add(RequestId id, SequenceSpec spec);
-  /// Overwrites `step`. It has no chunks only if nothing can be done until the last plan's tokens are appended or a
-  /// mask arrives.
+  /// Overwrites `step`. It has no chunks only if nothing can be done until the last plan's tokens are appended, a
+  /// mask arrives or a transfer ends.
   void plan(StepPlan& step);
+  /// Reports the end of the oldest transfer, on every rank.
+  void end_transfer(bool succeeded);
   /// Reports the tokens that came of a chunk's draws.
   void append(const Chunk& chunk, std::span<const std::int32_t> tokens);
   /// Takes back the last plan's draws for a sequence that lacked its mask. It then sits out until `mask_arrived`.
@@ -71,11 +76,13 @@ class Scheduler {
   /// Like `remove`, for a request whose pages must not be reused.
   void discard(RequestId id);
 
-  int waiting() const { return waiting_; }
+  int waiting() const { return waiting_ + following_; }
   std::int64_t preemptions() const { return preemptions_; }
   std::int64_t tiles_encoded() const { return images_.tiles_encoded(); }
   std::int64_t tiles_reused() const { return images_.tiles_reused(); }
   const PagePool& pool() const { return cache_.pool(); }
+  const CacheManager::Hits& hits() const { return cache_.hits(); }
+  const HostTier& tier() const { return cache_.tier(); }
 
  private:
   struct Caller;
@@ -84,6 +91,8 @@ class Scheduler {
     RequestId id = 0;
     std::uint64_t caller = 0;
     Caller* owner = nullptr;
+    std::int64_t arrival = 0;
+    bool streams = false;
     /// Whether it draws any token.
     bool generates = false;
     bool awaits_mask = false;
@@ -101,13 +110,21 @@ class Scheduler {
     /// -1 unless running.
     int slot = -1;
     ImageManager::Tracked images;
+
+    int times_overtaken = 0;
+    int times_following = 0;
+    /// The running sequence for whose first `awaited_blocks` it has left the line, or null.
+    Sequence* leader = nullptr;
+    int awaited_blocks = 0;
+    /// Those that it leads, by their awaited blocks and arrival.
+    std::map<std::pair<int, std::int64_t>, Sequence*> followers;
   };
 
   struct Caller {
     int sequences = 0;
     int running = 0;
-    /// Oldest first, and all younger than those that run.
-    std::deque<Sequence*> waiting;
+    /// By arrival.
+    std::map<std::int64_t, Sequence*> waiting;
     /// When it came, or last went to the back of the line.
     std::int64_t turn = 0;
   };
@@ -121,22 +138,32 @@ class Scheduler {
 
   void retire_completed();
   bool grow_running();
-  void make_room();
   Sequence* youngest_of_busiest() const;
   void preempt(Sequence& sequence);
-  CacheManager::Demand pages_owed() const;
-  bool admit_next(CacheManager::Demand& owed);
-  template <typename Change>
-  void update(Caller& caller, const Change& change);
+  void put_back(Sequence& sequence);
+  RowBudget row_budget() const;
   int most_drafts(const Sequence& sequence) const;
   bool grant_drafts();
   void write_chunk(const Grant& grant, StepPlan& step);
   void release(Sequence& sequence);
 
+  // In admission.cpp.
+  void update(Caller& caller, const std::function<void()>& change);
+  void join_line(Sequence& sequence);
+  void leave_line(Sequence& sequence);
+  void make_room();
+  CacheManager::Demand pages_owed() const;
+  Sequence* next_to_start(bool may_overtake);
+  Sequence* find_resident();
+  bool follow_a_leader(Sequence& sequence);
+  void dismiss_followers(Sequence& leader, int blocks);
+  bool admit(Sequence& sequence, CacheManager::Demand& owed, bool only_to_load);
+
   int prompt_rows_;
   int max_drafts_;
   int session_len_;
   DraftPolicy policy_;
+  PromptCost prompt_cost_;
   CacheManager cache_;
   ImageManager images_;
   std::unordered_map<RequestId, Sequence> sequences_;
@@ -146,7 +173,13 @@ class Scheduler {
   /// The callers that have sequences waiting, by how many they have running and then by turn.
   std::map<std::pair<int, std::int64_t>, Caller*> line_;
   std::int64_t turns_ = 0;
+  std::int64_t arrivals_ = 0;
   int waiting_ = 0;
+  int following_ = 0;
+  /// In the plan under way.
+  int new_followers_ = 0;
+  /// Those ahead of the sequence that `next_to_start` gave.
+  std::vector<Sequence*> overtaken_;
   std::vector<int> free_slots_;
   std::vector<Grant> grants_;
   std::vector<DraftOffer> offers_;

@@ -1,7 +1,10 @@
 #include "engine/scheduler/state_manager.h"
 
 #include <algorithm>
+#include <ranges>
+#include <span>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 namespace tailrace {
@@ -11,14 +14,16 @@ namespace {
 constexpr int kReplyOpening = 16;
 /// Bounds what an edit in the middle of a long prompt costs.
 constexpr int kSnapshotInterval = 8192;
+/// Each may end a chunk early.
+constexpr int kMostPromises = 8;
+
+}  // namespace
 
 std::string snapshot_key(PrefixId prefix) {
   std::string key;
   append_bytes(key, prefix);
   return key;
 }
-
-}  // namespace
 
 StateManager::StateManager(const SchedulerLimits& limits)
     : makes_snapshots_(limits.prefix_caching), pool_(limits.states, limits.max_idle_states) {}
@@ -42,6 +47,31 @@ void StateManager::admit(Tracked& tracked, PrefixId prefix, int shared, int leng
   }
 }
 
+int StateManager::promise(Tracked& tracked, int tokens) const {
+  if (!exists()) return tokens;
+  int nearest = 0;
+  for (const int place : std::span(tracked.wanted).first(tracked.promised)) {
+    if (place <= tokens) nearest = std::max(nearest, place);
+  }
+  if (nearest == tokens || tracked.promised == kMostPromises) return nearest;
+  std::erase(tracked.wanted, tokens);
+  tracked.wanted.insert(tracked.wanted.begin(), tokens);
+  ++tracked.promised;
+  return tokens;
+}
+
+int StateManager::chunk_end(const Tracked& tracked, int start, int end) {
+  constexpr std::size_t kMostSnapshots = std::extent_v<decltype(StateUse::snapshots)>;
+  if (tracked.promised == 0) return end;
+  std::vector<int> places;
+  // The promises do not cost the sequence its own best place, which follows them.
+  for (const int place : tracked.wanted | std::views::take(tracked.promised + 1)) {
+    if (place > start && place <= end) places.push_back(place);
+  }
+  std::ranges::sort(places);
+  return places.size() > kMostSnapshots ? places[kMostSnapshots - 1] : end;
+}
+
 StateUse StateManager::use(Tracked& tracked, int start, int end, bool has_drafts) {
   if (!exists()) return {};
   StateUse states{tracked.own, tracked.source >= 0 ? tracked.source : tracked.own};
@@ -54,12 +84,13 @@ StateUse StateManager::use(Tracked& tracked, int start, int end, bool has_drafts
   return states;
 }
 
-void StateManager::publish(Tracked& tracked, int tokens, PrefixId prefix) {
+bool StateManager::publish(Tracked& tracked, int tokens, PrefixId prefix) {
   const auto found = std::ranges::find(tracked.made, tokens, &Snapshot::tokens);
-  if (found == tracked.made.end()) return;
+  if (found == tracked.made.end()) return false;
   pool_.publish(found->state, snapshot_key(prefix));
   pool_.release(found->state);
   tracked.made.erase(found);
+  return true;
 }
 
 void StateManager::settle(Tracked& tracked) {
@@ -72,10 +103,6 @@ void StateManager::release(Tracked& tracked) {
     if (state >= 0) pool_.release(state);
   }
   tracked = {};
-}
-
-void StateManager::forget(PrefixId prefix) {
-  if (const auto snapshot = pool_.find(snapshot_key(prefix))) pool_.withdraw(snapshot->page);
 }
 
 }  // namespace tailrace

@@ -4,10 +4,15 @@
 #include <vector>
 
 #include "device/batch.h"
+#include "device/speculation.h"
+#include "engine/scheduler/transfer_plan.h"
 
 namespace tailrace {
 
 using RequestId = std::int64_t;
+
+/// How far past a step's rows a learned drafter may write.
+inline constexpr int kDrafterRows = kMaxDrafts + 1;
 
 /// One request's part in a step: the tokens at positions `start` to `start + rows`.
 struct Chunk {
@@ -31,6 +36,7 @@ struct Chunk {
   StateUse states = {};
 
   int end() const { return start + rows; }
+  int blocks() const { return ceil_div(end() + (has_draft_pages ? kDrafterRows : 0), kPageTokens); }
   bool draws() const { return slot >= 0; }
   int draw_count() const { return draws() ? 1 + drafts : 0; }
 };
@@ -67,6 +73,8 @@ struct StepPlan {
   std::vector<PlannedTile> tiles;
   /// Whether a learned drafter makes the next drafts.
   bool runs_drafter = false;
+  /// A plan without chunks may have some too.
+  TransferPlan transfers;
 
   bool only_decodes() const { return chunks.back().rows == 1 + chunks.back().drafts; }
 };

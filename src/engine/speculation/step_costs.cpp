@@ -57,6 +57,8 @@ StepCosts::StepCosts(const Model& model, const DeviceTraits& traits) {
       // A quantised cache is no faster to read than one of 8 bits.
       key_bytes_ = cache->heads.kv_heads * cache->heads.head_dim * std::max(decoder.numerics.cache_bits, 8) / 4.0;
       key_work_ = 2.0 * cache->heads.query_heads * cache->heads.head_dim / traits.attention_intensity;
+      // A prompt's attention multiplies about as fast as a GEMM.
+      prompt_key_work_ = key_work_ * traits.attention_intensity / traits.gemm_intensity;
     }
   }
   dense_.add(decoder.head.slices.empty() ? decoder.embeddings : decoder.head, 1, traits);

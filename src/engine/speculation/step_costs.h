@@ -7,7 +7,7 @@
 
 namespace tailrace {
 
-/// What a decoding step takes, from the model's sizes and the device's traits. The unit is the time to read one byte.
+/// What a step takes, from the model's sizes and the device's traits. The unit is the time to read one byte.
 class StepCosts {
  public:
   StepCosts(const Model& model, const DeviceTraits& traits);
@@ -17,6 +17,8 @@ class StepCosts {
   /// Of attention over `length` tokens: for a sequence's first row, and for each further one.
   double first_attention(int length) const { return keys(length) * key_bytes_ + state_bytes_; }
   double further_attention(int length) const { return keys(length) * key_work_ + state_bytes_ / 2; }
+  /// Of a prompt's rows from position `start` on, in a step that has enough to keep the device's arithmetic busy.
+  double prompt(int start, int rows) const { return rows * (dense_.work + keys(start + rows / 2) * prompt_key_work_); }
   /// Of a learned drafter's proposals.
   double drafter(int sequences) const;
 
@@ -41,6 +43,7 @@ class StepCosts {
   std::map<int, int> windows_;
   double key_bytes_ = 0;
   double key_work_ = 0;
+  double prompt_key_work_ = 0;
   /// A sequence's recurrent state, read and written.
   double state_bytes_ = 0;
   /// Of one pass.

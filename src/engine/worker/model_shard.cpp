@@ -54,6 +54,13 @@ std::size_t ModelShard::history_page_bytes() const {
   return kHistoryPageBytes + (drafter_ ? device_.page_bytes(drafter_->attention_shape()) : 0);
 }
 
+// A page may also have scratch memory, which does not grow with its layers.
+std::size_t ModelShard::stored_bytes(const AttentionShape& shape) const {
+  AttentionShape doubled = shape;
+  doubled.layers *= 2;
+  return device_.page_bytes(doubled) - device_.page_bytes(shape);
+}
+
 std::size_t ModelShard::step_bytes(const SchedulerLimits& limits) const {
   const StepCapacity most = capacity(limits);
   const Needs all = needs(most);
@@ -79,6 +86,9 @@ MemoryFacts ModelShard::facts() const {
                     .table_windows = layout.table_windows,
                     .drafter_bytes = drafter_bytes_,
                     .reads_next_token = reads_next_token_};
+  const std::size_t stored_history = kHistoryPageBytes + (drafter_ ? stored_bytes(drafter_->attention_shape()) : 0);
+  facts.host_page_bytes = (has_heads() ? stored_bytes(decoder_.attention_shape()) * layout.tables() : 0) +
+                          stored_history * layout.history_per_page();
   if (decoder_.state_layout().layers > 0)
     facts.state_bytes = [this](int drafts) { return states(drafts).state_bytes(); };
   return facts;

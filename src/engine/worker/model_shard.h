@@ -37,6 +37,8 @@ class ModelShard {
   StepCapacity capacity(const SchedulerLimits& limits) const { return {device_, shape_, limits, drafting_sequences_}; }
   Needs needs(const StepCapacity& most) const;
   CommunicatorLimits communicator_limits(const Needs& needs, const TileLimits& tiles) const;
+  /// What the host tier keeps of one of a cache's pages.
+  std::size_t stored_bytes(const AttentionShape& shape) const;
   /// With no memory.
   StatePool states(int max_drafts) const;
   /// With no memory. Rank 0's: a step's own embeddings, then the table of image features.

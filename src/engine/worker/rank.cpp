@@ -68,6 +68,20 @@ void Rank::allocate(const SchedulerLimits& limits, bool lookup_overrules) {
   }
   if (encoder() != nullptr) encoder()->allocate(placement_, most.tiles, table);
   if (encoder() != nullptr && index() == 0) decoder().use_deepstack({most.rows, encoder()->deepstack_tables()});
+  if (limits.host_pages > 0) allocate_host_cache(limits);
+}
+
+void Rank::allocate_host_cache(const SchedulerLimits& limits) {
+  std::vector<HostCache::Content> contents{{PoolKind::history, kHistoryPageBytes, nullptr, page_tokens_.get()}};
+  const auto add = [&](PoolKind pool, const KvCache& cache) {
+    contents.push_back({pool, shard_.stored_bytes(cache.shape()), &cache});
+  };
+  if (drafter() != nullptr) add(PoolKind::history, drafter()->cache());
+  if (cache_) add(PoolKind::cache, *cache_);
+  if (states_) {
+    contents.push_back({PoolKind::states, shard_.states(limits.max_drafts).state_bytes(), nullptr, states_.get()});
+  }
+  host_cache_ = std::make_unique<HostCache>(device(), limits, contents);
 }
 
 Batch Rank::batch_of(const StepInputs& step) const {

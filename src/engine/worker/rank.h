@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 
+#include "engine/worker/host_cache.h"
 #include "engine/worker/model_shard.h"
 
 namespace tailrace {
@@ -42,6 +43,8 @@ class Rank {
   /// As `ModelShard::embeddings` has them.
   Rows embeddings() const;
   const Buffer& results() const { return results_; }
+  /// Null without a host tier.
+  HostCache* host_cache() { return host_cache_.get(); }
 
   /// Sees one pass's logits, and the device's list of their rows, before the next pass overwrites them.
   using PassReader = std::function<void(const HeadPass& pass, const Rows& logits, const std::int32_t* rows)>;
@@ -56,6 +59,7 @@ class Rank {
   /// What a CUDA graph holds.
   enum class Part : std::uint8_t { layers, head, whole };
 
+  void allocate_host_cache(const SchedulerLimits& limits);
   Batch batch_of(const StepInputs& step) const;
   SlotStep slots_of(const StepInputs& step) const;
   bool fits_in_graph(const StepInputs& step, Part part) const;
@@ -86,6 +90,8 @@ class Rank {
   Buffer no_drafts_;
   bool looks_up_ = false;
   int overruling_match_ = 0;
+  /// After the memory that it copies, so that its transfers end before that is freed.
+  std::unique_ptr<HostCache> host_cache_;
 };
 
 }  // namespace tailrace

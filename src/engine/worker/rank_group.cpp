@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "engine/host_plan.h"
 
 namespace tailrace {
 
@@ -15,6 +16,7 @@ RankGroup::RankGroup(const Model& model, ChosenDevices chosen) : chosen_(std::mo
 }
 
 MemoryPlan RankGroup::plan(const EngineOptions& options, const Peers& peers) const {
+  check_host_memory(options);
   return plan_ranks(facts_, chosen_.places, options, peers.take_smallest);
 }
 
@@ -42,6 +44,10 @@ void RankGroup::send_to_workers(const std::shared_ptr<const StepInputs>& step) {
 
 void RankGroup::send_to_workers(const std::shared_ptr<const TokenMask>& masks) {
   for (const auto& worker : workers_) worker->add(masks);
+}
+
+void RankGroup::send_to_workers(const std::shared_ptr<SharedTransfers>& transfers) {
+  for (const auto& worker : workers_) worker->add(transfers);
 }
 
 void RankGroup::abort(const std::string& reason) {

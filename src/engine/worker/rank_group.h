@@ -39,6 +39,8 @@ class RankGroup {
   void send_to_workers(const std::shared_ptr<const StepInputs>& step);
   /// Gives them the masks of that step, if it has any.
   void send_to_workers(const std::shared_ptr<const TokenMask>& masks);
+  /// Queues transfers for them, ahead of the next step.
+  void send_to_workers(const std::shared_ptr<SharedTransfers>& transfers);
   /// Returns once they have finished or failed. No step may follow.
   void stop() { workers_.clear(); }
 

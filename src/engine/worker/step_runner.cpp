@@ -33,6 +33,25 @@ StepRunner::~StepRunner() {
   drain(*next().fence);
 }
 
+void StepRunner::start_transfers() {
+  TransferPlan& plan = next().plan.transfers;
+  if (plan.count() == 0 && plan.awaited == 0) return;
+  const Watchdog::Watch watch(watchdog_.get());
+  const auto shared = std::make_shared<SharedTransfers>(std::exchange(plan, {}));
+  for (SharedTransfers::Outcome& outcome : shared->outcomes) transfers_.emplace_back(shared, &outcome);
+  group_.send_to_workers(shared);
+  rank_.host_cache()->start(shared);
+}
+
+std::optional<bool> StepRunner::take_ended_transfer() {
+  if (transfers_.empty()) return std::nullopt;
+  rank_.host_cache()->poll();
+  if (transfers_.front()->ranks_ended < group_.ranks()) return std::nullopt;
+  const bool succeeded = !transfers_.front()->failed;
+  transfers_.pop_front();
+  return succeeded;
+}
+
 void StepRunner::launch() {
   const Watchdog::Watch watch(watchdog_.get());
   Step& step = next();

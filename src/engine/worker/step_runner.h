@@ -3,8 +3,10 @@
 #include <array>
 #include <chrono>
 #include <cstddef>
+#include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -27,6 +29,12 @@ class StepRunner {
 
   /// The step to fill in and launch.
   Step& next() { return steps_[launched_ % steps_.size()]; }
+  /// Starts the transfers of `next()` on every rank. Comes before `launch`, and for a plan without chunks too.
+  void start_transfers();
+  bool has_transfers() const { return !transfers_.empty(); }
+  /// If the oldest transfer has ended on every rank: whether it succeeded. Each is reported once.
+  std::optional<bool> take_ended_transfer();
+
   /// Enqueues `next()` up to its head. With `draw`, that takes one upload and one download, unless it has masks, tiles,
   /// embeddings, rows to return or a great many biases.
   void launch();
@@ -61,6 +69,7 @@ class StepRunner {
   Device& device_;
   const StepCapacity& capacity_;
   std::array<Step, 2> steps_;
+  std::deque<std::shared_ptr<SharedTransfers::Outcome>> transfers_;
   std::size_t launched_ = 0;
   std::size_t collected_ = 0;
   std::chrono::steady_clock::time_point last_end_;

@@ -33,9 +33,13 @@ Worker::~Worker() {
   drain(*slots_.front().fence);
 }
 
-void Worker::add(std::shared_ptr<const StepInputs> step) {
+void Worker::add(std::shared_ptr<const StepInputs> step) { add(Task{std::move(step), nullptr}); }
+
+void Worker::add(std::shared_ptr<SharedTransfers> transfers) { add(Task{nullptr, std::move(transfers)}); }
+
+void Worker::add(Task task) {
   const std::lock_guard lock(mutex_);
-  steps_.push_back(std::move(step));
+  tasks_.push_back(std::move(task));
   woken_.notify_one();
 }
 
@@ -47,27 +51,36 @@ void Worker::add(std::shared_ptr<const TokenMask> masks) {
 
 void Worker::run() {
   try {
-    while (auto step = next_step()) launch(std::move(step));
+    while (auto task = next_task()) {
+      if (task->step) {
+        launch(std::move(task->step));
+      } else {
+        rank_.host_cache()->start(task->transfers);
+      }
+    }
     while (finished_ < launched_) finish_oldest();
   } catch (const std::exception& error) {
     on_fault_(concat("Rank ", rank_.index(), " failed: ", error.what()));
   }
 }
 
-// Null once the worker is stopping and has no more.
-std::shared_ptr<const StepInputs> Worker::next_step() {
+// Empty once the worker is stopping and has no more.
+std::optional<Worker::Task> Worker::next_task() {
   std::unique_lock lock(mutex_);
-  const auto has_news = [this] { return stopping_ || !steps_.empty(); };
+  const auto has_news = [this] { return stopping_ || !tasks_.empty(); };
+  for (HostCache* host = rank_.host_cache(); host != nullptr && host->poll();) {
+    if (woken_.wait_for(lock, kBetweenTransferPolls, has_news)) break;
+  }
   while (finished_ < launched_ && !woken_.wait_for(lock, kLull, has_news)) {
     lock.unlock();
     finish_oldest();
     lock.lock();
   }
   woken_.wait(lock, has_news);
-  if (steps_.empty()) return nullptr;
-  auto step = std::move(steps_.front());
-  steps_.pop_front();
-  return step;
+  if (tasks_.empty()) return std::nullopt;
+  Task task = std::move(tasks_.front());
+  tasks_.pop_front();
+  return task;
 }
 
 // Null if the worker is stopping, as rank 0 has failed in mid-step.

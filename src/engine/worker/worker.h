@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 
@@ -27,6 +28,8 @@ class Worker {
   ~Worker();
 
   void add(std::shared_ptr<const StepInputs> step);
+  /// They start before the next step.
+  void add(std::shared_ptr<SharedTransfers> transfers);
   /// Those of the last step, if it has any.
   void add(std::shared_ptr<const TokenMask> masks);
 
@@ -38,8 +41,15 @@ class Worker {
     std::shared_ptr<const StepInputs> step;
   };
 
+  /// One of the two is null.
+  struct Task {
+    std::shared_ptr<const StepInputs> step;
+    std::shared_ptr<SharedTransfers> transfers;
+  };
+
+  void add(Task task);
   void run();
-  std::shared_ptr<const StepInputs> next_step();
+  std::optional<Task> next_task();
   std::shared_ptr<const TokenMask> next_masks();
   void launch(std::shared_ptr<const StepInputs> step);
   void finish_oldest();
@@ -52,7 +62,7 @@ class Worker {
 
   std::mutex mutex_;
   std::condition_variable woken_;
-  std::deque<std::shared_ptr<const StepInputs>> steps_;
+  std::deque<Task> tasks_;
   std::deque<std::shared_ptr<const TokenMask>> masks_;
   bool stopping_ = false;
 

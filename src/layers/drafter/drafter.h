@@ -21,6 +21,8 @@ class Drafter {
   Drafter(const DrafterSpec& spec, const DecoderSpec& target_spec, Decoder& target, const LayerSetup& setup);
 
   const AttentionShape& attention_shape() const { return attention_shape_; }
+  /// Once it has allocated.
+  const KvCache& cache() const { return *cache_; }
   int head_outputs() const { return head_->outputs(); }
 
   /// After the target has.

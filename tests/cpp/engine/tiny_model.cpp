@@ -99,6 +99,35 @@ void write_tiny_windowed_model(const test_files::TemporaryFolder& folder) {
                            R"("num_key_value_heads":1,"layer_types":["sliding_attention","full_attention"])");
 }
 
+void write_tiny_hybrid_model(const test_files::TemporaryFolder& folder) {
+  RandomCheckpoint checkpoint;
+  checkpoint.add_outer("model.embed_tokens", "lm_head");
+  for (const char* layer : {"model.layers.0.", "model.layers.1."}) {
+    for (const char* name : {"input", "post_attention"}) checkpoint.add_norm(concat(layer, name, "_layernorm"));
+    for (const char* name : {"gate", "up", "down"}) {
+      checkpoint.add_matrix(concat(layer, "mlp.", name, "_proj"), kTinyWidth, kTinyWidth, 0.1F);
+    }
+  }
+  const std::string delta_net = "model.layers.0.linear_attn.";
+  for (const auto& [name, outputs] : {std::pair{"qkv", 3 * kTinyWidth}, {"z", kTinyWidth}, {"b", 1}, {"a", 1}}) {
+    checkpoint.add_matrix(concat(delta_net, "in_proj_", name), outputs, kTinyWidth, 0.1F);
+  }
+  checkpoint.add_matrix(delta_net + "out_proj", kTinyWidth, kTinyWidth);
+  checkpoint.add(delta_net + "conv1d.weight", {3 * kTinyWidth, 1, 4}, 0, 0.5F);
+  // The state decays slowly, so that a wrong one shows.
+  for (const char* name : {"A_log", "dt_bias"}) checkpoint.add(delta_net + name, {1}, -3, 0.1F);
+  checkpoint.add_norm(delta_net + "norm");
+  const std::string attention = "model.layers.1.self_attn.";
+  checkpoint.add_matrix(attention + "q_proj", 2 * kTinyWidth, kTinyWidth);
+  for (const char* name : {"k_proj", "v_proj", "o_proj"})
+    checkpoint.add_matrix(attention + name, kTinyWidth, kTinyWidth);
+  for (const char* name : {"q_norm", "k_norm"}) checkpoint.add_norm(attention + name);
+  checkpoint.write(folder, R"("architectures":["Qwen3_5ForCausalLM"],"model_type":"qwen3_5_text","head_dim":64,)"
+                           R"("num_key_value_heads":1,"layer_types":["linear_attention","full_attention"],)"
+                           R"("linear_num_key_heads":1,"linear_num_value_heads":1,"linear_key_head_dim":64,)"
+                           R"("linear_value_head_dim":64)");
+}
+
 void write_tiny_vision_model(const test_files::TemporaryFolder& folder) {
   RandomCheckpoint checkpoint;
   checkpoint.add_outer("model.tok_embeddings", "output");

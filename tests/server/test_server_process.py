@@ -258,6 +258,17 @@ def test_the_console(server):
     assert "API key" in command("serve", "api_client", server.url).stderr
 
 
+@pytest.mark.parametrize("route", [[], ["--chat"]], ids=["completions", "chat"])
+def test_the_load_generator_holds_conversations(server, route):
+    hits = server.metric("prefix_cache_hit_tokens_total")
+    flags = ["--api-key", "first", "--num-prompts", 2, "--shared-len", 9, "--input-len", 9, "--output-len", 4, "--json"]
+    turns = ["--turns", 3, "--turn-len", 9, "--pause", 0.01]
+    figures = json.loads(command("bench", "serve", server.url, *flags, *turns, *route).stdout)
+    assert (figures["requests"], figures["failed"], figures["output_tokens"]) == (6, 0, 24)
+    assert 0 < figures["cached_input_tokens"] == server.metric("prefix_cache_hit_tokens_total") - hits
+    assert "give --turns" in command("bench", "serve", server.url, "--pause", 1).stderr
+
+
 def test_the_load_generator(server, tmp_path):
     before = server.metric("prompt_tokens_total")
     flags = ["--api-key", "first", "--num-prompts", 9, "--concurrency", 4, "--input-len", 5, "--output-len", 30]

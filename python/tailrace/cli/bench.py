@@ -37,18 +37,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     serve.add_argument("--input-len", type=int, default=256, help="words in a random prompt; default: 256")
     serve.add_argument("--output-len", type=int, default=256, help="tokens in a reply; default: 256")
     serve.add_argument("--prompts", type=Path, metavar="FILE", help="JSON lines with a prompt, and perhaps max_tokens")
+    serve.add_argument("--shared-len", type=int, help="random words that every prompt starts with; default: none")
+    serve.add_argument("--turns", type=int, default=1, help="each prompt opens a conversation of so many; default: 1")
+    serve.add_argument("--turn-len", type=int, help="random words that each later turn adds; default: 256")
+    serve.add_argument("--pause", type=float, help="mean seconds before each later turn; default: 0")
     serve.add_argument("--respect-eos", action="store_true", help="do not send ignore_eos, which OpenAI lacks")
     serve.add_argument("--timeout", type=float, default=600, help="seconds for one request; default: 600")
     serve.add_argument("--seed", type=int, help="of the random prompts; default: new ones, which no cache holds")
     serve.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
-def _tasks(arguments: argparse.Namespace, rng: random.Random) -> "list[Task]":
+def _random_text(rng: random.Random, words: int) -> str:
+    return " ".join(rng.choices(_WORDS.split(), k=words))
+
+
+def _conversations(arguments: argparse.Namespace, rng: random.Random) -> "list[Task]":
+    from tailrace.cli.load_generator import Task, Turn
+
+    if arguments.turns == 1 and (arguments.turn_len is not None or arguments.pause is not None):
+        raise InvalidArgumentError("--turn-len and --pause describe later turns; give --turns 2 or more")
+
+    def turn() -> Turn:
+        pause = rng.expovariate(1 / arguments.pause) if arguments.pause else 0
+        return Turn(pause, "\n" + _random_text(rng, arguments.turn_len or 256))
+
+    shared = _random_text(rng, arguments.shared_len) + "\n" if arguments.shared_len else ""
+    return [
+        Task(
+            f"{shared}{task.prompt}" if shared else task.prompt,
+            task.max_tokens,
+            tuple(turn() for _ in range(arguments.turns - 1)),
+        )
+        for task in _first_turns(arguments, rng)
+    ]
+
+
+def _first_turns(arguments: argparse.Namespace, rng: random.Random) -> "list[Task]":
     from tailrace.cli.load_generator import Task
 
     if arguments.prompts is None:
-        words = _WORDS.split()
-        texts = (" ".join(rng.choices(words, k=arguments.input_len)) for _ in range(arguments.num_prompts or 256))
+        texts = (_random_text(rng, arguments.input_len) for _ in range(arguments.num_prompts or 256))
         return [Task(text, arguments.output_len) for text in texts]
     try:
         rows = [json.loads(line) for line in read_text(arguments.prompts).split("\n") if line.strip()]
@@ -77,13 +105,14 @@ def main(arguments: argparse.Namespace) -> int:
     from tailrace.cli import load_generator
 
     key = key_flags.client_key(arguments)
-    for name in ("concurrency", "num_prompts", "input_len", "output_len"):
+    for name in ("concurrency", "num_prompts", "input_len", "output_len", "shared_len", "turns", "turn_len"):
         optional(integer(1)).check(f"--{name.replace('_', '-')}", getattr(arguments, name))
+    optional(number(0)).check("--pause", arguments.pause)
     number(0.001).check("--timeout", arguments.timeout)
     rate = None if arguments.request_rate == math.inf else arguments.request_rate
     optional(number(0.001)).check("--request-rate", rate)
     rng = random.Random(arguments.seed)
-    tasks = _tasks(arguments, rng)
+    tasks = _conversations(arguments, rng)
     target = load_generator.Target(
         arguments.url, arguments.model, key, arguments.chat, not arguments.respect_eos, arguments.timeout
     )
@@ -99,5 +128,7 @@ def main(arguments: argparse.Namespace) -> int:
             "it with --speculative-algorithm none, or give --prompts"
         )
     if errors:
-        logger.error("%d of %d requests failed; the first: %s", len(errors), len(tasks), errors[0])
+        logger.error(
+            "%d of %d requests failed; the first: %s", len(errors), len(errors) + figures["requests"], errors[0]
+        )
     return int(bool(errors))

@@ -11,6 +11,7 @@ import random
 import re
 import statistics
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import httptools
@@ -27,9 +28,15 @@ _ACCEPTED_DRAFTS = re.compile(
 )
 
 
+class Turn(NamedTuple):
+    pause: float  # Seconds after the reply before it.
+    message: str
+
+
 class Task(NamedTuple):
     prompt: str
     max_tokens: int
+    later_turns: tuple[Turn, ...] = ()
 
 
 class Target:
@@ -62,8 +69,12 @@ class Target:
         counts = _ACCEPTED_DRAFTS.findall(get_text(*self._metrics) or "")
         return sum(map(float, counts))
 
-    def request(self, task: Task) -> bytes:
-        prompt = {"messages": [{"role": "user", "content": task.prompt}]} if self._chat else {"prompt": task.prompt}
+    def request(self, task: Task, later: Sequence[str] = ()) -> bytes:
+        """`later` is the conversation after the task's prompt: a reply, a message, and so on."""
+        texts, roles = [task.prompt, *later], itertools.cycle(("user", "assistant"))
+        prompt: dict[str, Any] = {"prompt": "".join(texts) if later else task.prompt}
+        if self._chat:
+            prompt = {"messages": [{"role": next(roles), "content": text} for text in texts]}
         body = json.dumps(self._fields | prompt | {"max_tokens": task.max_tokens})
         return f"{self._head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
 
@@ -115,12 +126,13 @@ class _Timing:
     arrivals: list[float] = dataclasses.field(default_factory=list)  # Of the events that held text.
     end: float = 0
     input_tokens: int = 0
+    cached_tokens: int = 0
     output_tokens: int = 0
 
 
-def _timing(start: float, chunks: _Chunks) -> _Timing:
-    timing, unfinished = _Timing(start), b""
-    usage: dict[str, int] = {}
+def _read_reply(start: float, chunks: _Chunks) -> tuple[_Timing, str]:
+    timing, unfinished, pieces = _Timing(start), b"", []
+    usage: dict[str, Any] = {}
     for moment, data in chunks:
         *lines, unfinished = (unfinished + data).split(b"\n")
         for line in lines:
@@ -132,12 +144,8 @@ def _timing(start: float, chunks: _Chunks) -> _Timing:
             usage = event.get("usage") or usage
             for choice in event.get("choices") or ():
                 delta = choice.get("delta") or {}
-                if (
-                    choice.get("text")
-                    or delta.get("content")
-                    or delta.get("reasoning_content")
-                    or delta.get("reasoning")
-                ):
+                pieces.append(choice.get("text") or delta.get("content") or "")
+                if pieces[-1] or delta.get("reasoning_content") or delta.get("reasoning"):
                     timing.arrivals.append(moment)
                 if choice.get("finish_reason"):
                     timing.end = moment
@@ -145,11 +153,15 @@ def _timing(start: float, chunks: _Chunks) -> _Timing:
         raise ValueError("the stream ended without a finish_reason")
     timing.input_tokens = usage.get("prompt_tokens", 0)
     timing.output_tokens = usage.get("completion_tokens", len(timing.arrivals))
-    return timing
+    timing.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return timing, "".join(pieces)
 
 
-async def _run(target: Target, requests: list[tuple[float, bytes]], concurrency: int) -> list[_Timing | str]:
-    """Each request comes with the second at which it is due. A failure gives its reason in place of a timing."""
+async def _run(target: Target, requests: list[tuple[float, Task, bytes]], concurrency: int) -> list[_Timing | str]:
+    """Each task comes with the second at which it is due, and its first request.
+
+    A failure gives its reason in place of a timing, and ends its conversation.
+    """
     loop, began = asyncio.get_running_loop(), time.perf_counter()
     waiting = iter(requests)
     outcomes: list[_Timing | str] = []
@@ -164,22 +176,34 @@ async def _run(target: Target, requests: list[tuple[float, bytes]], concurrency:
                 _, connection = await loop.create_connection(_Connection, host, port, ssl=tls or None)
             return await connection.exchange(request)
 
-        for due, request in waiting:
+        async def ask(start: float, request: bytes) -> str:
+            timing, reply = _read_reply(start, await asyncio.wait_for(send(request), target.timeout))
+            outcomes.append(timing)
+            progress.update()
+            return reply
+
+        for due, task, request in waiting:
             await asyncio.sleep(max(began + due - time.perf_counter(), 0))
             # At a set rate, the wait for a free client counts too: a user would have felt it.
             start = began + due if due else time.perf_counter()
             try:
-                outcomes.append(_timing(start, await asyncio.wait_for(send(request), target.timeout)))
+                texts = [await ask(start, request)]
+                for turn in task.later_turns:
+                    await asyncio.sleep(turn.pause)
+                    texts.append(turn.message)
+                    next_request = target.request(task, texts)
+                    texts.append(await ask(time.perf_counter(), next_request))
             except (OSError, ValueError, AttributeError, TypeError, asyncio.TimeoutError) as error:
                 outcomes.append(str(error) or f"no answer in {target.timeout:g} s")
                 if connection:
                     connection.transport.abort()
                 connection = None
-            progress.update()
+                progress.update()
         if connection:
             connection.transport.close()
 
-    with tqdm(total=len(requests), unit="request", leave=False, disable=None) as progress:
+    turns = sum(1 + len(task.later_turns) for _, task, _ in requests)
+    with tqdm(total=turns, unit="request", leave=False, disable=None) as progress:
         await asyncio.gather(*(client() for _ in range(min(concurrency, len(requests)))))
     return outcomes
 
@@ -199,7 +223,7 @@ def measure(
     allow_many_connections()
     rng = rng or random.Random()
     due = itertools.accumulate(rng.expovariate(rate) if rate else 0.0 for _ in tasks)
-    requests = list(zip(due, map(target.request, tasks), strict=True))
+    requests = list(zip(due, tasks, map(target.request, tasks), strict=True))
     began = time.perf_counter()
     outcomes = asyncio.run(_run(target, requests, concurrency))
     timings = [outcome for outcome in outcomes if isinstance(outcome, _Timing)]
@@ -211,6 +235,7 @@ def measure(
         "failed": len(outcomes) - len(timings),
         "seconds": seconds,
         "input_tokens": read,
+        "cached_input_tokens": sum(each.cached_tokens for each in timings),
         "output_tokens": written,
         "requests_per_second": len(timings) / seconds,
         "input_tokens_per_second": read / seconds,

@@ -7,6 +7,7 @@
 #include "cuda/adapters/adapters.h"
 #include "cuda/algebra/algebra.h"
 #include "cuda/attention/attention.h"
+#include "cuda/attention/shared_keys_upload.h"
 #include "cuda/delta_net/delta_net.h"
 #include "cuda/experts/experts.h"
 #include "cuda/gpu_queue.h"
@@ -116,6 +117,7 @@ class CudaDevice final : public Device, public GpuSizes {
     launcher_.separate();
     linear_.use_scratch(workspace.linear);
     attention_.use_scratch(workspace.attention);
+    shared_keys_.use_scratch(workspace.attention);
     adapters_.use_scratch(workspace.lora, needs);
     experts_.use_scratch(workspace.experts, needs.attention.compute_type);
     sampler_scratch_ = workspace.sampler;
@@ -185,6 +187,10 @@ class CudaDevice final : public Device, public GpuSizes {
     Device::linear_pair(residual, norm, wide, wide_output, narrow, narrow_output);
   }
 
+  int plan_shared_keys(const Batch& batch, const KvCache& cache, std::span<const PagedLayer> layers) override {
+    return shared_keys_.plan(batch, cache.shape(), layers);
+  }
+
   void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope,
                       std::span<const int> windows) override {
     if (select_for(batch.row_count)) attention_.plan(batch, cache, rope, windows);
@@ -233,6 +239,7 @@ class CudaDevice final : public Device, public GpuSizes {
   Buffer workspace_;
   Linear linear_;
   Attention attention_;
+  SharedKeysUpload shared_keys_{queue_};
   GpuAdapters adapters_{queue_, linear_};
   GpuDraftOps draft_ops_{queue_, attention_};
   GpuExperts experts_{queue_};

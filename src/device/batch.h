@@ -105,6 +105,8 @@ struct Batch {
   /// The most rows of a decoding sequence, up to 16. Above 1, all the sequences decode, and a row's result does not
   /// depend on later ones, even if those are not finite.
   int decode_width = 1;
+  /// Zero, or what `Device::plan_shared_keys` last returned, for this batch.
+  int shared_tiles = 0;
 
   TAILRACE_HOST_DEVICE int decode_rows() const { return decode_width > 1 ? row_count : decode_count; }
 

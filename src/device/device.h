@@ -152,6 +152,14 @@ class Device : public virtual DeviceSizes {
     linear(residual, wide, wide_output, {.norm = &norm, .may_round_input = true});
   }
 
+  /// Outside any graph, and with the batch in host memory. Finds the pages that its decoding sequences share, if the
+  /// device gains by reading them once, and returns `Batch::shared_tiles`. No two of its values have the same bit
+  /// width.
+  virtual int plan_shared_keys(const Batch& /*batch*/, const KvCache& /*cache*/,
+                               std::span<const PagedLayer> /*layers*/) {
+    return 0;
+  }
+
   /// Once a step, before `attend_paged`: the work that layers share, such as RoPE's angles, and how the keys within
   /// each of the `windows` are split.
   virtual void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope,

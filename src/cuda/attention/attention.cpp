@@ -13,7 +13,9 @@ AttentionCall Attention::describe_call(const Batch& batch, const AttentionShape&
                                        const Rope& rope) const {
   AttentionPlan plan = with_counts(scratch_, launcher_.limits(), shape, batch);
   plan.spans += static_cast<std::ptrdiff_t>(layer.group) * plan.spans_each;
-  return {shape, batch, rope, plan, layer};
+  AttentionCall call{shape, batch, rope, plan, layer};
+  if (layer.window != 0) call.batch.shared_tiles = 0;
+  return call;
 }
 
 void Attention::plan(const Batch& batch, const KvCache& cache, const Rope& rope, std::span<const int> windows) {
@@ -35,6 +37,7 @@ void Attention::attend_paged(const Rows& qkv, const Batch& batch, const GpuCache
   call.output = output.data;
   call.query_norm = values_of(rope.norms.query);
   call.key_norm = values_of(rope.norms.key);
+  if (call.batch.shared_tiles > 0) attend_shared(call, cache.pages());
   if (batch.decode_count > 0)
     attend_decode(launcher_, call, decode_shape(launcher_.limits(), call.shape, batch).stages);
   if (batch.row_count == batch.decode_rows()) return;
@@ -44,6 +47,15 @@ void Attention::attend_paged(const Rows& qkv, const Batch& batch, const GpuCache
     attend_prefill_sm90(launcher_, tensor_maps_, call, cache.pages());
   } else {
     attend_prefill_sm80(launcher_, call);
+  }
+}
+
+void Attention::attend_shared(const AttentionCall& call, int cache_pages) {
+  if (call.wide_cache != call.cache) widen_shared_pages(launcher_, call);
+  if (takes_sm90_prefill(launcher_.limits(), call.shape)) {
+    attend_shared_sm90(launcher_, tensor_maps_, call, cache_pages);
+  } else {
+    attend_shared_sm80(launcher_, call);
   }
 }
 

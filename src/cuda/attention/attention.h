@@ -36,6 +36,7 @@ class Attention {
  private:
   AttentionCall describe_call(const Batch& batch, const AttentionShape& shape, const PagedLayer& layer,
                               const Rope& rope) const;
+  void attend_shared(const AttentionCall& call, int cache_pages);
 
   Launcher& launcher_;
   TensorMaps tensor_maps_;

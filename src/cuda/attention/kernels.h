@@ -27,7 +27,12 @@ struct AttentionCall {
   const float* key_norm = nullptr;
 
   TAILRACE_HOST_DEVICE int group() const { return shape.query_heads / shape.kv_heads; }
-  int query_tiles() const { return plan.tile_count * shape.kv_heads; }
+  TAILRACE_HOST_DEVICE const SharedStart* shared_starts() const {
+    return reinterpret_cast<const SharedStart*>(plan.shared_tiles + batch.shared_tiles);
+  }
+  TAILRACE_HOST_DEVICE const std::int32_t* shared_readers() const {
+    return reinterpret_cast<const std::int32_t*>(shared_starts() + batch.decode_count);
+  }
 
   /// Whether the prefill kernels can prepare their queries as they load them. If not, `write_prefill_cache` does.
   TAILRACE_HOST_DEVICE bool has_simple_queries() const {
@@ -75,7 +80,12 @@ struct SpanAttentionCall {
 /// Needs only the call's shape, batch, rope, plan and window.
 void make_attention_plan(Launcher& launcher, const AttentionCall& call);
 
-/// All of `attend_paged` for the decoding sequences. A block fetches `stages` pages ahead.
+// These come before `attend_decode` in a step that has `SharedKeys`. The first fills `wide_cache` for the others.
+void widen_shared_pages(Launcher& launcher, const AttentionCall& call);
+void attend_shared_sm80(Launcher& launcher, const AttentionCall& call);
+void attend_shared_sm90(Launcher& launcher, TensorMaps& tensor_maps, const AttentionCall& call, int cache_pages);
+
+/// The rest of `attend_paged` for the decoding sequences. A block fetches `stages` pages ahead.
 void attend_decode(Launcher& launcher, const AttentionCall& call, int stages);
 
 /// For the other sequences: applies RoPE to their keys, and caches them with their values, which are zero to the page's

@@ -8,13 +8,16 @@ constexpr int kThreads = 512;
 /// Merging spans costs about as much as attending over this many pages.
 constexpr int kMinSpanPages = 4;
 
-/// The pages that a decoding sequence reads.
+/// The pages that a decoding sequence reads by itself.
 struct PageRange {
+  SharedStart shared;
   int first;
   int end;
 
-  __device__ PageRange(const AttentionCall& call, const BatchSequence& sequence)
-      : first(call.first_page_seen(sequence.length - sequence.rows)), end(ceil_div(sequence.length, kPageTokens)) {}
+  __device__ PageRange(const AttentionCall& call, const BatchSequence& sequence, int index)
+      : shared(call.batch.shared_tiles > 0 && sequence.length > 0 ? call.shared_starts()[index] : SharedStart{}),
+        first(max(call.first_page_seen(sequence.length - sequence.rows), shared.pages)),
+        end(ceil_div(sequence.length, kPageTokens)) {}
   __device__ int count() const { return end - first; }
 };
 
@@ -26,7 +29,7 @@ __device__ int queries_a_block(const AttentionCall& call) {
     int spans = 0;
     for (int index = threadIdx.x; index < call.batch.decode_count; index += kThreads) {
       const BatchSequence sequence = call.batch.sequences[index];
-      spans += max(1, ceil_div(PageRange(call, sequence).count(), kMinSpanPages)) *
+      spans += max(1, ceil_div(PageRange(call, sequence, index).count(), kMinSpanPages)) *
                ceil_div(sequence.rows * call.group(), queries);
     }
     if (block_sum(spans) <= call.plan.even_spans) break;
@@ -43,7 +46,7 @@ __device__ void list_spans(const AttentionCall& call) {
   int own_pages = 0;
   int own_blocks = 0;
   for (int index = threadIdx.x; index < batch.decode_count; index += kThreads) {
-    own_pages += PageRange(call, batch.sequences[index]).count() * query_blocks(batch.sequences[index]);
+    own_pages += PageRange(call, batch.sequences[index], index).count() * query_blocks(batch.sequences[index]);
     own_blocks = max(own_blocks, query_blocks(batch.sequences[index]));
   }
   // A lone sequence's blocks then all fit at once.
@@ -56,7 +59,7 @@ __device__ void list_spans(const AttentionCall& call) {
   for (int first = 0; first < batch.decode_count; first += kThreads) {
     const int index = first + threadIdx.x;
     const BatchSequence sequence = index < batch.decode_count ? batch.sequences[index] : BatchSequence{};
-    const PageRange pages(call, sequence);
+    const PageRange pages(call, sequence, index);
     const int first_fixed = fixed ? fixed_span_of(pages.first) : kFixedSpans;
     const int even = index < batch.decode_count ? max(1, ceil_div(pages.count(), span_pages)) : 0;
     const int partials = fixed && even > 0 ? fixed_span_of(pages.end - 1) + 1 - first_fixed : even;
@@ -67,7 +70,10 @@ __device__ void list_spans(const AttentionCall& call) {
     };
     const int blocks = query_blocks(sequence);
     const BlockScan<int> scan = block_scan(spans * blocks);
-    const BlockScan<int> partial_scan = block_scan(partials * sequence.rows);
+    const BlockScan<int> partial_scan = block_scan((pages.shared.partials + partials) * sequence.rows);
+    for (int row = 0; pages.shared.partials > 0 && row < sequence.rows; ++row) {
+      plan.partial_rows[sequence.first_row + row] = {listed_partials + partial_scan.before + row, sequence.rows};
+    }
     for (int entry = 0; entry < spans * blocks; ++entry) {
       const int span = entry / blocks;
       const int first_query = entry % blocks * most_queries;
@@ -83,8 +89,8 @@ __device__ void list_spans(const AttentionCall& call) {
           .end_page = start_of((span + 1) * partials / spans),
           .spans = spans,
           .first_partial_row = listed_partials + partial_scan.before,
-          .partials = partials,
-          .own_partial = partial,
+          .partials = pages.shared.partials + partials,
+          .own_partial = pages.shared.partials + partial,
           .fixed_span = first_fixed + partial};
     }
     listed_partials += partial_scan.total;

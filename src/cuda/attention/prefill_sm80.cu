@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
 template <typename Tile>
 void launch(Launcher& launcher, const typename Tile::Call& call) {
   constexpr int kSharedBytes = (sm80_tile_queries(Tile::kHeadDim) + 2 * kPageTokens) * kStagedRowBytes<Tile::kHeadDim>;
-  launcher.launch(prefill_kernel<Tile>, {dim3(call.query_tiles()), kThreads, kSharedBytes}, call);
+  launcher.launch(prefill_kernel<Tile>, {dim3(Tile::blocks(call)), kThreads, kSharedBytes}, call);
 }
 
 }  // namespace
@@ -143,6 +143,12 @@ void launch(Launcher& launcher, const typename Tile::Call& call) {
 void attend_prefill_sm80(Launcher& launcher, const AttentionCall& call) {
   with_heads(call.shape.compute_type, call.shape.head_dim,
              [&]<typename T, typename HeadDim>(T, HeadDim) { launch<PromptTile<T, HeadDim::value>>(launcher, call); });
+}
+
+void attend_shared_sm80(Launcher& launcher, const AttentionCall& call) {
+  with_heads(call.shape.compute_type, call.shape.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
+    launch<SharedKeysTile<T, HeadDim::value>>(launcher, call);
+  });
 }
 
 void attend_spans_sm80(Launcher& launcher, const SpanAttentionCall& call) {

@@ -275,10 +275,10 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
   const bool paired = tile.output(kTileQueries / 2) != nullptr;
   if (threadIdx.x == 0) ring.initialize(paired ? kConsumerWarps : kWarpgroupWarps);
   __syncthreads();
-  wait_for_inputs();
+  const int warp = warp_index();
+  if (warp < kConsumerWarps || !tile.has_old_keys()) wait_for_inputs();
   if (tile.unused()) return;
 
-  const int warp = warp_index();
   const int pages = ceil_div(tile.visible_keys(kTileQueries - 1), kPageTokens);
   if (warp >= kConsumerWarps) {
     give_up_registers<24>();
@@ -293,19 +293,27 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
 template <typename Tile>
 void launch(Launcher& launcher, const CUtensorMap& keys_and_values, const typename Tile::Call& call) {
   launcher.launch(prefill_kernel<Tile>,
-                  {dim3(call.query_tiles()), kConsumerThreads + kWarpgroupThreads, Layout<Tile::kHeadDim>::kBytes},
+                  {dim3(Tile::blocks(call)), kConsumerThreads + kWarpgroupThreads, Layout<Tile::kHeadDim>::kBytes},
                   {keys_and_values, call});
+}
+
+template <template <typename, int> typename Tile>
+void launch_over_cache(Launcher& launcher, TensorMaps& tensor_maps, const AttentionCall& call, int cache_pages) {
+  const AttentionShape& shape = call.shape;
+  const CUtensorMap cache = tensor_maps.describe_matrices(call.wide_cache, cache_pages * shape.kv_heads * 2,
+                                                          kPageTokens, shape.head_dim, kPageTokens);
+  with_heads(shape.compute_type, shape.head_dim,
+             [&]<typename T, typename HeadDim>(T, HeadDim) { launch<Tile<T, HeadDim::value>>(launcher, cache, call); });
 }
 
 }  // namespace
 
 void attend_prefill_sm90(Launcher& launcher, TensorMaps& tensor_maps, const AttentionCall& call, int cache_pages) {
-  const AttentionShape& shape = call.shape;
-  const CUtensorMap cache = tensor_maps.describe_matrices(call.wide_cache, cache_pages * shape.kv_heads * 2,
-                                                          kPageTokens, shape.head_dim, kPageTokens);
-  with_heads(shape.compute_type, shape.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
-    launch<PromptTile<T, HeadDim::value>>(launcher, cache, call);
-  });
+  launch_over_cache<PromptTile>(launcher, tensor_maps, call, cache_pages);
+}
+
+void attend_shared_sm90(Launcher& launcher, TensorMaps& tensor_maps, const AttentionCall& call, int cache_pages) {
+  launch_over_cache<SharedKeysTile>(launcher, tensor_maps, call, cache_pages);
 }
 
 void attend_spans_sm90(Launcher& launcher, TensorMaps& tensor_maps, const SpanAttentionCall& call) {

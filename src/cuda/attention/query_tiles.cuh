@@ -1,4 +1,4 @@
-// The two kinds of tile that the prefill kernels take: kTileQueries queries, and the keys that they see, in pages.
+// The kinds of tile that the prefill kernels take: kTileQueries queries, and the keys that they see, in pages.
 #pragma once
 
 #include "cuda/attention/heads.cuh"
@@ -16,20 +16,54 @@ struct KeyPage {
   int rows;
 };
 
+/// One KV head's pages in the cache of 16 bits, from some row of `Batch::pages` on.
+template <typename T, int kHeadDim>
+class CachedKeys {
+ public:
+  __device__ KeyPage<T> page(int index) const {
+    const AttentionCall& call = heads_.call;
+    const T* keys = reinterpret_cast<const T*>(call.page(call.wide_cache, {kHeadDim, 16}, pool_page(index), kv_head_));
+    return {keys, keys + kPageTokens * kHeadDim, kHeadDim, kPageTokens};
+  }
+
+  /// For TMA, the cache is matrices of one page's keys or values.
+  __device__ BoxPlace key_box(int index) const {
+    return {0, 0, (pool_page(index) * heads_.call.shape.kv_heads + kv_head_) * 2};
+  }
+  __device__ BoxPlace value_box(BoxPlace keys) const { return {0, 0, keys.matrix + 1}; }
+
+ protected:
+  __device__ explicit CachedKeys(const AttentionCall& call)
+      : heads_{call}, kv_head_(blockIdx.x % call.shape.kv_heads) {}
+
+  __device__ int pool_page(int index) const { return heads_.call.pool_page(first_block_ + index); }
+  __device__ int head_at(unsigned query) const { return kv_head_ * heads_.call.group() + query % heads_.call.group(); }
+
+  Heads<T, kHeadDim> heads_;
+  int kv_head_;
+  int first_block_ = 0;
+};
+
 /// Part of a prompt, with causal attention over the cache. Its keys and pages count from the first page that it reads.
 template <typename Element, int kSize>
-class PromptTile {
+class PromptTile : public CachedKeys<Element, kSize> {
+  using CachedKeys<Element, kSize>::heads_;
+
  public:
   using T = Element;
   using Call = AttentionCall;
   static constexpr int kHeadDim = kSize;
 
   __device__ explicit PromptTile(const Call& call)
-      : heads_{call},
+      : CachedKeys<T, kSize>(call),
         tile_(call.plan.tiles[blockIdx.x / call.shape.kv_heads]),
-        kv_head_(blockIdx.x % call.shape.kv_heads),
-        first_page_(call.first_page_seen(tile_.sequence.length - tile_.sequence.rows + token_of(0))) {}
+        first_page_(call.first_page_seen(tile_.sequence.length - tile_.sequence.rows + token_of(0))) {
+    this->first_block_ = tile_.sequence.first_block + first_page_;
+  }
 
+  static int blocks(const Call& call) { return call.plan.tile_count * call.shape.kv_heads; }
+  /// Whether the keys are older than the kernel before, and so can be fetched while it runs.
+  __device__ bool has_old_keys() const { return false; }
   __device__ bool unused() const { return tile_.sequence.rows == 0; }
 
   /// A query past the sequence's end stands for its last token.
@@ -57,36 +91,76 @@ class PromptTile {
     return heads_.output(tile_.sequence.first_row + token_of(query), head_of(query));
   }
 
-  __device__ KeyPage<T> page(int index) const {
-    const Call& call = heads_.call;
-    const T* keys = reinterpret_cast<const T*>(call.page(call.wide_cache, {kHeadDim, 16}, pool_page(index), kv_head_));
-    return {keys, keys + kPageTokens * kHeadDim, kHeadDim, kPageTokens};
-  }
-
-  /// For TMA, the cache is matrices of one page's keys or values.
-  __device__ BoxPlace key_box(int index) const {
-    return {0, 0, (pool_page(index) * heads_.call.shape.kv_heads + kv_head_) * 2};
-  }
-  __device__ BoxPlace value_box(BoxPlace keys) const { return {0, 0, keys.matrix + 1}; }
-
  private:
-  __device__ int pool_page(int index) const {
-    return heads_.call.pool_page(tile_.sequence.first_block + first_page_ + index);
-  }
-
   __device__ int token_of(int query) const {
     return min(static_cast<int>(static_cast<unsigned>(tile_.first_query + query) / heads_.call.group()),
                tile_.sequence.rows - 1);
   }
 
-  __device__ int head_of(int query) const {
-    return kv_head_ * heads_.call.group() + static_cast<unsigned>(tile_.first_query + query) % heads_.call.group();
+  __device__ int head_of(int query) const { return this->head_at(tile_.first_query + query); }
+
+  QueryTile tile_;
+  int first_page_;
+};
+
+/// Pages that decoding sequences share, whose queries see all of them. Its outputs are partial results.
+template <typename Element, int kSize>
+class SharedKeysTile : public CachedKeys<Element, kSize> {
+  using CachedKeys<Element, kSize>::heads_;
+
+ public:
+  using T = Element;
+  using Call = AttentionCall;
+  static constexpr int kHeadDim = kSize;
+
+  __device__ explicit SharedKeysTile(const Call& call)
+      : CachedKeys<T, kSize>(call), tile_(call.plan.shared_tiles[blockIdx.x / call.shape.kv_heads]) {
+    this->first_block_ = tile_.first_block;
+    if (unused() || threadIdx.x >= kTileQueries) return;
+    // Each of these would otherwise be a trip to memory after the queries exist.
+    const int row = row_of(threadIdx.x);
+    prefetch_to_l1(call.plan.partial_rows + row);
+    for (int pair = 0; pair < call.rope.dimensions / 2; pair += 16) {
+      prefetch_to_l1(call.plan.angles + static_cast<size_t>(row) * (kHeadDim / 2) + pair);
+    }
   }
 
-  Heads<T, kHeadDim> heads_;
-  QueryTile tile_;
-  int kv_head_;
-  int first_page_;
+  static int blocks(const Call& call) { return call.batch.shared_tiles * call.shape.kv_heads; }
+  __device__ bool has_old_keys() const { return heads_.call.wide_cache == heads_.call.cache; }
+  __device__ bool unused() const { return tile_.pages == 0; }
+  __device__ int visible_keys(int) const { return tile_.pages * kPageTokens; }
+  __device__ int window() const { return 0; }
+  __device__ int span_end(int) const { return -1; }
+
+  __device__ bool has_simple_queries() const { return heads_.call.has_simple_queries(); }
+  __device__ uint4 load_query(int query, int vector) const {
+    return heads_.load_simple_query(row_of(query), head_of(query), vector).template pack<T>();
+  }
+  __device__ uint4 prepare_query(int query, int vector) const {
+    return heads_.load_prepared(row_of(query), head_of(query), vector).template pack<T>();
+  }
+
+  /// Laid out as in `AttentionPlan::partials`.
+  __device__ float* output(int query) const {
+    if (query >= tile_.queries) return nullptr;
+    const Call& call = heads_.call;
+    const PartialRows rows = call.plan.partial_rows[row_of(query)];
+    const size_t row = rows.first + tile_.partial * rows.stride;
+    return call.plan.partials + (row * call.shape.query_heads + head_of(query)) * (kHeadDim + 4);
+  }
+
+ private:
+  static __device__ void prefetch_to_l1(const void* address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  }
+
+  __device__ unsigned number_of(int query) const { return tile_.first_query + min(query, tile_.queries - 1); }
+  __device__ int row_of(int query) const {
+    return __ldg(heads_.call.shared_readers() + tile_.first_reader + number_of(query) / heads_.call.group());
+  }
+  __device__ int head_of(int query) const { return this->head_at(number_of(query)); }
+
+  SharedTile tile_;
 };
 
 /// Part of a span, whose queries see all its keys, straight from the rows.
@@ -109,6 +183,8 @@ class SpanTile {
     first_row_ = call.runs[run].first_row + span_ * length_;
   }
 
+  static int blocks(const Call& call) { return call.query_tiles(); }
+  __device__ bool has_old_keys() const { return false; }
   __device__ bool unused() const { return false; }
   __device__ int visible_keys(int) const { return length_; }
   __device__ int window() const { return 0; }

@@ -1,6 +1,8 @@
 // A warp's 16 queries, from `first` on in their tile, on their way in and out through shared memory.
 #pragma once
 
+#include <utility>
+
 #include "cuda/attention/softmax.cuh"
 
 namespace tailrace::cuda {
@@ -18,6 +20,9 @@ class QueryStaging {
   __device__ uint32_t address() const { return shared_address(memory_); }
 
   __device__ __forceinline__ void load() const {
+    if constexpr (kIsShared) {
+      if (!tile_.has_simple_queries()) return prepare();
+    }
     uint4 values[kTurns];
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) values[turn] = tile_.load_query(first_ + row_in(turn), vector_in(turn));
@@ -28,8 +33,44 @@ class QueryStaging {
     __syncwarp();
   }
 
-  /// The results pass through the same memory, so that whole lines are written.
   __device__ __forceinline__ void store(const RunningAttention<Tile::kHeadDim>& running) const {
+    if constexpr (kIsShared) {
+      store_partials(running);
+    } else {
+      store_outputs(running);
+    }
+  }
+
+ private:
+  static constexpr bool kIsShared = std::is_same_v<decltype(std::declval<Tile>().output(0)), float*>;
+
+  /// For queries that nothing has prepared, since they decode.
+  __device__ __forceinline__ void prepare() const {
+#pragma unroll 1
+    for (int turn = 0; turn < kTurns; ++turn) {
+      store_shared(address() + swizzled_offset<kRowBytes>(row_in(turn), vector_in(turn)),
+                   tile_.prepare_query(first_ + row_in(turn), vector_in(turn)));
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void store_partials(const RunningAttention<Tile::kHeadDim>& running) const {
+    const int lane = lane_index();
+#pragma unroll
+    for (int query = 0; query < 2; ++query) {
+      const float weight = running.total_weight(query);
+      auto* pairs = reinterpret_cast<float2*>(tile_.output(first_ + lane / 4 + 8 * query));
+      if (pairs == nullptr) continue;
+#pragma unroll
+      for (int vector = 0; vector < kVectors; ++vector) {
+        pairs[4 * vector + lane % 4] = {running.output[vector][2 * query], running.output[vector][2 * query + 1]};
+      }
+      if (lane % 4 == 0) pairs[Tile::kHeadDim / 2] = {running.largest[query], weight};
+    }
+  }
+
+  /// The results pass through the same memory, so that whole lines are written.
+  __device__ __forceinline__ void store_outputs(const RunningAttention<Tile::kHeadDim>& running) const {
     const int lane = lane_index();
     __syncwarp();
 #pragma unroll
@@ -54,7 +95,6 @@ class QueryStaging {
     }
   }
 
- private:
   static constexpr int kVectors = Tile::kHeadDim / kVectorValues;
   static constexpr int kTurns = 16 * kVectors / kWarpLanes;
 

@@ -48,21 +48,19 @@ __global__ void __launch_bounds__(kThreads) write_cache_kernel(const __grid_cons
   }
 }
 
-/// A row of blocks takes one sequence, and a block one page of one KV head at a time.
+/// The blocks of a row take the pages of some rows of `Batch::pages`, each one page of one KV head at a time.
 template <typename T, int kHeadDim>
-__global__ void __launch_bounds__(kThreads) widen_kernel(const __grid_constant__ AttentionCall call) {
+__device__ __forceinline__ void widen(const AttentionCall& call, int first_block, int blocks) {
   constexpr int kVectors = kHeadDim / kVectorValues;
   constexpr int kBatch = 8;
-  let_next_kernel_start();
-  const BatchSequence sequence = call.batch.sequences[call.batch.decode_count + blockIdx.y];
   const GpuPage layout{kHeadDim, call.shape.numerics.cache_bits};
   const int kv_heads = call.shape.kv_heads;
-  const int first = call.first_page_seen(sequence.length - sequence.rows) * kv_heads;
   const int shift = threadIdx.x * layout.bits % 16;
+  let_next_kernel_start();
   wait_for_inputs();
 
-  for (int item = first + blockIdx.x; item < ceil_div(sequence.length, kPageTokens) * kv_heads; item += gridDim.x) {
-    const int pool_page = call.pool_page(sequence.first_block + item / kv_heads);
+  for (int item = blockIdx.x; item < blocks * kv_heads; item += gridDim.x) {
+    const int pool_page = call.pool_page(first_block + item / kv_heads);
     const std::byte* page = call.page(call.cache, layout, pool_page, item % kv_heads);
     auto* wide = reinterpret_cast<uint4*>(call.page(call.wide_cache, {kHeadDim, 16}, pool_page, item % kv_heads));
     for (int start = threadIdx.x; start < 2 * kPageTokens * kVectors; start += kBatch * kThreads) {
@@ -87,7 +85,29 @@ __global__ void __launch_bounds__(kThreads) widen_kernel(const __grid_constant__
   }
 }
 
+template <typename T, int kHeadDim>
+__global__ void __launch_bounds__(kThreads) widen_prompts_kernel(const __grid_constant__ AttentionCall call) {
+  const BatchSequence sequence = call.batch.sequences[call.batch.decode_count + blockIdx.y];
+  const int first = call.first_page_seen(sequence.length - sequence.rows);
+  widen<T, kHeadDim>(call, sequence.first_block + first, ceil_div(sequence.length, kPageTokens) - first);
+}
+
+/// Of the tiles that have the same pages, the first widens them.
+template <typename T, int kHeadDim>
+__global__ void __launch_bounds__(kThreads) widen_shared_kernel(const __grid_constant__ AttentionCall call) {
+  const SharedTile tile = call.plan.shared_tiles[blockIdx.y];
+  widen<T, kHeadDim>(call, tile.first_block, tile.first_query == 0 ? tile.pages : 0);
+}
+
 }  // namespace
+
+void widen_shared_pages(Launcher& launcher, const AttentionCall& call) {
+  const int tiles = call.batch.shared_tiles;
+  const dim3 blocks(std::max(2 * call.shape.kv_heads, 12 * launcher.limits().multiprocessors / tiles), tiles);
+  with_heads(call.shape.compute_type, call.shape.head_dim, [&]<typename T, typename HeadDim>(T, HeadDim) {
+    launcher.launch(widen_shared_kernel<T, HeadDim::value>, {blocks, kThreads}, call);
+  });
+}
 
 void write_prefill_cache(Launcher& launcher, const AttentionCall& call) {
   const Batch& batch = call.batch;
@@ -98,7 +118,7 @@ void write_prefill_cache(Launcher& launcher, const AttentionCall& call) {
     const int sequences = batch.sequence_count - batch.decode_count;
     const int multiprocessors = launcher.limits().multiprocessors;
     const dim3 blocks(std::max(multiprocessors, 8 * multiprocessors / sequences), sequences);
-    launcher.launch(widen_kernel<T, HeadDim::value>, {blocks, kThreads}, call);
+    launcher.launch(widen_prompts_kernel<T, HeadDim::value>, {blocks, kThreads}, call);
   });
 }
 

@@ -25,7 +25,7 @@ AttentionPlan with_counts(AttentionPlan plan, const GpuLimits& gpu, const Attent
   plan.even_spans = std::max({1, blocks / shape.kv_heads, batch.decode_count / 2});
   plan.span_count = plan.even_spans + query_blocks;
   const int prefill_queries = (batch.row_count - batch.decode_rows()) * group;
-  plan.tile_queries = takes_sm90_prefill(gpu, shape) ? kTileQueries : sm80_tile_queries(shape.head_dim);
+  plan.tile_queries = prefill_tile_queries(gpu, shape);
   plan.tile_count = ceil_div(prefill_queries, plan.tile_queries) + batch.sequence_count - batch.decode_count;
   return plan;
 }
@@ -36,6 +36,7 @@ AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Nee
                                  " dimensions, and the CUDA kernels take 64, 80 or 128. Use device='cpu'."));
   }
   AttentionPlan plan;
+  plan.shared_room = SharedKeysRoom::of(gpu, needs.attention, std::max(needs.sequences, needs.draft_rows));
   std::size_t angles = 0;
   std::size_t partial_floats = 0;
   std::size_t arrivals = 0;
@@ -60,7 +61,8 @@ AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Nee
                                       rows * ceil_div(shape.query_heads / shape.kv_heads, kDecodeQueries));
     plan.tile_count = std::max(plan.tile_count, most.tile_count);
     angles = std::max(angles, static_cast<std::size_t>(needs.rows) * shape.head_dim);
-    partial_floats = std::max(partial_floats, partial_rows * shape.query_heads * (shape.head_dim + 4));
+    partial_floats =
+        std::max(partial_floats, (partial_rows + plan.shared_room.rows) * shape.query_heads * (shape.head_dim + 4));
     arrivals = std::max(arrivals, static_cast<std::size_t>(rows) * shape.query_heads);
   }
   plan.angles = reinterpret_cast<float2*>(arena.take<float>(angles));
@@ -68,6 +70,8 @@ AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Nee
   plan.tiles = arena.take<QueryTile>(plan.tile_count);
   plan.partials = arena.take<float>(partial_floats);
   plan.arrivals = arena.take<std::int32_t>(arrivals);
+  plan.shared_tiles = reinterpret_cast<SharedTile*>(arena.take<std::byte>(plan.shared_room.bytes()));
+  plan.partial_rows = arena.take<PartialRows>(plan.shared_room.sequences);
   return plan;
 }
 

@@ -6,6 +6,7 @@
 
 #include "cuda/sizes/limits.h"
 #include "cuda/sizes/page_layout.h"
+#include "cuda/sizes/shared_keys.h"
 #include "device/common/arena.h"
 #include "device/needs.h"
 
@@ -53,6 +54,16 @@ inline bool takes_sm90_prefill(const GpuLimits& gpu, const AttentionShape& shape
   return gpu.hopper && !shape.numerics.batch_invariant;
 }
 
+inline int prefill_tile_queries(const GpuLimits& gpu, const AttentionShape& shape) {
+  return takes_sm90_prefill(gpu, shape) ? kTileQueries : sm80_tile_queries(shape.head_dim);
+}
+
+/// Where a decoding row's partial results are: the first's row of `AttentionPlan::partials`, and the rows to the next.
+struct PartialRows {
+  std::int32_t first;
+  std::int32_t stride;
+};
+
 struct QueryTile {
   /// Has no rows in an unused entry.
   BatchSequence sequence;
@@ -71,6 +82,11 @@ struct AttentionPlan {
   float* partials = nullptr;
   /// [decoding rows, query heads]: how many spans have finished. Zero between launches.
   std::int32_t* arrivals = nullptr;
+  /// The step's `SharedKeys`.
+  SharedTile* shared_tiles = nullptr;
+  SharedKeysRoom shared_room;
+  /// [decoding rows], if the step has any of those.
+  PartialRows* partial_rows = nullptr;
   /// Keys are split into about this many spans, and each sequence may add one for each block of its queries.
   int even_spans = 0;
   int span_count = 0;

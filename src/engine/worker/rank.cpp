@@ -1,6 +1,7 @@
 #include "engine/worker/rank.h"
 
 #include <algorithm>
+#include <bit>
 #include <exception>
 #include <utility>
 
@@ -130,6 +131,7 @@ void Rank::run_graph(const StepInputs& step, std::span<const std::byte> staged, 
   std::uint64_t key = 0;
   for (const int count : {step.rows, step.sequences, step.decode_width})
     key = key << 16U | static_cast<unsigned>(count);
+  key = key << 5U | (has_layers ? std::bit_width(static_cast<unsigned>(shared_tiles_)) : 0U);
   for (const bool flag : {has_layers, has_head, has_lora, has_shortlist, has_head && step.runs_drafter != 0}) {
     key = key << 1U | (flag ? 1U : 0U);
   }
@@ -148,8 +150,19 @@ bool Rank::shortlists(const StepInputs& step, std::span<const std::byte> staged,
   return traits_.shortlists_each_row || shortlist_pays(std::span(samples + pass.first_output, pass.outputs));
 }
 
+int Rank::plan_shared_keys(const StepInputs& step, std::span<const std::byte> staged) {
+  if (!cache_) return 0;
+  const InputLayout layout(step);
+  Batch batch = batch_of(step);
+  batch.rows = reinterpret_cast<const BatchRow*>(staged.data());
+  batch.sequences = reinterpret_cast<const BatchSequence*>(staged.data() + layout.sequences);
+  batch.pages = reinterpret_cast<const std::int32_t*>(staged.data() + layout.pages);
+  return device().plan_shared_keys(batch, *cache_, decoder().cache_layout().layers);
+}
+
 void Rank::run_layers(const StepInputs& step, std::span<const std::byte> staged) {
   device().upload(inputs_.get(), staged.data(), staged.size());
+  shared_tiles_ = plan_shared_keys(step, staged);
   if (fits_in_graph(step, Part::whole)) return;
   if (fits_in_graph(step, Part::layers)) return run_graph(step, staged, Part::layers);
   enqueue_layers(step, staged);
@@ -168,7 +181,8 @@ void Rank::run_head(const StepInputs& step, std::span<const std::byte> staged, c
 }
 
 void Rank::enqueue_layers(const StepInputs& step, std::span<const std::byte> staged) {
-  const Batch batch = batch_of(step);
+  Batch batch = batch_of(step);
+  batch.shared_tiles = shared_tiles_;
   std::optional<std::span<const std::int32_t>> read_rows;
   if (traits_.isolates_rows && step.outputs < step.rows) {
     read_rows.emplace(reinterpret_cast<const std::int32_t*>(staged.data() + InputLayout(step).output_rows),

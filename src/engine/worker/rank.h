@@ -66,6 +66,7 @@ class Rank {
   void run_graph(const StepInputs& step, std::span<const std::byte> staged, Part part);
   LoraRows lora_rows(const StepInputs& step, std::span<const std::byte> staged);
   bool shortlists(const StepInputs& step, std::span<const std::byte> staged, const HeadPass& pass) const;
+  int plan_shared_keys(const StepInputs& step, std::span<const std::byte> staged);
   void enqueue_layers(const StepInputs& step, std::span<const std::byte> staged);
   void enqueue_head(const StepInputs& step, std::span<const std::byte> staged, const PassReader& reader);
   void enqueue_drafter(const StepInputs& step);
@@ -88,6 +89,8 @@ class Rank {
   Buffer drafts_;
   /// Staging memory.
   Buffer no_drafts_;
+  /// Of the step in hand.
+  int shared_tiles_ = 0;
   bool looks_up_ = false;
   int overruling_match_ = 0;
   /// After the memory that it copies, so that its transfers end before that is freed.

@@ -20,6 +20,8 @@ namespace tailrace {
 class Vector;
 
 inline constexpr int kFilterTaps = 4;
+/// A device may leave this many tokens in a ring, and so write its matrices less often.
+inline constexpr int kMostDeferred = 3;
 /// Under the root of a query's or key's length.
 inline constexpr float kLengthEpsilon = 1e-6F;
 
@@ -36,7 +38,8 @@ struct DeltaNetShape {
   TAILRACE_HOST_DEVICE int output_width() const { return value_heads() * value_dim; }
 };
 
-/// A pool of equal states. Each has, for every layer, its matrices in the device's own order, and then its ring.
+/// A pool of equal states. Each has, for every layer, its matrices in the device's own order, then its ring, and then
+/// for each head a count of the tokens in its matrix, which only a device that defers any keeps.
 struct StatePool {
   DeltaNetShape shape;
   int layers = 0;
@@ -47,7 +50,8 @@ struct StatePool {
   std::byte* memory = nullptr;
 
   /// Token t's inputs are row t % ring_rows(). A step reads those of the last step's drafts while it writes its own.
-  TAILRACE_HOST_DEVICE int ring_rows() const { return 2 * drafts + kFilterTaps + 1; }
+  TAILRACE_HOST_DEVICE int ring_rows() const { return most_replayed() + drafts + kFilterTaps + 1; }
+  TAILRACE_HOST_DEVICE int most_replayed() const { return drafts > kMostDeferred ? drafts : kMostDeferred; }
   /// The channels, then b for each value head, then a.
   TAILRACE_HOST_DEVICE int ring_columns() const { return shape.channels() + 2 * shape.value_heads(); }
   TAILRACE_HOST_DEVICE int ring_width() const { return round_up(ring_columns(), 8); }
@@ -55,8 +59,7 @@ struct StatePool {
     return sizeof(float) * shape.output_width() * shape.key_dim;
   }
   TAILRACE_HOST_DEVICE std::size_t layer_bytes() const {
-    const std::size_t value_bytes = activation_type == DType::f32 ? 4 : 2;
-    return round_up(matrices_bytes() + value_bytes * ring_rows() * ring_width(), 256);
+    return round_up(matrices_bytes() + ring_bytes() + sizeof(int) * shape.value_heads(), 256);
   }
   std::size_t state_bytes() const { return layer_bytes() * layers; }
 
@@ -69,8 +72,14 @@ struct StatePool {
     return reinterpret_cast<Value*>(start(state, layer) + matrices_bytes()) +
            static_cast<std::size_t>(token % ring_rows()) * ring_width();
   }
+  TAILRACE_HOST_DEVICE int& folded_tokens(int state, int layer, int head) const {
+    return reinterpret_cast<int*>(start(state, layer) + matrices_bytes() + ring_bytes())[head];
+  }
 
  private:
+  TAILRACE_HOST_DEVICE std::size_t ring_bytes() const {
+    return std::size_t{activation_type == DType::f32 ? 4U : 2U} * ring_rows() * ring_width();
+  }
   TAILRACE_HOST_DEVICE std::byte* start(int state, int layer) const {
     return memory + (static_cast<std::size_t>(state) * layers + layer) * layer_bytes();
   }

@@ -66,8 +66,8 @@ def test_auto_rounds_activations_only_where_the_checkpoint_declares_it(name, dev
     (undeclared / "config.json").write_text(json.dumps(config))
     prompts = random_prompts([520], AWKWARD["vocab_size"])
 
-    def loss(path, **settings):
-        with open_engine(path, device, session_len=640, **settings) as engine:
+    def loss(path, activations="auto", **settings):
+        with open_engine(path, device, session_len=640, activations=activations, **settings) as engine:
             limit = MEAN_KL_LIMITS[engine.info.dtype]
             return divergences(model, generate(engine, prompts))[0].mean(), limit
 

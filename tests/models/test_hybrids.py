@@ -80,7 +80,7 @@ def saved(tmp_path_factory):
 
 
 def check(folder, reference, device, lengths=(50, 110), **settings):
-    with open_engine(folder, device, activations="16bit", **settings) as engine:
+    with open_engine(folder, device, **settings) as engine:
         assert engine.info.family == reference.config.model_type
         assert_match(reference, generate(engine, random_prompts(lengths, VOCABULARY)), kl_limit(engine, device))
 

@@ -26,6 +26,7 @@ torch.set_num_threads(min(8, max(1, _core.default_thread_count() // _TEST_PROCES
 def open_engine(folder, device="cpu", **settings):
     options = _core.EngineOptions()
     defaults = {"session_len": 256, "max_batch_size": 4, "cache_max_entry_count": 16, "enable_prefix_caching": False}
+    defaults["activations"] = "16bit"  # References never round theirs.
     for name, value in {"device": device, "library_folders": library_folders(), **defaults, **settings}.items():
         setattr(options, name, value)
     engine = _core.Engine(str(folder), options, None)

@@ -26,6 +26,7 @@ void delta_net(Launcher& launcher, const DeltaNetScratch& scratch, const Rows& q
   const int one_by_one = takes_chunks ? batch.decode_count : batch.sequence_count;
   if (one_by_one > 0) run_recurrently(launcher, call, one_by_one);
   if (takes_chunks) {
+    catch_up_prompts(launcher, call);
     prepare_chunks(launcher, call);
     (launcher.limits().hopper ? walk_chunks_sm90 : walk_chunks_sm80)(launcher, call);
   }

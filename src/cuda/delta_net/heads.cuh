@@ -14,9 +14,10 @@ __device__ __forceinline__ int first_channel(const DeltaNetShape& shape, int kin
   return (kind * shape.key_heads + head) * kDeltaNetDim;
 }
 
-/// Where an entry of S lies in a stored matrix. Sixteen keys of one column lie together.
+/// Where an entry of S lies in a stored matrix. A thread of the recurrent kernel has two quads of keys in each of four
+/// columns, and neighbouring threads' quads lie together.
 __device__ __forceinline__ int state_index(int key, int column) {
-  return (key / 16 * kDeltaNetDim + column) * 16 + key % 16;
+  return ((column % 4 * 2 + key / 64) * (kDeltaNetDim / 4) + column / 4) * 64 + key % 64;
 }
 
 __device__ __forceinline__ float dot(float4 a, float4 b, float sum) {

@@ -30,6 +30,8 @@ struct DeltaNetCall {
 
 /// The batch's first `sequences`, token by token. Only those that decode get their rings written.
 void run_recurrently(Launcher& launcher, const DeltaNetCall& call, int sequences);
+/// Folds into the prompts' matrices any tokens that they deferred while they had one row a step.
+void catch_up_prompts(Launcher& launcher, const DeltaNetCall& call);
 /// Fills the prompts' rows of the scratch, and leaves their filtered values in `output`.
 void prepare_chunks(Launcher& launcher, const DeltaNetCall& call);
 void walk_chunks_sm80(Launcher& launcher, const DeltaNetCall& call);

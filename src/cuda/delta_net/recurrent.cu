@@ -4,6 +4,9 @@
 // Tokens go in tiles. A thread filters one channel of all the tile's tokens, then all warps go through them in order,
 // and then a warp normalises and gates each token's output. Decoding waits on latency, so whatever can be fetched or
 // worked out before the new rows exist is, and those rows are then one trip to memory.
+//
+// A large batch waits on memory instead. So it writes a matrix only every few steps, and replays the tokens between
+// from the ring, as it does kept drafts. Each matrix has its own count of tokens, and the bits are the same.
 #include "cuda/delta_net/heads.cuh"
 
 namespace tailrace::cuda {
@@ -11,10 +14,10 @@ namespace {
 
 constexpr int kDim = kDeltaNetDim;
 constexpr int kQuads = kDim / 4;
-/// These many lanes share a column of the matrix.
-constexpr int kColumnLanes = 4;
-constexpr int kOwnQuads = kQuads / kColumnLanes;
-constexpr int kThreads = kDim * kColumnLanes;
+/// These many lanes share four columns of the matrix.
+constexpr int kColumnLanes = 16;
+constexpr int kOwnQuads = 4 * kQuads / kColumnLanes;
+constexpr int kThreads = kQuads * kColumnLanes;
 constexpr int kTileTokens = kThreads / kWarpLanes;
 constexpr int kSaveThreads = 256;
 
@@ -58,15 +61,15 @@ __device__ bool saves_own_channel(const DeltaNetShape& shape) {
 template <typename T>
 class Stager {
  public:
-  __device__ __forceinline__ Stager(const DeltaNetCall& call, const BatchSequence& sequence, int tile, bool saves,
-                                    Shared& shared)
-      : call_(call), replayed_(max(sequence.states.replayed, 0)), first_row_(sequence.first_row - replayed_) {
+  __device__ __forceinline__ Stager(const DeltaNetCall& call, const BatchSequence& sequence, int behind, int tile,
+                                    bool saves, Shared& shared)
+      : call_(call), replayed_(max(behind, 0)), first_row_(sequence.first_row - replayed_) {
     const StatePool& states = call.states;
     const int first = sequence.length - sequence.rows - replayed_;
     channel_ = own_channel(states.shape);
     ring_ = states.ring_row<T>(sequence.states.source, call.layer.layer, 0);
     oldest_ = (first + 1 - kFilterTaps + states.ring_rows()) % states.ring_rows();
-    is_folded_ = sequence.states.replayed < 0 && first > 0;
+    is_folded_ = behind < 0;
     saves_ = saves && (own_kind() == kZ || saves_own_channel(states.shape));
     if (own_kind() == kZ) {
       const int head = call.layer.whole_head(states.shape, blockIdx.x);
@@ -170,11 +173,11 @@ class Stager {
   T earlier_[kFilterTaps - 1] = {};
 };
 
-/// A thread's part of one column of the matrix. By `state_index`, neighbouring threads' quads lie together.
-struct Column {
+/// A thread's part of the matrix: see `state_index`.
+struct Patch {
   float4 quads[kOwnQuads];
 
-  __device__ __forceinline__ explicit Column(const Shared& shared) {
+  __device__ __forceinline__ explicit Patch(const Shared& shared) {
 #pragma unroll
     for (int own = 0; own < kOwnQuads; ++own) quads[own] = shared.matrix[own][threadIdx.x];
   }
@@ -185,35 +188,45 @@ struct Column {
       reinterpret_cast<float4*>(matrix)[own * kThreads + threadIdx.x] = quads[own];
   }
 
-  __device__ __forceinline__ float times(const float4* vector) const {
-    float sums[2] = {};
+  /// Gives one of the four columns to each quarter of the lanes that share them.
+  __device__ __forceinline__ float times(float4 low, float4 high) const {
+    float sums[4];
 #pragma unroll
-    for (int own = 0; own < kOwnQuads; ++own)
-      sums[own % 2] = dot(quads[own], vector[own * kColumnLanes], sums[own % 2]);
-    float sum = sums[0] + sums[1];
-    sum += __shfl_xor_sync(kAllLanes, sum, 1);
-    return sum + __shfl_xor_sync(kAllLanes, sum, 2);
+    for (int column = 0; column < 4; ++column)
+      sums[column] = dot(quads[2 * column + 1], high, dot(quads[2 * column], low, 0));
+    const auto halved = [](float first, float second, int distance) {
+      const bool is_upper = (threadIdx.x & distance) != 0;
+      return (is_upper ? second : first) + __shfl_xor_sync(kAllLanes, is_upper ? first : second, distance);
+    };
+    float sum = halved(halved(sums[0], sums[2], 8), halved(sums[1], sums[3], 8), 4);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    return sum + __shfl_xor_sync(kAllLanes, sum, 1);
   }
 
-  __device__ __forceinline__ void take(Shared& shared, int place) {
-    const int part = threadIdx.x % kColumnLanes;
-    const float4* key = shared.tokens[place][kKeyHead] + part;
-    float& value = reinterpret_cast<float*>(shared.tokens[place][kValueHead])[threadIdx.x / kColumnLanes];
+  __device__ __forceinline__ void take(Shared& shared, int place, bool has_output) {
+    const float4* key = shared.tokens[place][kKeyHead] + threadIdx.x % kColumnLanes;
+    const float4 keys[2] = {key[0], key[kColumnLanes]};
+    float& value = reinterpret_cast<float*>(shared.tokens[place][kValueHead])[threadIdx.x / 4];
     const float beta = shared.gates[place].x;
     const float decay = shared.gates[place].y;
     const float unit = shared.inverse_length(place, kKeyHead);
     const float given = value;
-    const float delta = beta * unit * fmaf(-decay * unit, times(key), given);
-    __syncwarp();  // Makes the compiler read the key again. Keeping it would spill registers.
-    const auto next = [&](float entry, float of_key) { return fmaf(of_key, delta, __fmul_rn(entry, decay)); };
+    const float own_delta = beta * unit * fmaf(-decay * unit, times(keys[0], keys[1]), given);
 #pragma unroll
-    for (int own = 0; own < kOwnQuads; ++own) {
-      const float4 keys = key[own * kColumnLanes];
-      const float4 old = quads[own];
-      quads[own] = {next(old.x, keys.x), next(old.y, keys.y), next(old.z, keys.z), next(old.w, keys.w)};
+    for (int column = 0; column < 4; ++column) {
+      const float delta = __shfl_sync(kAllLanes, own_delta, 4 * column, kColumnLanes);
+      const auto next = [&](float entry, float of_key) { return fmaf(of_key, delta, __fmul_rn(entry, decay)); };
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float4& quad = quads[2 * column + half];
+        quad = {next(quad.x, keys[half].x), next(quad.y, keys[half].y), next(quad.z, keys[half].z),
+                next(quad.w, keys[half].w)};
+      }
     }
-    const float output = times(shared.tokens[place][kQueryHead] + part);
-    if (part == 0) value = output;
+    if (!has_output) return;
+    const float4* query = shared.tokens[place][kQueryHead] + threadIdx.x % kColumnLanes;
+    const float output = times(query[0], query[kColumnLanes]);
+    if (threadIdx.x % 4 == 0) value = output;
   }
 };
 
@@ -235,17 +248,34 @@ __device__ void save_elsewhere(const DeltaNetCall& call, const BatchSequence& se
       true, own_kind() == kZ ? shape.channels() + index * shape.value_heads() + blockIdx.x : own_channel(shape));
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_constant__ DeltaNetCall call) {
+struct Arguments {
+  DeltaNetCall call;
+  /// In a batch of several waves of blocks: the sequences that a wave takes. Otherwise 0.
+  int wave_sequences;
+};
+
+/// Asks L2 for the matrix that a block of the next wave will want, so that memory is busy while this one computes.
+__device__ void prefetch_next_wave(const Arguments& arguments, int index) {
+  const DeltaNetCall& call = arguments.call;
+  if (arguments.wave_sequences == 0 || index < arguments.wave_sequences) return;
+  const int source = call.batch.sequences[index - arguments.wave_sequences].states.source;
+  prefetch_to_l2(call.states.matrix(source, call.layer.layer, blockIdx.x) + threadIdx.x * (kDim * kDim / kThreads));
+}
+
+/// With kCatchesUp, the sequences are the prompts, and none of their rows go through.
+template <typename T, bool kCatchesUp>
+__global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(16) std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const DeltaNetCall& call = arguments.call;
   // Prompts come last, and take longest.
-  const int index = gridDim.y - 1 - blockIdx.y;
+  const int index = kCatchesUp ? call.batch.decode_count + blockIdx.y : gridDim.y - 1 - blockIdx.y;
   const bool decodes = index < call.batch.decode_count;
   let_next_kernel_start();
   const BatchSequence& sequence = call.batch.sequences[index];
   const StateUse& use = sequence.states;
   const auto matrix = [&](int state) { return call.states.matrix(state, call.layer.layer, blockIdx.x); };
+  const auto folded = [&](int state) -> int& { return call.states.folded_tokens(state, call.layer.layer, blockIdx.x); };
   const auto output = [&](int row) {
     return reinterpret_cast<uint2*>(element_at<T>(call.output, row, blockIdx.x * kDim)) + lane_index();
   };
@@ -255,44 +285,52 @@ __global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_con
     if (warp < sequence.rows) *output(sequence.first_row + warp) = {};
     return;
   }
+  const int start = sequence.length - sequence.rows;
+  const int behind = start == 0 ? 0 : max(-1, min(start - folded(use.source), min(start, call.states.most_replayed())));
+  if (kCatchesUp && behind <= 0) return wait_for_inputs();
   const auto* source = reinterpret_cast<const float4*>(matrix(use.source)) + threadIdx.x;
 #pragma unroll
   for (int own = 0; own < kOwnQuads; ++own) {
-    copy_async_or_zero(shared_address(&shared.matrix[own][threadIdx.x]), source + own * kThreads,
-                       sequence.length > sequence.rows);
+    copy_async_or_zero(shared_address(&shared.matrix[own][threadIdx.x]), source + own * kThreads, start > 0);
   }
   commit_copies();
-  const bool makes_snapshots = use.snapshots[0].tokens + use.snapshots[1].tokens > 0;
-  const int state = use.state;
-  const bool is_usual = use.source == state && !makes_snapshots;
-  const int replayed = max(use.replayed, 0);
-  const int tokens = replayed + sequence.rows;
-  const int first_row = sequence.first_row - replayed;
+  prefetch_next_wave(arguments, index);
+  const bool makes_snapshots = !kCatchesUp && use.snapshots[0].tokens + use.snapshots[1].tokens > 0;
+  const bool is_usual = use.source == use.state && !makes_snapshots;
+  const int replayed = max(behind, 0);
+  const int tokens = replayed + (kCatchesUp ? 0 : sequence.rows);
+  const bool defers =
+      arguments.wave_sequences > 0 && is_usual && sequence.rows == 1 && start > 0 && replayed < kMostDeferred;
+  const int last_kept = defers ? -1 : decodes ? replayed : tokens - 1;
 
 #pragma unroll 1
   for (int first = 0;; first += kTileTokens) {
     const int count = min(tokens - first, kTileTokens);
-    Stager<T> stager(call, sequence, first, decodes && is_usual, shared);
+    Stager<T> stager(call, sequence, behind, first, decodes && is_usual, shared);
     wait_for_inputs();
     stager.stage(first, count, shared);
     wait_for_copies<0>();
-    Column column(shared);
+    Patch patch(shared);
     __syncthreads();
 #pragma unroll 1
     for (int place = 0; place < count; ++place) {
-      column.take(shared, place);
-      if (first + place == (decodes ? replayed : tokens - 1)) column.store(matrix(state));
+      const auto store = [&](int state) {
+        patch.store(matrix(state));
+        if (threadIdx.x == 0) folded(state) = sequence.length - sequence.rows - replayed + first + place + 1;
+      };
+      patch.take(shared, place, first + place >= replayed);
+      if (first + place == last_kept) store(use.state);
       if (!makes_snapshots) continue;
 #pragma unroll 1
       for (const Snapshot& snapshot : use.snapshots) {
-        if (snapshot.tokens == sequence.length - tokens + first + place + 1) column.store(matrix(snapshot.state));
+        if (snapshot.tokens == sequence.length - tokens + first + place + 1) store(snapshot.state);
       }
     }
     const bool is_last = first + count == tokens;
-    if (!is_last) column.store(&shared.matrix[0][0].x);
+    if (!is_last) patch.store(&shared.matrix[0][0].x);
     __syncthreads();
     if (warp < count && first + warp >= replayed) {
-      *output(first_row + first + warp) = finish_token<T>(shared, warp, call.layer.epsilon);
+      *output(sequence.first_row - replayed + first + warp) = finish_token<T>(shared, warp, call.layer.epsilon);
     }
     if (is_last) break;
     __syncthreads();
@@ -313,9 +351,18 @@ __global__ void __launch_bounds__(kSaveThreads) save_inputs_kernel(const __grid_
 }  // namespace
 
 void run_recurrently(Launcher& launcher, const DeltaNetCall& call, int sequences) {
+  const int heads = call.states.shape.value_heads();
+  const int wave_sequences = ceil_div(2 * launcher.limits().multiprocessors, heads);
   with_type(call.qkvz.type, [&]<typename T>(T) {
-    launcher.launch(recurrent_kernel<T>, {dim3(call.states.shape.value_heads(), sequences), kThreads, sizeof(Shared)},
-                    call);
+    launcher.launch(recurrent_kernel<T, false>, {dim3(heads, sequences), kThreads, sizeof(Shared)},
+                    {call, sequences > wave_sequences ? wave_sequences : 0});
+  });
+}
+
+void catch_up_prompts(Launcher& launcher, const DeltaNetCall& call) {
+  const dim3 blocks(call.states.shape.value_heads(), call.batch.sequence_count - call.batch.decode_count);
+  with_type(call.qkvz.type, [&]<typename T>(T) {
+    launcher.launch(recurrent_kernel<T, true>, {blocks, kThreads, sizeof(Shared)}, {call, 0});
   });
 }
 

@@ -239,8 +239,12 @@ __global__ void __launch_bounds__(kThreads, 1) walk_kernel(const __grid_constant
   };
   const int snapshots[2] = {sequence.states.snapshots[0].tokens, sequence.states.snapshots[1].tokens};
   State state;
-  if (start > 0) state.load(matrix(sequence.states.source));
+  const auto store = [&](int which, int tokens) {
+    state.store(matrix(which));
+    if (threadIdx.x == 0) call.states.folded_tokens(which, call.layer.layer, blockIdx.x) = tokens;
+  };
   wait_for_inputs();
+  if (start > 0) state.load(matrix(sequence.states.source));
   int first = start / kChunkTokens * kChunkTokens;
   mover.fetch_keys(first);
   mover.fetch_rest(first);
@@ -271,11 +275,11 @@ __global__ void __launch_bounds__(kThreads, 1) walk_kernel(const __grid_constant
     if (next == snapshots[0] || next == snapshots[1]) {
 #pragma unroll 1
       for (const Snapshot& snapshot : sequence.states.snapshots) {
-        if (snapshot.tokens == next) state.store(matrix(snapshot.state));
+        if (snapshot.tokens == next) store(snapshot.state, next);
       }
     }
   }
-  state.store(matrix(sequence.states.state));
+  store(sequence.states.state, mover.length);
 }
 
 template <template <typename> typename Products>

@@ -270,13 +270,13 @@ struct PairArguments {
   Arguments narrow;
 };
 
-template <typename T, typename Weights>
+template <typename T, typename Weights, bool kNormed>
 __global__ void __launch_bounds__(kThreads, 2) gemv_pair_kernel(const __grid_constant__ PairArguments both) {
   const int block = blockIdx.x;
   if (block < both.narrow.blocks) {
-    multiply_share<T, DenseWeights<T>, true>(both.narrow, {block, 0, both.narrow.rows});
+    multiply_share<T, DenseWeights<T>, kNormed>(both.narrow, {block, 0, both.narrow.rows});
   } else {
-    multiply_share<T, Weights, true>(both.wide, {block - both.narrow.blocks, 0, both.wide.rows});
+    multiply_share<T, Weights, kNormed>(both.wide, {block - both.narrow.blocks, 0, both.wide.rows});
   }
 }
 
@@ -328,13 +328,13 @@ void gemv(Launcher& launcher, const Rows& input, const Norm* norm, const PackedM
   });
 }
 
-void gemv_pair(Launcher& launcher, const Rows& input, const Norm& norm, const PackedMatrix& wide,
+void gemv_pair(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& wide,
                const Epilogue& to_wide, const PackedMatrix& narrow, const Epilogue& to_narrow) {
   with_weights(wide, [&]<typename T, typename Weights>(T, Weights) {
     PairArguments both;
-    both.narrow = plan<DenseWeights<T>>(launcher.limits(), input, &norm, narrow, to_narrow);
-    both.wide = plan<Weights>(launcher.limits(), input, &norm, wide, to_wide, both.narrow.blocks);
-    launcher.launch(gemv_pair_kernel<T, Weights>,
+    both.narrow = plan<DenseWeights<T>>(launcher.limits(), input, norm, narrow, to_narrow);
+    both.wide = plan<Weights>(launcher.limits(), input, norm, wide, to_wide, both.narrow.blocks);
+    launcher.launch(norm != nullptr ? gemv_pair_kernel<T, Weights, true> : gemv_pair_kernel<T, Weights, false>,
                     {dim3(both.narrow.blocks + both.wide.blocks), kThreads,
                      std::max(both.narrow.shared_bytes, both.wide.shared_bytes)},
                     both);

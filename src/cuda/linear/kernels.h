@@ -52,8 +52,8 @@ bool gemv_can_normalize(const Rows& input, const Norm& norm);
 void gemv(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix,
           const Epilogue& epilogue);
 
-/// In one launch, for rows that gemv can normalise and a matrix that `is_narrow`.
-void gemv_pair(Launcher& launcher, const Rows& input, const Norm& norm, const PackedMatrix& wide,
+/// In one launch, for at most kMostGemvRows and a matrix that `is_narrow`.
+void gemv_pair(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& wide,
                const Epilogue& to_wide, const PackedMatrix& narrow, const Epilogue& to_narrow);
 
 /// How a GEMM is divided among blocks.

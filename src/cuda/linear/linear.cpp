@@ -57,9 +57,11 @@ bool Linear::run_pair(const Rows& residual, const Norm& norm, const PackedMatrix
   }
   const Epilogue to_wide{wide_output, wide.bias, wide.gated};
   const Epilogue to_narrow{narrow_output, narrow.bias, narrow.gated};
-  if (takes_gemv(limits, scratch_.numerics, wide, residual.count) && gemv_can_normalize(residual, norm) &&
+  if (takes_gemv(limits, scratch_.numerics, wide, residual.count) && residual.count <= kMostGemvRows &&
       is_narrow(narrow)) {
-    gemv_pair(launcher_, residual, norm, wide, to_wide, narrow, to_narrow);
+    const bool fuses_norm = gemv_can_normalize(residual, norm);
+    gemv_pair(launcher_, fuses_norm ? residual : normalized(residual, &norm, wide), fuses_norm ? &norm : nullptr, wide,
+              to_wide, narrow, to_narrow);
     return true;
   }
   // The narrow one goes first, so that the other's weights arrive meanwhile.
@@ -112,7 +114,12 @@ void Linear::fp8_gemm(const Rows& input, const Norm* norm, const PackedMatrix& m
   round_rows_to_fp8(launcher_, input, norm, scratch_.fp8_input, is_w8a8);
   epilogue.row_scales = scratch_.fp8_input.scales;
   if (is_w8a8) {
-    w8a8_gemm_sm90(launcher_, tensor_maps_, rounded, matrix, choose_w8a8_tiling(limits, matrix, input.count), epilogue);
+    const Tiling tiling = choose_w8a8_tiling(limits, matrix, input.count);
+    if (tiling.splits == 1) return w8a8_gemm_sm90(launcher_, tensor_maps_, rounded, matrix, tiling, epilogue);
+    const Rows sums{scratch_.sums, DType::f32, tiling.splits * input.count, matrix.padded_outputs()};
+    w8a8_gemm_sm90(launcher_, tensor_maps_, rounded, matrix, tiling,
+                   {.rows = sums, .row_scales = std::exchange(epilogue.row_scales, nullptr)});
+    split_k_reduce(launcher_, {sums, tiling.splits, matrix.compute_type, epilogue});
     return;
   }
   round_matrix_to_fp8(launcher_, matrix, {scratch_.unpacked, scratch_.fp8_weight_scales});

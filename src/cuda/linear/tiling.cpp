@@ -99,14 +99,20 @@ Tiling choose_dense_tiling(const GpuLimits& limits, const PackedMatrix& matrix, 
 }
 
 Tiling choose_w8a8_tiling(const GpuLimits& limits, const PackedMatrix& matrix, int rows) {
-  // Fetching a tile's weights costs as much as this many rows.
-  constexpr int kWeightsInRows = 24;
+  const std::size_t sums_bytes = sizeof(float) * rows * matrix.padded_outputs();
+  const int most_splits = std::clamp(static_cast<int>(kSplitSumsBytes / sums_bytes), 1, std::min(matrix.chunks(), 8));
+  // Microseconds on an H100.
   const auto time_of = [&](const Tiling& tiling) {
-    return paired_waves(limits, tiling.tiles(matrix, rows)) * (tiling.rows + kWeightsInRows);
+    const double tile_time =
+        ceil_div(matrix.chunks(), tiling.splits) * (0.14 + 0.0056 * tiling.rows) + 0.025 * tiling.rows;
+    const double finish_time = tiling.splits == 1 ? 0 : 4 + static_cast<double>(tiling.splits * sums_bytes) / 2e6;
+    return paired_waves(limits, tiling.tiles(matrix, rows)) * tile_time + finish_time;
   };
   Tiling best{.rows = Tiling::kLeastPairedRows, .panels = Tiling::kW8A8Panels, .paired = true};
   for (Tiling tiling = best; tiling.rows <= Tiling::kMostRows; tiling.rows += Tiling::kRowStep) {
-    if (time_of(tiling) < time_of(best)) best = tiling;
+    for (tiling.splits = 1; tiling.splits <= most_splits; ++tiling.splits) {
+      if (time_of(tiling) < time_of(best)) best = tiling;
+    }
   }
   return best;
 }

@@ -26,6 +26,7 @@ struct Arguments {
   PackedMatrix matrix;
   Epilogue epilogue;
   TileList tiles;
+  int rows;
   int tile_rows;
   int stages;
 
@@ -46,18 +47,19 @@ __device__ void produce(const Arguments& arguments, uint32_t stages, StageRing r
     }
   };
 
-  int fetched_early = min(arguments.stages, matrix.chunks());
+  const Tile first = arguments.tiles[blockIdx.x];
+  int fetched_early = min(arguments.stages, first.end_chunk - first.first_chunk);
   StageRing early = ring;
 #pragma unroll 1
   for (int chunk = 0; chunk < fetched_early; ++chunk, early.advance()) {
-    fetch_weights(early, arguments.tiles[blockIdx.x].first_panel, chunk);
+    fetch_weights(early, first.first_panel, first.first_chunk + chunk);
   }
   wait_for_inputs();
 
   for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
     const Tile tile = arguments.tiles[index];
 #pragma unroll 1
-    for (int chunk = 0; chunk < matrix.chunks(); ++chunk, ring.advance()) {
+    for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
       if (fetched_early > 0) {
         --fetched_early;
       } else {
@@ -81,15 +83,14 @@ __device__ __forceinline__ void scale_outputs(Sums& sums, const float (&factors)
 /// Multiplies a tile's chunks at the narrowest width that holds its rows.
 template <int kRows>
 __device__ __forceinline__ void multiply_tile(const Arguments& arguments, uint32_t stages, int warp, const Turns& turns,
-                                              StageRing& ring, Sums& sums, float (&units)[4]) {
+                                              StageRing& ring, int chunks_left, Sums& sums, float (&units)[4]) {
   if constexpr (kRows < Tiling::kMostRows) {
     if (arguments.tile_rows > kRows) {
-      return multiply_tile<kRows + Tiling::kRowStep>(arguments, stages, warp, turns, ring, sums, units);
+      return multiply_tile<kRows + Tiling::kRowStep>(arguments, stages, warp, turns, ring, chunks_left, sums, units);
     }
   }
   // A unit of zero would lose the sums.
   constexpr float kLeastUnit = 1e-20F;
-  int chunks_left = arguments.matrix.chunks();
 #pragma unroll 1
   do {
     ring.wait_until_full();
@@ -141,8 +142,8 @@ using RowScales = float[Tiling::kMostRows / kWarpLanes];
 
 /// As `store_panel` with no addend. Nothing hides its time, so it is unrolled and waits for no load.
 template <typename T>
-__device__ __forceinline__ void store_tile(const Epilogue& to, const Tile& tile, int panel, const Sums& sums,
-                                           float4 units, const RowScales& row_scales) {
+__device__ __forceinline__ void store_tile(const Epilogue& to, const Tile& tile, int split_rows, int panel,
+                                           const Sums& sums, float4 units, const RowScales& row_scales) {
   const int output = panel * kPanelOutputs + lane_index() / 4 * 4;
   const int rows = has_output(to, output) ? tile.rows : 0;
   const float4 bias = to.bias != nullptr && rows > 0 ? *reinterpret_cast<const float4*>(to.bias + output) : float4{};
@@ -159,6 +160,10 @@ __device__ __forceinline__ void store_tile(const Epilogue& to, const Tile& tile,
       asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place), "f"(quad.x), "f"(quad.y), "f"(quad.z),
                    "f"(quad.w));
     });
+  } else if (to.rows.type == DType::f32) {
+    const int first_row = tile.split * split_rows + tile.first_row;
+    each_row(element_at<float>(to.rows, first_row, output),
+             [](float* place, float4 quad) { *reinterpret_cast<float4*>(place) = quad; });
   } else if (to.gated) {
     each_row(element_at<T>(to.rows, tile.first_row, output / 2), [](T* place, float4 quad) {
       const float2 gated = gate(quad);
@@ -186,9 +191,10 @@ __device__ void consume(const Arguments& arguments, uint32_t stages, StageRing r
     }
     Sums sums = {};
     float units[4] = {1, 1, 1, 1};
-    multiply_tile<Tiling::kLeastPairedRows>(arguments, stages, warp, turns, ring, sums, units);
+    multiply_tile<Tiling::kLeastPairedRows>(arguments, stages, warp, turns, ring, tile.end_chunk - tile.first_chunk,
+                                            sums, units);
     if constexpr (kIsUsual) {
-      store_tile<T>(to, tile, panel, sums, {units[0], units[1], units[2], units[3]}, row_scales);
+      store_tile<T>(to, tile, arguments.rows, panel, sums, {units[0], units[1], units[2], units[3]}, row_scales);
     } else {
       scale_outputs<Tiling::kMostRows>(sums, units);
       store_panel<T, Tiling::kMostRows, true>(to, tile.first_row, tile.rows, panel, sums);
@@ -231,13 +237,13 @@ void w8a8_gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& inp
                       matrix,
                       epilogue,
                       tiles,
+                      input.count,
                       tiling.rows,
                       0};
   arguments.stages = (limits.block_shared_bytes - StageRing::kBarrierBytes) / arguments.stage_bytes();
   const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors / 2 * 2)), kBlockThreads,
                           arguments.stages * arguments.stage_bytes() + StageRing::kBarrierBytes};
-  const bool is_usual = epilogue.addend.data == nullptr && (epilogue.rows.type == DType::f32) == epilogue.accumulate &&
-                        !(epilogue.gated && epilogue.accumulate);
+  const bool is_usual = epilogue.addend.data == nullptr && !(epilogue.gated && epilogue.rows.type == DType::f32);
   with_type(matrix.compute_type, [&]<typename T>(T) {
     launcher.launch(is_usual ? w8a8_kernel<T, true> : w8a8_kernel<T, false>, shape, arguments);
   });

@@ -51,9 +51,9 @@ inline bool takes_w8a8(const GpuLimits& gpu, const PackedMatrix& matrix) {
 
 /// Whether the input is rounded to FP8. A checkpoint that asks for that has not asked for new weights.
 inline bool is_rounded(const GpuLimits& gpu, const Numerics& numerics, const PackedMatrix& matrix, int rows) {
-  constexpr int kRowsToRound = 512;
+  const int least_rows = takes_w8a8(gpu, matrix) ? 96 : 512;
   const bool keeps_weights = takes_w8a8(gpu, matrix) || (matrix.fp8 && matrix.scaled_by_output);
-  return (numerics.fp8_activations || (numerics.declared_fp8_activations && keeps_weights)) && rows >= kRowsToRound &&
+  return (numerics.fp8_activations || (numerics.declared_fp8_activations && keeps_weights)) && rows >= least_rows &&
          matrix.inputs % kFp8Multiple == 0;
 }
 

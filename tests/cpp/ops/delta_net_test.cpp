@@ -134,7 +134,7 @@ class NetRunner {
   ~NetRunner() { rig_.read_as<std::uint8_t>(memory_); }  // Checks the guard.
 
   /// One step, with padding after the first `decoding` chunks. Returns each chunk's outputs.
-  std::vector<Table> run(const std::vector<NetChunk>& chunks, int decoding) {
+  std::vector<Table> run(const std::vector<NetChunk>& chunks, int decoding, int padding = 1) {
     HostBatch batch;
     Table qkvz;
     Table gates;
@@ -143,9 +143,11 @@ class NetRunner {
     for (int index = 0; index <= std::ssize(chunks); ++index) {
       if (index == decoding) {
         padding_row = qkvz.rows;
-        batch.add_padding();
-        qkvz.append(spec_.own_qkvz(0, 1));
-        gates.append(spec_.gates.slice(0, 1));
+        for (int count = 0; count < padding; ++count) {
+          batch.add_padding();
+          qkvz.append(spec_.own_qkvz(0, 1));
+          gates.append(spec_.gates.slice(0, 1));
+        }
       }
       if (index == std::ssize(chunks)) break;
       const NetChunk& chunk = chunks[index];
@@ -185,6 +187,8 @@ class NetRunner {
 };
 
 constexpr int kNetTokens = 260;
+/// Sequences whose blocks do not all fit a GPU at once.
+constexpr int kCrowd = 150;
 
 /// Unless `exact`, prompts may go in chunks, whose MMAs round their operands.
 void check_delta_net(Rig& rig, const NetCase& spec, DType compute_type, bool exact) {
@@ -205,8 +209,8 @@ void check_delta_net(Rig& rig, const NetCase& spec, DType compute_type, bool exa
   }
   EXPECT_LT(std::sqrt(error / size), 2 * rounding + 1e-5);
 
-  const auto expect_same = [&](const std::vector<NetChunk>& chunks, int decoding) {
-    const std::vector<Table> outputs = runner.run(chunks, decoding);
+  const auto expect_same = [&](const std::vector<NetChunk>& chunks, int decoding, int padding = 1) {
+    const std::vector<Table> outputs = runner.run(chunks, decoding, padding);
     for (std::size_t index = 0; index < chunks.size(); ++index) {
       const NetChunk& chunk = chunks[index];
       const auto own = [&](const Table& table) { return table.slice(chunk.start, chunk.rows); };
@@ -226,6 +230,13 @@ void check_delta_net(Rig& rig, const NetCase& spec, DType compute_type, bool exa
   expect_same({{128, 63, 0, {2, 5}}}, 0);
   expect_same({{191, 1, 0, {2, 2, 0, {{192, 4}}}}}, 1);
   expect_same({{192, 3, 0, {1, 4}}}, 0);
+  // A GPU defers the tokens of a large batch, which a snapshot, a prompt's chunk and a repeated row must then find.
+  expect_same({{128, 54, 0, {2, 5}}}, 0);
+  for (int token = 182; token < 194; ++token) {
+    expect_same({{token, 1, 0, {2, 2, 0, {{token == 191 ? 192 : 0, 4}}}}}, 1, kCrowd);
+    if (token == 183) expect_same({{token, 1, 0, {2, 2, -1}}}, 1, kCrowd);
+  }
+  expect_same({{194, 60, 0, {2, 2}}, {192, 30, 0, {1, 4}}}, 0);
   // Drafts are kept, rejected and taken back, with steps of none between.
   Random random(1);
   std::vector<NetChunk> chunks{{69, 0, 0, {0, 0}}, {130, 0, 0, {3, 3}}};
@@ -238,7 +249,7 @@ void check_delta_net(Rig& rig, const NetCase& spec, DType compute_type, bool exa
       chunk.rejected = step < 2 ? 0 : random.below(rows);
       chunk.rows = rows - chunk.rejected;
     }
-    expect_same(chunks, 2);
+    expect_same(chunks, 2, step < 8 ? 1 : kCrowd);
   }
 }
 

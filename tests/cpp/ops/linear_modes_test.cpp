@@ -172,7 +172,8 @@ TEST_P(LinearModes, DeclaredFp8RoundsInputsAndNoWeight) {
     const DType type = spec.role == Role::normed ? DType::f16 : DType::bf16;
     SCOPED_TRACE(spec.name(type));
     Gemm gemm(rig(), type, spec.format, spec.outputs, spec.inputs, spec.role);
-    for (const int rows : {512, 1301, 2400}) {
+    for (const int rows : {97, 256, 512, 1301, 2400}) {
+      if (rows < 512 && !(is_hopper && spec.inputs % 128 == 0)) continue;
       gemm.use({}, rows);
       const Table exact = gemm.run(rows);
       gemm.use({.declared_fp8_activations = true}, rows);

@@ -78,7 +78,13 @@ def _named(*things: Any) -> dict[str, Any]:
     return {thing.__name__: thing for thing in things}
 
 
-_IMAGE_FUNCTIONS = _named(vision.load_image, vision.load_image_from_base64, vision.encode_image_base64)
+_MEDIA_FUNCTIONS = _named(
+    vision.load_image,
+    vision.load_image_from_base64,
+    vision.encode_image_base64,
+    vision.load_video,
+    vision.encode_video_base64,
+)
 _SUBMODULES = {
     "api": _named(pipeline, serve, client),
     "cli": {"run": _run},
@@ -95,9 +101,9 @@ _SUBMODULES = {
     "serve.openai.api_client": _named(APIClient, get_model_list),
     "tokenizer": _named(Tokenizer, tailrace.DetokenizeState),
     "version": {"__version__": __version__, "version_info": version_info},
-    "vl": _IMAGE_FUNCTIONS,
+    "vl": _MEDIA_FUNCTIONS,
     "vl.constants": {"IMAGE_TOKEN": vision.IMAGE_TOKEN},
-    "vl.utils": _IMAGE_FUNCTIONS,
+    "vl.utils": _MEDIA_FUNCTIONS,
 }
 
 

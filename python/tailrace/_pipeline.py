@@ -28,6 +28,7 @@ from tailrace._response import Response
 from tailrace._runtime import scoring
 from tailrace._runtime.runner import Batch, Runner
 from tailrace._session import Session
+from tailrace.text.media_options import MediaOptions
 from tailrace.text.prompts import Prompt, as_batch
 from tailrace.text.template_config import ChatTemplateConfig
 from tailrace.text.templates import MODELS, BaseChatTemplate
@@ -52,20 +53,17 @@ VARIABLES = Rule(
 )
 _TEMPLATE_VARIABLES = ("tools", "enable_thinking", "reasoning_effort")
 _SAMPLING_KEYWORDS = ("request_output_len", "top_k", "top_p", "temperature", "repetition_penalty", "ignore_eos")
-# Keywords that may only be left empty, and what they would need.
-_LACKING = dict.fromkeys(
-    ("media_io_kwargs", "mm_processor_kwargs"),
-    "image options but those beside each url, such as max_dynamic_patch and max_pixels",
-)
+_MEDIA_KEYWORDS = ("media_io_kwargs", "mm_processor_kwargs")
+
+
+def _with_media_options(prompts: list[Prompt], keywords: dict[str, Any]) -> list[Prompt]:
+    """Takes them out of `keywords`."""
+    return list(map(MediaOptions(*(keywords.pop(name, None) for name in _MEDIA_KEYWORDS)).applied_to, prompts))
 
 
 def _refuse_keywords(keywords: dict[str, Any], known: Sequence[str]) -> None:
-    for name, value in keywords.items():
-        if name in _LACKING and value:
-            raise InvalidArgumentError(
-                f"{name} is set, but this release of Tailrace has no {_LACKING[name]}; remove it"
-            )
-        if name not in _LACKING and name not in known:
+    for name in keywords:
+        if name not in known:
             fields = {GenerationConfig: "gen_config", TurbomindEngineConfig: "backend_config"}
             homes = (f"; set it in {home}={kind.__name__}(...)" for kind, home in fields.items() if hasattr(kind, name))
             raise InvalidArgumentError(f"there is no keyword {name!r}{next(homes, suggestion(name, list(known)))}")
@@ -216,6 +214,7 @@ class Pipeline:
         listed, alone = as_batch(prompt)
         if not alone:
             raise InvalidArgumentError("chat takes one prompt, not a list of them; use infer for a batch")
+        listed = _with_media_options(listed, keywords)  # So that later turns see this one as it was.
         whole = [session._conversation(listed[0])]
         images = dict(session._images) if session.history else {}
         batch = self._prepare(
@@ -268,7 +267,8 @@ class Pipeline:
         adapter_name: AdapterNames = None,
         **keywords: Any,
     ) -> Batch[Response]:
-        _refuse_keywords(keywords, known=(*_TEMPLATE_VARIABLES, "chat_template_kwargs"))
+        _refuse_keywords(keywords, known=(*_TEMPLATE_VARIABLES, *_MEDIA_KEYWORDS, "chat_template_kwargs"))
+        prompts = _with_media_options(prompts, keywords)
         given = keywords.get("chat_template_kwargs") or {}
         VARIABLES.check("chat_template_kwargs", given)
         variables = {name: keywords[name] for name in _TEMPLATE_VARIABLES if keywords.get(name) is not None} | given

@@ -25,6 +25,7 @@ SETTINGS_FILES = (
     "additional_chat_templates/*.jinja",
     "additional_chat_templates/tool_use.jinja",  # For a hub that lists nothing.
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "processor_config.json",
 )
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")

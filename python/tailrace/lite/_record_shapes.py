@@ -138,7 +138,9 @@ def _with_images_from(folder: Path, message: Message) -> Message:
     if all(isinstance(part, str) for part in parts):
         return message
 
-    def located(image: content.ImagePart) -> dict[str, Any]:
+    def located(image: content.MediaPart) -> dict[str, Any]:
+        if isinstance(image, content.VideoPart):
+            raise InvalidArgumentError("it has a video, but calibration takes only text and images; give some frames")
         beside = isinstance(image.source, str) and os.path.isfile(folder / image.source)  # noqa: PTH113
         source = folder / image.source if beside else image.source
         return {"type": "image", "image": source, "max_dynamic_patch": image.most_tiles, **image.pixels._asdict()}

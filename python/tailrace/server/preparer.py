@@ -17,7 +17,7 @@ from tailrace.server.generate_params import GenerateParams, TokenIds
 from tailrace.server.replies import Choice
 from tailrace.server.settings import ServerSettings, sampling_defaults
 from tailrace.text.chat_format import ChatFormat, ChatPlan, check_parser_names
-from tailrace.text.content import is_image_kind
+from tailrace.text.content import is_media_kind
 from tailrace.text.prompts import Prompt
 from tailrace.vision.sources import ImagePolicy
 
@@ -33,14 +33,14 @@ def _characters(value: Any) -> int:
 
 
 def _prompt_characters(prompt: Prompt | TokenIds) -> int:
-    """Of all that a template may write. Only a part of a message's content can be an image."""
+    """Of all that a template may write. Only a part of a message's content can be an image or a video."""
     if not isinstance(prompt, list):
         return _characters(prompt)
     size = 0
     for message in prompt:
         content = message.get("content")
         if isinstance(content, list):
-            content = [part for part in content if not is_image_kind(part)]
+            content = [part for part in content if not is_media_kind(part)]
         size += _characters(message | {"content": content})
     return size
 

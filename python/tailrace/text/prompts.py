@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tailrace._core import InvalidArgumentError, Picture, TailraceError
 from tailrace.text import content
-from tailrace.text.content import ImagePart, Part, UnsupportedPromptError
+from tailrace.text.content import ImagePart, MediaPart, Part, UnsupportedPromptError, VideoPart
 from tailrace.text.conversation import Message, Texts, as_dict, normalised
 from tailrace.text.fitting import is_continued
 from tailrace.text.reasoning import ALL_MARKERS
@@ -81,12 +81,12 @@ def as_messages(prompt: Prompt) -> list[Message]:
 
 
 def has_images(prompt: Prompt) -> bool:
-    """Whether encoding it may take a while."""
+    """Or videos: whether encoding it may take a while."""
     if not isinstance(prompt, list):
         return isinstance(prompt, tuple)
     given = [message.get("content") for message in prompt]
     return any(
-        content.is_image_kind(part) for parts in given for part in (parts if isinstance(parts, list) else [parts])
+        content.is_media_kind(part) for parts in given for part in (parts if isinstance(parts, list) else [parts])
     )
 
 
@@ -106,7 +106,7 @@ def _characters(value: Any) -> int:
         item = waiting.pop()
         if isinstance(item, str):
             count += len(item)
-        elif isinstance(item, dict) and ("role" in item or not content.is_image_kind(item)):
+        elif isinstance(item, dict) and ("role" in item or not content.is_media_kind(item)):
             waiting += item.values()
         elif isinstance(item, list):
             waiting += item
@@ -116,7 +116,7 @@ def _characters(value: Any) -> int:
 def _fitted(prompt: EncodedPrompt, room: Room, limit: str) -> EncodedPrompt | TailraceError:
     if room.keep_last and len(prompt) > room.keep_last:
         if prompt.pictures:
-            return InvalidArgumentError("a prompt with images cannot be truncated; shorten it yourself")
+            return InvalidArgumentError("a prompt with images or videos cannot be truncated; shorten it yourself")
         del prompt[: -room.keep_last]
     if room.most is not None and len(prompt) > room.most:
         size = f"{'at least ' * (not prompt.whole)}{len(prompt)} tokens > {room.most} maximum"
@@ -129,6 +129,10 @@ def _turns(prompt: Prompt) -> list[tuple[Message, list[Part]]]:
     if not messages:
         raise InvalidArgumentError("the conversation is empty; give at least one message")
     return [(message, content.parts_of(message.get("content"))) for message in messages]
+
+
+def _media_in(turns: list[tuple[Message, list[Part]]]) -> list[MediaPart]:
+    return [part for _, parts in turns for part in parts if not isinstance(part, str)]
 
 
 class PromptEncoder:
@@ -180,7 +184,7 @@ class PromptEncoder:
         # All the texts in one call, which a tokenizer spreads over its threads.
         encoded = iter(self._tokenise([ending.text for ending, images in rendered if not images], templated, room))
 
-        def with_images(text: str, images: list[ImagePart]) -> EncodedPrompt:
+        def with_images(text: str, images: list[MediaPart]) -> EncodedPrompt:
             def measure(planned: list[TiledImage]) -> int:
                 return len(self._with_images(text, planned, templated, room))
 
@@ -198,20 +202,23 @@ class PromptEncoder:
                 result.reply_opening = self.template._reply_opening or " " * self._vocabulary.codec.prefixes_space
         return results
 
-    def _reader(self) -> ImageReader:
+    def _reader(self, media: Sequence[MediaPart] = ()) -> ImageReader:
         if isinstance(self._images, str):
-            raise UnsupportedPromptError(f"the prompt has an image, but {self._images}")
+            kind = "a video" if any(isinstance(part, VideoPart) for part in media) else "an image"
+            raise UnsupportedPromptError(f"the prompt has {kind}, but {self._images}")
         return self._images
 
-    def _render(self, prompt: Prompt, templated: bool, variables: dict[str, Any]) -> tuple[Ending, list[ImagePart]]:
-        """The text, with a mark for each image, and the images."""
+    def _render(self, prompt: Prompt, templated: bool, variables: dict[str, Any]) -> tuple[Ending, list[MediaPart]]:
+        """The text, with a mark for each image or video, and those."""
         turns = _turns(prompt)
-        images = [part for _, parts in turns for part in parts if isinstance(part, ImagePart)]
+        images = _media_in(turns)
         lead = ""
         if images or not isinstance(self._images, str):
             lead, turns = self._placed(turns, templated and self.template._lone_image_leads and len(images) == 1)
+        if not lead:  # Placeholders may put a video ahead of an image that came before it.
+            images = _media_in(turns)
         if not templated:
-            pieces = (IMAGE if isinstance(part, ImagePart) else part for _, parts in turns for part in parts)
+            pieces = (part if isinstance(part, str) else IMAGE for _, parts in turns for part in parts)
             return Ending("".join(pieces)), images
         shield = self._vocabulary.shield
         messages = [self._shielded(message, parts) for message, parts in turns]
@@ -225,10 +232,10 @@ class PromptEncoder:
         self, turns: list[tuple[Message, list[Part]]], may_lead: bool
     ) -> tuple[str, list[tuple[Message, list[Part]]]]:
         """What goes ahead of the first turn, and the turns with their images in place."""
-        tiling = self._reader().tiling
+        tiling = self._reader(_media_in(turns)).tiling
         lead, placed = "", []
         for message, parts in turns:
-            ordered = content.at_placeholders(parts, message["role"], tiling.placeholder)
+            ordered = content.at_placeholders(parts, message["role"], tiling.placeholder, tiling.video_placeholder)
             if ordered is None:
                 ordered = content.in_order(parts, tiling.after_image)
                 if may_lead and ordered and isinstance(ordered[0], ImagePart):

@@ -1,17 +1,27 @@
-"""Images for prompts. Pillow and httpx are imported only once an image is."""
+"""Images and videos for prompts. Pillow, httpx and PyAV are imported only once they are needed."""
 
 import base64
 import io
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tailrace._core import InvalidArgumentError
+from tailrace._options import Rule, integer, number
 from tailrace.vision.sources import ImagePolicy, ImageSource, decode_base64
+from tailrace.vision.video_limits import MOST_SAMPLED_FRAMES
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from PIL.Image import Image
 
-__all__ = ["IMAGE_TOKEN", "encode_image_base64", "load_image", "load_image_from_base64"]
+__all__ = [
+    "IMAGE_TOKEN",
+    "encode_image_base64",
+    "encode_video_base64",
+    "load_image",
+    "load_image_from_base64",
+    "load_video",
+]
 
 IMAGE_TOKEN = "<IMAGE_TOKEN>"
 
@@ -37,3 +47,30 @@ def encode_image_base64(image: ImageSource, format: str = "PNG") -> str:
     except (KeyError, OSError, ValueError) as error:
         raise InvalidArgumentError(f"the image cannot be saved as {format!r} ({error}); use PNG or JPEG") from error
     return base64.b64encode(saved.getbuffer()).decode()
+
+
+def load_video(video_url: Any, num_frames: int = 32, fps: float = -1) -> tuple["NDArray[Any]", dict[str, Any]]:
+    """Evenly spaced frames as [frames, height, width, 3], and where they are from. A limit of -1 is none."""
+    import numpy as np
+
+    from tailrace.vision.clips import open_clip
+
+    for name, value, rule in ("num_frames", num_frames, integer(1, MOST_SAMPLED_FRAMES)), ("fps", fps, number(0.001)):
+        if value != -1:
+            Rule(rule.holds, f"-1 or {rule.expected}").check(name, value)
+    clip = open_clip(video_url, fps if fps > 0 else None, ImagePolicy(trusted=True))
+    seconds = clip.count / clip.rate
+    count = min(clip.count, num_frames if num_frames > 0 else MOST_SAMPLED_FRAMES)
+    count = max(min(count, int(seconds * fps)), 1) if 0 < fps < clip.rate else count
+    indices = np.linspace(0, clip.count - 1, count, dtype=int).tolist()
+    frames = np.stack([np.asarray(frame.resize(clip.size)) for frame in clip.frames(indices)])
+    return frames, {"total_num_frames": clip.count, "fps": clip.rate, "duration": seconds, "frames_indices": indices}
+
+
+def encode_video_base64(video: Any, format: str = "JPEG", **limits: Any) -> str:
+    """The frames as base64 with commas between, to follow `data:video/jpeg;base64,`. `limits` are `load_video`'s."""
+    from PIL import Image
+
+    is_file = isinstance(video, (str, bytes, os.PathLike))
+    frames, _ = load_video(video, **limits if is_file else {"num_frames": -1} | limits)
+    return ",".join(encode_image_base64(Image.fromarray(frame), format) for frame in frames)

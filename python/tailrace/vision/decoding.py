@@ -56,6 +56,13 @@ _cores = threading.BoundedSemaphore(max(2, default_thread_count()))
 _READING = [threading.Lock() for _ in range(61)]
 
 
+@contextlib.contextmanager
+def working_on(pixels: int) -> Iterator[None]:
+    """Waits for a core, and for the memory of that many pixels."""
+    with (_huge if pixels > _ORDINARY_PIXELS else _ordinary).taken(pixels), _cores:
+        yield
+
+
 class EncodedImage:
     """An image that has been fetched, and of which only the header has been read."""
 
@@ -78,8 +85,7 @@ class EncodedImage:
 
         The block keeps its core and its memory, to make `made_pixels` from it.
         """
-        pixels = max(self.size[0] * self.size[1], made_pixels)
-        with (_huge if pixels > _ORDINARY_PIXELS else _ordinary).taken(pixels), _cores:
+        with working_on(max(self.size[0] * self.size[1], made_pixels)):
             with self._explained():
                 image = self._upright()
             yield image

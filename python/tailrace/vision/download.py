@@ -1,4 +1,4 @@
-"""Fetches an image over HTTP. For a stranger, each hop's address is checked, and that address is the one dialled."""
+"""Fetches a file over HTTP. For a stranger, each hop's address is checked, and that address is the one dialled."""
 
 import contextlib
 import functools
@@ -13,13 +13,13 @@ from typing import Any
 import httpx
 
 from tailrace._version import __version__
-from tailrace.vision.sources import ImageError, ImagePolicy, check_size
+from tailrace.vision.sources import ImageError, ImagePolicy, Medium, check_size
 
 _MOST_REDIRECTS = 5
 _TIMEOUT_VARIABLES = ("LMDEPLOY_IMAGE_FETCH_TIMEOUT", "LMDEPLOY_FETCH_TIMEOUT")
 _USUAL_TIMEOUT = 10.0
 _TIMEOUTS_IN_ALL = 6
-_HEADERS = {"User-Agent": f"tailrace/{__version__}", "Accept": "image/*, */*;q=0.5", "Accept-Encoding": "identity"}
+_HEADERS = {"User-Agent": f"tailrace/{__version__}", "Accept-Encoding": "identity"}
 _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
@@ -95,15 +95,16 @@ class _Deadline:
 
 
 def _follow(url: httpx.URL, policy: ImagePolicy, timeout: float, deadline: _Deadline) -> bytes:
+    headers = _HEADERS | {"Accept": f"{policy.medium}/*, */*;q=0.5"}
     for _ in range(_MOST_REDIRECTS + 1):
         addresses = _addresses_to_dial(url, policy)
         # A proxy would look the name up again.
-        client = httpx.Client(verify=_tls(), timeout=timeout, headers=_HEADERS, trust_env=not addresses)
+        client = httpx.Client(verify=_tls(), timeout=timeout, headers=headers, trust_env=not addresses)
         with client, contextlib.closing(_get(client, url, addresses, deadline)) as response:
             if not response.has_redirect_location:
-                return _body(response)
+                return _body(response, policy.medium)
             url = url.join(response.headers["location"])
-    raise ImageError(f"it redirects more than {_MOST_REDIRECTS} times; give the image's own URL")
+    raise ImageError(f"it redirects more than {_MOST_REDIRECTS} times; give the {policy.medium}'s own URL")
 
 
 @functools.cache
@@ -145,7 +146,7 @@ def _get(client: httpx.Client, url: httpx.URL, addresses: list[str], deadline: _
     return send(url.copy_with(host=addresses[-1]), sni_hostname=name)
 
 
-def _body(response: httpx.Response) -> bytes:
+def _body(response: httpx.Response, medium: Medium) -> bytes:
     if not response.is_success:
         raise ImageError(
             f"the server answered {response.status_code} {httpx.codes.get_reason_phrase(response.status_code)}"
@@ -153,9 +154,9 @@ def _body(response: httpx.Response) -> bytes:
     # Other encodings, and several together, can swell without bound before a chunk is counted.
     if (encoding := response.headers.get("content-encoding", "").lower()) not in ("", "identity", "gzip"):
         raise ImageError(f"the server sent it in the encoding {encoding[:40]!r}, which was not asked for")
-    check_size(int(response.headers.get("content-length", 0)))
+    check_size(int(response.headers.get("content-length", 0)), medium)
     body = bytearray()
     for chunk in response.iter_bytes():
         body += chunk
-        check_size(len(body))
+        check_size(len(body), medium)
     return bytes(body)

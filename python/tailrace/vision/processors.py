@@ -1,11 +1,11 @@
-"""The settings of transformers' image processors, for the families that are resized by them."""
+"""The settings of transformers' image and video processors, for the families that are resized by them."""
 
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tailrace._core import CheckpointError
-from tailrace._options import BOOLEAN, Rule, instance, integer, optional
+from tailrace._options import BOOLEAN, Rule, instance, integer, number, optional
 from tailrace.text.files import read_object, reading
 
 _LANCZOS, _BICUBIC = 1, 3
@@ -22,6 +22,18 @@ class QwenProcessor(NamedTuple):
     min_pixels: int
     max_pixels: int
     resample: int
+
+
+class QwenVideoProcessor(NamedTuple):
+    is_qwen3: bool
+    shortest_edge: int  # These two are areas: of all the frames together for Qwen3, and of one frame for Qwen2.
+    longest_edge: int
+    resample: int
+    fps: float | None
+    num_frames: int | None
+    min_frames: int
+    max_frames: int
+    capped_tokens: int | None  # `max_video_tokens`, under `cap_pixels_per_frame`.
 
 
 class InternVlProcessor(NamedTuple):
@@ -47,12 +59,16 @@ def _only(expected: Any) -> Rule:
     return Rule(holds, f"{list(expected) if isinstance(expected, tuple) else expected}, which Tailrace runs here")
 
 
-def _read(folder: Path, colours: tuple[tuple[float, ...], ...], rules: dict[str, Rule]) -> dict[str, Any]:
-    """transformers 5 nests them in the whole processor's file, and prefers that."""
-    path = folder / "processor_config.json"
-    values: dict[str, Any] | None = read_object(path, {"image_processor": _OBJECT}).get("image_processor")
+def _read(
+    folder: Path, colours: tuple[tuple[float, ...], ...], rules: dict[str, Rule], medium: str = "image"
+) -> dict[str, Any]:
+    """transformers 5 nests them in the whole processor's file, and prefers that. Video falls back on the images'."""
+    path, section = folder / "processor_config.json", f"{medium}_processor"
+    values: dict[str, Any] | None = read_object(path, {section: _OBJECT}).get(section)
     if values is None:
-        path = folder / "preprocessor_config.json"
+        path = folder / "video_preprocessor_config.json"
+        if medium != "video" or not path.exists():
+            path = folder / "preprocessor_config.json"
         values = read_object(path, {})
     common = {
         **dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), _only(True)),
@@ -71,7 +87,7 @@ def _tower_config(folder: Path) -> dict[str, Any]:
     return read_object(folder / "config.json", {"vision_config": _OBJECT}).get("vision_config") or {}
 
 
-def read_qwen_processor(folder: Path, model_type: str) -> QwenProcessor:
+def _read_qwen(folder: Path, model_type: str, medium: str, own_rules: dict[str, Rule]) -> dict[str, Any]:
     pixels, tower = integer(1), _tower_config(folder)
     colours, patch_size = (_SIGLIP_COLOURS, 16) if model_type in _QWEN3_TYPES else (_CLIP_COLOURS, 14)
     rules = {
@@ -85,12 +101,37 @@ def read_qwen_processor(folder: Path, model_type: str) -> QwenProcessor:
         "merge_size": _only(tower.get("spatial_merge_size", 2)),
         "temporal_patch_size": _only(tower.get("temporal_patch_size", 2)),
     }
-    values = _read(folder, colours, rules)
+    return _read(folder, colours, rules | own_rules, medium)
+
+
+def _qwen_bounds(values: dict[str, Any], least: int, most: int) -> tuple[int, int]:
     size = values.get("size", {})
-    return QwenProcessor(
-        values.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or 56 * 56,
-        values.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels") or 28 * 28 * 1280,
+    return (
+        values.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or least,
+        values.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels") or most,
+    )
+
+
+def read_qwen_processor(folder: Path, model_type: str) -> QwenProcessor:
+    values = _read_qwen(folder, model_type, "image", {})
+    return QwenProcessor(*_qwen_bounds(values, 56 * 56, 28 * 28 * 1280), values.get("resample", _BICUBIC))
+
+
+def read_qwen_video_processor(folder: Path, model_type: str) -> QwenVideoProcessor:
+    rules = dict.fromkeys(("num_frames", "min_frames", "max_frames", "max_video_tokens"), integer(1))
+    values = _read_qwen(folder, model_type, "video", rules | {"fps": number(0.001), "cap_pixels_per_frame": BOOLEAN})
+    is_qwen3 = model_type in _QWEN3_TYPES
+    tile_pixels, cap = (32 * 32, 768) if is_qwen3 else (28 * 28, 128000)
+    bounds = {"size": values.get("size", {})} if is_qwen3 else values  # Qwen3's reads no other.
+    return QwenVideoProcessor(
+        is_qwen3,
+        *_qwen_bounds(bounds, 128 * tile_pixels, 768 * tile_pixels),
         values.get("resample", _BICUBIC),
+        values.get("fps"),
+        values.get("num_frames"),
+        values.get("min_frames", 4),
+        values.get("max_frames", 768),
+        values.get("max_video_tokens", cap) if values.get("cap_pixels_per_frame") else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""From where an image is to its file's bytes, as far as the caller is allowed."""
+"""From where an image or a video is to its file's bytes, as far as the caller is allowed."""
 
 import base64
 import dataclasses
@@ -8,7 +8,7 @@ import stat
 import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from tailrace._core import InvalidArgumentError
 
@@ -17,8 +17,14 @@ if TYPE_CHECKING:
 
 ImageSource: TypeAlias = "str | os.PathLike[str] | bytes | Image"
 
+Medium: TypeAlias = Literal["image", "video"]
+
 MOST_BYTES = 64 * 2**20
+MOST_VIDEO_BYTES = 512 * 2**20
+_USUAL_TYPES = {"image": "image/png", "video": "video/mp4"}
 _SCHEME = re.compile(r"\s*(data(?=:)|[a-z][a-z0-9+.-]*(?=://))", re.IGNORECASE)
+# A browser's recording has commas in its type: video/webm;codecs=vp8,opus.
+_DATA_HEADER = re.compile(r".*?;base64\s*,", re.IGNORECASE | re.DOTALL)
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 
 
@@ -33,6 +39,7 @@ class ImagePolicy:
     trusted: bool = False  # Any file, and hosts at any address.
     domains: Sequence[str] = ()  # If there are any, the only hosts allowed, whatever their addresses.
     folders: Sequence[str | os.PathLike[str]] = ()  # Files under these may be read.
+    medium: Medium = "image"  # It decides only the limit on bytes, and the words of errors.
 
 
 def describe(source: object) -> str:
@@ -47,19 +54,20 @@ def describe(source: object) -> str:
     return ascii(text[:200])[1:-1] if not text.isprintable() else text[:200] or "an empty string"
 
 
-def check_size(size: int) -> None:
-    if size > MOST_BYTES:
-        raise ImageError(f"it is past the limit of {MOST_BYTES:,} bytes; shrink it or save it as JPEG")
+def check_size(size: int, medium: Medium) -> None:
+    most, remedy = (MOST_BYTES, "save it as JPEG") if medium == "image" else (MOST_VIDEO_BYTES, "send a part of it")
+    if size > most:
+        raise ImageError(f"it is past the limit of {most:,} bytes; shrink it or {remedy}")
 
 
 def read(source: str | os.PathLike[str] | bytes, policy: ImagePolicy) -> bytes:
     if isinstance(source, bytes):
-        check_size(len(source))
+        check_size(len(source), policy.medium)
         return source
     text = os.fsdecode(source)
     scheme = _scheme(text) if isinstance(source, str) else ""
     if scheme == "data":
-        return _read_data_url(text)
+        return _read_data_url(text, policy.medium)
     if scheme in ("http", "https"):
         from tailrace.vision.download import download
 
@@ -73,14 +81,14 @@ def read(source: str | os.PathLike[str] | bytes, policy: ImagePolicy) -> bytes:
     except ImageError:
         raise
     except (OSError, ValueError) as error:
-        hint = "; base64 needs the prefix data:image/png;base64," if len(text) > 255 else ""
+        hint = f"; base64 needs the prefix data:{_USUAL_TYPES[policy.medium]};base64," if len(text) > 255 else ""
         raise ImageError(f"the file cannot be read: {getattr(error, 'strerror', error)}{hint}") from error
 
 
-def decode_base64(text: str) -> bytes:
+def decode_base64(text: str, medium: Medium = "image") -> bytes:
     """Line breaks, missing padding and the URL-safe alphabet are all common."""
     letters = text.translate(_URL_SAFE)
-    check_size(len(letters) * 3 // 4)
+    check_size(len(letters) * 3 // 4, medium)
     try:
         return base64.b64decode(letters + "=" * (-len(letters) % 4), validate=True)
     except ValueError as error:
@@ -92,11 +100,10 @@ def _scheme(text: str) -> str:
     return found[1].lower() if found else ""
 
 
-def _read_data_url(url: str) -> bytes:
-    header, _, data = url.partition(",")
-    if not header.lower().rstrip().endswith(";base64"):
-        raise ImageError("it must have the form data:image/png;base64,DATA")
-    return decode_base64(urllib.parse.unquote(data))
+def _read_data_url(url: str, medium: Medium) -> bytes:
+    if not (header := _DATA_HEADER.match(url[:1024])):
+        raise ImageError(f"it must have the form data:{_USUAL_TYPES[medium]};base64,DATA")
+    return decode_base64(urllib.parse.unquote(url[header.end() :]), medium)
 
 
 def _read_file(name: str, policy: ImagePolicy) -> bytes:
@@ -109,8 +116,8 @@ def _read_file(name: str, policy: ImagePolicy) -> bytes:
     try:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
-            raise ImageError("it is not a regular file; name the image's own file")
-        check_size(status.st_size)
+            raise ImageError(f"it is not a regular file; name the {policy.medium}'s own file")
+        check_size(status.st_size, policy.medium)
         with os.fdopen(descriptor, "rb", closefd=False) as file:
             return file.read(status.st_size)
     finally:

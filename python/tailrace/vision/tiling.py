@@ -8,15 +8,16 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from tailrace._core import InvalidArgumentError, VisionInfo
+from tailrace._core import CheckpointError, InvalidArgumentError, VisionInfo
 from tailrace._log import notice
 from tailrace.text.content import ImagePart, PixelOptions
 from tailrace.vision.processors import (
     QWEN_TYPES,
     InternVlProcessor,
-    QwenProcessor,
+    QwenVideoProcessor,
     read_internvl_processor,
     read_qwen_processor,
+    read_qwen_video_processor,
     read_smolvlm_processor,
 )
 
@@ -29,19 +30,25 @@ Plan = list[str | Size]  # A layout with each picture's size in tiles in place o
 
 # Pillow's numbers for its filters.
 _BILINEAR, _BICUBIC = 2, 3
+_LONGEST_SHAPE = 200
 
 
 class TooManyRowsError(InvalidArgumentError):
-    def __init__(self, rows: int, session_len: int, option: str, with_text: bool = False) -> None:
+    def __init__(
+        self, rows: int, session_len: int, option: str, with_text: bool = False, media: str = "images"
+    ) -> None:
         super().__init__(
-            f"the prompt is too long for the context length: its {'text and ' * with_text}images take at least {rows} "
-            f"tokens, but session_len is {session_len}; send fewer, lower their {option}, or raise session_len"
+            f"the prompt is too long for the context length: its {'text and ' * with_text}{media} take at least "
+            f"{rows} tokens, but session_len is {session_len}; send fewer, lower their {option}, or raise session_len"
         )
         self.rows = rows
 
 
 class Tiling(abc.ABC):
     placeholder = "<image>"  # The authors' own.
+    video_placeholder = "<|vision_start|><|video_pad|><|vision_end|>"
+    # Or why there can be no video.
+    video_processor: QwenVideoProcessor | str = "this model reads only text and images; use one of Qwen's vision models"
     after_image = ""  # Follows an image that no placeholder has placed.
     budget_option = "max_dynamic_patch"
     _resample = _BICUBIC
@@ -206,11 +213,14 @@ class _QwenVl(Tiling):
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
     budget_option = "max_pixels"
     _BUDGET_TILE_PIXELS = 448 * 448  # What `max_dynamic_patch` counts in.
-    _LONGEST_SHAPE = 200
 
-    def __init__(self, vision: VisionInfo, processor: QwenProcessor, session_len: int) -> None:
+    def __init__(self, vision: VisionInfo, folder: Path, family: str, session_len: int) -> None:
         super().__init__(vision)
-        self._least, self._most, self._resample = processor
+        self._least, self._most, self._resample = read_qwen_processor(folder, family)
+        try:
+            self.video_processor = read_qwen_video_processor(folder, family)
+        except CheckpointError as error:  # Those who send no video need not mend it.
+            self.video_processor = str(error)
         self._session_len = session_len
         room = vision.max_picture_tiles * self._tile**2
         if 0 < vision.max_picture_tiles < session_len and room < self._most:
@@ -234,28 +244,31 @@ class _QwenVl(Tiling):
         return ["<|vision_start|>", grid, "<|vision_end|>"]
 
     def _grid(self, size: Size, options: PixelOptions, most_tiles: int | None) -> Size:
-        """With the processor's own order of operations, as their rounding decides a tile."""
-        width, height = options.resized_width or size[0], options.resized_height or size[1]
-        if max(width, height) > self._LONGEST_SHAPE * min(width, height):
-            raise InvalidArgumentError(
-                f"an image is {width} x {height} pixels, but this model takes none over {self._LONGEST_SHAPE} times "
-                "as long as it is broad; crop or pad it"
-            )
+        size = options.resized_width or size[0], options.resized_height or size[1]
+        check_shape(size, "an image")
         most = options.max_pixels or max(self._most, options.min_pixels or 0)
         if most_tiles:
             most = min(most, most_tiles * self._BUDGET_TILE_PIXELS)
-        least = min(options.min_pixels or self._least, most)
-        grid = round(width / self._tile), round(height / self._tile)
-        pixels = math.prod(grid) * self._tile**2
-        if pixels > most:
-            excess = math.sqrt(height * width / most)
-            across, down = (max(math.floor(side / excess / self._tile), 1) for side in (width, height))
-        elif pixels < least:
-            growth = math.sqrt(least / (height * width))
-            across, down = (math.ceil(side * growth / self._tile) for side in (width, height))
-        else:
-            return grid
-        return across, down
+        return grid_within(size, self._tile, min(options.min_pixels or self._least, most), most)
+
+
+def check_shape(size: Size, subject: str) -> None:
+    if max(size) > _LONGEST_SHAPE * min(size):
+        raise InvalidArgumentError(
+            f"{subject} is {size[0]} x {size[1]} pixels, but this model takes none over {_LONGEST_SHAPE} times as long "
+            "as it is broad; crop or pad it"
+        )
+
+
+def grid_within(size: Size, tile: int, least: float, most: float, frames: int = 1) -> Size:
+    """The bounds are on all the frames' pixels. With the order of Qwen's processors, as rounding decides a tile."""
+    across, down = (round(side / tile) for side in size)
+    pixels, given = frames * across * down * tile**2, frames * math.prod(size)
+    if pixels > most:
+        across, down = (max(math.floor(side / math.sqrt(given / most) / tile), 1) for side in size)
+    elif pixels < least:
+        across, down = (math.ceil(side * math.sqrt(least / given) / tile) for side in size)
+    return across, down
 
 
 def _short_side(size: Size, long_side: int) -> int:
@@ -266,7 +279,7 @@ def _short_side(size: Size, long_side: int) -> int:
 
 def tiling_for(family: str, variant: str, vision: VisionInfo, folder: Path, session_len: int) -> Tiling:
     if family in QWEN_TYPES:
-        return _QwenVl(vision, read_qwen_processor(folder, family), session_len)
+        return _QwenVl(vision, folder, family, session_len)
     if family == "internvl":
         return _InternVl(vision, read_internvl_processor(folder))
     if family == "smolvlm":

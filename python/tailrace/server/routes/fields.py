@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, Json
 
+from tailrace._core import InvalidArgumentError
 from tailrace._http import limits
 from tailrace._http.errors import HttpError
 from tailrace._http.routing import Items
@@ -14,6 +15,8 @@ from tailrace.server.generate_params import GenerateParams, TokenIds
 from tailrace.server.replies import Piece
 from tailrace.server.routes.known_fields import Fields, Names, spelled
 from tailrace.server.routes.logprobs import pairs
+from tailrace.server.routes.parts import ONLY_TEXT_AND_IMAGES
+from tailrace.text.media_options import MediaOptions
 from tailrace.text.prompts import Prompt
 
 TokenId = Annotated[int, Field(ge=0, le=INT32_MAX)]
@@ -102,8 +105,7 @@ class Prompted(Fields):
     REFUSED = {
         "chat_template": "uses the template that it was started with",
         **dict.fromkeys(("prompt_embeds", "input_embeds"), "takes no embeddings over HTTP"),
-        **dict.fromkeys(("audio_data", "video_data"), "reads only text and images"),
-        **dict.fromkeys(("media_io_kwargs", "mm_processor_kwargs"), "takes an image's options only beside its url"),
+        **dict.fromkeys(("audio_data", "video_data"), ONLY_TEXT_AND_IMAGES),
     }
 
     model: str | None = None
@@ -113,6 +115,8 @@ class Prompted(Fields):
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left"] = "left"
     add_special_tokens: bool | None = None
+    media_io_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     def params_of(
         self, field: str, prompts: Sequence[Prompt | TokenIds], config: dict[str, Any], **more: Any
@@ -124,7 +128,22 @@ class Prompted(Fields):
             "add_special_tokens": self.add_special_tokens,
             "salts": (self.cache_salt, self.extra_key),
         }
-        return GenerateParams(field, prompts, config, **shared | more)
+        return GenerateParams(field, self._with_media_options(prompts), config, **shared | more)
+
+    def _with_media_options(self, prompts: Sequence[Prompt | TokenIds]) -> Sequence[Prompt | TokenIds]:
+        if not (self.media_io_kwargs or self.mm_processor_kwargs):
+            return prompts
+        try:
+            options = MediaOptions(self.media_io_kwargs, self.mm_processor_kwargs)
+        except InvalidArgumentError as error:
+            field = "media_io_kwargs" if str(error).startswith("media_io_kwargs") else "mm_processor_kwargs"
+            raise HttpError(str(error), field) from None
+        return [
+            TokenIds(prompt.ids, list(map(options.applied_to_part, prompt.images)))
+            if isinstance(prompt, TokenIds)
+            else options.applied_to(prompt)
+            for prompt in prompts
+        ]
 
 
 class Sampling(Prompted, _ConfigFields, _Constraints):

@@ -12,7 +12,7 @@ from tailrace.text.files import decode_text
 Part = dict[str, Any]
 Content = str | list[Part]
 
-ONLY_TEXT_AND_IMAGES = "reads only text and images"
+ONLY_TEXT_AND_IMAGES = "reads only text and images, and video in the video_url parts of a chat completion"
 NO_FILES = "stores no files"
 # Claude Code's bookkeeping. It changes with each request, and would keep every prompt out of the prefix cache.
 _BILLING_NAME = "x-anthropic-billing-header:"

@@ -198,8 +198,7 @@ def test_the_pipelines_image_options(pipe_for, caplog, monkeypatch):
     monkeypatch.setenv("TAILRACE_DEVICE", "cpu")
     with pipeline(folder, vision_config=VisionConfig(max_batch_size=16), allowed_media_domains=["a.test"]) as pipe:
         assert "not among the allowed" in pipe(("A", "http://b.test/a.png")).error_message
-        with pytest.raises(InvalidArgumentError, match="max_dynamic_patch"):
-            pipe(("A", WIDE), mm_processor_kwargs={"max_pixels": 9})
+        assert "use max_dynamic_patch" in pipe(("A", WIDE), mm_processor_kwargs={"max_pixels": 9}).error_message
     assert "no effect here: max_batch_size" in caplog.text
     for keywords in ({"vision_config": {}}, {"allowed_media_domains": "a.test"}):
         with pytest.raises(InvalidArgumentError, match=next(iter(keywords))):

@@ -191,11 +191,10 @@ def test_the_published_template_and_processor(saved, shared_checkpoints, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["vl", "3.5"])
-def test_without_the_tower_text_is_the_same_and_video_is_never_taken(saved, name):
+def test_without_the_tower_text_is_the_same(saved, name):
     config = GenerationConfig(max_new_tokens=4, ignore_eos=True, output_logits="all")
     with open_pipeline(saved(name)[0]) as pipe:
         expected = pipe("A river.", config).logits
-        assert "type video" in pipe([user({"type": "video", "video": "river.mp4"}, "What?")]).error_message
     with open_pipeline(saved(name)[0], language_model_only=True) as pipe:
         assert torch.equal(pipe("A river.", config).logits, expected)
         assert "image" in pipe(("What?", IMAGES[0])).error_message

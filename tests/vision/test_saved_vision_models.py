@@ -207,8 +207,7 @@ def test_the_prompts(qwen_pipe, internvl):
 @pytest.mark.parametrize(
     ("part", "message"),
     [
-        ({"type": "video", "video": "river.mp4"}, "type video"),
-        ({"type": "video_url", "video_url": {"url": "river.mp4"}}, "type video_url"),
+        ({"type": "audio_url", "audio_url": {"url": "river.wav"}}, "type audio_url"),
         (image_part(blotches(0, (603, 3))), "over 200 times"),
         (image_part(IMAGES[0], min_pixels=9000, max_pixels=8000), "keep it within max_pixels"),
         (image_part(IMAGES[0], max_pixels=0), "max_pixels is 0"),

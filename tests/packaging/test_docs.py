@@ -15,6 +15,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from support import manual
@@ -23,13 +24,16 @@ from support.checkpoints import Recipe, write_checkpoint
 from support.drafter_checkpoints import Drafter, write_drafter
 from support.images import blotches
 from support.manual import EARLIER_PAGES, PAGES, ROOT
+from support.saved_qwen3_vision import Qwen3Recipe, qwen3_model, write_qwen3
 from support.servers import PATIENCE_SECONDS, environment, free_port, wait_for
+from support.videos import video_file
 from support.vision_checkpoints import VisionRecipe, write_vision_checkpoint
 from tailrace import cli
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT_MODELS = (SMOLLM2, "internlm/internlm2-chat-7b", "Qwen/Qwen3-8B", "MODEL", "ORIGINAL", "OTHER")
 VISION_MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct", "OpenGVLab/InternVL2-26B")
+VIDEO_MODEL = "Qwen/Qwen3-VL-4B-Instruct"
 DRAFTER = "z-lab/Qwen3-8B-DFlash-b16"
 ADAPTERS = ("my-sql-adapter", "my-poetry-adapter")
 TINY = {"hidden_size": 128, "intermediate_size": 128, "layers": 1, "heads": 2, "kv_heads": 1, "positions": 8192}
@@ -110,6 +114,8 @@ def tiny_models(tmp_path_factory):
     adapter = write_adapter(tmp_path_factory.mktemp("adapter"), Recipe(**TINY), rank=4)
     drafter = write_drafter(tmp_path_factory.mktemp("drafter"), Drafter("dflash", taps=(1,)), Recipe(**TINY))
     models = dict.fromkeys(TEXT_MODELS, text) | dict.fromkeys(VISION_MODELS, vision)
+    recipe = Qwen3Recipe("qwen3_vl", heads=1, head_dim=64)
+    models[VIDEO_MODEL] = write_qwen3(tmp_path_factory.mktemp("video"), recipe, qwen3_model(recipe))
     return models | dict.fromkeys(ADAPTERS, adapter) | {DRAFTER: drafter}
 
 
@@ -122,6 +128,7 @@ class Desk:
             (folder / name).symlink_to(model)
         for seed, name in enumerate(("cat.jpg", "coffee.png")):
             blotches(seed).save(folder / name)
+        (folder / "river.mp4").write_bytes(video_file([np.zeros((64, 64, 3), np.uint8)] * 4))
         for name in ("script.py", "MODULE.py"):
             (folder / name).write_text("import lmdeploy\nassert 'tailrace' in lmdeploy.__version__\n")
         (folder / "FILE").write_text("A river runs from the hills to the sea. " * 20)

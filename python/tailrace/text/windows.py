@@ -13,6 +13,7 @@ from tailrace.text.codec import shared_length
 Encode = Callable[[list[str]], list[list[int]]]
 
 _LEAST_BYTES, _USUAL_BYTES, _MOST_BYTES = 2**16, 2**19, 900_000  # tiktoken fails on a million blanks.
+_CALL_BYTES = 2**20  # Of several texts: enough for a dozen long prompts to share the threads.
 _BYTES_A_TOKEN = 8  # So that nearly every text that fits is one window.
 _OVERLAP = 2048
 _SHIFTS = 256  # In a run of one character, an overlap must begin where a token does.
@@ -45,14 +46,15 @@ def encode_within(room: Room, encode: Encode, texts: list[str]) -> list[list[int
     size = 0
     for text in texts:
         is_long = _window_end(text, 0, room.window_bytes) < len(text)
-        if short and (is_long or size + len(text) > _USUAL_BYTES // 4):
+        most_bytes = len(text) * (1 if text.isascii() else 4)
+        if short and (is_long or size + most_bytes > _CALL_BYTES):
             results += encode(short)
             short, size = [], 0
         if is_long:
             results.append(_in_windows(room, lambda part: encode([part])[0], text))
         else:
             short.append(text)
-            size += len(text)
+            size += most_bytes
     return results + encode(short) if short else results
 
 

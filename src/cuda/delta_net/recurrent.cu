@@ -33,7 +33,6 @@ struct Shared {
   float4 squares[kTileTokens][2];
   /// beta and the decay.
   float2 gates[kTileTokens];
-  int gate_columns[2];
 
   __device__ float inverse_length(int place, int kind) const {
     const float4 parts = squares[place][kind];
@@ -45,83 +44,125 @@ static_assert(sizeof(Shared) <= 99 * 1024, "The sm80 path has no more.");
 
 __device__ int own_kind() { return threadIdx.x / kDim; }
 
-/// The thread's column of `qkvz`.
-__device__ int own_channel(const DeltaNetShape& shape) {
-  const int head = own_kind() < kValueHead ? blockIdx.x / shape.group : blockIdx.x;
-  return (own_kind() == kZ ? shape.channels() + head * kDim : first_channel(shape, own_kind(), head)) +
-         threadIdx.x % kDim;
-}
+/// With what the host works out once. In every warp, that would take longer than the tokens do.
+struct Arguments {
+  Arguments(const DeltaNetCall& of, int wave)
+      : call(of),
+        wave_sequences(wave),
+        first_state(reinterpret_cast<std::byte*>(of.states.matrix(0, of.layer.layer, 0))),
+        state_bytes(of.states.state_bytes()),
+        ring_offset(static_cast<int>(of.states.matrices_bytes())),
+        folded_offset(static_cast<int>(reinterpret_cast<std::byte*>(&of.states.folded_tokens(0, of.layer.layer, 0)) -
+                                       first_state)),
+        ring_rows(of.states.ring_rows()),
+        ring_width(of.states.ring_width()),
+        inverse_group(0x80000000U / of.states.shape.group + 1) {
+    const DeltaNetShape& shape = of.states.shape;
+    for (int kind = 0; kind < kHeadKinds; ++kind) {
+      first_channels[kind] = kind * shape.key_heads * kDim;
+      first_filters[kind] = of.layer.whole_channel(shape, first_channels[kind]);
+    }
+    first_channels[kZ] = shape.channels();
+  }
 
-/// The first block of a key head writes its queries and keys to the ring.
-__device__ bool saves_own_channel(const DeltaNetShape& shape) {
-  return own_kind() == kValueHead || (own_kind() < kValueHead && blockIdx.x % shape.group == 0);
-}
+  DeltaNetCall call;
+  /// In a batch of several waves of blocks: the sequences that a wave takes. Otherwise 0.
+  int wave_sequences;
+  /// This layer's part of it.
+  std::byte* first_state;
+  size_t state_bytes;
+  int ring_offset;
+  int folded_offset;
+  int ring_rows;
+  int ring_width;
+  unsigned inverse_group;
+  int first_channels[kHeadKinds + 1] = {};
+  int first_filters[kHeadKinds] = {};
+
+  template <typename Value>
+  __device__ Value* in_state(int state, int offset) const {
+    return reinterpret_cast<Value*>(first_state + state * state_bytes + offset);
+  }
+  __device__ float* matrix(int state) const { return in_state<float>(state, 0) + blockIdx.x * kDim * kDim; }
+  __device__ int& folded(int state) const { return in_state<int>(state, folded_offset)[blockIdx.x]; }
+
+  __device__ int key_head() const { return __umulhi(2 * blockIdx.x, inverse_group); }
+  /// The thread's, among those of its kind.
+  __device__ int own_place() const {
+    return (own_kind() < kValueHead ? key_head() : blockIdx.x) * kDim + threadIdx.x % kDim;
+  }
+  __device__ int own_channel() const { return first_channels[own_kind()] + own_place(); }
+  /// The first block of a key head writes its queries and keys to the ring.
+  __device__ bool writes_ring() const {
+    return own_kind() >= kValueHead || blockIdx.x == key_head() * call.states.shape.group;
+  }
+  /// In the ring, of b or of a.
+  __device__ int gate_column(int is_a) const { return first_channels[kZ] + is_a * gridDim.x + blockIdx.x; }
+};
 
 /// Brings a tile's inputs to shared memory. Tokens count from the step's first that goes through, replayed or new.
 template <typename T>
 class Stager {
  public:
-  __device__ __forceinline__ Stager(const DeltaNetCall& call, const BatchSequence& sequence, int behind, int tile,
-                                    bool saves, Shared& shared)
-      : call_(call), replayed_(max(behind, 0)), first_row_(sequence.first_row - replayed_) {
-    const StatePool& states = call.states;
-    const int first = sequence.length - sequence.rows - replayed_;
-    channel_ = own_channel(states.shape);
-    ring_ = states.ring_row<T>(sequence.states.source, call.layer.layer, 0);
-    oldest_ = (first + 1 - kFilterTaps + states.ring_rows()) % states.ring_rows();
-    is_folded_ = behind < 0;
-    saves_ = saves && (own_kind() == kZ || saves_own_channel(states.shape));
+  /// `first` is that token's place in its sequence, and `first_row` would be its row.
+  __device__ __forceinline__ Stager(const Arguments& arguments, int source, int first, int first_row, int behind,
+                                    int tile, bool saves)
+      : arguments_(arguments),
+        replayed_(max(behind, 0)),
+        first_row_(first_row),
+        channel_(arguments.own_channel()),
+        ring_(arguments.in_state<T>(source, arguments.ring_offset)),
+        oldest_(static_cast<unsigned>(first + 1 - kFilterTaps + arguments.ring_rows) % arguments.ring_rows),
+        is_folded_(behind < 0),
+        saves_(saves && arguments.writes_ring()) {
+    const DeltaNetCall& call = arguments.call;
     if (own_kind() == kZ) {
-      const int head = call.layer.whole_head(states.shape, blockIdx.x);
+      const int head = call.layer.whole_head(call.states.shape, blockIdx.x);
       weights_ = {reinterpret_cast<const float*>(call.norm)[threadIdx.x % kDim], call.a_log[head], call.dt_bias[head]};
-      if (const int index = threadIdx.x % kDim; index < 2) {
-        shared.gate_columns[index] =
-            call.layer.gate_column(states.shape, index * states.shape.value_heads() + blockIdx.x);
-      }
-      __syncwarp();
       return;
     }
-    weights_ = call.filter[call.layer.whole_channel(states.shape, channel_)];
+    weights_ = call.filter[arguments.first_filters[own_kind()] + arguments.own_place()];
 #pragma unroll
     for (int tap = 0; tap < kFilterTaps - 1; ++tap) {
       const int token = tile + tap + 1 - kFilterTaps;
-      if (first + token >= 0) earlier_[tap] = input_of(token);
+      const T* input = input_of(token);
+      if (first + token >= 0) earlier_[tap] = *input;
     }
   }
 
   __device__ __forceinline__ void stage(int first, int count, Shared& shared) {
     constexpr int kBatch = 4;
-    const int kind = own_kind();
+    const DeltaNetCall& call = arguments_.call;
     const bool has_gates = threadIdx.x - kZ * kDim < 2 * count;
     const int gate_token = first + lane_index() / 2;
-    const int gate_column =
-        call_.states.shape.channels() + lane_index() % 2 * call_.states.shape.value_heads() + blockIdx.x;
+    const int is_a = lane_index() % 2;
     T gate{};
     if (has_gates) {
-      gate = gate_token < replayed_ ? in_ring(gate_token)[gate_column]
-                                    : row_of(call_.gates, gate_token)[shared.gate_columns[lane_index() % 2]];
+      const DeltaNetShape& shape = call.states.shape;
+      gate = gate_token < replayed_
+                 ? in_ring(gate_token)[arguments_.gate_column(is_a)]
+                 : *element_at<T>(call.gates, first_row_ + gate_token,
+                                  call.layer.gate_column(shape, is_a * shape.value_heads() + blockIdx.x));
     }
+    // The ring has no z, and a replayed token needs none.
+    const int least = own_kind() == kZ ? max(replayed_, first) : first;
 #pragma unroll 1
-    for (int done = 0; done < count; done += kBatch) {
-      T inputs[kBatch] = {};
+    for (int done = least; done < first + count; done += kBatch) {
+      T inputs[kBatch];
 #pragma unroll
-      for (int index = 0; index < kBatch; ++index) {
-        const int token = first + done + index;
-        if (done + index >= count || (kind == kZ && token < replayed_)) continue;
-        inputs[index] = input_of(token);
-      }
+      for (int index = 0; index < kBatch; ++index) inputs[index] = *input_of(min(done + index, first + count - 1));
 #pragma unroll 1
-      for (int place = done; place < min(count, done + kBatch); ++place) {
-        filter(first + place, inputs[0], place, shared);
+      for (int token = done; token < min(first + count, done + kBatch); ++token) {
+        filter(token, inputs[0], token - first, shared);
 #pragma unroll
         for (int index = 1; index < kBatch; ++index) inputs[index - 1] = inputs[index];
       }
     }
     if (!has_gates) return;
-    if (saves_ && gate_token >= replayed_) in_ring(gate_token)[gate_column] = gate;
+    if (saves_ && gate_token >= replayed_) in_ring(gate_token)[arguments_.gate_column(is_a)] = gate;
     float2& gates = shared.gates[lane_index() / 2];
     const bool is_folded = is_folded_ && gate_token == 0;
-    if (lane_index() % 2 == 0) {
+    if (is_a == 0) {
       gates.x = is_folded ? 0 : delta_beta(gate);
     } else {
       gates.y = is_folded ? 1 : delta_decay(gate, weights_.y, weights_.z);
@@ -129,16 +170,18 @@ class Stager {
   }
 
  private:
-  __device__ T* row_of(const Rows& rows, int token) const { return element_at<T>(rows, first_row_ + token, 0); }
-  __device__ T input_of(int token) const {
-    return (token < replayed_ ? in_ring(token) : row_of(call_.qkvz, token))[channel_];
-  }
-
   /// Only for those that a decode step can reach.
-  __device__ T* in_ring(int token) const {
+  __device__ int ring_offset(int token) const {
     const int row = oldest_ + token + kFilterTaps - 1;
-    const int rows = call_.states.ring_rows();
-    return ring_ + (row >= rows ? row - rows : row) * call_.states.ring_width();
+    return (row >= arguments_.ring_rows ? row - arguments_.ring_rows : row) * arguments_.ring_width;
+  }
+  __device__ T* in_ring(int token) const { return ring_ + ring_offset(token); }
+
+  __device__ const T* input_of(int token) const {
+    const Rows& rows = arguments_.call.qkvz;
+    const bool is_old = token < replayed_;
+    const int64_t offset = is_old ? ring_offset(token) : static_cast<int64_t>(first_row_ + token) * rows.width;
+    return (is_old ? ring_ : static_cast<const T*>(rows.data)) + offset + channel_;
   }
 
   __device__ __forceinline__ void filter(int token, T input, int place, Shared& shared) {
@@ -159,7 +202,7 @@ class Stager {
     if (lane_index() == 0) reinterpret_cast<float*>(shared.squares[place])[threadIdx.x / kWarpLanes] = squares;
   }
 
-  const DeltaNetCall& call_;
+  const Arguments& arguments_;
   int replayed_;
   int first_row_;
   int channel_;
@@ -240,26 +283,20 @@ __device__ __forceinline__ uint2 finish_token(const Shared& shared, int place, f
 
 /// For a decoding sequence whose ring is not the one that it read, or that makes a snapshot.
 template <typename T>
-__device__ void save_elsewhere(const DeltaNetCall& call, const BatchSequence& sequence) {
-  const DeltaNetShape& shape = call.states.shape;
+__device__ void save_elsewhere(const Arguments& arguments, const BatchSequence& sequence) {
+  const DeltaNetCall& call = arguments.call;
   const int index = threadIdx.x % kDim;
-  if (own_kind() == kZ ? index >= 2 : !saves_own_channel(shape)) return;
+  if (own_kind() == kZ ? index >= 2 : !arguments.writes_ring()) return;
   DeltaNetInputs<T>{call.qkvz, call.gates, call.states, call.layer, sequence}.save_all(
-      true, own_kind() == kZ ? shape.channels() + index * shape.value_heads() + blockIdx.x : own_channel(shape));
+      true, own_kind() == kZ ? arguments.gate_column(index) : arguments.own_channel());
 }
-
-struct Arguments {
-  DeltaNetCall call;
-  /// In a batch of several waves of blocks: the sequences that a wave takes. Otherwise 0.
-  int wave_sequences;
-};
 
 /// Asks L2 for the matrix that a block of the next wave will want, so that memory is busy while this one computes.
 __device__ void prefetch_next_wave(const Arguments& arguments, int index) {
   const DeltaNetCall& call = arguments.call;
   if (arguments.wave_sequences == 0 || index < arguments.wave_sequences) return;
   const int source = call.batch.sequences[index - arguments.wave_sequences].states.source;
-  prefetch_to_l2(call.states.matrix(source, call.layer.layer, blockIdx.x) + threadIdx.x * (kDim * kDim / kThreads));
+  prefetch_to_l2(arguments.matrix(source) + threadIdx.x * (kDim * kDim / kThreads));
 }
 
 /// With kCatchesUp, the sequences are the prompts, and none of their rows go through.
@@ -274,8 +311,6 @@ __global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_con
   let_next_kernel_start();
   const BatchSequence& sequence = call.batch.sequences[index];
   const StateUse& use = sequence.states;
-  const auto matrix = [&](int state) { return call.states.matrix(state, call.layer.layer, blockIdx.x); };
-  const auto folded = [&](int state) -> int& { return call.states.folded_tokens(state, call.layer.layer, blockIdx.x); };
   const auto output = [&](int row) {
     return reinterpret_cast<uint2*>(element_at<T>(call.output, row, blockIdx.x * kDim)) + lane_index();
   };
@@ -286,9 +321,10 @@ __global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_con
     return;
   }
   const int start = sequence.length - sequence.rows;
-  const int behind = start == 0 ? 0 : max(-1, min(start - folded(use.source), min(start, call.states.most_replayed())));
+  const int behind =
+      start == 0 ? 0 : max(-1, min(start - arguments.folded(use.source), min(start, call.states.most_replayed())));
   if (kCatchesUp && behind <= 0) return wait_for_inputs();
-  const auto* source = reinterpret_cast<const float4*>(matrix(use.source)) + threadIdx.x;
+  const auto* source = reinterpret_cast<const float4*>(arguments.matrix(use.source)) + threadIdx.x;
 #pragma unroll
   for (int own = 0; own < kOwnQuads; ++own) {
     copy_async_or_zero(shared_address(&shared.matrix[own][threadIdx.x]), source + own * kThreads, start > 0);
@@ -306,7 +342,8 @@ __global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_con
 #pragma unroll 1
   for (int first = 0;; first += kTileTokens) {
     const int count = min(tokens - first, kTileTokens);
-    Stager<T> stager(call, sequence, behind, first, decodes && is_usual, shared);
+    Stager<T> stager(arguments, use.source, start - replayed, sequence.first_row - replayed, behind, first,
+                     decodes && is_usual);
     wait_for_inputs();
     stager.stage(first, count, shared);
     wait_for_copies<0>();
@@ -315,14 +352,14 @@ __global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_con
 #pragma unroll 1
     for (int place = 0; place < count; ++place) {
       const auto store = [&](int state) {
-        patch.store(matrix(state));
-        if (threadIdx.x == 0) folded(state) = sequence.length - sequence.rows - replayed + first + place + 1;
+        patch.store(arguments.matrix(state));
+        if (threadIdx.x == 0) arguments.folded(state) = sequence.length - sequence.rows - replayed + first + place + 1;
       };
       patch.take(shared, place, first + place >= replayed);
       if (first + place == last_kept) store(use.state);
-      if (!makes_snapshots) continue;
 #pragma unroll 1
-      for (const Snapshot& snapshot : use.snapshots) {
+      for (int which = 0; makes_snapshots && which < 2; ++which) {
+        const Snapshot& snapshot = use.snapshots[which];
         if (snapshot.tokens == sequence.length - tokens + first + place + 1) store(snapshot.state);
       }
     }
@@ -335,7 +372,7 @@ __global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_con
     if (is_last) break;
     __syncthreads();
   }
-  if (decodes && !is_usual) save_elsewhere<T>(call, sequence);
+  if (decodes && !is_usual) save_elsewhere<T>(arguments, sequence);
 }
 
 template <typename T>

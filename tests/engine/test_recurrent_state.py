@@ -13,10 +13,6 @@ from support.hybrid_checkpoints import FULL, LINEAR, TINY, Mtp, hybrid_model, sa
 from support.matching import MEAN_KL_LIMITS, open_engine, random_prompts
 from support.requests import make_request, run
 from support.saved_models import AWKWARD
-from support.tool_calls import with_pattern
-from tailrace.text.grammar import Grammar
-from tailrace.text.token_masks import TokenMasks
-from tailrace.text.vocabulary import load_vocabulary
 
 VOCABULARY = AWKWARD["vocab_size"]
 PAGE = 64
@@ -150,27 +146,6 @@ def test_a_step_without_drafts_follows_one_that_accepted_some(folder):
     assert stats.accepted_drafts > len(reply) / 2
     assert stats.steps > len(reply) / (DRAFTS + 1) + len(newcomers) / 2
     np.testing.assert_array_equal(found.logits, expected.logits)
-
-
-@pytest.mark.parametrize("method", ["none", "lookup"])
-def test_a_late_grammar_mask(method, folder):
-    vocabulary = load_vocabulary(folder)
-    grammar = Grammar("response_format", vocabulary.control_ids)
-    masks = TokenMasks(grammar.finish(grammar.answer(with_pattern("([w-y]{3}z,){30}"))), vocabulary, VOCABULARY, [])
-    requests = [ask(text(9, seed), 60) for seed in range(3)]
-    for request in requests[:2]:
-        request.set_grammar(masks.compiled)
-    with open_engine(folder, mask_wait_seconds=100.0, **ROOMY) as engine:
-        expected = [update.top_logprobs for update in run(engine, *requests)]
-        assert engine.stats().late_masks == 0
-    settings = ROOMY | {"speculative_method": method} | ({} if method == "none" else DRAFTING)
-    with open_engine(folder, mask_wait_seconds=0.0, **settings) as engine:
-        # Whether a mask is late depends on the clock.
-        for _ in range(50):
-            assert [update.top_logprobs for update in run(engine, *requests)] == expected
-            if engine.stats().late_masks > 0:
-                return
-    pytest.fail("no mask was late")
 
 
 def test_a_long_reply_does_not_drift_from_float32(tmp_path):

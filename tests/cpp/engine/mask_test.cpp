@@ -134,6 +134,29 @@ TEST_P(Masks, LateOnesAndPreemptionChangeNoResult) {
   }
 }
 
+class HybridMasks : public EngineRig {
+ protected:
+  HybridMasks() : EngineRig(write_tiny_hybrid_model) {}
+};
+
+INSTANTIATE_TEST_SUITE_P(Paces, HybridMasks, testing::Values(Pace::latest, Pace::earliest));
+
+TEST_P(HybridMasks, ARowThatIsRepeatedForALateOneEntersTheStateOnce) {
+  std::vector<Request> requests{masked_request(50, 0), masked_request(50, 1), request_of(9, 50, 2)};
+  for (Request& request : requests) request.logprobs = 2;
+  const std::vector<Update> expected = run_alone_in_step(requests);
+  requests.front().grammar = std::make_shared<Thirds>(dawdle);
+  for (const bool has_drafts : {false, true}) {
+    options.speculative_method = has_drafts ? "lookup" : "none";
+    options.fixed_drafts = has_drafts;
+    probe.steps = 0;
+    const auto engine = open(4, 500, 20);
+    const std::vector<Update> found = run(*engine, requests);
+    EXPECT_GT(engine->stats().late_masks, 0);
+    for (std::size_t index = 0; index < found.size(); ++index) expect_same(found[index], expected[index]);
+  }
+}
+
 TEST_P(Masks, DeadMakersHoldUpNeitherFreeNorMaskedRequestsAndCanBeCancelled) {
   const auto engine = open(24, 500, 40);
   std::promise<void> revival;

@@ -23,6 +23,7 @@ from tailrace.text.grammar import Grammar
 from tailrace.text.reasoning import Reasoning
 
 MAX_LOGPROBS = 1024
+MAX_REPLIES = 1024
 
 
 # Defaults have types of their own, so that a caller's equal value is told from them, even in a copy.
@@ -73,8 +74,8 @@ class GenerationConfig(Options):
     output_logits: Literal["generation", "all"] | None = option(None, _ROWS)
     output_last_hidden_state: Literal["generation", "all"] | None = option(None, _ROWS)
     response_format: dict[str, Any] | None = option(None, instance(dict, "a dict with a 'type'"))
+    n: int = option(1, integer(1, MAX_REPLIES))
 
-    n: int = unsupported(1, "way to return several replies in one Response; repeat the prompt instead")
     logits_processors: list[Any] | None = unsupported(None, "logits processors; logit_bias may serve", [])
     return_ppl: bool = unsupported(False, "loss in a Response; call get_ppl")
     repetition_ngram_size: int = unsupported(0, "n-gram stopping")

@@ -32,11 +32,13 @@ from tailrace.text.media_options import MediaOptions
 from tailrace.text.prompts import Prompt, as_batch
 from tailrace.text.template_config import ChatTemplateConfig
 from tailrace.text.templates import MODELS, BaseChatTemplate
+from tailrace.text.token_prompts import TokenPrompt
 from tailrace.text.tokenizer import Tokenizer
 from tailrace.vision.reader import ImageMemory
 from tailrace.vision.sources import ImagePolicy
 
 Configs = GenerationConfig | list[GenerationConfig] | None
+Prompts = list[Prompt | TokenPrompt]
 AdapterNames = str | list[str | None] | None
 
 _ENGINE_CONFIG = optional(instance(EngineConfig, "a TurbomindEngineConfig or PytorchEngineConfig"))
@@ -56,9 +58,10 @@ _SAMPLING_KEYWORDS = ("request_output_len", "top_k", "top_p", "temperature", "re
 _MEDIA_KEYWORDS = ("media_io_kwargs", "mm_processor_kwargs")
 
 
-def _with_media_options(prompts: list[Prompt], keywords: dict[str, Any]) -> list[Prompt]:
+def _with_media_options(prompts: Prompts, keywords: dict[str, Any]) -> Prompts:
     """Takes them out of `keywords`."""
-    return list(map(MediaOptions(*(keywords.pop(name, None) for name in _MEDIA_KEYWORDS)).applied_to, prompts))
+    options = MediaOptions(*(keywords.pop(name, None) for name in _MEDIA_KEYWORDS))
+    return [prompt if isinstance(prompt, TokenPrompt) else options.applied_to(prompt) for prompt in prompts]
 
 
 def _refuse_keywords(keywords: dict[str, Any], known: Sequence[str]) -> None:
@@ -153,22 +156,22 @@ class Pipeline:
         use_tqdm: bool = False,
         **keywords: Any,
     ) -> Any:
-        """A Response for a string or one conversation; a list of them, in order, for a list."""
+        """A Response for one prompt. For a list, or with `n` above 1, a flat list of each prompt's in order."""
         listed, alone = as_batch(prompts)
         batch = self._prepare(listed, gen_config, False, do_preprocess, adapter_name=adapter_name, **keywords)
         with contextlib.closing(batch.results()) as results:
             if use_tqdm:
                 from tqdm import tqdm
 
-                responses = list(tqdm(results, total=len(listed), unit="prompt"))
+                responses = list(tqdm(results, total=len(batch), unit="reply"))
             else:
                 responses = list(results)
-        return responses[0] if alone else sorted(responses, key=lambda response: response.index)
+        return responses[0] if alone and len(batch) == 1 else sorted(responses, key=lambda response: response.index)
 
     batch_infer = infer
 
     def stream_infer(self, prompts: Any, *positional: Any, **keywords: Any) -> Generator[Response, None, None]:
-        """Yields what each reply gains, with `index` naming its prompt. Dropping the iterator cancels the rest.
+        """Yields what each reply gains, with `index` naming the reply. Dropping the iterator cancels the rest.
 
         The parameters are `sessions`, `gen_config`, `do_preprocess`, `adapter_name` and `stream_response`, in that
         order; `sessions` may be left out. Other keywords are those of `infer`.
@@ -196,6 +199,8 @@ class Pipeline:
             _one_for_each("sessions", sessions, listed)
             list_of(_SESSION).check("sessions", sessions)
         batch = self._prepare(listed, gen_config, stream_response, do_preprocess, adapter_name=adapter_name, **keywords)
+        if sessions:
+            _one_reply_each(batch, sessions)
         return _recorded(batch, sessions, listed) if sessions else batch.results()
 
     def chat(
@@ -215,11 +220,14 @@ class Pipeline:
         if not alone:
             raise InvalidArgumentError("chat takes one prompt, not a list of them; use infer for a batch")
         listed = _with_media_options(listed, keywords)  # So that later turns see this one as it was.
-        whole = [session._conversation(listed[0])]
+        if isinstance(listed[0], TokenPrompt):
+            raise InvalidArgumentError("chat keeps its history as text, so it takes no token ids; use infer")
+        whole: Prompts = [session._conversation(listed[0])]
         images = dict(session._images) if session.history else {}
         batch = self._prepare(
             whole, gen_config, stream_response, do_preprocess, images, adapter_name=adapter_name, **keywords
         )
+        _one_reply_each(batch, [session])
         responses = _recorded(batch, [session], listed, images)
         if stream_response:
             return responses
@@ -258,7 +266,7 @@ class Pipeline:
 
     def _prepare(
         self,
-        prompts: list[Prompt],
+        prompts: Prompts,
         gen_config: Configs,
         stream: bool,
         templated: bool,
@@ -274,6 +282,8 @@ class Pipeline:
         variables = {name: keywords[name] for name in _TEMPLATE_VARIABLES if keywords.get(name) is not None} | given
         if variables and not templated:
             raise InvalidArgumentError(f"{', '.join(variables)} needs the chat template; remove do_preprocess=False")
+        if variables and any(isinstance(prompt, TokenPrompt) for prompt in prompts):
+            raise InvalidArgumentError(f"{', '.join(variables)} needs the chat template; give messages, not token ids")
         if isinstance(gen_config, list):
             _one_for_each("gen_config", gen_config, prompts)
             list_of(_GENERATION_CONFIG).check("gen_config", gen_config)
@@ -305,8 +315,13 @@ def _one_for_each(name: str, items: Sequence[object], prompts: Sequence[object])
         raise InvalidArgumentError(f"{name} has {len(items)} items for {len(prompts)} prompts; give one for each")
 
 
+def _one_reply_each(batch: Batch[Response], sessions: list[Session]) -> None:
+    if len(batch) != len(sessions):
+        raise InvalidArgumentError("a session holds one reply; set n to 1, or call without a session")
+
+
 def _recorded(
-    batch: Batch[Response], sessions: list[Session], prompts: list[Prompt], images: ImageMemory | None = None
+    batch: Batch[Response], sessions: list[Session], prompts: Prompts, images: ImageMemory | None = None
 ) -> Generator[Response, None, None]:
     """The batch's results, each also added to its session.
 

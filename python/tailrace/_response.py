@@ -25,6 +25,7 @@ class Response:
     error_code: str | None = None
     error_message: str | None = None
     routed_experts: None = dataclasses.field(default=None, repr=False)
+    prompt_token_ids: list[int] | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def session_id(self) -> int:
@@ -45,7 +46,9 @@ class Response:
         self.generate_token_len, self.input_token_len = other.generate_token_len, other.input_token_len
         self.finish_reason, self.index, self.cached_tokens = other.finish_reason, other.index, other.cached_tokens
         self.error_code, self.error_message = other.error_code, other.error_message
+        self.prompt_token_ids = other.prompt_token_ids
         return self
 
     def __str__(self) -> str:
-        return "\n".join(f"{name}={value}" for name, value in vars(self).items() if value is not None)
+        shown = vars(self) | {"prompt_token_ids": None}
+        return "\n".join(f"{name}={value}" for name, value in shown.items() if value is not None)

@@ -28,7 +28,7 @@ from tailrace._generation_config import samples
         (GenerationConfig, "output_logits", True, "'generation', 'all'"),
         (GenerationConfig, "ignore_eos", "false", "True or False"),
         (GenerationConfig, "response_format", "json_object", "a dict"),
-        (GenerationConfig, "n", 2, "repeat the prompt"),
+        (GenerationConfig, "n", 0, "from 1 to 1024"),
         (TurbomindEngineConfig, "cache_max_entry_count", 1.0, "below 1"),
         (TurbomindEngineConfig, "cache_max_entry_count", 2.5, "whole number"),
         (TurbomindEngineConfig, "session_len", 0, "from 1"),

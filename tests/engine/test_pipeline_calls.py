@@ -143,7 +143,7 @@ def test_a_bad_prompt_fails_alone(folder, caplog):
     ("call", "cause"),
     [
         (lambda pipe: pipe(5), "5 is no prompt"),
-        (lambda pipe: pipe([[1, 2]]), "is no prompt"),
+        (lambda pipe: pipe([["a", "b"]]), "is no prompt"),
         (lambda pipe: pipe(["a"], [SHORT, SHORT]), "2 items for 1 prompts"),
         (lambda pipe: pipe("a", {"top_k": 1}), "set it to None or a GenerationConfig"),
         (lambda pipe: pipe("a", max_new_tokens=1), "set it in gen_config"),

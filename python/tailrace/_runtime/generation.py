@@ -129,6 +129,8 @@ class Generation(Job[Response]):
     def __init__(self, index: int, recipe: Recipe, vocabulary: Vocabulary, *, stream: bool) -> None:
         """`set_prompt` or `refuse` comes next."""
         super().__init__(index, recipe.request(stream))
+        self.gives_prompt = False
+        self._prompt_ids: list[int] | None = None
         self._prompt_length = 0
         self._recipe = recipe
         self._stream = stream
@@ -158,6 +160,7 @@ class Generation(Job[Response]):
 
     def set_prompt(self, prompt: list[int]) -> None:
         self.request.prompt, self._prompt_length = prompt, len(prompt)
+        self._prompt_ids = list(prompt) if self.gives_prompt else None
         if isinstance(prompt, EncodedPrompt):
             forced = self._recipe.forced_opening
             self._reply.opening = prompt.reply_opening if forced is None else forced
@@ -233,7 +236,7 @@ class Generation(Job[Response]):
     def _finish(self, reason: FinishReason) -> Response:
         self.finished = True
         response = self._take()
-        response.finish_reason = reason
+        response.finish_reason, response.prompt_token_ids = reason, self._prompt_ids
         if self._stream and not response.token_ids:
             response.logprobs = None
         response.logits = self._rows(self._logits, self._recipe.logits)

@@ -17,6 +17,20 @@ _MOST_UNDER_WAY = 64
 Encode = Callable[[], EncodedPrompt | _core.TailraceError]
 
 
+def once(encode: Encode) -> Encode:
+    """For a prompt with several replies, whose threads must not each fetch its images."""
+    lock = threading.Lock()
+    results: list[EncodedPrompt | _core.TailraceError] = []
+
+    def shared() -> EncodedPrompt | _core.TailraceError:
+        with lock:
+            if not results:
+                results.append(encode())
+        return results[0]
+
+    return shared
+
+
 class LatePrompts:
     def __init__(self, dispatcher: Dispatcher, prompts: Sequence[tuple[Generation, Encode]]) -> None:
         self._jobs = [job for job, _ in prompts]

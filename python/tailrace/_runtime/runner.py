@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import queue
 import weakref
@@ -11,13 +12,13 @@ from typing import Any, Generic, cast
 
 from tailrace import _core
 from tailrace._engine_config import EngineConfig, SpeculativeConfig
-from tailrace._generation_config import GenerationConfig
+from tailrace._generation_config import GenerationConfig, samples
 from tailrace._loading.loading import load
 from tailrace._log import logger
 from tailrace._response import Response
 from tailrace._runtime.dispatcher import Dispatcher, Item, Job, Sink
 from tailrace._runtime.generation import Compiled, Generation, Recipe
-from tailrace._runtime.late_prompts import LatePrompts
+from tailrace._runtime.late_prompts import Encode, LatePrompts, once
 from tailrace.text.prompts import (
     TEXT_ONLY,
     EncodedPrompt,
@@ -28,6 +29,7 @@ from tailrace.text.prompts import (
     snapshot,
 )
 from tailrace.text.template_config import ChatTemplateConfig, choose_template
+from tailrace.text.token_prompts import TokenPrompt
 from tailrace.text.windows import Room
 from tailrace.vision.processors import check_processor
 from tailrace.vision.reader import ImageMemory, ImageReader
@@ -77,7 +79,7 @@ class Runner:
 
     def prepare(
         self,
-        prompts: list[Prompt],
+        prompts: Sequence[Prompt | TokenPrompt],
         configs: Sequence[GenerationConfig],
         *,
         stream: bool,
@@ -87,20 +89,54 @@ class Runner:
         adapters: Sequence[str] = (),
         memory: ImageMemory | None = None,
     ) -> "Batch[Response]":
-        """A bad config raises. A bad prompt gets an error Response, and the rest go on. Images are read later."""
-        jobs = self._jobs(configs, stream, templated)
+        """A bad config raises. A bad prompt gets an error Response, and the rest go on. Images are read later.
+
+        Each prompt has its config's `n` jobs, and their indices run on from one prompt to the next.
+        """
+        uses_template = [templated and not isinstance(prompt, TokenPrompt) for prompt in prompts]
+        groups = self._groups(configs, stream, uses_template, adapters or [""] * len(prompts))
         encode = functools.partial(self.encode, templated=templated, variables=variables, policy=policy, memory=memory)
+        most = self.info.session_len - 1
         if any(config.max_new_tokens == 0 for config in configs):
-            encode = functools.partial(encode, most_tokens=self.info.session_len)
-        texts, late = [], []
-        for job, prompt, adapter in zip(jobs, prompts, adapters or [""] * len(jobs), strict=True):
-            job.request.adapter_name = adapter
-            if has_images(prompt):
-                late.append((job, functools.partial(lambda kept: encode([kept])[0], snapshot(prompt))))
+            most += 1
+            encode = functools.partial(encode, most_tokens=most)
+        encoded: dict[int, list[int] | _core.TailraceError] = {}
+        texts: dict[int, Prompt] = {}
+        late: list[tuple[Generation, Encode]] = []
+        for place, prompt in enumerate(prompts):
+            if isinstance(prompt, TokenPrompt):
+                encoded[place] = self._checked_ids(prompt, most)
+            elif has_images(prompt):
+                read = once(functools.partial(lambda kept: encode([kept])[0], snapshot(prompt)))
+                late += [(job, read) for job in groups[place]]
             else:
-                texts.append(job)
-        encoded = encode([prompts[job.index] for job in texts])
-        return Batch(self, *_with_prompts(texts, encoded), LatePrompts(self.dispatcher, late))
+                texts[place] = prompt
+        encoded.update(zip(texts, encode(list(texts.values())), strict=True))
+        places = sorted(encoded)
+        jobs = [job for place in places for job in groups[place]]
+        repeated = [encoded[place] for place in places for _ in groups[place]]
+        return Batch(self, *_with_prompts(jobs, repeated), LatePrompts(self.dispatcher, late))
+
+    def _groups(
+        self, configs: Sequence[GenerationConfig], stream: bool, templated: Sequence[bool], adapters: Sequence[str]
+    ) -> list[list[Generation]]:
+        """Each prompt's jobs."""
+        groups: list[list[Generation]] = []
+        indices = itertools.count()
+        for config, recipe, adapter in zip(configs, self._recipes(configs, templated), adapters, strict=True):
+            groups.append([Generation(next(indices), recipe, self.vocabulary, stream=stream) for _ in range(config.n)])
+            for offset, job in enumerate(groups[-1]):
+                job.gives_prompt, job.request.adapter_name = True, adapter
+                job.request.seed = (job.request.seed + offset) % 2**64
+        if any(config.n > 1 and not samples(config) for config in configs):
+            logger.warning("n is above 1 but decoding is greedy, so a prompt's replies are alike; set do_sample=True")
+        return groups
+
+    def _checked_ids(self, prompt: TokenPrompt, most: int) -> list[int] | _core.TailraceError:
+        if len(prompt) > most:
+            return self.too_long(len(prompt))
+        logger.info("a prompt of %d token ids", len(prompt))
+        return prompt.ids(self.info.vocab_size)
 
     def encode(
         self,
@@ -139,24 +175,24 @@ class Runner:
         self, prompts: Sequence[list[int]], configs: Sequence[GenerationConfig], *, stream: bool, templated: bool
     ) -> list[Generation]:
         """The second half, for plain ids or what `encode` gave. A prompt may be there several times."""
-        return _with_prompts(self._jobs(configs, stream, templated), prompts)[0]
+        recipes = self._recipes(configs, [templated] * len(configs))
+        jobs = [Generation(index, recipe, self.vocabulary, stream=stream) for index, recipe in enumerate(recipes)]
+        return _with_prompts(jobs, prompts)[0]
 
-    def _jobs(self, configs: Sequence[GenerationConfig], stream: bool, templated: bool) -> list[Generation]:
+    def _recipes(self, configs: Sequence[GenerationConfig], templated: Sequence[bool]) -> list[Recipe]:
         self.dispatcher.check_open()
         template = self.encoder.template
         stop_words = list(template.stop_words or ())
         if template.eoa.strip() in self.vocabulary.control_ids:
             stop_words.append(template.eoa.strip())
-        distinct = {id(config): config for config in configs}
+        keys = list(zip(map(id, configs), templated, strict=True))
+        distinct = dict(zip(keys, configs, strict=True))
         recipes = {key: Recipe(config, self.vocabulary, self._eos_ids, stop_words) for key, config in distinct.items()}
-        opening = template._reply_opening if templated else ""
         compiled: Compiled = {}
         for key, config in distinct.items():
+            opening = template._reply_opening if key[1] else ""
             recipes[key].constrain(config, self.vocabulary, self.engine, opening, compiled)
-        return [
-            Generation(index, recipes[id(config)], self.vocabulary, stream=stream)
-            for index, config in enumerate(configs)
-        ]
+        return [recipes[key] for key in keys]
 
 
 def _with_prompts(
@@ -184,6 +220,9 @@ class Batch(Generic[Item]):
         self._refused = refused
         self._late = late
 
+    def __len__(self) -> int:
+        return len(self._jobs) + len(self._refused) + len(self._late or ())
+
     def start(self, sink: Sink[Item]) -> None:
         if self._refused:
             sink(list(self._refused))
@@ -201,7 +240,7 @@ class Batch(Generic[Item]):
     def results(self) -> Generator[Item, None, None]:
         """Starts the jobs and blocks for their items. Closing it, or Ctrl-C, cancels them."""
         inbox: queue.SimpleQueue[list[Item]] = queue.SimpleQueue()
-        running = len(self._jobs) + len(self._refused) + len(self._late or ())
+        running = len(self)
         try:
             self.start(inbox.put)
             while running:

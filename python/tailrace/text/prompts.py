@@ -12,6 +12,7 @@ from tailrace.text.fitting import is_continued
 from tailrace.text.reasoning import ALL_MARKERS
 from tailrace.text.shield import BREAK, IMAGE
 from tailrace.text.templates import BaseChatTemplate
+from tailrace.text.token_prompts import TokenPrompt, is_array, looks_like_ids
 from tailrace.text.vocabulary import Vocabulary
 from tailrace.text.windows import UNLIMITED, Room, Unfinished
 from tailrace.vision.reader import ImageMemory, ImageReader, ImageRows, TiledImage
@@ -55,21 +56,23 @@ class EncodedPrompt(list[int]):
         self.extend([0] * rows.length)
 
 
-def as_batch(prompts: Any) -> tuple[list[Prompt], bool]:
+def as_batch(prompts: Any) -> tuple[list[Prompt | TokenPrompt], bool]:
     """The prompts, and whether the caller gave one alone."""
+    if looks_like_ids(prompts):
+        return [TokenPrompt(prompts)], True
     if isinstance(prompts, dict):
         prompts = [prompts]
-    if isinstance(prompts, tuple) and len(prompts) != 2:
+    if is_array(prompts) or (isinstance(prompts, tuple) and (len(prompts) != 2 or all(map(looks_like_ids, prompts)))):
         prompts = list(prompts)
     alone = not isinstance(prompts, list) or (bool(prompts) and isinstance(as_dict(prompts[0]), dict))
-    given = [prompts] if alone else prompts
+    given = [TokenPrompt(each) if looks_like_ids(each) else each for each in ([prompts] if alone else prompts)]
     batch = [list(map(as_dict, prompt)) if isinstance(prompt, list) else prompt for prompt in given]
     for prompt in batch:
         is_conversation = isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt)
-        if not (is_conversation or isinstance(prompt, (str, tuple))):
+        if not (is_conversation or isinstance(prompt, (str, tuple, TokenPrompt))):
             raise InvalidArgumentError(
                 f"{reprlib.repr(prompt)} is no prompt; give a string, a list of messages (dicts with a role and "
-                "content), or a list of either"
+                "content), a list of token ids, or a list of any of these"
             )
     return batch, alone
 

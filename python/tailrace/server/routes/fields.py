@@ -20,6 +20,7 @@ from tailrace.text.media_options import MediaOptions
 from tailrace.text.prompts import Prompt
 
 TokenId = Annotated[int, Field(ge=0, le=INT32_MAX)]
+StrictTokenId = Annotated[int, Field(ge=0, le=INT32_MAX, strict=True)]  # Else `true` would be the id 1.
 TokenCount = Annotated[int, Field(ge=1)]
 StopString = Annotated[str, Field(max_length=limits.STOP_STRING_CHARACTERS)]
 StopStrings = Annotated[list[StopString], Field(max_length=limits.STOP_STRINGS)]

@@ -25,7 +25,7 @@ from tailrace._http.wire import (
 )
 from tailrace.server.generate_params import GenerateParams, TokenIds
 from tailrace.server.replies import Choice, Piece
-from tailrace.server.routes.fields import RawTokens, Sampling, TokenId
+from tailrace.server.routes.fields import RawTokens, Sampling, StrictTokenId
 from tailrace.server.routes.known_fields import spelled
 from tailrace.server.routes.logprobs import Scores, TokenNames, best_first, column, pairs
 from tailrace.server.service import Service
@@ -39,13 +39,16 @@ class GenerateRequest(Sampling, RawTokens):
     prompt: str | Annotated[list[str], Field(max_length=limits.PROMPTS)] | None = Field(
         None, validation_alias=spelled("prompt", "text")
     )
-    input_ids: Items[TokenId] | Annotated[list[Items[TokenId]], Field(max_length=limits.PROMPTS)] | None = None  # type: ignore[assignment]
+    input_ids: Items[StrictTokenId] | Annotated[list[Items[StrictTokenId]], Field(max_length=limits.PROMPTS)] | None = (
+        None  # type: ignore[assignment]
+    )
     n: int = Field(1, ge=1, le=limits.CHOICES)
     max_tokens: int = Field(128, ge=0, validation_alias=spelled("max_tokens", "max_new_tokens"))
     stream: bool = False
     top_logprobs_num: int = Field(0, ge=0, le=limits.PROMPT_TOP_LOGPROBS)
     logprob_start_len: int = Field(-1, ge=-1)
     return_text_in_logprobs: bool = False
+    return_token_ids: bool = Field(False, validation_alias=spelled("return_token_ids", "return_prompt_token_ids"))
 
     @classmethod
     def reshaped(cls, value: dict[str, Any]) -> dict[str, Any]:
@@ -105,6 +108,10 @@ class _Writer:
         if choice and self._body.return_logprob:
             about |= self._logprobs(choice, piece)
         described = {"text": piece.content, "output_ids": sliced(piece.token_ids), "meta_info": about}
+        if choice and piece.index not in self._begun:
+            self._begun.add(piece.index)
+            if self._body.return_token_ids:
+                described["prompt_token_ids"] = sliced(choice.prompt)
         return described | {"index": piece.index} if self._several else described
 
     def _logprobs(self, choice: Choice, piece: Piece) -> dict[str, Any]:
@@ -112,7 +119,6 @@ class _Writer:
         body, start = self._body, self._body.logprob_start_len
         places = {"output": (piece.token_ids, piece.logprobs)}
         if start >= 0 and piece.index not in self._begun:
-            self._begun.add(piece.index)
             places["input"] = choice.prompt[start:], [{}, *choice.prompt_logprobs][start:]
         about = {}
         for side, (tokens, scores) in places.items():
@@ -156,7 +162,7 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
                 counts[piece.index] = piece.token_count
                 if piece.finish_reason:
                     del counts[piece.index]
-            if body.return_logprob or len(pieces) > 1 or len(pieces[0].token_ids) > 1:
+            if body.return_logprob or body.return_token_ids or len(pieces) > 1 or len(pieces[0].token_ids) > 1:
                 yield (part for piece in pieces for part in event_parts(writer.describe(piece)))
             else:
                 yield data_event(writer.describe(pieces[0]))

@@ -75,9 +75,9 @@ class GenerationConfig(Options):
     output_last_hidden_state: Literal["generation", "all"] | None = option(None, _ROWS)
     response_format: dict[str, Any] | None = option(None, instance(dict, "a dict with a 'type'"))
     n: int = option(1, integer(1, MAX_REPLIES))
+    return_ppl: bool = option(False, BOOLEAN)
 
     logits_processors: list[Any] | None = unsupported(None, "logits processors; logit_bias may serve", [])
-    return_ppl: bool = unsupported(False, "loss in a Response; call get_ppl")
     repetition_ngram_size: int = unsupported(0, "n-gram stopping")
     repetition_ngram_threshold: int = unsupported(0, "n-gram stopping")
     return_routed_experts: bool = unsupported(False, "way to return each token's routed experts")

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from typing import Any
 
 from tailrace._core import InvalidArgumentError
@@ -20,11 +20,13 @@ from tailrace._options import (
     ignored_options,
     instance,
     integer,
+    is_integer,
     list_of,
+    one_of,
     optional,
     suggestion,
 )
-from tailrace._response import Response
+from tailrace._response import GenOut, Response
 from tailrace._runtime import scoring
 from tailrace._runtime.runner import Batch, Runner
 from tailrace._session import Session
@@ -55,6 +57,9 @@ VARIABLES = Rule(
 )
 _TEMPLATE_VARIABLES = ("tools", "enable_thinking", "reasoning_effort")
 _SAMPLING_KEYWORDS = ("request_output_len", "top_k", "top_p", "temperature", "repetition_penalty", "ignore_eos")
+_SESSION_ID = optional(Rule(lambda value: is_integer(value) or _SESSION.holds(value), "an integer or a Session"))
+# With other values, LMDeploy 0.6 continues the tokens that it holds for the session.
+_WHOLE_SEQUENCE = {"sequence_start": True, "sequence_end": True, "step": 0}
 _MEDIA_KEYWORDS = ("media_io_kwargs", "mm_processor_kwargs")
 
 
@@ -203,6 +208,38 @@ class Pipeline:
             _one_reply_each(batch, sessions)
         return _recorded(batch, sessions, listed) if sessions else batch.results()
 
+    async def generate(
+        self,
+        messages: Any = None,
+        session_id: int | Session | None = None,
+        gen_config: GenerationConfig | None = None,
+        *,
+        input_ids: Any = None,
+        stream_response: bool = True,
+        do_preprocess: bool = True,
+        **keywords: Any,
+    ) -> AsyncGenerator[GenOut, None]:
+        """`stream_infer` for one prompt, on an event loop. Cancelling the task cancels the request."""
+        import asyncio
+
+        from tailrace._runtime import awaiting
+
+        _SESSION_ID.check("session_id", session_id)
+        for name, usual in _WHOLE_SEQUENCE.items():
+            expected = f"{usual} and send the whole conversation, as generate keeps no history"
+            Rule(one_of(usual).holds, expected).check(name, keywords.pop(name, usual))
+        listed = _one_prompt(messages, input_ids)
+        batch = await asyncio.to_thread(self._prepare, listed, gen_config, stream_response, do_preprocess, **keywords)
+        session = session_id if isinstance(session_id, Session) else None
+        if session:
+            _one_reply_each(batch, [session])
+        with _attached(batch, [session] if session else [], listed):
+            async with contextlib.aclosing(awaiting.results(batch)) as results:
+                async for response in results:
+                    if session:
+                        session._record(response)
+                    yield GenOut(**vars(response))
+
     def chat(
         self,
         prompt: Any,
@@ -315,9 +352,33 @@ def _one_for_each(name: str, items: Sequence[object], prompts: Sequence[object])
         raise InvalidArgumentError(f"{name} has {len(items)} items for {len(prompts)} prompts; give one for each")
 
 
+def _one_prompt(messages: Any, input_ids: Any) -> Prompts:
+    if (messages is None) == (input_ids is None):
+        raise InvalidArgumentError("generate needs exactly one of messages and input_ids")
+    listed, alone = as_batch(messages if input_ids is None else input_ids)
+    if input_ids is not None and not (len(listed) == 1 and isinstance(listed[0], TokenPrompt)):
+        raise InvalidArgumentError("input_ids must be one prompt's token ids, at least one; call generate for each")
+    if input_ids is None and not alone:
+        raise InvalidArgumentError("generate takes one prompt, not a list of them; call it for each, or use infer")
+    return listed
+
+
 def _one_reply_each(batch: Batch[Response], sessions: list[Session]) -> None:
     if len(batch) != len(sessions):
         raise InvalidArgumentError("a session holds one reply; set n to 1, or call without a session")
+
+
+@contextlib.contextmanager
+def _attached(batch: Batch[Response], sessions: list[Session], prompts: Prompts) -> Iterator[None]:
+    """Meanwhile, each session's `abort` reaches its reply."""
+    for index, session in enumerate(sessions):
+        session.prompt, session.response = prompts[index], None
+        session._cancel = functools.partial(batch.cancel, index)
+    try:
+        yield
+    finally:
+        for session in sessions:
+            session._cancel = None
 
 
 def _recorded(
@@ -327,21 +388,14 @@ def _recorded(
 
     A turn of `chat` has `images`, and joins the history with them if it runs to its end.
     """
-    for index, session in enumerate(sessions):
-        session.prompt, session.response = prompts[index], None
-        session._cancel = functools.partial(batch.cancel, index)
-    try:
-        with contextlib.closing(batch.results()) as results:
-            for response in results:
-                session = sessions[response.index]
-                whole = session.response = (session.response or Response("", 0, 0)).extend(response)
-                if images is not None and whole.finish_reason in ("stop", "length"):
-                    session.history.append((prompts[response.index], whole.text))
-                    session._images = images
-                yield response
-    finally:
-        for session in sessions:
-            session._cancel = None
+    with _attached(batch, sessions, prompts), contextlib.closing(batch.results()) as results:
+        for response in results:
+            session = sessions[response.index]
+            whole = session._record(response)
+            if images is not None and whole.finish_reason in ("stop", "length"):
+                session.history.append((prompts[response.index], whole.text))
+                session._images = images
+            yield response
 
 
 def pipeline(model_path: str | os.PathLike[str], *positional: Any, **keywords: Any) -> Pipeline:

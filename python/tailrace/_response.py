@@ -26,6 +26,7 @@ class Response:
     error_message: str | None = None
     routed_experts: None = dataclasses.field(default=None, repr=False)
     prompt_token_ids: list[int] | None = dataclasses.field(default=None, repr=False, compare=False)
+    ppl: float | None = dataclasses.field(default=None, repr=False)
 
     @property
     def session_id(self) -> int:
@@ -46,9 +47,22 @@ class Response:
         self.generate_token_len, self.input_token_len = other.generate_token_len, other.input_token_len
         self.finish_reason, self.index, self.cached_tokens = other.finish_reason, other.index, other.cached_tokens
         self.error_code, self.error_message = other.error_code, other.error_message
-        self.prompt_token_ids = other.prompt_token_ids
+        self.prompt_token_ids, self.ppl = other.prompt_token_ids, other.ppl
         return self
 
     def __str__(self) -> str:
         shown = vars(self) | {"prompt_token_ids": None}
         return "\n".join(f"{name}={value}" for name, value in shown.items() if value is not None)
+
+
+class GenOut(Response):
+    """An item of `Pipeline.generate`: a Response that also answers to LMDeploy's names for such an item."""
+
+    history_token_len = 0
+
+    @property
+    def response(self) -> str:
+        return self.text
+
+    def to_response(self, index: int = 0) -> Response:
+        return dataclasses.replace(Response(**vars(self)), index=index)

@@ -43,6 +43,10 @@ class Session:
         turns = (f"USER:\n{prompt}\nASSISTANT:\n{reply}" for prompt, reply in self.history)
         return "\n".join(turns) or f"Session(session_id={self.session_id})"
 
+    def _record(self, gained: Response) -> Response:
+        whole = self.response = (self.response or Response("", 0, 0)).extend(gained)
+        return whole
+
     def _conversation(self, prompt: Prompt) -> Prompt:
         if not self.history:
             return prompt

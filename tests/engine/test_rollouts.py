@@ -1,13 +1,16 @@
 """What a training loop asks of a pipeline, on a tiny random model."""
 
+import asyncio
+
 import numpy as np
 import pytest
 import torch
 
-from support.servers import smallest_model
+from support.servers import smallest_model, wait_for
 from tailrace import GenerationConfig, InvalidArgumentError, Response, TurbomindEngineConfig, pipeline
 
 SHORT = GenerationConfig(max_new_tokens=6, ignore_eos=True)
+ENDLESS = GenerationConfig(max_new_tokens=None, ignore_eos=True)
 IDS = [5, 6, 7]
 
 
@@ -87,3 +90,76 @@ def test_greedy_replies_come_with_a_warning(pipe, caplog):
 def test_a_bad_call_raises(pipe, call, cause):
     with pytest.raises(InvalidArgumentError, match=cause):
         call(pipe)
+
+
+def test_return_ppl_scores_the_prompt(pipe):
+    ids = list(range(5, 150))
+    config = GenerationConfig(max_new_tokens=3, ignore_eos=True, return_ppl=True)
+    wanted = pytest.approx(pipe.get_ppl(ids)[0], rel=1e-4)
+    assert pipe(ids, SHORT).ppl is None
+    scored, short = pipe([ids, [5]], config)
+    assert scored.ppl == wanted
+    assert "at least 2" in short.error_message
+    assert list(pipe.stream_infer(ids, config))[-1].ppl == wanted
+
+
+async def collected(items):
+    return [item async for item in items]
+
+
+def test_generate_gives_what_infer_does(pipe):
+    wanted = pipe("a river", SHORT)
+
+    async def run():
+        return await asyncio.gather(
+            collected(pipe.generate("a river", 1, SHORT, sequence_start=True, sequence_end=True, step=0)),
+            collected(pipe.generate(None, 2, SHORT, input_ids=torch.tensor([wanted.prompt_token_ids]))),
+            collected(pipe.generate("a river", gen_config=SHORT, stream_response=False)),
+        )
+
+    streamed, from_ids, [whole] = asyncio.run(run())
+    assert "".join(item.response for item in streamed) == whole.to_response().text == wanted.text
+    assert [token for item in from_ids for token in item.token_ids] == wanted.token_ids
+    assert [item.finish_reason for item in streamed] == [None] * (len(streamed) - 1) + ["length"]
+
+
+@pytest.mark.parametrize("how", ["cancel", "break", "abort"])
+def test_generate_s_request_ends_with_its_reader(pipe, how):
+    session = pipe.session()
+
+    async def read():
+        async for _ in pipe.generate(IDS, session, ENDLESS):
+            if how == "break":
+                break
+            (session.abort if how == "abort" else asyncio.current_task().cancel)()
+
+    async def run():
+        [outcome] = await asyncio.gather(read(), return_exceptions=True)
+        assert isinstance(outcome, asyncio.CancelledError if how == "cancel" else type(None))
+        [job] = jobs
+        await asyncio.to_thread(wait_for, lambda: job.finished)
+        assert job._given < 30_000
+
+    dispatcher, jobs = pipe._runner.dispatcher, []
+    submit = dispatcher.submit
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatcher, "submit", lambda given, sink: (jobs.extend(given), submit(given, sink)))
+        asyncio.run(run())
+    assert session.response.finish_reason == ("abort" if how == "abort" else None)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({}, "exactly one"),
+        ({"messages": ["a", "b"]}, "one prompt"),
+        ({"input_ids": "a"}, "token ids"),
+        ({"input_ids": []}, "at least one"),
+        ({"messages": "a", "session_id": SHORT}, "session_id"),
+        ({"messages": "a", "sequence_end": False}, "keeps no history"),
+        ({"messages": "a", "tool": []}, "did you mean"),
+    ],
+)
+def test_a_bad_call_of_generate_raises(pipe, keywords, cause):
+    with pytest.raises(InvalidArgumentError, match=cause):
+        asyncio.run(collected(pipe.generate(**keywords)))

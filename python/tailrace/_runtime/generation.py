@@ -1,5 +1,6 @@
 """One prompt's generation: from its config to the engine's request, and from the engine's updates to Responses."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -52,6 +53,7 @@ class Recipe:
         self.forced_opening: str | None = None  # What a grammar forces is all part of the reply, bar this.
         self.min_tokens = int(config.min_new_tokens or 0)
         self.gives_logprobs = config.logprobs is not None
+        self.gives_ppl = bool(config.return_ppl)
         self.logits, self.hidden_states = config.output_logits, config.output_last_hidden_state
         self.make_tensor = tensor_maker() if self.logits or self.hidden_states else None
         self._draws_seed = samples(config) and config.random_seed is None
@@ -72,6 +74,7 @@ class Recipe:
             "bad_token_ids": sorted(set(map(int, bad_ids))),
             "allowed_token_ids": sorted(set(map(int, config.allowed_token_ids or ()))),
             "logprobs": -1 if config.logprobs is None else int(config.logprobs),
+            "prompt_logprobs": self.gives_ppl,
             "output_logits": self.logits or "none",
             "output_hidden_states": self.hidden_states or "none",
         }
@@ -114,6 +117,10 @@ def _tokens_to_ban(word: str, vocabulary: Vocabulary) -> list[int]:
     return tokens
 
 
+def mean_loss(logprobs: Sequence[float]) -> float:
+    return -math.fsum(logprobs) / len(logprobs)
+
+
 def error_code(error: _core.TailraceError) -> str:
     """For what encoding a prompt gave."""
     if isinstance(error, UnsupportedPromptError):
@@ -144,6 +151,7 @@ class Generation(Job[Response]):
             kept_ids=recipe.kept_ids,
             reasoning=recipe.reasoning,
         )
+        self._prompt_logprobs: list[float] = []
         self._cached_tokens = 0
         self._given = 0
         # What the caller has not yet been given.
@@ -157,6 +165,15 @@ class Generation(Job[Response]):
     def stop_string(self) -> str:
         """The one that ended the reply, if any did."""
         return self._reply.stopped
+
+    def checked(self, prompt: list[int] | _core.TailraceError) -> list[int] | _core.TailraceError:
+        """What encoding gave, or why this job cannot take it."""
+        if self._recipe.gives_ppl and isinstance(prompt, list):
+            if isinstance(prompt, EncodedPrompt) and prompt.pictures:
+                return UnsupportedPromptError("return_ppl cannot score the rows of an image or a video; switch it off")
+            if len(prompt) < 2:
+                return _core.InvalidArgumentError("return_ppl scores the tokens after the first; give at least 2")
+        return prompt
 
     def set_prompt(self, prompt: list[int]) -> None:
         self.request.prompt, self._prompt_length = prompt, len(prompt)
@@ -185,6 +202,8 @@ class Generation(Job[Response]):
         if reason == "stop" and not self._recipe.include_stop:
             ids = ids[:-1]
         self._ids += ids
+        if self._recipe.gives_ppl:
+            self._prompt_logprobs += update.prompt_logprobs
         if self._recipe.gives_logprobs:
             best = update.top_logprobs or [{}] * len(ids)
             for token, logprob, others in zip(ids, update.logprobs, best, strict=False):
@@ -237,6 +256,8 @@ class Generation(Job[Response]):
         self.finished = True
         response = self._take()
         response.finish_reason, response.prompt_token_ids = reason, self._prompt_ids
+        if 0 < len(self._prompt_logprobs) == self._prompt_length - 1:
+            response.ppl = mean_loss(self._prompt_logprobs)
         if self._stream and not response.token_ids:
             response.logprobs = None
         response.logits = self._rows(self._logits, self._recipe.logits)

@@ -77,7 +77,7 @@ class LatePrompts:
 
     def _run(self, job: Generation, encode: Encode) -> None:
         try:
-            encoded = encode()
+            encoded = job.checked(encode())
         except Exception as error:
             logger.exception("a prompt's images could not be prepared")
             encoded = _core.TailraceError(f"{type(error).__name__}: {error}")

@@ -200,7 +200,8 @@ def _with_prompts(
 ) -> tuple[list[Generation], list[Response]]:
     """The jobs that can run, and the Responses of the others."""
     ready, refused = [], []
-    for job, prompt in zip(jobs, prompts, strict=True):
+    for job, given in zip(jobs, prompts, strict=True):
+        prompt = job.checked(given)
         if isinstance(prompt, list):
             job.set_prompt(prompt)
             ready.append(job)

@@ -1,11 +1,11 @@
 """The logits and the loss of given token ids."""
 
 import contextlib
-import math
 from typing import Any
 
 from tailrace import _core
 from tailrace._options import TOKEN_ID, list_of
+from tailrace._runtime.generation import mean_loss
 from tailrace._runtime.raw_job import RawJob, RawOutput
 from tailrace._runtime.runner import Batch, Runner
 from tailrace._runtime.tensors import as_float32, tensor_maker
@@ -47,7 +47,7 @@ def mean_losses(runner: Runner, input_ids: Any, adapter: str) -> list[float]:
     jobs = [_job(index, ids, adapter) for index, ids in enumerate(_sequences(input_ids, shortest=2))]
     for job in jobs:
         job.request.prompt_logprobs = True
-    return [-math.fsum(score.prompt_logprobs) / len(score.prompt_logprobs) for score in _scores(runner, jobs)]
+    return [mean_loss(score.prompt_logprobs) for score in _scores(runner, jobs)]
 
 
 def padded_logits(runner: Runner, input_ids: Any, embeddings: Any, ranges: Any, adapter: str) -> Any:

@@ -74,7 +74,7 @@ class Access:
         """All that does not depend on which key the request has."""
         path, host, origin = Exchange.of(scope).path, headers.get("host", ""), headers.get("origin")
         is_invited = origin is not None and (origin in self.origins or "*" in self.origins)
-        is_control = not self._has_keys and (path == "/terminate" or path in _NODE_PATHS)
+        is_control = not self._has_keys and (path in ("/terminate", "/abort_request") or path in _NODE_PATHS)
         # With a key to ask for, an open server has nothing to fear from a page that has taken its address.
         if self._checks_every_host or not (self._has_keys or origin is None or is_invited):
             self._check_host(host)

@@ -55,7 +55,7 @@ _SERVER_FLAGS: dict[str, dict[str, Any]] = {
     "--proxy-url": {"metavar": "URL", "help": "join this `serve proxy`"},
     "--allow-terminate-by-client": {"action": "store_true", "help": "let GET /terminate stop the server"},
     "--qos-config-path": {"help": argparse.SUPPRESS},
-    "--enable-abort-handling": {"action": "store_true", "help": argparse.SUPPRESS},
+    "--enable-abort-handling": {"action": "store_true", "help": "let POST /abort_request end a key's own requests"},
 }
 _REPLICA_FLAGS: dict[str, dict[str, Any]] = {
     "--replicas": {"type": int, "metavar": "N", "help": "serve this many copies of the model, on Ray Serve"},

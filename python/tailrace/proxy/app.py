@@ -35,6 +35,7 @@ _STORED_PATH = "/v1/responses/{response}"
 _GENERATING_PATHS = (
     "/detokenize",
     "/generate",
+    "/get_ppl",
     "/tokenize",
     "/v1/chat/completions",
     "/v1/completions",

@@ -57,6 +57,7 @@ def check(wanted: ReplicaSettings, config: TurbomindEngineConfig, settings: Serv
         ("--nnodes", config.nnodes > 1, "a replica stays on one machine"),
         ("--proxy-url", settings.proxy_url, "POST this server's address to that proxy's /nodes/add instead"),
         ("--allow-terminate-by-client", settings.allow_terminate_by_client, "Ray would start the replica again"),
+        ("--enable-abort-handling", settings.enable_abort_handling, "close a request's connection to end it"),
     ):
         if is_set:
             raise InvalidArgumentError(f"{flag} does not go with --replicas: {reason}")

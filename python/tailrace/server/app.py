@@ -17,7 +17,18 @@ from tailrace._version import __version__
 from tailrace.server import version
 from tailrace.server.chat_page import route as chat_page
 from tailrace.server.reference import reference_page
-from tailrace.server.routes import anthropic, chat, completions, generate, interactive, models, responses, tokens
+from tailrace.server.routes import (
+    abort,
+    anthropic,
+    chat,
+    completions,
+    generate,
+    interactive,
+    models,
+    ppl,
+    responses,
+    tokens,
+)
 from tailrace.server.service import Service
 from tailrace.server.sessions import Sessions
 from tailrace.server.settings import ServerSettings
@@ -64,8 +75,9 @@ def make_app(service: Service, settings: ServerSettings) -> ASGIApp:
     app = FastAPI(title="Tailrace", version=__version__, docs_url=None, redoc_url=None, openapi_url=schema_path)
     app.state.service, app.state.sessions = service, Sessions()
     app.add_exception_handler(HTTPException, no_such_route)
-    for protocol in (chat, completions, responses, anthropic, generate, tokens, interactive, models):
+    for protocol in (chat, completions, responses, anthropic, generate, ppl, tokens, interactive, models):
         app.include_router(protocol.router)
+    app.include_router(abort.router if settings.enable_abort_handling else abort.refusing_router)
     app.include_router(_router)
     app.include_router(version.router)
     app.include_router(chat_page.router)

@@ -72,6 +72,11 @@ class Choice(Job["Choice"]):
         self._leave([self.generation.fail(code, message)])
         return self
 
+    def abort(self) -> "Choice":
+        """For one that the engine was never given."""
+        self._leave([self.generation.abort()])
+        return self
+
     def _leave(self, responses: list[Response]) -> list["Choice"]:
         if not responses or self.replies is None:
             return []

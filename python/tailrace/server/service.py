@@ -19,6 +19,7 @@ from tailrace._http.exchange import Exchange
 from tailrace._http.routing import SHORT_BODY, has_many_values
 from tailrace._http.wire import to_json
 from tailrace._pipeline import Pipeline
+from tailrace.server.aborts import Aborts, Ticket
 from tailrace.server.generate_params import GenerateParams
 from tailrace.server.metrics import Metrics
 from tailrace.server.preparer import Preparer
@@ -61,6 +62,7 @@ class Service:
         self.draining = False
         config = {name: str(getattr(pipe.backend_config, name)) for name in _SHOWN_SETTINGS}
         self.metrics = Metrics(self.name, self.runner.engine, config, self.runner.adapter_names)
+        self.aborts = Aborts()
         self.stored = StoredResponses()
         self._preparer = Preparer(self.runner, settings)
         self.check_ids = self._preparer.check_ids
@@ -126,7 +128,8 @@ class Service:
                 )
             self._in_session[key] = None
             exchange.cleanup.callback(self._in_session.pop, key)
-        turn = await self._wait_for_turn(exchange)
+        ticket = self.aborts.enter(exchange, params.session_id) if self._settings.enable_abort_handling else None
+        turn = await self._wait_for_turn(exchange, ticket)
         if params.has_images:
             await self._image_turns.acquire()
             exchange.cleanup.callback(self._image_turns.release)
@@ -139,12 +142,25 @@ class Service:
         if key in self._in_session:
             self._in_session[key] = replies
         exchange.cleanup.callback(self.runner.dispatcher.cancel, choices)
-        if turn and count > self.runner.info.max_batch_size:
-            exchange.cleanup.callback(asyncio.ensure_future(self._submit_in_turns(replies, turn)).cancel)
+        feeding = None
+        if ticket and ticket.aborted:
+            self._abort(replies, None)
+        elif turn and count > self.runner.info.max_batch_size:
+            feeding = asyncio.ensure_future(self._submit_in_turns(replies, turn))
+            exchange.cleanup.callback(feeding.cancel)
         else:
             self._submit(choices)
+        if ticket:
+            ticket.on_abort = functools.partial(self._abort, replies, feeding)
         await replies.begin()
         return replies
+
+    def _abort(self, replies: Replies, feeding: asyncio.Future[None] | None) -> None:
+        replies.cancelled = True
+        if feeding:
+            feeding.cancel()
+        self.runner.dispatcher.cancel(replies.choices)
+        self._relay([choice.abort() for choice in replies.choices if choice.request_id is None and not choice.finished])
 
     def _submit(self, choices: list[Choice]) -> None:
         try:
@@ -205,15 +221,15 @@ class Service:
         self.unfinished += count
         exchange.cleanup.callback(release)
 
-    async def _wait_for_turn(self, exchange: Exchange) -> Turn | None:
+    async def _wait_for_turn(self, exchange: Exchange, ticket: Ticket | None) -> Turn | None:
         turn = Turn(self._turns, exchange.owner) if self._turns else None
         if turn:
+            exchange.cleanup.callback(turn.give_back)
             self.metrics.held_back += 1
             try:
-                await turn.take()
+                await (ticket.wait_for(turn.take()) if ticket else turn.take())
             finally:
                 self.metrics.held_back -= 1
-            exchange.cleanup.callback(turn.give_back)
 
         def leave() -> None:
             self.metrics.routed -= 1

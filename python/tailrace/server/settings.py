@@ -40,8 +40,8 @@ _COLLECTOR = _matching(
 )
 # Under one of these, a path could be read both with the root path and without it.
 _ROUTE_STARTS = re.compile(
-    r"/(v1|anthropic|nodes|chat|generate|health|metrics|openapi\.json|redoc|terminate|(de)?tokenize|tokenizer_info|version)"
-    r"(/|$)"
+    r"/(v1|anthropic|nodes|chat|generate|health|metrics|openapi\.json|redoc|terminate|(de)?tokenize|tokenizer_info|version"
+    r"|get_ppl|abort_request)(/|$)"
 )
 
 
@@ -80,9 +80,9 @@ class ServerSettings(Options):
     otlp_traces_endpoint: str | None = option(None, _COLLECTOR)
     proxy_url: str | None = option(None, TEXT)
     allow_terminate_by_client: bool = option(False, BOOLEAN)
+    enable_abort_handling: bool = option(False, BOOLEAN)
 
     qos_config_path: str | None = unsupported(None, "queues for each user", "")
-    enable_abort_handling: bool = unsupported(False, "way for a client to stop other requests")
 
     def __post_init__(self) -> None:
         super().__post_init__()

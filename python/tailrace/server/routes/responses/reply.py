@@ -224,14 +224,15 @@ class Writer:
     def _finish(self, piece: Piece) -> None:
         assert self.choice
         only_caches = self._body.prompt_cache_options.prewarm
-        status = "incomplete" if piece.finish_reason == "length" and not only_caches else "completed"
+        is_cut = piece.finish_reason == "length" and not only_caches
+        status = "incomplete" if is_cut or piece.finish_reason == "abort" else "completed"
         if not self.output and not only_caches:
             self._begin_text("output_text")
         self._scored.extend(self._unplaced)
         self._end_text(status)
         read = len(self.choice.prompt)
         self.response["status"] = status
-        self.response["incomplete_details"] = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        self.response["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
         self.response["usage"] = {
             "input_tokens": read,
             "input_tokens_details": {"cached_tokens": self.choice.cached_tokens, "cache_write_tokens": 0},

@@ -3,6 +3,7 @@
 This is one module, not a package, so that a real `lmdeploy/` installed beside it wins the import and loses no file.
 """
 
+import functools
 import importlib.machinery
 import inspect
 import sys
@@ -105,6 +106,23 @@ _SUBMODULES = {
     "vl.constants": {"IMAGE_TOKEN": vision.IMAGE_TOKEN},
     "vl.utils": _MEDIA_FUNCTIONS,
 }
+# Each is a file of `tailrace._lmdeploy`. Some need NumPy or pydantic, which a plain import must not wait for.
+_LAZY_SUBMODULES = {
+    "cli.utils": "arguments",
+    "profiler": "profiler",
+    "serve.openai.protocol": "protocol",
+    "utils": "utils",
+}
+
+
+def _lazy_member(submodule: str, name: str) -> Any:
+    if name == "__all__" or not name.startswith("_"):
+        module = importlib.import_module(f"tailrace._lmdeploy.{_LAZY_SUBMODULES[submodule]}")
+        if hasattr(module, name):
+            return getattr(module, name)
+        if name == "__all__":
+            return [member for member in vars(module) if member[0].isupper()]
+    raise AttributeError(f"lmdeploy.{submodule} has no {name}, as Tailrace answers to lmdeploy here")
 
 
 class _OtherSubmodules:
@@ -118,11 +136,11 @@ class _OtherSubmodules:
 
 
 def _install_submodules() -> None:
-    for name, members in _SUBMODULES.items():
+    listed = {name: members | {"__all__": list(members)} for name, members in _SUBMODULES.items()}
+    lazy = {name: {"__getattr__": functools.partial(_lazy_member, name)} for name in _LAZY_SUBMODULES}
+    for name, members in (listed | lazy).items():
         module = types.ModuleType(f"lmdeploy.{name}")
-        vars(module).update(
-            members, __all__=list(members), __spec__=importlib.machinery.ModuleSpec(module.__name__, None)
-        )
+        vars(module).update(members, __spec__=importlib.machinery.ModuleSpec(module.__name__, None))
         sys.modules[module.__name__] = module
         package, _, last = name.rpartition(".")
         parent = vars(sys.modules[f"lmdeploy.{package}"]) if package else globals()

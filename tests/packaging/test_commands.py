@@ -109,7 +109,8 @@ def test_lmdeploy_s_imports_are_ours_and_light():
         from lmdeploy.tokenizer import DetokenizeState
         from lmdeploy.cli import run
         from lmdeploy import *
-        import lmdeploy.version, tailrace
+        import lmdeploy.version, lmdeploy.profiler, lmdeploy.serve.openai.protocol, tailrace
+        from lmdeploy.utils import get_logger
         assert lmdeploy.pipeline is tailrace.pipeline and lmdeploy.messages.Response is tailrace.Response
         from lmdeploy.vl import load_image
         from lmdeploy.vl.constants import IMAGE_TOKEN

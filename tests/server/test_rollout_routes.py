@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from lmdeploy.serve.openai import protocol
 
 from support.servers import said, smallest_model, threaded, threaded_proxy, wait_for
 
@@ -89,3 +90,24 @@ def test_a_key_aborts_its_own_requests_running_or_queued(folder):
         assert [reply["meta_info"]["finish_reason"] for reply in replies] == [{"type": "abort"}] * 3
         assert [bool(reply["output_ids"]) for reply in replies] == [True, True, False]
         assert len(post("one", "/generate", prompt="a", max_tokens=2, ignore_eos=True).json()["output_ids"]) == 2
+
+
+def test_lmdeploy_s_protocol_classes_fit_the_routes(server):
+    def ask(path, request, kind):
+        answer = server.answer(path, **request.model_dump())
+        return list(map(kind.model_validate, answer)) if isinstance(answer, list) else kind.model_validate(answer)
+
+    brief = {"model": "tiny", "max_tokens": 3, "ignore_eos": True}
+    chat = protocol.ChatCompletionRequest(messages=said(), logprobs=True, **brief)
+    whole = ask("/v1/chat/completions", chat, protocol.ChatCompletionResponse)
+    assert len(whole.choices[0].logprobs.content) == whole.usage.completion_tokens == 3
+    chat.stream = True
+    assert ask("/v1/chat/completions", chat, protocol.ChatCompletionStreamResponse)[-1].choices[0].finish_reason
+    completion = protocol.CompletionRequest(prompt="a", logprobs=1, **brief)
+    assert len(ask("/v1/completions", completion, protocol.CompletionResponse).choices[0].logprobs.tokens) == 3
+    raw = protocol.GenerateReqInput(input_ids=[5], return_logprob=True, allowed_token_ids=[9], **brief)
+    assert ask("/generate", raw, protocol.GenerateReqOutput).output_ids == [9] * 3
+    assert ask("/v1/encode", protocol.EncodeRequest(input="a"), protocol.EncodeResponse).length > 0
+    assert ask("/get_ppl", protocol.PPLRequest(input=[5, 6]), protocol.PPLResponse).ppl > 0
+    assert protocol.ModelList(**server.http.get("/v1/models").json()).data[0].id == "tiny"
+    assert protocol.ErrorResponse(**server.post("/generate").json()).code == 400

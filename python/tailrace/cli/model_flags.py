@@ -34,7 +34,7 @@ def policy(text: str) -> int:
 
 
 # Each sets the engine config's field of the same name.
-_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
+ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--device": {"choices": DEVICES, "help": "default: auto, which is CUDA if a GPU is visible"},
     "--devices": {"type": indices, "metavar": "INDEX", "help": "each rank's GPU; ranks may share one"},
     "--tp": {"type": int, "help": "the most devices to use"},
@@ -69,7 +69,7 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--download-dir": {"help": "where downloads are kept"},
 }
 # LMDeploy's other flags are parsed too, so that the config can accept or refuse each by name.
-_OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
+OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--async": {"type": int, "dest": "async_"},
     "--cudagraph-capture-batch-sizes": {"type": int, "nargs": "+"},
     "--dllm-confidence-threshold": {"type": float},
@@ -108,7 +108,7 @@ _OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     },
 }
 # In the order of SpeculativeConfig's fields.
-_SPECULATIVE_FLAGS: dict[str, dict[str, Any]] = {
+SPECULATIVE_FLAGS: dict[str, dict[str, Any]] = {
     "--speculative-algorithm": {
         "metavar": "METHOD",
         "help": f"{', '.join(SPECULATIVE_METHODS)}; default: lookup, with the model's own MTP head if it has one",
@@ -134,11 +134,11 @@ def add_arguments(parser: argparse.ArgumentParser, *, needs_model: bool = True) 
     parser.add_argument("--vision-max-batch-size", type=int, default=1, help=argparse.SUPPRESS)
     parser.add_argument("--backend", choices=("turbomind", "pytorch"), help="both name the same engine")
     parser.add_argument("--trust-remote-code", action="store_true", help="accepted; no checkpoint's code is ever run")
-    for flag, settings in _ENGINE_FLAGS.items():
+    for flag, settings in ENGINE_FLAGS.items():
         parser.add_argument(flag, default=None, **settings)
-    for flag, settings in _OTHER_ENGINE_FLAGS.items():
+    for flag, settings in OTHER_ENGINE_FLAGS.items():
         parser.add_argument(flag, default=None, help=argparse.SUPPRESS, **settings)
-    for flag, settings in _SPECULATIVE_FLAGS.items():
+    for flag, settings in SPECULATIVE_FLAGS.items():
         parser.add_argument(flag, **settings)
 
 
@@ -172,7 +172,7 @@ def engine_config(arguments: argparse.Namespace) -> TurbomindEngineConfig:
 
 
 def speculative_config(arguments: argparse.Namespace) -> SpeculativeConfig | None:
-    values = {flag: getattr(arguments, flag[2:].replace("-", "_")) for flag in _SPECULATIVE_FLAGS}
+    values = {flag: getattr(arguments, flag[2:].replace("-", "_")) for flag in SPECULATIVE_FLAGS}
     if arguments.speculative_algorithm is not None:
         return SpeculativeConfig(*values.values())
     if given := [flag for flag, value in values.items() if value is not None]:

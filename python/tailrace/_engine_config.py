@@ -101,7 +101,7 @@ class EngineConfig(Options):
     revision: str | None = option(None, TEXT)
     model_name: str | None = option(None, TEXT)
 
-    dp: int = unsupported(1, _RANKS)
+    dp: int = unsupported(1, "replicas within one pipeline; `serve api_server --dp N` starts them")
     ep: int = unsupported(1, _RANKS)
     attn_tp_size: int | None = unsupported(None, _RANKS, 1)
     mlp_tp_size: int | None = unsupported(None, _RANKS, 1)

@@ -13,6 +13,7 @@ from typing import Any
 from tailrace._core import InvalidArgumentError, TailraceError
 from tailrace._loading.hub import adapter_folders, drafter_folder, model_folder
 from tailrace._log import FORMATS, LEVELS, logger, notice, set_level, use_format
+from tailrace._options import integer
 from tailrace.cli import chat, gradio, key_flags, model_flags
 from tailrace.server.api_client import APIClient
 from tailrace.server.log_stream import never_block
@@ -116,6 +117,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = server.add_argument_group("replicas")
     for flag, settings in _REPLICA_FLAGS.items():
         group.add_argument(flag, **settings)
+    group.add_argument("--dp", type=int, metavar="N", help="LMDeploy's name for --replicas; 1 is a single server")
     server.set_defaults(key_opens=opens, model_name=None, action=_api_server)
     gradio.add_command(commands, server)
 
@@ -180,11 +182,24 @@ def _start_log(arguments: argparse.Namespace) -> None:
     use_format(arguments.log_format or ServerSettings.log_format)
 
 
+def _dp_as_replicas(arguments: argparse.Namespace) -> None:
+    """Scripts pass `--dp 1` by habit, and that must not need Ray."""
+    count, arguments.dp = arguments.dp, None
+    if count is None:
+        return
+    integer(1).check("--dp", count)
+    if arguments.replicas not in (None, count):
+        raise InvalidArgumentError(f"--dp is {count} and --replicas is {arguments.replicas}; give one of them")
+    if count > 1:
+        arguments.replicas = count
+
+
 def _api_server(arguments: argparse.Namespace) -> int:
     from tailrace._http.listening import listen
 
     _start_log(arguments)
     settings = server_settings(arguments)
+    _dp_as_replicas(arguments)
     has_replicas = any(getattr(arguments, flag[2:].replace("-", "_")) is not None for flag in _REPLICA_FLAGS)
     if arguments.node_rank and not has_replicas:
         model_flags.open_pipeline(arguments)  # It serves nothing, and ends the process.

@@ -60,7 +60,7 @@ def check(wanted: ReplicaSettings, config: TurbomindEngineConfig, settings: Serv
         ("--enable-abort-handling", settings.enable_abort_handling, "close a request's connection to end it"),
     ):
         if is_set:
-            raise InvalidArgumentError(f"{flag} does not go with --replicas: {reason}")
+            raise InvalidArgumentError(f"{flag} does not go with --replicas or --dp: {reason}")
     check_settings(settings)
     if settings.ssl:
         listening.tls_files()

@@ -24,6 +24,13 @@ enum class WeightFormat : std::uint8_t {
   packed_int4,
   /// `weight` is E4M3 [outputs, inputs]. `scales` is float, with one for each `scale_outputs` x `scale_inputs` weights.
   fp8,
+  /// As fp8, but `weight` is int8.
+  int8,
+  /// `weight` is uint8 [outputs, inputs / 2] of E2M1 codes, the low nibble first. `scales` is uint8 [outputs,
+  /// inputs / 32]. A weight is code * 2^(scale - 127).
+  mxfp4,
+  /// `weight` is as in MXFP4, and `scales` is E4M3 [outputs, inputs / 16]. A weight is code * scale * `global_scale`.
+  nvfp4,
 };
 
 /// One linear layer of a checkpoint, its shapes and types already checked.
@@ -44,6 +51,8 @@ struct StoredMatrix {
   int scale_inputs = 0;   // Likewise the inputs. 0 stands for `group_size`.
   /// Null if each group's inputs are adjacent. Otherwise [inputs]: the group of each.
   std::shared_ptr<const std::vector<std::int32_t>> input_groups = nullptr;
+  /// Of NVFP4: one factor for the whole matrix.
+  float global_scale = 1;
 };
 
 }  // namespace tailrace

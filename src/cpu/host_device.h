@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "base/thread_pool.h"
 #include "cpu/adapters.h"
 #include "cpu/drafting.h"
@@ -46,6 +47,9 @@ class HostDevice : public Device, protected HostDraftOps {
   DraftOps& draft_ops() override { return *this; }
   ExpertOps& expert_ops() override { return experts_; }
   GridOps& grid_ops() override { return grid_ops_; }
+  ResidualOps& residual_ops() override { throw DeviceError("This device cannot norm a sublayer's output."); }
+
+  WideOps& wide_ops() override { throw DeviceError("This device has no attention for wide heads."); }
 
   void begin_step(const Batch& batch, const SlotStep& step) override;
   void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override;
@@ -54,6 +58,10 @@ class HostDevice : public Device, protected HostDraftOps {
   void normalize_columns(const Rows& rows, int first_column, int columns, const Norm& norm) override;
   void fill_rows(const Vector& vector, const Rows& rows) override;
   void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) override;
+  void plan_second_rope(const Batch& /*batch*/, const KvCache& /*cache*/, const Rope& /*rope*/) override {
+    throw DeviceError("This device has no second RoPE.");
+  }
+
   void gate_rows(const Rows& gates, const Rows& rows) override;
   void delta_net(const Rows& qkvz, const Rows& gates, const Batch& batch, const StatePool& states,
                  const DeltaNetLayer& layer, const Rows& output) override;

@@ -138,6 +138,9 @@ class CudaDevice final : public Device, public GpuSizes {
   DraftOps& draft_ops() override { return draft_ops_; }
   ExpertOps& expert_ops() override { return experts_; }
   GridOps& grid_ops() override { return grid_ops_; }
+  ResidualOps& residual_ops() override { throw DeviceError("This device cannot norm a sublayer's output."); }
+
+  WideOps& wide_ops() override { throw DeviceError("This device has no attention for wide heads."); }
 
   void begin_step(const Batch& batch, const SlotStep& step) override {
     if (select_for(batch.row_count)) cuda::begin_step(launcher_, batch, step);
@@ -200,6 +203,10 @@ class CudaDevice final : public Device, public GpuSizes {
                     const Rows& output) override {
     if (!select_for(batch.row_count)) return;
     attention_.attend_paged(qkv, batch, static_cast<GpuCache&>(cache), layer, rope, output);
+  }
+
+  void plan_second_rope(const Batch& /*batch*/, const KvCache& /*cache*/, const Rope& /*rope*/) override {
+    throw DeviceError("This device has no second RoPE.");
   }
 
   void gate_rows(const Rows& gates, const Rows& rows) override {

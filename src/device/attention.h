@@ -11,7 +11,8 @@ namespace tailrace {
 
 class Vector;
 
-/// One rank's attention. Query head h reads KV head h / (query_heads / kv_heads); scores scale by 1 / sqrt(head_dim).
+/// One rank's attention. Query head h reads KV head h / (query_heads / kv_heads). It has no query heads if the cache
+/// serves wide layers alone: see device/wide_attention.h.
 struct AttentionShape {
   /// Those that share a page.
   int layers = 0;
@@ -38,6 +39,12 @@ struct PagedLayer {
   int group = 0;
   /// False: a decoding sequence's rows see its later ones too.
   bool causal = true;
+  /// Whether a prompt's rows see as far as `BatchRow::sees_ahead` says.
+  bool sees_whole_images = false;
+  /// Multiplies the scores. 0 stands for 1 / sqrt(head_dim).
+  float score_scale = 0;
+  /// Null, or [query_heads]: a further score for each head, which is not scaled and whose value is zero.
+  const Vector* sinks = nullptr;
 };
 
 /// The earliest token that `token` attends to.
@@ -69,6 +76,8 @@ struct HeadNorms {
   const Vector* query = nullptr;
   const Vector* key = nullptr;
   float epsilon = 0;
+  /// Each value head has one too, with no weight. Only beside the others.
+  bool values = false;
 };
 
 /// Pair i rotates by the f32 angle position * (frequencies[i] * 2^(-rope_log2_stretch * 2i / dimensions)).
@@ -85,6 +94,8 @@ struct Rope {
   const std::int32_t* axes = nullptr;
   /// Applied before RoPE. They differ by layer, so `plan_attention` ignores them.
   HeadNorms norms = {};
+  /// It is the one that `plan_second_rope` was given.
+  bool is_second = false;
 };
 
 /// A pool of equal pages, in its device's own layout. A page may hold anything before it is written.

@@ -80,6 +80,8 @@ struct BatchRow {
   /// See `Rope::axes`. Zero for text.
   std::int32_t height_offset = 0;
   std::int32_t width_offset = 0;
+  /// The later rows of its image, which are all in this step. See `PagedLayer::sees_whole_images`.
+  std::int32_t sees_ahead = 0;
 };
 
 /// The tokens of one step. Pointers are to device memory. Rows are in the order of their sequences.

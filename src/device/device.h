@@ -23,6 +23,8 @@ class DraftOps;
 class ExpertOps;
 class GridOps;
 class PageCopier;
+class ResidualOps;
+class WideOps;
 
 /// Owns memory aligned to 64 bytes or more, with undefined contents. It must not outlive its device.
 using Buffer = std::shared_ptr<std::byte>;
@@ -111,6 +113,8 @@ class Device : public virtual DeviceSizes {
   virtual DraftOps& draft_ops() = 0;
   virtual ExpertOps& expert_ops() = 0;
   virtual GridOps& grid_ops() = 0;
+  virtual ResidualOps& residual_ops() = 0;
+  virtual WideOps& wide_ops() = 0;
 
   /// Completes a staged batch from the slots: the tokens, positions, lengths and counts of draws of those that resume.
   virtual void begin_step(const Batch& batch, const SlotStep& step) = 0;
@@ -164,6 +168,9 @@ class Device : public virtual DeviceSizes {
   /// each of the `windows` are split.
   virtual void plan_attention(const Batch& batch, const KvCache& cache, const Rope& rope,
                               std::span<const int> windows) = 0;
+
+  /// After that, for a model in which some layers have another RoPE.
+  virtual void plan_second_rope(const Batch& batch, const KvCache& cache, const Rope& rope) = 0;
 
   /// Applies RoPE to the queries and keys, writes keys and values to the cache, and attends causally over each
   /// sequence's pages. A row of `qkv` holds the query heads, then the key heads, then the value heads, and maybe more;

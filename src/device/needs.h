@@ -12,6 +12,7 @@ namespace tailrace {
 class LoraSet;
 class Matrix;
 struct ExpertSet;
+struct WideLayer;
 
 /// A matrix that `linear` will be given, and the most rows that it will multiply at once.
 struct MatrixUse {
@@ -43,6 +44,9 @@ struct Needs {
   // Each of these takes up to `rows` rows.
   std::vector<const ExpertSet*> experts = {};
   std::vector<const LoraSet*> loras = {};
+  std::vector<const WideLayer*> wide_layers = {};
+  /// Whether `plan_second_rope` is called.
+  bool has_second_rope = false;
   /// For the rows between a sublayer's ops. Sublayers run one at a time, so they share it.
   std::size_t sublayer_bytes = 0;
 

@@ -19,11 +19,21 @@ struct MatrixSlice {
   int outputs = 0;
 };
 
+/// How a gated matrix joins its gate and its up projection.
+enum class Gating : std::uint8_t {
+  /// silu(gate) * up.
+  silu,
+  /// gelu_tanh(gate) * up.
+  gelu_tanh,
+  /// gpt-oss's: g * sigmoid(1.702 g) * (u + 1), where g is min(gate, 7) and u is `up` clamped to -7 and 7.
+  clamped,
+};
+
 /// A matrix to pack: its slices stacked in order. They agree in format, inputs and group size.
 /// Slices of one stored matrix share its pointer, so that its bytes are read once. A slice with no bias adds zero.
 struct MatrixSource {
   std::vector<MatrixSlice> slices;
-  /// The first half of the stack is the gate and the second the up projection: the GEMM gives silu(gate) * up.
+  /// The first half of the stack is the gate and the second the up projection: the GEMM joins them by `gating`.
   bool gated = false;
   /// The run of the stored inputs that the matrix takes; a count of 0 is all of them. For a quantised matrix both
   /// figures are multiples of 32.
@@ -39,6 +49,7 @@ struct MatrixSource {
   /// Marks a dense matrix whose inputs need not be a multiple of `DeviceTraits::input_multiple`. Its rows then have
   /// spare columns up to one, which count for nothing if they are finite.
   bool padded = false;
+  Gating gating = Gating::silu;
 
   int inputs() const { return input_count > 0 ? input_count : slices.front().stored->inputs; }
   /// Of a quantised matrix. A shard boundary inside a stored group gives smaller groups, which repeat its scale and
@@ -56,18 +67,23 @@ struct MatrixSource {
 class Matrix {
  public:
   explicit Matrix(const MatrixSource& source)
-      : outputs_(source.stacked_outputs() / (source.gated ? 2 : 1)), inputs_(source.inputs()), gated_(source.gated) {}
+      : outputs_(source.stacked_outputs() / (source.gated ? 2 : 1)),
+        inputs_(source.inputs()),
+        gated_(source.gated),
+        gating_(source.gating) {}
   virtual ~Matrix() = default;
 
   /// The width of a GEMM's result, after any gating.
   int outputs() const { return outputs_; }
   int inputs() const { return inputs_; }
   bool gated() const { return gated_; }
+  Gating gating() const { return gating_; }
 
  private:
   int outputs_;
   int inputs_;
   bool gated_;
+  Gating gating_;
 };
 
 /// A vector of weights in its device's own layout.
@@ -121,7 +137,7 @@ class WeightList {
   /// All of a model's sets have the same count of adapters.
   virtual std::shared_ptr<const LoraSet> add_lora(const LoraParts& parts, DType compute_type) = 0;
 
-  /// The same projection of each of a layer's experts. They agree in shape and format, and have no bias.
+  /// The same projection of each of a layer's experts. They agree in shape and format, and all or none have a bias.
   virtual std::vector<std::shared_ptr<const Matrix>> add_experts(std::span<const MatrixSource> sources,
                                                                  DType compute_type) {
     std::vector<std::shared_ptr<const Matrix>> matrices;

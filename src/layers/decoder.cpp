@@ -64,9 +64,14 @@ Decoder::Decoder(const DecoderSpec& spec, const LayerSetup& setup)
   for (const SublayerSpec& part : spec.sharded_sublayers(shard_)) {
     if (const std::optional<CacheSpec> cache = part.cache()) {
       own.paged = *next_place++;
-      attention_shape_.query_heads = cache->heads.query_heads;
-      attention_shape_.kv_heads = cache->heads.kv_heads;
-      attention_shape_.head_dim = cache->heads.head_dim;
+      if (cache->wide_units == 0) {
+        attention_shape_.query_heads = cache->heads.query_heads;
+        attention_shape_.kv_heads = cache->heads.kv_heads;
+        attention_shape_.head_dim = cache->heads.head_dim;
+      } else if (attention_shape_.query_heads == 0) {
+        attention_shape_.kv_heads = cache->heads.kv_heads * cache->wide_units;
+        attention_shape_.head_dim = cache->heads.head_dim / 2;
+      }
     }
     if (const auto* recurrent = std::get_if<DeltaNetSpec>(&part.body)) {
       own.state_layer = states_.layers++;
@@ -138,7 +143,7 @@ void Decoder::forward(const Batch& batch, KvCache* cache, const LoraRows& lora,
   if (lora.span.count > 0) device.adapter_ops().plan(batch.rows + lora.span.first, lora.span.count, lora.image_runs);
   device.embed(*embeddings_, token_edges_[shard_.rank], batch, residual);
   placement_.communicator->all_reduce(residual);
-  if (cache != nullptr) device.plan_attention(batch, *cache, rope_, cache_layout_.group_windows);
+  if (attention_shape_.query_heads > 0) device.plan_attention(batch, *cache, rope_, cache_layout_.group_windows);
 
   const StepContext step{device, shard_.rank == 0, batch, cache, rope_, lora.span, buffers_.sublayers, states_};
   const bool taps_end = std::ranges::count(taps_.layers, std::ssize(layer_starts_) - 1) > 0;

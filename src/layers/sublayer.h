@@ -20,11 +20,14 @@ struct HeadShape {
   int head_dim = 0;
 };
 
-/// What a sublayer keeps for each token. All of a decoder's have the same heads, as they share one pool of pages.
+/// What a sublayer keeps for each token. A decoder's share one pool of pages, so all have the same heads, but for wide
+/// ones, whose `head_dim` is twice the others'.
 struct CacheSpec {
   HeadShape heads;
   /// As in `PagedLayer`.
   int window = 0;
+  /// 0, or `WideLayer::units_a_head`.
+  int wide_units = 0;
 };
 
 struct SublayerSetup {

@@ -49,6 +49,8 @@ class DeferredDevice final : public Device, private AdapterOps {
   DraftOps& draft_ops() override { throw DeviceError("No learned drafter runs here."); }
   ExpertOps& expert_ops() override { throw DeviceError("No expert runs here."); }
   GridOps& grid_ops() override { throw DeviceError("No grid of patches runs here."); }
+  ResidualOps& residual_ops() override { throw DeviceError("No sublayer's output is normed here."); }
+  WideOps& wide_ops() override { throw DeviceError("No wide heads run here."); }
   std::size_t page_bytes(const AttentionShape& shape) const override { return cpu_->page_bytes(shape); }
   std::unique_ptr<KvCache> create_cache(const AttentionShape& shape, int pages) override {
     probe_.bytes_allocated += page_bytes(shape) * pages;
@@ -161,6 +163,9 @@ class DeferredDevice final : public Device, private AdapterOps {
       cache_uses_ = {};
       cpu_->plan_attention(batch, cache, rope, kept);
     });
+  }
+  void plan_second_rope(const Batch& /*batch*/, const KvCache& /*cache*/, const Rope& /*rope*/) override {
+    throw DeviceError("No second RoPE runs here.");
   }
   void attend_paged(const Rows& qkv, const Batch& batch, KvCache& cache, const PagedLayer& layer, const Rope& rope,
                     const Rows& output) override {

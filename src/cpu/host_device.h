@@ -44,6 +44,7 @@ class HostDevice : public Device, protected HostDraftOps {
   void run_graph(std::uint64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
 
   AdapterOps& adapter_ops() override { return adapters_; }
+  EncoderOps& encoder_ops() override { throw DeviceError("No text encoder runs here."); }
   DraftOps& draft_ops() override { return *this; }
   ExpertOps& expert_ops() override { return experts_; }
   GridOps& grid_ops() override { return grid_ops_; }

@@ -135,6 +135,7 @@ class CudaDevice final : public Device, public GpuSizes {
   void run_graph(std::uint64_t key, const std::function<void()>& enqueue) override { queue_.run_graph(key, enqueue); }
 
   AdapterOps& adapter_ops() override { return adapters_; }
+  EncoderOps& encoder_ops() override { throw DeviceError("No text encoder runs here."); }
   DraftOps& draft_ops() override { return draft_ops_; }
   ExpertOps& expert_ops() override { return experts_; }
   GridOps& grid_ops() override { return grid_ops_; }

@@ -20,6 +20,7 @@ namespace tailrace {
 class AdapterOps;
 class Algebra;
 class DraftOps;
+class EncoderOps;
 class ExpertOps;
 class GridOps;
 class PageCopier;
@@ -111,6 +112,7 @@ class Device : public virtual DeviceSizes {
 
   virtual AdapterOps& adapter_ops() = 0;
   virtual DraftOps& draft_ops() = 0;
+  virtual EncoderOps& encoder_ops() = 0;
   virtual ExpertOps& expert_ops() = 0;
   virtual GridOps& grid_ops() = 0;
   virtual ResidualOps& residual_ops() = 0;

@@ -46,6 +46,7 @@ class DeferredDevice final : public Device, private AdapterOps {
   std::unique_ptr<WeightLoader> create_loader() override { return cpu_->create_loader(); }
   std::unique_ptr<Algebra> create_algebra() override { throw DeviceError("Nothing is quantised here."); }
   AdapterOps& adapter_ops() override { return *this; }
+  EncoderOps& encoder_ops() override { throw DeviceError("No text encoder runs here."); }
   DraftOps& draft_ops() override { throw DeviceError("No learned drafter runs here."); }
   ExpertOps& expert_ops() override { throw DeviceError("No expert runs here."); }
   GridOps& grid_ops() override { throw DeviceError("No grid of patches runs here."); }

@@ -50,8 +50,6 @@ class HostDevice : public Device, protected HostDraftOps {
   GridOps& grid_ops() override { return grid_ops_; }
   ResidualOps& residual_ops() override { throw DeviceError("This device cannot norm a sublayer's output."); }
 
-  WideOps& wide_ops() override { throw DeviceError("This device has no attention for wide heads."); }
-
   void begin_step(const Batch& batch, const SlotStep& step) override;
   void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override;
   void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override;

@@ -10,6 +10,7 @@
 #include "cpu/host_device.h"
 #include "cpu/kv_cache.h"
 #include "cpu/memory.h"
+#include "cpu/plain/wide_pages.h"
 #include "cpu/rope.h"
 #include "cpu/weights.h"
 
@@ -114,6 +115,8 @@ class PlainDevice final : public HostDevice {
         [](const MatrixSource& source, DType /*compute_type*/) { return std::make_shared<MappedMatrix>(source); },
         pool());
   }
+
+  WideOps& wide_ops() override { return wide_ops_; }
 
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
     if (input.count == 0) return;
@@ -231,6 +234,8 @@ class PlainDevice final : public HostDevice {
                                      (norm.biases == nullptr ? 0 : norm.biases[i]));
     }
   }
+
+  PlainWideOps wide_ops_{pool()};
 };
 
 }  // namespace

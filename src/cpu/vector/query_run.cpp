@@ -29,7 +29,7 @@ float HeadRounder::round(const float* head, std::byte* units, std::size_t unit_s
   return kernels_.round_to_shorts(head, width, units, unit_stride);
 }
 
-void HeadRounder::write_token(const float* key, const float* value, int place, std::byte* page) const {
+void HeadRounder::write_key(const float* key, int place, std::byte* page) const {
   const std::size_t columns = kernels_.block_outputs();
   const std::size_t step_bytes = kStepBytes * columns;
   const std::size_t width = layout_.width;
@@ -40,6 +40,14 @@ void HeadRounder::write_token(const float* key, const float* value, int place, s
   for (std::size_t pair = 0; pair < width / 2; ++pair) {
     std::memcpy(keys + pair * step_bytes + place % columns * kStepBytes, shorts + pair * kStepBytes, kStepBytes);
   }
+}
+
+void HeadRounder::write_token(const float* key, const float* value, int place, std::byte* page) const {
+  write_key(key, place, page);
+  const std::size_t columns = kernels_.block_outputs();
+  const std::size_t step_bytes = kStepBytes * columns;
+  const std::size_t width = layout_.width;
+  const std::byte* shorts = shorts_;
 
   reinterpret_cast<float*>(page + PageLayout::kValueScales)[place] = round(value, shorts_, kUnitBytes);
   std::byte* values = page + layout_.values() + place / 2 * step_bytes + place % 2 * kShortBytes;

@@ -14,6 +14,7 @@ class HeadRounder {
 
   HeadRounder(const Kernels& kernels, int head_dim, float* scratch);
 
+  void write_key(const float* key, int place, std::byte* page) const;
   void write_token(const float* key, const float* value, int place, std::byte* page) const;
   /// Returns the scale.
   float round(const float* head, std::byte* units, std::size_t unit_stride) const;

@@ -5,6 +5,7 @@
 #include "cpu/vector/linear.h"
 #include "cpu/vector/shortlist.h"
 #include "cpu/vector/span_attention.h"
+#include "cpu/vector/wide_pages.h"
 
 namespace tailrace::cpu {
 namespace {
@@ -30,7 +31,7 @@ class VectorDevice final : public HostDevice {
   std::size_t workspace_bytes(const Needs& needs) const override {
     return HostDevice::workspace_bytes(needs) + linear_.scratch_size(needs).bytes(threads()) +
            Shortlist::scratch_size(needs).bytes(threads()) + Attention::scratch_size(needs).bytes(threads()) +
-           SpanAttention::scratch_size().bytes(threads());
+           SpanAttention::scratch_size().bytes(threads()) + VectorWideOps::scratch_size(needs).bytes(threads());
   }
 
   void reserve(const Needs& needs) override {
@@ -39,7 +40,10 @@ class VectorDevice final : public HostDevice {
     shortlist_.reserve(needs);
     attention_.reserve(needs);
     span_attention_.reserve();
+    wide_ops_.reserve(needs, threads());
   }
+
+  WideOps& wide_ops() override { return wide_ops_; }
 
   void linear(const Rows& input, const Matrix& matrix, const Rows& output, const LinearOptions& options) override {
     const auto& blocked = static_cast<const BlockedMatrix&>(matrix);
@@ -86,6 +90,7 @@ class VectorDevice final : public HostDevice {
   Shortlist shortlist_;
   Attention attention_;
   SpanAttention span_attention_;
+  VectorWideOps wide_ops_{kernels_, pool()};
 };
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace {
 class ConvertedSource final : public ByteSource {
  public:
   ConvertedSource(StoredTensor stored, Conversion conversion, std::string label)
-      : stored_(std::move(stored)), conversion_(conversion), label_(std::move(label)) {}
+      : stored_(std::move(stored)), conversion_(std::move(conversion)), label_(std::move(label)) {}
 
   const std::string& name() const override { return stored_.source->name(); }
   std::uint64_t size() const override { return stored_.elements() * kWordBytes; }
@@ -57,7 +57,8 @@ class ConvertedSource final : public ByteSource {
 }  // namespace
 
 StoredTensor converted(const StoredTensor& stored, DType type, Conversion conversion, std::string label) {
-  return {stored.name, std::make_shared<ConvertedSource>(stored, conversion, std::move(label)), 0, type, stored.shape};
+  return {stored.name, std::make_shared<ConvertedSource>(stored, std::move(conversion), std::move(label)), 0, type,
+          stored.shape};
 }
 
 }  // namespace tailrace

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "base/stored_tensor.h"
@@ -9,7 +10,7 @@
 namespace tailrace {
 
 /// Gives the 32 bits that element `index` of `elements` becomes.
-using Conversion = std::uint32_t (*)(const std::byte* elements, DType type, std::size_t index);
+using Conversion = std::function<std::uint32_t(const std::byte* elements, DType type, std::size_t index)>;
 
 /// `stored` with each element converted as it is read. `type` has 32 bits, and `label` tells conversions apart in
 /// caches.

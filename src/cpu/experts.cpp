@@ -2,38 +2,28 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <limits>
 #include <numeric>
 #include <span>
-#include <utility>
 
+#include "cpu/gating.h"
 #include "cpu/memory.h"
-#include "device/common/expert_scratch.h"
+#include "cpu/weights.h"
+#include "device/common/routing.h"
 
 namespace tailrace::cpu {
 namespace {
 
 void choose(const float* scores, const ExpertSet& set, std::span<ExpertChoice> choices) {
   const Routing& routing = set.routing;
-  std::array<int, kMaxExperts> order{};
-  std::iota(order.begin(), order.end(), 0);
-  // NaN comes first, so that it reaches the row's logits.
-  std::ranges::partial_sort(
-      order.begin(), order.begin() + routing.chosen, order.begin() + routing.experts, {}, [&](int expert) {
-        const float score = scores[expert];
-        return std::pair(std::isnan(score) ? std::numeric_limits<float>::lowest() : -score, expert);
-      });
-  const auto mass_of = [&](int expert) { return std::exp(scores[expert] - scores[order.front()]); };
-  float mass = 0;
-  for (int index = 0; index < (routing.renormalized ? routing.chosen : routing.experts); ++index) {
-    mass += mass_of(routing.renormalized ? order[index] : index);
+  const auto values_if_any = [](const std::shared_ptr<const Vector>& vector) {
+    return vector ? values_of(*vector) : nullptr;
+  };
+  choose_on_host(routing, {values_if_any(set.choice_biases), values_if_any(set.expert_scales)}, scores, choices);
+  for (ExpertChoice& choice : choices.first(routing.chosen)) {
+    const int own = choice.expert - set.first;
+    choice.expert = own >= 0 && own < set.held() ? own : -1;
   }
-  for (int place = 0; place < routing.chosen; ++place) {
-    const int own = order[place] - set.first;
-    choices[place] = {own >= 0 && own < set.held() ? own : -1, mass_of(order[place]) / mass};
-  }
-  if (routing.has_shared) choices.back() = {routing.experts, 1 / (1 + std::exp(-scores[routing.experts]))};
+  if (routing.has_shared) choices.back() = {routing.experts, shared_weight(routing, scores)};
 }
 
 void add_scaled(const float* term, float factor, int width, float* sum) {
@@ -76,7 +66,18 @@ void HostExperts::mix(const Rows& residual, const ExpertSet& set, const MixOptio
     const Rows rows = scratch.terms.slice(starts[expert], starts[expert + 1] - starts[expert]);
     if (rows.count == 0) continue;
     const Rows gated = scratch.gated.slice(0, rows.count);
-    device_.linear(rows, *set.gate_ups[expert], gated, {});
+    const Matrix& gate_up = *set.gate_ups[expert];
+    const Rows products = gate_up.gated() ? gated : scratch.alternating.slice(0, rows.count);
+    device_.linear(rows, gate_up, products, {});
+    if (!gate_up.gated()) {
+      pool_.for_each(rows.count, [&](int row, int /*thread*/) {
+        const float* pair = row_of(products, row);
+        for (float& value : std::span(row_of(gated, row), gated.width)) {
+          value = join_gate(gate_up.gating(), pair[0], pair[1]);
+          pair += 2;
+        }
+      });
+    }
     device_.linear(gated, *set.downs[expert], rows, {});
   }
 
@@ -84,8 +85,8 @@ void HostExperts::mix(const Rows& residual, const ExpertSet& set, const MixOptio
     float* sum = row_of(residual, row);
     if (!options.accumulate) std::fill_n(sum, residual.width, 0.0F);
     if (options.shared.count > 0) {
-      const float score = row_of(options.scores, row)[set.routing.experts];
-      add_scaled(row_of(options.shared, row), 1 / (1 + std::exp(-score)), residual.width, sum);
+      add_scaled(row_of(options.shared, row), shared_weight(set.routing, row_of(options.scores, row)), residual.width,
+                 sum);
     }
     for (const auto& [term, weight] : choices_of(row)) {
       if (term >= 0) add_scaled(row_of(scratch.terms, term), weight, residual.width, sum);

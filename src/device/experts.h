@@ -10,16 +10,29 @@ namespace tailrace {
 
 inline constexpr int kMaxExperts = 512;
 inline constexpr int kMaxChosenExperts = 32;
+inline constexpr int kMaxExpertGroups = 32;
+/// Joins the sum that weights are divided by, since sigmoids may all be zero.
+inline constexpr float kLeastMass = 1e-20F;
 
-/// A row takes the `chosen` experts with the best scores, the first among equals, and weighs each by its softmax.
+/// A row takes the `chosen` experts with the best merits, the first among equals. An expert's merit is its score, and
+/// its weight the scores' softmax.
 struct Routing {
   int experts = 0;
   int chosen = 0;
-  /// Whether that softmax is over the chosen alone.
+  /// Whether the weights of the chosen are made to sum to 1.
   bool renormalized = false;
-  /// There is one more expert, the last, which every row takes with the sigmoid of its score for a weight. A rank then
-  /// holds them all.
+  /// There is one more expert, the last, which every row takes. A rank then holds them all.
   bool has_shared = false;
+  /// Whether a shared expert has a score, the last, whose sigmoid is its weight. Otherwise that is 1.
+  bool gates_shared = true;
+  /// Both merit and weight are the score's sigmoid instead.
+  bool sigmoid = false;
+  /// Of so many equal runs of experts, only the best `kept_groups` are chosen from. A run counts as its best merit, or
+  /// with `sigmoid` as the sum of its best two.
+  int groups = 1;
+  int kept_groups = 1;
+  /// Multiplies the weights of the chosen.
+  float scale = 1;
 
   TAILRACE_HOST_DEVICE int taken() const { return chosen + (has_shared ? 1 : 0); }
 };
@@ -30,9 +43,14 @@ struct ExpertSet {
   Routing routing;
   int hidden_size = 0;
   int first = 0;
+  /// If they are not gated, their outputs are a gate's and an up projection's in turn, which `mix` joins by `gating`.
   std::vector<std::shared_ptr<const Matrix>> gate_ups;
   std::vector<std::shared_ptr<const Matrix>> downs;
+  /// Null, or a value for each of the layer's experts: one to add to its merit, and one to multiply its weight by.
+  std::shared_ptr<const Vector> choice_biases = nullptr;
+  std::shared_ptr<const Vector> expert_scales = nullptr;
 
+  bool alternates() const { return !gate_ups.empty() && !gate_ups.front()->gated(); }
   int held() const { return static_cast<int>(downs.size()); }
   int intermediate_size() const { return downs.empty() ? 0 : downs.front()->inputs(); }
 };
@@ -42,8 +60,7 @@ struct MixOptions {
   const Norm* norm = nullptr;
   /// f32: the router's score for each expert, then any for the shared expert.
   Rows scores = {};
-  /// Empty, or the results of a shared expert that is not in the set: f32 rows to add, each times the sigmoid of its
-  /// last score.
+  /// Empty, or the results of a shared expert that is not in the set: f32 rows to add, each times its weight.
   Rows shared = {};
   /// Adds to the residual instead of overwriting it.
   bool accumulate = true;
@@ -55,7 +72,7 @@ class ExpertOps {
  public:
   virtual ~ExpertOps() = default;
 
-  /// Sums, for each row of the f32 `residual`, the weighted down(silu(gate) * up) of its chosen experts among those
+  /// Sums, for each row of the f32 `residual`, the weighted down(gating(gate, up)) of its chosen experts among those
   /// held. The set is among the `Needs`, and so are its first expert's matrices.
   virtual void mix(const Rows& residual, const ExpertSet& set, const MixOptions& options) = 0;
 };

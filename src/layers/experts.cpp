@@ -1,6 +1,7 @@
 #include "layers/experts.h"
 
 #include <algorithm>
+#include <bit>
 #include <tuple>
 #include <utility>
 
@@ -23,7 +24,7 @@ bool are_alike(const MatrixSource& one, const MatrixSource& other) {
   const auto kind_of = [](const MatrixSource& source) {
     const StoredMatrix& stored = *source.slices.front().stored;
     return std::tuple(stored.format, source.stacked_outputs(), source.inputs(), source.group_size(),
-                      stored.bias.has_value());
+                      stored.bias.has_value(), source.gated, source.gating);
   };
   const auto is_scattered = [](const MatrixSlice& slice) { return slice.stored->input_groups != nullptr; };
   return kind_of(one) == kind_of(other) && std::ranges::none_of(one.slices, is_scattered) &&
@@ -50,9 +51,15 @@ class Experts final : public Sublayer {
       : activation_type_(setup.activation_type),
         batch_invariant_(setup.batch_invariant),
         norm_(std::move(norm)),
+        router_norm_(spec.router_norm ? add_norm(spec.router_norm, setup.weights) : norm_),
         router_(setup.weights.add_matrix(spec.router, setup.compute_type)),
-        set_{spec.routing, router_->inputs(), spec.first, setup.weights.add_experts(spec.gate_ups, setup.compute_type),
-             setup.weights.add_experts(spec.downs, setup.compute_type)} {
+        set_{spec.routing,
+             router_->inputs(),
+             spec.first,
+             setup.weights.add_experts(spec.gate_ups, setup.compute_type),
+             setup.weights.add_experts(spec.downs, setup.compute_type),
+             add_if_stored(spec.choice_biases, setup.weights),
+             add_if_stored(spec.expert_scales, setup.weights)} {
     if (spec.shared.empty()) return;
     shared_gate_up_ = setup.weights.add_matrix(spec.shared.gate_up, setup.compute_type);
     shared_down_ = setup.weights.add_matrix(spec.shared.down, setup.compute_type);
@@ -80,7 +87,7 @@ class Experts final : public Sublayer {
       step.device.linear(residual, *shared_gate_up_, shared_gated, {.norm = &norm_, .may_round_input = true});
       step.device.linear(shared_gated, *shared_down_, shared_term, {.may_round_input = true});
     }
-    step.device.linear(residual, *router_, scores, {.norm = &norm_});
+    step.device.linear(residual, *router_, scores, {.norm = &router_norm_});
     step.device.expert_ops().mix(residual, set_, {&norm_, scores, shared_term, step.keeps_residual, batch_invariant_});
     return {};
   }
@@ -102,6 +109,7 @@ class Experts final : public Sublayer {
   DType activation_type_;
   bool batch_invariant_;
   Norm norm_;
+  Norm router_norm_;
   std::shared_ptr<const Matrix> router_;
   ExpertSet set_;
   // Null without a shared expert, or a share of it.
@@ -111,10 +119,16 @@ class Experts final : public Sublayer {
 
 }  // namespace
 
+std::vector<int> ExpertsSpec::settings() const {
+  return {routing.experts, routing.chosen,      routing.renormalized ? 1 : 0,     routing.sigmoid ? 1 : 0,
+          routing.groups,  routing.kept_groups, std::bit_cast<int>(routing.scale)};
+}
+
 ExpertsSpec ExpertsSpec::shard(Shard shard) const {
   const bool shards_each = shards_each_expert(*this, shard.ranks);
   const Share own = shards_each ? Share{0, routing.experts} : share_of(routing.experts, 1, shard);
-  ExpertsSpec part{routing, router, shared.shard_by(kExpertUnit, shard), own.first, {}, {}};
+  ExpertsSpec part{routing,       router,     shared.shard_by(kExpertUnit, shard), own.first, {}, {}, choice_biases,
+                   expert_scales, router_norm};
   for (int index = own.first; index < own.end(); ++index) {
     MlpSpec expert = MlpSpec{gate_ups[index], downs[index]}.shard_by(kExpertUnit, shards_each ? shard : Shard{});
     part.gate_ups.push_back(std::move(expert.gate_up));

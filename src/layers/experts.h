@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "device/experts.h"
 #include "layers/mlp.h"
+#include "layers/norm.h"
 
 namespace tailrace {
 
@@ -19,6 +21,11 @@ struct ExpertsSpec {
   int first = 0;
   std::vector<MatrixSource> gate_ups;
   std::vector<MatrixSource> downs;
+  /// As in `ExpertSet`.
+  std::optional<StoredTensor> choice_biases = {};
+  std::optional<StoredTensor> expert_scales = {};
+  /// If set, the router reads the residual through this norm, and not through the experts'.
+  std::optional<NormSpec> router_norm = {};
 
   static void visit_matrices(auto& spec, const auto& visit) {
     MlpSpec::visit_matrices(spec.shared, visit);
@@ -27,7 +34,7 @@ struct ExpertsSpec {
     for (auto& matrix : spec.downs) visit(matrix);
   }
 
-  std::vector<int> settings() const { return {routing.experts, routing.chosen, routing.renormalized ? 1 : 0}; }
+  std::vector<int> settings() const;
 
   /// Every rank routes for itself.
   ExpertsSpec shard(Shard shard) const;

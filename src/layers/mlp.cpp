@@ -53,6 +53,7 @@ std::vector<int> MlpSpec::feeding_outputs() const {
 MlpSpec MlpSpec::shard_by(int unit, Shard shard) const {
   if (empty() || shard.ranks == 1) return *this;
   const Share own = share_of(down.inputs(), unit, shard);
+  if (!gate_up.gated) return {take_outputs(gate_up, {{2 * own.first, 2 * own.count}}), take_inputs(down, own)};
   return {take_outputs(gate_up, {own, {down.inputs() + own.first, own.count}}), take_inputs(down, own)};
 }
 

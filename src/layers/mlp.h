@@ -8,9 +8,9 @@
 
 namespace tailrace {
 
-/// The gated MLP: down(silu(gate) * up).
+/// The gated MLP: down(gating(gate, up)).
 struct MlpSpec {
-  /// Gated.
+  /// Gated, but for an expert's whose outputs alternate: see `ExpertSet`.
   MatrixSource gate_up;
   MatrixSource down;
 
@@ -22,7 +22,7 @@ struct MlpSpec {
     visit(spec.down);
   }
 
-  std::vector<int> settings() const { return {down.inputs()}; }
+  std::vector<int> settings() const { return {down.inputs(), static_cast<int>(gate_up.gating)}; }
   /// For each input of `down`, the output of `gate_up` to which it is proportional.
   std::vector<int> feeding_outputs() const;
 

@@ -16,7 +16,7 @@ Share share_of(int total, int unit, Shard shard) {
 }
 
 MatrixSource take_outputs(const MatrixSource& source, const std::vector<Share>& runs) {
-  MatrixSource part{.slices = {}, .gated = source.gated};
+  MatrixSource part{.slices = {}, .gated = source.gated, .gating = source.gating};
   for (const Share& run : runs) {
     int start = 0;
     for (const MatrixSlice& slice : source.slices) {

@@ -12,15 +12,6 @@ namespace {
 
 constexpr float kLargestF16 = 65504;
 
-std::vector<float> floats_of(const StoredTensor& tensor) {
-  const std::vector<std::byte> bytes = bytes_of(tensor);
-  std::vector<float> values(tensor.elements());
-  for (std::size_t index = 0; index < values.size(); ++index) {
-    values[index] = load_float(bytes.data(), tensor.type, index);
-  }
-  return values;
-}
-
 std::vector<float> inverses_of(std::span<const float> values) {
   std::vector<float> inverses(values.size());
   std::ranges::transform(values, inverses.begin(), [](float value) { return 1 / value; });
@@ -47,6 +38,15 @@ std::vector<std::byte> bytes_of(const StoredTensor& tensor) {
 
 StoredTensor tensor_in_memory(std::string name, DType type, Shape shape, std::vector<std::byte> bytes) {
   return {std::move(name), std::make_shared<MemorySource>(std::move(bytes)), 0, type, std::move(shape)};
+}
+
+std::vector<float> floats_of(const StoredTensor& tensor) {
+  const std::vector<std::byte> bytes = bytes_of(tensor);
+  std::vector<float> values(tensor.elements());
+  for (std::size_t index = 0; index < values.size(); ++index) {
+    values[index] = load_float(bytes.data(), tensor.type, index);
+  }
+  return values;
 }
 
 StoredTensor tensor_of_floats(std::string name, DType type, Shape shape, std::span<const float> values) {

@@ -14,6 +14,7 @@ namespace tailrace {
 std::vector<std::byte> bytes_of(const StoredTensor& tensor);
 StoredTensor tensor_in_memory(std::string name, DType type, Shape shape, std::vector<std::byte> bytes);
 StoredTensor tensor_of_floats(std::string name, DType type, Shape shape, std::span<const float> values);
+std::vector<float> floats_of(const StoredTensor& tensor);
 
 using LinearPointer = std::shared_ptr<const StoredMatrix>;
 

@@ -88,7 +88,7 @@ void Linears::divide_columns(std::span<const float> divisors, LayerTensors& tens
 const MatrixSource* kept_matrix(const SublayerSpec& sublayer) {
   if (const auto* delta_net = std::get_if<DeltaNetSpec>(&sublayer.body)) return &delta_net->gates;
   const auto* experts = std::get_if<ExpertsSpec>(&sublayer.body);
-  return experts != nullptr ? &experts->router : nullptr;
+  return experts != nullptr && !experts->router_norm ? &experts->router : nullptr;
 }
 
 bool is_finite(Workbench& bench, const Panel& values) {

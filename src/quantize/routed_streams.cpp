@@ -22,6 +22,7 @@ std::optional<std::vector<RoutedRows>> Streams::route(const ExpertsSpec& spec, c
   Device& device = bench_.device();
   const auto loader = device.create_loader();
   const auto router = loader->add_matrix(spec.router, compute_type());
+  const Norm own_norm = spec.router_norm ? add_norm(spec.router_norm, *loader) : norm;
   loader->load({});
   Needs needs = chunk_needs(plan_, decoder_);
   needs.matrices.push_back({router.get(), needs.rows});
@@ -29,16 +30,18 @@ std::optional<std::vector<RoutedRows>> Streams::route(const ExpertsSpec& spec, c
 
   const int width = router->outputs();
   const OwnedPanel results = bench_.panel(plan_.rows, width);
-  std::vector<RoutedRows> routed(width);
+  std::vector<RoutedRows> routed(spec.routing.experts + (spec.shared.empty() ? 0 : 1));
+  const std::vector<float> biases = spec.choice_biases ? floats_of(*spec.choice_biases) : std::vector<float>();
+  const std::vector<float> scales = spec.expert_scales ? floats_of(*spec.expert_scales) : std::vector<float>();
+  const RouterTerms terms{biases.empty() ? nullptr : biases.data(), scales.empty() ? nullptr : scales.data()};
   for (const SampleChunk& chunk : chunks_) {
     bench_.poll();
     const int count = chunk.batch.row_count;
-    device.linear(chunk.of(memory_.quantized), *router, {results.data, DType::f32, count, width}, {.norm = &norm});
+    device.linear(chunk.of(memory_.quantized), *router, {results.data, DType::f32, count, width}, {.norm = &own_norm});
     const std::vector<float> scores = bench_.read(results.row_span(0, count));
     if (!std::ranges::all_of(scores, [](float score) { return std::isfinite(score); })) return {};
     for (int row = 0; row < count; ++row) {
-      const std::span own = std::span(scores).subspan(static_cast<std::size_t>(row) * width, width);
-      route_row(chunk.first_row + row, own, spec.routing, routed);
+      route_row(chunk.first_row + row, &scores[static_cast<std::size_t>(row) * width], spec.routing, terms, routed);
     }
   }
   return routed;

@@ -1,9 +1,6 @@
 #include "quantize/routing.h"
 
-#include <algorithm>
 #include <cmath>
-#include <numeric>
-#include <utility>
 
 namespace tailrace {
 namespace {
@@ -34,22 +31,16 @@ std::vector<SublayerSpec> experts_of(const SublayerSpec& mixture) {
   return experts;
 }
 
-void route_row(std::int32_t row, std::span<const float> scores, const Routing& routing, std::span<RoutedRows> routed) {
-  const auto give = [&](int expert, float share) {
-    if (share < kLeastShare) return;
+void route_row(std::int32_t row, const float* scores, const Routing& routing, const RouterTerms& terms,
+               std::span<RoutedRows> routed) {
+  std::vector<ExpertChoice> choices(routing.chosen);
+  choose_on_host(routing, terms, scores, choices);
+  if (std::ssize(routed) > routing.experts) choices.push_back({routing.experts, shared_weight(routing, scores)});
+  for (const auto& [expert, share] : choices) {
+    if (std::abs(share) < kLeastShare) continue;
     routed[expert].rows.push_back(row);
     routed[expert].shares.push_back(share);
-  };
-  std::vector<int> ranked(routing.experts);
-  std::iota(ranked.begin(), ranked.end(), 0);
-  const std::span chosen = std::span(ranked).first(routing.chosen);
-  std::ranges::partial_sort(ranked, ranked.begin() + routing.chosen, {},
-                            [&](int expert) { return std::pair(-scores[expert], expert); });
-  const float best = scores[ranked.front()];
-  float total = 0;
-  for (const int expert : routing.renormalized ? chosen : std::span(ranked)) total += std::exp(scores[expert] - best);
-  for (const int expert : chosen) give(expert, std::exp(scores[expert] - best) / total);
-  if (std::ssize(scores) > routing.experts) give(routing.experts, 1 / (1 + std::exp(-scores.back())));
+  }
 }
 
 }  // namespace tailrace

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "device/common/routing.h"
 #include "layers/decoder_spec.h"
 
 namespace tailrace {
@@ -25,7 +26,8 @@ struct RoutedRows {
 std::vector<SublayerSpec> experts_of(const SublayerSpec& mixture);
 
 /// Adds a row to those of the experts that take it. `scores` are its router's, all finite, and `routed` has an entry
-/// for each, in the order of `experts_of`.
-void route_row(std::int32_t row, std::span<const float> scores, const Routing& routing, std::span<RoutedRows> routed);
+/// for each expert, in the order of `experts_of`.
+void route_row(std::int32_t row, const float* scores, const Routing& routing, const RouterTerms& terms,
+               std::span<RoutedRows> routed);
 
 }  // namespace tailrace

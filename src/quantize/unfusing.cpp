@@ -33,7 +33,13 @@ MatrixSlice cut_out(const MatrixSlice& whole, int index, int count, const std::s
 
 void unfuse_layer(ExpertsSpec& spec, const ExpertNames& names, NamedTensors& tensors) {
   const std::string fused = spec.gate_ups.front().slices.front().stored->weight.name;
-  if (!fused.ends_with(kFusedEnding)) return;
+  if (fused.ends_with(".weight")) return;
+  // Factors move through a gated MLP only if its result is proportional to the up projection.
+  if (!fused.ends_with(kFusedEnding) || spec.gate_ups.front().gating == Gating::clamped) {
+    throw tensor_error(
+        spec.gate_ups.front().slices.front().stored->weight,
+        "holds experts of a kind that the quantiser does not take. Use the model's own quantised release");
+  }
   const std::string block = fused.substr(0, fused.size() - kFusedEnding.size()) + names.block;
   spec.router.slices.front() = cut_out(spec.router.slices.front(), 0, 1, block + "gate", tensors);
   for (int expert = 0; expert < spec.routing.experts; ++expert) {

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <vector>
 
+#include "cpu/gating.h"
 #include "cpu/host_device.h"
 #include "cpu/kv_cache.h"
 #include "cpu/memory.h"
@@ -144,7 +145,7 @@ class PlainDevice final : public HostDevice {
         const std::vector<float> ups =
             matrix.gated() ? dot_products(matrix.outputs() + column, options.up_addend) : std::vector<float>();
         for (int row = 0; row < source.count; ++row) {
-          float value = matrix.gated() ? sums[row] / (1 + std::exp(-sums[row])) * ups[row]
+          float value = matrix.gated() ? join_gate(matrix.gating(), sums[row], ups[row])
                                        : activate(options.activation, sums[row]);
           if (options.output_scale != nullptr) value *= values_of(*options.output_scale)[column];
           float& destination = row_of(output, row)[column];

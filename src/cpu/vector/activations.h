@@ -39,4 +39,14 @@ typename Simd::Floats activate(Activation activation, typename Simd::Floats x) {
   return x;
 }
 
+/// `Simd::min` and `Simd::max` pass on a NaN in their second place.
+template <typename Simd>
+typename Simd::Floats join_gates(Gating gating, typename Simd::Floats gate, typename Simd::Floats up) {
+  if (gating == Gating::silu) return times_sigmoid<Simd>(gate, gate) * up;
+  if (gating == Gating::gelu_tanh) return activate<Simd>(Activation::gelu_tanh, gate) * up;
+  const auto limit = Simd::splat(7);
+  return activate<Simd>(Activation::quick_gelu, Simd::min(limit, gate)) *
+         (Simd::min(limit, Simd::max(-limit, up)) + Simd::splat(1));
+}
+
 }  // namespace tailrace::cpu

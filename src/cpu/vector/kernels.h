@@ -126,6 +126,7 @@ struct BlockResult {
   BlockTerms terms;
   /// Set for a gated matrix, whose `terms` are the gate's.
   BlockTerms up;
+  Gating gating = Gating::silu;
   Activation activation = Activation::none;
   /// Null, or one for each output.
   const float* scales = nullptr;

@@ -104,6 +104,7 @@ void Linear::finish(const Call& call, const RowBlock& panel) const {
                      .up = matrix.gated()
                                ? handshake_of(sums + block_sums, biases + matrix.outputs(), options.up_addend, column)
                                : BlockTerms(),
+                     .gating = matrix.gating(),
                      .activation = options.activation,
                      .scales = options.output_scale != nullptr ? values_of(*options.output_scale) + column : nullptr,
                      .rows = output.count,

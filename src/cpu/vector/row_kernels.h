@@ -61,7 +61,8 @@ void finish_vectors(const BlockResult& result, int first, int lanes) {
   };
   update([&](const Floats& /*unset*/, auto... where) { return total(result.terms, where...); });
   if (result.up.sums != nullptr) {
-    update([&](Floats gate, auto... where) { return times_sigmoid<Simd>(gate, gate) * total(result.up, where...); });
+    update(
+        [&](Floats gate, auto... where) { return join_gates<Simd>(result.gating, gate, total(result.up, where...)); });
   } else if (result.activation != Activation::none) {
     update([&](Floats value, auto... /*where*/) { return activate<Simd>(result.activation, value); });
   }

@@ -8,9 +8,13 @@ namespace {
 using Matrices = std::vector<std::shared_ptr<const Matrix>>;
 
 /// See `GpuWeightList::add_experts`.
-MatrixBank bank_of(const Matrices& matrices) {
-  const PackedMatrix& first = packed_of(*matrices.front());
-  return {first, matrices.size() > 1 ? static_cast<std::size_t>(packed_of(*matrices[1]).weights - first.weights) : 0};
+MatrixBank bank_of(const Matrices& matrices, bool gated) {
+  if (matrices.empty()) return {};
+  PackedMatrix first = packed_of(*matrices.front());
+  // A gated matrix is packed with its outputs alternating, so one that is stored that way needs only the mark.
+  first.gated = gated;
+  return {first, matrices.size() > 1 ? static_cast<std::size_t>(packed_of(*matrices[1]).weights - first.weights) : 0,
+          GateCurve::of(first.gating)};
 }
 
 /// Each pair then reads its expert by itself, which beats sorting only while few of them read the same one.
@@ -36,13 +40,15 @@ void GpuExperts::mix(const Rows& residual, const ExpertSet& set, const MixOption
                         .first_expert = set.first,
                         .held = set.held(),
                         .scores = options.scores,
+                        .choice_biases = values_of(set.choice_biases.get()),
+                        .expert_scales = values_of(set.expert_scales.get()),
                         .norm_weight = quads_of(options.norm->weight.get()),
                         .norm_epsilon = options.norm->epsilon,
                         .shared = options.shared,
                         .accumulate = options.accumulate,
                         .scratch = scratch};
-  const MatrixBank gate_ups = set.held() > 0 ? bank_of(set.gate_ups) : MatrixBank{};
-  const MatrixBank downs = set.held() > 0 ? bank_of(set.downs) : MatrixBank{};
+  const MatrixBank gate_ups = bank_of(set.gate_ups, true);
+  const MatrixBank downs = bank_of(set.downs, false);
   if (set.held() > 0 && !options.batch_invariant && experts_take_gemv(mixture, gate_ups, downs)) {
     mix_by_gemv(launcher, mixture, gate_ups, downs);
     return;

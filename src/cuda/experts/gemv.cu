@@ -132,6 +132,12 @@ __global__ void __launch_bounds__(kThreads, kMostSharers - std::is_same_v<Weight
     const int output = panel * kPanelOutputs + threadIdx.x * 4;
     const bool stores = threadIdx.x < kPanelQuads && output < matrix.outputs;
     float4 total = kDown && stores ? first_term(mixture, row, output) : float4{};
+    if (stores && matrix.bias != nullptr) {
+      for (int pick = 0; pick < picks; ++pick) {
+        total = total + bias_quad(arguments.bank, ledger.picks[pick].expert, output) *
+                            (kDown ? ledger.picks[pick].weight : 1.0F);
+      }
+    }
 
     float4 own{};
 #pragma unroll 1
@@ -163,7 +169,7 @@ __global__ void __launch_bounds__(kThreads, kMostSharers - std::is_same_v<Weight
     if constexpr (kDown) {
       *reinterpret_cast<float4*>(element_at<float>(mixture.residual, row, output)) = total;
     } else {
-      const float2 gated = gate(total);
+      const float2 gated = gate(arguments.bank.curve, total);
       *reinterpret_cast<uint32_t*>(element_at<T>(mixture.scratch.gated, blockIdx.y, output / 2)) =
           pack_pair<T>(gated.x, gated.y);
     }

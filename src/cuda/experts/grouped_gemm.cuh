@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "cuda/experts/formats.cuh"
-#include "cuda/experts/kernels.h"
+#include "cuda/experts/routing.cuh"
 
 namespace tailrace::cuda {
 
@@ -86,7 +86,7 @@ class TileFinder {
 template <int kRows>
 class PairStore {
  public:
-  __device__ explicit PairStore(const GroupTile& tile) : rows_(tile.rows) {
+  __device__ explicit PairStore(const GroupTile& tile) : rows_(tile.rows), expert_(tile.expert) {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const int row = turn * kWarpLanes + lane_index();
@@ -98,19 +98,21 @@ class PairStore {
   template <typename T>
   __device__ __forceinline__ void store(const GroupedGemm& gemm, int panel, const PanelSums<kRows>& sums) const {
     const int output = panel * kPanelOutputs + lane_index() / 4 * 4;
+    const float4 bias = bias_quad(gemm.bank, expert_, output);
     const auto for_each = [&](int column, auto put) {
       T* start = element_at<T>(gemm.output, 0, column);
 #pragma unroll
       for (int index = 0; index < kRows / 4; ++index) {
         if (index % 4 == 0 && 4 * index >= rows_) break;
         const int pair = __shfl_sync(kAllLanes, pairs_[index / 8], lane_row(index % 8));
-        put(start + static_cast<int64_t>(pair) * gemm.output.width, lane_quad<kRows>(sums, index),
+        put(start + static_cast<int64_t>(pair) * gemm.output.width, lane_quad<kRows>(sums, index) + bias,
             pair >= 0 && column < gemm.output.width);
       }
     };
     if (gemm.bank.first.gated) {
-      for_each(output / 2, [](T* place, float4 quad, bool exists) {
-        const uint32_t values = pack_pair<T>(gate(quad).x, gate(quad).y);
+      for_each(output / 2, [&](T* place, float4 quad, bool exists) {
+        const float2 gated = gate(gemm.bank.curve, quad);
+        const uint32_t values = pack_pair<T>(gated.x, gated.y);
         if (exists) *reinterpret_cast<uint32_t*>(place) = values;
       });
     } else {
@@ -124,6 +126,7 @@ class PairStore {
   static constexpr int kTurns = kRows / kWarpLanes;
 
   int rows_;
+  int expert_;
   int pairs_[kTurns];
 };
 

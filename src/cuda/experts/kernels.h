@@ -4,8 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/runtime.h"
-#include "cuda/sizes/packed.h"
+#include "cuda/linear/kernels.h"
 #include "device/common/expert_scratch.h"
 
 namespace tailrace::cuda {
@@ -14,6 +13,7 @@ namespace tailrace::cuda {
 struct MatrixBank {
   PackedMatrix first;
   std::size_t stride = 0;
+  GateCurve curve = {};
 };
 
 /// One call of `mix`, in the terms that a kernel can take.
@@ -23,6 +23,8 @@ struct Mixture {
   int first_expert = 0;
   int held = 0;
   Rows scores;
+  const float* choice_biases = nullptr;
+  const float* expert_scales = nullptr;
   const float4* norm_weight = nullptr;
   float norm_epsilon = 0;
   Rows shared;

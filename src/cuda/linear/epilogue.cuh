@@ -27,8 +27,15 @@ __device__ __forceinline__ float gelu(float x) {
   return fmaxf(x, 0) - 0.5F * fabsf(x) * series * fast_exp2(x * x * (-0.5F * kLog2E));
 }
 
-__device__ __forceinline__ float2 gate(float4 values) {
-  return {times_sigmoid(values.x, values.x) * values.y, times_sigmoid(values.z, values.z) * values.w};
+__device__ __forceinline__ float2 gate(const GateCurve& curve, float4 values) {
+  const auto join = [&](float g, float u) {
+    // Unlike fminf and fmaxf, these keep a NaN.
+    asm("min.NaN.f32 %0, %0, %2; min.NaN.f32 %1, %1, %2; max.NaN.f32 %1, %1, %3;"
+        : "+f"(g), "+f"(u)
+        : "f"(curve.limit), "f"(-curve.limit));
+    return __fdividef(g, 1 + fast_exp2(g * (curve.linear + curve.cubic * g * g))) * (u + curve.offset);
+  };
+  return {join(values.x, values.y), join(values.z, values.w)};
 }
 
 __device__ __forceinline__ bool has_output(const Epilogue& to, int output) {
@@ -129,7 +136,7 @@ __device__ __forceinline__ void store_quads(const Epilogue& to, float4 (&quads)[
   }
   if (to.gated) {
     for_each([&](float4 quad, const QuadPlace& at) {
-      const float2 gated = gate(quad);
+      const float2 gated = gate(to.curve, quad);
       if (to.rows.type == DType::f32) {
         *reinterpret_cast<float2*>(element_at<float>(to.rows, at.row, at.output / 2)) = gated;
       } else {
@@ -166,7 +173,10 @@ class QuadStore {
     float4 quads[1] = {sums};
     complete_quads<T, true, false>(to_, quads, [&](int) { return at_; });
     float4 values = quads[0] + old_;
-    if (to_.gated) values = {gate(values).x, gate(values).y, 0, 0};
+    if (to_.gated) {
+      const float2 gated = gate(to_.curve, values);
+      values = {gated.x, gated.y, 0, 0};
+    }
     const int column = to_.gated ? at_.output / 2 : at_.output;
     float* wide = element_at<float>(to_.rows, at_.row, column);
     T* narrow = element_at<T>(to_.rows, at_.row, column);

@@ -1,6 +1,9 @@
 // The kernels behind `linear`. linear.cpp chooses among them.
 #pragma once
 
+#include <limits>
+#include <numbers>
+
 #include "cuda/libraries.h"
 #include "cuda/runtime.h"
 #include "cuda/sizes/linear_scratch.h"
@@ -9,12 +12,29 @@
 
 namespace tailrace::cuda {
 
+/// Every `Gating` as one formula, so that epilogues need no branch. With g at most `limit` and u within it, the result
+/// is g / (1 + 2^(g * (linear + cubic * g * g))) * (u + offset).
+struct GateCurve {
+  float linear = -std::numbers::log2e_v<float>;
+  float cubic = 0;
+  float limit = std::numeric_limits<float>::infinity();
+  float offset = 0;
+
+  static GateCurve of(Gating gating) {
+    constexpr float kUnit = -std::numbers::log2e_v<float>;
+    // (1 + tanh(y)) / 2 is sigmoid(2 y).
+    if (gating == Gating::gelu_tanh) return {1.59576912F * kUnit, 0.0713548163F * kUnit};
+    return gating == Gating::clamped ? GateCurve{1.702F * kUnit, 0, 7, 1} : GateCurve{};
+  }
+};
+
 /// Where a GEMM's sums go, and what happens to them on the way.
 struct Epilogue {
   /// As wide as the matrix's outputs after gating.
   Rows rows;
   const float* bias = nullptr;
   bool gated = false;
+  GateCurve curve = {};
   // The rest are as in LinearOptions.
   bool accumulate = false;
   Activation activation = Activation::none;

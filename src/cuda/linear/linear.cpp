@@ -20,6 +20,7 @@ void Linear::run(Rows input, const PackedMatrix& matrix, const Rows& output, con
   const Epilogue epilogue{output,
                           matrix.bias,
                           matrix.gated,
+                          GateCurve::of(matrix.gating),
                           options.accumulate,
                           options.activation,
                           values_of(options.output_scale),
@@ -55,8 +56,8 @@ bool Linear::run_pair(const Rows& residual, const Norm& norm, const PackedMatrix
       is_rounded(limits, scratch_.numerics, wide, residual.count)) {
     return false;
   }
-  const Epilogue to_wide{wide_output, wide.bias, wide.gated};
-  const Epilogue to_narrow{narrow_output, narrow.bias, narrow.gated};
+  const Epilogue to_wide{wide_output, wide.bias, wide.gated, GateCurve::of(wide.gating)};
+  const Epilogue to_narrow{narrow_output, narrow.bias, narrow.gated, GateCurve::of(narrow.gating)};
   if (takes_gemv(limits, scratch_.numerics, wide, residual.count) && residual.count <= kMostGemvRows &&
       is_narrow(narrow)) {
     const bool fuses_norm = gemv_can_normalize(residual, norm);

@@ -165,8 +165,8 @@ __device__ __forceinline__ void store_tile(const Epilogue& to, const Tile& tile,
     each_row(element_at<float>(to.rows, first_row, output),
              [](float* place, float4 quad) { *reinterpret_cast<float4*>(place) = quad; });
   } else if (to.gated) {
-    each_row(element_at<T>(to.rows, tile.first_row, output / 2), [](T* place, float4 quad) {
-      const float2 gated = gate(quad);
+    each_row(element_at<T>(to.rows, tile.first_row, output / 2), [&](T* place, float4 quad) {
+      const float2 gated = gate(to.curve, quad);
       *reinterpret_cast<uint32_t*>(place) = pack_pair<T>(gated.x, gated.y);
     });
   } else {

@@ -41,6 +41,7 @@ struct PackedMatrix {
   float* bias = nullptr;
   DType compute_type = DType::f16;
   bool gated = false;
+  Gating gating = Gating::silu;
   /// Before gating.
   int outputs = 0;
   /// Padded with zeros to a multiple of 8.

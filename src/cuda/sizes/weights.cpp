@@ -19,6 +19,7 @@ PackedMatrix packed_shape(const MatrixSource& source, DType compute_type) {
   return {
       .compute_type = compute_type,
       .gated = source.gated,
+      .gating = source.gating,
       .outputs = source.stacked_outputs(),
       .inputs = order.empty() ? round_up(source.inputs(), kInputMultiple) : order.inputs(),
       .group_size = format == WeightFormat::dense ? 0 : group_size,

@@ -27,6 +27,8 @@ struct ExpertScratch {
   Rows gated;
   Rows terms;
   Rows choices;
+  /// For the host, whose GEMMs do not gate outputs that alternate.
+  Rows alternating;
 
   static ExpertScratch carve(Arena& arena, const ExpertSet& set, int rows, DType activation_type) {
     const int pairs = rows * set.routing.taken();
@@ -35,7 +37,9 @@ struct ExpertScratch {
             .normed = arena.take_rows(activation_type, rows, set.hidden_size),
             .gated = arena.take_rows(activation_type, pairs, set.intermediate_size()),
             .terms = arena.take_rows(activation_type, pairs, set.hidden_size),
-            .choices = arena.take_rows(DType::i32, pairs, sizeof(ExpertChoice) / sizeof(std::int32_t))};
+            .choices = arena.take_rows(DType::i32, pairs, sizeof(ExpertChoice) / sizeof(std::int32_t)),
+            .alternating = arena.take_rows(DType::f32, set.alternates() && activation_type == DType::f32 ? rows : 0,
+                                           2 * set.intermediate_size())};
   }
 
   static std::size_t bytes(const Needs& needs, DType activation_type) {

@@ -124,7 +124,8 @@ MatrixSource stacked(std::initializer_list<MatrixSource> parts) {
   return whole;
 }
 
-MatrixSource gated(MatrixSource gate_up) {
+MatrixSource gated(MatrixSource gate_up, Gating gating) {
+  gate_up.gating = gating;
   gate_up.gated = true;
   return gate_up;
 }

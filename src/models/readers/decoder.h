@@ -95,6 +95,6 @@ class DecoderReader {
 MatrixSource stacked(std::initializer_list<MatrixSource> parts);
 
 /// `gate_up` holds the gate's outputs, then the up projection's.
-MatrixSource gated(MatrixSource gate_up);
+MatrixSource gated(MatrixSource gate_up, Gating gating = Gating::silu);
 
 }  // namespace tailrace

@@ -32,9 +32,10 @@ LlamaLayout llama_layout(const Config& config) {
 }
 
 MlpSpec read_llama_mlp(const DecoderReader& reader, const std::string& name, const Extent& intermediate_size,
-                       bool biased) {
+                       bool biased, Gating gating) {
   return {gated(stacked({reader.from_residual(name + "gate_proj", intermediate_size, biased),
-                         reader.from_residual(name + "up_proj", intermediate_size, biased)})),
+                         reader.from_residual(name + "up_proj", intermediate_size, biased)}),
+                gating),
           reader.to_residual(name + "down_proj", intermediate_size, biased)};
 }
 

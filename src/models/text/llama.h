@@ -39,6 +39,6 @@ DecoderSpec read_llava_decoder(const DecoderSource& source, LlamaLayout layout);
 
 /// `gate_proj`, `up_proj` and `down_proj` under `name`, which ends in a dot.
 MlpSpec read_llama_mlp(const DecoderReader& reader, const std::string& name, const Extent& intermediate_size,
-                       bool biased);
+                       bool biased, Gating gating = Gating::silu);
 
 }  // namespace tailrace

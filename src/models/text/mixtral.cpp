@@ -11,7 +11,7 @@ LlamaLayout mixtral_layout(const Config& config) {
                                   .rope_base = 1e6,
                                   .window_rule = WindowRule::all_layers};
   ExpertsLayout experts = read_expert_counts(config, "num_local_experts", "intermediate_size", {8, 2, 14336});
-  experts.renormalized = true;
+  experts.routing.renormalized = true;
   experts.gate = "w1";
   experts.up = "w3";
   experts.down = "w2";

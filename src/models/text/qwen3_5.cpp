@@ -15,7 +15,7 @@ LlamaLayout qwen3_5_layout(const Config& config, Qwen3_5Mlp mlp) {
     config.reject("norm_topk_prob", "in this family the chosen experts' weights always sum to 1");
   }
   ExpertsLayout experts = read_expert_counts(config, "num_experts", "moe_intermediate_size", {256, 8, 512});
-  experts.renormalized = true;
+  experts.routing.renormalized = true;
   experts.shared_width = read_extent(config, "shared_expert_intermediate_size", kMaxWidth, 512);
   return {.settings = read_hybrid_settings(config, {248320, 2048, 512, 40, 16, 2}),
           .read_mlp = [experts](const DecoderReader& reader, const std::string& name, int /*layer*/) -> SublayerBody {

@@ -141,7 +141,7 @@ ModelParts read_qwen3_vl_moe(const DecoderSource& source, bool language_model_on
   const Config config = nested_config(source.config, "text_config");
   if (!config.flag("norm_topk_prob", true)) config.reject("norm_topk_prob", "this family's weights always sum to 1");
   ExpertsLayout experts = read_expert_counts(config, "num_experts", "moe_intermediate_size", {60, 4, 1408});
-  experts.renormalized = true;
+  experts.routing.renormalized = true;
   const LlamaLayout dense = qwen3_vl_layout(config, {151936, 2048, 5632, 24, 16, 16}, 0);
   return read_qwen3_vl_parts(source, language_model_only, with_qwen_experts(dense, config, experts));
 }

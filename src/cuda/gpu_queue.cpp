@@ -110,12 +110,9 @@ void GpuQueue::capture(std::uint64_t key, const std::function<void()>& enqueue) 
   }
 }
 
-bool GpuQueue::try_to_capture(std::uint64_t key, const std::function<void()>& enqueue) {
-  if (graphs_.contains(key)) return true;
-  // Relaxed, since libraries may allocate on first use, and other threads may have engines of their own.
-  check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "capturing a CUDA graph");
-  launcher_.separate();
+std::exception_ptr GpuQueue::record(const std::function<void()>& enqueue) {
   std::exception_ptr failure;
+  launcher_.separate();
   launcher_.set_capturing(true);
   try {
     enqueue();
@@ -125,21 +122,49 @@ bool GpuQueue::try_to_capture(std::uint64_t key, const std::function<void()>& en
     failure = std::current_exception();
   }
   launcher_.set_capturing(false);
+  launcher_.separate();
+  return failure;
+}
+
+GraphNodes GpuQueue::build_nodes(const std::function<void()>& enqueue) {
+  GraphBuilder builder;
+  stream();  // So that nothing is held back, and the first kernel is planned as a capture's is.
+  launcher_.set_builder(&builder);
+  const std::exception_ptr failure = record(enqueue);
+  launcher_.set_builder(nullptr);
+  try {
+    if (failure) std::rethrow_exception(failure);
+  } catch (const StreamNeeded&) {
+    return capture_nodes(enqueue);
+  }
+  return builder.finish();
+}
+
+GraphNodes GpuQueue::capture_nodes(const std::function<void()>& enqueue) {
+  // Relaxed, since libraries may allocate on first use, and other threads may have engines of their own.
+  check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeRelaxed), "capturing a CUDA graph");
+  const std::exception_ptr failure = record(enqueue);
   cudaGraph_t graph = nullptr;
   const cudaError_t status = cudaStreamEndCapture(stream(), &graph);
-  const std::unique_ptr<CUgraph_st, cudaError_t (*)(cudaGraph_t)> captured(graph, cudaGraphDestroy);
-  launcher_.separate();
+  GraphNodes captured(graph, cudaGraphDestroy);
   if (status == cudaErrorStreamCaptureInvalidated) {
     cudaGetLastError();
-    return false;
+    return {nullptr, cudaGraphDestroy};
   }
   if (failure) std::rethrow_exception(failure);
   check(status, "capturing a CUDA graph");
+  return captured;
+}
+
+bool GpuQueue::try_to_capture(std::uint64_t key, const std::function<void()>& enqueue) {
+  if (graphs_.contains(key)) return true;
+  const GraphNodes nodes = build_nodes(enqueue);
+  if (!nodes) return false;
   if (graphs_.size() == kMostGraphs) {
     graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_use; }));
   }
   cudaGraphExec_t runnable = nullptr;
-  check(cudaGraphInstantiate(&runnable, graph, 0), "instantiating a CUDA graph");
+  check(cudaGraphInstantiate(&runnable, nodes.get(), 0), "instantiating a CUDA graph");
   graphs_.emplace(key, Graph{OwnedGraph(runnable, cudaGraphExecDestroy)});
   return true;
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "cuda/graph_builder.h"
 #include "cuda/runtime.h"
 #include "device/common/barrier.h"
 
@@ -73,6 +74,11 @@ class GpuQueue {
 
   /// False if another thread invalidated the capture, which synchronising the whole GPU does.
   bool try_to_capture(std::uint64_t key, const std::function<void()>& enqueue);
+  /// Captures only what needs the stream, such as cuBLASLt and NCCL. Null if that capture was invalidated.
+  GraphNodes build_nodes(const std::function<void()>& enqueue);
+  GraphNodes capture_nodes(const std::function<void()>& enqueue);
+  /// Runs `enqueue` for a graph, and returns what it threw.
+  std::exception_ptr record(const std::function<void()>& enqueue);
 
   int gpu_;
   OwnedStream stream_ = create_stream();

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "cuda/graph_builder.h"
 
 namespace tailrace::cuda {
 
@@ -71,9 +72,14 @@ void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, cons
     configured_kernels_.insert(kernel);
   }
 
+  const bool overlaps = limits_.hopper && overlap_next_ && (limits_.overlaps_in_graphs || !is_capturing_);
+  overlap_next_ = true;
+  last_was_gemm_ = shape.is_gemm;
+  if (builder_ != nullptr) return builder_->add(kernel, shape, arguments, overlaps);
+
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned attribute_count = 0;
-  if (limits_.hopper && overlap_next_ && (limits_.overlaps_in_graphs || !is_capturing_)) {
+  if (overlaps) {
     attributes[attribute_count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[attribute_count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -90,8 +96,6 @@ void Launcher::launch_untyped(const void* kernel, const LaunchShape& shape, cons
   config.numAttrs = attribute_count;
   void* argument_list = const_cast<void*>(arguments);
   check(cudaLaunchKernelExC(&config, kernel, &argument_list), "launching a kernel");
-  overlap_next_ = true;
-  last_was_gemm_ = shape.is_gemm;
 }
 
 }  // namespace tailrace::cuda

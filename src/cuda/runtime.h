@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <type_traits>
@@ -37,6 +38,11 @@ struct LaunchShape {
   bool is_gemm = false;
 };
 
+class GraphBuilder;
+
+/// Thrown if work that a `GraphBuilder` takes needs the stream itself, as a library does.
+struct StreamNeeded : std::exception {};
+
 /// Launches kernels on a stream. On Hopper, programmatic dependent launch lets each start while the one before it
 /// still runs, so every kernel must call `wait_for_inputs` before it writes anything, or reads what an earlier kernel
 /// wrote.
@@ -46,6 +52,7 @@ class Launcher {
 
   /// For work that follows all the launches so far.
   cudaStream_t stream() {
+    if (builder_ != nullptr) throw StreamNeeded();
     catch_up();
     last_was_gemm_ = false;
     return stream_;
@@ -70,6 +77,8 @@ class Launcher {
   /// Whether launches go into a CUDA graph.
   bool is_capturing() const { return is_capturing_; }
   void set_capturing(bool is_capturing) { is_capturing_ = is_capturing; }
+  /// Unless it is null, launches go to it and not to the stream.
+  void set_builder(GraphBuilder* builder) { builder_ = builder; }
 
   /// Holds back `launch` until other work needs the stream, so that the next op may fuse it with its own first kernel.
   void postpone(std::function<void()> launch) {
@@ -90,6 +99,7 @@ class Launcher {
   bool overlap_next_ = false;
   bool last_was_gemm_ = false;
   bool is_capturing_ = false;
+  GraphBuilder* builder_ = nullptr;
   std::function<void()> postponed_;
   std::unordered_set<const void*> configured_kernels_;
 };

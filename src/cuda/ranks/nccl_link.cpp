@@ -38,6 +38,7 @@ void NcclLink::call(const std::function<Nccl::Status(Nccl::Comm*)>& enqueue) {
   const std::lock_guard lock(in_use_);
   throw_if_cut();
   queue_.select();
+  queue_.stream();  // StreamNeeded must not leave a group open.
   queue_.launch_with_peers([&] {
     nccl_->begin_group();
     const Nccl::Status added = enqueue(comm_);

@@ -165,7 +165,7 @@ TEST_P(OtherGpus, AnIntegratedOneCountsTheHostsMemory) {
 }
 
 /// Adds the same GEMM three times under one key, and returns how often the ops were enqueued.
-int add_three_times(Rig& rig, const std::function<void()>& in_first_capture) {
+int add_three_times(Rig& rig, const std::function<void(int call)>& midway) {
   Device& device = rig.device();
   const auto matrix = rig.load({{{RandomMatrix({DType::f16, 128}, 256, 256, false, 1).stored(), 0, 256}}}, DType::f16);
   Needs needs = small_needs(20, DType::f16);
@@ -182,10 +182,7 @@ int add_three_times(Rig& rig, const std::function<void()>& in_first_capture) {
   int calls = 0;
   for (int step = 0; step < 3; ++step) {
     add_twice(direct, [] {});
-    device.run_graph(1, [&] {
-      add_twice(
-          in_graph, ++calls == 1 ? in_first_capture : [] {});
-    });
+    device.run_graph(1, [&] { add_twice(in_graph, [&] { midway(++calls); }); });
     EXPECT_TRUE(equals(rig.read(in_graph), rig.read(direct))) << "step " << step;
   }
   return calls;
@@ -195,18 +192,32 @@ TEST_P(OtherGpus, GraphsWorkWithoutOverlap) {
   cuda::Gpu gpu = first_gpu();
   gpu.driver_version = 12020;
   Rig own = open_without_cublas(gpu);
-  EXPECT_EQ(add_three_times(own, [] {}), 1);
+  EXPECT_EQ(add_three_times(own, [](int /*call*/) {}), 1);
+}
+
+int synchronize_elsewhere() {
+  const auto synchronize = [context = current_context()] {
+    call_driver("cuCtxSetCurrent", context);
+    return call_driver("cuCtxSynchronize");
+  };
+  return std::async(std::launch::async, synchronize).get();
+}
+
+TEST_P(OtherGpus, AnotherThreadMaySynchronizeWhileAGraphIsBuilt) {
+  const auto midway = [](int call) { EXPECT_TRUE(call > 1 || synchronize_elsewhere() == 0); };
+  // Where graphs cannot be built with overlap, the second call is a capture.
+  EXPECT_LE(add_three_times(rig(), midway), 2);
 }
 
 TEST_P(OtherGpus, ASpoiledCaptureRunsWithoutAGraphAndIsMadeAgain) {
-  const auto synchronize_elsewhere = [] {
-    auto status = std::async(std::launch::async, [context = current_context()] {
-      call_driver("cuCtxSetCurrent", context);
-      return call_driver("cuCtxSynchronize");
-    });
-    EXPECT_NE(status.get(), 0);
+  const Tensor from = rig().input(std::vector<int>(4));
+  const Tensor to = rig().output(std::vector<int>(4));
+  // The copy needs the stream, so the calls are: a build, the spoiled capture, a plain run, a build and a capture.
+  const auto midway = [&](int call) {
+    rig().device().upload(to.memory.get(), from.memory.get(), from.bytes);
+    EXPECT_TRUE(call != 2 || synchronize_elsewhere() != 0);
   };
-  EXPECT_EQ(add_three_times(rig(), synchronize_elsewhere), 3);
+  EXPECT_EQ(add_three_times(rig(), midway), 5);
 }
 
 TEST_P(OtherGpus, ACallerGetsItsContextBack) {

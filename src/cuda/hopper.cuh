@@ -18,10 +18,10 @@ class StageRing {
   __device__ StageRing(uint32_t barriers, int stages) : barriers_(barriers), stages_(stages) {}
 
   /// One thread calls this, and the block then synchronises.
-  __device__ void initialize(int consumer_warps) const {
+  __device__ void initialize(int consumer_warps, int producers = 1) const {
 #pragma unroll 1
     for (int stage = 0; stage < stages_; ++stage) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(full_barrier(stage)));
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(full_barrier(stage)), "r"(producers));
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(empty_barrier(stage)), "r"(consumer_warps));
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

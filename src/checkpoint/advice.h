@@ -7,7 +7,8 @@ namespace tailrace {
 
 inline constexpr std::string_view kFormatsRun =
     "Tailrace runs safetensors and PyTorch .bin files in float16, bfloat16 or float32; 4-bit AWQ (the GEMM layout), "
-    "GPTQ or compressed-tensors, in groups of a multiple of 32; and FP8 (E4M3) by block, row or tensor";
+    "GPTQ or compressed-tensors, in groups of a multiple of 32; MXFP4 and NVFP4; and FP8 (E4M3) or symmetric int8, by "
+    "block, row or tensor";
 
 inline constexpr std::string_view kDownloadWhole = "Download it again, and check that the disk is not full";
 

@@ -7,8 +7,8 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/weight_formats.h"
 #include "checkpoint/advice.h"
-#include "checkpoint/missing_formats.h"
 #include "checkpoint/quantization_fields.h"
 #include "checkpoint/word_list.h"
 
@@ -18,6 +18,8 @@ namespace {
 constexpr const char* kMethod = "quant_method";
 constexpr std::string_view kCompressed = "compressed-tensors";
 constexpr std::string_view kAutoRound = "auto-round";
+constexpr std::string_view kModelOpt = "modelopt";
+constexpr const char* kModelOptAlgorithm = "quant_algo";
 constexpr const char* kAutoRoundPacking = "packing_format";
 constexpr const char* kGroupSize = "group_size";
 constexpr int kLargestInt = std::numeric_limits<int>::max();
@@ -79,6 +81,12 @@ std::string method_of(const Config& quantization, const std::string& fallback) {
   return ascii_lower(quantization.text(kMethod, quantization.text("method", fallback)));
 }
 
+/// ModelOpt's own file, and some of its configs, name no method.
+std::string declared_method(const Config& quantization) {
+  const std::string method = method_of(quantization, "");
+  return method.empty() && quantization.has(kModelOptAlgorithm) ? std::string(kModelOpt) : method;
+}
+
 /// AutoRound has no layout of its own: it packs as AWQ does, or as either of GPTQ's formats.
 std::string_view auto_round_layout(const Config& quantization) {
   const std::string packing = ascii_lower(quantization.text(kAutoRoundPacking, "auto"));
@@ -98,26 +106,53 @@ bool is_by_gptqmodel(const Config& quantization) {
 }
 
 void check_packing(const Config& fields) {
-  choice_of(fields, "format", {"pack-quantized", "float-quantized", "naive-quantized", "mixed-precision"});
+  choice_of(fields, "format",
+            {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "nvfp4-pack-quantized",
+             "mxfp4-pack-quantized", "mixed-precision"});
 }
 
-std::string_view name_of(WeightFormat format) {
-  if (format == WeightFormat::awq) return "awq";
-  if (format == WeightFormat::gptq) return "gptq";
-  return format == WeightFormat::packed_int4 ? "compressed-tensors" : "fp8";
+void check_fp4_scheme(const Config& weights, const Config& activations) {
+  // They are never rounded, so any scheme of floats will do.
+  choice_of(activations, "type", {"float"});
+  const bool is_mx = choice_of(weights, "strategy", {"tensor_group", "group"}) == "group";
+  check_bits(weights, kGroupSize, is_mx ? kMxfp4Group : kNvfp4Group);
+  if (!weights.flag("symmetric", true)) reject_format(weights, "symmetric");
+}
+
+/// As `is_among` takes them: its name, then the methods that store it under theirs.
+std::string_view names_of(WeightFormat format) {
+  switch (format) {
+    case WeightFormat::awq:
+      return " awq ";
+    case WeightFormat::gptq:
+      return " gptq ";
+    case WeightFormat::packed_int4:
+      return " compressed-tensors ";
+    case WeightFormat::fp8:
+      return " fp8 compressed-tensors modelopt smooth_quant ";
+    case WeightFormat::int8:
+      return " int8 compressed-tensors smooth_quant ";
+    case WeightFormat::mxfp4:
+      return " mxfp4 compressed-tensors ";
+    case WeightFormat::nvfp4:
+      return " nvfp4 compressed-tensors modelopt ";
+    case WeightFormat::dense:
+      break;
+  }
+  return " hf ";
 }
 
 }  // namespace
 
 std::string format_name(const FoundQuantization& found) {
-  return std::string(found.formats.empty() ? "hf" : name_of(*found.formats.begin()));
+  if (found.formats.empty()) return "hf";
+  const std::string_view names = names_of(std::ranges::min(found.formats, {}, is_8_bit));
+  return std::string(names.substr(1, names.find(' ', 1) - 1));
 }
 
 bool goes_by(const FoundQuantization& found, std::string_view name) {
   if (found.formats.empty()) return name == "hf";
-  return std::ranges::any_of(found.formats, [&](WeightFormat format) {
-    return name == name_of(format) || (format == WeightFormat::fp8 && name == "compressed-tensors");
-  });
+  return std::ranges::any_of(found.formats, [&](WeightFormat format) { return is_among(names_of(format), name); });
 }
 
 DeclaredQuantization::DeclaredQuantization(const std::filesystem::path& folder, const std::vector<Config>& configs) {
@@ -126,25 +161,27 @@ DeclaredQuantization::DeclaredQuantization(const std::filesystem::path& folder, 
     for (const char* key : {"quantization_config", "compression_config"}) {
       const Config quantization = config.object(key);
       if (quantization.keys().empty()) continue;
-      reject_missing_format(quantization);
-      const std::string method = method_of(quantization, "");
+      const std::string method = declared_method(quantization);
       if (method == kAutoRound) {
         read_auto_round(quantization);
         continue;
       }
-      if (std::ranges::find(kFormatNames, method) == kFormatNames.end() || method == "hf") {
+      if (!is_among(" awq gptq compressed-tensors fp8 mxfp4 modelopt smooth_quant ", method)) {
         reject_format(quantization, kMethod);
       }
       read(quantization, method);
       // compressed-tensors also describes models whose weights are merely sparse, or whose KV cache alone is rounded.
       if (method == kCompressed && quantization.is_off("config_groups")) continue;
+      if (method == kModelOpt && !quantization.has(kModelOptAlgorithm)) continue;
       declarations_.push_back(quantization);
       if ((method == "awq" || method == "gptq") && quantization.is_off("dynamic")) grouped_.push_back(quantization);
     }
   }
   // ModelOpt's older releases declare their format only here.
   if (std::error_code ignored; std::filesystem::exists(folder / "hf_quant_config.json", ignored)) {
-    reject_missing_format(Config::read(folder / "hf_quant_config.json").object("quantization"));
+    const Config quantization = Config::read(folder / "hf_quant_config.json").object("quantization");
+    if (!quantization.keys().empty()) read(quantization, std::string(kModelOpt));
+    if (quantization.has(kModelOptAlgorithm)) declarations_.push_back(quantization);
   }
   // The file of AutoGPTQ and GPTQModel, which is all that older checkpoints have.
   const std::filesystem::path side_file = folder / "quantize_config.json";
@@ -161,6 +198,9 @@ void DeclaredQuantization::read(const Config& quantization, const std::string& m
   rounds_cache_ |= !quantization.is_off("kv_cache_scheme");
   rounds_cache_ |= !quantization.is_off("static_kv_dtype");
   if (method == kCompressed) return read_compressed_tensors(quantization);
+  if (method == kModelOpt) return read_modelopt(quantization);
+  if (method == "smooth_quant") return read_smooth_quant(quantization);
+  if (method == "mxfp4") return;
   if (method == "awq") check_awq(quantization);
   if (method == "gptq") read_gptq(quantization);
   if (method == "fp8") {
@@ -260,29 +300,27 @@ void DeclaredQuantization::read_compressed_tensors(const Config& quantization) {
   const Config schemes = quantization.object("config_groups");
   if (!schemes.keys().empty() || quantization.text("format", "") != "dense") check_packing(quantization);
   const std::vector<std::string> names = schemes.keys();
-  for (const std::string& name : names) read_scheme(schemes.object(name));
+  for (const std::string& name : names)
+    read_scheme(schemes.object(name), quantization.text("format", "pack-quantized"));
   hints_.needs_zero_points = !names.empty() && std::ranges::none_of(names, [&](const std::string& name) {
     return schemes.object(name).object("weights").flag("symmetric", true);
   });
 }
 
-void DeclaredQuantization::read_scheme(const Config& scheme) {
+void DeclaredQuantization::read_scheme(const Config& scheme, const std::string& packing) {
   check_packing(scheme);
   if (scheme.has("output_activations")) reject_format(scheme, "output_activations");
   const Config weights = scheme.object("weights");
   read_objects_.insert(read_objects_.end(), {scheme, weights});
   if (!weights.is_off("dynamic")) reject_format(weights, "dynamic");
+  const bool is_float = choice_of(weights, "type", {"int", "float"}) == "float";
+  const int bits = weights.integer("num_bits", 1, kLargestInt, is_float ? 8 : 4);
+  if (is_float && bits == 4) return check_fp4_scheme(weights, scheme.object("input_activations"));
   read_group_size(weights, kGroupSize);
-  if (choice_of(weights, "type", {"int", "float"}) == "float") {
+  // Integers of 8 bits that are packed in words are another layout.
+  if (is_float || (bits == 8 && scheme.text("format", packing) != "pack-quantized")) {
     check_bits(weights, "num_bits", 8);
-    choice_of(weights, "strategy", {"tensor", "channel", "group", "block"});
-    if (!weights.flag("symmetric", true)) reject_format(weights, "symmetric");
-    read_block(weights, "block_structure");
-    const Config activations = scheme.object("input_activations");
-    choice_of(activations, "type", {"float"});
-    check_bits(activations, "num_bits", 8);
-    (activations.keys().empty() ? has_wide_inputs_ : has_fp8_inputs_) = true;
-    return;
+    return read_8_bit_scheme(scheme, weights, is_float);
   }
   check_bits(weights, "num_bits", 4);
   if (scheme.has("input_activations")) reject_format(scheme, "input_activations");
@@ -293,11 +331,56 @@ void DeclaredQuantization::read_scheme(const Config& scheme) {
   }
 }
 
+void DeclaredQuantization::read_8_bit_scheme(const Config& scheme, const Config& weights, bool is_float) {
+  choice_of(weights, "strategy", {"tensor", "channel", "group", "block"});
+  if (!weights.flag("symmetric", true)) reject_format(weights, "symmetric");
+  read_block(weights, "block_structure");
+  const Config activations = scheme.object("input_activations");
+  choice_of(activations, "type", {is_float ? "float" : "int"});
+  check_bits(activations, "num_bits", 8);
+  if (is_float) (activations.keys().empty() ? has_wide_inputs_ : has_fp8_inputs_) = true;
+  hints_.has_int8 |= !is_float;
+}
+
+// The smoothing is already in the norms and the weights.
+void DeclaredQuantization::read_smooth_quant(const Config& quantization) {
+  (choice_of(quantization, "quant_dtype", {"int8", "float8_e4m3fn"}) == "int8" ? hints_.has_int8 : has_fp8_inputs_) =
+      true;
+}
+
+void DeclaredQuantization::read_modelopt(const Config& quantization) {
+  // Asking for these marks them as known. They say again what the algorithms do.
+  for (const char* key : {"config_groups", kGroupSize}) quantization.has(key);
+  rounds_cache_ |= !quantization.is_off("kv_cache_quant_algo");
+  if (ascii_lower(quantization.text(kModelOptAlgorithm, "")) != "mixed_precision") {
+    return read_modelopt_algorithm(quantization);
+  }
+  const Config linears = quantization.object("quantized_layers");
+  for (const std::string& name : linears.keys()) {
+    read_modelopt_algorithm(read_objects_.emplace_back(linears.object(name)));
+  }
+}
+
+void DeclaredQuantization::read_modelopt_algorithm(const Config& fields) {
+  // Without one, only the KV cache is rounded.
+  const std::string algorithm = ascii_lower(fields.text(kModelOptAlgorithm, ""));
+  if (algorithm == "nvfp4" || algorithm == "w4a16_nvfp4") {
+    check_bits(fields, kGroupSize, kNvfp4Group);
+  } else if (algorithm == "fp8" || algorithm == "fp8_per_channel_per_token") {
+    has_fp8_inputs_ = true;
+  } else if (!algorithm.empty()) {
+    fields.reject(kModelOptAlgorithm,
+                  "of ModelOpt's formats Tailrace runs NVFP4, W4A16_NVFP4, FP8 and FP8_PER_CHANNEL_PER_TOKEN, alone or "
+                  "mixed. Use a release in one of those");
+  }
+}
+
 void DeclaredQuantization::check_agrees(const FoundQuantization& found) const {
   for (const Config& quantization : declarations_) {
-    if (found.formats.empty()) quantization.reject(kMethod, concat("no tensor is quantised. ", kCheckConfig));
-    std::string method = method_of(quantization, "");
-    const char* key = method == kAutoRound ? kAutoRoundPacking : kMethod;
+    std::string method = declared_method(quantization);
+    const char* key = method == kModelOpt ? kModelOptAlgorithm : kMethod;
+    if (found.formats.empty()) quantization.reject(key, concat("no tensor is quantised. ", kCheckConfig));
+    if (method == kAutoRound) key = kAutoRoundPacking;
     if (method == kAutoRound) method = auto_round_layout(quantization) == "awq" ? "awq" : "gptq";
     if (!goes_by(found, method)) {
       quantization.reject(key, concat("the tensors are laid out as \"", format_name(found), "\". ", kCheckConfig));

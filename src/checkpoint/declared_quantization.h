@@ -11,20 +11,21 @@
 
 namespace tailrace {
 
-/// The values of `model_format`, which are LMDeploy's. All but the first are values of `quant_method` too.
-inline constexpr std::array<std::string_view, 5> kFormatNames{"hf", "awq", "gptq", "compressed-tensors", "fp8"};
+/// The values of `model_format`: LMDeploy's, and the last two.
+inline constexpr auto kFormatNames =
+    std::to_array<std::string_view>({"hf", "awq", "gptq", "compressed-tensors", "fp8", "mxfp4", "nvfp4", "int8"});
 
 /// One of kFormatNames. A checkpoint that mixes formats goes by its 4-bit one.
 std::string format_name(const FoundQuantization& found);
 
-/// Whether `name` may stand for these tensors. compressed-tensors stores FP8 too.
+/// Whether `name`, a format's or a `quant_method`, may stand for these tensors. Some tools store several formats.
 bool goes_by(const FoundQuantization& found, std::string_view name);
 
 /// What a checkpoint's configs say of its quantisation.
 class DeclaredQuantization {
  public:
-  /// Reads the `quantization_config` of each of `configs`, and the folder's quantize_config.json. Throws
-  /// CheckpointError if they declare a format that we do not run.
+  /// Reads the `quantization_config` of each of `configs`, and the folder's quantize_config.json and
+  /// hf_quant_config.json. Throws CheckpointError if they declare a format that we do not run.
   DeclaredQuantization(const std::filesystem::path& folder, const std::vector<Config>& configs);
 
   const QuantizationHints& hints() const { return hints_; }
@@ -46,7 +47,13 @@ class DeclaredQuantization {
   void read_gptq(const Config& quantization);
   void read_auto_round(const Config& quantization);
   void read_compressed_tensors(const Config& quantization);
-  void read_scheme(const Config& scheme);
+  /// `packing` is the `format` of the whole config.
+  void read_scheme(const Config& scheme, const std::string& packing);
+  void read_8_bit_scheme(const Config& scheme, const Config& weights, bool is_float);
+  void read_smooth_quant(const Config& quantization);
+  void read_modelopt(const Config& quantization);
+  /// `fields` are the whole model's or one linear's.
+  void read_modelopt_algorithm(const Config& fields);
 
   std::vector<Config> declarations_;
   /// Objects whose `group_size` some 4-bit tensors must have.

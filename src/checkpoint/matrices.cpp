@@ -1,7 +1,9 @@
 #include "checkpoint/matrices.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <span>
@@ -35,6 +37,14 @@ std::uint32_t reciprocal(const std::byte* scales, DType type, std::size_t index)
   return std::bit_cast<std::uint32_t>(1 / load_float(scales, type, index));
 }
 
+void check_sides(const StoredMatrix& matrix) {
+  if (matrix.outputs % kNibblesInWord == 0 && matrix.inputs % kSmallestGroup == 0) return;
+  throw tensor_error(
+      matrix.weight,
+      concat("has ", matrix.outputs, " outputs and ", matrix.inputs, " inputs, but Tailrace runs quantised ",
+             "linears with multiples of 8 and 32. Use a release that leaves this one unquantised"));
+}
+
 /// Takes the tensors of one linear layer.
 class LinearReader {
  public:
@@ -46,9 +56,14 @@ class LinearReader {
     if (has(".qweight")) {
       take_awq_or_gptq();
     } else if (has(".weight_packed")) {
-      take_packed_int4();
+      is_uint8(type_of(".weight_packed")) ? take_fp4(".weight_packed") : take_packed_int4();
+    } else if (has(".weight_scale_2") || (has(".weight_scale") && is_uint8(type_of(".weight")))) {
+      take_fp4(".weight");
     } else if (has(".weight_scale_inv") || has(".weight_scale")) {
-      take_fp8();
+      // Despite the first name, both multiply unless the config says otherwise.
+      take_8_bits(has(".weight_scale_inv") ? ".weight_scale_inv" : ".weight_scale");
+    } else if (has(".scale") && (is_int8(type_of(".weight")) || type_of(".weight") == "F8_E4M3")) {
+      take_8_bits(".scale");  // LMDeploy's SmoothQuant.
     } else {
       matrix_.weight = tensors_.take_floats(name_ + ".weight", {outputs_, inputs_});
       return;
@@ -72,12 +87,13 @@ class LinearReader {
  private:
   bool has(const char* part) const { return tensors_.contains(name_ + part); }
   const StoredTensor& take(const char* part, DType type) { return tensors_.take(name_ + part, type); }
+  std::string_view type_of(const char* part) const { return tensors_.stored_type(name_ + part); }
   int groups() const { return ceil_div(inputs_.size, matrix_.scale_inputs); }
 
   void take_awq_or_gptq() {
     matrix_.weight = take(".qweight", DType::i32);
     matrix_.format = layout_of_qweight();
-    check_sides();
+    check_sides(matrix_);
     matrix_.scales = take(".scales", DType::f16);
     find_group_size(
         [&](int groups) {
@@ -98,7 +114,7 @@ class LinearReader {
     matrix_.format = WeightFormat::packed_int4;
     matrix_.weight = take(".weight_packed", DType::i32);
     check_weight_shape({outputs_.size, ceil_div(inputs_.size, kNibblesInWord)}, " / 8");
-    check_sides();
+    check_sides(matrix_);
     matrix_.scales = take(".weight_scale", DType::f16);
     find_group_size(
         [&](int groups) {
@@ -112,17 +128,53 @@ class LinearReader {
     tensors_.ignore(name_ + ".weight_shape");
   }
 
-  void take_fp8() {
-    matrix_.format = WeightFormat::fp8;
-    matrix_.weight = take(".weight", DType::f8_e4m3);
+  void take_8_bits(const char* scales) {
+    const bool is_integer = hints_.has_int8 && is_int8(type_of(".weight"));
+    matrix_.format = is_integer ? WeightFormat::int8 : WeightFormat::fp8;
+    matrix_.weight = is_integer ? tensors_.take_int8(name_ + ".weight") : take(".weight", DType::f8_e4m3);
     check_weight_shape({outputs_.size, inputs_.size}, "");
-    check_sides();
-    // Despite the first name, both multiply unless the config says otherwise.
-    matrix_.scales = take(has(".weight_scale_inv") ? ".weight_scale_inv" : ".weight_scale", DType::f32);
+    check_sides(matrix_);
+    matrix_.scales = take(scales, DType::f32);
     find_blocks();
     if (hints_.scales_divide) matrix_.scales = converted(matrix_.scales, DType::f32, reciprocal, "reciprocals");
-    // Activations are never rounded by a stored scale.
-    for (const char* part : {".input_scale", ".input_zero_point", ".activation_scale"}) tensors_.ignore(name_ + part);
+    ignore_input_scales();
+  }
+
+  /// ModelOpt's `codes` are ".weight", and compressed-tensors' ".weight_packed".
+  void take_fp4(std::string_view codes) {
+    const bool is_by_modelopt = codes == ".weight";
+    const bool is_mx = !is_by_modelopt && is_uint8(type_of(".weight_scale"));
+    matrix_.format = is_mx ? WeightFormat::mxfp4 : WeightFormat::nvfp4;
+    matrix_.weight = tensors_.take(concat(name_, codes), DType::other);
+    check_weight_shape({outputs_.size, ceil_div(inputs_.size, 2)}, " / 2");
+    check_sides(matrix_);
+    matrix_.scales = take(".weight_scale", is_mx ? DType::other : DType::f8_e4m3);
+    set_span(1, is_mx ? kMxfp4Group : kNvfp4Group);
+    if (matrix_.scales.shape != Shape{outputs_.size, groups()}) {
+      reject_scales(concat("[", outputs_.size, ", ", inputs_.size, " / ", matrix_.group_size, "]"));
+    }
+    if (!is_mx) read_global_scale(is_by_modelopt ? ".weight_scale_2" : ".weight_global_scale", !is_by_modelopt);
+    ignore_input_scales();
+  }
+
+  void read_global_scale(const char* part, bool divides) {
+    const StoredTensor& tensor = take(part, DType::f32);
+    if (tensor.elements() != 1) {
+      throw tensor_error(tensor, concat("has shape ", describe(tensor.shape), ", but should be one number"));
+    }
+    std::array<std::byte, sizeof(float)> bytes{};
+    tensor.source->read(tensor.offset, std::span(bytes).first(tensor.bytes()));
+    const float stored = load_float(bytes.data(), tensor.type, 0);
+    matrix_.global_scale = divides ? 1 / stored : stored;
+    if (std::isfinite(matrix_.global_scale)) return;
+    throw tensor_error(tensor, concat("is ", stored, ", which leaves no finite weight. Quantise the model again"));
+  }
+
+  /// Activations are never rounded by a stored scale.
+  void ignore_input_scales() {
+    for (const char* part : {".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale"}) {
+      tensors_.ignore(name_ + part);
+    }
   }
 
   WeightFormat layout_of_qweight() const {
@@ -146,14 +198,6 @@ class LinearReader {
     throw tensor_error(matrix_.weight, concat("has shape ", describe(matrix_.weight.shape), ", but the config gives [",
                                               outputs_.formula, ", ", inputs_.formula, divisor,
                                               "] = ", describe(expected), ". ", kCheckConfig));
-  }
-
-  void check_sides() const {
-    if (outputs_.size % kNibblesInWord == 0 && inputs_.size % kSmallestGroup == 0) return;
-    throw tensor_error(
-        matrix_.weight,
-        concat("has ", outputs_.size, " outputs and ", inputs_.size, " inputs, but Tailrace runs quantised ",
-               "linears with multiples of 8 and 32. Use a release that leaves this one unquantised"));
   }
 
   void set_span(int outputs, int inputs) {
@@ -254,6 +298,24 @@ std::shared_ptr<const StoredMatrix> take_matrix(TensorSet& tensors, const std::s
   if (!passes(tensors.problems(), take_weights)) matrix->weight = tensors.stand_in(name, {outputs.size, inputs.size});
   if (is_stand_in(matrix->weight)) tensors.ignore_containing(name + ".");
   if (biased) matrix->bias = tensors.take_floats(stem + ".bias", {outputs});
+  return matrix;
+}
+
+StoredMatrix take_mxfp4_experts(TensorSet& tensors, const std::string& name, const Extent& count, const Extent& outputs,
+                                const Extent& inputs) {
+  const Extent groups{ceil_div(inputs.size, kMxfp4Group), concat(inputs.formula, " / ", kMxfp4Group)};
+  StoredMatrix matrix;
+  matrix.format = WeightFormat::mxfp4;
+  matrix.outputs = outputs.size;
+  matrix.inputs = inputs.size;
+  matrix.group_size = matrix.scale_inputs = kMxfp4Group;
+  matrix.weight = tensors.take_bytes(name + "_blocks", {count, outputs, groups, {kMxfp4Group / 2, "16"}});
+  matrix.scales = tensors.take_bytes(name + "_scales", {count, outputs, groups});
+  if (is_stand_in(matrix.scales)) matrix.weight = matrix.scales;
+  if (!is_stand_in(matrix.weight)) check_sides(matrix);
+  matrix.weight.shape = {outputs.size, inputs.size / 2};
+  matrix.scales.shape = {outputs.size, groups.size};
+  tensors.found().formats.insert(matrix.format);
   return matrix;
 }
 

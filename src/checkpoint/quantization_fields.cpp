@@ -9,7 +9,8 @@ namespace {
 
 constexpr std::string_view kHarmlessFields =
     // Which linears are quantised, and how. Each one's tensors tell.
-    " block_name_to_quantize ignore ignored_layers is_checkpoint_fp8_serialized lm_head modules_in_block_to_quantize"
+    " exclude_modules block_name_to_quantize ignore ignored_layers is_checkpoint_fp8_serialized lm_head "
+    "modules_in_block_to_quantize"
     " modules_to_convert modules_to_not_convert quant_block_list quantization_status scale_dtype sym targets"
     " to_quant_block_names weight_per_tensor weight_scale_method zero_point zp_dtype"
     // How the weights were chosen.
@@ -26,10 +27,11 @@ constexpr std::string_view kHarmlessFields =
     " run_compressed runtime_format use_cuda_fp16 use_exllama use_optimized_inference"
     // How it rounds activations and its KV cache, which we keep more exact.
     " act_data_type act_dynamic act_group_size act_per_tensor act_sym static_attention_dtype"
-    " static_attention_granularity static_kv_granularity"
+    " static_attention_granularity static_kv_granularity kv_cache_quantized_layers kv_cache_schema_version"
+    " kv_cache_deployment_supported"
     // Notes.
     " autoround_version global_compression_ratio meta model_file_base_name model_name_or_path provider"
-    " transformers_version version ";
+    " producer transformers_version version ";
 
 }  // namespace
 

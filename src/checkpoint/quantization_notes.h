@@ -9,6 +9,9 @@ namespace tailrace {
 /// As configs write it: one group holds all of a matrix's inputs.
 inline constexpr int kOneGroup = -1;
 
+inline constexpr int kMxfp4Group = 32;
+inline constexpr int kNvfp4Group = 16;
+
 /// What only a config can tell of how to read quantised tensors.
 struct QuantizationHints {
   /// What to add to GPTQ's stored zero points.
@@ -25,13 +28,15 @@ struct QuantizationHints {
   /// Without these tensors, the rest would read as a sound matrix with other weights.
   bool needs_group_indices = false;
   bool needs_zero_points = false;
+  /// Unless the config says so, bytes beside a scale need not be plain integers.
+  bool has_int8 = false;
 };
 
 /// What the linears taken so far have shown.
 struct FoundQuantization {
   /// Never `dense`.
   std::set<WeightFormat> formats;
-  /// Of 4-bit weights.
+  /// Of 4-bit integers.
   std::set<int> group_sizes;
 };
 

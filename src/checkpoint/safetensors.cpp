@@ -54,7 +54,8 @@ std::uint64_t header_length(const ByteSource& source) {
 /// True too if we do not know its type's size.
 bool fills_its_range(const Entry& entry) {
   const bool is_wide = is_int64(entry.stored_type);
-  if (entry.tensor.type == DType::other && !is_wide) return true;
+  const bool is_byte = is_uint8(entry.stored_type) || is_int8(entry.stored_type);
+  if (entry.tensor.type == DType::other && !is_wide && !is_byte) return true;
   std::uint64_t needed = is_wide ? sizeof(std::int64_t) : size_of(entry.tensor.type);
   for (const std::int64_t extent : entry.tensor.shape) {
     if (__builtin_mul_overflow(needed, extent, &needed)) return false;

@@ -34,7 +34,7 @@ void StridedSource::read(std::uint64_t offset, std::span<std::byte> destination)
       bytes = std::min<std::uint64_t>(destination.size(), size - offset % size);
       std::memcpy(destination.data(), first + offset % size, bytes);
     } else {
-      (size == 2 ? gather<2> : gather<4>)(first, strides_.back(), whole, destination.data());
+      (size == 1 ? gather<1> : size == 2 ? gather<2> : gather<4>)(first, strides_.back(), whole, destination.data());
     }
     offset += bytes;
     destination = destination.subspan(bytes);

@@ -55,17 +55,33 @@ TensorSet::Entry& TensorSet::take_entry(const std::string& name) {
   return found->second;
 }
 
+const StoredTensor& TensorSet::checked(const Entry& entry, bool fits, std::string_view expected) {
+  if (fits) return entry.tensor;
+  throw tensor_error(entry.tensor,
+                     concat("has type ", entry.stored_type, ", but should be ", expected, ". ", kFormatsRun));
+}
+
 const StoredTensor& TensorSet::take(const std::string& name, DType type) {
   const Entry& entry = take_entry(name);
-  if (is_float(type) ? !is_float(entry.tensor.type) : entry.tensor.type != type) {
-    const std::string_view expected = is_float(type) ? "F16, BF16 or F32" : type == DType::i32 ? "I32" : "F8_E4M3";
-    throw tensor_error(entry.tensor,
-                       concat("has type ", entry.stored_type, ", but should be ", expected, ". ", kFormatsRun));
-  }
-  return entry.tensor;
+  if (is_float(type)) return checked(entry, is_float(entry.tensor.type), "F16, BF16 or F32");
+  if (type == DType::other) return checked(entry, is_uint8(entry.stored_type), "U8");
+  return checked(entry, entry.tensor.type == type, type == DType::i32 ? "I32" : "F8_E4M3");
+}
+
+const StoredTensor& TensorSet::take_int8(const std::string& name) {
+  const Entry& entry = take_entry(name);
+  return checked(entry, is_int8(entry.stored_type), "I8");
 }
 
 StoredTensor TensorSet::take_floats(const std::string& name, const std::vector<Extent>& extents) {
+  return take_shaped(name, DType::f32, extents);
+}
+
+StoredTensor TensorSet::take_bytes(const std::string& name, const std::vector<Extent>& extents) {
+  return take_shaped(name, DType::other, extents);
+}
+
+StoredTensor TensorSet::take_shaped(const std::string& name, DType type, const std::vector<Extent>& extents) {
   Shape expected;
   std::vector<std::string> formulas;
   for (const Extent& extent : extents) {
@@ -74,7 +90,7 @@ StoredTensor TensorSet::take_floats(const std::string& name, const std::vector<E
   }
   StoredTensor tensor;
   const auto check = [&] {
-    tensor = take(name, DType::f32);
+    tensor = take(name, type);
     if (tensor.shape == expected) return;
     throw tensor_error(tensor, concat("has shape ", describe(tensor.shape), ", but the config gives [", join(formulas),
                                       "] = ", describe(expected), ". ", kCheckConfig));
@@ -131,6 +147,11 @@ bool TensorSet::has_module(const std::string& module) const {
 bool TensorSet::has_shape(const std::string& name, const Shape& shape) const {
   const auto found = entries_.find(name);
   return found != entries_.end() && found->second.tensor.shape == shape;
+}
+
+std::string_view TensorSet::stored_type(const std::string& name) const {
+  const auto found = entries_.find(name);
+  return found == entries_.end() ? std::string_view() : found->second.stored_type;
 }
 
 void TensorSet::ignore_module(const std::string& module) {

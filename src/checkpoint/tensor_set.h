@@ -29,6 +29,10 @@ inline bool is_int64(std::string_view stored_type) {
   return stored_type == "I64" || stored_type == "torch.LongStorage";
 }
 
+/// Likewise of uint8 and int8, whose elements are one byte, as `other`'s are.
+inline bool is_uint8(std::string_view stored_type) { return stored_type == "U8" || stored_type == "torch.ByteStorage"; }
+inline bool is_int8(std::string_view stored_type) { return stored_type == "I8" || stored_type == "torch.CharStorage"; }
+
 /// Whether it only holds the place of a faulty tensor, so that the rest can be checked.
 inline bool is_stand_in(const StoredTensor& tensor) { return tensor.source->size() == 0; }
 
@@ -59,13 +63,18 @@ class TensorSet {
   /// Whether some tensor's name is `module`, a dot and more.
   bool has_module(const std::string& module) const;
   bool has_shape(const std::string& name, const Shape& shape) const;
+  /// The file's own name for its type. Empty if there is no such tensor.
+  std::string_view stored_type(const std::string& name) const;
   /// Taken or not.
   std::vector<StoredTensor> all() const;
 
-  /// `type` is DType::i32, DType::f8_e4m3, or any float type to accept them all.
+  /// `type` is DType::i32, DType::f8_e4m3, DType::other for uint8, or any float type to accept them all.
   const StoredTensor& take(const std::string& name, DType type);
+  const StoredTensor& take_int8(const std::string& name);
   /// A float tensor of the shape that the config gives.
   StoredTensor take_floats(const std::string& name, const std::vector<Extent>& extents);
+  /// Likewise one of uint8.
+  StoredTensor take_bytes(const std::string& name, const std::vector<Extent>& extents);
   /// Takes and reads a vector of 32-bit or 64-bit integers. Its faults are always thrown.
   std::vector<std::int64_t> read_integers(const std::string& name, const Extent& length);
   /// If it is there.
@@ -89,6 +98,9 @@ class TensorSet {
   };
 
   Entry& take_entry(const std::string& name);
+  /// `expected` names the types that `fits` stands for.
+  static const StoredTensor& checked(const Entry& entry, bool fits, std::string_view expected);
+  StoredTensor take_shaped(const std::string& name, DType type, const std::vector<Extent>& extents);
 
   std::string origin_;
   Problems* problems_;

@@ -175,7 +175,8 @@ class TorchFile {
     // Of 64-bit integers only vectors are read, and StridedSource cannot gather them.
     const bool is_wide = is_int64(type_name.text) && strides.size() == 1;
     const bool is_wide_view = is_wide && !is_row_major(tensor.shape, strides);
-    if (tensor.type != DType::other || (is_wide && !is_wide_view)) {
+    const bool is_byte = is_uint8(type_name.text) || is_int8(type_name.text);
+    if (tensor.type != DType::other || is_byte || (is_wide && !is_wide_view)) {
       place(tensor, is_wide ? sizeof(std::int64_t) : size_of(tensor.type),
             archive_.locate(concat(folder_, "data/", id[2]->text)), first, strides);
     }

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/half.h"
+#include "base/weight_formats.h"
 #include "device/common/input_order.h"
 
 namespace tailrace::cpu {
@@ -15,6 +16,12 @@ inline const std::byte* mapped_bytes(const StoredTensor& tensor) { return tensor
 
 /// Which nibble of an AWQ word holds this output.
 constexpr int awq_nibble_of(int output) { return output % 8 / 2 + output % 2 * 4; }
+
+/// Gives each of four nibbles a byte.
+constexpr std::uint32_t spread_nibbles(std::uint32_t four) {
+  const std::uint32_t pairs = (four | four << 8U) & 0x00ff00ffU;
+  return (pairs | pairs << 4U) & 0x0f0f0f0fU;
+}
 
 /// For eight outputs, the values of four inputs, a byte each.
 using Quads = std::array<std::uint32_t, 8>;
@@ -32,7 +39,7 @@ class QuantizedView {
         first_input_(first_input),
         groups_(ceil_div(stored_.inputs, stored_group_size(stored_))),
         is_awq_(stored_.format == WeightFormat::awq),
-        has_output_rows_(stored_.format == WeightFormat::packed_int4 || stored_.format == WeightFormat::fp8),
+        has_output_rows_(!is_awq_ && stored_.format != WeightFormat::gptq),
         input_stride_(has_output_rows_ ? 1 : stored_.outputs),
         output_stride_(has_output_rows_ ? stored_.inputs / 8 : 1) {}
 
@@ -43,6 +50,7 @@ class QuantizedView {
 
   float scale(int group, int output) const {
     const std::size_t row = (first_output_ + output) / std::max(stored_.scale_outputs, 1);
+    if (is_fp4(stored_.format)) return fp4_scale(stored_.format, scales_[row * groups_ + group]) * stored_.global_scale;
     return load_float(scales_, stored_.scales.type, has_output_rows_ ? row * groups_ + group : index(group, output));
   }
 
@@ -67,9 +75,7 @@ class QuantizedView {
     if (is_awq_) return awq_quads(input, output);
     Quads result{};
     for (int i = 0; i < 8; ++i) {
-      const std::uint32_t four = (word_of_inputs(input, output + i) >> (4 * (input % 8))) & 0xffffU;
-      const std::uint32_t pairs = (four | four << 8U) & 0x00ff00ffU;
-      result[i] = (pairs | pairs << 4U) & 0x0f0f0f0fU;
+      result[i] = spread_nibbles((word_of_inputs(input, output + i) >> (4 * (input % 8))) & 0xffffU);
     }
     return result;
   }

@@ -211,16 +211,19 @@ void MappedMatrix::read_weights(int stacked_output, float* weights) const {
     return;
   }
   const QuantizedView view(slice, source_.first_input);
-  const std::byte* bytes = is_fp8() ? dense_row(slice, output, source_.first_input) : nullptr;
+  const std::byte* bytes = has_bytes() ? dense_row(slice, output, source_.first_input) : nullptr;
   const int run = stored.input_groups ? 1 : source_.group_size();
   for (int first = 0; first < inputs(); first += run) {
     const int group = view.group_of(first);
     const int zero = view.zero(group, output);
     const float scale = view.scale(group, output);
-    for (int input = first; input < first + run; ++input) {
-      weights[input] = scale * (bytes != nullptr ? e4m3_to_float(bytes[input])
-                                                 : static_cast<float>(view.value(input, output) - zero));
-    }
+    const auto unscaled = [&](int input) {
+      if (stored.format == WeightFormat::fp8) return e4m3_to_float(bytes[input]);
+      if (stored.format == WeightFormat::int8) return static_cast<float>(std::to_integer<std::int8_t>(bytes[input]));
+      const int value = view.value(input, output);
+      return is_fp4(stored.format) ? static_cast<float>(doubled_fp4(value)) / 2 : static_cast<float>(value - zero);
+    };
+    for (int input = first; input < first + run; ++input) weights[input] = scale * unscaled(input);
   }
 }
 

@@ -9,12 +9,13 @@
 #include <vector>
 
 #include "base/thread_pool.h"
+#include "base/weight_formats.h"
 #include "cpu/packed_weights.h"
 #include "device/weights.h"
 
 namespace tailrace::cpu {
 
-/// The mapped bytes of a dense or FP8 slice's row, from one input on.
+/// The mapped bytes of a dense or 8-bit slice's row, from one input on.
 const std::byte* dense_row(const MatrixSlice& slice, int output, int first_input);
 
 /// Tells one stored tensor from another.
@@ -45,8 +46,9 @@ class MappedMatrix : public Matrix {
 
   const MatrixSource& source() const { return source_; }
   bool is_dense() const { return slices().front().stored->format == WeightFormat::dense; }
-  bool is_fp8() const { return slices().front().stored->format == WeightFormat::fp8; }
-  bool is_4_bit() const { return !is_dense() && !is_fp8(); }
+  bool has_bytes() const { return is_8_bit(slices().front().stored->format); }
+  bool has_fp4() const { return is_fp4(slices().front().stored->format); }
+  bool is_4_bit() const { return !is_dense() && !has_bytes(); }
   /// The mapped bytes of its weights, with any scales and zero points.
   std::vector<ByteRange> stored_ranges() const;
 

@@ -1,5 +1,6 @@
 #include "layers/mlp.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -58,7 +59,7 @@ MlpSpec MlpSpec::shard_by(int unit, Shard shard) const {
 }
 
 MlpSpec MlpSpec::shard(Shard shard) const {
-  return shard_by(is_quantized(down) ? down.group_size() : kDenseMlpUnit, shard);
+  return shard_by(is_quantized(down) ? std::max(down.group_size(), kShardInputUnit) : kDenseMlpUnit, shard);
 }
 
 std::unique_ptr<Sublayer> MlpSpec::create(Norm norm, const SublayerSetup& setup) const {

@@ -1,12 +1,10 @@
 #include "models/missing_families.h"
 
 #include <array>
-#include <optional>
 #include <string>
 
 #include "base/error.h"
 #include "base/text.h"
-#include "checkpoint/missing_formats.h"
 #include "checkpoint/word_list.h"
 
 namespace tailrace {
@@ -44,9 +42,7 @@ constexpr auto kMissingFamilies = std::to_array<MissingFamily>({
 void reject_missing_family(const Config& config, std::string_view model_type) {
   for (const MissingFamily& family : kMissingFamilies) {
     if (!is_among(family.model_types, model_type)) continue;
-    const std::optional<MissingFormat> format = find_missing_format(config.object("quantization_config"));
-    config.reject("model_type", concat("Tailrace cannot run ", family.name, ", as it lacks ", family.lacks,
-                                       format ? concat(", as well as kernels for ", format->name, " weights") : ""));
+    config.reject("model_type", concat("Tailrace cannot run ", family.name, ", as it lacks ", family.lacks));
   }
 }
 

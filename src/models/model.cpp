@@ -68,7 +68,7 @@ void reject_unknown_overrides(const Config& overrides, const Config& stored, con
 DType stored_compute_type(const DecoderSpec& decoder, const Config& decoder_config, const Config& config) {
   const StoredMatrix& matrix = *decoder.layers.front().back().matrices().back()->slices.front().stored;
   const DType stored = matrix.format == WeightFormat::dense ? matrix.weight.type : matrix.scales.type;
-  if (stored != DType::f32) return stored;
+  if (stored == DType::f16 || stored == DType::bf16) return stored;
   const auto named_in = [](const Config& part) {
     return half_type_named(part.text("dtype", part.text("torch_dtype", "")));
   };

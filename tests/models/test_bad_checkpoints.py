@@ -217,7 +217,7 @@ def test_a_damaged_folder_is_explained(damage, fragments, copy_of):
         ("llama", {"model_format": "awq"}, ["model_format is 'awq'", "are 'hf'"]),
         ("awq", {"model_format": "hf"}, ["model_format is 'hf'", "are 'awq'"]),
         ("awq", {"model_format": "gptq"}, ["model_format is 'gptq'", "are 'awq'"]),
-        ("awq", {"model_format": "mxfp4"}, ["'mxfp4'", "4-bit AWQ"]),
+        ("awq", {"model_format": "gguf"}, ["'gguf'", "4-bit AWQ"]),
         ("llama", {"rope_scaling_factor": 0.5}, ["rope_scaling_factor is 0.5"]),
         ("llama", {"rope_scaling_factor": math.nan}, ["rope_scaling_factor is nan"]),
         ("llama", {"config_overrides": "[1]"}, ["hf_overrides should be a JSON object"]),

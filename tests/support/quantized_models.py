@@ -94,6 +94,80 @@ class Fp8:
         return parts, values.float() * spread
 
 
+@dataclass(frozen=True)
+class Fp4:
+    method: str  # modelopt or compressed-tensors.
+    group_size: int = 16  # 32 is MXFP4.
+
+    def config(self):
+        if self.method == "modelopt":
+            scheme = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": 16}
+            groups = {"group_0": {"input_activations": scheme, "weights": scheme, "targets": ["Linear"]}}
+            fields = {"config_groups": groups, "ignore": ["lm_head"], "producer": {"name": "modelopt"}}
+            return {"quant_method": "modelopt", "quant_algo": "NVFP4", **fields}
+        name, strategy = ("nvfp4", "tensor_group") if self.group_size == 16 else ("mxfp4", "group")
+        scheme = {"type": "float", "num_bits": 4, "group_size": self.group_size, "strategy": strategy}
+        return compressed_tensors(f"{name}-pack-quantized", scheme | {"dynamic": "local"}, **scheme)
+
+    def quantize(self, _name, weight, _dtype):
+        groups = weight.unflatten(1, (-1, self.group_size))
+        needed = groups.abs().amax(2) / 6
+        if self.group_size == 32:
+            stored = (needed.log2().ceil() + 127).to(torch.uint8)
+            scales, parts = torch.exp2(stored - 127.0), {}
+        else:
+            # Random weights would give fused matrices nearly the same global scale.
+            overall = needed.max() / 448 * (1 + 1e4 * weight.abs().mean() % 7)
+            stored = (needed / overall).clamp(min=2**-9).to(torch.float8_e4m3fn)
+            scales = stored.float() * overall
+            parts = {"weight_scale_2": overall, "input_scale": torch.tensor(0.02)}
+            if self.method != "modelopt":
+                parts = {"weight_global_scale": 1 / overall[None], "input_global_scale": torch.tensor([50.0])}
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        levels = torch.bucketize(groups.abs() / scales[..., None], (values[1:] + values[:-1]) / 2)
+        codes = (levels + 8 * (groups < 0)).flatten(1).to(torch.uint8)
+        parts["weight" if self.method == "modelopt" else "weight_packed"] = codes[:, ::2] + 16 * codes[:, 1::2]
+        return parts | {"weight_scale": stored}, (values[levels] * groups.sign() * scales[..., None]).flatten(1)
+
+
+@dataclass(frozen=True)
+class ByRow:
+    """W8A8, with a scale for each output."""
+
+    method: str  # compressed-tensors or smooth_quant.
+    stored: torch.dtype = torch.int8
+
+    def config(self):
+        if self.method == "smooth_quant":
+            return {"quant_method": "smooth_quant", "quant_dtype": str(self.stored).removeprefix("torch.")}
+        activations = {"type": "int", "num_bits": 8, "strategy": "token", "dynamic": True}
+        return compressed_tensors("int-quantized", activations, type="int", num_bits=8, strategy="channel")
+
+    def quantize(self, _name, weight, dtype):
+        scales = weight.abs().amax(1, keepdim=True) / 127.5
+        scales = scales if self.method == "smooth_quant" else scales.to(dtype)
+        values = (weight / scales).round().clamp(-128, 127).to(self.stored)
+        parts = {"weight": values, "scale" if self.method == "smooth_quant" else "weight_scale": scales}
+        return parts, values.float() * scales
+
+
+class ModelOptMix:
+    """As NVIDIA's Qwen3.6: FP8 mixers, and NVFP4 for the MLPs and the head."""
+
+    has_head = True
+
+    def __init__(self):
+        self.linears = {}
+
+    def config(self):
+        return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": self.linears}
+
+    def quantize(self, name, weight, dtype):
+        is_mixer = "attn" in name
+        self.linears[name] = {"quant_algo": "FP8"} if is_mixer else {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+        return (Fp8("fp8", "tensor") if is_mixer else Fp4("modelopt")).quantize(name, weight, dtype)
+
+
 def compressed_tensors(packing, activations=None, **weights):
     scheme = {"targets": ["Linear"], "weights": weights, "input_activations": activations, "output_activations": None}
     fields = {"format": packing, "ignore": ["lm_head"], "kv_cache_scheme": None, "config_groups": {"group_0": scheme}}
@@ -105,7 +179,7 @@ def save_quantized(model, folder, scheme, dtype=torch.float16):
     save_model(model, folder, dtype)
     tensors = load_file(folder / "model.safetensors")
     for name, module in model.named_modules():
-        if name.endswith("_proj"):
+        if name.endswith("_proj") or (name == "lm_head" and getattr(scheme, "has_head", False)):
             del tensors[f"{name}.weight"]
             parts, module.weight.data = scheme.quantize(name, module.weight.data, dtype)
             tensors |= {f"{name}.{part}": values.contiguous().clone() for part, values in parts.items()}

@@ -21,6 +21,9 @@ _FORMATS = {
     "gptq": "4-bit GPTQ",
     "compressed-tensors": "4-bit compressed-tensors",
     "fp8": "FP8",
+    "mxfp4": "MXFP4",
+    "nvfp4": "NVFP4",
+    "int8": "int8",
 }
 
 

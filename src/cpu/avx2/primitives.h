@@ -37,6 +37,10 @@ struct Avx2 {
     return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), _mm_slli_epi16(widened, 7)));
   }
 
+  static Floats load_int8(const void* source) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(source))));
+  }
+
   /// Rounds once.
   static Floats multiply_add(Floats left, Floats right, Floats addend) { return _mm256_fmadd_ps(left, right, addend); }
   /// Both pass on a NaN in `second`.
@@ -102,6 +106,11 @@ struct Avx2 {
   /// Whether `high_nibbles` leaves each byte whole, so that its products are 16 times the high nibble's plus the low's.
   static constexpr bool kHighIncludesLow = false;
   static Ints high_nibbles(Ints bytes) { return (bytes >> 4) & 0x0f0f0f0f; }
+
+  /// Replaces each byte, which is under 16, by that entry of `table`.
+  static Ints look_up(const std::uint8_t* table, Ints bytes) {
+    return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_half(table)), __m256i(bytes)));
+  }
 
   /// Whether `add_quad_products` sums in 16 bits, which hold eight steps, for `widen` to add up.
   static constexpr bool kNarrowSums = true;

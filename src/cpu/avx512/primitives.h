@@ -30,6 +30,9 @@ struct Avx512 {
     const __m256i widened = _mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(source)));
     return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), _mm256_slli_epi16(widened, 7)));
   }
+  static Floats load_int8(const void* source) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(source))));
+  }
 
   static Floats multiply_add(Floats left, Floats right, Floats addend) { return _mm512_fmadd_ps(left, right, addend); }
   static Floats max(Floats first, Floats second) { return _mm512_max_ps(first, second); }
@@ -92,6 +95,10 @@ struct Avx512 {
 
   static constexpr bool kHighIncludesLow = true;
   static Ints high_nibbles(Ints bytes) { return bytes; }
+  static Ints look_up(const void* table, Ints bytes) {
+    const __m512i tables = _mm512_broadcast_i32x4(_mm_loadu_si128(static_cast<const __m128i*>(table)));
+    return Ints(_mm512_shuffle_epi8(tables, __m512i(bytes)));
+  }
 
   static constexpr bool kNarrowSums = false;
   static Ints add_quad_products(Ints sums, Ints nibbles, Ints quads) {

@@ -23,6 +23,10 @@ struct Neon {
     const int16x4_t shifted = vget_low_s16(vshll_n_s8(vreinterpret_s8_s32(vdup_n_s32(read<std::int32_t>(source))), 7));
     return vcvt_f32_f16(vreinterpret_f16_s16(vbic_s16(shifted, vdup_n_s16(0x4000))));
   }
+  static Floats load_int8(const void* source) {
+    const int16x8_t widened = vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(read<std::int32_t>(source))));
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(widened)));
+  }
 
   static Floats multiply_add(Floats left, Floats right, Floats addend) { return vfmaq_f32(addend, left, right); }
   static Floats max(Floats first, Floats second) { return vmaxq_f32(first, second); }
@@ -66,6 +70,9 @@ struct Neon {
 
   static constexpr bool kHighIncludesLow = false;
   static Ints high_nibbles(Ints bytes) { return Ints(vshrq_n_u8(uint8x16_t(bytes), 4)); }
+  static Ints look_up(const std::uint8_t* table, Ints bytes) {
+    return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
+  }
 
   static constexpr bool kNarrowSums = false;
   static Ints add_quad_products(Ints sums, Ints nibbles, Ints quads) {

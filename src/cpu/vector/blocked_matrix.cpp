@@ -18,7 +18,7 @@ bool is_all_bf16(const MatrixSource& source) {
 }
 
 int nibble_group_size(const MappedMatrix& matrix) {
-  if (matrix.is_fp8()) return 0;
+  if (matrix.has_bytes()) return 0;
   if (matrix.is_4_bit())
     return std::gcd(matrix.source().group_size(), std::lcm(matrix.source().input_unit, int{kUnitBytes}));
   const bool is_worth_it = matrix.source().shortlisted && matrix.outputs() >= kLeastShortlistedTokens;
@@ -45,7 +45,7 @@ BlockedMatrix::BlockedMatrix(const MatrixSource& source, DType compute_type, con
       is_paired_(kernels.bf16_pairs != nullptr && compute_type == DType::bf16 && is_all_bf16(source) &&
                  inputs() % 2 == 0),
       order_(source),
-      nibble_layout_{kernels.lanes, order_.empty() ? nibble_group_size(*this) : order_.group_size()} {
+      nibble_layout_{kernels.lanes, order_.empty() ? nibble_group_size(*this) : order_.group_size(), has_fp4()} {
   const auto room_at = [&](int stacked_output) {
     const Place place = locate(stacked_output);
     return std::min(kernels.block_outputs(), slices()[place.slice].outputs - place.output);
@@ -55,7 +55,8 @@ BlockedMatrix::BlockedMatrix(const MatrixSource& source, DType compute_type, con
     blocks_.push_back({first, count});
     if (gated()) blocks_.push_back({outputs() + first, count});
   }
-  if (is_fp8()) place_scales();
+  for (Block& block : blocks_) block.global_scale = slices()[locate(block.first_stacked).slice].stored->global_scale;
+  if (has_bytes()) place_scales();
 }
 
 void BlockedMatrix::place_scales() {
@@ -76,15 +77,16 @@ void BlockedMatrix::place_scales() {
 void BlockedMatrix::read_floats(FloatReader& floats) {
   MappedMatrix::read_floats(floats);
   if (is_dense() && has_nibbles()) find_centre();
-  if (!is_fp8()) return;
+  if (!has_bytes()) return;
   scales_.clear();
   scales_.reserve(scale_count_);
   for (const Block& block : blocks_) {
     const auto [index, first] = locate(block.first_stacked);
     const QuantizedView view(slices()[index], source().first_input);
+    const float shortfall = slices()[index].stored->format == WeightFormat::fp8 ? kE4m3Shortfall : 1;
     for (int output = first; output < first + (block.scale_stride > 0 ? block.outputs : 1); ++output) {
       for (int run = 0; run < scales_an_output(); ++run) {
-        scales_.push_back(kE4m3Shortfall * view.scale(view.group_of(run << scale_shift_), output));
+        scales_.push_back(shortfall * view.scale(view.group_of(run << scale_shift_), output));
       }
     }
   }
@@ -153,6 +155,14 @@ void BlockedMatrix::pack(int first_block, int count, std::byte* destination, Thr
     pool.for_each(count, [&](int index, int /*thread*/) {
       round_block(kernels_, stored_weights(blocks[index]), centre_.data(), nibble_layout_,
                   destination + index * block_bytes());
+    });
+    return;
+  }
+  if (has_fp4()) {
+    pool.for_each(count, [&](int index, int /*thread*/) {
+      const auto [slice, output] = locate(blocks[index].first_stacked);
+      repack_fp4_block({slices()[slice].stored, slices()[slice].first_output + output, blocks[index].outputs},
+                       source().first_input, inputs(), nibble_layout_, destination + index * block_bytes());
     });
     return;
   }

@@ -11,7 +11,7 @@
 
 namespace tailrace::cpu {
 
-/// A matrix divided into the blocks that the GEMM kernels take. Dense and FP8 weights stay in their mapped file.
+/// A matrix divided into the blocks that the GEMM kernels take. Dense and 8-bit weights stay in their mapped file.
 /// 4-bit weights are packed as NibbleLayout says, and so is the rough copy of a shortlisted head.
 class BlockedMatrix final : public MappedMatrix, private Packable {
  public:
@@ -19,9 +19,10 @@ class BlockedMatrix final : public MappedMatrix, private Packable {
   struct Block {
     int first_stacked = 0;
     int outputs = 0;
-    /// Of FP8 weights: where its scales start, and how far apart its outputs' are.
+    /// Of 8-bit weights: where its scales start, and how far apart its outputs' are.
     std::size_t first_scale = 0;
     std::size_t scale_stride = 0;
+    float global_scale = 1;
   };
 
   BlockedMatrix(const MatrixSource& source, DType compute_type, const Kernels& kernels);
@@ -73,7 +74,7 @@ class BlockedMatrix final : public MappedMatrix, private Packable {
   std::vector<Block> blocks_;
   std::shared_ptr<const std::byte> packed_;
   std::vector<float> centre_;
-  /// Of FP8 weights, as in WeightBlock.
+  /// Of 8-bit weights, as in WeightBlock.
   int scale_shift_ = 0;
   std::size_t scale_count_ = 0;
   std::vector<float> scales_;

@@ -6,7 +6,7 @@
 
 namespace tailrace::cpu {
 
-/// GEMMs with weights that are floats, FP8 included.
+/// GEMMs with weights that are floats, FP8 included, or int8.
 template <typename Simd>
 class DenseGemm {
  public:
@@ -116,6 +116,7 @@ class DenseGemm {
       if (block.type == DType::f16) return body(std::integral_constant<DType, DType::f16>());
       if (block.type == DType::bf16) return body(std::integral_constant<DType, DType::bf16>());
       if (block.type == DType::f8_e4m3) return body(std::integral_constant<DType, DType::f8_e4m3>());
+      if (block.type == kInt8Weights) return body(std::integral_constant<DType, kInt8Weights>());
     }
     body(std::integral_constant<DType, DType::f32>());
   }
@@ -127,6 +128,7 @@ class DenseGemm {
     if constexpr (Type == DType::f32) return Simd::load(source);
     if constexpr (Type == DType::f16) return Simd::load_f16(source);
     if constexpr (Type == DType::f8_e4m3) return Simd::load_e4m3(source);
+    if constexpr (Type == kInt8Weights) return Simd::load_int8(source);
     return Simd::load_bf16(source);
   }
 
@@ -139,7 +141,7 @@ class DenseGemm {
       rows[i] = block.weights + std::min(first + i, block.outputs - 1) * block.row_bytes;
     }
     const std::size_t whole_steps = block.inputs / kLanes;
-    if constexpr (Type == DType::f8_e4m3) {
+    if constexpr (size_of(Type) == 1) {
       // Its inputs are whole vectors.
       const float* scales[Outputs];
       for (int i = 0; i < Outputs; ++i)

@@ -2,6 +2,7 @@
 
 #include "cpu/vector/attention_kernel.h"
 #include "cpu/vector/dense_kernels.h"
+#include "cpu/vector/fp4_kernels.h"
 #include "cpu/vector/kernels.h"
 #include "cpu/vector/nibble_kernels.h"
 #include "cpu/vector/row_kernels.h"
@@ -26,6 +27,7 @@ constexpr Kernels instantiate_kernels(const char* name) {
           .spike_threshold = NibbleKernels<Simd>::spike_threshold,
           .round_to_bytes = NibbleKernels<Simd>::round_to_bytes,
           .multiply_nibbles = NibbleKernels<Simd>::multiply,
+          .multiply_fp4 = Fp4Kernels<Simd>::multiply,
           .round_to_shorts = ShortKernels<Simd>::round_to_shorts,
           .attend_page = AttentionKernel<Simd>::attend_page};
 }

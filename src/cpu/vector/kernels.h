@@ -21,7 +21,11 @@ inline constexpr int kMostLanes = 16;
 /// E4M3's bits, moved under f16's wider exponent, read as this many times too small, subnormals included.
 inline constexpr float kE4m3Shortfall = 256;
 
-/// Of FP8 weights, times kE4m3Shortfall. That of an output's input i is `first[output * stride + (i >> shift)]`.
+/// As the type of a WeightBlock.
+inline constexpr DType kInt8Weights = DType::other;
+
+/// Of 8-bit weights; FP8's are times kE4m3Shortfall. That of an output's input i is `first[output * stride + (i >>
+/// shift)]`.
 struct WeightScales {
   const float* first = nullptr;
   std::size_t stride = 0;
@@ -110,6 +114,8 @@ struct NibbleTile {
   /// [rows, block_outputs], which the products are added to, unless `is_first`.
   float* sums = nullptr;
   bool is_first = false;
+  /// Of FP4 weights, as in StoredMatrix.
+  float global_scale = 1;
 };
 
 /// What adds up to a block's products.
@@ -206,6 +212,7 @@ struct Kernels {
   /// Takes the spikes out of a chunk of a row, and rounds each group of the rest to 8 bits.
   void (*round_to_bytes)(const float* chunk, int inputs, int group_size, float threshold, const RoundedRow& rounded);
   void (*multiply_nibbles)(const NibbleTile& tile);
+  void (*multiply_fp4)(const NibbleTile& tile);
 
   /// Rounds a head, filled up to a multiple of kUnitShorts, to 16 bits, and returns its scale.
   float (*round_to_shorts)(const float* values, int count, std::byte* units, std::size_t unit_stride);

@@ -24,16 +24,18 @@ inline constexpr int kChunkInputs = 4096;
 
 /// A block of a 4-bit matrix, group after group. A group has one vector for each step, in which byte i of lane c holds
 /// input i of the step: of output c in its low nibble, and of output `lanes` + c in its high one. Then comes a word
-/// for each output: its scale as a float, whose last byte gives way to the zero point.
+/// for each output: its scale as a float, whose last byte gives way to the zero point. With `fp4` there
+/// is one vector instead, whose lane c holds the same two outputs' scales in bf16.
 ///
 /// Change kNibbleLayoutVersion with any of this, or with how a head is rounded: packed weights are kept on disk.
 struct NibbleLayout {
   int lanes = 0;
   int group_size = 0;
+  bool fp4 = false;
 
   constexpr std::size_t vector_bytes() const { return kStepBytes * lanes; }
   constexpr std::size_t nibble_bytes() const { return vector_bytes() * (group_size / kStepBytes); }
-  constexpr std::size_t group_bytes() const { return nibble_bytes() + 2 * vector_bytes(); }
+  constexpr std::size_t group_bytes() const { return nibble_bytes() + (fp4 ? 1 : 2) * vector_bytes(); }
   /// Of a block's first `inputs`.
   constexpr std::size_t bytes(int inputs) const { return group_bytes() * (inputs / group_size); }
 };

@@ -51,7 +51,6 @@ class NibbleKernels {
                              const RoundedRow& rounded) {
     rounded.spikes->count = 0;
     const std::size_t unit_stride = kUnitBytes * rounded.tile_rows;
-    std::byte* unit = rounded.units;
     RowFactors* factors = rounded.factors;
     alignas(kLineBytes) float without_spikes[kLargestGroup];
     for (int first = 0; first < inputs; first += group_size, factors += rounded.tile_rows) {
@@ -68,10 +67,10 @@ class NibbleKernels {
       make_then_put<kLanes>(
           group_size, [&](int i) { return Simd::round(Simd::load(group + i) * inverse); },
           [&](std::size_t i, Ints values) {
-            Simd::store_bytes(unit + i / kUnitBytes * unit_stride + i % kUnitBytes, values);
+            const std::size_t input = first + i;
+            Simd::store_bytes(rounded.units + input / kUnitBytes * unit_stride + input % kUnitBytes, values);
             sums += to_floats<Simd>(values);
           });
-      unit += group_size / kUnitBytes * unit_stride;
       // Integers cannot hold a NaN or an infinity, so the threshold passes it on.
       *factors = {scale + threshold * 0, -fast_sum<Simd>(sums)};
     }

@@ -45,6 +45,33 @@ void repack_group(const QuantizedView& view, const GroupSource& source, int firs
   group.write(layout, destination);
 }
 
+void repack_fp4_block(const MatrixSlice& block, int first_input, int inputs, const NibbleLayout& layout,
+                      std::byte* destination) {
+  const StoredMatrix& stored = *block.stored;
+  const int lanes = layout.lanes;
+  const std::size_t code_bytes = stored.inputs / 2;
+  const std::size_t groups = stored.inputs / layout.group_size;
+  const std::byte* codes = mapped_bytes(stored.weight) + block.first_output * code_bytes;
+  const std::byte* scales = mapped_bytes(stored.scales) + block.first_output * groups;
+  const auto quad_of = [&](int output, int input) {
+    std::uint16_t four = 0;
+    if (output < block.outputs) std::memcpy(&four, codes + output * code_bytes + input / 2, sizeof four);
+    return spread_nibbles(four);
+  };
+  const auto scale_of = [&](int output, int group) {
+    return std::bit_cast<std::uint32_t>(
+        output < block.outputs ? fp4_scale(stored.format, scales[output * groups + group]) : 0);
+  };
+  auto* next = reinterpret_cast<std::uint32_t*>(destination);
+  for (int first = first_input; first < first_input + inputs; first += layout.group_size) {
+    for (int input = first; input < first + layout.group_size; input += kStepBytes) {
+      for (int lane = 0; lane < lanes; ++lane) *next++ = quad_of(lane, input) | quad_of(lanes + lane, input) << 4U;
+    }
+    const int group = first / layout.group_size;
+    for (int lane = 0; lane < lanes; ++lane) *next++ = scale_of(lane, group) >> 16U | scale_of(lanes + lane, group);
+  }
+}
+
 void round_block(const Kernels& kernels, const WeightBlock& block, const float* centre, const NibbleLayout& layout,
                  std::byte* destination) {
   UnpackedGroup group;

@@ -19,6 +19,10 @@ struct GroupSource {
 void repack_group(const QuantizedView& view, const GroupSource& source, int first_output, int outputs,
                   const NibbleLayout& layout, std::byte* destination);
 
+/// A whole block.
+void repack_fp4_block(const MatrixSlice& block, int first_input, int inputs, const NibbleLayout& layout,
+                      std::byte* destination);
+
 /// Rounds a whole block of dense weights, each row less `centre`, to the nearest 4-bit ones.
 void round_block(const Kernels& kernels, const WeightBlock& block, const float* centre, const NibbleLayout& layout,
                  std::byte* destination);

@@ -33,7 +33,8 @@ void RoundedRows::multiply(int first_block, int count, int fetch_end, float* sum
   // Far enough to hide memory's latency.
   constexpr std::size_t kStreamLead = 4096;
   const NibbleLayout& layout = matrix_.nibble_layout();
-  const std::size_t unit_fetch = ceil_div(layout.group_bytes() / (layout.group_size / kUnitBytes), tiles_);
+  const std::size_t unit_fetch = ceil_div(layout.group_bytes() * kUnitBytes / layout.group_size, tiles_);
+  const auto multiply_tile = layout.fp4 ? kernels_.multiply_fp4 : kernels_.multiply_nibbles;
   for (int first = 0; first < matrix_.nibble_inputs(); first += kChunkInputs) {
     const int inputs = std::min(kChunkInputs, matrix_.nibble_inputs() - first);
     const std::size_t offset = layout.bytes(first);
@@ -48,18 +49,18 @@ void RoundedRows::multiply(int first_block, int count, int fetch_end, float* sum
     for (int tile = 0; tile < tiles_; ++tile) {
       const RoundedRow given = place_of(first, tile, 0);
       for (int index = 0; index < count; ++index) {
-        kernels_.multiply_nibbles(
-            {.rows = given.tile_rows,
-             .inputs = inputs,
-             .group_size = layout.group_size,
-             .units = given.units,
-             .factors = given.factors,
-             .spikes = given.spikes,
-             .weights = matrix_.nibbles(first_block + index) + offset,
-             .upcoming = upcoming_for(first_block + index) + tile * unit_fetch * (inputs / kUnitBytes),
-             .unit_fetch = unit_fetch,
-             .sums = sums + std::ptrdiff_t{index * rows_ + first_row(tile)} * kernels_.block_outputs(),
-             .is_first = first == 0});
+        multiply_tile({.rows = given.tile_rows,
+                       .inputs = inputs,
+                       .group_size = layout.group_size,
+                       .units = given.units,
+                       .factors = given.factors,
+                       .spikes = given.spikes,
+                       .weights = matrix_.nibbles(first_block + index) + offset,
+                       .upcoming = upcoming_for(first_block + index) + tile * unit_fetch * (inputs / kUnitBytes),
+                       .unit_fetch = unit_fetch,
+                       .sums = sums + std::ptrdiff_t{index * rows_ + first_row(tile)} * kernels_.block_outputs(),
+                       .is_first = first == 0,
+                       .global_scale = matrix_.blocks()[first_block + index].global_scale});
       }
     }
   }

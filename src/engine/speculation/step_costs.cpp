@@ -4,6 +4,8 @@
 #include <cmath>
 #include <variant>
 
+#include "base/weight_formats.h"
+
 namespace tailrace {
 namespace {
 
@@ -12,7 +14,7 @@ constexpr double kGapBytes = 18e6;
 
 double bytes_of(const MatrixSource& matrix) {
   const WeightFormat format = matrix.slices.front().stored->format;
-  const double each = format == WeightFormat::dense ? 2 : format == WeightFormat::fp8 ? 1 : 0.53;
+  const double each = format == WeightFormat::dense ? 2 : is_8_bit(format) ? 1 : 0.53;
   return each * matrix.stacked_outputs() * matrix.inputs();
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/half.h"
+#include "base/weight_formats.h"
 #include "checkpoint/converted_source.h"
 #include "checkpoint/matrices.h"
 
@@ -23,7 +24,11 @@ std::uint32_t one_more(const std::byte* weights, DType type, std::size_t index) 
 
 std::string storage_of(const StoredMatrix& matrix) {
   if (matrix.format == WeightFormat::dense) return "unquantised";
-  if (matrix.format == WeightFormat::fp8) return concat("FP8 with a scale for every ", matrix.scale_inputs, " inputs");
+  if (is_fp4(matrix.format)) return matrix.format == WeightFormat::mxfp4 ? "MXFP4" : "NVFP4";
+  if (is_8_bit(matrix.format)) {
+    return concat(matrix.format == WeightFormat::fp8 ? "FP8" : "int8", " with a scale for every ", matrix.scale_inputs,
+                  " inputs");
+  }
   return concat("quantised in groups of ", matrix.scale_inputs, " by ",
                 matrix.format == WeightFormat::awq    ? "AWQ"
                 : matrix.format == WeightFormat::gptq ? "GPTQ"

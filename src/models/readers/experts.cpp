@@ -10,6 +10,7 @@
 
 #include "base/half.h"
 #include "checkpoint/converted_source.h"
+#include "checkpoint/matrices.h"
 #include "checkpoint/strided_source.h"
 
 namespace tailrace {
@@ -103,7 +104,9 @@ std::vector<MatrixSource> read_biased(const DecoderReader& reader, const std::st
                                       const Extent& outputs, const Extent& inputs) {
   TensorSet& tensors = reader.source().tensors;
   const std::string whole_name = reader.source().prefix + name;
-  StoredMatrix first = take_fused(reader, name, count, outputs, inputs, true);
+  StoredMatrix first = tensors.contains(whole_name + "_blocks")
+                           ? take_mxfp4_experts(tensors, whole_name, count, outputs, inputs)
+                           : take_fused(reader, name, count, outputs, inputs, true);
   first.bias = tensors.take_floats(whole_name + "_bias", {count, outputs});
   first.bias->shape = {outputs.size};
   return split_fused(first, count.size, first.format == WeightFormat::dense);

@@ -176,8 +176,8 @@ class LinearProblem {
   /// terms' errors add as squares, so the bound goes by the input's length; it is some nine standard deviations.
   std::pair<Table, Table> expect(const Table& products, const Target& target, DType precision) const {
     const float error = rounding_error(precision);
-    const bool is_in_8_bits = target.is_vector() && spec_.format.group_size > 0 &&
-                              spec_.format.packing != WeightFormat::fp8 && !has(kWholeSteps);
+    const bool is_in_8_bits =
+        target.is_vector() && spec_.format.group_size > 0 && !is_8_bit(spec_.format.packing) && !has(kWholeSteps);
     const Table input = multiplied_input();
     const int rounded_together = spec_.format.scatter == Scatter::none ? source(false).group_size() : input.width;
     Table wanted(kDistinctRows, products.width / (has(kGated) ? 2 : 1));

@@ -131,9 +131,30 @@ TEST_P(Linear, Fp8Shapes) {
              {{DType::f32, 64, WeightFormat::fp8}, {40, 40}, 192, kGated}});
 }
 
+TEST_P(Linear, Int8Shapes) {
+  check_all(GetParam(), rig(),
+            {{kInt8Rows, {8}, 32},
+             {kInt8Rows, {72, 8, 40}, 704, kBiased | kNormed},
+             {{DType::bf16, kWhole, WeightFormat::int8, 0, kWhole}, {24}, 2880, kPlanted | kAccumulated},
+             {{DType::f16, 64, WeightFormat::int8}, {40, 40}, 192, kGated}});
+}
+
+// Each stored matrix of NVFP4 has a global scale of its own.
+TEST_P(Linear, Fp4Shapes) {
+  for (const Format format : {kMxfp4, kNvfp4}) {
+    check_all(GetParam(), rig(),
+              {{format, {8}, 32},
+               {format, {72, 8, 40}, 704, kBiased | kNormed},
+               {format, {40, 40}, 2880, kGated | kBiased},
+               {format, {400}, 256, kGated | kWideOutput, {{0, 304, 88}, {0, 104, 88}}},
+               {format, {24}, 4352, kPlanted | kAccumulated},
+               {format, {40}, 1056, kWholeSteps}});
+  }
+}
+
 TEST_P(Linear, RunsOfInputs) {
-  for (const Format format :
-       {kInt4, symmetric_int4(kWhole), scattered(kGptq128), scattered(kInt4), kFp8Blocks, kFp8Rows}) {
+  for (const Format format : {kInt4, symmetric_int4(kWhole), scattered(kGptq128), scattered(kInt4), kFp8Blocks,
+                              kFp8Rows, kInt8Rows, kMxfp4, kNvfp4}) {
     for (const auto& [first, count] : {std::pair{96, 160}, {384, 512}, {864, 32}}) {
       check_linear(GetParam(), rig(),
                    {format, {144}, count, kAccumulated, {{0, 112, 24}}, Activation::none, first, 896});

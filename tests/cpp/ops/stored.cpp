@@ -49,10 +49,23 @@ float e4m3_value(int bits) {
   return bits < 128 ? magnitude : -magnitude;
 }
 
+float e2m1_value(int code) {
+  static constexpr std::array kMagnitudes{0.F, 0.5F, 1.F, 1.5F, 2.F, 3.F, 4.F, 6.F};
+  return code < 8 ? kMagnitudes[code] : -kMagnitudes[code - 8];
+}
+
+/// `value(row, column)` is one byte.
+template <typename Value>
+StoredTensor build_bytes(DType type, int rows, int width, const Value& value) {
+  return build_tensor(type, rows, width, [&](std::byte* bytes, int row, int column, std::size_t index) {
+    bytes[index] = static_cast<std::byte>(value(row, column));
+  });
+}
+
 }  // namespace
 
 std::string describe(const Format& format) {
-  static constexpr std::array kPackings{"dense", "AWQ", "GPTQ", "packed int4", "FP8"};
+  static constexpr std::array kPackings{"dense", "AWQ", "GPTQ", "packed int4", "FP8", "int8", "MXFP4", "NVFP4"};
   static constexpr std::array kScatters{"", ", scattered", ", scattered apart"};
   if (format.group_size == 0) return concat("dense ", name_of(format.type));
   return concat(kPackings[static_cast<int>(format.packing)], " with a ", name_of(format.type), " scale for ",
@@ -92,6 +105,8 @@ RandomMatrix::RandomMatrix(Format format, int outputs, int inputs, bool biased, 
   stored_->group_size = std::gcd(std::gcd(std::min(format.group_size, inputs), inputs), 128);
   stored_->scale_outputs = format.scale_outputs;
   stored_->scale_inputs = std::min(format.group_size, inputs);
+  if (format.packing == WeightFormat::nvfp4)
+    stored_->global_scale = Random(seed).uniform(0.5F, 0.99F) * bound_ / 6 / 448;
   if (format.scatter != Scatter::none) scatter_groups();
   if (format.packing == WeightFormat::awq || format.packing == WeightFormat::gptq) {
     store_by_inputs(ceil_div(inputs, format.group_size));
@@ -115,9 +130,19 @@ Random RandomMatrix::random_for(Part part, int output, int index) const {
 }
 
 float RandomMatrix::scale(int output, int group) const {
-  const auto largest = static_cast<float>(format_.packing == WeightFormat::fp8 ? 448 : 15);
+  if (format_.packing == WeightFormat::mxfp4) return std::ldexp(1.0F, fp4_scale_bits(output, group) - 127);
+  if (format_.packing == WeightFormat::nvfp4) return e4m3_value(fp4_scale_bits(output, group)) * stored_->global_scale;
+  const float largest = format_.packing == WeightFormat::fp8 ? 448 : format_.packing == WeightFormat::int8 ? 128 : 15;
   Random random = random_for(Part::scale, output / format_.scale_outputs, group);
   return rounded(random.uniform(0.5F, 0.99F) * bound_ / largest, format_.type);
+}
+
+/// Mostly near the largest that the bound allows, but some far below.
+int RandomMatrix::fp4_scale_bits(int output, int group) const {
+  Random random = random_for(Part::scale, output, group);
+  const bool is_small = random.below(8) == 0;
+  if (format_.packing == WeightFormat::nvfp4) return 126 - random.below(is_small ? 127 : 16);
+  return 127 + std::ilogb(bound_ / 6) - random.below(is_small ? 40 : 2);
 }
 
 /// Any number, but half of them among the largest, as when weights are rounded.
@@ -133,6 +158,8 @@ float RandomMatrix::weight(int output, int input) const {
   }
   const int group = stored_->input_groups ? (*stored_->input_groups)[input] : input / format_.group_size;
   if (format_.packing == WeightFormat::fp8) return e4m3_value(fp8_bits(output, input)) * scale(output, group);
+  if (format_.packing == WeightFormat::int8) return static_cast<float>(integer(output, input)) * scale(output, group);
+  if (is_fp4(format_.packing)) return e2m1_value(nibble(Part::weight, output, input)) * scale(output, group);
   const int zero = format_.symmetric ? 8 : nibble(Part::zero, output, group);
   return static_cast<float>(nibble(Part::weight, output, input) - zero) * scale(output, group);
 }
@@ -157,14 +184,23 @@ void RandomMatrix::store_by_inputs(int groups) {
 }
 
 void RandomMatrix::store_by_outputs(int groups) {
+  const int outputs = stored_->outputs;
+  if (is_fp4(format_.packing)) {
+    stored_->weight = build_bytes(DType::other, outputs, stored_->inputs / 2, [&](int output, int pair) {
+      return nibble(Part::weight, output, 2 * pair) + 16 * nibble(Part::weight, output, 2 * pair + 1);
+    });
+    stored_->scales = build_bytes(format_.packing == WeightFormat::nvfp4 ? DType::f8_e4m3 : DType::other, outputs,
+                                  groups, [&](int output, int group) { return fp4_scale_bits(output, group); });
+    return;
+  }
   const int span = format_.scale_outputs;
   stored_->scales = build_floats(format_.type, ceil_div(stored_->outputs, span), groups,
                                  [&](int row, int group) { return scale(row * span, group); });
-  if (format_.packing == WeightFormat::fp8) {
-    stored_->weight = build_tensor(DType::f8_e4m3, stored_->outputs, stored_->inputs,
-                                   [&](std::byte* bytes, int output, int input, std::size_t index) {
-                                     bytes[index] = std::byte{fp8_bits(output, input)};
-                                   });
+  if (is_8_bit(format_.packing)) {
+    const bool is_fp8 = format_.packing == WeightFormat::fp8;
+    stored_->weight =
+        build_bytes(is_fp8 ? DType::f8_e4m3 : DType::other, outputs, stored_->inputs,
+                    [&](int output, int input) { return is_fp8 ? fp8_bits(output, input) : integer(output, input); });
     return;
   }
   stored_->weight = build_nibbles(stored_->outputs, stored_->inputs / 8, [&](int output, int column, int place) {

@@ -6,6 +6,7 @@
 
 #include "base/stored_matrix.h"
 #include "base/thread_pool.h"
+#include "base/weight_formats.h"
 #include "ops/table.h"
 
 namespace tailrace::ops {
@@ -35,6 +36,9 @@ struct Format {
 
 inline constexpr Format kAwq64{DType::f16, 64};
 inline constexpr Format kAwq128{DType::f16, 128};
+inline constexpr Format kMxfp4{DType::bf16, 32, WeightFormat::mxfp4};
+inline constexpr Format kNvfp4{DType::bf16, 16, WeightFormat::nvfp4};
+inline constexpr Format kInt8Rows{DType::f32, 1 << 20, WeightFormat::int8};
 
 std::string describe(const Format& format);
 
@@ -56,6 +60,8 @@ class RandomMatrix {
   Random random_for(Part part, int output, int index) const;
   float scale(int output, int group) const;
   int nibble(Part part, int output, int index) const { return random_for(part, output, index).below(16); }
+  int integer(int output, int input) const { return random_for(Part::weight, output, input).below(256) - 128; }
+  int fp4_scale_bits(int output, int group) const;
   std::uint8_t fp8_bits(int output, int input) const;
   void scatter_groups();
   void store_by_inputs(int groups);

@@ -50,7 +50,7 @@ float rounded(float value, DType type) {
 Table exact_in_8_bits(Random& random, int rows, int width) {
   Table table(rows, width);
   for (std::size_t i = 0; i < table.values.size(); ++i) {
-    table.values[i] = static_cast<float>(i % 32 == 5 ? random.pick({-127, 127}) : random.below(255) - 127) / 128;
+    table.values[i] = static_cast<float>(i % 16 == 5 ? random.pick({-127, 127}) : random.below(255) - 127) / 128;
   }
   return table;
 }

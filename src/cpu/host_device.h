@@ -10,6 +10,7 @@
 #include "cpu/drafting.h"
 #include "cpu/experts.h"
 #include "cpu/grid_ops.h"
+#include "cpu/residual.h"
 #include "cpu/row_norm.h"
 #include "cpu/sampler.h"
 #include "cpu/scratch.h"
@@ -48,7 +49,7 @@ class HostDevice : public Device, protected HostDraftOps {
   DraftOps& draft_ops() override { return *this; }
   ExpertOps& expert_ops() override { return experts_; }
   GridOps& grid_ops() override { return grid_ops_; }
-  ResidualOps& residual_ops() override { throw DeviceError("This device cannot norm a sublayer's output."); }
+  ResidualOps& residual_ops() override { return residual_ops_; }
 
   void begin_step(const Batch& batch, const SlotStep& step) override;
   void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override;
@@ -57,10 +58,6 @@ class HostDevice : public Device, protected HostDraftOps {
   void normalize_columns(const Rows& rows, int first_column, int columns, const Norm& norm) override;
   void fill_rows(const Vector& vector, const Rows& rows) override;
   void embed_patches(const PatchEmbedding& embedding, const ImageTile* tiles, const Rows& residual) override;
-  void plan_second_rope(const Batch& /*batch*/, const KvCache& /*cache*/, const Rope& /*rope*/) override {
-    throw DeviceError("This device has no second RoPE.");
-  }
-
   void gate_rows(const Rows& gates, const Rows& rows) override;
   void delta_net(const Rows& qkvz, const Rows& gates, const Batch& batch, const StatePool& states,
                  const DeltaNetLayer& layer, const Rows& output) override;
@@ -87,6 +84,7 @@ class HostDevice : public Device, protected HostDraftOps {
   Scratch patches_;
   HostAdapters adapters_{*this, pool_};
   HostExperts experts_{*this, pool_};
+  HostResidualOps residual_ops_{pool_};
   HostGridOps grid_ops_{pool_};
 };
 

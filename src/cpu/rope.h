@@ -40,13 +40,35 @@ inline void rotate_head(const Rope& rope, const float* cos_sin, float* head) {
   }
 }
 
+inline float inverse_rms(const float* values, int count, float epsilon) {
+  double squares = 0;
+  for (int i = 0; i < count; ++i) squares += static_cast<double>(values[i]) * values[i];
+  return static_cast<float>(1 / std::sqrt(squares / count + epsilon));
+}
+
+inline void prepare_value(const AttentionShape& shape, const Rope& rope, float* value) {
+  if (!rope.norms.values) return;
+  const float scale = inverse_rms(value, shape.head_dim, rope.norms.epsilon);
+  for (int i = 0; i < shape.head_dim; ++i) value[i] *= scale;
+}
+
+/// The end of the keys that a row sees, if it is its sequence's token number `token`.
+inline int keys_seen(const Batch& batch, const PagedLayer& layer, int row, int token) {
+  const BatchRow& entry = batch.rows[row];
+  const int length = batch.sequences[entry.sequence].length;
+  if (!layer.causal || length == 0) return length;
+  return token + 1 + (layer.sees_whole_images ? entry.sees_ahead : 0);
+}
+
+inline float sink_of(const PagedLayer& layer, int query_head) {
+  return layer.sinks == nullptr ? -INFINITY : values_of(*layer.sinks)[query_head];
+}
+
 /// All that happens to a query or a key before they meet. `norm` is that kind's weights in `rope.norms`.
 inline void prepare_head(const AttentionShape& shape, const Rope& rope, const Vector* norm, const float* cos_sin,
                          float* head) {
   if (norm != nullptr) {
-    double squares = 0;
-    for (int i = 0; i < shape.head_dim; ++i) squares += static_cast<double>(head[i]) * head[i];
-    const auto scale = static_cast<float>(1 / std::sqrt(squares / shape.head_dim + rope.norms.epsilon));
+    const float scale = inverse_rms(head, shape.head_dim, rope.norms.epsilon);
     const float* weights = values_of(*norm);
     for (int i = 0; i < shape.head_dim; ++i) head[i] = head[i] * scale * weights[i];
   }

@@ -13,6 +13,7 @@
 #include "cuda/gpu_queue.h"
 #include "cuda/linear/linear.h"
 #include "cuda/offload/page_copier.h"
+#include "cuda/rows/residual.h"
 #include "cuda/rows/rows.h"
 #include "cuda/runtime.h"
 #include "cuda/sampling/sampler.h"
@@ -139,7 +140,7 @@ class CudaDevice final : public Device, public GpuSizes {
   DraftOps& draft_ops() override { return draft_ops_; }
   ExpertOps& expert_ops() override { return experts_; }
   GridOps& grid_ops() override { return grid_ops_; }
-  ResidualOps& residual_ops() override { throw DeviceError("This device cannot norm a sublayer's output."); }
+  ResidualOps& residual_ops() override { return residual_ops_; }
 
   WideOps& wide_ops() override { throw DeviceError("This device has no attention for wide heads."); }
 
@@ -206,8 +207,8 @@ class CudaDevice final : public Device, public GpuSizes {
     attention_.attend_paged(qkv, batch, static_cast<GpuCache&>(cache), layer, rope, output);
   }
 
-  void plan_second_rope(const Batch& /*batch*/, const KvCache& /*cache*/, const Rope& /*rope*/) override {
-    throw DeviceError("This device has no second RoPE.");
+  void plan_second_rope(const Batch& batch, const KvCache& cache, const Rope& rope) override {
+    if (select_for(batch.row_count)) attention_.plan_second_rope(batch, cache, rope);
   }
 
   void gate_rows(const Rows& gates, const Rows& rows) override {
@@ -251,6 +252,7 @@ class CudaDevice final : public Device, public GpuSizes {
   GpuAdapters adapters_{queue_, linear_};
   GpuDraftOps draft_ops_{queue_, attention_};
   GpuExperts experts_{queue_};
+  GpuResidualOps residual_ops_{queue_};
   GpuGridOps grid_ops_{queue_};
   SamplerScratch sampler_scratch_;
   DeltaNetScratch delta_net_scratch_;

@@ -10,6 +10,7 @@
 
 #include "layers/cache_layout.h"
 #include "layers/decoder_spec.h"
+#include "layers/normed_residual.h"
 #include "layers/placement.h"
 #include "layers/rope_table.h"
 
@@ -93,10 +94,17 @@ class Decoder {
     Rows logits;
     Rows own_logits;
     Rows rope_table;
+    Rows second_rope_table;
+    NormedResidual::Copies copies;
+    Rows layer_inputs;
+    std::array<Rows, 2> lent;
     Arena sublayers;
   };
 
   Buffers carve(Arena& arena, const Needs& needs) const;
+  void add_sublayers(const DecoderSpec& spec, const LayerSetup& setup);
+  /// Embeds the batch, and does what else its layers share.
+  StepContext begin(const Batch& batch, KvCache* cache, const LoraRows& lora, const Rows& residual) const;
   /// Those that enter sublayer number `next`.
   void copy_taps(std::size_t next, const Rows& residual) const;
   /// The level that comes before sublayer number `next`, if any does.
@@ -108,15 +116,23 @@ class Decoder {
   CacheLayout cache_layout_;
   AttentionShape attention_shape_;
   RopeTable rope_table_;
+  RopeTable second_rope_table_;
+  DType activation_type_;
   std::vector<int> token_edges_;
   bool has_lora_;
   bool adapts_images_;
   bool ends_in_cache_;
+  bool has_joint_norms_;
+  float logit_cap_;
+  /// Of `StepExtras::lent`.
+  std::array<int, 2> lent_widths_ = {};
 
   std::shared_ptr<const Matrix> embeddings_;
   std::vector<std::unique_ptr<Sublayer>> sublayers_;
   /// The first sublayer of each layer, and then their count.
   std::vector<std::size_t> layer_starts_ = {0};
+  std::optional<NormedResidual> normed_residual_;
+  std::optional<LayerInputs> layer_inputs_;
   Norm final_norm_;
   std::shared_ptr<const Matrix> head_;
 
@@ -124,6 +140,8 @@ class Decoder {
   Buffer memory_;
   Buffers buffers_;
   Rope rope_;
+  Rope second_rope_;
+  bool plans_second_rope_ = false;
   Taps taps_;
   DeepStack deepstack_;
   StatePool states_;

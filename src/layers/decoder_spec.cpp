@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/memory_source.h"
+#include "device/communicator.h"
 
 namespace tailrace {
 namespace {
@@ -14,18 +15,30 @@ concept HasCache = requires(const Spec& spec) {
 
 class ZeroTerm final : public Sublayer {
  public:
-  ZeroTerm(int hidden_size, WeightList& weights) : zeros_(weights.add_vector(filled_tensor(hidden_size, 0))) {}
+  ZeroTerm(int hidden_size, bool has_joint_norms, WeightList& weights)
+      : zeros_(weights.add_vector(filled_tensor(hidden_size, 0))), has_joint_norms_(has_joint_norms) {}
 
   void declare(Needs& /*needs*/) const override {}
 
   Rows run(StepContext step, const Rows& residual) const override {
+    if (has_joint_norms_) {
+      // The other ranks wait for this one's term of their mean squares.
+      step.device.fill_rows(*zeros_, residual);
+      step.extras.communicator->all_reduce({residual.data, DType::f32, residual.count, kMeanSquaresWidth});
+    }
     step.device.fill_rows(*zeros_, residual);
     return {};
   }
 
  private:
   std::shared_ptr<const Vector> zeros_;
+  bool has_joint_norms_;
 };
+
+bool norms_jointly(const SublayerSpec* sublayer) {
+  const auto* attention = std::get_if<AttentionSpec>(&sublayer->body);
+  return attention != nullptr && attention->joint_norms;
+}
 
 }  // namespace
 
@@ -50,7 +63,8 @@ std::optional<CacheSpec> SublayerSpec::cache() const {
 
 std::unique_ptr<Sublayer> SublayerSpec::create(const SublayerSetup& setup) const {
   if (matrices().empty()) {
-    return std::make_unique<ZeroTerm>(static_cast<int>(input_norm.weight.elements()), setup.weights);
+    return std::make_unique<ZeroTerm>(static_cast<int>(input_norm.weight.elements()), norms_jointly(this),
+                                      setup.weights);
   }
   return std::visit([&](const auto& kind) { return kind.create(add_norm(input_norm, setup.weights), setup); }, body);
 }
@@ -63,21 +77,35 @@ std::vector<const SublayerSpec*> DecoderSpec::sublayers() const {
   return all;
 }
 
-std::vector<SublayerSpec> DecoderSpec::sharded_sublayers(Shard shard) const {
-  // Those with a cache share a rank's pages, so all must divide their heads among the same ranks.
-  Shard of_cached = shard;
+bool DecoderSpec::sees_whole_images() const {
+  return std::ranges::any_of(sublayers(), [](const SublayerSpec* sublayer) {
+    const auto* attention = std::get_if<AttentionSpec>(&sublayer->body);
+    return attention != nullptr && attention->sees_whole_images;
+  });
+}
+
+bool DecoderSpec::has_joint_norms() const { return std::ranges::any_of(sublayers(), norms_jointly); }
+
+// They share a rank's pages, so all must divide their heads among the same ranks.
+int DecoderSpec::ranks_with_cache(int ranks) const {
   for (const SublayerSpec* sublayer : sublayers()) {
     std::visit(
         [&]<typename Spec>(const Spec& kind) {
-          if constexpr (HasCache<Spec>) of_cached.ranks = kind.usable_ranks(of_cached.ranks);
+          if constexpr (HasCache<Spec>) ranks = kind.usable_ranks(ranks);
         },
         sublayer->body);
   }
+  return ranks;
+}
+
+std::vector<SublayerSpec> DecoderSpec::sharded_sublayers(Shard shard) const {
+  const Shard of_cached{shard.rank, ranks_with_cache(shard.ranks)};
   std::vector<SublayerSpec> parts;
   for (const SublayerSpec* sublayer : sublayers()) {
     std::visit(
         [&]<typename Spec>(const Spec& kind) {
-          parts.push_back({sublayer->input_norm, kind.shard(HasCache<Spec> ? of_cached : shard)});
+          parts.push_back(
+              {sublayer->input_norm, kind.shard(HasCache<Spec> ? of_cached : shard), sublayer->output_norm});
         },
         sublayer->body);
   }

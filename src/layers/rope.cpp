@@ -44,7 +44,7 @@ int RopeSettings::context_limit() const {
 
 std::vector<float> RopeSettings::frequencies() const {
   std::vector<float> table(dimensions / 2);
-  for (int pair = 0; pair < dimensions / 2; ++pair) {
+  for (int pair = 0; pair < dimensions / 2 - still_pairs; ++pair) {
     table[pair] = static_cast<float>(frequency_of(pair, *this));
   }
   return table;

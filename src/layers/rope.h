@@ -41,6 +41,8 @@ struct RopeSettings {
   /// These two are as in `Rope`. `axes` is empty without M-RoPE.
   float amplitude = 1;
   std::vector<std::int32_t> axes = {};
+  /// The last so many pairs have a frequency of zero.
+  int still_pairs = 0;
 
   /// The longest sequence that these settings provide for.
   int context_limit() const;

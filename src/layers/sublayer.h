@@ -7,11 +7,14 @@
 // One that keeps something of earlier tokens also has `CacheSpec cache() const` and `int usable_ranks(int) const`.
 #pragma once
 
+#include <array>
+
 #include "device/common/arena.h"
 #include "device/device.h"
 
 namespace tailrace {
 
+class Communicator;
 struct LoraSpec;
 
 struct HeadShape {
@@ -28,6 +31,8 @@ struct CacheSpec {
   int window = 0;
   /// 0, or `WideLayer::units_a_head`.
   int wide_units = 0;
+  /// It reads those of the last earlier sublayer with its window that keeps its own.
+  bool is_borrowed = false;
 };
 
 struct SublayerSetup {
@@ -41,6 +46,16 @@ struct SublayerSetup {
   PagedLayer paged = {};
   /// Of one that has a recurrent state, its place among those that do.
   int state_layer = 0;
+};
+
+/// What few families' sublayers need of a step.
+struct StepExtras {
+  Rope second_rope = {};
+  /// See layers/layer_inputs.h.
+  Rows layer_inputs = {};
+  /// The keys and values that a layer lends to later ones, as its GEMM gave them: without a window, then with one.
+  std::array<Rows, 2> lent = {};
+  Communicator* communicator = nullptr;
 };
 
 /// What every sublayer is given in one step.
@@ -57,6 +72,7 @@ struct StepContext {
   /// Has `Needs::sublayer_bytes`.
   Arena scratch;
   StatePool states = {};
+  StepExtras extras = {};
 };
 
 class Sublayer {

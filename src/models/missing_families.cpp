@@ -18,12 +18,6 @@ struct MissingFamily {
 };
 
 constexpr auto kMissingFamilies = std::to_array<MissingFamily>({
-    {" gpt_oss ", "gpt-oss", "attention sinks, experts with biases and a clamped activation, and the harmony format"},
-    {" gemma3 gemma3_text ", "Gemma 3",
-     "norms on each sublayer's output, a gated GELU, and a RoPE that differs by layer"},
-    {" gemma4 gemma4_text gemma4_unified ", "Gemma 4",
-     "heads of 512, a head size and a RoPE that differ by layer, norms on values and on each sublayer's output, a "
-     "gated GELU, and capped logits"},
     {" deepseek_v2 ", "DeepSeek-V2", "latent attention"},
     {" deepseek_v3 kimi_k2 ", "DeepSeek-V3 or Kimi K2", "latent attention and a sigmoid router"},
     {" deepseek_v32 ", "DeepSeek-V3.2", "latent attention, the indexer that makes it sparse, and a sigmoid router"},
@@ -32,7 +26,6 @@ constexpr auto kMissingFamilies = std::to_array<MissingFamily>({
     {" glm4_moe ", "GLM-4.5 to 4.7", "a sigmoid router and a shared expert without a gate"},
     {" glm4_moe_lite ", "GLM-4.7-Flash", "latent attention and a sigmoid router"},
     {" glm_moe_dsa ", "GLM-5", "latent attention, the indexer that makes it sparse, and a sigmoid router"},
-    {" minimax_m2 ", "MiniMax-M2", "a sigmoid router, and query and key norms over all heads together"},
     {" nemotron_h ", "Nemotron-H or Nemotron 3", "Mamba-2 layers, and ungated MLPs and experts with a squared ReLU"},
     {" bert xlm-roberta ", "BERT or XLM-R", "text encoders, in which every token sees all the others"},
 });

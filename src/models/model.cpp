@@ -75,8 +75,9 @@ DType stored_compute_type(const DecoderSpec& decoder, const Config& decoder_conf
   return named_in(decoder_config).value_or(named_in(config).value_or(DType::f16));
 }
 
-void apply_dynamic_ntk(double factor, RopeSettings& rope) {
-  if (rope.scaling != RopeScaling::none && rope.scaling != RopeScaling::dynamic) {
+void apply_dynamic_ntk(double factor, DecoderSpec& decoder) {
+  RopeSettings& rope = decoder.rope;
+  if (decoder.second_rope || (rope.scaling != RopeScaling::none && rope.scaling != RopeScaling::dynamic)) {
     throw InvalidArgumentError(concat("rope_scaling_factor is ", factor, ", but dynamic NTK would replace the RoPE ",
                                       "scaling that this model was trained with. Leave it at 0."));
   }
@@ -113,7 +114,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   found = claimed.name;
   const Config decoder_config =
       claimed.decoder_config.empty() ? config : config.object(std::string(claimed.decoder_config));
-  for (const Config& part : {config, decoder_config}) reject_other_attention(part);
+  for (const Config& part : {config, decoder_config}) reject_other_attention(part, claimed.name.starts_with("gemma4"));
   const DeclaredQuantization declared(folder, {config, decoder_config});
 
   TensorSet tensors = listed ? std::move(*listed) : read_tensors(folder);
@@ -145,7 +146,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
     vision->compute_type = half_type_named(options.dtype).value_or(own == DType::f32 ? decoder.compute_type : own);
   }
   if (cap) notices.push_back(check_within(*cap, options));
-  if (options.rope_scaling_factor != 0) apply_dynamic_ntk(options.rope_scaling_factor, decoder.rope);
+  if (options.rope_scaling_factor != 0) apply_dynamic_ntk(options.rope_scaling_factor, decoder);
   reject_unknown_overrides(overrides, stored, config, decoder_config, family);
 
   std::optional<DrafterSpec> drafter;

@@ -54,6 +54,11 @@ void check_group_size(const DecoderSpec& decoder, int group_size) {
 Model open_source(const fs::path& source, const EngineOptions& options, const Recipe& recipe) {
   validate(options);
   Model model = open_model(source, model_options(options));
+  if (model.decoder.norms_outputs() || model.decoder.has_joint_norms()) {
+    throw InvalidArgumentError(concat("Tailrace cannot quantise ", model.family,
+                                      ", whose norms on sublayers' outputs or ",
+                                      "over all heads its calibration lacks. Use a published quantised release."));
+  }
   if (model.format != "hf") {
     throw InvalidArgumentError(concat(source.string(), " is already quantised (", model.format,
                                       "). Run it as it is, or quantise the original 16-bit model."));

@@ -22,7 +22,7 @@ struct GemmPair {
     if constexpr (std::is_same_v<Spec, DeltaNetSpec>) {
       inner_norm = kind.norm;
       for (int input = 0; input < second.inputs(); ++input) feeds.push_back(input % kind.heads.value_dim);
-    } else if constexpr (!std::is_same_v<Spec, ExpertsSpec>) {
+    } else if constexpr (requires { kind.feeding_outputs(); }) {
       for (const int output : kind.feeding_outputs()) feeds.push_back(first.column_of(output));
     }
   }

@@ -21,9 +21,6 @@ def problem(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("model_type", "name", "lacks"),
     [
-        ("gpt_oss", "gpt-oss", "attention sinks"),
-        ("gemma3_text", "Gemma 3", "a gated GELU"),
-        ("gemma4", "Gemma 4", "heads of 512"),
         ("deepseek_v2", "DeepSeek-V2", "latent attention"),
         ("deepseek_v3", "DeepSeek-V3", "latent attention and a sigmoid router"),
         ("deepseek_v32", "DeepSeek-V3.2", "indexer"),
@@ -31,7 +28,6 @@ def problem(tmp_path, capsys):
         ("glm4_moe", "GLM-4.5", "a sigmoid router"),
         ("glm4_moe_lite", "GLM-4.7-Flash", "latent attention"),
         ("glm_moe_dsa", "GLM-5", "indexer"),
-        ("minimax_m2", "MiniMax-M2", "norms over all heads"),
         ("nemotron_h", "Nemotron", "Mamba-2"),
         ("bert", "BERT", "text encoders"),
     ],

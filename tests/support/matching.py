@@ -77,7 +77,7 @@ def _fix_dynamic_ntk(reference, prompt_length):
 @torch.inference_mode()
 def divergences(reference, runs):
     """KL(reference || engine) of each row, for each run."""
-    if reference.config.rope_parameters["rope_type"] == "dynamic":
+    if reference.config.rope_parameters.get("rope_type") == "dynamic":
         if len(runs) > 1:
             return [divergences(reference, [run])[0] for run in runs]
         _fix_dynamic_ntk(reference, runs[0].prompt_length)

@@ -90,14 +90,14 @@ struct SpanHead {
 };
 
 template <typename Head>
-void attend_head(const float* query, const Head& head, int size, int tokens, float* output) {
+void attend_head(const float* query, const Head& head, int size, int tokens, float* output, float scale = 0,
+                 float sink = -INFINITY) {
+  if (scale == 0) scale = 1 / std::sqrt(static_cast<float>(size));
   std::vector<float> scores(tokens);
-  for (int token = 0; token < tokens; ++token) {
-    scores[token] = dot(query, head.key(token), size) / std::sqrt(static_cast<float>(size));
-  }
+  for (int token = 0; token < tokens; ++token) scores[token] = dot(query, head.key(token), size) * scale;
   const float largest = *std::max_element(scores.begin(), scores.end());
   std::vector<double> sums(size);
-  double mass = 0;
+  double mass = std::exp(static_cast<double>(sink) - largest);
   for (int token = 0; token < tokens; ++token) {
     const double weight = std::exp(scores[token] - largest);
     const float* value = head.value(token);
@@ -157,6 +157,7 @@ class PlainDevice final : public HostDevice {
 
   void plan_attention(const Batch& /*batch*/, const KvCache& /*cache*/, const Rope& /*rope*/,
                       std::span<const int> /*windows*/) override {}
+  void plan_second_rope(const Batch& /*batch*/, const KvCache& /*cache*/, const Rope& /*rope*/) override {}
 
   void write_cache(const Rows& keys_and_values, const Batch& batch, KvCache& cache, const PagedLayer& layer,
                    const Rope& rope) override {
@@ -185,8 +186,8 @@ class PlainDevice final : public HostDevice {
                             layer,
                             query_head / (shape.query_heads / shape.kv_heads),
                             window_start(layer.window, token)};
-      const int end = layer.causal ? token + 1 : sequence.length;
-      attend_head(row_of(qkv, row) + column, head, shape.head_dim, end - head.start, attended);
+      attend_head(row_of(qkv, row) + column, head, shape.head_dim, keys_seen(batch, layer, row, token) - head.start,
+                  attended, layer.score_scale, sink_of(layer, query_head));
     });
   }
 
@@ -220,7 +221,9 @@ class PlainDevice final : public HostDevice {
         const CachedHead head{cache, batch, sequence, layer, kv_head};
         const int token = token_index(sequence, row);
         head.store(head_at(query_heads + kv_head), head.key(token));
-        head.store(head_at(query_heads + shape.kv_heads + kv_head), head.value(token));
+        float* value = head_at(query_heads + shape.kv_heads + kv_head);
+        prepare_value(shape, rope, value);
+        head.store(value, head.value(token));
       }
     });
   }

@@ -75,19 +75,28 @@ struct Attention::Call {
 };
 
 ScratchSize Attention::scratch_size(const Needs& needs) {
-  ScratchSize size = attention_scratch(needs.attention, needs.rows);
+  ScratchSize size = attention_scratch(needs.attention, needs.rows * (needs.has_second_rope ? 2 : 1));
   size.cover(attention_scratch(needs.draft_attention, needs.rows));
   return size;
 }
 
+void Attention::reserve(const Needs& needs) {
+  scratch_ = Scratch(scratch_size(needs), pool_.threads());
+  second_angles_ = static_cast<std::size_t>(needs.rows) * needs.attention.head_dim;
+}
+
 float* Attention::cos_sin_of(int row, const Rope& rope) const {
-  return scratch_.shared() + static_cast<std::size_t>(row) * rope.dimensions;
+  return scratch_.shared() + (rope.is_second ? second_angles_ : 0) + static_cast<std::size_t>(row) * rope.dimensions;
+}
+
+void Attention::compute_angles(const Batch& batch, const Rope& rope) {
+  for_each_row(pool_, batch.row_count,
+               [&](int row, int /*thread*/) { compute_cos_sin(rope, batch, row, cos_sin_of(row, rope)); });
 }
 
 void Attention::plan(const Batch& batch, const AttentionShape& shape, const Rope& rope) {
   scratch_.check_holds(attention_scratch(shape, batch.row_count), "attention", batch.row_count);
-  for_each_row(pool_, batch.row_count,
-               [&](int row, int /*thread*/) { compute_cos_sin(rope, batch, row, cos_sin_of(row, rope)); });
+  compute_angles(batch, rope);
 
   const int even_share = ceil_div(batch.row_count * shape.query_heads, pool_.threads());
   const int run_length = std::clamp(even_share, 1, kMostQueriesARun);
@@ -133,6 +142,7 @@ void Attention::store_row(const Call& call, int row, int first_key, float* scrat
     float* value = call.head_of(call.qkv, row, first_key + shape.kv_heads + kv_head);
     std::byte* cached = call.cache.head(page, call.layer.layer, kv_head);
     prepare_head(shape, call.rope, call.rope.norms.key, cos_sin_of(row, call.rope), key);
+    prepare_value(shape, call.rope, value);
     if (shape.numerics.cache_bits < 16) {
       write_quantized_token(shape, kernels_.block_outputs(), key, value, token % kPageTokens, cached);
     } else {
@@ -146,12 +156,13 @@ void Attention::attend_run(const Call& call, const Queries& run, int kv_head, fl
   const BatchSequence& sequence = call.batch.sequences[run.sequence];
   const int group = shape.query_heads / shape.kv_heads;
   const auto row_of_query = [&](int query) { return sequence.first_row + (run.first + query) / group; };
+  const auto head_number = [&](int query) { return kv_head * group + (run.first + query) % group; };
   const auto head_in = [&](const Rows& rows, int query) {
-    return call.head_of(rows, row_of_query(query), kv_head * group + (run.first + query) % group);
+    return call.head_of(rows, row_of_query(query), head_number(query));
   };
   const auto token_of = [&](int query) { return token_index(sequence, row_of_query(query)); };
   const auto visible_to = [&](int query) {
-    return call.layer.causal && sequence.length > 0 ? token_of(query) + 1 : sequence.length;
+    return keys_seen(call.batch, call.layer, row_of_query(query), token_of(query));
   };
   const auto hidden_from = [&](int query) { return window_start(call.layer.window, token_of(query)); };
 
@@ -159,7 +170,7 @@ void Attention::attend_run(const Call& call, const Queries& run, int kv_head, fl
   for (int query = 0; query < run.count; ++query) {
     float* head = head_in(call.qkv, query);
     prepare_head(shape, call.rope, call.rope.norms.query, cos_sin_of(row_of_query(query), call.rope), head);
-    queries.set_query(query, head, visible_to(query), hidden_from(query));
+    queries.set_query(query, head, visible_to(query), hidden_from(query), call.layer.score_scale);
   }
   const int tokens = visible_to(run.count - 1);
   const auto page_at = [&](int token) {
@@ -170,7 +181,9 @@ void Attention::attend_run(const Call& call, const Queries& run, int kv_head, fl
     queries.visit(page_at(token), token, page_at(token + kPageTokens), shape.numerics.cache_bits,
                   reinterpret_cast<std::byte*>(scratch));
   }
-  for (int query = 0; query < run.count; ++query) queries.write_result(query, head_in(call.output, query));
+  for (int query = 0; query < run.count; ++query) {
+    queries.write_result(query, head_in(call.output, query), sink_of(call.layer, head_number(query)));
+  }
 }
 
 }  // namespace tailrace::cpu

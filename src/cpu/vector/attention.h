@@ -17,9 +17,10 @@ class Attention {
   Attention(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
   static ScratchSize scratch_size(const Needs& needs);
-  void reserve(const Needs& needs) { scratch_ = Scratch(scratch_size(needs), pool_.threads()); }
+  void reserve(const Needs& needs);
 
   void plan(const Batch& batch, const AttentionShape& shape, const Rope& rope);
+  void compute_angles(const Batch& batch, const Rope& rope);
   /// In each of the `rows`, the keys and values follow `query_heads`.
   void write(const Rows& rows, int query_heads, const Batch& batch, const PagePool& cache, const PagedLayer& layer,
              const Rope& rope);
@@ -42,6 +43,8 @@ class Attention {
   const Kernels& kernels_;
   ThreadPool& pool_;
   Scratch scratch_;
+  /// Where a second RoPE's cosines and sines start in the shared scratch memory.
+  std::size_t second_angles_ = 0;
   std::vector<Queries> runs_;
 };
 

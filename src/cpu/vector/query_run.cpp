@@ -75,12 +75,14 @@ QueryRun::QueryRun(const Kernels& kernels, int head_dim, int count, float* scrat
   std::fill_n(sums_, layout_.width * count, 0.0F);
 }
 
-void QueryRun::set_query(int index, const float* head, int visible, int hidden) const {
+void QueryRun::set_query(int index, const float* head, int visible, int hidden, float score_scale) const {
   const int first = index / kernels_.tile_rows * kernels_.tile_rows;
   const float scale =
       rounder_.round(head, queries_ + first * layout_.width * kShortBytes + (index - first) * kUnitBytes,
                      kUnitBytes * std::min(kernels_.tile_rows, count_ - first));
-  const float to_powers_of_two = std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(head_dim_));
+  const float to_powers_of_two = score_scale != 0
+                                     ? std::numbers::log2e_v<float> * score_scale
+                                     : std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(head_dim_));
   new (states_ + index)
       SoftmaxState{.visible = visible, .hidden = hidden, .scale = scale * to_powers_of_two, .reference = -INFINITY};
 }
@@ -90,9 +92,10 @@ void QueryRun::visit(const std::byte* page, int first_token, const std::byte* ne
   kernels_.attend_page({count_, layout_, queries_, states_, sums_, first_token, page, next_page, bits, widened});
 }
 
-void QueryRun::write_result(int index, float* head) const {
+void QueryRun::write_result(int index, float* head, float sink) const {
   const SoftmaxState& state = states_[index];
-  const float share = state.visible == 0 ? 0 : 1 / std::reduce(state.masses, state.masses + kMostLanes);
+  const float sunk = sink == -INFINITY ? 0 : std::exp2(sink * std::numbers::log2e_v<float> - state.reference);
+  const float share = state.visible == 0 ? 0 : 1 / (std::reduce(state.masses, state.masses + kMostLanes) + sunk);
   const float* sums = sums_ + index * layout_.width;
   std::transform(sums, sums + head_dim_, head, [=](float sum) { return sum * share; });
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 
 #include "cpu/vector/kernels.h"
@@ -35,13 +36,14 @@ class QueryRun {
   QueryRun(const Kernels& kernels, int head_dim, int count, float* scratch);
 
   const HeadRounder& rounder() const { return rounder_; }
-  /// It sees the tokens from `hidden` up to `visible`. Neither is less than the previous query's.
-  void set_query(int index, const float* head, int visible, int hidden = 0) const;
+  /// It sees the tokens from `hidden` up to `visible`. Neither is less than the previous query's. The scale is as
+  /// in `PagedLayer`.
+  void set_query(int index, const float* head, int visible, int hidden = 0, float score_scale = 0) const;
   /// `next_page` is fetched meanwhile. See PageVisit for the rest.
   void visit(const std::byte* page, int first_token, const std::byte* next_page, int bits = 16,
              std::byte* widened = nullptr) const;
   /// Zeros for a query that saw nothing.
-  void write_result(int index, float* head) const;
+  void write_result(int index, float* head, float sink = -INFINITY) const;
 
  private:
   const Kernels& kernels_;

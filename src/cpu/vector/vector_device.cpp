@@ -59,6 +59,10 @@ class VectorDevice final : public HostDevice {
     attention_.plan(batch, cache.shape(), rope);
   }
 
+  void plan_second_rope(const Batch& batch, const KvCache& /*cache*/, const Rope& rope) override {
+    attention_.compute_angles(batch, rope);
+  }
+
   void write_cache(const Rows& keys_and_values, const Batch& batch, KvCache& cache, const PagedLayer& layer,
                    const Rope& rope) override {
     attention_.write(keys_and_values, 0, batch, static_cast<const PagePool&>(cache), layer, rope);

@@ -1,6 +1,8 @@
 #include "cuda/attention/attention.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numbers>
 
 namespace tailrace::cuda {
 GpuCache::GpuCache(const AttentionShape& shape, int pages)
@@ -14,6 +16,10 @@ AttentionCall Attention::describe_call(const Batch& batch, const AttentionShape&
   AttentionPlan plan = with_counts(scratch_, launcher_.limits(), shape, batch);
   plan.spans += static_cast<std::ptrdiff_t>(layer.group) * plan.spans_each;
   AttentionCall call{shape, batch, rope, plan, layer};
+  if (rope.is_second) call.plan.angles = plan.second_angles;
+  call.sinks = values_of(layer.sinks);
+  const float scale = layer.score_scale != 0 ? layer.score_scale : static_cast<float>(1 / std::sqrt(shape.head_dim));
+  call.score_scale = std::numbers::log2e_v<float> * scale;
   if (layer.window != 0) call.batch.shared_tiles = 0;
   return call;
 }
@@ -24,6 +30,11 @@ void Attention::plan(const Batch& batch, const KvCache& cache, const Rope& rope,
     make_attention_plan(launcher_, describe_call(batch, cache.shape(), layer, group == 0 ? rope : Rope{}));
   }
   // The attention kernels read the plan, and earlier steps' keys, before they wait for their inputs.
+  launcher_.separate();
+}
+
+void Attention::plan_second_rope(const Batch& batch, const KvCache& cache, const Rope& rope) {
+  compute_angles(launcher_, describe_call(batch, cache.shape(), {}, rope));
   launcher_.separate();
 }
 

@@ -26,6 +26,7 @@ class Attention {
 
   void use_scratch(const AttentionPlan& scratch) { scratch_ = scratch; }
   void plan(const Batch& batch, const KvCache& cache, const Rope& rope, std::span<const int> windows);
+  void plan_second_rope(const Batch& batch, const KvCache& cache, const Rope& rope);
   void attend_paged(const Rows& qkv, const Batch& batch, const GpuCache& cache, const PagedLayer& layer,
                     const Rope& rope, const Rows& output);
   /// As in `DraftOps`.

@@ -61,7 +61,7 @@ __device__ __forceinline__ void share_scores(const Page& page, const uint4 (&que
 
 /// Online softmax: makes `weights` from the whole page's scores, and rescales the sums so far.
 template <typename T, int kHeadDim, int kOutputs>
-__device__ __forceinline__ void weigh_page(const SharedFront<kHeadDim>& front, int query_count,
+__device__ __forceinline__ void weigh_page(const SharedFront<kHeadDim>& front, int query_count, float scale,
                                            RunningAttention<kHeadDim, kOutputs>& running,
                                            uint32_t (&weights)[kPageTokens / 8][2]) {
 #pragma unroll
@@ -76,7 +76,7 @@ __device__ __forceinline__ void weigh_page(const SharedFront<kHeadDim>& front, i
       scores[2 * quarter + 1][2 * query] = four.z;
       scores[2 * quarter + 1][2 * query + 1] = four.w;
     }
-    running.template weigh_query<kPageTokens>(scores, query);
+    running.template weigh_query<kPageTokens>(scores, query, scale);
 #pragma unroll
     for (int tile = 0; tile < kPageTokens / 8; ++tile) {
       weights[tile][query] = pack_pair<T>(scores[tile][2 * query], scores[tile][2 * query + 1]);
@@ -120,7 +120,7 @@ __device__ __forceinline__ void attend_span(const Arguments& arguments, const Ke
     new_tokens.insert(page, first_key);
     share_scores(page, queries, seen, first_key, own.count, warp, front);
     __syncthreads();
-    weigh_page<T>(front, own.count, running, weights);
+    weigh_page<T>(front, own.count, arguments.call.score_scale, running, weights);
     page.add_values(running.output, weights);
     __syncthreads();
     ring.fetch_next(stage);

@@ -47,9 +47,9 @@ class DecodeResults {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float weight = running.total_weight(half);
-      const float scale = weight == 0 ? 0 : 1 / weight;
       const int query = lane / 4 + 8 * half;
       if (query >= queries_.count) continue;
+      const float scale = output_scale(running.largest[half], weight, sink_of(query));
       auto* output = reinterpret_cast<uint32_t*>(output_of(query));
       auto* partial = reinterpret_cast<float2*>(partial_of(partial_index, query));
 #pragma unroll
@@ -98,6 +98,10 @@ class DecodeResults {
     return Heads<T, kHeadDim>{call_}.output(span_.first_row + queries_.row(query), queries_.head(query));
   }
 
+  __device__ const float* sink_of(int query) const {
+    return call_.sinks == nullptr ? nullptr : call_.sinks + queries_.head(query);
+  }
+
   __device__ float* partial_of(int partial, int query) const {
     const size_t row = span_.first_partial_row + partial * span_.rows + queries_.row(query);
     return call_.plan.partials + (row * call_.shape.query_heads + queries_.head(query)) * kPartialFloats;
@@ -140,10 +144,10 @@ class DecodeResults {
         largest = both.largest;
       }
     }
+    const float scale = output_scale(largest, weight, sink_of(query));
 #pragma unroll
     for (int own = 0; own < kOwn; ++own) {
-      reinterpret_cast<uint2*>(output_of(query))[own * kThreadsEach + quad] =
-          pack_quad<T>(output[own] * (weight == 0 ? 0 : 1 / weight));
+      reinterpret_cast<uint2*>(output_of(query))[own * kThreadsEach + quad] = pack_quad<T>(output[own] * scale);
     }
   }
 

@@ -27,12 +27,12 @@ struct Heads {
     return Part::unpack<T>(reinterpret_cast<const uint4*>(input(row, head))[vector]);
   }
 
-  /// One vector of a query or key after its norm, RoPE and, for a quantised cache, the Hadamard rotation. A value stays
-  /// as it is. The whole warp calls this, with a head in each kVectors lanes. Every rounding is spelt out, so that all
-  /// kernels get the same bits.
+  /// One vector of a query or key after its norm, RoPE and, for a quantised cache, the Hadamard rotation. A value has
+  /// only its norm, if any. The whole warp calls this, with a head in each kVectors lanes. Every rounding is spelt out,
+  /// so that all kernels get the same bits.
   __device__ __forceinline__ Part load_prepared(int row, int head, int vector) const {
     const float* norm = head < call.shape.query_heads ? call.query_norm : call.key_norm;
-    const Part own = load(row, head, vector);
+    Part own = load(row, head, vector);
     Part part = apply_rope(own, row, head, vector, norm);
     if (call.query_norm != nullptr) {
       float squares = 0;
@@ -44,6 +44,10 @@ struct Heads {
       const float scale = rsqrtf(fmaf(squares, 1.0F / kHeadDim, call.rope.norms.epsilon));
 #pragma unroll
       for (float& value : part.values) value = __fmul_rn(value, scale);
+      if (call.rope.norms.values) {
+#pragma unroll
+        for (float& value : own.values) value = __fmul_rn(value, scale);
+      }
     }
     if (call.shape.numerics.cache_bits < 16) part = spread<kHeadDim>(part);
     return head < value_head(0) ? part : own;

@@ -25,6 +25,10 @@ struct AttentionCall {
   /// The weights of `rope.norms`.
   const float* query_norm = nullptr;
   const float* key_norm = nullptr;
+  /// The values of `layer.sinks`.
+  const float* sinks = nullptr;
+  /// The layer's, times log2(e): scores are kept as powers of two.
+  float score_scale = 0;
 
   TAILRACE_HOST_DEVICE int group() const { return shape.query_heads / shape.kv_heads; }
   TAILRACE_HOST_DEVICE const SharedStart* shared_starts() const {
@@ -79,6 +83,8 @@ struct SpanAttentionCall {
 
 /// Needs only the call's shape, batch, rope, plan and window.
 void make_attention_plan(Launcher& launcher, const AttentionCall& call);
+/// Its part that depends on the RoPE.
+void compute_angles(Launcher& launcher, const AttentionCall& call);
 
 // These come before `attend_decode` in a step that has `SharedKeys`. The first fills `wide_cache` for the others.
 void widen_shared_pages(Launcher& launcher, const AttentionCall& call);

@@ -144,7 +144,17 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const __grid_constant__ 
   }
 }
 
+__global__ void __launch_bounds__(kThreads) angles_kernel(const __grid_constant__ AttentionCall call) {
+  wait_for_inputs();
+  compute_angle(call, blockIdx.x * kThreads + threadIdx.x);
+}
+
 }  // namespace
+
+void compute_angles(Launcher& launcher, const AttentionCall& call) {
+  const int angles = call.batch.row_count * (call.shape.head_dim / 2);
+  launcher.launch(angles_kernel, {dim3(ceil_div(angles, kThreads)), kThreads}, call);
+}
 
 void make_attention_plan(Launcher& launcher, const AttentionCall& call) {
   const int angles = call.rope.dimensions == 0 ? 0 : call.batch.row_count * (call.shape.head_dim / 2);

@@ -105,14 +105,16 @@ __global__ void __launch_bounds__(kThreads, 2) prefill_kernel(const __grid_const
 #pragma unroll
       for (int set = 0; set < kSets; ++set) {
         const int query = first_query + 16 * set + lane_index() / 4;
-        const int visible[2] = {tile.visible_keys(query), tile.visible_keys(query + 8)};
-        mask_scores<kPageTokens>(scores[set], {visible[0] - first_key, visible[1] - first_key});
-        if (tile.window() != 0) mask_early_scores<kPageTokens>(scores[set], {visible[0] - passed, visible[1] - passed});
+        mask_scores<kPageTokens>(scores[set],
+                                 {tile.visible_keys(query) - first_key, tile.visible_keys(query + 8) - first_key});
+        if (tile.window() == 0) continue;
+        mask_early_scores<kPageTokens>(scores[set],
+                                       {tile.keys_up_to(query) - passed, tile.keys_up_to(query + 8) - passed});
       }
     }
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
-      running[set].template weigh<kPageTokens>(scores[set]);
+      running[set].template weigh<kPageTokens>(scores[set], tile.score_scale());
       running[set].rescale_output();
     }
     add_values<T, kHeadDim, kPageTokens>(running, scores, values);

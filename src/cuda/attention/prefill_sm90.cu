@@ -220,9 +220,11 @@ class Consumer {
     pin(scores);
     if (first_key + kKeys > seen_by_all_)
       mask_scores<kKeys>(scores, {visible_[0] - first_key, visible_[1] - first_key});
-    if (const int passed = first_key + tile_.window(); tile_.window() != 0 && passed < seen_by_all_ + 16)
-      mask_early_scores<kKeys>(scores, {visible_[0] - passed, visible_[1] - passed});
-    running_.template weigh<kKeys>(scores);
+    if (const int passed = first_key + tile_.window(); tile_.window() != 0 && passed < seen_by_all_ + 16) {
+      const int query = threadIdx.x / kWarpLanes * 16 + lane_index() / 4;
+      mask_early_scores<kKeys>(scores, {tile_.keys_up_to(query) - passed, tile_.keys_up_to(query + 8) - passed});
+    }
+    running_.template weigh<kKeys>(scores, tile_.score_scale());
   }
 
   __device__ __forceinline__ void pack_weights() {

@@ -32,6 +32,8 @@ class CachedKeys {
   }
   __device__ BoxPlace value_box(BoxPlace keys) const { return {0, 0, keys.matrix + 1}; }
 
+  __device__ float score_scale() const { return heads_.call.score_scale; }
+
  protected:
   __device__ explicit CachedKeys(const AttentionCall& call)
       : heads_{call}, kv_head_(blockIdx.x % call.shape.kv_heads) {}
@@ -66,9 +68,19 @@ class PromptTile : public CachedKeys<Element, kSize> {
   __device__ bool has_old_keys() const { return false; }
   __device__ bool unused() const { return tile_.sequence.rows == 0; }
 
-  /// A query past the sequence's end stands for its last token.
-  __device__ int visible_keys(int query) const {
+  /// The keys up to a query's own. A query past the sequence's end stands for its last token.
+  __device__ int keys_up_to(int query) const {
     return tile_.sequence.length - tile_.sequence.rows + token_of(query) + 1 - first_page_ * kPageTokens;
+  }
+
+  __device__ int visible_keys(int query) const {
+    const Call& call = heads_.call;
+    if (!call.layer.sees_whole_images) return keys_up_to(query);
+    return keys_up_to(query) + call.batch.rows[tile_.sequence.first_row + token_of(query)].sees_ahead;
+  }
+
+  __device__ const float* sink(int query) const {
+    return heads_.call.sinks == nullptr ? nullptr : heads_.call.sinks + head_of(query);
   }
 
   /// Zero for none.
@@ -129,6 +141,7 @@ class SharedKeysTile : public CachedKeys<Element, kSize> {
   __device__ bool has_old_keys() const { return heads_.call.wide_cache == heads_.call.cache; }
   __device__ bool unused() const { return tile_.pages == 0; }
   __device__ int visible_keys(int) const { return tile_.pages * kPageTokens; }
+  __device__ int keys_up_to(int) const { return 0; }
   __device__ int window() const { return 0; }
   __device__ int span_end(int) const { return -1; }
 
@@ -187,8 +200,15 @@ class SpanTile {
   __device__ bool has_old_keys() const { return false; }
   __device__ bool unused() const { return false; }
   __device__ int visible_keys(int) const { return length_; }
+  __device__ int keys_up_to(int) const { return 0; }
   __device__ int window() const { return 0; }
   __device__ int span_end(int) const { return -1; }
+
+  __device__ const float* sink(int) const { return nullptr; }
+  __device__ float score_scale() const {
+    static_assert(kHeadDim == 64 || kHeadDim == 80 || kHeadDim == 128);
+    return kLog2E * (kHeadDim == 64 ? 0.125F : kHeadDim == 80 ? 0.11180339887498948F : 0.08838834764831845F);
+  }
 
   __device__ uint4 load_query(int query, int vector) const {
     return reinterpret_cast<const uint4*>(row_of(call_.qkv, min(first_query_ + query, length_ - 1)))[vector];

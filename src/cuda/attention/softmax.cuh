@@ -55,6 +55,12 @@ struct SpanMerge {
   }
 };
 
+/// What multiplies a query's sums, given its largest score and its sum of weights. `sink` may be null.
+__device__ __forceinline__ float output_scale(float largest, float weight, const float* sink) {
+  if (weight == 0) return 0;
+  return 1 / (sink == nullptr ? weight : weight + fast_exp2(fmaf(*sink, kLog2E, -largest)));
+}
+
 /// The weights of 16 keys, as an A operand.
 template <typename T, int kKeys>
 __device__ __forceinline__ uint4 weights_operand(const Scores<kKeys>& weights, int step) {
@@ -67,13 +73,6 @@ __device__ __forceinline__ uint4 weights_operand(const Scores<kKeys>& weights, i
 /// The warp adds up kOutputs of the dimensions.
 template <int kHeadDim, int kOutputs = kHeadDim>
 struct RunningAttention {
-  /// log2(e) / sqrt(head_dim): scores are kept as powers of two.
-  static constexpr float kScoreScale = kLog2E * (kHeadDim == 64    ? 0.125F
-                                                 : kHeadDim == 80  ? 0.11180339887498948F
-                                                 : kHeadDim == 128 ? 0.08838834764831845F
-                                                                   : 0.0625F);
-  static_assert(kHeadDim == 64 || kHeadDim == 80 || kHeadDim == 128 || kHeadDim == 256);
-
   float output[kOutputs / 8][4] = {};
   float largest[2] = {kNoScore, kNoScore};
   /// This lane's share of the sum of weights.
@@ -81,16 +80,16 @@ struct RunningAttention {
   /// What `rescale_output` must multiply by.
   float shrink[2];
 
-  /// Turns scores into weights.
+  /// Turns scores into weights. `scale` is as `AttentionCall::score_scale`.
   template <int kKeys>
-  __device__ __forceinline__ void weigh(Scores<kKeys>& scores) {
+  __device__ __forceinline__ void weigh(Scores<kKeys>& scores, float scale) {
 #pragma unroll
-    for (int query = 0; query < 2; ++query) weigh_query<kKeys>(scores, query);
+    for (int query = 0; query < 2; ++query) weigh_query<kKeys>(scores, query, scale);
   }
 
   /// Every rounding is spelt out, so that all kernels get the same bits.
   template <int kKeys>
-  __device__ __forceinline__ void weigh_query(Scores<kKeys>& scores, int query) {
+  __device__ __forceinline__ void weigh_query(Scores<kKeys>& scores, int query, float scale) {
     float best = fmaxf(scores[0][2 * query], scores[0][2 * query + 1]);
 #pragma unroll
     for (int tile = 1; tile < kKeys / 8; ++tile) {
@@ -98,7 +97,7 @@ struct RunningAttention {
     }
     best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 1));
     best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 2));
-    best = fmaxf(best * kScoreScale, largest[query]);
+    best = fmaxf(best * scale, largest[query]);
     shrink[query] = fast_exp2(largest[query] - best);
     largest[query] = best;
     float sum = __fmul_rn(weight_sums[query], shrink[query]);
@@ -106,8 +105,8 @@ struct RunningAttention {
     for (int tile = 0; tile < kKeys / 8; ++tile) {
       float& even = scores[tile][2 * query];
       float& odd = scores[tile][2 * query + 1];
-      even = fast_exp2(fmaf(even, kScoreScale, -best));
-      odd = fast_exp2(fmaf(odd, kScoreScale, -best));
+      even = fast_exp2(fmaf(even, scale, -best));
+      odd = fast_exp2(fmaf(odd, scale, -best));
       sum += even + odd;
     }
     weight_sums[query] = sum;

@@ -75,8 +75,8 @@ class QueryStaging {
     __syncwarp();
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
-      const float weight = running.total_weight(query);
-      const float scale = weight == 0 ? 0 : 1 / weight;
+      const float scale =
+          output_scale(running.largest[query], running.total_weight(query), tile_.sink(first_ + lane / 4 + 8 * query));
 #pragma unroll
       for (int vector = 0; vector < kVectors; ++vector) {
         const float(&sums)[4] = running.output[vector];

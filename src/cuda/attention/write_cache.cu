@@ -28,7 +28,9 @@ __global__ void __launch_bounds__(kThreads) write_cache_kernel(const __grid_cons
   for (int first = warp_index() * kWarpLanes / Head::kVectors; first < count; first += kThreads / Head::kVectors) {
     const int index = first + lane_index() / Head::kVectors;
     const int head = index < kv_heads ? heads.key_head(index) : index < count ? index - kv_heads : heads.value_head(0);
-    const Part value_part = heads.load(row, heads.value_head(min(index, kv_heads - 1)), vector);
+    const int value_head = heads.value_head(min(index, kv_heads - 1));
+    const Part value_part = call.rope.norms.values && first < kv_heads ? heads.load_prepared(row, value_head, vector)
+                                                                       : heads.load(row, value_head, vector);
     const Part part = heads.load_prepared(row, head, vector);
     __syncwarp();
     if (head < call.shape.query_heads) reinterpret_cast<uint4*>(heads.input(row, head))[vector] = part.pack<T>();

@@ -66,6 +66,7 @@ AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Nee
     arrivals = std::max(arrivals, static_cast<std::size_t>(rows) * shape.query_heads);
   }
   plan.angles = reinterpret_cast<float2*>(arena.take<float>(angles));
+  plan.second_angles = reinterpret_cast<float2*>(arena.take<float>(needs.has_second_rope ? angles : 0));
   plan.spans = arena.take<KeySpan>(static_cast<std::size_t>(needs.cache_groups) * plan.spans_each);
   plan.tiles = arena.take<QueryTile>(plan.tile_count);
   plan.partials = arena.take<float>(partial_floats);

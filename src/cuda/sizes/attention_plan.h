@@ -74,6 +74,8 @@ struct QueryTile {
 struct AttentionPlan {
   /// [rows, head_dim / 2]: the cosine and sine for each pair that RoPE rotates.
   float2* angles = nullptr;
+  /// The same for a second RoPE.
+  float2* second_angles = nullptr;
   /// [cache groups, spans_each].
   KeySpan* spans = nullptr;
   int spans_each = 0;

@@ -41,6 +41,8 @@ std::string fingerprint(const Model& model) {
   traits.field(model.context_limit);
   traits.list(decoder.rope.frequencies());
   traits.field(decoder.rope.amplitude);
+  if (decoder.second_rope) traits.list(decoder.second_rope->frequencies());
+  traits.field(decoder.logit_cap);
   for (const SublayerSpec* sublayer : decoder.sublayers()) {
     traits.list(sublayer->settings());
     add_sample(traits, sublayer->matrices().back()->slices.front().stored->weight);

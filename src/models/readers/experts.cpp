@@ -201,6 +201,18 @@ ExpertsSpec read_gemma_experts(const DecoderReader& reader, const std::string& n
   return spec;
 }
 
+SublayerReader mixtral_experts(ExpertsLayout experts) {
+  experts.gate = "w1";
+  experts.up = "w3";
+  experts.down = "w2";
+  return [experts](const DecoderReader& reader, const std::string& name, int /*layer*/) {
+    // The second name is that of transformers 5's own modules.
+    const DecoderSource& source = reader.source();
+    const bool is_renamed = source.tensors.contains(concat(source.prefix, name, "mlp.gate.weight"));
+    return read_experts(reader, name + (is_renamed ? "mlp." : "block_sparse_moe."), experts);
+  };
+}
+
 ExpertsLayout read_gpt_oss_layout(const Config& config) {
   for (const auto& [key, usual] : {std::pair("swiglu_limit", 7.0), std::pair("swiglu_alpha", 1.702)}) {
     if (config.number(key, 0, 1e9, usual) != usual)

@@ -42,6 +42,9 @@ ExpertsSpec read_experts(const DecoderReader& reader, const std::string& name, c
 /// As `read_experts`, with the router's own norm and the scale of each expert that Gemma 4 has.
 ExpertsSpec read_gemma_experts(const DecoderReader& reader, const std::string& name, ExpertsLayout layout);
 
+/// Reads them under Mixtral's names.
+SublayerReader mixtral_experts(ExpertsLayout experts);
+
 ExpertsLayout read_gpt_oss_layout(const Config& config);
 /// They have biases, and are fused with the gate's and the up projection's outputs alternating.
 ExpertsSpec read_gpt_oss_experts(const DecoderReader& reader, const std::string& name, const ExpertsLayout& layout);

@@ -8,13 +8,14 @@
 
 namespace tailrace {
 
-void reject_other_attention(const Config& config) {
+void reject_other_attention(const Config& config, bool reads_layer_configs) {
   if (!config.flag("is_causal", true)) {
     config.reject("is_causal", "Tailrace runs causal attention only, in which no token sees a later one");
   }
   const Config layers = config.object("per_layer_config");
   for (const std::string& layer : layers.keys()) {
-    if (!layers.is_off(layer)) layers.reject(layer, "Tailrace runs every layer with the same settings");
+    if (!reads_layer_configs && !layers.is_off(layer))
+      layers.reject(layer, "Tailrace runs every layer with the same settings");
   }
   for (const char* key : {"attention_chunk_size", "kv_sharing_modes"}) {
     if (!config.is_off(key)) config.reject(key, "Tailrace runs neither chunked attention nor a shared KV cache");

@@ -11,7 +11,7 @@
 namespace tailrace {
 
 /// Throws CheckpointError for the fields by which transformers changes the arithmetic of any decoder.
-void reject_other_attention(const Config& config);
+void reject_other_attention(const Config& config, bool reads_layer_configs = false);
 
 /// Throws CheckpointError if the config sends transformers to other files than those that we read.
 void reject_other_files(const Config& config, const TensorSet& tensors);

@@ -104,18 +104,7 @@ RopeSettings read_rope(const Config& config, int head_dim, const StandardDefault
 
   const Config scaling = rope_scaling_of(config);
   if (scaling.has("full_attention")) scaling.reject("full_attention", "this family has one RoPE for all its layers");
-  if (!defaults.has_own_scaling) rope.scaling = read_scaling_type(scaling);
-  if (rope.scaling == RopeScaling::none) return rope;
-  if (rope.scaling == RopeScaling::llama3 || rope.scaling == RopeScaling::yarn) {
-    const std::string key = "original_max_position_embeddings";
-    rope.original_length = (config.has(key) ? config : scaling).integer(key, 1, kMaxContext, rope.trained_length);
-  }
-  const bool by_lengths =
-      rope.scaling == RopeScaling::yarn && !scaling.has("factor") && rope.trained_length > rope.original_length;
-  rope.factor =
-      by_lengths ? 1.0 * rope.trained_length / rope.original_length : scaling.number("factor", 1, kMaxRopeFactor);
-  if (rope.scaling == RopeScaling::llama3) read_llama3(scaling, rope);
-  if (rope.scaling == RopeScaling::yarn) read_yarn(scaling, rope);
+  if (!defaults.has_own_scaling) read_rope_scaling(config, scaling, rope);
   return rope;
 }
 
@@ -173,6 +162,21 @@ Config rope_scaling_of(const Config& config) {
   return config.object(config.object(kOldRope).keys().empty() ? kNewRope : kOldRope);
 }
 
+void read_rope_scaling(const Config& config, const Config& scaling, RopeSettings& rope) {
+  rope.scaling = read_scaling_type(scaling);
+  if (rope.scaling == RopeScaling::none) return;
+  if (rope.scaling == RopeScaling::llama3 || rope.scaling == RopeScaling::yarn) {
+    const std::string key = "original_max_position_embeddings";
+    rope.original_length = (config.has(key) ? config : scaling).integer(key, 1, kMaxContext, rope.trained_length);
+  }
+  const bool by_lengths =
+      rope.scaling == RopeScaling::yarn && !scaling.has("factor") && rope.trained_length > rope.original_length;
+  rope.factor =
+      by_lengths ? 1.0 * rope.trained_length / rope.original_length : scaling.number("factor", 1, kMaxRopeFactor);
+  if (rope.scaling == RopeScaling::llama3) read_llama3(scaling, rope);
+  if (rope.scaling == RopeScaling::yarn) read_yarn(scaling, rope);
+}
+
 std::vector<std::int32_t> read_interleaved_axes(const Config& config, int pairs,
                                                 const std::vector<std::int64_t>& usual) {
   const std::string key = "mrope_section";
@@ -187,7 +191,8 @@ std::vector<std::int32_t> read_interleaved_axes(const Config& config, int pairs,
 }
 
 DecoderSettings read_standard_settings(const Config& config, const StandardDefaults& defaults) {
-  if (const std::string activation = config.text("hidden_act", "silu"); activation != "silu" && activation != "swish") {
+  const std::string activation = config.text("hidden_act", "silu");
+  if (!defaults.reads_sizes_alone && activation != "silu" && activation != "swish") {
     config.reject("hidden_act", "Tailrace runs this family with \"silu\" only");
   }
   const UsualSizes& usual = defaults.sizes;
@@ -204,6 +209,7 @@ DecoderSettings read_standard_settings(const Config& config, const StandardDefau
       config.has(kv_key) || is_usual ? read_extent(config, kv_key, kMaxCount, usual.kv_heads) : settings.query_heads;
   settings.head_dim = read_head_dim(config, settings.hidden_size, settings.query_heads, defaults.head_dim);
   settings.norm_epsilon = config.number("rms_norm_eps", 0, 1, defaults.norm_epsilon);
+  if (defaults.reads_sizes_alone) return settings;
   settings.rope = read_rope(config, settings.head_dim.size, defaults);
   settings.tied_embeddings = config.flag("tie_word_embeddings", false);
   settings.windows = read_windows(config, settings, defaults);

@@ -53,10 +53,15 @@ struct StandardDefaults {
   bool takes_any_rotary_share = false;
   /// Whether the family reads RoPE's scaling itself.
   bool has_own_scaling = false;
+  /// Whether it reads its activation, its windows, its RoPE and the tying of its head itself.
+  bool reads_sizes_alone = false;
 };
 
 /// `rope_scaling` or `rope_parameters`, whichever counts.
 Config rope_scaling_of(const Config& config);
+
+/// Reads the `scaling` object's type and its figures into `rope`, which has its base and its trained length.
+void read_rope_scaling(const Config& config, const Config& scaling, RopeSettings& rope);
 
 /// `RopeSettings::axes` for an M-RoPE whose pairs go to time, height and width in turn. `usual` is `mrope_section`.
 std::vector<std::int32_t> read_interleaved_axes(const Config& config, int pairs,

@@ -20,6 +20,18 @@ AttentionSpec read_attention(const DecoderReader& reader, const std::string& nam
     attention.query_norm = reader.norm(name + "self_attn.q_norm", settings.head_dim);
     attention.key_norm = reader.norm(name + "self_attn.k_norm", settings.head_dim);
   }
+  if (layout.joint_norms) {
+    const int queries = settings.query_width().size;
+    const int keys = settings.kv_width().size;
+    attention.query_norm = reader.norm(name + "self_attn.q_norm", settings.query_width());
+    attention.key_norm = reader.norm(name + "self_attn.k_norm", settings.kv_width());
+    attention.joint_norms = {nullptr, nullptr, queries, keys, queries, keys};
+  }
+  if (layout.has_sinks) {
+    const DecoderSource& source = reader.source();
+    attention.sinks =
+        source.tensors.take_floats(concat(source.prefix, name, "self_attn.sinks"), {settings.query_heads});
+  }
   return attention;
 }
 

@@ -23,6 +23,9 @@ struct LlamaLayout {
   LlamaBiases biases = {};
   /// Whether attention has `q_norm` and `k_norm`.
   bool head_norms = false;
+  /// Whether it has those, but each over all the heads together.
+  bool joint_norms = false;
+  bool has_sinks = false;
   /// What the name of every tensor but the head's starts with.
   std::string body = "model.";
   std::string head = "lm_head";

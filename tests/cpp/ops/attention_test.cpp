@@ -46,6 +46,9 @@ struct AttentionCase {
   bool has_drafts = false;
   /// The other steps only write to the cache, and give zeros.
   bool skips_prompts = false;
+  bool has_sinks = false;
+  /// Its own scale, norms on values, a second RoPE in odd layers, and the images of kImages.
+  bool is_like_gemma = false;
 
   std::vector<PagedLayer> layers() const {
     std::vector<PagedLayer> all = mixed_layers;
@@ -53,6 +56,9 @@ struct AttentionCase {
     return all;
   }
 };
+
+/// Runs of tokens that no step of `deep_steps` divides.
+constexpr auto kImages = std::to_array<RowSpan>({{10, 50}, {61, 59}, {205, 63}, {280, 140}});
 
 /// One table for each layer and sequence, with a row for each token.
 using PerSequence = std::vector<std::vector<Table>>;
@@ -115,6 +121,7 @@ class Runner {
       needs.sequences = std::max(needs.sequences, static_cast<int>(step.size()));
     }
     needs.draft_rows = spec.has_drafts ? kMaxDraftRows : 0;
+    needs.has_second_rope = spec.is_like_gemma;
     rig.device().reserve(needs);
     add_rope_options();
 
@@ -195,12 +202,23 @@ class Runner {
       const Table weights = exact_in_every_type(random.table(1, spec_.shape.head_dim, kAmplitude));
       norms_.push_back(rig_.load_vector(weights, DType::f32));
     }
+    if (spec_.has_sinks) sinks_ = rig_.load_vector(random.table(1, spec_.shape.query_heads, 8), DType::f32);
+    for (PagedLayer& layer : layers_) {
+      layer.sinks = sinks_.get();
+      layer.sees_whole_images = spec_.is_like_gemma;
+      if (spec_.is_like_gemma) layer.score_scale = 0.7F / std::sqrt(static_cast<float>(spec_.shape.head_dim));
+    }
+    if (!spec_.is_like_gemma) return;
+    second_rope_ = rig_.upload_rope(spec_.pairing, spec_.rope_dimensions / 2);
+    second_rope_.rope.is_second = true;
   }
 
   Rope rope_of(std::size_t layer) const {
     Rope rope = std::cmp_equal(layer, spec_.layer_without_rope) ? Rope{} : rope_.rope;
+    if (spec_.is_like_gemma && layer % 2 == 1) rope = second_rope_.rope;
     // An epsilon large enough to show.
-    if (spec_.head_norms) rope.norms = {norms_[2 * layer].get(), norms_[2 * layer + 1].get(), 0.25F};
+    if (spec_.head_norms)
+      rope.norms = {norms_[2 * layer].get(), norms_[2 * layer + 1].get(), 0.25F, spec_.is_like_gemma};
     return rope;
   }
 
@@ -219,6 +237,10 @@ class Runner {
     for (BatchRow& row : std::span(batch.rows).last(part.all_rows())) {
       row.height_offset = row.position % 7;
       row.width_offset = row.position % 11 - 3;
+      for (const RowSpan image : kImages) {
+        const int token = row.position - first_position;
+        if (token >= image.first && token < image.end()) row.sees_ahead = image.end() - 1 - token;
+      }
       if (spec_.still) row.position = 0;
     }
   }
@@ -235,6 +257,7 @@ class Runner {
     const DeviceBatch uploaded = rig_.upload(host_batch);
     const Batch& batch = uploaded.batch;
     rig_.device().plan_attention(batch, *cache_, rope_.rope, windows_);
+    if (spec_.is_like_gemma) rig_.device().plan_second_rope(batch, *cache_, second_rope_.rope);
     std::vector<Table> outputs;
     for (int layer = 0; layer < std::ssize(layers_); ++layer) {
       if (spec_.skips_prompts && batch.decode_count == 0) {
@@ -260,6 +283,8 @@ class Runner {
   std::int32_t stray_page_ = 0;
   DType type_;
   DeviceRope rope_;
+  DeviceRope second_rope_;
+  std::shared_ptr<const Vector> sinks_;
   Tensor axes_;
   std::vector<std::shared_ptr<const Vector>> norms_;
   std::unique_ptr<KvCache> cache_;
@@ -461,6 +486,30 @@ TEST_P(Attention, LayersWithTheirOwnColumnsWindowsAndRope) {
     spec.mixed_layers = {{0, 2, second, 1}, {0, 1, first, 0}, {1, 2, second, 1}, {1, 1, first, 0}, {1, 3, second, 1}};
     spec.layer_without_rope = head_dim == 64 ? 2 : 1;
     spec.still = bits < 16;
+    check_attention(GetParam(), rig(), spec);
+  }
+}
+
+TEST_P(Attention, Sinks) {
+  for (const bool invariant : {false, true}) {
+    if (invariant && !GetParam().cuda) continue;
+    for (const int window : {0, 128}) {
+      AttentionCase spec = mixed_case("sinks", {1, 16, 2, 64, DType::f16, {.batch_invariant = invariant}}, window);
+      // There a GPU splits the keys, and must count a sink once.
+      if (GetParam().cuda) spec.steps = long_steps();
+      spec.has_sinks = true;
+      spec.name += GetParam().cuda ? ", long" : "";
+      check_attention(GetParam(), rig(), spec);
+    }
+  }
+}
+
+TEST_P(Attention, GemmasScaleValueNormsSecondRopeAndImages) {
+  for (const auto& [head_dim, window] : {std::pair{64, 30}, {128, 0}, {256, 100}}) {
+    if (head_dim > 64 && kIsEmulated) continue;
+    AttentionCase spec = mixed_case("Gemma", {2, 4, 2, head_dim}, window);
+    spec.steps = deep_steps();
+    spec.head_norms = spec.is_like_gemma = true;
     check_attention(GetParam(), rig(), spec);
   }
 }

@@ -137,6 +137,14 @@ class OtherGpus : public OpTest {
     call_driver("cuCtxGetCurrent", &context);
     return context;
   }
+
+  static int synchronize_elsewhere() {
+    const auto synchronize = [context = current_context()] {
+      call_driver("cuCtxSetCurrent", context);
+      return call_driver("cuCtxSynchronize");
+    };
+    return std::async(std::launch::async, synchronize).get();
+  }
 };
 INSTANTIATE_TEST_SUITE_P(, OtherGpus, testing::Values(Target{true, "sm80"}, Target{true, "sm90"}),
                          [](const auto& instance) { return instance.param.name(); });
@@ -193,14 +201,6 @@ TEST_P(OtherGpus, GraphsWorkWithoutOverlap) {
   gpu.driver_version = 12020;
   Rig own = open_without_cublas(gpu);
   EXPECT_EQ(add_three_times(own, [](int /*call*/) {}), 1);
-}
-
-int synchronize_elsewhere() {
-  const auto synchronize = [context = current_context()] {
-    call_driver("cuCtxSetCurrent", context);
-    return call_driver("cuCtxSynchronize");
-  };
-  return std::async(std::launch::async, synchronize).get();
 }
 
 TEST_P(OtherGpus, AnotherThreadMaySynchronizeWhileAGraphIsBuilt) {

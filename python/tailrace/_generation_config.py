@@ -99,6 +99,7 @@ class ParsedGenerationConfig(GenerationConfig):
     """For a reply that a ReplyParser will read."""
 
     kept_ids: frozenset[int] = frozenset()  # Special tokens that the parser must see.
+    stand_ins: dict[int, str] | None = None  # For those that it must tell from their spellings.
     reasoning: Reasoning | None = None  # Stop strings do not apply to it.
     grammar: Grammar | None = None  # Takes the place of `response_format`.
 

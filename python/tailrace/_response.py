@@ -27,6 +27,9 @@ class Response:
     routed_experts: None = dataclasses.field(default=None, repr=False)
     prompt_token_ids: list[int] | None = dataclasses.field(default=None, repr=False, compare=False)
     ppl: float | None = dataclasses.field(default=None, repr=False)
+    # Only for models that mark these with special tokens, as gpt-oss and Gemma 4 do.
+    reasoning_content: str | None = dataclasses.field(default=None, repr=False)
+    tool_calls: list[dict[str, Any]] | None = dataclasses.field(default=None, repr=False)
 
     @property
     def session_id(self) -> int:
@@ -37,6 +40,9 @@ class Response:
         """Appends the stream's next item, and returns self."""
         self.text += other.text
         self.token_ids += other.token_ids
+        if other.reasoning_content:
+            self.reasoning_content = (self.reasoning_content or "") + other.reasoning_content
+        self.tool_calls = other.tool_calls or self.tool_calls
         if other.logprobs is not None:
             self.logprobs = self.logprobs or []
             self.logprobs += other.logprobs

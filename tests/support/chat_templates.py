@@ -62,6 +62,19 @@ TEMPLATES = {
     + """<tool_call>{{ '{"name": "' + call.function.name + '", "arguments": ' + call.function.arguments }}}"""
     "</tool_call>{% endfor %}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think>' if thinking else '</think>' }}{% endif %}",
+    # As DeepSeek V3.1's: it has a place for calls and results, but none for tools.
+    "calls without tools": "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% if m.tool_calls %}"
+    "<｜tool▁calls▁begin｜>" + _CALLS + "<｜tool▁call▁begin｜>{{ call.function.name + '<｜tool▁sep｜>' + "
+    "call.function.arguments }}<｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>{% endif %}<|im_end|>{% endfor %}"
+    + _PROMPT,
+    # As Kimi K2's: a call's id is all that names its function.
+    "named ids": _TOOLS + "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.tool_call_id }}{{ m.content }}"
+    "{% if m.tool_calls %}<|tool_calls_section_begin|>" + _CALLS + "<|tool_call_begin|>{{ call.id }}"
+    "<|tool_call_argument_begin|>{{ call.function.arguments | tojson }}<|tool_call_end|>{% endfor %}"
+    "<|tool_calls_section_end|>{% endif %}<|im_end|>{% endfor %}" + _PROMPT,
+    # As Phi-4-mini's: tools are text in a field of the system message.
+    "tools in system": "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{{ '<|tool|>' + m.tools + '<|/tool|>' if m.tools }}<|im_end|>{% endfor %}" + _PROMPT,
 }  # fmt: skip
 
 # In ../shared/checkpoints.

@@ -22,6 +22,12 @@ from tailrace.text.vocabulary import load_vocabulary
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>"]
 MARKERS += ["</arg_value>", "<|python_tag|>", "<|assistant|>", "<|action_start|>", "<|plugin|>", "<|action_end|>"]
 MARKERS += ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]
+MARKERS += ["<minimax:tool_call>", "</minimax:tool_call>", "<|tool_call|>", "<|/tool_call|>"]
+MARKERS += [f"<|tool_{name}|>" for name in ("calls_section_begin", "calls_section_end", "call_begin", "call_end")]
+MARKERS += ["<|tool_call_argument_begin|>"]
+MARKERS += [f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")]
+MARKERS += ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>", "<turn|>"]
+MARKERS += [f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "return", "call")]
 
 
 class Reply(NamedTuple):
@@ -36,14 +42,18 @@ def joined(deltas):
     return Reply("".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), calls)
 
 
-def chat_with(folder, template=tiny.CHATML, markers="text"):
-    tiny.write_byte_level(folder)
+def add_markers(folder, template, markers="special tokens"):
     model = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     if markers != "text":
         (model.add_tokens if markers == "ordinary tokens" else model.add_special_tokens)(MARKERS)
     model.save(str(folder / "tokenizer.json"))
     edit_json(folder / "tokenizer_config.json", chat_template=template, bos_token="<|endoftext|>")
-    return Chat(folder)
+    return folder
+
+
+def chat_with(folder, template=tiny.CHATML, markers="text"):
+    tiny.write_byte_level(folder)
+    return Chat(add_markers(folder, template, markers))
 
 
 class Chat:
@@ -110,7 +120,8 @@ class Chat:
         return not goes_on or self.end in self.allowed(masks)
 
     def read(self, plan, ids):
-        text = ReplyText(self.vocabulary, kept_ids=getattr(plan.config, "kept_ids", frozenset())).add(ids, last=True)
+        needs = {name: value for name, value in vars(plan.config).items() if name in ("kept_ids", "stand_ins")}
+        text = ReplyText(self.vocabulary, **needs).add(ids, last=True)
         return joined((plan.new_parser or ReplyParser)().feed(text, "stop"))
 
     def reply(self, plan, text):

@@ -70,11 +70,12 @@ class Script:
             if limit := job.request.max_new_tokens:
                 text = self.text(self.prompt) if callable(self.text) else self.text
                 job.request.max_new_tokens = 1
-                job.request.prompt = job.prompt if self.reads else job.prompt[:1]
-                job.advance = self._reciting(job.advance, sink, text, limit if limit > 0 else None)
+                job.request.prompt = job.request.prompt[: None if self.reads else 1]
+                job.advance = self._reciting(job, sink, text, limit if limit > 0 else None)
         self._submit(jobs, sink)
 
-    def _reciting(self, advance, sink, text, limit):
+    def _reciting(self, job, sink, text, limit):
+        advance = job.advance
         before, _, after = ([*self._runner.vocabulary.encode([part])[0]] for part in text.partition(self.PAUSE))
         tokens = [*before, *after, self._tokenizer.eos_token_id]
 
@@ -91,7 +92,7 @@ class Script:
                     continue
                 news = {"logprobs": [-0.5] * len(gained), "top_logprobs": [{each: -0.5, 0: -2.0} for each in gained]}
                 items, gained = advance(_Changed(update, finish_reason=reason, token_ids=gained, **news)), []
-                if items and items[0].finished:
+                if items and job.finished:
                     return items
                 sink(items)
             return []

@@ -193,11 +193,18 @@ def test_reasoning_tokens_of_which_the_template_knows_nothing(tmp_path):
         ("{# <tool_call><arg_key></arg_key>\n<arg_value> #}", "glm45", False),
         ("{# ipython #}", "llama3", False),
         ("{# [TOOL_CALLS] #}", "mistral-list", False),
+        ("{# <minimax:tool_call> #}<think>\n", "minimax-m2", True),
+        ("{# <|tool_call_begin|> #}", "kimi-k2", False),
+        ("{# <｜tool▁call▁begin｜> #}", "deepseek-v31", False),
+        ("{# <｜tool▁call▁begin｜> ```json #}<think>\n", "deepseek-v3", True),
+        ("{# <|/tool|> #}", "phi4-mini", False),
+        ("{# <|action_start|>\n<|action_end|> #}<think>", "intern-s1", True),
+        ("{# <|tool_call> #}<|channel>thought\n", "gemma4", True),
         ("{# [TOOL_CALLS][ARGS] #}[THINK]", "mistral", True),
     ],
 )
 def test_parsers_are_chosen_from_the_template(tmp_path, ending, tool_call_parser, thought):
-    chat = chat_with(tmp_path, tiny.CHATML + ending)
+    chat = chat_with(tmp_path, tiny.CHATML + ending, "ordinary tokens")
     assert ChatFormat(chat.template, chat.vocabulary).tool_call_parser == tool_call_parser
     assert chat.reply(chat.plan(), "Hm").reasoning == "Hm" * thought
     assert chat.reply(chat.plan(variables={"enable_thinking": True}), "Hm").reasoning == "Hm" * (

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.chat_templates import PUBLISHED, TEMPLATES
 from support.chats import chat_with
 from support.text_folders import edit_json
-from support.tool_calls import ARGUMENTS, TOOLS, WEATHER
+from support.tool_calls import ARGUMENTS, CALLS, TOOLS, WEATHER
 from tailrace import InvalidArgumentError
 from tailrace.text.call_formats import CALL_FORMATS
 from tailrace.text.prompts import as_batch
@@ -87,12 +87,16 @@ def test_the_ids_are_those_of_transformers_wherever_its_prompt_holds_everything(
         ending = {"continue_final_message": continues, "add_generation_prompt": not continues}
         for tools in (None, TOOLS[:1]):
             variables = switches[(place + bool(tools)) % 3] if name != "text arguments" else {}
+            if name == "gpt-oss-20b" and variables == switches[2]:  # Its template has no switch, so we add one.
+                variables = {}
             ours = chat.prompt(messages, variables=variables, tools=tools)
             try:
                 theirs = reference.apply_chat_template(messages, tools, return_dict=False, **ending, **variables)
             except Exception:  # A template can raise anything.
                 continue
             is_garbled = "{'type': 'text'" in chat.text(theirs)
+            is_garbled |= "Wait." in chat.text(theirs).partition("rain")[2]  # Gemma 4's moves it past the results.
+            is_garbled |= "Oslo" in chat.text(theirs) and "get_weather" not in chat.text(theirs).partition("Rain")[2]
             if not is_garbled and all(word in chat.text(theirs) for word in words + ["The weather in"] * bool(tools)):
                 assert chat.text(ours) == chat.text(theirs), place
                 assert ours == theirs
@@ -110,6 +114,9 @@ def test_a_reply_can_be_sent_back(chats, name, markers):
         [("get_weather", {"city": city}) for city in ("Oslo", "Rome")]
     )
     written = f"{opener}Two cities.{closer}" * bool(opener) + f"Let me look.\n{calls}"
+    if traits.call_format == "gpt-oss":
+        opener, closer = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
+        written = f"{opener}Two cities.{closer}<|channel|>commentary<|message|>Let me look.{closer}{calls}"
     reply = chat.read(chat.plan(messages=[SYSTEM, ASK], **request), chat.vocabulary.encode([written])[0])
     assert (reply.reasoning, reply.content, len(reply.calls)) == ("Two cities." * bool(opener), "Let me look.", 2)
 
@@ -123,7 +130,7 @@ def test_a_reply_can_be_sent_back(chats, name, markers):
     prompts = [shown(chat, [SYSTEM, ASK, said | spelling, *results], **request) for spelling in spellings]
     assert len(set(prompts)) == 1
     # One of these cuts reasoning out on purpose, and the others are for models that have none.
-    keeps_reasoning = name not in ("last system", "short ids", "Qwen3-VL-4B-Instruct")
+    keeps_reasoning = name not in ("last system", "short ids", "named ids", "Qwen3-VL-4B-Instruct")
     for words in (["Be brief.", "Rain in", "Oslo", "wet"], ["Oslo", "Rome", "dry"], ["Warm, or <|im_end|>, or <"]):
         assert_in_order(prompts[0], *words)
     assert_in_order(prompts[0], "Rain in", *[thought] * keeps_reasoning, "Let me look.")
@@ -184,6 +191,30 @@ def test_ids_of_nine_characters_pair_up_and_stay_the_same(chats):
     ids = re.findall(r"#([a-zA-Z0-9]{9})\b", shown(chats("short ids"), messages))
     assert (ids[::2], len(set(ids)), ids[-1]) == (ids[1::2], 3, "abcDEF123")
     assert ids[0] in shown(chats("short ids"), messages[:3])
+
+
+def test_kimi_s_ids_name_their_functions_and_count_the_calls(chats):
+    text = shown(chats("named ids"), [ASK, *TURNS["call"]("a"), *TURNS["call"]("a")])
+    assert re.findall(r"functions\.get_weather:(\d)", text) == [*"0011"]
+
+
+def test_deepseek_s_template_writes_calls_and_results_though_it_has_no_place_for_tools(chats, tmp_path):
+    messages, source = [ASK, *TURNS["call"]("wet")], TEMPLATES["calls without tools"]
+    text = shown(chats("calls without tools"), messages, tools=TOOLS)
+    assert_in_order(text, "# Tools", "begin｜>function_name<｜tool▁sep｜>", CALLS["deepseek-v31"], "tool\nwet")
+    assert "<tool_response>" not in text
+    # The first ones leave a call unclosed, and the distilled models have no tokens for any of this.
+    for template, markers, name in (
+        (source.replace("<｜tool▁calls▁end｜>", ""), "ordinary tokens", "deepseek-v31"),
+        (source, "text", "qwen"),
+    ):
+        text = shown(chat_with(tmp_path, template, markers), messages, tools=TOOLS)
+        assert_in_order(text, CALLS[name], "user\n<tool_response>\nwet")
+
+
+def test_phi_s_tools_go_in_its_system_message(chats):
+    text = shown(chats("tools in system"), [SYSTEM, ASK, *TURNS["call"]("wet")], tools=TOOLS[:1])
+    assert_in_order(text, f"Be brief.<|tool|>{json.dumps([WEATHER])}<|/tool|>", CALLS["phi4-mini"], "tool\nwet")
 
 
 def test_our_tool_prompt_teaches_the_format_that_is_read(chats):

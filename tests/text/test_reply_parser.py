@@ -89,6 +89,8 @@ VALUES = st.recursive(
 @given(values=st.lists(VALUES, max_size=3))
 def test_any_arguments_are_read_back(name, values):
     arguments = {f"key{place}": value for place, value in enumerate(values)}
+    if name == "gemma4":  # It is written with its keys sorted.
+        arguments = json.loads(json.dumps(arguments, sort_keys=True))
     kinds = ["null", "boolean", "number", "array", "object"]
     properties = {key: {"type": "string" if isinstance(value, str) else kinds} for key, value in arguments.items()}
     form = CALL_FORMATS[name]
@@ -203,6 +205,16 @@ LOOSE = {
         f"[TOOL_CALLS]get_weather{ARGUMENTS}",
         f"get_weather[ARGS]{ARGUMENTS}",
         f"[{{{NAMED}}}]",
+    ],
+    "deepseek-v3": [CALLS["deepseek-v31"], CALLS["deepseek-v3"].removesuffix("<｜tool▁calls▁end｜>")],
+    "deepseek-v31": [CALLS["deepseek-v31"].removeprefix("<｜tool▁calls▁begin｜>")],
+    "kimi-k2": [CALLS["kimi-k2"].replace("functions.", " ").replace(":0", ":12 "), CALLS["kimi-k2"].replace("3}", "3")],
+    "minimax-m2": [CALLS["minimax-m2"].partition("\n")[2], CALLS["minimax-m2"].replace("</invoke>", "")],
+    "phi4-mini": [f"[{{{NAMED}}}]", f"<|tool_call|>{{{NAMED}}}<|/tool_call|>"],
+    "gemma4": [
+        CALLS["gemma4"].removeprefix("<|tool_call>"),
+        CALLS["gemma4"].replace("city:", '<|"|>city<|"|>: ').replace(",", ", "),
+        f"<|tool_call>call:get_weather{ARGUMENTS}<tool_call|>",
     ],
 }
 

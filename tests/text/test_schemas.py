@@ -78,7 +78,7 @@ def enforced(chat, schema, good, bad, validate):
     texts = [json.dumps({"a": value}) for value in (good, bad)]
     assert [chat.takes(masks, ids) for ids in chat.vocabulary.encode(texts)] == [True, False]
     validate(chat.text(chat.walk(masks, 0)))
-    for name in ("qwen", "qwen3coder", "glm47"):
+    for name in ("qwen", "qwen3coder", "glm47", "gemma4"):
         plan = chat.plan([name], tools=[{"name": "f", "parameters": schema}], tool_choice="required")
         fit, unfit = (CALL_FORMATS[name].write([("f", {"a": value})]) for value in (good, bad))
         assert chat.accepts(plan, fit)
@@ -121,8 +121,9 @@ def test_what_cannot_be_enforced_stays_refused(chat, schema):
     tools = [{"name": "f", "strict": True, "parameters": {"properties": {"a": schema}}}]
     with pytest.raises(InvalidArgumentError, match="cannot be enforced"):
         chat.answer_masks(with_schema(schema))
-    with pytest.raises(InvalidArgumentError, match="cannot be enforced"):
-        chat.masks(chat.plan(["qwen3coder"], tools=tools).config.grammar)
+    for name in ("qwen3coder", "gemma4"):
+        with pytest.raises(InvalidArgumentError, match="cannot be enforced"):
+            chat.masks(chat.plan([name], tools=tools).config.grammar)
 
 
 def wide(count, name="p"):

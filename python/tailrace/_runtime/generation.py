@@ -45,8 +45,7 @@ class Recipe:
         self.stop_strings = [] if config.ignore_eos else [word for word in stop_words if word not in controls]
         self.include_stop = bool(config.include_stop_str_in_output)
         self.skip_special = bool(config.skip_special_tokens)
-        self.kept_ids = config.kept_ids if isinstance(config, ParsedGenerationConfig) else frozenset()
-        self.reasoning = config.reasoning if isinstance(config, ParsedGenerationConfig) else None
+        self.read_as(config)
         # The parser says which part of a reply each token's logprob belongs to.
         self.one_by_one = isinstance(config, ParsedGenerationConfig) and config.logprobs is not None
         self.masks: TokenMasks | None = None
@@ -78,6 +77,23 @@ class Recipe:
             "output_logits": self.logits or "none",
             "output_hidden_states": self.hidden_states or "none",
         }
+
+    def read_as(self, config: GenerationConfig) -> None:
+        """Takes what a parser needs of the text, if the config is for one."""
+        parsed = config if isinstance(config, ParsedGenerationConfig) else ParsedGenerationConfig
+        self._kept_ids, self._stand_ins, self.reasoning = parsed.kept_ids, parsed.stand_ins, parsed.reasoning
+
+    def new_reply(self, vocabulary: Vocabulary) -> ReplyText:
+        return ReplyText(
+            vocabulary,
+            skip_special=self.skip_special,
+            stop_strings=self.stop_strings,
+            include_stop=self.include_stop,
+            min_tokens=self.min_tokens,
+            kept_ids=self._kept_ids,
+            stand_ins=self._stand_ins,
+            reasoning=self.reasoning,
+        )
 
     def constrain(
         self, config: GenerationConfig, vocabulary: Vocabulary, engine: _core.Engine, opening: str, compiled: Compiled
@@ -142,15 +158,7 @@ class Generation(Job[Response]):
         self._recipe = recipe
         self._stream = stream
         self._vocabulary = vocabulary
-        self._reply = ReplyText(
-            vocabulary,
-            skip_special=recipe.skip_special,
-            stop_strings=recipe.stop_strings,
-            include_stop=recipe.include_stop,
-            min_tokens=recipe.min_tokens,
-            kept_ids=recipe.kept_ids,
-            reasoning=recipe.reasoning,
-        )
+        self._reply = recipe.new_reply(vocabulary)
         self._prompt_logprobs: list[float] = []
         self._cached_tokens = 0
         self._given = 0

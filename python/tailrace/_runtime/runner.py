@@ -6,7 +6,7 @@ import itertools
 import logging
 import queue
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any, Generic, cast
 
@@ -19,6 +19,8 @@ from tailrace._response import Response
 from tailrace._runtime.dispatcher import Dispatcher, Item, Job, Sink
 from tailrace._runtime.generation import Compiled, Generation, Recipe
 from tailrace._runtime.late_prompts import Encode, LatePrompts, once
+from tailrace._runtime.read_generation import Planner, ReadGeneration
+from tailrace.text.chat_format import ChatFormat
 from tailrace.text.prompts import (
     TEXT_ONLY,
     EncodedPrompt,
@@ -94,7 +96,7 @@ class Runner:
         Each prompt has its config's `n` jobs, and their indices run on from one prompt to the next.
         """
         uses_template = [templated and not isinstance(prompt, TokenPrompt) for prompt in prompts]
-        groups = self._groups(configs, stream, uses_template, adapters or [""] * len(prompts))
+        groups = self._groups(configs, stream, uses_template, adapters or [""] * len(prompts), variables)
         encode = functools.partial(self.encode, templated=templated, variables=variables, policy=policy, memory=memory)
         most = self.info.session_len - 1
         if any(config.max_new_tokens == 0 for config in configs):
@@ -118,13 +120,25 @@ class Runner:
         return Batch(self, *_with_prompts(jobs, repeated), LatePrompts(self.dispatcher, late))
 
     def _groups(
-        self, configs: Sequence[GenerationConfig], stream: bool, templated: Sequence[bool], adapters: Sequence[str]
+        self,
+        configs: Sequence[GenerationConfig],
+        stream: bool,
+        templated: Sequence[bool],
+        adapters: Sequence[str],
+        variables: dict[str, Any],
     ) -> list[list[Generation]]:
         """Each prompt's jobs."""
         groups: list[list[Generation]] = []
         indices = itertools.count()
-        for config, recipe, adapter in zip(configs, self._recipes(configs, templated), adapters, strict=True):
-            groups.append([Generation(next(indices), recipe, self.vocabulary, stream=stream) for _ in range(config.n)])
+        template, planner = self.encoder.template, None
+        if template._traits(has_tools=True).format.is_always_read and template._has_turns:
+            planner = Planner(ChatFormat(template, self.vocabulary), variables, self.vocabulary, self.engine)
+        recipes = self._recipes(configs, templated)
+        for config, recipe, adapter, is_chat in zip(configs, recipes, adapters, templated, strict=True):
+            new_job: Callable[..., Generation] = Generation
+            if planner and is_chat:
+                new_job = functools.partial(ReadGeneration, plan=planner.plan(config, recipe))
+            groups.append([new_job(next(indices), recipe, self.vocabulary, stream=stream) for _ in range(config.n)])
             for offset, job in enumerate(groups[-1]):
                 job.gives_prompt, job.request.adapter_name = True, adapter
                 job.request.seed = (job.request.seed + offset) % 2**64
@@ -183,8 +197,8 @@ class Runner:
         self.dispatcher.check_open()
         template = self.encoder.template
         stop_words = list(template.stop_words or ())
-        if template.eoa.strip() in self.vocabulary.control_ids:
-            stop_words.append(template.eoa.strip())
+        turn_ends = (template.eoa.strip(), *template._traits(has_tools=True).format.stop_words)
+        stop_words += [word for word in turn_ends if word in self.vocabulary.control_ids]
         keys = list(zip(map(id, configs), templated, strict=True))
         distinct = dict(zip(keys, configs, strict=True))
         recipes = {key: Recipe(config, self.vocabulary, self._eos_ids, stop_words) for key, config in distinct.items()}

@@ -107,8 +107,15 @@ def _answer(pipe: Pipeline, session: Session, message: str) -> bool:
     config = GenerationConfig(do_sample=True, max_new_tokens=_MOST_TOKENS)
     adapter = next(iter(pipe._runner.adapter_names), None)
     responses = pipe.chat(_with_images(message), session, config, stream_response=True, adapter_name=adapter)
+    is_reasoning = False
     with contextlib.closing(responses):
         for response in responses:
+            if response.reasoning_content:
+                is_reasoning = True
+                print(response.reasoning_content, end="", file=sys.stderr, flush=True)
+            if is_reasoning and (response.text or response.finish_reason):
+                is_reasoning = False
+                print("\n", file=sys.stderr, flush=True)
             print(response.text, end="", flush=True)
     print(flush=True)
     if response.finish_reason == "length":

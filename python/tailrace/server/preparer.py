@@ -120,7 +120,7 @@ class Preparer:
         if not params.templated and (params.variables or (params.tools and params.tool_choice != "none")):
             name = next(iter(params.variables), "tools")
             raise HttpError(f"{name} needs the chat template; send a list of messages, with do_preprocess on", name)
-        if not (params.templated and params.parsed):
+        if not (params.templated and (params.parsed or self._chat.is_always_read)):
             return config, None
         # The encoder shields these two itself, and takes the rest for a program's own.
         shield = self._runner.vocabulary.shield

@@ -143,7 +143,7 @@ def value_grammar(grammar: Grammar, schema: Any, resolver: Resolver, gap: str, c
             ]
             continue
         if "string" in kinds:
-            if not (rules := _string_rules(grammar, each)):
+            if not (rules := string_rules(grammar, each)):
                 return grammar.until(closer)
             texts.append(" & ".join([*rules, f"~(/(?s:.*)/ {grammar.plain(closer)} /(?s:.*)/)"]))
         texts += ['"null"'] * ("null" in kinds) + ['"true" | "false"'] * ("boolean" in kinds)
@@ -155,14 +155,14 @@ def value_grammar(grammar: Grammar, schema: Any, resolver: Resolver, gap: str, c
     return grammar.any_of(values)
 
 
-def _string_rules(grammar: Grammar, alternative: Schema) -> list[str]:
+def string_rules(grammar: Grammar, alternative: Schema) -> list[str]:
     rules = []
     for part in parts_of(alternative):
         if "minLength" in part or "maxLength" in part:
             most = field(part, "maxLength", int) if "maxLength" in part else ""
             rules.append(f"/(?s:.{{{field(part, 'minLength', int)},{most}}})/")
         if pattern := field(part, "pattern", str):
-            rules.append(grammar.regex(_searched(pattern)))
+            rules.append(grammar.regex(searched(pattern)))
         if name := field(part, "format", str):
             if name not in STANDARD_FORMATS:
                 raise InvalidArgumentError(f"{grammar.field} cannot be enforced: Unknown format: {name[:80]}")
@@ -170,7 +170,7 @@ def _string_rules(grammar: Grammar, alternative: Schema) -> list[str]:
     return rules
 
 
-def _searched(pattern: str) -> str:
+def searched(pattern: str) -> str:
     """A schema's pattern may match any part of a string, and a grammar's matches all of it."""
     branches: list[list[str]] = [[]]
     depth = 0

@@ -15,7 +15,7 @@ from typing import Protocol
 from tailrace.text.bare_values import BareValue, Parameters
 from tailrace.text.call_formats import CallFormat
 from tailrace.text.cursor import BLANKS, Cursor, Reading, Words, Write
-from tailrace.text.loose_json import QUOTES, as_json, copy_value, escaped, read_value
+from tailrace.text.loose_json import QUOTES, RawQuote, as_json, copy_value, escaped, read_value
 from tailrace.text.tools import Functions
 
 _NAME_KEYS = ("name", "function", "tool", "tool_name")
@@ -23,17 +23,18 @@ _ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input")
 _NOTE_KEYS = ("id", "type", "index")
 
 _FENCES = Words("```json", "```xml", "```")
-_FUNCTION, _END_FUNCTION = Words("<function=", "<function name="), Words("</function>")
+_FUNCTION, _END_FUNCTION = Words("<function=", "<function name=", "<invoke name="), Words("</function>", "</invoke>")
 _PARAMETER, _END_PARAMETER = Words("<parameter=", "<parameter name="), Words("</parameter>")
 _KEY, _END_KEY = Words("<arg_key>"), Words("</arg_key>")
 _VALUE, _END_VALUE = Words("<arg_value>"), Words("</arg_value>")
-_CALL_ID, _ARGS = Words("[CALL_ID]"), Words("[ARGS]")
+_CALL_ID = Words("[CALL_ID]")
 _NEWLINE, _BRACE, _BRACKET, _ANGLE, _ROUND = Words("\r\n", "\n"), Words("}"), Words("]"), Words(">"), Words(")")
 
 _BETWEEN = re.compile(r"[\s,;]*")
 _AROUND_NAME = re.compile(r"""["' ]*""")
 _TO_TAG = re.compile(r"[^<>\n]*")
 _UNMARKED = re.compile(r"[^<\[\r\n]*")
+_CALL_NUMBER = re.compile(r"[:0-9]*")
 _ALPHANUMERIC = re.compile(r"\w*")
 
 
@@ -72,6 +73,7 @@ class Offer:
     functions: Functions
     guarded: Collection[str] = ()  # A grammar checks calls to these, so a call counts only as that spells it.
     calls_or_answer: bool = False  # The grammar allows no text around calls, and an answer holds none.
+    quote: str = ""  # What stands in for the format's, if anything does.
 
     @functools.cached_property
     def names(self) -> Words:
@@ -92,9 +94,26 @@ class Offer:
         return Words(self.format.closer, *self.format.other_closers)
 
     @functools.cached_property
+    def call_openers(self) -> Words:
+        return Words(self.format.call_opener, *self.format.other_call_openers)
+
+    @functools.cached_property
+    def call_closers(self) -> Words:
+        return Words(self.format.call_closer)
+
+    @functools.cached_property
+    def after_name(self) -> Words:
+        return Words(self.format.after_name)
+
+    @functools.cached_property
+    def raw_quote(self) -> RawQuote | None:
+        return RawQuote(self.quote or self.format.quote) if self.format.quote else None
+
+    @functools.cached_property
     def ends(self) -> Words:
         """Each shows that a call is over."""
-        return Words(self.format.opener, self.format.closer, *self.format.other_closers, "</function>", "</parameter>")
+        form, tags = self.format, ("</function>", "</invoke>", "</parameter>")
+        return Words(form.opener, form.closer, form.call_closer, *form.other_closers, *tags)
 
 
 class CallReader:
@@ -160,6 +179,11 @@ class CallReader:
         self._checked = checked or (
             (leads or not offer.format.names_first) and bool((yield from cursor.sees(offer.heads)))
         )
+        if (yield from cursor.take(offer.call_openers)):
+            yield from cursor.run(BLANKS)
+            if found := (yield from self._named_call(is_opened=True)):
+                yield from cursor.take_after_blanks(offer.call_closers)
+            return found
         character = yield from cursor.peek()
         if character == "{":
             return (yield from self._json_call())
@@ -253,7 +277,7 @@ class CallReader:
         """Whether they were sound. If not, the rest of the call is handed on as it stands."""
         cursor, write = self._cursor, self._calls.add_arguments
         self._calls.open_call(name)
-        if not (is_sound := (yield from copy_value(cursor, write, self._offer.ends))):
+        if not (is_sound := (yield from copy_value(cursor, write, self._offer.ends, self._offer.raw_quote))):
             self._is_sound = False
             while (yield from cursor.peek()) and not (yield from cursor.sees(self._offer.ends)):
                 write(cursor.step())
@@ -261,14 +285,17 @@ class CallReader:
         self._calls.close_call()
         return is_sound
 
-    def _named_call(self) -> Reading[bool]:
+    def _named_call(self, is_opened: bool = False) -> Reading[bool]:
         """The name, and then JSON, Python's keywords or GLM's tags."""
         cursor = self._cursor
         if not (name := self._offered((yield from cursor.take(self._offer.names)))):
             return False
         if (yield from cursor.take_after_blanks(_CALL_ID)):
             yield from cursor.run(_ALPHANUMERIC)
-        is_plain = (yield from cursor.take_after_blanks(_ARGS)) or self._marked or self._checked
+        if is_opened:
+            yield from cursor.run(_CALL_NUMBER)
+        is_parted = yield from cursor.take_after_blanks(self._offer.after_name)
+        is_plain = is_parted or is_opened or self._marked or self._checked
         fenced = is_plain and (yield from cursor.take_after_blanks(_FENCES))
         start = cursor.place
         character = yield from cursor.next_after_blanks()
@@ -300,7 +327,7 @@ class CallReader:
         return True
 
     def _function_call(self) -> Reading[bool]:
-        """<function=NAME>, and then Qwen3-Coder's tags or, as Llama has it, JSON."""
+        """<function=NAME> or MiniMax's <invoke>, and then tags of parameters or, as Llama has it, JSON."""
         cursor = self._cursor
         if not (yield from cursor.take(_FUNCTION)):
             return False
@@ -355,7 +382,8 @@ class CallReader:
     def _tagged_value(self, name: str, key: str, tag: Words, seen: set[str]) -> Reading[bool]:
         """Whether it ended before the reply did."""
         cursor, write = self._cursor, self._calls.add_arguments
-        gap = Words((yield from cursor.take(_NEWLINE)) or "\n") if tag is _PARAMETER else None
+        is_padded = tag is _PARAMETER and self._offer.format.pads_values
+        gap = Words((yield from cursor.take(_NEWLINE)) or "\n") if is_padded else None
         value = BareValue(self._parameters_of(name).of(key), write)
         add: Write = value.add
         is_json = "string" not in value.kinds and (yield from cursor.peek()) in ("{", "[")

@@ -9,23 +9,29 @@ from tailrace._core import InvalidArgumentError
 from tailrace._generation_config import GenerationConfig, ParsedGenerationConfig
 from tailrace._log import notice
 from tailrace._options import one_of, optional
-from tailrace.text.call_formats import CALL_FORMATS
+from tailrace.text import harmony
+from tailrace.text.call_formats import CALL_FORMATS, HARMONY
 from tailrace.text.call_reader import Offer
 from tailrace.text.fitting import CALL_FORMAT, MARKERS
 from tailrace.text.grammar import Grammar, constrains
 from tailrace.text.prompts import EncodedPrompt, Ending
-from tailrace.text.reasoning import ALL_MARKERS, MISTRAL_THINK, THINK, Markers, Reasoning
-from tailrace.text.reply_parser import ReplyParser
+from tailrace.text.reasoning import ALL_MARKERS, GEMMA_THOUGHT, MISTRAL_THINK, THINK, Markers, Reasoning
+from tailrace.text.reply_parser import ReplyParser, stand_ins_for
 from tailrace.text.templates import BaseChatTemplate
 from tailrace.text.tools import Functions, function_of, functions_by_name
 from tailrace.text.vocabulary import Vocabulary
 
 # Whether a reply begins within its reasoning when neither the prompt nor the request says. None is never.
 _THINKS_UNASKED = {
-    **dict.fromkeys(("default", "deepseek-r1", "deepseek_r1", "qwen-qwq", "intern-s1"), True),
+    **dict.fromkeys(("default", "deepseek-r1", "deepseek_r1", "qwen-qwq", "intern-s1", "interns1"), True),
     **dict.fromkeys(("deepseek-v3", "deepseek_v3", "deepseek-v32", "deepseek-v3.2", "deepseek-v4"), False),
-    **dict.fromkeys(("qwen3", "qwen3-thinking", "glm45", "nemotron_v3", "olmo3", "mistral"), None),
+    **dict.fromkeys(("qwen3", "qwen3-thinking", "glm45", "nemotron_v3", "olmo3", "mistral", "gemma4"), None),
+    **dict.fromkeys(("minimax_m2", "minimax-m2", "kimi_k2", "kimi-k2", "glm47"), None),
+    **dict.fromkeys(("gpt-oss", "openai_gptoss"), None),
 }
+_OWN_MARKERS = {"mistral": MISTRAL_THINK, "gemma4": GEMMA_THOUGHT}
+# One name of LMDeploy's or vLLM's may stand for two layouts, and then the template says which.
+_OTHER_LAYOUTS = {"mistral": "mistral-list", "glm47": "glm45"}
 TOOL_CALL_PARSERS = tuple(CALL_FORMATS)
 REASONING_PARSERS = tuple(_THINKS_UNASKED)
 
@@ -63,19 +69,28 @@ class ChatFormat:
         check_parser_names(tool_call_parser, reasoning_parser)
         self._traits = template._traits(has_tools=True)
         shown = self._traits.call_format
-        # Mistral's two layouts go by one name.
-        self.tool_call_parser = (
-            shown if tool_call_parser == "mistral" and shown == "mistral-list" else tool_call_parser or shown
-        )
-        self._format = CALL_FORMATS[self.tool_call_parser or "qwen"]
-        self._tells = self.tool_call_parser is None
         self._controls = vocabulary.control_ids
-        named = reasoning_parser and (MISTRAL_THINK if reasoning_parser == "mistral" else self._traits.markers or THINK)
+        if CALL_FORMATS.get(tool_call_parser or "") is HARMONY or reasoning_parser in ("gpt-oss", "openai_gptoss"):
+            if shown != "gpt-oss" and harmony.CHANNEL not in self._controls:
+                raise InvalidArgumentError(
+                    "this model has no tokens for the harmony format; leave out --tool-call-parser and "
+                    "--reasoning-parser, and the chat template will choose them"
+                )
+            tool_call_parser = "gpt-oss"
+        elif shown == "gpt-oss" and (tool_call_parser or reasoning_parser):
+            notice("the chat template is in the harmony format, which has its own parser; the named one is not used")
+            tool_call_parser = None
+        is_other_layout = shown is not None and _OTHER_LAYOUTS.get(tool_call_parser or "") == shown
+        self.tool_call_parser = shown if is_other_layout else tool_call_parser or shown
+        self._format = CALL_FORMATS[self.tool_call_parser or "qwen"]
+        self.is_always_read = self._format.is_always_read
+        self._tells = self.tool_call_parser is None
+        named = reasoning_parser and (_OWN_MARKERS.get(reasoning_parser) or self._traits.markers or THINK)
         self._reasons = bool(named or self._traits.markers)
         # A fine-tune may have tokens for reasoning of which its template knows nothing.
         special = next((markers for markers in ALL_MARKERS if markers.closer in self._controls), None)
         self._markers = named or self._traits.markers or special
-        self._thinks_unasked = _THINKS_UNASKED.get(reasoning_parser or "")
+        self._thinks_unasked = None if self._markers == GEMMA_THOUGHT else _THINKS_UNASKED.get(reasoning_parser or "")
         self._template = template
 
     def plan(
@@ -111,24 +126,36 @@ class ChatFormat:
 
     def _reply_plan(self, config: GenerationConfig, choice: _Choice, thinks: Any, prompt: list[int]) -> ReplyPlan:
         ending = prompt.ending if isinstance(prompt, EncodedPrompt) else Ending()
-        reasoning = self._reasoning(self._markers, ending, thinks) if self._markers else None
+        is_harmony = self._format is HARMONY
+        marks = harmony.MARKS if is_harmony else (self._format.quote,) * bool(choice.functions)
+        stand_ins = stand_ins_for([mark for mark in marks if mark in self._controls])
+        reasoning: Reasoning | None = None
+        if is_harmony:
+            reasoning = harmony.Channels.after(ending.text, stand_ins)
+        elif self._markers:
+            reasoning = self._reasoning(self._markers, ending, thinks)
         if not reasoning and not choice.functions:
             return ReplyPlan(config, None)
-        markers = [*reasoning.markers] if reasoning else []
-        if choice.functions:
-            markers += [self._format.opener, self._format.closer, *self._format.inner_markers]
-        special = [text for text in self._controls if any(text in marker for marker in markers)]
-        kept_ids = frozenset(map(self._controls.__getitem__, special))
-        parsed = ParsedGenerationConfig(**vars(config), kept_ids=kept_ids, reasoning=reasoning)
+        markers = [*(reasoning.markers if reasoning else ()), *(self._format.markers if choice.functions else ())]
+        special = [] if is_harmony else [text for text in self._controls if any(text in each for each in markers)]
+        parsed = ParsedGenerationConfig(
+            **vars(config),
+            kept_ids=frozenset(map(self._controls.__getitem__, special)),
+            stand_ins={self._controls[mark]: character for mark, character in stand_ins.items()},
+            reasoning=reasoning,
+        )
         is_bound = choice.forced or constrains(config.response_format)
         guarded = {name: None for name, entry in choice.functions.items() if is_bound or entry.get("strict") is True}
-        offer = Offer(self._format, choice.functions, guarded, is_bound) if choice.functions else None
+        quote = stand_ins.get(self._format.quote, "")
+        offer = Offer(self._format, choice.functions, guarded, is_bound, quote) if choice.functions else None
         if is_bound or guarded:
-            expected = reasoning if self._reasons or not is_bound else None
+            expected = reasoning if self._reasons or is_harmony or not is_bound else None
             parsed.grammar = self._grammar(config, expected, offer, choice, is_bound)
-        hidden = special if config.skip_special_tokens else []
+        hidden = [*special, *stand_ins] if config.skip_special_tokens else []
+        kind = harmony.HarmonyParser if is_harmony else ReplyParser
         return ReplyPlan(
-            parsed, functools.partial(ReplyParser, reasoning, offer, several=choice.several, hidden=hidden)
+            parsed,
+            functools.partial(kind, reasoning, offer, several=choice.several, hidden=hidden, stand_ins=stand_ins),
         )
 
     def _reasoning(self, markers: Markers, ending: Ending, thinks: Any) -> Reasoning | None:
@@ -163,6 +190,8 @@ class ChatFormat:
         answer = config.response_format if constrains(config.response_format) and not choice.forced else None
         grammar = Grammar(" or ".join(["response_format"] * bool(answer) + ["tools"] * bool(offer)), self._controls)
         grammar.is_free = not is_bound
+        if isinstance(reasoning, harmony.Channels):
+            return grammar.finish(harmony.reply_rule(grammar, reasoning, offer, answer, is_bound))
         replies = []
         if offer and is_bound:
             replies.append(offer.format.calls_grammar(grammar, offer.functions, choice.several))

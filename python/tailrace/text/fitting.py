@@ -12,12 +12,13 @@ from tailrace._core import InvalidArgumentError
 from tailrace._log import notice
 from tailrace._options import BOOLEAN, optional
 from tailrace.text import tool_history
-from tailrace.text.call_formats import CALL_FORMATS, CallFormat
+from tailrace.text.call_formats import CallFormat
 from tailrace.text.codec import shared_length
 from tailrace.text.conversation import Message, Texts
 from tailrace.text.reasoning import THINK, Markers
 from tailrace.text.shield import mark
 from tailrace.text.template_traits import EFFORTS, Traits
+from tailrace.text.tools import as_json_text, functions_by_name
 
 # Variables for a format of calls and for markers of reasoning that the template does not show. None can name them.
 CALL_FORMAT, MARKERS = "tailrace call format", "tailrace markers"
@@ -25,6 +26,7 @@ CALL_FORMAT, MARKERS = "tailrace call format", "tailrace markers"
 _CONTINUE_HERE = mark("continue")
 _TEXT_HERE = re.compile(mark(r"text(\d+)"))
 _FILLER = " "  # Some templates refuse an empty turn.
+_WITH_TOOLS = "You are a helpful assistant with some tools."
 
 
 def is_continued(messages: list[Message], variables: dict[str, Any]) -> bool:
@@ -45,7 +47,7 @@ def fitted_prompt(traits: Traits, messages: list[Message], variables: dict[str, 
     continues = is_continued(messages, variables)
     variables = _variables(traits, variables, continues)
     chosen = variables.pop(CALL_FORMAT, None)
-    call_format = chosen if isinstance(chosen, CallFormat) else CALL_FORMATS[traits.call_format or "qwen"]
+    call_format = chosen if isinstance(chosen, CallFormat) else traits.format
     messages = [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
     if continues:
         messages[-1] = _appended(messages[-1], f"{_CONTINUE_HERE} ")
@@ -60,7 +62,8 @@ def fitted_prompt(traits: Traits, messages: list[Message], variables: dict[str, 
         except InvalidArgumentError:
             raise refusal from None
     if not continues:
-        return text
+        is_off = variables["add_generation_prompt"] and variables.get("enable_thinking") is False
+        return text + traits.format.no_reasoning * is_off
     opened, found, rest = text.rpartition(_CONTINUE_HERE)
     if not found:
         raise InvalidArgumentError("the model's chat template drops the last message; end on the user's turn")
@@ -72,7 +75,7 @@ def _filled_strictly(traits: Traits, messages: list[Message], variables: dict[st
     """For a template that has refused the conversation as it stood."""
     if variables.get("tools"):
         variables = variables | {"tools": tool_history.completed(variables["tools"])}
-    turns = _alternating(tool_history.paired(messages, False))
+    turns = _alternating(tool_history.paired(messages))
     try:
         return _filled(traits, turns, variables)
     except InvalidArgumentError:  # Qwen3.5's wants a turn of the user's that is more than a tool's result.
@@ -130,28 +133,42 @@ def _with_tools(
     """Takes the tools out of the variables if the template has no place for them."""
     has_calls = any(message.get("tool_calls") for message in messages)
     if (has_calls or variables.get("tools")) and not traits.tools:
-        messages = [tool_history.with_calls_in_text(message, call_format) for message in messages]
+        is_own = call_format is traits.format and (traits.calls is not None or traits.tools_in_system)
         if tools := variables.pop("tools", None):
-            prompt = {"role": "system", "content": tool_history.tool_prompt(tools, call_format)}
-            count = _leading_systems(messages)
-            messages = [_joined([*messages[:count], prompt], prompt), *messages[count:]]
-            if not traits.has_told:
-                traits.has_told = True
-                notice("the chat template has no place for tools, so Tailrace describes them in the system message")
-        return tool_history.with_results_in_text(messages)
+            messages = _with_tools_in_system(traits, messages, tools, call_format, is_own)
+        if not is_own:
+            messages = [tool_history.with_calls_in_text(message, call_format) for message in messages]
+            return tool_history.with_results_in_text(messages)
     if has_calls and traits.calls is None:
         messages = [tool_history.with_calls_in_text(message, call_format) for message in messages]
     elif has_calls and traits.calls:
         splits = any(len(message.get("tool_calls") or ()) > 1 for message in messages) and not traits.several_calls
-        if splits or traits.calls.short_ids:
-            messages = tool_history.paired(messages, traits.calls.short_ids)
+        if splits or traits.calls.ids:
+            messages = tool_history.paired(messages, traits.calls.ids)
         messages = tool_history.one_call_a_turn(messages) if splits else messages
     if tool_history.has_lone_results(messages):
         if not traits.lone_results:
             return tool_history.with_results_in_text(messages, only_lone=True)
-        if traits.calls and traits.calls.short_ids:
-            return tool_history.paired(messages, short_ids=True)
+        if traits.calls and traits.calls.ids:
+            return tool_history.paired(messages, traits.calls.ids)
     return messages
+
+
+def _with_tools_in_system(
+    traits: Traits, messages: list[Message], tools: Any, call_format: CallFormat, is_own: bool
+) -> list[Message]:
+    """`is_own` is whether the template writes results itself."""
+    count = _leading_systems(messages)
+    systems, rest = messages[:count], messages[count:]
+    if is_own and traits.tools_in_system:
+        listed = as_json_text(list(functions_by_name(tools).values()))
+        systems = systems or [{"role": "system", "content": _WITH_TOOLS}]
+        return [_joined(systems, {"role": "system", "tools": listed}), *rest]
+    if not traits.has_told:
+        traits.has_told = True
+        notice("the chat template has no place for tools, so Tailrace describes them in the system message")
+    prompt = {"role": "system", "content": tool_history.tool_prompt(tools, call_format, results_in_text=not is_own)}
+    return [_joined([*systems, prompt], prompt), *rest]
 
 
 def _leading_systems(messages: list[Message]) -> int:

@@ -38,10 +38,12 @@ class Grammar:
         self.is_free = False  # Whether the reply may begin with any text.
         self._split = Splitter(control_ids)
         self._rules: dict[tuple[str, str], str] = {}
+        self._promised: dict[str, str] = {}
         self._given, self._compiled = SchemaBudget(field), SchemaBudget(field)
 
     def finish(self, start: str) -> "Grammar":
         rules = [f"{name}{attributes}: {body}" for (attributes, body), name in self._rules.items()]
+        rules += [f"{name}: {body}" for name, body in self._promised.items()]
         self.text = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *rules])
         return self
 
@@ -59,6 +61,15 @@ class Grammar:
         if not expressions:
             raise InvalidArgumentError(f"{self.field} cannot be enforced: nothing that this model can write matches it")
         return self._rule(" | ".join(expressions))
+
+    def promise(self) -> str:
+        """A rule that others may use before `fulfil` has given it a body, so that rules can nest without end."""
+        name = f"nested{len(self._promised)}"
+        self._promised[name] = ""
+        return name
+
+    def fulfil(self, name: str, expression: str) -> None:
+        self._promised[name] = expression
 
     def word(self, expression: str) -> str:
         """Of strings and patterns, which may here be joined with `&` and `~` too."""
@@ -78,6 +89,12 @@ class Grammar:
     def until(self, marker: str) -> str:
         """Any text, and the marker that ends it."""
         return self.ended(ANY_TEXT, marker)
+
+    def closed_by(self, mark: str, expression: str = ANY_TEXT) -> str:
+        """A `word` and the mark, for a parser that tells a special token from its spelling."""
+        if self.is_special(mark):
+            return f"{self.word(expression)} {self.marker(mark)}"
+        return self.ended(f"({expression}) & ~({ANY_TEXT} {self.plain(mark)} {ANY_TEXT})", mark)
 
     def checked(self, schema: Schema) -> Schema:
         """A caller's, within the limits and in the terms that llguidance knows."""

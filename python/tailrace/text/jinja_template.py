@@ -4,6 +4,7 @@ import datetime
 import functools
 import json
 import re
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tailrace._core import CheckpointError, InvalidArgumentError
@@ -24,8 +25,9 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 class JinjaTemplate(BaseChatTemplate):
     _writes_bos = True
 
-    def __init__(self, settings: TextSettings, **fields: Any) -> None:
+    def __init__(self, settings: TextSettings, is_token: Callable[[str], bool] = bool, **fields: Any) -> None:
         super().__init__(**fields)
+        self._is_token = is_token
         self._settings = settings
         self._known: dict[str, Traits] = {}
 
@@ -37,7 +39,8 @@ class JinjaTemplate(BaseChatTemplate):
         source = (has_tools and templates.get("tool_use")) or templates["default"]
         if source not in self._known:
             markers = markers_shown_by(source + templates["default"])
-            self._known[source] = Traits(functools.partial(self._fill_in, source), format_shown_by(source), markers)
+            shown = format_shown_by(source, self._is_token)
+            self._known[source] = Traits(functools.partial(self._fill_in, source), shown, markers)
         return self._known[source]
 
     def _fill_in(self, source: str, messages: list[Message], variables: dict[str, Any]) -> str:

@@ -1,7 +1,8 @@
 """Reads JSON as models write it, and writes it as JSON while it comes.
 
 It forgives what has one reading: Python's quotes and constants, bare keys, a comma too many, control characters and
-unknown escapes in strings, and brackets left open where the call ends.
+unknown escapes in strings, and brackets left open where the call ends. It also reads Gemma's
+notation, whose keys are bare and whose strings stand unescaped between two marks.
 """
 
 import json
@@ -20,6 +21,15 @@ _UNESCAPED = re.compile(r"""[^"'\\]*""")
 _ESCAPES = frozenset('"\\/bfnrt')
 _HEX = frozenset("0123456789abcdefABCDEF")
 _NO_WORDS = Words()
+_TO_COLON = re.compile(r"[^:,{}\[\]<>\ud800-\udfff]*")
+
+
+class RawQuote(Words):
+    """The mark around a string that has no escapes."""
+
+    def __init__(self, mark: str) -> None:
+        super().__init__(mark)
+        self.within = re.compile(f"[^{re.escape(mark[0])}]*")
 
 
 def escaped(text: str) -> str:
@@ -27,7 +37,7 @@ def escaped(text: str) -> str:
     return json.encoder.encode_basestring(text)[1:-1]
 
 
-def copy_value(cursor: Cursor, write: Write, ends: Words = _NO_WORDS) -> Reading[bool]:
+def copy_value(cursor: Cursor, write: Write, ends: Words = _NO_WORDS, raw: RawQuote | None = None) -> Reading[bool]:
     """False where it cannot go on. `(key=value)` is an object, and any of `ends` closes what is open."""
     closers: list[str] = []
     while True:
@@ -36,7 +46,7 @@ def copy_value(cursor: Cursor, write: Write, ends: Words = _NO_WORDS) -> Reading
         if is_first:
             closers.append(_CLOSERS[cursor.step()])
             write(character.replace("(", "{"))
-        elif not (yield from _copy_scalar(cursor, write)):
+        elif not (yield from _copy_scalar(cursor, write, raw)):
             return False
         while closers:
             has_comma = (yield from cursor.next_after_blanks()) == "," and not is_first and bool(cursor.step())
@@ -51,7 +61,7 @@ def copy_value(cursor: Cursor, write: Write, ends: Words = _NO_WORDS) -> Reading
         if not closers:
             return True
         write("" if is_first else ", ")
-        if closers[-1] != "]" and not (yield from _copy_key(cursor, write)):
+        if closers[-1] != "]" and not (yield from _copy_key(cursor, write, raw)):
             return False
 
 
@@ -72,12 +82,12 @@ def as_json(text: str) -> str | None:
     return found[0]
 
 
-def _copy_key(cursor: Cursor, write: Write) -> Reading[bool]:
-    if (yield from cursor.peek()) in QUOTES:
-        if not (yield from _copy_string(cursor, write)):
+def _copy_key(cursor: Cursor, write: Write, raw: RawQuote | None) -> Reading[bool]:
+    if (yield from cursor.peek()) in QUOTES or (raw and (yield from cursor.sees(raw))):
+        if not (yield from _copy_scalar(cursor, write, raw)):
             return False
-    elif key := (yield from cursor.span(_WORD)):
-        write(f'"{key}"')
+    elif key := (yield from cursor.span(_TO_COLON if raw else _WORD)):
+        write(f'"{escaped(key.rstrip())}"')
     else:
         return False
     if (yield from cursor.next_after_blanks()) not in (":", "="):
@@ -87,12 +97,26 @@ def _copy_key(cursor: Cursor, write: Write) -> Reading[bool]:
     return True
 
 
-def _copy_scalar(cursor: Cursor, write: Write) -> Reading[bool]:
+def _copy_scalar(cursor: Cursor, write: Write, raw: RawQuote | None) -> Reading[bool]:
+    if raw and (yield from cursor.take(raw)):
+        return (yield from _copy_raw_string(cursor, write, raw))
     if (yield from cursor.peek()) in QUOTES:
         return (yield from _copy_string(cursor, write))
     word = yield from cursor.span(_WORD)
     write(CONSTANTS.get(word, word))
     return word in CONSTANTS or bool(_NUMBER.fullmatch(word))
+
+
+def _copy_raw_string(cursor: Cursor, write: Write, raw: RawQuote) -> Reading[bool]:
+    write('"')
+    while True:
+        yield from cursor.run(raw.within, lambda text: write(escaped(text)))
+        if not (yield from cursor.peek()):
+            return False
+        if (yield from cursor.take(raw)):
+            write('"')
+            return True
+        write(escaped(cursor.step()))
 
 
 def _copy_string(cursor: Cursor, write: Write) -> Reading[bool]:

@@ -2,9 +2,9 @@
 
 import bisect
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from tailrace.text.reasoning import AnswerFinder, Reasoning
+from tailrace.text.reasoning import Reasoning
 from tailrace.text.vocabulary import Vocabulary
 
 
@@ -25,11 +25,12 @@ class ReplyText:
         min_tokens: int = 0,
         opening: str = "",
         kept_ids: frozenset[int] = frozenset(),
+        stand_ins: Mapping[int, str] | None = None,
         reasoning: Reasoning | None = None,
     ) -> None:
         """`opening` is a character that belongs to the template if the reply begins with it.
 
-        `kept_ids` are never skipped. Stop strings do not apply within `reasoning`.
+        `kept_ids` are never skipped, and `stand_ins` replace their tokens. Stop strings spare `reasoning`.
         """
         self.token_count = 0
         self.stopped = ""  # The stop string that ended the reply.
@@ -40,7 +41,8 @@ class ReplyText:
         self._min_tokens = min_tokens
         self.opening = opening
         self._kept_ids = kept_ids
-        self._finder = AnswerFinder(reasoning) if reasoning and stop_strings else None  # Until the answer begins.
+        self._stand_ins = stand_ins or {}
+        self._finder = reasoning.finder() if reasoning and stop_strings else None  # Until the answer begins.
         self._answer_from = 0  # How much of `_held` lies before the answer.
         self._unfinished = b""
         self._held = ""
@@ -61,6 +63,16 @@ class ReplyText:
         return self._release(len(self._held) + 1)
 
     def _decode(self, ids: Sequence[int], last: bool) -> str:
+        if not self._stand_ins:
+            return self._spell(ids, last)
+        pieces, start = [], 0
+        for place, token in enumerate(ids):
+            if token in self._stand_ins:
+                pieces += [self._spell(ids[start:place], last=True), self._stand_ins[token]]
+                start = place + 1
+        return "".join([*pieces, self._spell(ids[start:], last)])
+
+    def _spell(self, ids: Sequence[int], last: bool) -> str:
         if self._kept_ids.isdisjoint(ids):
             data = self._unfinished + self._vocabulary.to_bytes(ids, self._skip_special)
         else:

@@ -5,18 +5,23 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tailrace.text.call_reader import CallReader, Offer, Place
 from tailrace.text.cursor import BLANKS, Cursor, Reading, Words
 from tailrace.text.reasoning import Reasoning
 from tailrace.text.tools import ToolCall
 
-_REASONING, _CONTENT = "reasoning", "content"
+REASONING, CONTENT = "reasoning", "content"
 _FENCE = Words("```")
 # Text that proves to be no call is read again from its second character, but only so often.
 _REREADS, _SPARE_CHARACTERS = 4, 4096
 _words = functools.lru_cache(256)(Words)
+
+
+def stand_ins_for(spellings: Sequence[str]) -> dict[str, str]:
+    """Halves of surrogate pairs, which no decoded text holds. So a model cannot spell them."""
+    return {spelling: chr(0xD900 + place) for place, spelling in enumerate(spellings)}
 
 
 @dataclasses.dataclass(slots=True)
@@ -47,17 +52,24 @@ class ReplyParser:
         *,
         several: bool = True,
         hidden: Sequence[str] = (),
+        stand_ins: Mapping[str, str] | None = None,
     ) -> None:
-        """`hidden` are special tokens that the text keeps only for this parser's sake."""
+        """`hidden` are special tokens that the text keeps only for this parser's sake.
+
+        `stand_ins` has the characters that take the places of some special tokens, by their spellings.
+        """
         self.call_count = 0
         self.in_reasoning = bool(reasoning and reasoning.begun)
         self._offer = offer
         self._several = several
         self._hidden_texts = hidden
         self._hidden = _words(*hidden)
+        self._stand_ins = stand_ins or {}
+        self._spelled = {ord(character): spelling for spelling, character in self._stand_ins.items()}
+        self._shown = {code: "" if spelling in hidden else spelling for code, spelling in self._spelled.items()}
         self._cursor = Cursor()
         self._gains: list[tuple[str | _Call, str]] = []
-        self._kind = _CONTENT
+        self._kind = CONTENT
         self._blanks: list[str] = []  # Held, as a marker may follow.
         self._last_said = ""
         self._call: _Call | None = None
@@ -71,12 +83,14 @@ class ReplyParser:
             cursor.ended, cursor.cut = True, finish != "stop"
         next(self._reading, None)
         gains, self._gains = self._gains, []
+        if self._stand_ins:
+            gains = [(to, gain.translate(self._shown if isinstance(to, str) else self._spelled)) for to, gain in gains]
         if len(gains) == 1 and isinstance(kind := gains[0][0], str):
-            return [Delta(gains[0][1]) if kind is _REASONING else Delta("", gains[0][1])]
+            return [Delta(gains[0][1]) if kind is REASONING else Delta("", gains[0][1])]
         deltas: list[Delta] = []
         for kind, group in itertools.groupby(gains, operator.itemgetter(0)):
             gained = "".join(map(operator.itemgetter(1), group))
-            if not deltas or (deltas[-1].calls and isinstance(kind, str)):
+            if not deltas or kind is REASONING or (deltas[-1].calls and kind is CONTENT):
                 deltas.append(Delta())
             if isinstance(kind, str):
                 setattr(deltas[-1], kind, gained)
@@ -121,11 +135,11 @@ class ReplyParser:
     def _read(self, reasoning: Reasoning | None) -> Reading[None]:
         cursor = self._cursor
         if reasoning and ((yield from cursor.take_after_blanks(_words(reasoning.markers.opener))) or reasoning.begun):
-            self._kind, self.in_reasoning = _REASONING, True
+            self._kind, self.in_reasoning = REASONING, True
             if not reasoning.has_text:
                 yield from cursor.run(BLANKS)
             yield from self._read_reasoning(reasoning.markers.closer)
-            self._kind, self.in_reasoning, self._blanks, self._last_said = _CONTENT, False, [], ""
+            self._kind, self.in_reasoning, self._blanks, self._last_said = CONTENT, False, [], ""
             yield from cursor.run(BLANKS)
         if self._offer:
             yield from self._read_calls_and_text(self._offer)
@@ -173,7 +187,8 @@ class ReplyParser:
     def _read_calls_and_text(self, offer: Offer) -> Reading[None]:
         cursor = self._cursor
         reader = CallReader(cursor, offer, self)
-        plain = self._up_to(offer.format.opener, "<", "{", "[", "`", *"\n" * offer.format.names_first)
+        begins_with_text = offer.format.names_first or offer.format.call_opener[:1].isalpha()
+        plain = self._up_to(offer.format.opener, "<", "{", "[", "`", *"\n" * begins_with_text)
         is_first, is_fenced, reread = True, False, 0
         while True:
             yield from cursor.run(BLANKS, self._say)

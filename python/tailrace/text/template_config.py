@@ -166,4 +166,5 @@ def choose_template(
         )
     if markers := [marker for marker in MARKERS if marker in fields]:
         raise InvalidArgumentError(f"the 'hf' template has no {markers[0]} marker to replace; use another model_name")
-    return (ProcessorTemplate if family == "smolvlm" else JinjaTemplate)(vocabulary.settings, **fields)
+    kind = ProcessorTemplate if family == "smolvlm" else JinjaTemplate
+    return kind(vocabulary.settings, vocabulary.is_token, **fields)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tailrace._core import InvalidArgumentError
+from tailrace.text.call_formats import CALL_FORMATS, CallFormat
 from tailrace.text.codec import shared_length
 from tailrace.text.conversation import Message
 from tailrace.text.reasoning import Markers
@@ -22,9 +23,14 @@ _TOOLS = [{"type": "function", "function": {"name": "Zoffered", "description": "
 class CallShape(NamedTuple):
     """How a template takes earlier calls."""
 
-    short_ids: bool = False
+    ids: str = ""  # Any, or "short" or "named".
     arguments_as_text: bool = False
     no_content: str | None = ""
+
+
+def named_id(name: str, number: int) -> str:
+    """Kimi's templates write this in the place of the name."""
+    return f"functions.{name}:{number}"
 
 
 def _turn(role: str, content: Any, **fields: Any) -> Message:
@@ -39,7 +45,9 @@ def _exchange(shape: CallShape, count: int = 1, **fields: Any) -> list[Message]:
     """A turn of calls, and their results."""
     calls, results = [], []
     for number in range(count):
-        call_id, name = f"{'abcdefgh' if shape.short_ids else 'call_0123456789'}{number}", f"Zname{number}"
+        name = f"Zname{number}"
+        ids = {"short": f"abcdefgh{number}", "named": named_id(name, number)}
+        call_id = ids.get(shape.ids, f"call_0123456789{number}")
         arguments = '{"key": "Zvalue"}' if shape.arguments_as_text else {"key": "Zvalue"}
         calls.append({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}})
         results.append(_turn("tool", f"Zresult{number}", tool_call_id=call_id, name=name))
@@ -51,6 +59,7 @@ class Traits:
         """The template's source may show its format of calls, and its markers of reasoning."""
         self.fill = fill
         self.call_format = call_format
+        self.format: CallFormat = CALL_FORMATS[call_format or "qwen"]
         self.markers = markers
         self.has_told = False  # Of our own prompt for tools.
         self._parts: dict[str, bool] = {}
@@ -122,16 +131,32 @@ class Traits:
     def tools(self) -> bool:
         return self._holds([_USER], "Zoffered", tools=_TOOLS)
 
+    @functools.cached_property
+    def tools_in_system(self) -> bool:
+        """Phi-4-mini's takes them as text, in a field of the system message."""
+        return self._holds([_turn("system", "Zone", tools="Zoffered"), _USER], "Zoffered")
+
     def _holds_calls(self, shape: CallShape) -> bool:
         text = self._text([_USER, *_exchange(shape)], tools=_TOOLS)
         is_garbled = "{'key'" in text or '\\"key\\"' in text
         return all(word in text for word in ("Zname0", "Zvalue", "Zresult0")) and not is_garbled
 
+    def _holds_rounds(self, shape: CallShape) -> bool:
+        """DeepSeek's first templates open only a conversation's first calls, or leave a single call unclosed."""
+        text = self._text([_USER, *_exchange(shape), *_exchange(shape)])
+        return text.count(self.format.opener) == text.count(self.format.closer) == 2
+
     @functools.cached_property
     def calls(self) -> CallShape | None:
-        """None if it leaves them out."""
-        shapes = itertools.starmap(CallShape, itertools.product((False, True), (False, True), ("", None)))
-        return CallShape() if self._is_opaque else next(filter(self._holds_calls, shapes), None) if self.tools else None
+        """None if it leaves them out. DeepSeek's hold calls, though they have no place for tools."""
+        if self._is_opaque:
+            return CallShape()
+        if not (self.tools or self.call_format):
+            return None
+        ids = ("named",) if self.call_format == "kimi-k2" else ("", "short")
+        shapes = itertools.starmap(CallShape, itertools.product(ids, (False, True), ("", None)))
+        shape = next(filter(self._holds_calls, shapes), None)
+        return shape if shape and (self.tools or self._holds_rounds(shape)) else None
 
     @functools.cached_property
     def arguments_as_text(self) -> bool:
@@ -144,8 +169,9 @@ class Traits:
 
     @functools.cached_property
     def text_with_calls(self) -> bool:
+        """Gemma 4's would put it after the results, and end the turn there."""
         messages = [_USER, *_exchange(self.calls or CallShape(), content="Zanswer")]
-        return all(self._holds(messages, word, tools=_TOOLS) for word in ("Zanswer", "Zvalue"))
+        return all(self._holds(messages, word, "Zresult0", tools=_TOOLS) for word in ("Zanswer", "Zvalue"))
 
     @functools.cached_property
     def reasoning_and_text_with_calls(self) -> bool:
@@ -191,12 +217,13 @@ class Traits:
             is_free = name == "reasoning_effort" and self._text([_USER], reasoning_effort="Zeffort")
             if len(texts) > 1 and all(texts) and not is_free:
                 return {True: {name: on}, False: {name: off}}
-        return {}
+        return {False: {"reasoning_effort": self.format.efforts[0]}} if self.format.efforts else {}
 
     def nearest_effort(self, wanted: str) -> str:
         """Of those that it accepts. Of two as near, the higher."""
         place = EFFORTS.index(wanted)
-        for effort in sorted(EFFORTS[min(place, 1) :], key=lambda each: abs(EFFORTS.index(each) - place - 0.25)):
+        known = self.format.efforts or EFFORTS[min(place, 1) :]
+        for effort in sorted(known, key=lambda each: abs(EFFORTS.index(each) - place - 0.25)):
             if effort not in self._efforts:
                 self._efforts[effort] = bool(self._text([_USER], reasoning_effort=effort, enable_thinking=True))
             if self._efforts[effort]:

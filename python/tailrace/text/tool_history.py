@@ -7,7 +7,8 @@ from typing import Any
 
 from tailrace.text.call_formats import CallFormat
 from tailrace.text.conversation import Message
-from tailrace.text.template_traits import Traits
+from tailrace.text.schemas import Schema, field
+from tailrace.text.template_traits import Traits, named_id
 from tailrace.text.tools import INVALID_JSON, Function, as_json_text, function_of, functions_by_name
 
 _SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
@@ -21,13 +22,16 @@ To call a function, write its name and its arguments like this:
 
 {example}
 
-You may make several calls. Then end your turn: each result comes back between <tool_response> and </tool_response>. \
-If no function is needed, just answer."""
+You may make several calls. Then end your turn: each result comes back{where}. If no function is needed, just answer."""
+_RESULTS_IN_TEXT = " between <tool_response> and </tool_response>"
 
 
-def tool_prompt(tools: Any, call_format: CallFormat) -> str:
-    functions = "\n".join(map(as_json_text, functions_by_name(tools).values()))
-    return _TOOL_PROMPT.format(functions=functions, example=call_format.write([("function_name", {"key": "value"})]))
+def tool_prompt(tools: Any, call_format: CallFormat, results_in_text: bool) -> str:
+    return _TOOL_PROMPT.format(
+        functions="\n".join(map(as_json_text, functions_by_name(tools).values())),
+        example=call_format.write([("function_name", {"key": "value"})]),
+        where=_RESULTS_IN_TEXT * results_in_text,
+    )
 
 
 def _function(call: Any) -> Function:
@@ -82,26 +86,36 @@ def with_arguments_for(traits: Traits, message: Message) -> Message:
     return message | {"tool_calls": calls, "content": message.get("content") or traits.calls.no_content}
 
 
-def paired(messages: list[Message], short_ids: bool) -> list[Message]:
-    """Each call has an id, and each result its call's id and name. A result without an id answers the next call."""
+def paired(messages: list[Message], kind: str = "") -> list[Message]:
+    """Each call has an id, and each result its call's id and name. A result without an id answers the next call.
 
-    def fit(call_id: str) -> str:
-        is_fit = not short_ids or _SHORT_ID.fullmatch(call_id)
+    `kind` is a CallShape's kind of ids.
+    """
+    numbers = itertools.count()
+
+    def fit(call_id: str, name: str = "") -> str:
+        if kind == "named" and name:
+            return named_id(name, next(numbers))
+        is_fit = kind != "short" or _SHORT_ID.fullmatch(call_id)
         return call_id if is_fit else hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
 
     turns: list[Message] = []
-    names: dict[str, str] = {}
-    order = iter(names)
+    known: dict[str, tuple[str, str]] = {}  # By the id that a call came with, its new one and its name.
+    order = iter(known)
     for place, message in enumerate(messages):
         fields: Message = {}
         if given := message.get("tool_calls"):
-            calls = [call | {"id": fit(str(call.get("id") or f"{place}.{at}"))} for at, call in enumerate(given)]
-            names = {call["id"]: _function(call)["name"] for call in calls}
-            fields, order = {"tool_calls": calls}, iter(names)
+            calls, known = [], {}
+            for at, call in enumerate(given):
+                call_id, name = str(call.get("id") or f"{place}.{at}"), _function(call)["name"]
+                known[call_id] = fit(call_id, name), name
+                calls.append(call | {"id": known[call_id][0]})
+            fields, order = {"tool_calls": calls}, iter(known)
         elif message["role"] == "tool":
             next_id = next(order, str(place))
-            call_id = fit(str(message.get("tool_call_id") or next_id))
-            fields = {"tool_call_id": call_id, "name": message.get("name") or names.get(call_id, "tool")}
+            call_id = str(message.get("tool_call_id") or next_id)
+            call_id, name = known.get(call_id) or (fit(call_id), "tool")
+            fields = {"tool_call_id": call_id, "name": message.get("name") or name}
         turns.append(message | fields)
     return turns
 
@@ -124,10 +138,24 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
     return turns
 
 
+def _with_defaults_as_text(parameters: Schema) -> Schema:
+    """gpt-oss's template joins the default of a choice to its own text."""
+    changed = {
+        key: schema | {"default": as_json_text(schema["default"])}
+        for key, schema in field(parameters, "properties", dict).items()
+        if isinstance(schema, dict) and "default" in schema and ("enum" in schema or "oneOf" in schema)
+    }
+    return parameters | {"properties": parameters["properties"] | changed} if changed else parameters
+
+
 def completed(tools: Any) -> list[Any]:
     """With the fields that the protocols let a client leave out."""
-    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    return [
-        {"type": "function", "function": function | {key: defaults[key] for key in defaults if key not in function}}
+    defaults: Function = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    functions = [
+        function | {key: defaults[key] for key in defaults if key not in function}
         for function in functions_by_name(tools).values()
+    ]
+    return [
+        {"type": "function", "function": each | {"parameters": _with_defaults_as_text(each["parameters"])}}
+        for each in functions
     ]

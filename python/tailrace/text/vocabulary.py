@@ -42,12 +42,17 @@ class Vocabulary:
         self._word_tokens: dict[str, list[int]] = {}
         self.bos_id = self._named_id("bos_token", "<s>")
         self.eos_id = self._named_id("eos_token", "</s>")
-        self._prefix = _edge(settings.add_bos, self.bos_id, codec.prefix_ids)
+        # Gemma's models need one, though some of their tokenizers add none.
+        is_gemma = settings.add_bos is None and settings.tokenizer_class.startswith("Gemma")
+        self._prefix = _edge(is_gemma or settings.add_bos, self.bos_id, codec.prefix_ids)
         self.suffix = _edge(settings.add_eos, self.eos_id, codec.suffix_ids)
 
     def _named_id(self, role: str, usual: str) -> int | None:
         spelling = self.settings.named_tokens.get(role)
         return self.control_ids.get(usual) if spelling is None else self.codec.token_id(spelling)
+
+    def is_token(self, spelling: str) -> bool:
+        return self.codec.token_id(spelling) is not None
 
     @functools.cached_property
     def shield(self) -> Shield:

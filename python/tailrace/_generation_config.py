@@ -19,6 +19,7 @@ from tailrace._options import (
     optional,
     unsupported,
 )
+from tailrace._runtime.repetition import WINDOW
 from tailrace.text.grammar import Grammar
 from tailrace.text.reasoning import Reasoning
 
@@ -76,10 +77,10 @@ class GenerationConfig(Options):
     response_format: dict[str, Any] | None = option(None, instance(dict, "a dict with a 'type'"))
     n: int = option(1, integer(1, MAX_REPLIES))
     return_ppl: bool = option(False, BOOLEAN)
+    repetition_ngram_size: int = option(0, integer(0, WINDOW))
+    repetition_ngram_threshold: int = option(0, integer(0, WINDOW))
 
     logits_processors: list[Any] | None = unsupported(None, "logits processors; logit_bias may serve", [])
-    repetition_ngram_size: int = unsupported(0, "n-gram stopping")
-    repetition_ngram_threshold: int = unsupported(0, "n-gram stopping")
     return_routed_experts: bool = unsupported(False, "way to return each token's routed experts")
     with_cache: bool = unsupported(False, "cache migration")
     preserve_cache: bool = unsupported(False, "cache migration")

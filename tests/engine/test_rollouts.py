@@ -8,6 +8,7 @@ import torch
 
 from support.servers import smallest_model, wait_for
 from tailrace import GenerationConfig, InvalidArgumentError, Response, TurbomindEngineConfig, pipeline
+from tailrace._runtime.repetition import RepetitionWatch
 
 SHORT = GenerationConfig(max_new_tokens=6, ignore_eos=True)
 ENDLESS = GenerationConfig(max_new_tokens=None, ignore_eos=True)
@@ -37,6 +38,30 @@ def test_a_reply_s_prompt_ids_give_the_same_reply(pipe):
     for batch in ([ids, "a river"], (ids, tensor), np.array([ids, ids]), torch.stack([tensor, tensor])):
         assert [reply.token_ids for reply in pipe(batch, SHORT)] == [wanted.token_ids] * 2
     assert pipe((5, 6), SHORT).prompt_token_ids == [5, 6]
+
+
+@pytest.mark.parametrize(("size", "threshold", "fewest"), [(1, 4, 0), (3, 2, 0), (4, 3, 0), (1, 1, 9), (1000, 2, 0)])
+def test_a_reply_ends_where_its_last_tokens_have_stood_often_enough(pipe, size, threshold, fewest):
+    fields = {"max_new_tokens": 60, "temperature": 2, "random_seed": 1, "allowed_token_ids": [8, 9]}
+    free = pipe(IDS, GenerationConfig(**fields)).token_ids
+    grams = [free[end - size : end] if end >= size else None for end in range(61)]
+    ends = [end for end in range(max(size, fewest), 61) if grams[: end + 1].count(grams[end]) >= threshold]
+    config = GenerationConfig(
+        **fields, repetition_ngram_size=size, repetition_ngram_threshold=threshold, min_new_tokens=fewest
+    )
+    reply = pipe(IDS, config)
+    assert (reply.token_ids, reply.finish_reason) == ((free[: ends[0]], "stop") if size < 60 else (free, "length"))
+    assert [token for item in pipe.stream_infer(IDS, config) for token in item.token_ids] == reply.token_ids
+    config.ignore_eos = True
+    assert pipe(IDS, config).token_ids == free
+
+
+def test_only_the_last_1024_tokens_count_as_repetition(pipe):
+    for gap, end in ((1020, 1024), (1021, None)):
+        assert RepetitionWatch(2, 2, 0).end_in([0, 1, *range(2, gap + 2), 0, 1]) == end
+    for size, threshold in ((3, 0), (1000, 26)):
+        with pytest.raises(InvalidArgumentError, match="repetition_ngram_size"):
+            pipe(IDS, GenerationConfig(repetition_ngram_size=size, repetition_ngram_threshold=threshold))
 
 
 def test_bad_ids_fail_alone(pipe):

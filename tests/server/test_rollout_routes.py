@@ -1,11 +1,14 @@
 """The routes that a training loop uses."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from lmdeploy.serve.openai import protocol
 
 from support.servers import said, smallest_model, threaded, threaded_proxy, wait_for
+from tailrace.server.replies import Piece
+from tailrace.server.routes import generate
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +40,26 @@ def test_generate_refuses_bad_ids(server, ids):
     response = server.post("/generate", input_ids=ids)
     assert response.status_code == 400
     assert "input_ids" in response.text
+
+
+def test_keeping_a_stream_alive_does_not_take_the_place_of_a_queued_prompt_s_logprobs(server):
+    fields = {"input_ids": [[5, 6], [7, 8]], "max_tokens": 1, "return_logprob": True, "logprob_start_len": 0}
+    describe = generate._Writer.describe
+
+    def after_a_silence(writer, piece):
+        describe(writer, Piece(1, 0, "", [], []))
+        return describe(writer, piece)
+
+    with mock.patch.object(generate._Writer, "describe", after_a_silence):
+        events = server.answer("/generate", **fields, ignore_eos=True, stream=True)
+    scored = [(event["index"], event["meta_info"].get("input_token_logprobs")) for event in events]
+    assert sorted((index, len(logprobs)) for index, logprobs in scored if logprobs) == [(0, 2), (1, 2)]
+
+
+def test_a_reply_that_loops_is_stopped(server):
+    fields = {"input_ids": [5], "allowed_token_ids": [9], "repetition_ngram_size": 2, "repetition_ngram_threshold": 3}
+    reply = server.answer("/generate", **fields)
+    assert (reply["output_ids"], reply["meta_info"]["finish_reason"]) == ([9] * 4, {"type": "stop"})
 
 
 def test_get_ppl_is_the_pipeline_s(server):

@@ -11,6 +11,7 @@ from tailrace._log import logger, private
 from tailrace._options import check
 from tailrace._response import FinishReason, Response
 from tailrace._runtime.dispatcher import Job
+from tailrace._runtime.repetition import RepetitionWatch, check_repetition
 from tailrace._runtime.tensors import join_rows, tensor_maker
 from tailrace.text.content import UnsupportedPromptError
 from tailrace.text.grammar import Grammar, constrains
@@ -43,6 +44,9 @@ class Recipe:
         stop_ids += [*eos_ids, *(controls[word] for word in stop_words if word in controls)]
 
         self.stop_strings = [] if config.ignore_eos else [word for word in stop_words if word not in controls]
+        repetition = int(config.repetition_ngram_size), int(config.repetition_ngram_threshold)
+        check_repetition(*repetition)
+        self.repetition = repetition if all(repetition) and not config.ignore_eos else None
         self.include_stop = bool(config.include_stop_str_in_output)
         self.skip_special = bool(config.skip_special_tokens)
         self.read_as(config)
@@ -116,7 +120,7 @@ class Recipe:
         request = _core.Request()
         for name, value in self._fields.items():
             setattr(request, name, value)
-        request.stream = stream or bool(self.stop_strings)
+        request.stream = stream or bool(self.stop_strings or self.repetition)
         if self.masks:
             request.set_grammar(self.masks.compiled)
         if self._draws_seed:
@@ -159,6 +163,8 @@ class Generation(Job[Response]):
         self._stream = stream
         self._vocabulary = vocabulary
         self._reply = recipe.new_reply(vocabulary)
+        self._watch = recipe.repetition and RepetitionWatch(*recipe.repetition, recipe.min_tokens)
+        self._loops = False
         self._prompt_logprobs: list[float] = []
         self._cached_tokens = 0
         self._given = 0
@@ -173,6 +179,11 @@ class Generation(Job[Response]):
     def stop_string(self) -> str:
         """The one that ended the reply, if any did."""
         return self._reply.stopped
+
+    @property
+    def was_cut(self) -> bool:
+        """Whether a reason of "stop" is ours, and not the model's."""
+        return self._loops or bool(self._reply.stopped)
 
     def checked(self, prompt: list[int] | _core.TailraceError) -> list[int] | _core.TailraceError:
         """What encoding gave, or why this job cannot take it."""
@@ -209,6 +220,8 @@ class Generation(Job[Response]):
         self._cached_tokens = max(self._cached_tokens, update.cached_tokens)
         if reason == "stop" and not self._recipe.include_stop:
             ids = ids[:-1]
+        if self._watch and (count := self._watch.end_in(ids)):
+            ids, reason, self._loops = ids[:count], "stop", True
         self._ids += ids
         if self._recipe.gives_ppl:
             self._prompt_logprobs += update.prompt_logprobs

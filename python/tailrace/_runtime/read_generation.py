@@ -81,7 +81,7 @@ class ReadGeneration(Generation):
     def _finish(self, reason: FinishReason) -> Response:
         response = super()._finish(reason)
         if self._parser:
-            self._add(response, self._parser.feed("", "length" if self.stop_string else reason))
+            self._add(response, self._parser.feed("", "length" if self.was_cut else reason))
             calls = joined_calls(self._calls)
             response.tool_calls = [
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

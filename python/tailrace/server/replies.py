@@ -90,7 +90,7 @@ class Choice(Job["Choice"]):
         reason: str | None = response.finish_reason
         count, logprobs = response.generate_token_len, response.logprobs or []
         if parser := self.parser:
-            is_whole = reason == "stop" and not self.generation.stop_string
+            is_whole = reason == "stop" and not self.generation.was_cut
             pieces = self._parsed(parser, response, None if reason is None else "stop" if is_whole else "length")
             pieces[0].token_ids, pieces[0].logprobs = response.token_ids, logprobs
             reason = "tool_calls" if is_whole and parser.call_count else reason

@@ -157,7 +157,7 @@ class Sampling(Prompted, _ConfigFields, _Constraints):
         "session_params": "keeps a session only on /v1/chat/interactive",
         "return_hidden_states": "gives hidden states only in Python",
         "thinking_token_budget": "cannot cut reasoning short, though it takes reasoning_effort",
-        "repetition_detection": "does not look for repetition",
+        "repetition_detection": "looks for repetition by repetition_ngram_size and repetition_ngram_threshold",
         **dict.fromkeys(("logprob_token_ids", "token_ids_logprob"), "gives the likeliest tokens' logprobs alone"),
         **dict.fromkeys(("kv_transfer_params", "bootstrap_host"), "does not move its KV cache between servers"),
         **dict.fromkeys(

@@ -96,6 +96,8 @@ class _Writer:
         self._begun: set[int] = set()
 
     def describe(self, piece: Piece) -> dict[str, Any]:
+        """A reply's first piece tells of its prompt too. One that only keeps the stream alive may come before that."""
+        is_first = piece.index not in self._begun and bool(piece.token_ids or piece.finish_reason)
         choice = self.choices[piece.index] if self.choices else None
         about = {
             "prompt_tokens": len(choice.prompt) if choice else 0,
@@ -106,19 +108,19 @@ class _Writer:
             "routed_experts": None,
         }
         if choice and self._body.return_logprob:
-            about |= self._logprobs(choice, piece)
+            about |= self._logprobs(choice, piece, is_first)
         described = {"text": piece.content, "output_ids": sliced(piece.token_ids), "meta_info": about}
-        if choice and piece.index not in self._begun:
+        if choice and is_first:
             self._begun.add(piece.index)
             if self._body.return_token_ids:
                 described["prompt_token_ids"] = sliced(choice.prompt)
         return described | {"index": piece.index} if self._several else described
 
-    def _logprobs(self, choice: Choice, piece: Piece) -> dict[str, Any]:
+    def _logprobs(self, choice: Choice, piece: Piece, is_first: bool) -> dict[str, Any]:
         """LMDeploy's pairs. SGLang's own keys have a third value, for the token's text."""
         body, start = self._body, self._body.logprob_start_len
         places = {"output": (piece.token_ids, piece.logprobs)}
-        if start >= 0 and piece.index not in self._begun:
+        if start >= 0 and is_first:
             places["input"] = choice.prompt[start:], [{}, *choice.prompt_logprobs][start:]
         about = {}
         for side, (tokens, scores) in places.items():
@@ -150,8 +152,8 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
     counts: dict[int, int] = {0: 0}  # Of the choices that have not ended.
 
     def keep_alive() -> Text:
-        index = next(iter(counts))
-        return event_parts(writer.describe(Piece(index, counts[index], "", [], [])))
+        index, count = next(iter(counts.items()), (0, 0))
+        return event_parts(writer.describe(Piece(index, count, "", [], [])))
 
     async def events() -> AsyncGenerator[Text, None]:
         replies = await service.start(request, params, adapter)

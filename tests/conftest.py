@@ -72,6 +72,12 @@ def _real_model(name):
 
 
 @pytest.fixture(scope="session")
+def real_model():
+    """Gives the folder of a Hub id."""
+    return _real_model
+
+
+@pytest.fixture(scope="session")
 def smollm2():
     return _real_model(SMOLLM2)
 

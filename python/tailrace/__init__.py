@@ -4,6 +4,7 @@ from tailrace._core import CheckpointError, DeviceError, InvalidArgumentError, O
 from tailrace._engine_config import PytorchEngineConfig, SpeculativeConfig, TurbomindEngineConfig, VisionConfig
 from tailrace._generation_config import GenerationConfig
 from tailrace._pipeline import Pipeline, pipeline
+from tailrace._pooling.calls import RankedDocument
 from tailrace._response import Response
 from tailrace._session import Session
 from tailrace._version import __version__
@@ -26,6 +27,7 @@ __all__ = [
     "OutOfMemoryError",
     "Pipeline",
     "PytorchEngineConfig",
+    "RankedDocument",
     "Response",
     "Session",
     "SpeculativeConfig",

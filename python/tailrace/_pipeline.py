@@ -5,7 +5,7 @@ import copy
 import functools
 import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from tailrace._core import InvalidArgumentError
 from tailrace._engine_config import EngineConfig, SpeculativeConfig, TurbomindEngineConfig, VisionConfig
@@ -26,6 +26,9 @@ from tailrace._options import (
     optional,
     suggestion,
 )
+from tailrace._pooling.calls import PoolingCalls
+from tailrace._pooling.pooler import Pooler
+from tailrace._pooling.recipe import read_recipe
 from tailrace._response import GenOut, Response
 from tailrace._runtime import scoring
 from tailrace._runtime.runner import Batch, Runner
@@ -77,7 +80,7 @@ def _refuse_keywords(keywords: dict[str, Any], known: Sequence[str]) -> None:
             raise InvalidArgumentError(f"there is no keyword {name!r}{next(homes, suggestion(name, list(known)))}")
 
 
-class Pipeline:
+class Pipeline(PoolingCalls):
     """A loaded model. Any number of threads may call it at once; their requests share the engine's batches."""
 
     def __init__(
@@ -118,14 +121,26 @@ class Pipeline:
             chat_template_config = ChatTemplateConfig(model_name)
 
         folder = model_folder(model_path, weights=True, download_dir=config.download_dir, revision=config.revision)
-        self._runner = Runner(folder, config, chat_template_config, max_log_len, speculative_config)
-        info = self._runner.info
+        self._model: Runner | Pooler
+        if recipe := read_recipe(folder, config):
+            if chat_template_config is not None:
+                raise InvalidArgumentError("a chat template is set, but this model does not chat; leave it out")
+            self._model = self._pooler = Pooler(folder, recipe, config, speculative_config)
+        else:
+            self._model = Runner(folder, config, chat_template_config, max_log_len, speculative_config)
+        info = self._model.info
         config.session_len, config.max_batch_size = info.session_len, info.max_batch_size
         config.model_format = info.model_format
         self.backend_config = config
         self.model_name = model_name or os.fspath(model_path)
         self.session_len = info.session_len
-        self.tokenizer = Tokenizer._over(self._runner.vocabulary)
+        self.tokenizer = Tokenizer._over(self._model.vocabulary)
+
+    @property
+    def _runner(self) -> Runner:
+        if self._pooler and (refusal := self._pooler.refusal("generate")):
+            raise refusal
+        return cast("Runner", self._model)
 
     @property
     def chat_template(self) -> BaseChatTemplate:
@@ -293,7 +308,7 @@ class Pipeline:
 
     def close(self) -> None:
         """Aborts what is running and frees the model's memory."""
-        self._runner.close()
+        self._model.close()
 
     def __enter__(self) -> "Pipeline":
         return self

@@ -3,7 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS grammars.cpp inspection.cpp module.cpp quantization.cpp requests.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS grammars.cpp inspection.cpp module.cpp pooling.cpp
+  quantization.cpp requests.cpp)
 tailrace_configure(_core)
 target_link_libraries(_core PRIVATE tailrace_quantize ${CMAKE_DL_LIBS})
 # Export the entry point alone, so that our static CUDA runtime never mixes with PyTorch's.

@@ -4,13 +4,14 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include "backends/device_choice.h"
 #include "bindings/conversions.h"
+#include "bindings/engines.h"
 #include "bindings/gil.h"
 #include "bindings/grammars.h"
 #include "bindings/inspection.h"
+#include "bindings/pooling.h"
 #include "bindings/quantization.h"
 #include "bindings/requests.h"
 #include "engine/engine.h"
@@ -225,32 +226,7 @@ void bind_reports(nb::module_& module) {
   def_text(stats, "fault", &EngineStats::fault);
 }
 
-/// A forked child has the engine's memory but none of its threads, so destroying the engine there would hang.
-class ProcessEngine {
- public:
-  explicit ProcessEngine(std::unique_ptr<Engine> engine) : engine_(engine.release()) {}
-  ProcessEngine(const ProcessEngine&) = delete;
-  ProcessEngine& operator=(const ProcessEngine&) = delete;
-  ~ProcessEngine() {
-    if (getpid() == process_) delete engine_;
-  }
-
-  Engine* operator->() const { return engine_; }
-
- private:
-  Engine* engine_;
-  pid_t process_ = getpid();
-};
-
-/// Also lets Ctrl-C through.
-LoadProgress report_to(nb::handle progress, GilRelease& released) {
-  return [progress, &released](std::uint64_t bytes_read, std::uint64_t bytes_in_all) {
-    released.call_with_gil([&] {
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-      if (!progress.is_none()) progress(bytes_read, bytes_in_all);
-    });
-  };
-}
+using ProcessEngine = InProcess<Engine>;
 
 void open_engine(ProcessEngine* self, const std::filesystem::path& folder, const EngineOptions& options,
                  nb::handle progress) {
@@ -330,5 +306,6 @@ NB_MODULE(_core, module) {
   bind_requests(module);
   bind_engine(module);
   bind_inspection(module);
+  bind_pooling(module);
   bind_quantization(module);
 }

@@ -8,6 +8,7 @@
 #include "base/thread_pool.h"
 #include "cpu/adapters.h"
 #include "cpu/drafting.h"
+#include "cpu/encoder_ops.h"
 #include "cpu/experts.h"
 #include "cpu/grid_ops.h"
 #include "cpu/residual.h"
@@ -45,7 +46,7 @@ class HostDevice : public Device, protected HostDraftOps {
   void run_graph(std::uint64_t /*key*/, const std::function<void()>& enqueue) override { enqueue(); }
 
   AdapterOps& adapter_ops() override { return adapters_; }
-  EncoderOps& encoder_ops() override { throw DeviceError("No text encoder runs here."); }
+  EncoderOps& encoder_ops() override { return encoder_ops_; }
   DraftOps& draft_ops() override { return *this; }
   ExpertOps& expert_ops() override { return experts_; }
   GridOps& grid_ops() override { return grid_ops_; }
@@ -82,6 +83,7 @@ class HostDevice : public Device, protected HostDraftOps {
   /// One for each thread.
   std::vector<Sampler> samplers_;
   Scratch patches_;
+  HostEncoderOps encoder_ops_{*this, pool_};
   HostAdapters adapters_{*this, pool_};
   HostExperts experts_{*this, pool_};
   HostResidualOps residual_ops_{pool_};

@@ -9,6 +9,7 @@
 #include "cuda/attention/attention.h"
 #include "cuda/attention/shared_keys_upload.h"
 #include "cuda/delta_net/delta_net.h"
+#include "cuda/encoder/encoder_ops.h"
 #include "cuda/experts/experts.h"
 #include "cuda/gpu_queue.h"
 #include "cuda/linear/linear.h"
@@ -136,7 +137,7 @@ class CudaDevice final : public Device, public GpuSizes {
   void run_graph(std::uint64_t key, const std::function<void()>& enqueue) override { queue_.run_graph(key, enqueue); }
 
   AdapterOps& adapter_ops() override { return adapters_; }
-  EncoderOps& encoder_ops() override { throw DeviceError("No text encoder runs here."); }
+  EncoderOps& encoder_ops() override { return encoder_ops_; }
   DraftOps& draft_ops() override { return draft_ops_; }
   ExpertOps& expert_ops() override { return experts_; }
   GridOps& grid_ops() override { return grid_ops_; }
@@ -251,6 +252,7 @@ class CudaDevice final : public Device, public GpuSizes {
   SharedKeysUpload shared_keys_{queue_};
   GpuAdapters adapters_{queue_, linear_};
   GpuDraftOps draft_ops_{queue_, attention_};
+  GpuEncoderOps encoder_ops_{queue_};
   GpuExperts experts_{queue_};
   GpuResidualOps residual_ops_{queue_};
   GpuGridOps grid_ops_{queue_};

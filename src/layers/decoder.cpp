@@ -268,4 +268,10 @@ Rows Decoder::hidden_states(const std::int32_t* row_indices, int count) {
   return result;
 }
 
+Rows Decoder::all_hidden_states(int count) {
+  const Rows rows = first_rows(buffers_.residual, count);
+  placement_.device->normalize(rows, final_norm_, rows);
+  return rows;
+}
+
 }  // namespace tailrace

@@ -85,6 +85,8 @@ class Decoder {
   Rows last_logits(int count) const { return first_rows(buffers_.logits, count); }
   /// [count, hidden_size], after the final norm.
   Rows hidden_states(const std::int32_t* row_indices, int count);
+  /// The same for all the rows of the last `forward`, however many. It overwrites them, so no other read may follow.
+  Rows all_hidden_states(int count);
 
  private:
   struct Buffers {

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "models/missing_families.h"
+#include "models/pooling/bert.h"
 
 namespace tailrace {
 namespace {
@@ -51,9 +52,12 @@ const Family& find_named(const Config& config, bool allows_images) {
     if (model_type == family.model_type || (by_architecture && is_listed)) return family;
     known.push_back(concat(family.model_type, " (", family.architecture, ")"));
   }
+  if (is_text_encoder(config)) {
+    config.reject("model_type", "that is an encoder, which embeds or scores texts and cannot generate any");
+  }
   reject_missing_family(config, model_type);
   config.reject(model_type.empty() && !architectures.empty() ? "architectures" : "model_type",
-                concat("Tailrace runs these families: ", join(known)));
+                concat("Tailrace runs these families: ", join(known), ", and the encoders ", kEncoderNames));
 }
 
 }  // namespace

@@ -27,7 +27,6 @@ constexpr auto kMissingFamilies = std::to_array<MissingFamily>({
     {" glm4_moe_lite ", "GLM-4.7-Flash", "latent attention and a sigmoid router"},
     {" glm_moe_dsa ", "GLM-5", "latent attention, the indexer that makes it sparse, and a sigmoid router"},
     {" nemotron_h ", "Nemotron-H or Nemotron 3", "Mamba-2 layers, and ungated MLPs and experts with a squared ReLU"},
-    {" bert xlm-roberta ", "BERT or XLM-R", "text encoders, in which every token sees all the others"},
 });
 
 }  // namespace

@@ -47,21 +47,12 @@ Config parse_overrides(const std::string& text) {
   }
 }
 
-/// An override that neither the file nor the family knows is likely misspelt.
-void reject_unknown_overrides(const Config& overrides, const Config& stored, const Config& merged,
-                              const Config& decoder_config, const Family& family) {
-  const std::vector<std::string> stored_keys = stored.keys();
-  for (const std::string& key : overrides.keys()) {
-    if (merged.was_consulted(key)) continue;
-    // Some releases of transformers repeat the decoder's fields at the top, where nothing reads them.
-    if (decoder_config.was_consulted(key)) {
-      throw InvalidArgumentError(concat("hf_overrides sets `", key, "`, but this model reads `",
-                                        decoder_config.path_of(key), "`. Set that instead."));
-    }
-    if (std::count(stored_keys.begin(), stored_keys.end(), key) > 0) continue;
-    throw InvalidArgumentError(concat("hf_overrides sets `", key, "`, which is not in ", stored.origin(),
-                                      " and means nothing to ", family.name, ". Check its spelling, or remove it."));
-  }
+/// A head that is tied need not be stored.
+Config as_body(const Config& config, const Family& family) {
+  const std::string fields = R"("tie_word_embeddings": true, "is_causal": true)";
+  const bool is_nested = !family.decoder_config.empty() && config.has(std::string(family.decoder_config));
+  const std::string nested = is_nested ? concat(", \"", family.decoder_config, "\": {", fields, "}") : "";
+  return config.with_overrides(parse_overrides(concat("{", fields, nested, "}")));
 }
 
 /// The tensors' own type counts for more than the config's, which conversions leave stale.
@@ -103,14 +94,14 @@ std::string check_within(const ContextCap& cap, const ModelOptions& options) {
 /// With `problems`, reads on for as long as it can, and returns no model if there were any. `found` gets the family.
 std::optional<Model> read_model(const std::filesystem::path& folder, const ModelOptions& options, Problems* problems,
                                 std::string& found) {
-  check_options(options);
-  const Config overrides = parse_overrides(options.config_overrides);
+  const Config overrides = checked_overrides(options);
   // The weights' files can be checked whatever the config is like.
   std::optional<TensorSet> listed;
   if (problems != nullptr) listed = read_tensors(folder, problems);
   const Config stored = read_config(folder);
-  const Config config = overrides.keys().empty() ? stored : stored.with_overrides(overrides);
-  const Family& claimed = find_family(config);
+  const Config asked = overrides.keys().empty() ? stored : stored.with_overrides(overrides);
+  const Family& claimed = find_family(asked);
+  const Config config = options.body_only ? as_body(asked, claimed) : asked;
   found = claimed.name;
   const Config decoder_config =
       claimed.decoder_config.empty() ? config : config.object(std::string(claimed.decoder_config));
@@ -123,6 +114,9 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   const Family& family = confirm_family(claimed, tensors);
   found = family.name;
   auto [decoder, vision, variant, read_mtp, cap] = family.read({config, tensors, ""}, options.language_model_only);
+  for (const char* head : {"score", "v_head"}) {
+    if (options.body_only) tensors.ignore_module(head);
+  }
   std::vector<std::string> notices = ignore_extras(folder, tensors, family.has_own_code || config.has("auto_map"));
   tensors.reject_leftovers(concat(decoder.layers.size(), "-layer ", family.name));
   if (problems != nullptr && !problems->empty()) return {};
@@ -147,7 +141,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   }
   if (cap) notices.push_back(check_within(*cap, options));
   if (options.rope_scaling_factor != 0) apply_dynamic_ntk(options.rope_scaling_factor, decoder);
-  reject_unknown_overrides(overrides, stored, config, decoder_config, family);
+  reject_unknown_overrides(overrides, stored, config, decoder_config, family.name);
 
   std::optional<DrafterSpec> drafter;
   if (options.drafter.method == kMtpMethod) {
@@ -180,6 +174,27 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
 }
 
 }  // namespace
+
+Config checked_overrides(const ModelOptions& options) {
+  check_options(options);
+  return parse_overrides(options.config_overrides);
+}
+
+void reject_unknown_overrides(const Config& overrides, const Config& stored, const Config& merged,
+                              const Config& decoder_config, std::string_view family) {
+  const std::vector<std::string> stored_keys = stored.keys();
+  for (const std::string& key : overrides.keys()) {
+    if (merged.was_consulted(key)) continue;
+    // Some releases of transformers repeat the decoder's fields at the top, where nothing reads them.
+    if (decoder_config.was_consulted(key)) {
+      throw InvalidArgumentError(concat("hf_overrides sets `", key, "`, but this model reads `",
+                                        decoder_config.path_of(key), "`. Set that instead."));
+    }
+    if (std::count(stored_keys.begin(), stored_keys.end(), key) > 0) continue;
+    throw InvalidArgumentError(concat("hf_overrides sets `", key, "`, which is not in ", stored.origin(),
+                                      " and means nothing to ", family, ". Check its spelling, or remove it."));
+  }
+}
 
 Model open_model(const std::filesystem::path& folder, const ModelOptions& options) {
   std::string family;

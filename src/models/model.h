@@ -47,7 +47,18 @@ struct ModelOptions {
   DrafterOptions drafter{};
   /// The user's, or 0. It is an error beyond a length at which the model changes to arithmetic that we lack.
   int session_len = 0;
+  /// For a model that generates nothing. Its head may be missing, and any scoring head and `is_causal` are the caller's
+  /// to read.
+  bool body_only = false;
 };
+
+class Config;
+
+/// Throws InvalidArgumentError for a bad option.
+Config checked_overrides(const ModelOptions& options);
+/// An override that neither the file nor the family has read is likely misspelt.
+void reject_unknown_overrides(const Config& overrides, const Config& stored, const Config& merged,
+                              const Config& decoder_config, std::string_view family);
 
 /// A checkpoint whose config agrees with its tensors. It keeps their files open.
 struct Model {

@@ -29,7 +29,6 @@ def problem(tmp_path, capsys):
         ("glm4_moe_lite", "GLM-4.7-Flash", "latent attention"),
         ("glm_moe_dsa", "GLM-5", "indexer"),
         ("nemotron_h", "Nemotron", "Mamba-2"),
-        ("bert", "BERT", "text encoders"),
     ],
 )
 def test_a_family(model_type, name, lacks, problem):

@@ -146,7 +146,7 @@ def test_an_offer_of_http2_is_declined(server):
 
 def test_unknown_things(server):
     assert server.post(CHAT, **GOOD[CHAT], model="other").json()["code"] == 404
-    assert server.post("/v1/embeddings").json()["message"] == "this server has no route POST /v1/embeddings"
+    assert server.post("/v1/moderations").json()["message"] == "this server has no route POST /v1/moderations"
     assert (server.http.get(CHAT).status_code, server.http.get(CHAT).headers["allow"]) == (405, "POST")
     server.answer(CHAT, **GOOD[CHAT], kwargs={"new": 1}, stop=None, stream_options=None, n=None)
 

@@ -22,8 +22,7 @@ from tailrace.proxy.node_file import keep_nodes
 from tailrace.proxy.nodes import Nodes
 from tailrace.proxy.running import Proxy
 from tailrace.server.joining import Membership
-from tailrace.server.running import Server
-from tailrace.server.service import Service
+from tailrace.server.running import Server, service_for
 from tailrace.server.settings import ServerSettings
 
 MODEL = "tiny"
@@ -159,7 +158,7 @@ def threaded(folder, engine=None, **settings):
 
         def make(ready):
             joining = Membership(settings.proxy_url, settings) if settings.proxy_url else None
-            return Server(Service(pipe, settings), settings, ready, joining)
+            return Server(service_for(pipe, settings), settings, ready, joining)
 
         with _on_a_thread(settings, make, pipe, pipe.close) as served:
             yield served

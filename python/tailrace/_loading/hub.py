@@ -1,5 +1,6 @@
 """Turns a model's name into a folder, downloading only the files that we read."""
 
+import fnmatch
 import glob
 import importlib
 import os
@@ -11,6 +12,7 @@ from tailrace._core import CheckpointError, InvalidArgumentError
 from tailrace._engine_config import DRAFTERS, SpeculativeConfig
 from tailrace._loading.hub_snapshot import Snapshot
 from tailrace._log import notice
+from tailrace._pooling.module_files import BODY_SETTINGS_FILES, MODEL_SETTINGS_FILE, MODULES_FILE, read_modules
 from tailrace.text.files import read_object
 
 SETTINGS_FILES = (
@@ -56,7 +58,8 @@ def model_folder(
     anchors = ["config.json"] if weights else ["config.json", "tokenizer_config.json", *VOCABULARY_FILES]
     snapshot = _open(name, anchors, download_dir, revision)
     # What a load cannot do without comes last, so that a cache that has it also has the files that are optional.
-    snapshot.fetch(SETTINGS_FILES)
+    snapshot.fetch([*SETTINGS_FILES, MODULES_FILE])
+    _fetch_modules(snapshot, weights)
     snapshot.fetch(VOCABULARY_FILES)
     asked: set[str] = set()
     while other_files and (more := sorted(set(other_files(snapshot.folder)) - asked)):
@@ -67,6 +70,17 @@ def model_folder(
     if other_files and snapshot.unreachable:
         notice(f"the hub cannot be asked, so of the licence and code of {name}, only what the cache has is at hand")
     return snapshot.folder
+
+
+def _fetch_modules(snapshot: "Snapshot | _OtherHub", weights: bool) -> None:
+    """The files of an embedder or a reranker that sentence-transformers saved."""
+    if not (modules := read_modules(snapshot.folder)):
+        return
+    folders = [module.path for module in modules if module.path]
+    snapshot.fetch([MODEL_SETTINGS_FILE, *BODY_SETTINGS_FILES, *(f"{folder}/config.json" for folder in folders)])
+    for kind, folder in modules:
+        if weights and kind == "Dense" and folder and not snapshot.fetch([f"{folder}/model.safetensors"]):
+            snapshot.fetch([f"{folder}/pytorch_model.bin"])
 
 
 def _fetch_weights(snapshot: "Snapshot | _OtherHub") -> None:
@@ -177,7 +191,9 @@ class _OtherHub:
 
     def fetch(self, patterns: Sequence[str]) -> list[str]:
         # With the anchors, something always matches. Subfolders hold the same weights again, for other engines.
-        wanted = {"allow_patterns": [*self._anchors, *patterns], "ignore_patterns": ["*/*.safetensors", "*/*.bin"]}
+        nested = [f"*/*{suffix}" for _, suffix in _WEIGHT_FORMATS]
+        ignored = [] if any(fnmatch.filter(patterns, pattern) for pattern in nested) else nested
+        wanted = {"allow_patterns": [*self._anchors, *patterns], "ignore_patterns": ignored}
         try:
             self.folder = Path(self._download(self._name, **wanted, **self._choices))
         except Exception as error:  # Each hub's client has exceptions of its own.

@@ -1,10 +1,12 @@
 """Starts the engine on a folder, reading the tokenizer meanwhile."""
 
 import contextlib
+import functools
 import json
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from tailrace import _core
 from tailrace._engine_config import EngineConfig, PytorchEngineConfig, SpeculativeConfig, TurbomindEngineConfig
@@ -15,17 +17,40 @@ from tailrace._log import logger, notice, tell
 from tailrace._options import ignored_options
 from tailrace.text.vocabulary import Vocabulary, load_vocabulary
 
+_Engine = TypeVar("_Engine", _core.Engine, _core.PoolingEngine)
+
 
 def load(
     folder: Path, config: EngineConfig, speculation: SpeculativeConfig | None = None
 ) -> tuple[_core.Engine, Vocabulary]:
-    options = engine_options(config, speculation)
-    if changed := ignored_options(config):
-        notice(f"these options tune LMDeploy's internals and have no effect here: {', '.join(changed)}")
+    options = _options_with_notice(config, speculation)
     if options.dflash_block_size and options.num_speculative_tokens:
         notice("dflash_block_size sets the number of drafts, so num_speculative_tokens has no effect")
     if options.node_rank > 0:
         _follow(folder, options)
+    engine, vocabulary = _open(folder, options, functools.partial(_core.Engine, str(folder), options))
+    # Look-up is the default, so only a drafter is news.
+    (notice if options.speculative_model and engine.info.speculation else logger.info)(_speculation(engine.info))
+    return engine, vocabulary
+
+
+def load_pooling(
+    folder: Path, recipe: _core.PoolingRecipe, config: EngineConfig, speculation: SpeculativeConfig | None
+) -> tuple[_core.PoolingEngine, Vocabulary]:
+    options = _options_with_notice(config, speculation)
+    return _open(folder, options, functools.partial(_core.PoolingEngine, str(folder), options, recipe))
+
+
+def _options_with_notice(config: EngineConfig, speculation: SpeculativeConfig | None) -> _core.EngineOptions:
+    options = engine_options(config, speculation)
+    if changed := ignored_options(config):
+        notice(f"these options tune LMDeploy's internals and have no effect here: {', '.join(changed)}")
+    return options
+
+
+def _open(
+    folder: Path, options: _core.EngineOptions, start: Callable[[Callable[[int, int], None]], _Engine]
+) -> tuple[_Engine, Vocabulary]:
     with ThreadPoolExecutor(1, "tailrace-tokenizer") as pool, _monitor(options) as monitor:
         vocabulary = pool.submit(load_vocabulary, folder)
 
@@ -34,13 +59,11 @@ def load(
                 vocabulary.result()  # A broken tokenizer ends a long load early.
             monitor.update(done, total)
 
-        engine = _core.Engine(str(folder), options, report)
+        engine = start(report)
     if error := vocabulary.exception():
         engine.close()
         raise error
     tell(engine.info.notices, engine.info.warnings)
-    # Look-up is the default, so only a drafter is news.
-    (notice if options.speculative_model and engine.info.speculation else logger.info)(_speculation(engine.info))
     return engine, vocabulary.result()
 
 

@@ -5,7 +5,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from tailrace import _core
 from tailrace._log import logger
@@ -47,8 +47,8 @@ Sink = Callable[[list[Item]], None]
 
 
 class Dispatcher:
-    def __init__(self, engine: _core.Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: _core.Engine | _core.PoolingEngine) -> None:
+        self._engine = cast("_core.Engine", engine)  # Each job has the request that its engine takes.
         self._jobs: dict[int, tuple[Job[Any], Sink[Any]]] = {}
         self._submitting = threading.Lock()
         self._closing = False

@@ -8,6 +8,8 @@ from tailrace import _core
 from tailrace._loading.hub import model_folder
 from tailrace._loading.loading import engine_options
 from tailrace._log import set_level, show
+from tailrace._pooling.pooler import with_scored_tokens
+from tailrace._pooling.recipe import read_recipe
 from tailrace.cli import model_flags
 from tailrace.text.template_config import ChatTemplateConfig, choose_template
 from tailrace.text.templates import MODELS
@@ -57,7 +59,10 @@ def main(arguments: argparse.Namespace) -> int:
     if config.nnodes > 1:
         options.nnodes, options.node_rank, options.dist_init_addr, options.devices = 1, 0, "", []
     folder = _folder(arguments)
-    found = _core.inspect(str(folder), options, arguments.gpu_memory)
+    if recipe := read_recipe(folder, config):
+        found = _core.inspect_pooling(str(folder), options, with_scored_tokens(folder, recipe), arguments.gpu_memory)
+    else:
+        found = _core.inspect(str(folder), options, arguments.gpu_memory)
     problems = _grouped(found.problems)
     template = _template(folder, model_flags.template_config(arguments), found, problems)
     if not (found.problems or config.language_model_only):
@@ -69,8 +74,8 @@ def main(arguments: argparse.Namespace) -> int:
     lines = [f"model: {folder}", f"family: {' '.join(filter(None, (found.family, found.variant))) or 'unknown'}"]
     if found.model_format:
         lines += [f"format: {_FORMATS[found.model_format]}, {found.dtype}", f"context: {found.context_limit} tokens"]
-    lines.append(f"template: {template}")
-    if found.ranks:
+    lines.append(f"gives: {recipe.gives}" if recipe else f"template: {template}")
+    if found.ranks and not recipe:
         drafter = f"; the drafter is {_bytes(found.drafter_bytes)} of rank 0's weights" * bool(found.drafter_bytes)
         lines.append(f"speculation: {found.speculation or 'none'}{drafter}")
     lines += _plan(found, estimated=bool(arguments.gpu_memory))
@@ -122,12 +127,14 @@ def _plan(found: _core.Inspection, estimated: bool) -> list[str]:
             f"rank {index}: {rank.device}, {about}{_bytes(rank.free_bytes)} free; weights {_bytes(rank.weight_bytes)}"
         )
         if not found.misfit:
-            line += f", a step's buffers {about}{_bytes(rank.step_bytes)}, KV cache {about}{_bytes(rank.cache_bytes)}"
+            line += f", a step's buffers {about}{_bytes(rank.step_bytes)}"
+        if found.cache_tokens:
+            line += f", KV cache {about}{_bytes(rank.cache_bytes)}"
         lines.append(line)
     if found.misfit:
         lines.append(f"fits: no. {found.misfit}")
     elif found.ranks:
-        lines.append(f"KV tokens: {about}{found.cache_tokens}")
+        lines += [f"KV tokens: {about}{found.cache_tokens}"] * bool(found.cache_tokens)
         if found.host_cache_tokens:
             lines.append(f"host cache: {_bytes(found.host_cache_bytes)}, {found.host_cache_tokens} tokens")
         lines += [f"session_len: {found.session_len}", f"max_batch_size: {found.max_batch_size}", "fits: yes"]

@@ -21,7 +21,7 @@ from tailrace._http.wire import json_response
 from tailrace.proxy import turns
 from tailrace.proxy.forwarding import Forwarded, onward_headers
 from tailrace.proxy.nodes import Node, Nodes, Route
-from tailrace.proxy.routed import Routed, maker_of, route_of
+from tailrace.proxy.routed import Named, Routed, maker_of, route_of
 from tailrace.server import version
 from tailrace.server.chat_page import route as chat_page
 from tailrace.server.metrics import dropped_log_lines
@@ -45,6 +45,7 @@ _GENERATING_PATHS = (
     "/v1/responses",
     "/v1/responses/input_tokens",
 )
+_POOLING_PATHS = ("/classify", "/pooling", "/rerank", "/v1/embeddings", "/v1/rerank", "/v2/rerank")
 
 _router = make_router("Proxy")
 
@@ -61,6 +62,11 @@ def _to_its_model(request: Request, route: Route) -> Response:
 
 async def _generate(body: Routed, request: Request) -> Response:
     return _to_its_model(request, await route_of(body, request.scope, nodes_of(request)))
+
+
+async def _pool(body: Named, request: Request) -> Response:
+    """No prefix is cached, so the model alone chooses among the nodes."""
+    return _to_its_model(request, Route(body.model_name(), [], None))
 
 
 async def _tokenizer_info(request: Request) -> Response:
@@ -95,6 +101,8 @@ async def _schema(request: Request) -> Response:
 
 for _path in _GENERATING_PATHS:
     _router.post(_path)(_generate)
+for _path in _POOLING_PATHS:
+    _router.post(_path)(_pool)
 for _path in ("/v1/models/{model:path}", _STORED_PATH, f"{_STORED_PATH}/input_items"):
     _router.get(_path)(_from_any_node)
 _router.delete(_STORED_PATH)(_from_any_node)

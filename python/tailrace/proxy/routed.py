@@ -17,10 +17,16 @@ _HASHED_ON_THE_LOOP = 2**16
 _MAKER = re.compile(r"[a-z]+_([0-9a-f]{8})")
 
 
-class Routed(Body):
+class Named(Body):
+    model: Any = None
+
+    def model_name(self) -> str | None:
+        return self.model if isinstance(self.model, str) and self.model else None
+
+
+class Routed(Named):
     """The fields that choose a node, under each protocol's names. The node checks them."""
 
-    model: Any = None
     adapter_name: Any = None
     lora_path: Any = None
     messages: Any = None
@@ -61,7 +67,7 @@ def caller_of(scope: Scope) -> str:
 
 async def route_of(body: Routed, scope: Scope, nodes: Nodes) -> Route:
     adapters = (name for name in (body.adapter_name, body.lora_path) if isinstance(name, str) and nodes.serving(name))
-    model = next(adapters, body.model if isinstance(body.model, str) and body.model else None)
+    model = next(adapters, body.model_name())
     if len(Exchange.of(scope).body) <= _HASHED_ON_THE_LOOP:
         return body.route(caller_of(scope), model)
     return await asyncio.to_thread(body.route, caller_of(scope), model)

@@ -15,6 +15,7 @@ from tailrace._http.routing import make_router, no_such_route
 from tailrace._http.wire import json_response
 from tailrace._version import __version__
 from tailrace.server import version
+from tailrace.server.base_service import BaseService
 from tailrace.server.chat_page import route as chat_page
 from tailrace.server.reference import reference_page
 from tailrace.server.routes import (
@@ -25,11 +26,11 @@ from tailrace.server.routes import (
     generate,
     interactive,
     models,
+    pooling,
     ppl,
     responses,
     tokens,
 )
-from tailrace.server.service import Service
 from tailrace.server.sessions import Sessions
 from tailrace.server.settings import ServerSettings
 
@@ -43,7 +44,7 @@ _reference_router = make_router("Server")
 @_router.get("/health")
 async def health(request: Request) -> Response:
     """200 while a request can be answered; otherwise 503, and why not."""
-    service = Service.of(request)
+    service = BaseService.of(request)
     if problem := service.problem():
         return json_response({"status": "unhealthy", "message": problem}, 503)
     return json_response({"status": "healthy", "message": "the engine is running", "requests": service.unfinished})
@@ -59,7 +60,7 @@ async def metrics(request: Request) -> Response:
 @_control_router.get("/terminate")
 async def terminate(request: Request) -> Response:
     """Stops the server as SIGTERM does."""
-    if not Service.of(request).draining:
+    if not BaseService.of(request).draining:
         os.kill(os.getpid(), signal.SIGTERM)
     return Response()
 
@@ -70,12 +71,12 @@ async def reference(request: Request) -> Response:
     return await asyncio.to_thread(lambda: reference_page(request.app.openapi()))
 
 
-def make_app(service: Service, settings: ServerSettings) -> ASGIApp:
+def make_app(service: BaseService, settings: ServerSettings) -> ASGIApp:
     schema_path = None if settings.disable_fastapi_docs else "/openapi.json"
     app = FastAPI(title="Tailrace", version=__version__, docs_url=None, redoc_url=None, openapi_url=schema_path)
     app.state.service, app.state.sessions = service, Sessions()
     app.add_exception_handler(HTTPException, no_such_route)
-    for protocol in (chat, completions, responses, anthropic, generate, ppl, tokens, interactive, models):
+    for protocol in (chat, completions, responses, anthropic, pooling, generate, ppl, tokens, interactive, models):
         app.include_router(protocol.router)
     app.include_router(abort.router if settings.enable_abort_handling else abort.refusing_router)
     app.include_router(_router)

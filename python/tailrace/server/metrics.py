@@ -54,7 +54,11 @@ class Metrics:
     """A "request" here is one reply: a choice, or a prompt of a list. Each histogram is exported by its name here."""
 
     def __init__(
-        self, model_name: str, engine: _core.Engine, backend_config: dict[str, str], adapters: Iterable[str]
+        self,
+        model_name: str,
+        engine: _core.Engine | _core.PoolingEngine,
+        backend_config: dict[str, str],
+        adapters: Iterable[str],
     ) -> None:
         self._labels = {"model_name": model_name, "engine": "0"}
         self._engine = engine

@@ -13,8 +13,10 @@ from tailrace._http.http_server import HttpServer
 from tailrace._log import announce_address
 from tailrace._pipeline import Pipeline
 from tailrace.server.app import make_app
+from tailrace.server.base_service import BaseService
 from tailrace.server.joining import Membership
 from tailrace.server.loading import LoadingServer
+from tailrace.server.pooling_service import PoolingService
 from tailrace.server.preparer import check_settings
 from tailrace.server.service import Service
 from tailrace.server.settings import ServerSettings
@@ -23,7 +25,7 @@ from tailrace.server.settings import ServerSettings
 class Server(HttpServer):
     def __init__(
         self,
-        service: Service,
+        service: BaseService,
         settings: ServerSettings,
         ready: Callable[[], None],
         membership: Membership | None = None,
@@ -55,6 +57,10 @@ class Server(HttpServer):
         super().handle_exit(sig, frame)
 
 
+def service_for(pipe: Pipeline, settings: ServerSettings) -> BaseService:
+    return PoolingService(pipe, pipe._pooler, settings) if pipe._pooler else Service(pipe, settings)
+
+
 def run(
     listener: socket.socket,
     settings: ServerSettings,
@@ -69,7 +75,7 @@ def run(
     listening.allow_many_connections()
     with contextlib.ExitStack() as stack:
         with LoadingServer(listener, settings):
-            service = Service(stack.enter_context(open_pipeline()), settings)
+            service = service_for(stack.enter_context(open_pipeline()), settings)
 
         def announce() -> None:
             listening.tell_who_can_connect(settings)

@@ -1,45 +1,38 @@
-"""The core that every protocol shares: who may start, and when."""
+"""The core that every protocol for generating text shares."""
 
 import asyncio
 import bisect
 import functools
 import hashlib
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from starlette.requests import Request
 
-from tailrace._core import InvalidArgumentError, TailraceError
+from tailrace._core import TailraceError
 from tailrace._http import limits
 from tailrace._http.errors import HttpError
 from tailrace._http.exchange import Exchange
 from tailrace._http.routing import SHORT_BODY, has_many_values
 from tailrace._http.wire import to_json
 from tailrace._pipeline import Pipeline
-from tailrace.server.aborts import Aborts, Ticket
+from tailrace._pooling.pooler import Pooler
+from tailrace._runtime.runner import Runner
+from tailrace.server.aborts import Aborts
+from tailrace.server.base_service import BaseService
 from tailrace.server.generate_params import GenerateParams
-from tailrace.server.metrics import Metrics
 from tailrace.server.preparer import Preparer
 from tailrace.server.replies import Choice, Relay, Replies
 from tailrace.server.routes.fields import Prompted
 from tailrace.server.settings import ServerSettings
 from tailrace.server.stored import StoredResponses
-from tailrace.server.turns import Turn, Turns
+from tailrace.server.turns import Turn
 
 SessionKey = tuple[str, int]  # The owner and the session's id.
 _Result = TypeVar("_Result")
 _GRAMMAR_CLASSES = (0, 2**11, 2**14)  # In characters.
-_SHOWN_SETTINGS = (
-    "session_len",
-    "max_batch_size",
-    "tp",
-    "model_format",
-    "cache_max_entry_count",
-    "enable_prefix_caching",
-)
 
 
 def namespace(owner: str, salts: Sequence[str]) -> str:
@@ -47,57 +40,32 @@ def namespace(owner: str, salts: Sequence[str]) -> str:
     return hashlib.sha256(to_json([owner, *salts]).encode()).hexdigest() if any(salts) else owner
 
 
-class Service:
-    """Only the event loop calls this."""
+class Service(BaseService):
+    """Of a model that generates text."""
+
+    runner: Runner
 
     def __init__(self, pipe: Pipeline, settings: ServerSettings) -> None:
-        self.runner = pipe._runner
-        self._names = settings.served_names() or [pipe.model_name]
-        self.name = self._names[0]
-        if shared := [name for name in self._names if name in self.runner.adapter_names]:
-            raise InvalidArgumentError(f"the model and an adapter are both named {shared[0]!r}; rename one of them")
-        self.models = [*self._names, *self.runner.adapter_names]
-        self.session_len = pipe.session_len
-        self.created = int(time.time())
-        self.draining = False
-        config = {name: str(getattr(pipe.backend_config, name)) for name in _SHOWN_SETTINGS}
-        self.metrics = Metrics(self.name, self.runner.engine, config, self.runner.adapter_names)
+        super().__init__(pipe, pipe._runner, settings)
         self.aborts = Aborts()
         self.stored = StoredResponses()
         self._preparer = Preparer(self.runner, settings)
         self.check_ids = self._preparer.check_ids
-        self._settings = settings
-        self._turns = Turns(settings.max_concurrent_requests) if settings.max_concurrent_requests else None
         self._image_turns = asyncio.Semaphore(limits.IMAGE_REQUESTS)
-        self.unfinished = 0
         self._in_session: dict[SessionKey, Replies | None] = {}
         self._pools: dict[tuple[bool, bool, bool, int], ThreadPoolExecutor] = {}
         self._callers = itertools.count(2**40)
 
     @staticmethod
     def of(request: Request) -> "Service":
-        service: Service = request.app.state.service
-        return service
+        service = BaseService.of(request)
+        if isinstance(service.runner, Pooler) and (refusal := service.runner.refusal("generate")):
+            raise refusal
+        return cast("Service", service)
 
     @functools.cached_property
     def _relay(self) -> Relay:
         return Relay(self.metrics)
-
-    def problem(self) -> str:
-        """Why no request can be answered, if that is so."""
-        if self.draining:
-            return "the server is shutting down"
-        try:
-            self.runner.dispatcher.check_open()
-        except TailraceError:
-            return "the engine has stopped; restart the server"
-        return self.runner.engine.stats().fault
-
-    def adapter_for(self, model: str, field: str = "model") -> str:
-        """The adapter that a request's `model` names; empty for the model itself."""
-        if model not in self.models:
-            raise HttpError(f"The model {model[:200]!r} does not exist.", field, 404, "model_not_found")
-        return "" if model in self._names else model
 
     def adapter_of(self, body: Prompted) -> str:
         """As `adapter_for`, where `adapter_name` may name it too."""
@@ -203,40 +171,6 @@ class Service:
         if replies := self._in_session.get(key):
             replies.cancelled = True
             self.runner.dispatcher.cancel(replies.choices)
-
-    def _admit(self, exchange: Exchange, count: int) -> None:
-        if problem := self.problem():
-            raise HttpError.from_code("engine_unavailable", problem)
-        running = min(self.runner.info.max_batch_size, self._settings.max_concurrent_requests or limits.PROMPTS)
-        if self.unfinished and self.unfinished + count > running + self._settings.max_queued_requests:
-            raise HttpError(
-                f"the queue is full, with {self.unfinished} replies unfinished; try again shortly, or start the "
-                "server with a larger --max-queued-requests",
-                status=429,
-            )
-
-        def release() -> None:
-            self.unfinished -= count
-
-        self.unfinished += count
-        exchange.cleanup.callback(release)
-
-    async def _wait_for_turn(self, exchange: Exchange, ticket: Ticket | None) -> Turn | None:
-        turn = Turn(self._turns, exchange.owner) if self._turns else None
-        if turn:
-            exchange.cleanup.callback(turn.give_back)
-            self.metrics.held_back += 1
-            try:
-                await (ticket.wait_for(turn.take()) if ticket else turn.take())
-            finally:
-                self.metrics.held_back -= 1
-
-        def leave() -> None:
-            self.metrics.routed -= 1
-
-        self.metrics.routed += 1
-        exchange.cleanup.callback(leave)
-        return turn
 
     def _pool(self, request: Request, params: GenerateParams) -> ThreadPoolExecutor:
         """Work waits only behind its like: no short prompt behind a long one, no small grammar behind a large one, and

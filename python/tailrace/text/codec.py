@@ -62,6 +62,10 @@ class Codec(abc.ABC):
     def unused_ids(self, vocab_size: int) -> list[int]:
         """Those below `vocab_size` that have no token."""
 
+    def pair_frame(self) -> tuple[list[int], list[int], list[int], bool] | None:
+        """What goes before, between and after a pair of texts, and whether the second has a token type of its own."""
+        return None
+
 
 class PlainCodec(Codec):
     """Gives added tokens to a library that knows nothing of them."""

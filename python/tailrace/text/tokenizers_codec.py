@@ -62,7 +62,7 @@ class _TokenizersCodec(Codec):
         ]
         self._added_texts = {token.id: token.text for token in self.added_tokens}
         self.size = max(model.get_vocab_size(with_added_tokens=False), max(self._added_texts, default=0) + 1)
-        unknown = getattr(model.model, "unk_token", None)
+        unknown = "<unk>" if isinstance(model.model, models.Unigram) else getattr(model.model, "unk_token", None)
         self.unknown_id = model.token_to_id(unknown) if unknown else None
         self._encode_batch = getattr(model, "encode_batch_fast", model.encode_batch)
 
@@ -96,6 +96,15 @@ class _TokenizersCodec(Codec):
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._encode_batch(texts, add_special_tokens=False)]
+
+    def pair_frame(self) -> tuple[list[int], list[int], list[int], bool] | None:
+        count = len(self.encode(["a"])[0])
+        probe = self._model.encode("a", "a")
+        places = [place for place, added in enumerate(probe.special_tokens_mask) if not added]
+        if not count or len(places) != 2 * count:
+            return None
+        ids, second = probe.ids, places[count]
+        return ids[: places[0]], ids[places[count - 1] + 1 : second], ids[places[-1] + 1 :], probe.type_ids[second] > 0
 
     def encode_pieces(self, pieces: list[Piece]) -> list[int]:
         model, aliases, real_ids = self._aliased

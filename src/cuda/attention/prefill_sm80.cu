@@ -2,6 +2,7 @@
 // while the scores are made, and the next keys while the values are added.
 #include "cuda/attention/query_tiles.cuh"
 #include "cuda/attention/staging.cuh"
+#include "cuda/encoder/text_tile.cuh"
 
 namespace tailrace::cuda {
 namespace {
@@ -156,6 +157,13 @@ void attend_shared_sm80(Launcher& launcher, const AttentionCall& call) {
 void attend_spans_sm80(Launcher& launcher, const SpanAttentionCall& call) {
   with_span_heads(call.qkv.type, call.head_dim(), [&]<typename T, typename HeadDim>(T, HeadDim) {
     launch<SpanTile<T, HeadDim::value>>(launcher, call);
+  });
+}
+
+void attend_texts_sm80(Launcher& launcher, const TextAttentionCall& call) {
+  with_type(call.qkv.type, [&]<typename T>(T) {
+    if (call.head_dim() == 32) return launch<PackedTile<T, 32>>(launcher, call);
+    launch<PackedTile<T, 64>>(launcher, call);
   });
 }
 

@@ -6,6 +6,7 @@
 // memory.
 #include "cuda/attention/query_tiles.cuh"
 #include "cuda/attention/staging.cuh"
+#include "cuda/encoder/text_tile.cuh"
 #include "cuda/wgmma.cuh"
 
 namespace tailrace::cuda {
@@ -325,6 +326,11 @@ void attend_spans_sm90(Launcher& launcher, TensorMaps& tensor_maps, const SpanAt
   with_span_heads(call.qkv.type, call.head_dim(), [&]<typename T, typename HeadDim>(T, HeadDim) {
     launch<SpanTile<T, HeadDim::value>>(launcher, rows, call);
   });
+}
+
+void attend_texts_sm90(Launcher& launcher, TensorMaps& tensor_maps, const TextAttentionCall& call) {
+  const CUtensorMap rows = tensor_maps.describe_matrices(call.qkv.data, 1, call.qkv.count, call.qkv.width, kPageTokens);
+  with_type(call.qkv.type, [&]<typename T>(T) { launch<PackedTile<T, 64>>(launcher, rows, call); });
 }
 
 }  // namespace tailrace::cuda

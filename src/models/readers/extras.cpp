@@ -10,7 +10,7 @@ namespace tailrace {
 
 void reject_other_attention(const Config& config, bool reads_layer_configs) {
   if (!config.flag("is_causal", true)) {
-    config.reject("is_causal", "Tailrace runs causal attention only, in which no token sees a later one");
+    config.reject("is_causal", "Tailrace generates only with causal attention. To embed with it, set task='embed'");
   }
   const Config layers = config.object("per_layer_config");
   for (const std::string& layer : layers.keys()) {

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 
 from tailrace._http.routing import make_router
 from tailrace._http.wire import json_response
-from tailrace.server.service import Service
+from tailrace.server.base_service import BaseService
 
 router = make_router("Server")
 
@@ -23,7 +23,7 @@ def model_list(cards: list[dict[str, Any]]) -> dict[str, Any]:
     return {"object": "list", "data": cards, "has_more": False, "first_id": first, "last_id": last}
 
 
-def _served_card(service: Service, name: str) -> dict[str, Any]:
+def _served_card(service: BaseService, name: str) -> dict[str, Any]:
     parent = service.name if service.adapter_for(name) else None
     lengths = dict.fromkeys(("max_model_len", "max_input_tokens", "max_tokens"), service.session_len)
     return model_card(name, service.created) | {"root": name, "parent": parent, "permission": []} | lengths
@@ -33,10 +33,10 @@ def _served_card(service: Service, name: str) -> dict[str, Any]:
 @router.get("/anthropic/v1/models")
 async def models(request: Request) -> Response:
     """The served model under each of its names, then its adapters."""
-    service = Service.of(request)
+    service = BaseService.of(request)
     return json_response(model_list([_served_card(service, name) for name in service.models]))
 
 
 @router.get("/v1/models/{model:path}", include_in_schema=False)
 async def model(request: Request) -> Response:
-    return json_response(_served_card(Service.of(request), request.path_params["model"]))
+    return json_response(_served_card(BaseService.of(request), request.path_params["model"]))

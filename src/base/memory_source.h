@@ -31,13 +31,14 @@ class MemorySource final : public ByteSource {
   std::string name_;
 };
 
-/// `count` f32 copies of `value`.
-inline StoredTensor filled_tensor(int count, float value) {
-  const std::vector<float> values(count, value);
+inline StoredTensor float_tensor(const std::vector<float>& values) {
   const std::span bytes = std::as_bytes(std::span(values));
   return {.name = "constant",
           .source = std::make_shared<MemorySource>(std::vector(bytes.begin(), bytes.end())),
-          .shape = {count}};
+          .shape = {std::ssize(values)}};
 }
+
+/// `count` f32 copies of `value`.
+inline StoredTensor filled_tensor(int count, float value) { return float_tensor(std::vector<float>(count, value)); }
 
 }  // namespace tailrace

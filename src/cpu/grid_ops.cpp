@@ -1,8 +1,11 @@
 #include "cpu/grid_ops.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <numbers>
 
 #include "cpu/memory.h"
 #include "cpu/patches.h"
@@ -40,7 +43,7 @@ void HostGridOps::apply_rope(const Rows& qkv, const GridRope& rope) {
     const GridPlace place = rope.grid.patch_place(row);
     for (int pair = 0; pair < half; ++pair) {
       const float exponent = -static_cast<float>(pair % quarter) / static_cast<float>(quarter);
-      const float angle = static_cast<float>(pair < quarter ? place.y : place.x) * std::pow(rope.base, exponent);
+      const float angle = rope.turns(place, pair >= quarter) * std::pow(rope.base, exponent);
       const float cosine = rope.amplitude * std::cos(angle);
       const float sine = rope.amplitude * std::sin(angle);
       float* first = row_of(qkv, row) + pair;
@@ -67,6 +70,72 @@ void HostGridOps::add_positions(const Vector& table, int side, const PatchGrid& 
     float* sums = row_of(rows, row);
     for (int column = 0; column < rows.width; ++column) {
       sums[column] += down.mix(line(down.low, column), line(down.high, column));
+    }
+  });
+}
+
+void HostGridOps::add_axis_positions(const Vector& table, int entries, const PatchGrid& grid, int first_row,
+                                     const Rows& rows) {
+  const std::size_t width = rows.width;
+  pool_.for_each(rows.count, [&](int row, int /*thread*/) {
+    const GridPlace place = grid.patch_place(first_row + row);
+    const float* across = values_of(table) + place.x * width;
+    const float* down = values_of(table) + (entries + place.y) * width;
+    float* sums = row_of(rows, row);
+    for (std::size_t column = 0; column < width; ++column) sums[column] += across[column] + down[column];
+  });
+}
+
+void HostGridOps::normalize_heads(const Rows& qkv, int heads, int dimensions, const Norm& queries, const Norm& keys) {
+  const int head_dim = qkv.width / (3 * heads);
+  pool_.for_each(qkv.count, [&](int row, int /*thread*/) {
+    float* values = row_of(qkv, row);
+    for (int head = 0; head < 3 * heads; ++head, values += head_dim) {
+      float squares = 0;
+      for (int index = 0; index < head_dim; ++index) squares += values[index] * values[index];
+      const float scale = 1 / std::sqrt(squares / static_cast<float>(dimensions) + queries.epsilon);
+      for (int index = 0; index < head_dim; ++index) values[index] *= scale;
+      if (head >= 2 * heads) continue;
+      const float* weights = values_of(*(head < heads ? queries : keys).weight);
+      for (int index = 0; index < head_dim; ++index) values[index] *= weights[index];
+    }
+  });
+}
+
+void HostGridOps::clamp(const Rows& input, const Bounds& bounds, const Rows& output, int first_column) {
+  const float least = *values_of(*bounds.least);
+  const float most = *values_of(*bounds.most);
+  pool_.for_each(input.count, [&](int row, int /*thread*/) {
+    const float* values = row_of(input, row);
+    std::transform(values, values + input.width, row_of(output, row) + first_column,
+                   [=](float value) { return std::min(std::max(value, least), most); });
+  });
+}
+
+void HostGridOps::apply_gates(const Rows& gates, Activation activation, const Rows& rows) {
+  pool_.for_each(rows.count, [&](int row, int /*thread*/) {
+    const float* gate = row_of(gates, row);
+    float* values = row_of(rows, row);
+    for (int column = 0; column < rows.width; ++column) {
+      const float x = gate[column];
+      values[column] *= activation == Activation::gelu ? x / 2 * std::erfc(-x / std::numbers::sqrt2_v<float>)
+                                                       : x / (1 + std::exp(-x * (1.59576912F + 0.0713548163F * x * x)));
+    }
+  });
+}
+
+void HostGridOps::pool(const Rows& input, const Pooling& pooling, const Rows& output) {
+  pool_.for_each(output.count, [&](int row, int /*thread*/) {
+    const int run = input.count / output.count;
+    float* means = row_of(output, row);
+    std::fill_n(means, output.width, 0.0F);
+    for (int part = row * run; part < (row + 1) * run; ++part) {
+      std::transform(means, means + output.width, row_of(input, part), means, std::plus());
+    }
+    for (int column = 0; column < output.width; ++column) {
+      means[column] *= pooling.factor / static_cast<float>(run);
+      if (!pooling.shift) continue;
+      means[column] = (means[column] - values_of(*pooling.shift)[column]) * values_of(*pooling.scale)[column];
     }
   });
 }

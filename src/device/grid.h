@@ -2,11 +2,10 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 
 #include "base/arithmetic.h"
-#include "device/attention.h"
-#include "device/batch.h"
-#include "device/weights.h"
+#include "device/device.h"
 
 namespace tailrace {
 
@@ -116,6 +115,29 @@ struct GridRope {
   float base = 0;
   /// A factor on the queries and on the keys.
   float amplitude = 1;
+  /// The two axes change places.
+  bool x_first = false;
+  /// A factor on the second axis's frequencies.
+  float second_factor = 1;
+
+  /// What multiplies the pair's power of the base.
+  TAILRACE_HOST_DEVICE float turns(GridPlace place, bool is_second) const {
+    return static_cast<float>(is_second == x_first ? place.y : place.x) * (is_second ? second_factor : 1);
+  }
+};
+
+/// Two vectors of one value each, which may be infinite.
+struct Bounds {
+  std::shared_ptr<const Vector> least;
+  std::shared_ptr<const Vector> most;
+};
+
+/// A mean of rows becomes (mean * factor - shift) * scale.
+struct Pooling {
+  float factor = 1;
+  /// Both or neither.
+  std::shared_ptr<const Vector> shift = nullptr;
+  std::shared_ptr<const Vector> scale = nullptr;
 };
 
 /// The two entries of a table that a place lies between, when the table is stretched so that the ends of both meet.
@@ -135,13 +157,14 @@ struct TableBlend {
   TAILRACE_HOST_DEVICE float mix(float at_low, float at_high) const { return at_low + weight * (at_high - at_low); }
 };
 
-/// The ops of a tower that takes pictures of any size. They follow the rules of `Device`'s.
+/// The ops that only some towers need, above all those that take pictures of any size. They follow the rules of
+/// `Device`'s.
 class GridOps {
  public:
   virtual ~GridOps() = default;
 
-  /// Writes the picture's rows from `first_row` on to `patches`, which have the activation type and any spare columns.
-  /// `pixels` is device memory, [frames or 1, height, width, 3].
+  /// Writes the picture's rows from `first_row` on to `patches`, which are f32 or have the activation type, and have
+  /// any spare columns. `pixels` is device memory, [frames or 1, height, width, 3].
   virtual void cut_patches(const std::uint8_t* pixels, const PatchGrid& grid, const PatchFormat& format, int first_row,
                            const Rows& patches) = 0;
 
@@ -151,6 +174,25 @@ class GridOps {
   /// Adds a learned position to each of the f32 `rows`, which are the picture's from `first_row` on. `table` is
   /// [side, side, rows.width], and is resized bilinearly to the picture's patches, with the corners aligned.
   virtual void add_positions(const Vector& table, int side, const PatchGrid& grid, int first_row, const Rows& rows) = 0;
+
+  /// The same for a `table` of [2, entries, rows.width]: a row gains its column's entry of the first list, and its
+  /// line's of the second.
+  virtual void add_axis_positions(const Vector& table, int entries, const PatchGrid& grid, int first_row,
+                                  const Rows& rows) = 0;
+
+  /// Applies an RMSNorm in place to each head of rows that are as `Device::attend_spans` takes them. The values' has no
+  /// weight. A mean counts only `dimensions`, since a head's others are zeros.
+  virtual void normalize_heads(const Rows& qkv, int heads, int dimensions, const Norm& queries, const Norm& keys) = 0;
+
+  /// Writes `input`, clamped, to the columns of `output` from `first_column` on. Both are f32 or both have the
+  /// activation type, and they may be the same rows. The widths and the column are multiples of 4.
+  virtual void clamp(const Rows& input, const Bounds& bounds, const Rows& output, int first_column) = 0;
+
+  /// Multiplies `rows` by the GELU, of either kind, of `gates`. Both have the activation type and one width, as above.
+  virtual void apply_gates(const Rows& gates, Activation activation, const Rows& rows) = 0;
+
+  /// Each row of `output` pools an equal run of adjacent rows of `input`. Both are f32.
+  virtual void pool(const Rows& input, const Pooling& pooling, const Rows& output) = 0;
 
   /// For DeepStack. A row of `residual` whose `embedding_row` is `first_row` + i, for i from 0 up, gains row i of
   /// `features`. Both are f32, and `rows` is device memory.

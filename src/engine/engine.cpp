@@ -106,6 +106,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
               .rope = model.decoder.rope,
               .images = model.vision ? std::optional(model.vision->layout()) : std::nullopt,
               .picture_area = limits.tiles.picture_area,
+              .prompt_rows = limits.prompt_rows,
               .adapters = model.decoder.lora.names(),
               .context_limit = model.context_limit,
               .head_shortlist = options.head_shortlist,

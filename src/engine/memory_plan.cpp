@@ -23,8 +23,6 @@ namespace {
 constexpr double kCpuIdleShare = 0.125;
 // Keeps the pool's tokens within 32 bits.
 constexpr double kMaxPages = 1 << 24;
-// The tiles of the largest picture that is encoded whole: Qwen's own `max_pixels`.
-constexpr int kWholePictureTiles = 16384;
 // The rows of encoded tiles that are kept.
 constexpr int kTileCacheRows = 1 << 15;
 // Above 4KHD's largest budget, 55.
@@ -76,7 +74,7 @@ TileLimits plan_tiles(const MemoryFacts& facts, const EngineOptions& options, Sc
   if (facts.tower_tokens == 0) return {};
   const Budget text{facts, static_cast<double>(facts.step_bytes(limits))};
   int batch = std::max(facts.traits.tower_rows / facts.tower_tokens, 1);
-  if (facts.images.whole) batch = std::min(kWholePictureTiles, limits.session_len);
+  if (facts.images.whole) batch = std::min(std::max(batch, facts.images.most_tiles), limits.session_len);
   int slots = std::max(kTileCacheRows / facts.images.tile_rows(), batch);
   for (;; slots = ceil_div(slots, 2)) {
     limits.tiles =
@@ -197,8 +195,10 @@ MemoryPlan plan_memory(const MemoryFacts& facts, const EngineOptions& options) {
   limits.max_drafts = max_drafts(options);
   limits.reads_next_token = facts.reads_next_token;
   limits.sequences = options.max_batch_size > 0 ? options.max_batch_size : default_batch_size(facts);
+  const std::int64_t image_rows = facts.images.rows_seen_together({facts.images.most_tiles, 1});
   limits.prompt_rows = static_cast<int>(std::min<std::int64_t>(
-      {options.max_prefill_token_num, facts.traits.prompt_rows, std::int64_t{limits.sequences} * wanted}));
+      {options.max_prefill_token_num, std::max<std::int64_t>(facts.traits.prompt_rows, image_rows),
+       std::int64_t{limits.sequences} * wanted}));
 
   // The step's page lists grow with the session, which cannot outgrow the memory.
   const double most_pages = std::floor(kMaxPages / std::max(limits.tables(), limits.history_per_page()));

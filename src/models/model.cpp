@@ -138,6 +138,9 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   if (vision) {
     const DType own = vision->tower.patch_projection.slices.front().stored->weight.type;
     vision->compute_type = half_type_named(options.dtype).value_or(own == DType::f32 ? decoder.compute_type : own);
+    if (vision->overflows_f16 && std::exchange(vision->compute_type, DType::bf16) == DType::f16) {
+      notices.emplace_back("The vision tower computes in bfloat16, because its values may overflow float16.");
+    }
   }
   if (cap) notices.push_back(check_within(*cap, options));
   if (options.rope_scaling_factor != 0) apply_dynamic_ntk(options.rope_scaling_factor, decoder);

@@ -70,9 +70,12 @@ class Pictures {
     const TileGrid grid = layout_.grid_of(picture.width(), picture.height());
     std::vector<std::int32_t> table_rows(layout_.rows(grid));
     layout_.arrange(grid, next_slot_, table_rows);
-    for (const std::int32_t table_row : table_rows) {
-      rows->embedding_row = table_row;
-      rows++->adapter = kImageAdapter;
+    const auto together = static_cast<int>(layout_.rows_seen_together(grid));
+    for (int row = 0; row < std::ssize(table_rows); ++row) {
+      if (table_rows[row] < 0) continue;
+      rows[row].embedding_row = table_rows[row];
+      rows[row].adapter = kImageAdapter;
+      rows[row].sees_ahead = together - 1 - row % together;
     }
     std::vector<TileTask> tasks;
     for (const PictureTile& tile : tiles_of(picture, layout_)) {

@@ -124,7 +124,6 @@ def test_the_context_ends_where_queries_begin_to_grow(name, overrides, context, 
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("tied", {"language_model_only": False}, "Pixtral tower. Set language_model_only"),
         ("tied", {"config_overrides": '{"text_config": {"model_type": "llama"}}'}, 'model_type` is "llama"'),
         ("alone", {"config_overrides": '{"rope_parameters": null}'}, "rope_parameters` is missing"),
     ],

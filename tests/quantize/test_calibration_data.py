@@ -231,7 +231,7 @@ def test_images_keep_their_rows_when_shared_text_is_cut_from_before_them():
     picture, chats = _core.Picture(np.zeros((8, 8, 3), np.uint8)), []
     for own in (1000, 2000):
         chats.append(EncodedPrompt(list(range(1, 400))))
-        chats[-1].add_rows(ImageRows(picture, 300))
+        chats[-1].add_rows(ImageRows(picture, 300), {})
         chats[-1] += range(own, own + 100)
     cut_chats(chats, 64, types.SimpleNamespace(tile_size=8, image_rows=lambda *grid: 300))
     for own, sample in zip((1000, 2000), chats, strict=True):

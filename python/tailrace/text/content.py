@@ -7,7 +7,7 @@ import reprlib
 from typing import Any, NamedTuple
 
 from tailrace._core import InvalidArgumentError
-from tailrace._options import integer, number, one_of, optional, suggestion
+from tailrace._options import BOOLEAN, integer, number, one_of, optional, suggestion
 from tailrace.vision import IMAGE_TOKEN
 from tailrace.vision.video_limits import MOST_SAMPLED_FRAMES
 
@@ -18,6 +18,8 @@ _VIDEO_KINDS = ("video_url", "video")
 _SOURCE_KEYS = ("url", "data")
 _CLIENTS_OWN = ("uuid", "cache_control")  # They cannot change a reply.
 _MOST_PIXELS = 1 << 30
+SOFT_TOKENS = one_of(70, 140, 280, 560, 1120)
+_GEMMAS_OPTIONS = {"max_soft_tokens": SOFT_TOKENS, "do_pan_and_scan": BOOLEAN}
 
 
 class UnsupportedPromptError(InvalidArgumentError):
@@ -37,6 +39,9 @@ class ImagePart(NamedTuple):
     source: Any
     most_tiles: int | None = None
     pixels: PixelOptions = PixelOptions()
+    # Gemma 4's and Gemma 3's.
+    max_soft_tokens: int | None = None
+    do_pan_and_scan: bool | None = None
 
 
 class VideoOptions(NamedTuple):
@@ -167,13 +172,16 @@ def _video(part: dict[str, Any]) -> VideoPart:
 
 
 def _image(part: dict[str, Any]) -> ImagePart:
-    known = [*_SOURCE_KEYS, "max_dynamic_patch", "detail", *PixelOptions._fields]
+    known = [*_SOURCE_KEYS, "max_dynamic_patch", "detail", *PixelOptions._fields, *_GEMMAS_OPTIONS]
     _check_names(part.get(part["type"]), known, "an image")
     source, fields = _source_and_fields(part, "image")
     most_tiles, detail = fields.get("max_dynamic_patch"), fields.get("detail")
     optional(integer(1, _MOST_TILES)).check("max_dynamic_patch", most_tiles)
     optional(one_of(*_DETAIL_TILES)).check("detail", detail)
-    return ImagePart(source, most_tiles or _DETAIL_TILES.get(detail or "auto"), _pixel_options(fields, "an image"))
+    for name, rule in _GEMMAS_OPTIONS.items():
+        optional(rule).check(name, fields.get(name))
+    most_tiles = most_tiles or _DETAIL_TILES.get(detail or "auto")
+    return ImagePart(source, most_tiles, _pixel_options(fields, "an image"), *map(fields.get, _GEMMAS_OPTIONS))
 
 
 def _pixel_options(fields: dict[str, Any], subject: str) -> PixelOptions:

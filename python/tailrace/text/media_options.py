@@ -11,7 +11,7 @@ from tailrace.vision.video_limits import MOST_SAMPLED_FRAMES
 _OBJECT = optional(instance(dict, "a dict"))
 _BOUNDS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _SAMPLING = ("fps", "num_frames", "min_frames", "max_frames")
-_OF_IMAGES = (*_BOUNDS, "max_dynamic_patch")
+_OF_IMAGES = (*_BOUNDS, "max_dynamic_patch", "max_soft_tokens", "do_pan_and_scan")
 _OF_VIDEOS = (*_BOUNDS, *_SAMPLING, "size", "total_pixels", "do_sample_frames")
 _ALWAYS = {"image_mode": "RGB", "do_sample_frames": True}
 
@@ -50,7 +50,7 @@ class MediaOptions:
 
     def _take_processing(self, given: Any) -> None:
         """LMDeploy lists the options by kind, and vLLM all together."""
-        flat = _fields("mm_processor_kwargs", given, ("image", "video", "max_dynamic_patch", *_OF_VIDEOS))
+        flat = _fields("mm_processor_kwargs", given, ("image", "video", *_OF_IMAGES, *_OF_VIDEOS))
         self._image = {key: flat[key] for key in _OF_IMAGES if key in flat}
         self._image |= _fields("mm_processor_kwargs.image", flat.get("image"), _OF_IMAGES)
         video = {key: flat[key] for key in _OF_VIDEOS if key in flat}

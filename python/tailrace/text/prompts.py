@@ -51,9 +51,15 @@ class EncodedPrompt(list[int]):
         self.ending = Ending()
         self.whole = True  # Else tokenising stopped, as these are already too many.
 
-    def add_rows(self, rows: ImageRows) -> None:
+    def add_rows(self, rows: ImageRows, control_ids: dict[str, int]) -> None:
         self.pictures.append((len(self), rows.picture))
-        self.extend([0] * rows.length)
+        ids = [0] * rows.length
+        if rows.line_break:
+            if rows.line_break not in control_ids:
+                raise InvalidArgumentError(f"the tokenizer lacks {rows.line_break}, which images need; use the model's")
+            breaks = range(rows.line, rows.length, rows.line + 1)
+            ids[rows.line :: rows.line + 1] = [control_ids[rows.line_break]] * len(breaks)
+        self.extend(ids)
 
 
 def as_batch(prompts: Any) -> tuple[list[Prompt | TokenPrompt], bool]:
@@ -295,6 +301,6 @@ class PromptEncoder:
         prompt.whole &= not any(isinstance(ids, Unfinished) for ids in others)
         reopens = templated and self.template._bos_after_image
         for rows, ids in zip(spans, others, strict=True):
-            prompt.add_rows(rows)
+            prompt.add_rows(rows, self._vocabulary.control_ids)
             prompt += self._vocabulary.opened(ids) if reopens and ids else ids
         return prompt

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from tailrace._core import CheckpointError
 from tailrace._options import BOOLEAN, Rule, instance, integer, number, optional
+from tailrace.text.content import SOFT_TOKENS
 from tailrace.text.files import read_object, reading
 
-_LANCZOS, _BICUBIC = 1, 3
+_LANCZOS, _BILINEAR, _BICUBIC = 1, 2, 3
 _OBJECT = instance(dict, "an object")
 # As the engine has them: the mean, then the deviation.
 _CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -16,6 +17,7 @@ _IMAGENET_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SIGLIP_COLOURS = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 _QWEN3_TYPES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "intern_s2_preview")
 QWEN_TYPES = ("qwen2_vl", "qwen2_5_vl", *_QWEN3_TYPES)
+GEMMA4_TYPES = ("gemma4", "gemma4_unified")
 
 
 class QwenProcessor(NamedTuple):
@@ -45,6 +47,25 @@ class InternVlProcessor(NamedTuple):
 class SmolVlmProcessor(NamedTuple):
     longest_edge: int | None
     splits: bool
+    resample: int
+
+
+class Gemma3Processor(NamedTuple):
+    pans_and_scans: bool
+    min_crop_size: int
+    max_crops: int
+    min_ratio: float
+    resample: int
+
+
+class Gemma4Processor(NamedTuple):
+    max_soft_tokens: int
+    resample: int
+
+
+class PixtralProcessor(NamedTuple):
+    width: int  # These two are the most pixels.
+    height: int
     resample: int
 
 
@@ -164,6 +185,49 @@ def read_smolvlm_processor(folder: Path) -> SmolVlmProcessor:
     return SmolVlmProcessor(edge, values.get("do_image_splitting", True), values.get("resample", _LANCZOS))
 
 
+def read_gemma3_processor(folder: Path) -> Gemma3Processor:
+    side = _tower_config(folder).get("image_size", 224)
+    rules = {
+        "size": _only({"height": side, "width": side}),
+        "do_pan_and_scan": BOOLEAN,
+        "pan_and_scan_min_crop_size": integer(1),
+        "pan_and_scan_max_num_crops": integer(1, 128),
+        "pan_and_scan_min_ratio_to_activate": number(0),
+    }
+    values = _read(folder, _SIGLIP_COLOURS, rules)
+    return Gemma3Processor(
+        values.get("do_pan_and_scan", False),
+        values.get("pan_and_scan_min_crop_size", 256),
+        values.get("pan_and_scan_max_num_crops", 4),
+        values.get("pan_and_scan_min_ratio_to_activate", 1.2),
+        values.get("resample", _BILINEAR),
+    )
+
+
+def read_gemma4_processor(folder: Path) -> Gemma4Processor:
+    tower = _tower_config(folder)
+    rules = {
+        "do_normalize": BOOLEAN,  # These colours change nothing.
+        "max_soft_tokens": SOFT_TOKENS,
+        "patch_size": _only(tower.get("patch_size", 16)),
+        "pooling_kernel_size": _only(tower.get("pooling_kernel_size", 3)),
+    }
+    values = _read(folder, ((0, 0, 0), (1, 1, 1)), rules)
+    return Gemma4Processor(values.get("max_soft_tokens", 280), values.get("resample", _BICUBIC))
+
+
+def read_pixtral_processor(folder: Path) -> PixtralProcessor:
+    def sides(size: dict[str, Any]) -> tuple[Any, Any]:
+        return size.get("longest_edge") or size.get("width"), size.get("longest_edge") or size.get("height")
+
+    size = Rule(
+        lambda size: isinstance(size, dict) and all(map(integer(1, 1 << 16).holds, sides(size))),
+        'an object with a "longest_edge" in pixels',
+    )
+    values = _read(folder, _CLIP_COLOURS, {"size": size, "do_center_crop": _only(False)})
+    return PixtralProcessor(*sides(values.get("size", {"longest_edge": 1024})), values.get("resample", _BICUBIC))
+
+
 def check_processor(folder: Path) -> None:
     """Raises CheckpointError for a setting that we cannot follow, so that it need not wait for the weights."""
     try:
@@ -176,3 +240,9 @@ def check_processor(folder: Path) -> None:
         read_internvl_processor(folder)
     elif model_type == "idefics3":
         read_smolvlm_processor(folder)
+    elif model_type == "gemma3":
+        read_gemma3_processor(folder)
+    elif model_type in GEMMA4_TYPES:
+        read_gemma4_processor(folder)
+    elif model_type == "mistral3":
+        read_pixtral_processor(folder)

@@ -31,6 +31,9 @@ _Result = TypeVar("_Result")
 class ImageRows(NamedTuple):
     picture: Picture
     length: int
+    # Any token that stands between its lines, which `length` counts, and the rows of a line.
+    line_break: str = ""
+    line: int = 0
 
 
 # What takes an image's or a video's place in the prompt.
@@ -159,16 +162,17 @@ class ImageReader:
         return _Opened(with_pictures([_stand_in()] * len(plan.ticks)), decode, clip.file_bytes, math.prod(clip.size))
 
     def _planned(self, size: Size, part: ImagePart, several: bool) -> TiledImage:
-        stand_in, vision = _stand_in(), self.tiling.vision
-        plan = self.tiling.plan(size, part, several)
-        return [piece if isinstance(piece, str) else ImageRows(stand_in, vision.image_rows(*piece)) for piece in plan]
+        stand_in, plan = _stand_in(), self.tiling.plan(size, part, several)
+        return [piece if isinstance(piece, str) else self._rows_of(stand_in, piece) for piece in plan]
 
     def _rows(self, picture: "Image") -> ImageRows:
         import numpy as np
 
-        vision = self.tiling.vision
-        length = vision.image_rows(picture.width // vision.tile_size, picture.height // vision.tile_size)
-        return ImageRows(Picture(np.asarray(picture)), length)
+        side = self.tiling.vision.tile_size
+        return self._rows_of(Picture(np.asarray(picture)), (picture.width // side, picture.height // side))
+
+    def _rows_of(self, picture: Picture, grid: Size) -> ImageRows:
+        return ImageRows(picture, self.tiling.vision.image_rows(*grid), self.tiling.line_break, grid[0])
 
 
 def _stand_in() -> Picture:

@@ -12,10 +12,14 @@ from tailrace._core import CheckpointError, InvalidArgumentError, VisionInfo
 from tailrace._log import notice
 from tailrace.text.content import ImagePart, PixelOptions
 from tailrace.vision.processors import (
+    GEMMA4_TYPES,
     QWEN_TYPES,
     InternVlProcessor,
     QwenVideoProcessor,
+    read_gemma3_processor,
+    read_gemma4_processor,
     read_internvl_processor,
+    read_pixtral_processor,
     read_qwen_processor,
     read_qwen_video_processor,
     read_smolvlm_processor,
@@ -31,6 +35,7 @@ Plan = list[str | Size]  # A layout with each picture's size in tiles in place o
 # Pillow's numbers for its filters.
 _BILINEAR, _BICUBIC = 2, 3
 _LONGEST_SHAPE = 200
+_BUDGET_TILE_PIXELS = 448 * 448  # What `max_dynamic_patch` counts in, for a model that takes an image whole.
 
 
 class TooManyRowsError(InvalidArgumentError):
@@ -51,6 +56,8 @@ class Tiling(abc.ABC):
     video_processor: QwenVideoProcessor | str = "this model reads only text and images; use one of Qwen's vision models"
     after_image = ""  # Follows an image that no placeholder has placed.
     budget_option = "max_dynamic_patch"
+    line_break = ""  # A token between the lines of a picture's rows.
+    _options: tuple[str, ...] = ()  # Those that it takes besides max_dynamic_patch.
     _resample = _BICUBIC
 
     def __init__(self, vision: VisionInfo) -> None:
@@ -68,9 +75,10 @@ class Tiling(abc.ABC):
 
     def check(self, part: ImagePart) -> None:
         """Refuses options that mean nothing to this model."""
-        for name, value in part.pixels._asdict().items():
-            if value is not None:
-                raise InvalidArgumentError(f"an image has {name}, but this model takes tiles; use max_dynamic_patch")
+        gemmas = {"max_soft_tokens": part.max_soft_tokens, "do_pan_and_scan": part.do_pan_and_scan}
+        for name, value in (part.pixels._asdict() | gemmas).items():
+            if value and name not in self._options:
+                raise InvalidArgumentError(f"an image has {name}, which this model lacks; use {self.budget_option}")
 
     def _resized(self, image: "Image", grid: Size) -> "Image":
         return image.resize((grid[0] * self._tile, grid[1] * self._tile), self._resample)
@@ -212,7 +220,7 @@ class _QwenVl(Tiling):
 
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
     budget_option = "max_pixels"
-    _BUDGET_TILE_PIXELS = 448 * 448  # What `max_dynamic_patch` counts in.
+    _options = PixelOptions._fields
 
     def __init__(self, vision: VisionInfo, folder: Path, family: str, session_len: int) -> None:
         super().__init__(vision)
@@ -228,9 +236,6 @@ class _QwenVl(Tiling):
                 f"images are shrunk to {room} pixels, all that the tower's memory holds; the model allows {self._most}"
             )
             self._most = room
-
-    def check(self, part: ImagePart) -> None:
-        """Every option means something here."""
 
     def plan(self, size: Size, part: ImagePart, several: bool) -> Plan:
         grid = self._grid(size, part.pixels, part.most_tiles)
@@ -248,8 +253,93 @@ class _QwenVl(Tiling):
         check_shape(size, "an image")
         most = options.max_pixels or max(self._most, options.min_pixels or 0)
         if most_tiles:
-            most = min(most, most_tiles * self._BUDGET_TILE_PIXELS)
+            most = min(most, most_tiles * _BUDGET_TILE_PIXELS)
         return grid_within(size, self._tile, min(options.min_pixels or self._least, most), most)
+
+
+class _Gemma3(Tiling):
+    """An image is one tile. With pan and scan, crops along its long side follow."""
+
+    placeholder = "<start_of_image>"
+    _options = ("do_pan_and_scan",)
+
+    def __init__(self, vision: VisionInfo, folder: Path) -> None:
+        super().__init__(vision)
+        self._processor = read_gemma3_processor(folder)
+        self._resample = self._processor.resample
+
+    def plan(self, size: Size, part: ImagePart, several: bool) -> Plan:
+        tile: Plan = ["\n\n<start_of_image>", (1, 1), "<end_of_image>\n\n"]
+        if not (crops := self._crops(size, part)):
+            return tile
+        lead = ["Here is the original image ", *tile, " and here are some crops to help you see better "]
+        return [*lead, *tile, *[" ", *tile] * (len(crops) - 1)]
+
+    def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
+        views = iter([image, *map(image.crop, self._crops(image.size, part))])
+        plan = self.plan(image.size, part, several)
+        return [piece if isinstance(piece, str) else self._resized(next(views), piece) for piece in plan]
+
+    def _crops(self, size: Size, part: ImagePart) -> list[tuple[int, int, int, int]]:
+        usual, least_side, most, least_ratio, _ = self._processor
+        long, short = max(size), min(size)
+        if not (usual if part.do_pan_and_scan is None else part.do_pan_and_scan) or long / short < least_ratio:
+            return []
+        count = min(max(min(int(long / short + 0.5), long // least_side), 2), most, part.most_tiles or most)
+        step = math.ceil(long / count)
+        if min(step, short) < least_side or part.most_tiles == 1:
+            return []
+        runs = [(start, min(start + step, long)) for start in range(0, long, step)]
+        return [(start, 0, end, short) if size[0] >= size[1] else (0, start, short, end) for start, end in runs]
+
+
+class _Gemma4(Tiling):
+    """A tile is one token. An image keeps its shape, and is shrunk or enlarged to nearly fill a budget of those."""
+
+    placeholder = "<|image|>"
+    video_processor = "Tailrace lacks Gemma 4's video; send frames as images, with a max_soft_tokens of 70"
+    budget_option = "max_soft_tokens"
+    _options = ("max_soft_tokens",)
+
+    def __init__(self, vision: VisionInfo, folder: Path) -> None:
+        super().__init__(vision)
+        self._usual_tokens, self._resample = read_gemma4_processor(folder)
+
+    def plan(self, size: Size, part: ImagePart, several: bool) -> Plan:
+        tokens = int(part.max_soft_tokens or self._usual_tokens)
+        if part.most_tiles:
+            tokens = min(tokens, max(part.most_tiles * _BUDGET_TILE_PIXELS // self._tile**2, 1))
+        scale = math.sqrt(tokens * self._tile**2 / math.prod(size))
+        across, down = (math.floor(scale * side / self._tile) for side in size)
+        if min(across, down) == 0:
+            line = min(max(size) // min(size), tokens)
+            across, down = (line, 1) if down == 0 else (1, line)
+        if 0 < (room := self.vision.max_picture_tiles) < across * down:
+            raise InvalidArgumentError(
+                f"an image has {across * down} tokens, but the memory set aside for one image holds {room}; lower "
+                "max_soft_tokens, or raise session_len"
+            )
+        return ["<|image>", (across, down), "<image|>"]
+
+
+class _Pixtral(Tiling):
+    """A tile is one token. A large image is shrunk to fit a box, and then any is stretched to whole tiles."""
+
+    placeholder = "[IMG]"
+    line_break = "[IMG_BREAK]"
+    budget_option = "max_pixels"
+    _options = ("max_pixels",)
+
+    def __init__(self, vision: VisionInfo, folder: Path) -> None:
+        super().__init__(vision)
+        self._width, self._height, self._resample = read_pixtral_processor(folder)
+
+    def plan(self, size: Size, part: ImagePart, several: bool) -> Plan:
+        excess = max(size[0] / self._width, size[1] / self._height, 1)
+        across, down = (max(math.ceil(math.floor(side / excess) / self._tile), 1) for side in size)
+        most = min(part.pixels.max_pixels or math.inf, (part.most_tiles or math.inf) * _BUDGET_TILE_PIXELS)
+        across, down = grid_within((across * self._tile, down * self._tile), self._tile, 0, most)
+        return [(across, down), "[IMG_END]"]
 
 
 def check_shape(size: Size, subject: str) -> None:
@@ -284,6 +374,12 @@ def tiling_for(family: str, variant: str, vision: VisionInfo, folder: Path, sess
         return _InternVl(vision, read_internvl_processor(folder))
     if family == "smolvlm":
         return _SmolVlm(vision, folder)
+    if family == "gemma3":
+        return _Gemma3(vision, folder)
+    if family in GEMMA4_TYPES:
+        return _Gemma4(vision, folder)
+    if family == "mistral3":
+        return _Pixtral(vision, folder)
     if family == "internvl2":
         return _InternVl(vision)
     if variant == "vl":

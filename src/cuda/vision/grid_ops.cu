@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cuda/primitives.cuh"
+#include "cuda/rows/quads.cuh"
 #include "cuda/sizes/packed.h"
 #include "cuda/vision/grid_ops.h"
 
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(kMaxThreads) rope_kernel(const __grid_constant
     const float frequency = powf(arguments.rope.base, -static_cast<float>(pair % quarter) / quarter);
     // In units of pi, whose range reduction is exact and needs no stack.
     constexpr float kOverPi = 0.3183098861837907F;
-    sincospif((pair < quarter ? place.y : place.x) * frequency * kOverPi, &angles[pair].y, &angles[pair].x);
+    sincospif(arguments.rope.turns(place, pair >= quarter) * frequency * kOverPi, &angles[pair].y, &angles[pair].x);
     angles[pair].x *= arguments.rope.amplitude;
     angles[pair].y *= arguments.rope.amplitude;
   }
@@ -122,6 +123,19 @@ __global__ void __launch_bounds__(kMaxThreads) add_positions_kernel(const __grid
   }
 }
 
+/// `side` counts each list's entries.
+__global__ void __launch_bounds__(kMaxThreads) add_axes_kernel(const __grid_constant__ TableArguments arguments) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  const GridPlace place = arguments.grid.patch_place(arguments.first_row + blockIdx.x);
+  const size_t width = arguments.rows.width;
+  const float* across = arguments.table + place.x * width;
+  const float* down = arguments.table + (arguments.side + place.y) * width;
+  float* sums = static_cast<float*>(arguments.rows.data) + blockIdx.x * width;
+  for (size_t column = threadIdx.x; column < width; column += kMaxThreads)
+    sums[column] += across[column] + down[column];
+}
+
 struct FeatureArguments {
   const BatchRow* rows;
   int first_row;
@@ -149,7 +163,7 @@ void GpuGridOps::cut_patches(const std::uint8_t* pixels, const PatchGrid& grid, 
   CutArguments arguments{pixels, grid, first_row, patches, format.patch_size, format.frames, format.moving};
   std::copy_n(format.mean.begin(), kChannels, arguments.mean);
   std::copy_n(format.deviation.begin(), kChannels, arguments.deviation);
-  with_type(patches.type, [&]<typename T>(T) {
+  with_any_type(patches.type, [&]<typename T>(T) {
     queue_.launcher().launch(cut_kernel<T>, {dim3(patches.count), kMaxThreads}, arguments);
   });
 }
@@ -170,6 +184,14 @@ void GpuGridOps::add_positions(const Vector& table, int side, const PatchGrid& g
   queue_.select();
   queue_.launcher().launch(add_positions_kernel, {dim3(rows.count), kMaxThreads},
                            {static_cast<const GpuVector&>(table).values, side, grid, first_row, rows});
+}
+
+void GpuGridOps::add_axis_positions(const Vector& table, int entries, const PatchGrid& grid, int first_row,
+                                    const Rows& rows) {
+  if (rows.count == 0) return;
+  queue_.select();
+  queue_.launcher().launch(add_axes_kernel, {dim3(rows.count), kMaxThreads},
+                           {static_cast<const GpuVector&>(table).values, entries, grid, first_row, rows});
 }
 
 void GpuGridOps::add_features(const BatchRow* rows, int first_row, const Rows& features, const Rows& residual) {

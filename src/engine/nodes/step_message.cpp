@@ -122,7 +122,9 @@ class StepCheck {
           static_cast<std::int64_t>(step_.page_entries) / most_.page_columns - ceil_div(sequence.length, kPageTokens));
       require(std::isfinite(sequence.rope_log2_stretch), "a stretch is not finite");
       for (const int end = next_row + sequence.rows; next_row < end; ++next_row) {
-        check_row(input<BatchRow>(0, next_row), index);
+        const auto row = input<BatchRow>(0, next_row);
+        check_row(row, index);
+        within("the count of rows seen ahead", row.sees_ahead, 0, decodes ? 0 : end - 1 - next_row);
       }
     }
     equal("the sum of the sequences' rows", next_row, step_.rows);

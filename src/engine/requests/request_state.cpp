@@ -158,6 +158,7 @@ RequestState::RequestState(RequestId id, Request request, const RequestContext& 
 void RequestState::add_images(const ImageLayout& layout) {
   positions_ = RopePositions(request_.images, layout);
   sequence_.images.rows.assign(prompt_length(), -1);
+  sequence_.images.seen_whole = layout.seen_whole;
   int next_tile = 0;
   for (const auto& [first_token, picture] : request_.images) {
     const TileGrid grid = layout.grid_of(picture->width(), picture->height());

@@ -12,7 +12,7 @@ int RopePositions::Placed::position_after(int token) const {
 }
 
 RopePositions::RopePositions(std::span<const ImageSpan> images, const ImageLayout& layout) {
-  if (!layout.whole) return;
+  if (!layout.uses_m_rope) return;
   for (const auto& [first_token, picture] : images) {
     pictures_.push_back(
         {first_token, first_token, layout.grid_of(picture->width(), picture->height()), picture->tick()});

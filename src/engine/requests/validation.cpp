@@ -92,7 +92,7 @@ void check_ticks(std::vector<ImageSpan> images, const ImageLayout& layout, int s
     const std::optional<int> tick = picture->tick();
     if (!tick) continue;
     const Picture* before = index > 0 ? images[index - 1].picture.get() : nullptr;
-    if (!layout.whole || before == nullptr || before->width() != picture->width() ||
+    if (!layout.uses_m_rope || before == nullptr || before->width() != picture->width() ||
         before->height() != picture->height() || before->tick().value_or(0) > *tick ||
         images[index - 1].first_token + layout.rows(layout.grid_of(before->width(), before->height())) != first_token) {
       throw InvalidArgumentError(concat("The picture at token ", first_token,
@@ -134,6 +134,16 @@ void check_images(const Request& request, const RequestContext& context, std::ve
           layout.whole ? concat(". Lower max_pixels to ",
                                 std::int64_t{context.picture_area} * layout.tile_size * layout.tile_size, " or less.")
                        : ". Lower max_dynamic_patch to that or less."));
+    }
+    if (layout.longest_side > 0 && std::max(grid.columns, grid.rows) > layout.longest_side) {
+      throw InvalidArgumentError(concat("A picture is ", width, " x ", height,
+                                        " pixels, but the model has positions for sides of ",
+                                        std::int64_t{layout.longest_side} * layout.tile_size, " at most. Shrink it."));
+    }
+    if (const std::int64_t rows = layout.rows_seen_together(grid); rows > context.prompt_rows) {
+      throw InvalidArgumentError(concat("An image has ", rows, " tokens that see each other, but one step takes ",
+                                        context.prompt_rows, " at most. Raise max_prefill_token_num to ", rows,
+                                        layout.whole ? ", or lower the image's max_soft_tokens." : "."));
     }
     cover(covered, image.first_token, layout.rows(grid), [&](const auto&... fault) {
       throw InvalidArgumentError(

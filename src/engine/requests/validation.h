@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -26,6 +27,8 @@ struct RequestContext {
   std::optional<ImageLayout> images{};
   /// As in `TileLimits`.
   int picture_area = 0;
+  /// As in `SchedulerLimits`.
+  int prompt_rows = std::numeric_limits<int>::max();
   /// The names of the LoRA adapters, in order.
   std::vector<std::string> adapters{};
   /// The model's own, up to which it is sound to raise `session_len`.

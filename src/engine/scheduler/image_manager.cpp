@@ -42,4 +42,12 @@ std::int32_t ImageManager::device_row(const Tracked& images, int position) const
   return row + (images.slots[tile] - images.first_tiles[tile]) * tile_rows_;
 }
 
+RowSpan ImageManager::rows_seen_with(const Tracked& images, int position) const {
+  const int row = images.seen_whole ? images.row_at(position) : -1;
+  if (row < kSeparatorRows) return {position, 1};
+  const int tile = tile_of_row(images, row);
+  return {position - (row - kSeparatorRows - images.first_tiles[tile] * tile_rows_),
+          images.tiles[tile].tiles * tile_rows_};
+}
+
 }  // namespace tailrace

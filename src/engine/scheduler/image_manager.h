@@ -13,6 +13,8 @@ struct SequenceImages {
   std::vector<TileNeed> tiles{};
   /// By position, from the first: a row of the table that `tiles` would make, or -1. Later positions have none.
   std::vector<std::int32_t> rows{};
+  /// As in `ImageLayout`.
+  bool seen_whole = false;
 };
 
 /// Has each step encode the tiles that its rows need and the device lacks.
@@ -36,6 +38,9 @@ class ImageManager {
   int claim(RequestId request, Tracked& images, int start, int rows, std::vector<PlannedTile>& encoded);
   /// For a claimed position: the row of the device's image features, or -1.
   std::int32_t device_row(const Tracked& images, int position) const;
+
+  /// The rows of the tile at `position` that see each other, and so must end in one step. Any other row is alone.
+  RowSpan rows_seen_with(const Tracked& images, int position) const;
 
   std::int64_t tiles_encoded() const { return tiles_encoded_; }
   std::int64_t tiles_reused() const { return tiles_reused_; }

@@ -29,7 +29,8 @@ int RowBudget::offer(int start, int wanted) {
 }
 
 void RowBudget::spend(int start, int rows) {
-  left_ -= rows;
+  left_ = std::max(left_ - rows, 0);
+  is_untouched_ = is_untouched_ && rows == 0;
   step_rows_ += rows;
   if (cost_ != nullptr) share_left_ -= (*cost_)(start, rows);
 }

@@ -17,10 +17,14 @@ class RowBudget {
   /// How many of the `wanted` rows from position `start` on the step can take.
   int offer(int start, int wanted);
   void spend(int start, int rows);
+  /// Leaves no rows for later prompts.
+  void close() { left_ = 0; }
   bool is_spent() const { return left_ == 0; }
+  bool is_untouched() const { return is_untouched_; }
 
  private:
   int left_;
+  bool is_untouched_ = true;
   const PromptCost* cost_ = nullptr;
   double share_left_ = 1;
   int step_rows_ = 0;

@@ -54,7 +54,7 @@ void Scheduler::plan(StepPlan& step) {
     if (sequence->awaits_mask || sequence->load != 0) return;
     const int behind = sequence->behind();
     const int rows = images_.claim(sequence->id, sequence->images, sequence->computed,
-                                   behind > 1 ? budget.offer(sequence->computed, behind) : behind, step.tiles);
+                                   behind > 1 ? prompt_rows_for(*sequence, budget) : behind, step.tiles);
     if (behind > 1) budget.spend(sequence->computed, rows);
     if (rows > 0) grants_.push_back({sequence, rows});
   };
@@ -75,6 +75,7 @@ void Scheduler::plan(StepPlan& step) {
   step.chunks.clear();
   step.tokens.clear();
   step.image_rows.clear();
+  step.sees_ahead.clear();
   step.pages.clear();
   for (const bool one_row : {true, false}) {
     for (const Grant& grant : grants_) {
@@ -96,6 +97,18 @@ RowBudget Scheduler::row_budget() const {
   }
   if (prompt_cost_ && decoding > 0 && is_watched) budget.pace(prompt_cost_, decoding);
   return budget;
+}
+
+// A step's first prompt has the whole limit, which holds any image, so only the pace can be in its way.
+int Scheduler::prompt_rows_for(const Sequence& sequence, RowBudget& budget) const {
+  const int start = sequence.computed;
+  const int offered = budget.offer(start, sequence.behind());
+  if (offered == 0) return 0;
+  const RowSpan last = images_.rows_seen_with(sequence.images, start + offered - 1);
+  if (last.end() == start + offered) return offered;
+  budget.close();
+  if (last.first > start) return last.first - start;
+  return budget.is_untouched() ? last.end() - start : 0;
 }
 
 void Scheduler::end_transfer(bool succeeded) {
@@ -246,6 +259,7 @@ void Scheduler::write_chunk(const Grant& grant, StepPlan& step) {
   for (int position = chunk.start; position < end; ++position) {
     step.tokens.push_back(chunk.resumes ? 0 : sequence.tokens[position]);
     step.image_rows.push_back(images_.device_row(sequence.images, position));
+    step.sees_ahead.push_back(images_.rows_seen_with(sequence.images, position).end() - 1 - position);
   }
   step.pages.insert(step.pages.end(), sequence.pages.begin(),
                     sequence.pages.begin() + std::ptrdiff_t{chunk.blocks()} * cache_.columns());

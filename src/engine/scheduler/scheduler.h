@@ -17,7 +17,8 @@
 
 namespace tailrace {
 
-/// A request as the scheduler sees it. Its prompt and new tokens together must fit in the pool.
+/// A request as the scheduler sees it. Its prompt and new tokens together must fit in the pool, and an image that is
+/// seen whole in one step.
 struct SequenceSpec {
   /// The prompt, which is not empty.
   std::vector<std::int32_t> tokens;
@@ -39,7 +40,8 @@ struct SequenceSpec {
 using DraftPolicy = std::function<bool(std::span<DraftOffer> offers)>;
 
 /// Decides which tokens each step computes: continuous batching with chunked prefill. A chunk ends early at an image
-/// tile that its step has no room to encode.
+/// tile that its step has no room to encode. It never ends within an image whose rows see each other, though it may
+/// start within one, after cached rows that saw it all.
 ///
 /// Callers take turns: the next request to start is the oldest of the caller that has the fewest running, and it may
 /// displace one of a caller that has over twice as many. When pages run out, the youngest request of the caller with
@@ -142,6 +144,7 @@ class Scheduler {
   void preempt(Sequence& sequence);
   void put_back(Sequence& sequence);
   RowBudget row_budget() const;
+  int prompt_rows_for(const Sequence& sequence, RowBudget& budget) const;
   int most_drafts(const Sequence& sequence) const;
   bool grant_drafts();
   void write_chunk(const Grant& grant, StepPlan& step);

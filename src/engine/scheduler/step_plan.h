@@ -68,6 +68,8 @@ struct StepPlan {
   std::vector<std::int32_t> tokens;
   /// One a row: the row of the device's image features that stands in for the token, or -1.
   std::vector<std::int32_t> image_rows;
+  /// One a row, as in `BatchRow`.
+  std::vector<std::int32_t> sees_ahead;
   /// As in `Batch`.
   std::vector<std::int32_t> pages;
   std::vector<PlannedTile> tiles;

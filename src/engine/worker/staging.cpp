@@ -86,6 +86,7 @@ int stage_image_rows(Step& step, const StepCapacity& capacity) {
   for (int row = 0; row < std::ssize(step.plan.image_rows); ++row) {
     if (step.plan.image_rows[row] < 0) continue;
     rows[row].embedding_row = capacity.rows + step.plan.image_rows[row];
+    rows[row].sees_ahead = step.plan.sees_ahead[row];
     if (rows[row].adapter < 0) rows[row].adapter = kImageAdapter;
     ++count;
   }

@@ -1,7 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <vector>
 
+#include "device/common/arena.h"
+#include "device/grid.h"
 #include "layers/placement.h"
 #include "layers/vision/spec.h"
 
@@ -13,27 +17,61 @@ class VisionBlock {
   VisionBlock(const VisionSpec& vision, const VisionBlockSpec& spec, const LayerSetup& setup);
 
   bool windowed() const { return windowed_; }
-  /// Of the rows inside its MLP, with any padding.
-  int inner_width() const { return up_->outputs(); }
   void declare(Needs& needs, int rows) const;
+  /// What the two below need for so many rows.
+  std::size_t scratch_bytes(int rows) const;
 
-  void write_qkv(Device& device, const Rows& residual, const Rows& qkv) const;
-  /// Adds attention's term and then the MLP's. `scratch` has room for the latter's rows.
-  void finish(Device& device, const Rows& attended, const Rows& scratch, const Rows& residual) const;
+  void write_qkv(Device& device, const Rows& residual, Arena scratch, const Rows& qkv) const;
+  /// Adds attention's term and then the MLP's. It may overwrite `attended`.
+  void finish(Device& device, const Rows& attended, Arena scratch, const Rows& residual) const;
 
  private:
+  /// Its bounds are null unless it is clipped.
+  struct Projection {
+    std::shared_ptr<const Matrix> matrix;
+    Bounds input = {};
+    Bounds output = {};
+  };
+
+  /// All but the first may have no rows.
+  struct Buffers {
+    Rows inner;
+    /// The gate's result, or that of one part of `qkv_`.
+    Rows part;
+    /// A clipped projection's input.
+    Rows normed;
+    /// f32, ahead of an output's norm.
+    Rows term;
+  };
+
+  Buffers carve(Arena& scratch, int rows) const;
+  /// Leaves the output unclamped.
+  static void project(Device& device, const Rows& residual, const Norm& norm, const Projection& projection,
+                      const Buffers& buffers, const Rows& output);
+  static void add_term(Device& device, const Rows& input, const Projection& projection, const Vector* scale,
+                       const Norm& norm, const Rows& term, const Rows& residual);
+
   bool windowed_;
+  VisionShape shape_;
+  DType activation_type_;
   Activation activation_;
   Norm attention_norm_;
-  std::shared_ptr<const Matrix> qkv_;
+  /// One, or three if they are clipped.
+  std::vector<Projection> qkv_;
+  /// Null, or factors that make up for the heads' padding in a tower without RoPE.
+  std::shared_ptr<const Vector> qkv_scale_;
   Norm query_norm_;
   Norm key_norm_;
-  std::shared_ptr<const Matrix> attention_output_;
+  bool norms_each_head_;
+  Projection attention_output_;
   std::shared_ptr<const Vector> attention_scale_;
+  Norm attention_output_norm_;
   Norm mlp_norm_;
-  std::shared_ptr<const Matrix> up_;
-  std::shared_ptr<const Matrix> down_;
+  Projection gate_;
+  Projection up_;
+  Projection down_;
   std::shared_ptr<const Vector> mlp_scale_;
+  Norm mlp_output_norm_;
 };
 
 }  // namespace tailrace

@@ -1,5 +1,6 @@
 #include "layers/vision/image_layout.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "device/grid.h"
@@ -7,7 +8,7 @@
 namespace tailrace {
 
 std::int64_t ImageLayout::rows(TileGrid grid) const {
-  if (!stitched) return grid.tiles() * tile_rows();
+  if (!stitched) return grid.tiles() * tile_rows() + (breaks_lines ? grid.rows - 1 : 0);
   return (grid.tiles() + 1) * tile_rows() + 1 + (std::int64_t{grid.rows} + 1) * side;
 }
 
@@ -15,9 +16,11 @@ void ImageLayout::arrange(TileGrid grid, int first_tile, std::span<std::int32_t>
   const int first_row = kSeparatorRows + first_tile * tile_rows();
   if (whole) {
     const PatchGrid order{grid.columns, grid.rows, window};
+    const int line = grid.columns + (breaks_lines ? 1 : 0);
+    std::ranges::fill(table_rows, -1);
     for (int feature = 0; feature < order.features(); ++feature) {
       const GridPlace place = order.feature_place(feature);
-      table_rows[place.y * grid.columns + place.x] = first_row + feature;
+      table_rows[place.y * line + place.x] = first_row + feature;
     }
     return;
   }

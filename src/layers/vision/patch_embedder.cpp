@@ -1,7 +1,5 @@
 #include "layers/vision/patch_embedder.h"
 
-#include "device/common/arena.h"
-
 namespace tailrace {
 namespace {
 
@@ -25,10 +23,10 @@ class TileEmbedder final : public PatchEmbedder {
         norm_(add_norm(spec.tower.first_norm, weights)) {}
 
   const Matrix& projection() const override { return *embedding_.projection; }
-  int scratch_width() const override { return 0; }
+  std::size_t scratch_bytes(int /*rows*/) const override { return 0; }
 
   void run(Device& device, const TowerInputs& inputs, const PatchGrid& /*grid*/, int first_row, const Rows& rows,
-           const Rows& /*scratch*/) const override {
+           Arena /*scratch*/) const override {
     device.embed_patches(embedding_, inputs.on_device + first_row / embedding_.tokens(), rows);
     if (norm_.weight) device.normalize(rows, norm_, rows);
   }
@@ -44,28 +42,43 @@ class GridEmbedder final : public PatchEmbedder {
   GridEmbedder(const VisionSpec& spec, const GridSettings& grid, const LayerSetup& setup)
       : format_{spec.tower.shape.patch_size, grid.frames, spec.tower.mean, spec.tower.deviation},
         projection_(add_projection(spec, setup.weights)),
+        patch_type_(spec.tower.patch_norm ? DType::f32 : setup.device.activation_type(spec.compute_type)),
         patch_width_(round_up(projection_->inputs(), setup.device.traits().input_multiple)),
+        patch_norm_(add_norm(spec.tower.patch_norm, setup.weights)),
+        norm_(add_norm(spec.tower.first_norm, setup.weights)),
         table_side_(grid.table_side),
-        positions_(table_side_ > 0 ? setup.weights.add_vector(spec.tower.positions) : nullptr) {}
+        axis_entries_(grid.axis_entries),
+        positions_(table_side_ > 0 || axis_entries_ > 0 ? setup.weights.add_vector(spec.tower.positions) : nullptr) {}
 
   const Matrix& projection() const override { return *projection_; }
-  int scratch_width() const override { return patch_width_; }
+
+  std::size_t scratch_bytes(int rows) const override {
+    Arena scratch;
+    scratch.take_rows(patch_type_, rows, patch_width_);
+    return scratch.bytes();
+  }
 
   void run(Device& device, const TowerInputs& inputs, const PatchGrid& grid, int first_row, const Rows& rows,
-           const Rows& scratch) const override {
-    const Rows patches = view(scratch, rows.count, patch_width_);
+           Arena scratch) const override {
+    const Rows patches = scratch.take_rows(patch_type_, rows.count, patch_width_);
     PatchFormat format = format_;
     format.moving = inputs.on_host->height > grid.rows * grid.merge * format.patch_size;
     device.grid_ops().cut_patches(inputs.on_host->pixels, grid, format, first_row, patches);
-    device.linear(patches, *projection_, rows, {});
-    if (positions_) device.grid_ops().add_positions(*positions_, table_side_, grid, first_row, rows);
+    device.linear(patches, *projection_, rows, {.norm = patch_norm_.weight ? &patch_norm_ : nullptr});
+    if (norm_.weight) device.normalize(rows, norm_, rows);
+    if (table_side_ > 0) device.grid_ops().add_positions(*positions_, table_side_, grid, first_row, rows);
+    if (axis_entries_ > 0) device.grid_ops().add_axis_positions(*positions_, axis_entries_, grid, first_row, rows);
   }
 
  private:
   PatchFormat format_;
   std::shared_ptr<const Matrix> projection_;
+  DType patch_type_;
   int patch_width_;
+  Norm patch_norm_;
+  Norm norm_;
   int table_side_;
+  int axis_entries_;
   std::shared_ptr<const Vector> positions_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "device/common/arena.h"
 #include "device/grid.h"
 #include "layers/placement.h"
 #include "layers/vision/spec.h"
@@ -21,11 +22,11 @@ class PatchEmbedder {
   virtual ~PatchEmbedder() = default;
 
   virtual const Matrix& projection() const = 0;
-  /// The width of the scratch rows that `run` needs.
-  virtual int scratch_width() const = 0;
+  /// What `run` needs for so many rows.
+  virtual std::size_t scratch_bytes(int rows) const = 0;
   /// Writes `rows`, which are whole tiles' and start at `first_row` of the inputs. `grid` is a whole picture's.
   virtual void run(Device& device, const TowerInputs& inputs, const PatchGrid& grid, int first_row, const Rows& rows,
-                   const Rows& scratch) const = 0;
+                   Arena scratch) const = 0;
 };
 
 std::unique_ptr<PatchEmbedder> create_patch_embedder(const VisionSpec& spec, const LayerSetup& setup);

@@ -33,6 +33,12 @@ Projector::Projector(const VisionSpec& spec, const ProjectorSpec& projector, int
       norm_(add_norm(projector.norm, setup.weights)),
       norm_width_(projector.norm ? static_cast<int>(projector.norm->weight.elements()) : 0),
       output_(setup.weights.add_matrix(projector.output, spec.compute_type)) {
+  if (const std::optional<PoolingSpec>& pooling = projector.pooling) {
+    pooling_ = {pooling->factor, add_if_stored(pooling->shift, setup.weights),
+                add_if_stored(pooling->scale, setup.weights)};
+    pooled_norm_ = add_norm(pooling->norm, setup.weights);
+  }
+  if (!projector.merging.slices.empty()) merging_ = setup.weights.add_matrix(projector.merging, spec.compute_type);
   if (!projector.hidden.slices.empty()) hidden_ = setup.weights.add_matrix(projector.hidden, spec.compute_type);
   for (const StoredTensor& separator : projector.separators) separators_.push_back(setup.weights.add_vector(separator));
 }
@@ -40,18 +46,22 @@ Projector::Projector(const VisionSpec& spec, const ProjectorSpec& projector, int
 int Projector::most_features(int tiles) const { return std::max(tiles * tile_rows_, kSeparatorRows); }
 
 void Projector::declare(Needs& needs, int tiles) const {
-  if (hidden_) needs.matrices.push_back({hidden_.get(), most_features(tiles)});
-  needs.matrices.push_back({output_.get(), most_features(tiles)});
+  for (const Matrix* matrix : {merging_.get(), hidden_.get(), output_.get()}) {
+    if (matrix != nullptr) needs.matrices.push_back({matrix, most_features(tiles)});
+  }
 }
 
 Projector::Buffers Projector::carve(Arena& arena, int tiles) const {
   const int rows = most_features(tiles);
-  return {
-      .tiles = tiles,
-      .indices = arena.take_rows(DType::i32, 1, kSeparatorRows + tiles * static_cast<int>(patch_order_.size())),
-      .unnormed = arena.take_rows(DType::f32, norm_.weight && !keeps_order_ ? rows : kSeparatorRows, feature_width_),
-      .features = arena.take_rows(activation_type_, rows, feature_width_),
-      .hidden = arena.take_rows(activation_type_, rows, hidden_ ? hidden_->outputs() : 0)};
+  const bool pools = pooled_norm_.weight != nullptr;
+  const bool gathers = (norm_.weight || pools) && !keeps_order_;
+  return {.tiles = tiles,
+          .indices = arena.take_rows(DType::i32, 1, kSeparatorRows + tiles * static_cast<int>(patch_order_.size())),
+          .unnormed = arena.take_rows(DType::f32, gathers ? rows : kSeparatorRows, feature_width_),
+          .pooled = arena.take_rows(DType::f32, pools ? rows : 0, patch_width_),
+          .features = arena.take_rows(activation_type_, rows, pools ? patch_width_ : feature_width_),
+          .merged = arena.take_rows(activation_type_, rows, merging_ ? merging_->outputs() : 0),
+          .hidden = arena.take_rows(activation_type_, rows, hidden_ ? hidden_->outputs() : 0)};
 }
 
 void Projector::attach(Device& device, const Buffers& buffers) {
@@ -80,7 +90,27 @@ Rows Projector::merge_patches(const Rows& tower_rows) const {
   return features;
 }
 
-Rows Projector::activate(const Rows& features) const {
+Rows Projector::pool_patches(const Rows& tower_rows) const {
+  const int count = tower_rows.count / tokens_ * tile_rows_;
+  const Rows patches =
+      keeps_order_ ? tower_rows : view(buffers_.unnormed, count * (feature_width_ / patch_width_), patch_width_);
+  if (!keeps_order_) {
+    device_->gather_rows(tower_rows, static_cast<const std::int32_t*>(buffers_.indices.data) + kSeparatorRows, patches);
+  }
+  if (norm_.weight) device_->normalize(patches, norm_, patches);
+  const Rows pooled = first_rows(buffers_.pooled, count);
+  const Rows features = first_rows(buffers_.features, count);
+  device_->grid_ops().pool(patches, pooling_, pooled);
+  device_->normalize(pooled, pooled_norm_, features);
+  return features;
+}
+
+Rows Projector::activate(Rows features) const {
+  if (merging_) {
+    const Rows merged = first_rows(buffers_.merged, features.count);
+    device_->linear(features, *merging_, merged, {});
+    features = merged;
+  }
   if (!hidden_) return features;
   const Rows hidden = first_rows(buffers_.hidden, features.count);
   device_->linear(features, *hidden_, hidden, {.activation = Activation::gelu});
@@ -94,7 +124,7 @@ void Projector::project(const Rows& tower_rows, std::span<const Rows> outputs) c
     while (output.count > 0) {
       if (ready.count == 0) {
         const Rows run = tower_rows.slice(next_row, std::min(buffers_.tiles * tokens_, tower_rows.count - next_row));
-        ready = activate(merge_patches(run));
+        ready = activate(pooled_norm_.weight ? pool_patches(run) : merge_patches(run));
         next_row += run.count;
       }
       const int count = std::min(ready.count, output.count);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "device/common/arena.h"
+#include "device/grid.h"
 #include "layers/placement.h"
 #include "layers/vision/spec.h"
 
@@ -24,14 +25,17 @@ class Projector {
     int tiles = 0;
     Rows indices;
     Rows unnormed;
+    Rows pooled;
     Rows features;
+    Rows merged;
     Rows hidden;
   };
   Buffers carve(Arena& arena, int tiles) const;
   /// Comes before the two below. The device must outlive their work.
   void attach(Device& device, const Buffers& buffers);
 
-  /// Fills the f32 `outputs` in turn, each of which takes the rows of some whole tiles.
+  /// Fills the f32 `outputs` in turn, each of which takes the rows of some whole tiles. If it pools, it may overwrite
+  /// `tower_rows`.
   void project(const Rows& tower_rows, std::span<const Rows> outputs) const;
   /// Writes the `kSeparatorRows` f32 rows of a stitched layout.
   void project_separators(const Rows& output) const;
@@ -39,8 +43,9 @@ class Projector {
  private:
   int most_features(int tiles) const;
   Rows merge_patches(const Rows& tower_rows) const;
+  Rows pool_patches(const Rows& tower_rows) const;
   /// The input of the last GEMM.
-  Rows activate(const Rows& features) const;
+  Rows activate(Rows features) const;
 
   DType activation_type_;
   int tokens_;
@@ -53,6 +58,10 @@ class Projector {
   bool keeps_order_;
   Norm norm_;
   int norm_width_;
+  Pooling pooling_;
+  /// It has a weight if the patches are pooled.
+  Norm pooled_norm_;
+  std::shared_ptr<const Matrix> merging_;
   std::shared_ptr<const Matrix> hidden_;
   std::shared_ptr<const Matrix> output_;
   std::vector<std::shared_ptr<const Vector>> separators_;

@@ -21,7 +21,9 @@ VisionTower::VisionTower(const VisionSpec& spec, const LayerSetup& setup)
       shape_(spec.tower.shape),
       grid_(spec.tower.grid),
       merge_(spec.projector.merge),
-      head_dim_(shape_.hidden_size / shape_.heads + (grid_ ? grid_->head_padding : 0)),
+      head_dim_(spec.tower.head_dim() + spec.tower.head_padding),
+      head_padding_(spec.tower.head_padding),
+      scales_scores_(spec.tower.scales_scores),
       tap_width_(spec.deepstack.empty() ? 0 : spec.projector.output.stacked_outputs()),
       all_blocks_(static_cast<int>(spec.tower.blocks.size())),
       own_blocks_(share_of(all_blocks_, 1, shard_)),
@@ -43,9 +45,15 @@ bool VisionTower::sends_tap(int block, int rank) const {
 
 // The ops take their frequencies and the scale of the scores from the padded size, so both are corrected here.
 GridRope VisionTower::rope_of(const PatchGrid& grid, const GridSettings& settings) const {
-  const double growth = static_cast<double>(head_dim_) / (head_dim_ - settings.head_padding);
-  return {grid, shape_.heads, static_cast<float>(std::pow(settings.rope_base, growth)),
-          static_cast<float>(std::pow(growth, 0.25))};
+  const double dimensions = head_dim_ - head_padding_;
+  const double growth = head_dim_ / dimensions;
+  return {
+      .grid = grid,
+      .heads = shape_.heads,
+      .base = static_cast<float>(std::pow(settings.rope_base, growth)),
+      .amplitude = static_cast<float>(std::pow(scales_scores_ ? growth : head_dim_, 0.25)),
+      .x_first = settings.x_first,
+      .second_factor = settings.staggers_axes ? static_cast<float>(std::pow(settings.rope_base, -2 / dimensions)) : 1};
 }
 
 int VisionTower::parcel_tiles(int tiles) const {
@@ -69,12 +77,14 @@ void VisionTower::declare(Needs& needs, int tiles) const {
 
 VisionTower::Buffers VisionTower::carve(Arena& arena, int tiles) const {
   const int rows = parcel_tiles(tiles) * tokens_;
-  int inner_width = embedder_ ? embedder_->scratch_width() : 0;
-  for (const VisionBlock& block : blocks_) inner_width = std::max(inner_width, block.inner_width());
+  const int gemm_rows = gemm_tiles(tiles) * tokens_;
+  std::size_t scratch_bytes = embedder_ ? embedder_->scratch_bytes(gemm_rows) : 0;
+  for (const VisionBlock& block : blocks_) scratch_bytes = std::max(scratch_bytes, block.scratch_bytes(gemm_rows));
   return {.residual = arena.take_rows(DType::f32, tiles * tokens_, shape_.hidden_size),
           .qkv = arena.take_rows(activation_type_, rows, 3 * shape_.heads * head_dim_),
           .attended = arena.take_rows(activation_type_, rows, shape_.heads * head_dim_),
-          .inner = arena.take_rows(activation_type_, gemm_tiles(tiles) * tokens_, inner_width)};
+          .gemm_rows = gemm_rows,
+          .scratch = arena.take_arena(scratch_bytes)};
 }
 
 std::vector<VisionTower::Parcel> VisionTower::make_parcels(std::span<const TileGrid> grids,
@@ -99,22 +109,22 @@ void VisionTower::run_parcel(Device& device, const Buffers& buffers, const Parce
   const Rows& residual = parcel.residual;
   const Rows qkv = first_rows(buffers.qkv, residual.count);
   const Rows attended = first_rows(buffers.attended, residual.count);
-  const auto each_run = [&, most = buffers.inner.count](const auto& body) {
+  const auto each_run = [&, most = buffers.gemm_rows](const auto& body) {
     for (int first = 0; first < residual.count; first += most)
       body(RowSpan{first, std::min(most, residual.count - first)});
   };
   if (embedder_) {
     const TowerInputs own{inputs.on_device + parcel.first_input, inputs.on_host + parcel.first_input};
     each_run(
-        [&](RowSpan run) { embedder_->run(device, own, parcel.grid, run.first, run.of(residual), buffers.inner); });
+        [&](RowSpan run) { embedder_->run(device, own, parcel.grid, run.first, run.of(residual), buffers.scratch); });
   }
   for (int index = 0; index < own_blocks_.count; ++index) {
     const VisionBlock& block = blocks_[index];
-    each_run([&](RowSpan run) { block.write_qkv(device, run.of(residual), run.of(qkv)); });
+    each_run([&](RowSpan run) { block.write_qkv(device, run.of(residual), buffers.scratch, run.of(qkv)); });
     if (grid_) device.grid_ops().apply_rope(qkv, rope_of(parcel.grid, *grid_));
     const Spans spans = grid_ ? parcel.grid.spans(block.windowed()) : Spans{{{0, tokens_, residual.count / tokens_}}};
     device.attend_spans(qkv, spans, shape_.heads, attended);
-    each_run([&](RowSpan run) { block.finish(device, run.of(attended), buffers.inner, run.of(residual)); });
+    each_run([&](RowSpan run) { block.finish(device, run.of(attended), buffers.scratch, run.of(residual)); });
     for (const TowerTap& tap : taps) {
       if (tap.block == own_blocks_.first + index) tap.merger->project(residual, {&tap.outputs[parcel.first_input], 1});
     }
@@ -137,7 +147,7 @@ Rows VisionTower::forward(const Placement& placement, const Buffers& buffers, st
   // Every rank makes as many calls, whatever it has to send. The rows are tokens, or features if `tokens_each` is all
   // of a tile's.
   const auto pass_on = [&](const Rows& sent, const Rows& received, int tokens_each) {
-    const int most = buffers.inner.count / tokens_each;
+    const int most = buffers.gemm_rows / tokens_each;
     for (int first = 0; first < longest / tokens_each; first += most) {
       placement.communicator->pass_on(rows_from(sent, first, most), rows_from(received, first, most));
     }

@@ -48,8 +48,9 @@ class VisionTower {
     Rows residual;
     Rows qkv;
     Rows attended;
-    /// One GEMM's patches, or the inside of its MLP.
-    Rows inner;
+    /// The most rows of one GEMM, and what the embedder or a block needs for them.
+    int gemm_rows = 0;
+    Arena scratch;
   };
   Buffers carve(Arena& arena, int tiles) const;
 
@@ -78,8 +79,10 @@ class VisionTower {
   VisionShape shape_;
   std::optional<GridSettings> grid_;
   int merge_;
-  /// With any padding.
+  /// With the padding.
   int head_dim_;
+  int head_padding_;
+  bool scales_scores_;
   /// Of a tap's rows, or 0.
   int tap_width_;
   int all_blocks_;

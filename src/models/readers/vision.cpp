@@ -1,7 +1,12 @@
 #include "models/readers/vision.h"
 
+#include <functional>
+#include <numeric>
+
+#include "checkpoint/strided_source.h"
 #include "checkpoint/word_list.h"
 #include "models/readers/decoder.h"
+#include "models/readers/standard_config.h"
 
 namespace tailrace {
 namespace {
@@ -13,16 +18,6 @@ bool is_pair_of_equals(const Config& config, const std::string& key, int most) {
   } catch (const CheckpointError&) {
     return false;
   }
-}
-
-MatrixSource dense(StoredTensor weight, std::optional<StoredTensor> bias) {
-  auto matrix = std::make_shared<StoredMatrix>();
-  matrix->outputs = static_cast<int>(weight.shape.front());
-  matrix->inputs = static_cast<int>(weight.elements() / matrix->outputs);
-  matrix->weight = std::move(weight);
-  matrix->weight.shape = {matrix->outputs, matrix->inputs};
-  matrix->bias = std::move(bias);
-  return {{{matrix, 0, matrix->outputs}}};
 }
 
 }  // namespace
@@ -83,6 +78,51 @@ TowerSettings read_tower_settings(const Config& config, const TowerDefaults& def
   return settings;
 }
 
+int read_grid_heads(const Config& config, const std::string& key, int usual, const Extent& hidden_size) {
+  constexpr int kMaxHeadSize = 256;
+  const int heads = config.integer(key, 1, kMaxCount, usual);
+  if (hidden_size.size % (8 * heads) != 0 || hidden_size.size > kMaxHeadSize * heads) {
+    config.reject(key, concat("should divide `", hidden_size.formula, "`, which is ", hidden_size.size,
+                              ", into heads whose size is a multiple of 8, up to ", kMaxHeadSize));
+  }
+  return heads;
+}
+
+float read_tower_rope_base(const Config& config, double usual) {
+  const Config rope = rope_scaling_of(config);
+  for (const char* key : {"rope_type", "type"}) {
+    const std::string type = rope.text(key, "axial");
+    if (type != "axial" && type != "default") rope.reject(key, "Tailrace runs this tower with \"axial\" only");
+  }
+  return static_cast<float>((rope.has("rope_theta") ? rope : config).number("rope_theta", 1, 1e18, usual));
+}
+
+StoredTensor with_axes_reordered(const StoredTensor& tensor, const Shape& axes, std::initializer_list<int> order) {
+  StoredTensor view = tensor;
+  view.shape.clear();
+  Shape strides;
+  for (const int axis : order) {
+    view.shape.push_back(axes[axis]);
+    strides.push_back(std::reduce(axes.begin() + axis + 1, axes.end(), std::int64_t{1}, std::multiplies()));
+  }
+  return {tensor.name, std::make_shared<StridedSource>(view, strides), 0, tensor.type, tensor.shape};
+}
+
+MatrixSource with_axes_reordered(const MatrixSource& linear, const Shape& axes, std::initializer_list<int> order) {
+  const StoredMatrix& stored = *linear.slices.front().stored;
+  return dense_matrix(with_axes_reordered(stored.weight, axes, order), stored.bias);
+}
+
+MatrixSource dense_matrix(StoredTensor weight, std::optional<StoredTensor> bias) {
+  auto matrix = std::make_shared<StoredMatrix>();
+  matrix->outputs = static_cast<int>(weight.shape.front());
+  matrix->inputs = static_cast<int>(weight.elements() / matrix->outputs);
+  matrix->weight = std::move(weight);
+  matrix->weight.shape = {matrix->outputs, matrix->inputs};
+  matrix->bias = std::move(bias);
+  return {{{matrix, 0, matrix->outputs}}};
+}
+
 StoredTensor VisionReader::tensor(const std::string& name, const std::vector<Extent>& extents) const {
   return tensors_.take_floats(name, extents);
 }
@@ -104,14 +144,14 @@ MatrixSource VisionReader::linear(const std::string& name, const Extent& outputs
                        "is quantised, but Tailrace runs towers and projectors unquantised. Quantise the decoder alone");
   }
   StoredTensor weight = tensor(name + ".weight", {outputs, inputs});
-  return dense(std::move(weight), biased ? std::optional(tensor(name + ".bias", {outputs})) : std::nullopt);
+  return dense_matrix(std::move(weight), biased ? std::optional(tensor(name + ".bias", {outputs})) : std::nullopt);
 }
 
 MatrixSource VisionReader::convolution(const std::string& name, std::vector<Extent> kernel, bool biased) const {
   kernel.insert(kernel.begin(), settings_.hidden_size);
   StoredTensor weight = tensor(name + ".weight", kernel);
-  return dense(std::move(weight),
-               biased ? std::optional(tensor(name + ".bias", {settings_.hidden_size})) : std::nullopt);
+  return dense_matrix(std::move(weight),
+                      biased ? std::optional(tensor(name + ".bias", {settings_.hidden_size})) : std::nullopt);
 }
 
 TowerSpec VisionReader::start_tower(const std::string& name, bool biased) const {
@@ -146,6 +186,15 @@ std::vector<VisionBlockSpec> VisionReader::clip_blocks(const std::string& prefix
     block.attention_output = square("out");
   }
   return blocks;
+}
+
+TowerSpec VisionReader::siglip_tower(const std::string& prefix) const {
+  TowerSpec tower = start_tower(prefix + "embeddings.patch_embedding", true);
+  tower.mean = tower.deviation = {0.5F, 0.5F, 0.5F};
+  tower.positions =
+      tensor(prefix + "embeddings.position_embedding.weight", {settings_.tokens(false), settings_.hidden_size});
+  tower.blocks = clip_blocks(prefix);
+  return tower;
 }
 
 }  // namespace tailrace

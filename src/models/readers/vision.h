@@ -1,5 +1,7 @@
 #pragma once
 
+#include <initializer_list>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -51,6 +53,16 @@ Activation read_activation(const Config& config, const char* fallback);
 /// Throws CheckpointError for the fields by which transformers changes the arithmetic of any tower.
 void reject_other_towers(const Config& config);
 TowerSettings read_tower_settings(const Config& config, const TowerDefaults& defaults);
+/// Of a tower with a grid.
+int read_grid_heads(const Config& config, const std::string& key, int usual, const Extent& hidden_size);
+float read_tower_rope_base(const Config& config, double usual);
+
+/// Views `tensor` as having the `axes`, and puts those in the `order`. The shape is the old one.
+StoredTensor with_axes_reordered(const StoredTensor& tensor, const Shape& axes, std::initializer_list<int> order);
+/// The same for the weight of an unquantised linear layer.
+MatrixSource with_axes_reordered(const MatrixSource& linear, const Shape& axes, std::initializer_list<int> order);
+/// The weight's first axis is the outputs.
+MatrixSource dense_matrix(StoredTensor weight, std::optional<StoredTensor> bias = {});
 
 /// Takes the tensors of a tower and its projector, checking each against the settings. Names lack `.weight`.
 class VisionReader {
@@ -74,6 +86,8 @@ class VisionReader {
   VisionBlockSpec start_block(const std::string& prefix, NormSpec mlp_norm) const;
   /// The blocks under `prefix`, with the names that CLIP introduced.
   std::vector<VisionBlockSpec> clip_blocks(const std::string& prefix) const;
+  /// All of a SigLIP tower but its last norm.
+  TowerSpec siglip_tower(const std::string& prefix) const;
 
  private:
   TensorSet& tensors_;

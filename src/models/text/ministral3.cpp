@@ -1,6 +1,7 @@
-// Ministral 3, alone or as the decoder of Mistral 3, whose Pixtral tower we lack.
+// Ministral 3, alone or as the decoder of Mistral 3.
 #include "models/families.h"
 #include "models/readers/standard_config.h"
+#include "models/vision/pixtral.h"
 
 namespace tailrace {
 namespace {
@@ -34,19 +35,19 @@ ModelParts read_ministral3(const DecoderSource& source) {
 }
 
 ModelParts read_mistral3(const DecoderSource& source, bool language_model_only) {
-  if (!language_model_only) {
-    source.config.reject("model_type",
-                         "Tailrace lacks its Pixtral tower. Set language_model_only (--language-model-only) to run it "
-                         "on text alone");
-  }
   const Config config = nested_config(source.config, "text_config");
   const std::string type = config.text("model_type", "mistral");
   if (type != "mistral" && type != "ministral3") config.reject("model_type", R"(should be "mistral" or "ministral3")");
   const LlamaLayout layout = type == "mistral" ? mistral_layout(config) : ministral3_layout(config);
-  for (const char* part : {"vision_tower.", "multi_modal_projector."}) source.tensors.ignore_containing(part);
-  return {.decoder = read_llava_decoder(source, layout),
-          .variant = type,
-          .cap = read_query_growth(config, layout.settings.rope)};
+  ModelParts parts{.decoder = read_llava_decoder(source, layout),
+                   .variant = type,
+                   .cap = read_query_growth(config, layout.settings.rope)};
+  if (language_model_only) {
+    for (const char* part : {"vision_tower.", "multi_modal_projector."}) source.tensors.ignore_containing(part);
+  } else {
+    parts.vision = read_pixtral(source, parts.decoder);
+  }
+  return parts;
 }
 
 }  // namespace tailrace

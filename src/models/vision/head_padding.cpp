@@ -71,27 +71,31 @@ void open_gaps(StoredTensor& tensor, std::size_t axis, int run, int gap) {
   tensor.shape[axis] = tensor.shape[axis] / run * (run + gap);
 }
 
-/// Axis 0 is the outputs, and 1 the inputs.
+/// Axis 0 is the outputs, and 1 the inputs. Each slice is a whole stored matrix.
 void open_gaps(MatrixSource& source, std::size_t axis, int run, int gap) {
-  auto matrix = std::make_shared<StoredMatrix>(*source.slices.front().stored);
-  open_gaps(matrix->weight, axis, run, gap);
-  if (axis == 0 && matrix->bias) open_gaps(*matrix->bias, 0, run, gap);
-  matrix->outputs = static_cast<int>(matrix->weight.shape[0]);
-  matrix->inputs = static_cast<int>(matrix->weight.shape[1]);
-  source.slices = {{matrix, 0, matrix->outputs}};
+  for (MatrixSlice& slice : source.slices) {
+    auto matrix = std::make_shared<StoredMatrix>(*slice.stored);
+    open_gaps(matrix->weight, axis, run, gap);
+    if (axis == 0 && matrix->bias) open_gaps(*matrix->bias, 0, run, gap);
+    matrix->outputs = static_cast<int>(matrix->weight.shape[0]);
+    matrix->inputs = static_cast<int>(matrix->weight.shape[1]);
+    slice = {matrix, 0, matrix->outputs};
+  }
 }
 
 }  // namespace
 
 // RoPE treats each quarter of a head as one run of frequencies, so each gets its own zeros.
 void pad_heads(TowerSpec& tower) {
-  const int head_dim = tower.shape.hidden_size / tower.shape.heads;
-  const int padding = round_up(head_dim, kHeadMultiple) - head_dim;
-  if (padding == 0 || !tower.grid) return;
-  tower.grid->head_padding = padding;
+  const int head_dim = tower.head_dim();
+  const int padding = tower.head_padding = round_up(head_dim, kHeadMultiple) - head_dim;
+  if (padding == 0) return;
   for (VisionBlockSpec& block : tower.blocks) {
     open_gaps(block.qkv, 0, head_dim / 4, padding / 4);
     open_gaps(block.attention_output, 1, head_dim / 4, padding / 4);
+    for (std::optional<NormSpec>* norm : {&block.query_norm, &block.key_norm}) {
+      if (norm->has_value()) open_gaps((*norm)->weight, 0, head_dim / 4, padding / 4);
+    }
   }
 }
 

@@ -1,21 +1,11 @@
 #include "models/vision/qwen_vit.h"
 
-#include "models/readers/standard_config.h"
+#include "models/readers/decoder.h"
 
 namespace tailrace {
 namespace {
 
 constexpr int kMaxFrames = 16;
-constexpr int kMaxHeadSize = 256;
-
-float read_tower_rope_base(const Config& config) {
-  const Config rope = rope_scaling_of(config);
-  for (const char* key : {"rope_type", "type"}) {
-    const std::string type = rope.text(key, "axial");
-    if (type != "axial" && type != "default") rope.reject(key, "Tailrace runs this tower with \"axial\" only");
-  }
-  return static_cast<float>((rope.has("rope_theta") ? rope : config).number("rope_theta", 1, 1e18, 10000));
-}
 
 }  // namespace
 
@@ -25,13 +15,7 @@ void read_qwen_blocks_and_heads(const Config& config, int usual_depth, TowerSett
   settings.layers =
       config.integer("num_hidden_layers", 1, kMaxCount, config.integer("depth", 1, kMaxCount, usual_depth));
   const std::string heads_key = config.has("num_attention_heads") ? "num_attention_heads" : "num_heads";
-  settings.heads = config.integer(heads_key, 1, kMaxCount, 16);
-  if (settings.hidden_size.size % (8 * settings.heads) != 0 ||
-      settings.hidden_size.size > kMaxHeadSize * settings.heads) {
-    config.reject(heads_key,
-                  concat("should divide `", settings.hidden_size.formula, "`, which is ", settings.hidden_size.size,
-                         ", into heads whose size is a multiple of 8, up to ", kMaxHeadSize));
-  }
+  settings.heads = read_grid_heads(config, heads_key, 16, settings.hidden_size);
   for (const char* key : {"in_channels", "in_chans"}) {
     if (config.integer(key, 1, kMaxCount, 3) != 3) config.reject(key, "images have 3");
   }
@@ -46,7 +30,7 @@ TowerSpec start_qwen_tower(const Config& config, const VisionReader& reader, con
                  settings.hidden_size.size, settings.intermediate_size.size, settings.heads};
   tower.activation = settings.activation;
   tower.patch_projection = reader.convolution(name + "patch_embed.proj", {{3, "3"}, frames, patch, patch}, biased);
-  tower.grid = {.frames = frames.size, .rope_base = read_tower_rope_base(config)};
+  tower.grid = {.frames = frames.size, .rope_base = read_tower_rope_base(config, 10000)};
   return tower;
 }
 

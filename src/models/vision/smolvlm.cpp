@@ -2,6 +2,7 @@
 #include "models/families.h"
 #include "models/readers/vision.h"
 #include "models/text/llama.h"
+#include "models/vision/head_padding.h"
 
 namespace tailrace {
 namespace {
@@ -32,11 +33,8 @@ VisionSpec read_smolvlm_vision(const DecoderSource& source, const Extent& decode
   const VisionReader reader(source.tensors, read_tower_settings(nested_config(config, "vision_config"), kSmolVlmTower));
   const TowerSettings& settings = reader.settings();
   VisionSpec vision;
-  TowerSpec& tower = vision.tower = reader.start_tower(concat(kSmolVlmPrefix, "embeddings.patch_embedding"), true);
-  tower.mean = tower.deviation = {0.5F, 0.5F, 0.5F};
-  tower.positions = reader.tensor(concat(kSmolVlmPrefix, "embeddings.position_embedding.weight"),
-                                  {settings.tokens(false), settings.hidden_size});
-  tower.blocks = reader.clip_blocks(kSmolVlmPrefix);
+  vision.tower = reader.siglip_tower(kSmolVlmPrefix);
+  pad_heads(vision.tower);
 
   ProjectorSpec& projector = vision.projector;
   projector.merge = config.integer("scale_factor", 1, kMaxMerge, 2);

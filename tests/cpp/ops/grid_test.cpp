@@ -55,8 +55,8 @@ TEST_P(Grid, CutPatches) {
           (static_cast<float>(pixels[3 * place + channel]) / 255 - format.mean[channel]) / format.deviation[channel];
     }
     const Tensor picture = rig().input(pixels);
-    for (const DType compute_type : rig().compute_types()) {
-      const DType type = rig().device().activation_type(compute_type);
+    for (const DType type :
+         {DType::f32, rig().device().activation_type(DType::f16), rig().device().activation_type(DType::bf16)}) {
       const Tensor patches = rig().output(wanted.rows, wanted.width, type);
       rig().device().grid_ops().cut_patches(picture.as<std::uint8_t>(), grid, format, first_row, patches.rows);
       EXPECT_TRUE(matches(rig().read(patches), wanted, Table(wanted.rows, wanted.width, 3 * rounding_error(type))))
@@ -121,6 +121,8 @@ struct GridAttention {
   float rope_base = 0;
   bool windowed = false;
   float amplitude = 1;
+  bool x_first = false;
+  float second_factor = 1;
 };
 
 /// With the queries and keys rounded to `type`, as a device leaves them.
@@ -132,7 +134,9 @@ Table rotated(Table qkv, const GridAttention& attention, DType type) {
     for (int column = 0; column < 2 * attention.heads * size; ++column) {
       const int pair = column % size;
       if (pair >= size / 2) continue;
-      const double angle = (pair < quarter ? y : x) / std::pow(attention.rope_base, 1.0 * (pair % quarter) / quarter);
+      const auto [major, minor] = attention.x_first ? std::pair(x, y) : std::pair(y, x);
+      const double angle = (pair < quarter ? major : double{attention.second_factor} * minor) /
+                           std::pow(attention.rope_base, 1.0 * (pair % quarter) / quarter);
       const double first = attention.amplitude * qkv.at(row, column);
       const double second = attention.amplitude * qkv.at(row, column + size / 2);
       qkv.at(row, column) = rounded(static_cast<float>(first * std::cos(angle) - second * std::sin(angle)), type);
@@ -187,8 +191,8 @@ void check_grid_attention(Rig& rig, const Target& target, const GridAttention& a
     const auto run = [&] {
       const Tensor input = rig.output(qkv, type);
       const Tensor output = rig.output(rows, width, type);
-      rig.device().grid_ops().apply_rope(input.rows,
-                                         {attention.grid, attention.heads, attention.rope_base, attention.amplitude});
+      rig.device().grid_ops().apply_rope(input.rows, {attention.grid, attention.heads, attention.rope_base,
+                                                      attention.amplitude, attention.x_first, attention.second_factor});
       rig.device().attend_spans(input.rows, attention.grid.spans(attention.windowed), attention.heads, output.rows);
       return std::pair{rig.read(input), rig.read(output)};
     };
@@ -216,6 +220,7 @@ TEST_P(Grid, Attend) {
   }
   check_grid_attention(rig(), GetParam(), {{5, 2, 4, 2}, 28, 10000, true}, GetParam().cuda ? 80 : 24);
   check_grid_attention(rig(), GetParam(), {{3, 2, 0, 2}, 2, 100, false, 0.8F}, 80);
+  check_grid_attention(rig(), GetParam(), {{3, 2, 0, 3}, 2, 100, false, 1, true, 0.75F}, 64);
 }
 
 }  // namespace

@@ -138,6 +138,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   if (vision) {
     const DType own = vision->tower.patch_projection.slices.front().stored->weight.type;
     vision->compute_type = half_type_named(options.dtype).value_or(own == DType::f32 ? decoder.compute_type : own);
+    vision->seen_whole = decoder.sees_whole_images();
     if (vision->overflows_f16 && std::exchange(vision->compute_type, DType::bf16) == DType::f16) {
       notices.emplace_back("The vision tower computes in bfloat16, because its values may overflow float16.");
     }

@@ -1,6 +1,7 @@
 """Gemma's and Mistral's vision models as transformers builds and saves them, small and with weights that matter."""
 
 import copy
+import functools
 import math
 
 import torch
@@ -69,7 +70,5 @@ class Shown:
 
 def text_of(pipe, ids, image_token):
     """With `image_token` for each of an image's rows."""
-    spell = pipe._runner.vocabulary.to_bytes
-    return b"".join(
-        image_token.encode() if id_ == IMAGE_ID else spell([id_], skip_special=False) for id_ in ids
-    ).decode()
+    spell = functools.partial(pipe._runner.vocabulary.to_bytes, skip_special=False)
+    return b"".join(image_token.encode() if id_ == IMAGE_ID else spell([id_]) for id_ in ids).decode()

@@ -66,7 +66,7 @@ DecoderReader::DecoderReader(const DecoderSource& source, DecoderSettings settin
 
 NormSpec DecoderReader::norm(const std::string& name, const Extent& width) const {
   const StoredTensor weight = source_.tensors.take_floats(concat(source_.prefix, name, ".weight"), {width});
-  return {.weight = settings_.norms_add_one ? converted(weight, DType::f32, one_more, "one more") : weight,
+  return {.weight = settings_.norms_add_one ? plus_one(weight) : weight,
           .epsilon = static_cast<float>(settings_.norm_epsilon),
           .stored_less_one = settings_.norms_add_one};
 }
@@ -113,6 +113,8 @@ DecoderSpec DecoderReader::read_outer(const OuterNames& names) const {
   spec.final_norm = norm(names.final_norm);
   return spec;
 }
+
+StoredTensor plus_one(const StoredTensor& weight) { return converted(weight, DType::f32, one_more, "one more"); }
 
 MatrixSource stacked(std::initializer_list<MatrixSource> parts) {
   MatrixSource whole;

@@ -91,6 +91,9 @@ class DecoderReader {
   DecoderSettings settings_;
 };
 
+/// For a norm that scales by 1 + w.
+StoredTensor plus_one(const StoredTensor& weight);
+
 /// One matrix whose outputs are those of `parts`, in order.
 MatrixSource stacked(std::initializer_list<MatrixSource> parts);
 

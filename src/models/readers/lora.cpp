@@ -94,7 +94,7 @@ std::string peft_module(const std::string& stem) {
 bool is_in_tower(const std::string& stem) {
   return std::ranges::any_of(
       std::array{".visual.", ".vision_tower.", ".vision_model.", ".multi_modal_projector.", ".connector.", ".mlp1.",
-                 ".vision_proj."},
+                 ".vision_proj.", ".embed_vision.", ".vision_embedder."},
       [dotted = concat(".", stem, ".")](const char* part) { return dotted.find(part) != std::string::npos; });
 }
 

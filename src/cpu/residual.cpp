@@ -92,6 +92,16 @@ void HostResidualOps::replace_embedding_rows(const Batch& batch, int token, Batc
   });
 }
 
+void HostResidualOps::grow_queries(const Rows& qkv, int columns, const BatchRow* rows, const QueryGrowth& growth) {
+  for (int row = 0; row < qkv.count; ++row) {
+    const int periods = rows[row].position / growth.period;
+    if (periods == 0) continue;
+    const float factor = 1 + growth.rate * std::log1p(static_cast<float>(periods));
+    float* values = row_of(qkv, row);
+    for (int i = 0; i < columns; ++i) values[i] *= factor;
+  }
+}
+
 void HostResidualOps::find_mean_squares(const Rows& qkv, const JointNorms& norms, const Rows& mean_squares) {
   pool_.for_each(qkv.count, [&](int row, int /*thread*/) {
     const auto share_of_mean = [&](int first, int columns, int all_columns) {

@@ -14,6 +14,7 @@ class HostResidualOps final : public ResidualOps {
   void copy_columns(const Rows& from, int from_column, const Rows& to, int to_column, int columns) override;
   void gate_columns(const Rows& gates, const Rows& table, int first_column, const Rows& output) override;
   void replace_embedding_rows(const Batch& batch, int token, BatchRow* rows) override;
+  void grow_queries(const Rows& qkv, int columns, const BatchRow* rows, const QueryGrowth& growth) override;
   void find_mean_squares(const Rows& qkv, const JointNorms& norms, const Rows& mean_squares) override;
   void apply_joint_norms(const Rows& qkv, const JointNorms& norms, const Rows& mean_squares) override;
 

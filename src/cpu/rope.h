@@ -13,12 +13,14 @@ namespace tailrace::cpu {
 inline void compute_cos_sin(const Rope& rope, const Batch& batch, int row, float* cos_sin) {
   const int pairs = rope.dimensions / 2;
   const BatchRow& entry = batch.rows[row];
-  const float log2_stretch = batch.sequences[entry.sequence].rope_log2_stretch;
+  const float stretch = batch.sequences[entry.sequence].rope_log2_stretch;
+  const float* frequencies = rope.frequencies + (stretch < 0 ? pairs : 0);
+  const float log2_stretch = stretch < 0 ? 0 : stretch;
   for (int pair = 0; pair < pairs; ++pair) {
     const float slowing = std::exp2(-log2_stretch * static_cast<float>(2 * pair) / static_cast<float>(rope.dimensions));
     const int axis = rope.axes == nullptr ? 0 : rope.axes[pair];
     const int position = entry.position + (axis == 1 ? entry.height_offset : 0) + (axis == 2 ? entry.width_offset : 0);
-    const float angle = static_cast<float>(position) * (rope.frequencies[pair] * slowing);
+    const float angle = static_cast<float>(position) * (frequencies[pair] * slowing);
     cos_sin[pair] = std::cos(angle) * rope.amplitude;
     cos_sin[pairs + pair] = std::sin(angle) * rope.amplitude;
   }

@@ -1,4 +1,4 @@
-// The row ops that only Gemma's families and MiniMax-M2 need.
+// The row ops that only Gemma's families, MiniMax-M2 and Ministral 3 need.
 #pragma once
 
 #include <array>
@@ -44,6 +44,12 @@ struct JointNorms {
 /// The width of the f32 rows that hold the mean squares of the queries and of the keys, and then zeros.
 inline constexpr int kMeanSquaresWidth = 8;
 
+/// A query is multiplied by 1 + rate * ln(1 + floor(position / period)).
+struct QueryGrowth {
+  float rate = 0;
+  int period = 0;
+};
+
 class ResidualOps {
  public:
   virtual ~ResidualOps() = default;
@@ -63,6 +69,9 @@ class ResidualOps {
 
   /// Copies the batch's rows to device memory, with `token` in place of any embedding row.
   virtual void replace_embedding_rows(const Batch& batch, int token, BatchRow* rows) = 0;
+
+  /// For the first `columns` of `qkv`, a multiple of 8. It has the activation type, and `rows` is device memory.
+  virtual void grow_queries(const Rows& qkv, int columns, const BatchRow* rows, const QueryGrowth& growth) = 0;
 
   /// Writes this rank's term of the `mean_squares`. `qkv` has the activation type.
   virtual void find_mean_squares(const Rows& qkv, const JointNorms& norms, const Rows& mean_squares) = 0;

@@ -55,6 +55,7 @@ class Attention final : public Sublayer {
         is_wide_(spec.is_wide),
         sharing_(spec.sharing),
         joint_norms_(spec.joint_norms),
+        growth_(spec.query_growth),
         norm_(std::move(norm)),
         qkv_(spec.qkv, setup),
         output_(parted_by_heads(spec.output, spec.heads), setup),
@@ -78,6 +79,7 @@ class Attention final : public Sublayer {
   Rows run(StepContext step, const Rows& residual) const override {
     const auto [qkv, attended, mean_squares] = carve(step.scratch, residual.count);
     project(step, residual, qkv, attended);
+    if (growth_.period > 0) step.device.residual_ops().grow_queries(qkv, attended_width_, step.batch.rows, growth_);
     Rope rope = !has_rope_ ? Rope{} : has_second_rope_ ? step.extras.second_rope : step.rope;
     if (joint_norms_) {
       normalize_jointly(step, qkv, mean_squares);
@@ -141,6 +143,7 @@ class Attention final : public Sublayer {
   bool is_wide_;
   KvSharing sharing_;
   std::optional<JointNorms> joint_norms_;
+  QueryGrowth growth_;
   Norm norm_;
   Linear qkv_;
   Linear output_;

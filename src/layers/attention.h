@@ -43,6 +43,8 @@ struct AttentionSpec {
   KvSharing sharing = KvSharing::none;
   /// Set if each of the two norms is over all the heads together. Its pointers are null.
   std::optional<JointNorms> joint_norms = {};
+  /// It has no period if the queries do not grow. Not with their norms.
+  QueryGrowth query_growth = {};
 
   static void visit_matrices(auto& spec, const auto& visit) {
     if (spec.heads.query_heads == 0) return;

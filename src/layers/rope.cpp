@@ -42,15 +42,17 @@ int RopeSettings::context_limit() const {
   return static_cast<int>(std::min<double>(trained_length * factor, kMaxContext));
 }
 
-std::vector<float> RopeSettings::frequencies() const {
+std::vector<float> RopeSettings::frequencies(bool is_long) const {
   std::vector<float> table(dimensions / 2);
   for (int pair = 0; pair < dimensions / 2 - still_pairs; ++pair) {
-    table[pair] = static_cast<float>(frequency_of(pair, *this));
+    const double divisor = scaling == RopeScaling::long_rope ? (is_long ? long_factors : short_factors)[pair] : 1;
+    table[pair] = static_cast<float>(frequency_of(pair, *this) / divisor);
   }
   return table;
 }
 
 float RopeSettings::log2_stretch(int prompt_length) const {
+  if (scaling == RopeScaling::long_rope) return prompt_length > original_length ? -1 : 0;
   // A lone pair rotates at the same rate under any base.
   if (scaling != RopeScaling::dynamic || prompt_length <= trained_length || dimensions <= 2) return 0;
   const double growth = factor * prompt_length / trained_length - (factor - 1);

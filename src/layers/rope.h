@@ -20,6 +20,8 @@ enum class RopeScaling : std::uint8_t {
   llama3,
   /// As llama3, but blended by the pair's index, and with an amplitude.
   yarn,
+  /// Each frequency is divided by a factor from one list in short sequences, and from another in long ones.
+  long_rope,
 };
 
 struct RopeSettings {
@@ -38,6 +40,9 @@ struct RopeSettings {
   double fast_rotations = 0;
   /// yarn: whether the blend starts and ends at whole pairs.
   bool whole_pairs = true;
+  /// long_rope: the factors of a sequence within `original_length`, and of a longer one.
+  std::vector<double> short_factors = {};
+  std::vector<double> long_factors = {};
   /// These two are as in `Rope`. `axes` is empty without M-RoPE.
   float amplitude = 1;
   std::vector<std::int32_t> axes = {};
@@ -48,10 +53,13 @@ struct RopeSettings {
   int context_limit() const;
 
   /// Radians a position, for each pair.
-  std::vector<float> frequencies() const;
+  std::vector<float> frequencies(bool is_long = false) const;
 
-  /// A request's `BatchSequence::rope_log2_stretch`, fixed for its life. Cached pages suit only equal stretches.
+  /// The `BatchSequence::rope_log2_stretch` of a sequence that starts with so many tokens. Cached pages suit only equal
+  /// stretches. A negative one stands for the long frequencies.
   float log2_stretch(int prompt_length) const;
+  /// Past this length a sequence must start again, with the stretch of its new length. 0: none need.
+  int restart_length() const { return scaling == RopeScaling::long_rope ? original_length : 0; }
 };
 
 }  // namespace tailrace

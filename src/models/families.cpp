@@ -31,8 +31,6 @@ constexpr Family like_llama(std::string_view model_type, std::string_view archit
 #define LLAMA_FAMILY(model_type, architecture) like_llama<model_type##_layout>(#model_type, architecture),
 #define TEXT_FAMILY(name, ...) Family{#name, __VA_ARGS__, text_only<read_##name>, "", true},
 #define HYBRID_FAMILY(type, architecture) Family{#type, #type, architecture, with_own_parts<read_##type>},
-#define CAPPED_FAMILY(type, architecture) \
-  Family{#type, #type, architecture, with_own_parts<read_##type>, "", false, nullptr, false, true},
 #define VISION_FAMILY(name, model_type, architecture, ...) \
   Family{#name, model_type, architecture, read_##name, __VA_ARGS__, nullptr, true},
 constexpr std::array kFamilies{
@@ -45,7 +43,7 @@ const Family& find_named(const Config& config, bool allows_images) {
   const std::vector<std::string> architectures = config.texts("architectures");
   std::vector<std::string> known;
   for (const Family& family : kFamilies) {
-    if ((family.takes_images || family.may_cap_context) && !allows_images) continue;
+    if (family.takes_images && !allows_images) continue;
     // XComposer's releases and their copies disagree on its `model_type`.
     const bool by_architecture = model_type.empty() || family.name == kXComposer2;
     const bool is_listed = std::ranges::find(architectures, family.architecture) != architectures.end();

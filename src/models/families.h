@@ -12,13 +12,6 @@
 
 namespace tailrace {
 
-/// A length beyond which a model does arithmetic that we lack.
-struct ContextCap {
-  int tokens = 0;
-  /// Ends the sentence "Beyond that, ...".
-  std::string_view reason;
-};
-
 /// What a family finds in a checkpoint, but for the compute types.
 struct ModelParts {
   DecoderSpec decoder;
@@ -26,7 +19,6 @@ struct ModelParts {
   std::string variant{};
   /// Set if the checkpoint has an MTP head. Its faults count only if it is wanted, so it is read on demand.
   std::function<DrafterSpec(const DecoderSpec& target)> read_mtp{};
-  std::optional<ContextCap> cap{};
 };
 
 struct Family {
@@ -43,7 +35,6 @@ struct Family {
   /// Of a text family whose tensors have Llama's names, for a vision model that renames them. Otherwise null.
   LlamaLayout (*layout)(const Config& config) = nullptr;
   bool takes_images = false;
-  bool may_cap_context = false;
 };
 
 /// Throws CheckpointError, listing the families, if the config names none of them.
@@ -59,7 +50,6 @@ Config nested_config(const Config& config, const std::string& key);
 #define LLAMA_FAMILY(model_type, ...) LlamaLayout model_type##_layout(const Config& config);
 #define TEXT_FAMILY(name, ...) DecoderSpec read_##name(const DecoderSource& source);
 #define HYBRID_FAMILY(model_type, ...) ModelParts read_##model_type(const DecoderSource& source);
-#define CAPPED_FAMILY(model_type, ...) ModelParts read_##model_type(const DecoderSource& source);
 #define VISION_FAMILY(name, ...) ModelParts read_##name(const DecoderSource& source, bool language_model_only);
 #include "models/families.def"
 

@@ -76,19 +76,12 @@ void apply_dynamic_ntk(double factor, DecoderSpec& decoder) {
   rope.factor = factor;
 }
 
-/// Returns what to tell the user.
-std::string check_within(const ContextCap& cap, const ModelOptions& options) {
-  const std::string limit = concat("Tailrace runs this model on ", cap.tokens, " tokens at most. Beyond that, ",
-                                   cap.reason, ", which Tailrace lacks.");
-  if (options.session_len > cap.tokens) {
-    throw InvalidArgumentError(
-        concat("session_len is ", options.session_len, ", but ", limit, " Lower it, or leave it unset."));
+/// Within its first period, growth would only cost a kernel in each layer.
+void drop_idle_query_growth(DecoderSpec& decoder, int session_len) {
+  for (LayerSpec& layer : decoder.layers) {
+    auto* attention = std::get_if<AttentionSpec>(&layer.front().body);
+    if (attention != nullptr && session_len <= attention->query_growth.period) attention->query_growth = {};
   }
-  if (options.rope_scaling_factor != 0) {
-    throw InvalidArgumentError(
-        concat("rope_scaling_factor is ", options.rope_scaling_factor, ", but ", limit, " Leave it at 0."));
-  }
-  return limit;
 }
 
 /// With `problems`, reads on for as long as it can, and returns no model if there were any. `found` gets the family.
@@ -113,7 +106,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   tensors.set_hints(declared.hints());
   const Family& family = confirm_family(claimed, tensors);
   found = family.name;
-  auto [decoder, vision, variant, read_mtp, cap] = family.read({config, tensors, ""}, options.language_model_only);
+  auto [decoder, vision, variant, read_mtp] = family.read({config, tensors, ""}, options.language_model_only);
   for (const char* head : {"score", "v_head"}) {
     if (options.body_only) tensors.ignore_module(head);
   }
@@ -143,7 +136,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
       notices.emplace_back("The vision tower computes in bfloat16, because its values may overflow float16.");
     }
   }
-  if (cap) notices.push_back(check_within(*cap, options));
+  if (options.session_len > 0) drop_idle_query_growth(decoder, options.session_len);
   if (options.rope_scaling_factor != 0) apply_dynamic_ntk(options.rope_scaling_factor, decoder);
   reject_unknown_overrides(overrides, stored, config, decoder_config, family.name);
 
@@ -166,7 +159,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   }
   if (problems != nullptr && !problems->empty()) return {};
 
-  const int context_limit = std::min(decoder.rope.context_limit(), cap ? cap->tokens : kMaxContext);
+  const int context_limit = decoder.rope.context_limit();
   return Model{.family = found,
                .variant = std::move(variant),
                .format = format,

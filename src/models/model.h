@@ -45,7 +45,7 @@ struct ModelOptions {
   /// The folders of LoRA adapters, by name.
   std::map<std::string, std::string> adapters{};
   DrafterOptions drafter{};
-  /// The user's, or 0. It is an error beyond a length at which the model changes to arithmetic that we lack.
+  /// The user's, or 0.
   int session_len = 0;
   /// For a model that generates nothing. Its head may be missing, and any scoring head and `is_causal` are the caller's
   /// to read.

@@ -1,4 +1,4 @@
-"""Ministral 3, alone or inside Mistral 3, gives transformers' logits at every length that is accepted."""
+"""Ministral 3, alone or inside Mistral 3, gives transformers' logits, also where its queries grow."""
 
 import functools
 import json
@@ -8,7 +8,6 @@ import transformers
 
 from support.edited_checkpoints import edited
 from support.matching import (
-    DECODE_STEPS,
     MEAN_KL_LIMITS,
     assert_match,
     divergences,
@@ -59,12 +58,12 @@ def saved(tmp_path_factory):
 
 
 def open_text(folder, device="cpu", **settings):
-    return open_engine(folder, device, **{"session_len": SHORT, "language_model_only": True} | settings)
+    return open_engine(folder, device, **{"session_len": 3 * SHORT, "language_model_only": True} | settings)
 
 
 def run(engine):
-    """The second fills the context."""
-    return generate(engine, random_prompts([50, SHORT - DECODE_STEPS - 1], AWKWARD["vocab_size"]))
+    """Queries grow within the second's reply, and twice within the third's prompt."""
+    return generate(engine, random_prompts([50, SHORT - 10, 2 * SHORT + 20], AWKWARD["vocab_size"]))
 
 
 @pytest.mark.parametrize(("name", "tp"), [*((name, 1) for name in MODELS), ("tied", 3)])
@@ -104,21 +103,12 @@ def test_each_field_counts(overrides, saved):
         assert all(rows.mean() > MEAN_KL_LIMITS["bfloat16"] for rows in divergences(model, run(engine)))
 
 
-@pytest.mark.parametrize(
-    ("name", "overrides", "context"),
-    [
-        ("alone", {}, SHORT),
-        ("tied", {}, SHORT),
-        ("alone", {"rope_parameters": {"llama_4_scaling_beta": 0}}, 4096),
-        ("small-3.1", {}, 4096),
-    ],
-    ids=str,
-)
-def test_the_context_ends_where_queries_begin_to_grow(name, overrides, context, saved):
-    with open_text(saved(name)[1], session_len=0, config_overrides=json.dumps(overrides)) as engine:
-        assert engine.info.context_limit == context
-        assert engine.info.session_len <= context
-        assert any("llama_4_scaling_beta" in notice for notice in engine.info.notices) == (context == SHORT)
+def test_queries_grow_beyond_the_original_length_alone(saved):
+    model, folder = saved("alone")
+    with open_text(folder, config_overrides='{"rope_parameters": {"llama_4_scaling_beta": 0}}') as engine:
+        assert engine.info.context_limit == 4096
+        rows = divergences(model, run(engine))[-1]
+    assert rows[:SHORT].mean() < MEAN_KL_LIMITS["float16"] < MEAN_KL_LIMITS["bfloat16"] < rows[SHORT:].mean()
 
 
 @pytest.mark.parametrize(

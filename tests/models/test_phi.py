@@ -1,4 +1,4 @@
-"""Phi-4 and Phi-4-mini give transformers' logits at every length that is accepted."""
+"""Phi-4 and Phi-4-mini give transformers' logits, also where LongRoPE changes its factors."""
 
 import copy
 import functools
@@ -15,6 +15,7 @@ from support.images import encode, open_pipeline
 from support.matching import (
     DECODE_STEPS,
     MEAN_KL_LIMITS,
+    Run,
     assert_match,
     divergences,
     generate,
@@ -24,12 +25,14 @@ from support.matching import (
 )
 from support.quantized_models import Fp8, Int4, save_quantized
 from support.quantizing import mean_kl, quantized
+from support.requests import make_request
+from support.requests import run as run_requests
 from support.saved_models import AWKWARD, save_model, sharp_model
 from support.text_folders import edit_json
 from tailrace import CheckpointError, GenerationConfig, InvalidArgumentError
 
 SHORT = 128
-LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [1.1**pair for pair in range(48)]}
+LONG_ROPE = {"type": "longrope", "short_factor": [1.1, 1.0] * 24, "long_factor": [1.1**pair for pair in range(48)]}
 COMMON = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None, "hidden_size": 384}
 MINI = {
     "num_attention_heads": 3,
@@ -77,7 +80,7 @@ def saved(tmp_path_factory):
 
 
 def run(engine):
-    """The second fills the mini's context."""
+    """The second is as long as the mini's short factors go."""
     return generate(engine, random_prompts([50, SHORT - DECODE_STEPS - 1], AWKWARD["vocab_size"]))
 
 
@@ -107,25 +110,39 @@ def test_each_field_counts(name, overrides, saved):
         assert all(rows.mean() > MEAN_KL_LIMITS["bfloat16"] for rows in divergences(model, run(engine)))
 
 
-def test_the_context_ends_where_the_long_factors_begin(saved, tmp_path):
+def test_a_sequence_that_outgrows_the_short_factors_starts_again(device, saved, tmp_path):
     model, _ = saved("mini")
     folder = save_model(model, tmp_path)  # With transformers 5's fields.
-    with open_engine(folder, session_len=0) as engine:
-        assert (engine.info.session_len, engine.info.context_limit) == (SHORT, SHORT)
-        assert any(f"{SHORT} tokens at most. Beyond that, LongRoPE" in notice for notice in engine.info.notices)
-        assert_match(model, run(engine), MEAN_KL_LIMITS["float16"])
-    refusal = pytest.raises(InvalidArgumentError, match=rf"session_len is {SHORT + 1}.*LongRoPE")
-    with refusal, open_engine(folder, session_len=SHORT + 1):
-        pass
-    refusal = pytest.raises(InvalidArgumentError, match=r"rope_scaling_factor is 2.*LongRoPE")
+    limit, [text] = MEAN_KL_LIMITS["float16"], random_prompts([SHORT + 1], AWKWARD["vocab_size"])
+    with open_engine(folder, device, session_len=0, cache_max_entry_count=64) as engine:
+        assert engine.info.context_limit == 4096
+        *crossing, long = generate(engine, [text[: SHORT - 16], text[:SHORT], text])
+    assert_match(model, [long], limit)
+    for one in crossing:
+        assert divergences(model, [Run(0, one.tokens[:SHORT], one.logits[:SHORT])])[0].mean() < limit
+        assert divergences(model, [one])[0][SHORT:].mean() < limit
+    refusal = pytest.raises(InvalidArgumentError, match=r"rope_scaling_factor is 2")
     with refusal, open_engine(folder, session_len=0, rope_scaling_factor=2):
         pass
+
+
+def test_a_restart_ignores_drafts_and_serves_the_next_turn(saved):
+    [text] = random_prompts([20], AWKWARD["vocab_size"])
+    fields = {"max_new_tokens": 90, "logprobs": 0, "temperature": 0.0, "allowed_token_ids": [7, 8]}
+    requests = [make_request((text * 7)[:length], **fields) for length in (105, 106, 107, 108)]
+    with open_engine(saved("mini")[1], speculative_method="none") as engine:
+        expected = [(one.token_ids, one.logprobs) for one in run_requests(engine, *requests)]
+    with open_engine(saved("mini")[1], enable_prefix_caching=True, fixed_drafts=True) as engine:
+        assert [(one.token_ids, one.logprobs) for one in run_requests(engine, *requests)] == expected
+        assert engine.stats().accepted_drafts > 0
+        [later] = run_requests(engine, make_request((text * 7)[:105] + expected[0][0][:-1], max_new_tokens=1))
+        assert later.cached_tokens == 192
 
 
 @pytest.mark.parametrize(
     ("scaling", "message"),
     [
-        ({"short_factor": [1.0] * 47 + [1.05]}, "short_factor` is .*all 1"),
+        ({"short_factor": [1.0] * 47 + [0]}, "short_factor` is .*positive"),
         ({"long_factor": [1.0] * 64}, "long_factor` is .*each of the 48 pairs"),
         ({"short_factor": "none"}, "short_factor` is .*a list of numbers"),
         ({"type": "linear"}, 'type` is "linear"'),

@@ -122,9 +122,9 @@ __device__ void compute_angle(const AttentionCall& call, int index) {
   if (row >= call.batch.row_count || 2 * pair >= call.rope.dimensions) return;
   const BatchRow entry = call.batch.rows[row];
   const float stretch = call.batch.sequences[entry.sequence].rope_log2_stretch;
-  float frequency = call.rope.frequencies[pair];
+  float frequency = call.rope.frequencies[pair + (stretch < 0 ? call.rope.dimensions / 2 : 0)];
   // Rounded once, as a far position magnifies the last bit.
-  if (stretch != 0)
+  if (stretch > 0)
     frequency *= static_cast<float>(exp2(static_cast<double>(-stretch * (2 * pair) / call.rope.dimensions)));
   const int axis = call.rope.axes == nullptr ? 0 : call.rope.axes[pair];
   const int position = entry.position + (axis == 1 ? entry.height_offset : 0) + (axis == 2 ? entry.width_offset : 0);

@@ -229,6 +229,24 @@ __global__ void __launch_bounds__(kThreads) joint_norms_kernel(const __grid_cons
   }
 }
 
+struct GrowthArguments {
+  Rows qkv;
+  int columns;
+  const BatchRow* rows;
+  QueryGrowth growth;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) grow_queries_kernel(const GrowthArguments arguments) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  const int periods = arguments.rows[blockIdx.x].position / arguments.growth.period;
+  if (periods == 0) return;
+  const float factor = 1 + arguments.growth.rate * log1pf(static_cast<float>(periods));
+  const RowQuads<T> row(arguments.qkv, blockIdx.x);
+  for (int quad = threadIdx.x; 4 * quad < arguments.columns; quad += kThreads) row.store(quad, row.load(quad) * factor);
+}
+
 }  // namespace
 
 void GpuResidualOps::add_normed(const Rows& term, const NormedSum& how, const Rows& sum) {
@@ -264,6 +282,12 @@ void GpuResidualOps::gate_columns(const Rows& gates, const Rows& table, int firs
 void GpuResidualOps::replace_embedding_rows(const Batch& batch, int token, BatchRow* rows) {
   launch(replace_rows_kernel, {dim3(ceil_div(batch.row_count, kThreads)), kThreads},
          {batch.rows, rows, batch.row_count, token});
+}
+
+void GpuResidualOps::grow_queries(const Rows& qkv, int columns, const BatchRow* rows, const QueryGrowth& growth) {
+  with_type(qkv.type, [&]<typename T>(T) {
+    launch(grow_queries_kernel<T>, {dim3(qkv.count), kThreads}, {qkv, columns, rows, growth});
+  });
 }
 
 void GpuResidualOps::find_mean_squares(const Rows& qkv, const JointNorms& norms, const Rows& mean_squares) {

@@ -39,7 +39,7 @@ std::string fingerprint(const Model& model) {
   traits.field(decoder.shape);
   traits.field(decoder.final_norm.epsilon);
   traits.field(model.context_limit);
-  traits.list(decoder.rope.frequencies());
+  for (const bool is_long : {false, true}) traits.list(decoder.rope.frequencies(is_long));
   traits.field(decoder.rope.amplitude);
   if (decoder.second_rope) traits.list(decoder.second_rope->frequencies());
   traits.field(decoder.logit_cap);

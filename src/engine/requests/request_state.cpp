@@ -133,6 +133,11 @@ RequestState::RequestState(RequestId id, Request request, const RequestContext& 
                .caller = request_.caller,
                .early_draws = request_.stop_token_ids.empty() ? 0 : request_.min_new_tokens,
                .streams = request_.stream};
+  if (const int length = context.rope.restart_length(); prompt_length() <= length) {
+    later_stretch_ = context.rope.log2_stretch(length + 1);
+    sequence_.restart_length = length;
+    sequence_.restarted_context = page_contexts(request_, later_stretch_).front();
+  }
   if (!request_.images.empty()) add_images(context.images.value());
   fixed_mask_ = fixed_mask(request_, context);
   if (!fixed_mask_.empty()) masks_ = {fixed_mask_};

@@ -25,7 +25,7 @@ class RequestState {
 
   RequestId id() const { return update_.request_id; }
   const Request& spec() const { return request_; }
-  float rope_log2_stretch() const { return rope_log2_stretch_; }
+  float rope_log2_stretch(const Chunk& chunk) const { return chunk.has_restarted ? later_stretch_ : rope_log2_stretch_; }
   /// As in `BatchRow`.
   int adapter() const { return adapter_; }
   const RopePositions& positions() const { return positions_; }
@@ -81,6 +81,7 @@ class RequestState {
   DType compute_type_;
   int max_new_tokens_ = 0;
   float rope_log2_stretch_ = 0;
+  float later_stretch_ = 0;
   int adapter_ = -1;
   RopePositions positions_;
   SequenceSpec sequence_;

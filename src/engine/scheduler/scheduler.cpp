@@ -27,6 +27,8 @@ void Scheduler::add(RequestId id, SequenceSpec spec) {
   sequence.page_contexts = std::move(spec.page_contexts);
   sequence.final_length = sequence.length() + std::max(spec.max_new_tokens - 1, 0);
   sequence.first_late = sequence.length() - 1 + std::min(spec.early_draws, spec.max_new_tokens);
+  sequence.restart_length = spec.restart_length;
+  sequence.restarted_context = std::move(spec.restarted_context);
   sequence.id = id;
   sequence.caller = spec.caller;
   sequence.arrival = arrivals_++;
@@ -42,6 +44,7 @@ void Scheduler::add(RequestId id, SequenceSpec spec) {
 
 void Scheduler::plan(StepPlan& step) {
   retire_completed();
+  restart_outgrown();
   const bool preempted = grow_running();
   new_followers_ = 0;
   make_room();
@@ -176,6 +179,17 @@ void Scheduler::retire_completed() {
   });
 }
 
+void Scheduler::restart_outgrown() {
+  for (std::size_t index = running_.size(); index-- > 0;) {
+    Sequence& sequence = *running_[index];
+    if (sequence.restart_length == 0 || sequence.computed < sequence.restart_length) continue;
+    put_back(sequence);
+    sequence.page_contexts.front() = std::move(sequence.restarted_context);
+    sequence.restart_length = 0;
+    sequence.has_restarted = true;
+  }
+}
+
 // Gives each running sequence the pages for its next step. Returns whether that took a preemption.
 bool Scheduler::grow_running() {
   const std::int64_t before = preemptions_;
@@ -207,11 +221,12 @@ void Scheduler::put_back(Sequence& sequence) {
   join_line(sequence);
 }
 
-// Drafts stop short of the last early draw and of the last of all. So the next plan, which does not know how many are
-// kept, still knows whether those are behind it.
+// Drafts stop short of the last early draw, of the last before a restart and of the last of all. So the next plan, which
+// does not know how many are kept, still knows whether those are behind it.
 int Scheduler::most_drafts(const Sequence& sequence) const {
   if (!sequence.is_in_slot || sequence.has_slow_masks) return 0;
-  const int edge = sequence.computed < sequence.first_late ? sequence.first_late : sequence.final_length;
+  int edge = sequence.computed < sequence.first_late ? sequence.first_late : sequence.final_length;
+  if (sequence.restart_length > 0) edge = std::min(edge, sequence.restart_length);
   return std::clamp(edge - sequence.computed - 2, 0, max_drafts_);
 }
 
@@ -254,7 +269,8 @@ void Scheduler::write_chunk(const Grant& grant, StepPlan& step) {
                     .drafts = grant.drafts,
                     .has_draft_pages = grant.has_draft_pages,
                     .next_token = end < std::ssize(sequence.tokens) ? sequence.tokens[end] : 0,
-                    .states = states};
+                    .states = states,
+                    .has_restarted = sequence.has_restarted};
   step.chunks.push_back(chunk);
   for (int position = chunk.start; position < end; ++position) {
     step.tokens.push_back(chunk.resumes ? 0 : sequence.tokens[position]);

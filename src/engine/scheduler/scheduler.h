@@ -34,6 +34,9 @@ struct SequenceSpec {
   int early_draws = 0;
   /// Whether its caller reads each token as it comes.
   bool streams = false;
+  /// If not 0, it is computed anew once it outgrows this length, and the first of its `page_contexts` then changes.
+  int restart_length = 0;
+  std::string restarted_context{};
 };
 
 /// Answers the offers, and returns whether a learned drafter is to run at the step's end.
@@ -107,6 +110,10 @@ class Scheduler {
     bool is_retired = false;
     /// The position whose draw is the first after the early ones.
     int first_late = 0;
+    /// As in `SequenceSpec`, until it has restarted.
+    int restart_length = 0;
+    std::string restarted_context;
+    bool has_restarted = false;
     /// The first position that has yet to go through the head.
     int next_output = 0;
     /// -1 unless running.
@@ -139,6 +146,7 @@ class Scheduler {
   };
 
   void retire_completed();
+  void restart_outgrown();
   bool grow_running();
   Sequence* youngest_of_busiest() const;
   void preempt(Sequence& sequence);

@@ -34,6 +34,8 @@ struct Chunk {
   /// If it draws nothing, the token after it.
   std::int32_t next_token = 0;
   StateUse states = {};
+  /// See `SequenceSpec::restart_length`.
+  bool has_restarted = false;
 
   int end() const { return start + rows; }
   int blocks() const { return ceil_div(end() + (has_draft_pages ? kDrafterRows : 0), kPageTokens); }

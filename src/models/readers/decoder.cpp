@@ -76,7 +76,8 @@ AttentionSpec DecoderReader::attention(int layer, MatrixSource qkv, MatrixSource
           .qkv = std::move(qkv),
           .output = std::move(output),
           .window = settings_.windows.empty() ? 0 : settings_.windows[layer],
-          .has_rope = !settings_.layers_without_rope.contains(layer)};
+          .has_rope = !settings_.layers_without_rope.contains(layer),
+          .query_growth = settings_.query_growth};
 }
 
 MatrixSource DecoderReader::from_residual(const std::string& name, const Extent& outputs, bool biased) const {

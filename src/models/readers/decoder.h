@@ -43,6 +43,7 @@ struct DecoderSettings {
   /// The layers that have no RoPE.
   std::set<int> layers_without_rope;
   bool tied_embeddings = false;
+  QueryGrowth query_growth;
 
   Extent query_width() const;
   Extent kv_width() const;

@@ -9,24 +9,28 @@
 namespace tailrace {
 namespace {
 
-/// LongRoPE divides each frequency by a factor, from one list in short sequences and from another in long ones. Its
-/// amplitude applies to both. We run the short ones, where Phi-4-mini's factors are all 1.
-std::optional<ContextCap> read_long_rope(const Config& config, RopeSettings& rope) {
+std::vector<double> read_long_rope_factors(const Config& scaling, const char* key, int pairs) {
+  const std::vector<double> factors = scaling.numbers(key);
+  const auto is_sound = [](double factor) { return factor >= 1 / kMaxRopeFactor && factor <= kMaxRopeFactor; };
+  if (std::ssize(factors) != pairs || !std::ranges::all_of(factors, is_sound)) {
+    scaling.reject(key, concat("should have a positive number for each of the ", pairs, " pairs that rotate"));
+  }
+  return factors;
+}
+
+/// LongRoPE's amplitude applies to short sequences too.
+void read_long_rope(const Config& config, RopeSettings& rope) {
   const Config scaling = rope_scaling_of(config);
   const std::string type_key = scaling.has("rope_type") ? "rope_type" : "type";
   const std::string type = scaling.text(type_key, "default");
-  if (type == "default") return {};
+  if (type == "default") return;
   // The other two are its earlier names.
   if (!is_among(" longrope su yarn ", type))
     scaling.reject(type_key, "this family's scalings are default and longrope");
 
-  for (const char* key : {"short_factor", "long_factor"}) {
-    if (std::ssize(scaling.numbers(key)) == rope.dimensions / 2) continue;
-    scaling.reject(key, concat("should have a number for each of the ", rope.dimensions / 2, " pairs that rotate"));
-  }
-  if (std::ranges::count(scaling.numbers("short_factor"), 1.0) != rope.dimensions / 2) {
-    scaling.reject("short_factor", "Tailrace runs LongRoPE only where these are all 1, as in Phi-4-mini");
-  }
+  rope.scaling = RopeScaling::long_rope;
+  rope.short_factors = read_long_rope_factors(scaling, "short_factor", rope.dimensions / 2);
+  rope.long_factors = read_long_rope_factors(scaling, "long_factor", rope.dimensions / 2);
   const std::string key = "original_max_position_embeddings";
   const int original = config.integer(key, 2, kMaxContext, 4096);
   if (scaling.integer(key, 2, kMaxContext, original) != original) {
@@ -37,7 +41,7 @@ std::optional<ContextCap> read_long_rope(const Config& config, RopeSettings& rop
   const double usual = std::sqrt(1 + std::log(std::max(factor, 1.0)) / std::log(original));
   rope.amplitude =
       static_cast<float>(scaling.has("attention_factor") ? scaling.number("attention_factor", 0, 100) : usual);
-  return ContextCap{original, "LongRoPE changes to its `long_factor`"};
+  rope.original_length = original;
 }
 
 }  // namespace
@@ -49,7 +53,7 @@ ModelParts read_phi3(const DecoderSource& source) {
                                                                         .window_rule = WindowRule::all_layers,
                                                                         .takes_any_rotary_share = true,
                                                                         .has_own_scaling = true})};
-  const std::optional<ContextCap> cap = read_long_rope(source.config, layout.settings.rope);
+  read_long_rope(source.config, layout.settings.rope);
   layout.read_mixer = [](const DecoderReader& reader, const std::string& name, int layer) {
     const MatrixSource qkv = reader.from_residual(name + "self_attn.qkv_proj", reader.settings().qkv_width(), false);
     return reader.attention(layer, qkv,
@@ -61,7 +65,7 @@ ModelParts read_phi3(const DecoderSource& source) {
         gated(reader.from_residual(name + "mlp.gate_up_proj", {2 * width.size, "2 * " + width.formula}, false)),
         reader.to_residual(name + "mlp.down_proj", width, false)};
   };
-  return {.decoder = read_llama_layout(source, layout), .cap = cap};
+  return {.decoder = read_llama_layout(source, layout)};
 }
 
 }  // namespace tailrace

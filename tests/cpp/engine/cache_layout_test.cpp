@@ -9,7 +9,12 @@ namespace tailrace {
 namespace {
 
 using testing::ElementsAre;
-using testing::FieldsAre;
+
+testing::Matcher<PagedLayer> is_placed(int layer, int column, int window, int group) {
+  using testing::Field;
+  return testing::AllOf(Field(&PagedLayer::layer, layer), Field(&PagedLayer::column, column),
+                        Field(&PagedLayer::window, window), Field(&PagedLayer::group, group));
+}
 
 TEST(CacheLayout, GivesLayersThatAreAlikeOneTable) {
   for (const int window : {0, 4096}) {
@@ -17,8 +22,8 @@ TEST(CacheLayout, GivesLayersThatAreAlikeOneTable) {
     EXPECT_EQ(layout.layers_per_page, 3);
     EXPECT_THAT(layout.group_windows, ElementsAre(window));
     EXPECT_THAT(layout.table_windows, ElementsAre(window));
-    EXPECT_THAT(layout.layers, ElementsAre(FieldsAre(0, 1, window, 0, true), FieldsAre(1, 1, window, 0, true),
-                                           FieldsAre(2, 1, window, 0, true)));
+    EXPECT_THAT(layout.layers, ElementsAre(is_placed(0, 1, window, 0), is_placed(1, 1, window, 0),
+                                           is_placed(2, 1, window, 0)));
   }
 }
 
@@ -28,8 +33,8 @@ TEST(CacheLayout, GivesALargerGroupSeveralTables) {
   EXPECT_THAT(layout.group_windows, ElementsAre(0, 512));
   EXPECT_THAT(layout.table_windows, ElementsAre(0, 512, 512));
   EXPECT_THAT(layout.layers,
-              ElementsAre(FieldsAre(0, 2, 512, 1, true), FieldsAre(1, 2, 512, 1, true), FieldsAre(0, 1, 0, 0, true),
-                          FieldsAre(0, 3, 512, 1, true), FieldsAre(1, 3, 512, 1, true), FieldsAre(1, 1, 0, 0, true)));
+              ElementsAre(is_placed(0, 2, 512, 1), is_placed(1, 2, 512, 1), is_placed(0, 1, 0, 0),
+                          is_placed(0, 3, 512, 1), is_placed(1, 3, 512, 1), is_placed(1, 1, 0, 0)));
 }
 
 TEST(CacheLayout, GivesEachLayerATableWhenGroupsShareNoFactor) {
@@ -38,8 +43,8 @@ TEST(CacheLayout, GivesEachLayerATableWhenGroupsShareNoFactor) {
   EXPECT_THAT(layout.group_windows, ElementsAre(0, 64, 300));
   EXPECT_THAT(layout.table_windows, ElementsAre(0, 0, 64, 300, 300, 300));
   EXPECT_THAT(layout.layers,
-              ElementsAre(FieldsAre(0, 4, 300, 2, true), FieldsAre(0, 1, 0, 0, true), FieldsAre(0, 3, 64, 1, true),
-                          FieldsAre(0, 2, 0, 0, true), FieldsAre(0, 5, 300, 2, true), FieldsAre(0, 6, 300, 2, true)));
+              ElementsAre(is_placed(0, 4, 300, 2), is_placed(0, 1, 0, 0), is_placed(0, 3, 64, 1),
+                          is_placed(0, 2, 0, 0), is_placed(0, 5, 300, 2), is_placed(0, 6, 300, 2)));
 }
 
 TEST(CacheLayout, LeavesPartOfAQuantizedPageUnusedWhereThatTakesLess) {

@@ -92,6 +92,8 @@ Decoder::Decoder(const DecoderSpec& spec, const LayerSetup& setup)
 
 void Decoder::add_sublayers(const DecoderSpec& spec, const LayerSetup& setup) {
   SublayerSetup own{setup.weights, spec.compute_type, activation_type_, spec.lora, spec.numerics.batch_invariant};
+  std::map<int, const ExpertSet*> banks;
+  own.banks = &banks;
   auto next_place = cache_layout_.layers.begin();
   std::map<int, PagedLayer> last_by_window;
   for (const SublayerSpec& part : spec.sharded_sublayers(shard_)) {

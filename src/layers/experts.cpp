@@ -33,7 +33,7 @@ bool are_alike(const MatrixSource& one, const MatrixSource& other) {
 
 /// A shared expert that is like the others can go with them, and needs no GEMMs of its own.
 ExpertsSpec with_shared_joined(ExpertsSpec spec) {
-  if (spec.shared.empty() || std::ssize(spec.downs) != spec.routing.experts ||
+  if (spec.shared.empty() || spec.bank >= 0 || std::ssize(spec.downs) != spec.routing.experts ||
       spec.routing.chosen == kMaxChosenExperts || !are_alike(spec.shared.gate_up, spec.gate_ups.front()) ||
       !are_alike(spec.shared.down, spec.downs.front())) {
     return spec;
@@ -56,10 +56,14 @@ class Experts final : public Sublayer {
         set_{spec.routing,
              router_->inputs(),
              spec.first,
-             setup.weights.add_experts(spec.gate_ups, setup.compute_type),
-             setup.weights.add_experts(spec.downs, setup.compute_type),
+             {},
+             {},
              add_if_stored(spec.choice_biases, setup.weights),
              add_if_stored(spec.expert_scales, setup.weights)} {
+    const bool is_banked = spec.bank >= 0 && setup.banks != nullptr;
+    const ExpertSet* first = is_banked ? setup.banks->try_emplace(spec.bank, &set_).first->second : &set_;
+    set_.gate_ups = first == &set_ ? setup.weights.add_experts(spec.gate_ups, setup.compute_type) : first->gate_ups;
+    set_.downs = first == &set_ ? setup.weights.add_experts(spec.downs, setup.compute_type) : first->downs;
     if (spec.shared.empty()) return;
     shared_gate_up_ = setup.weights.add_matrix(spec.shared.gate_up, setup.compute_type);
     shared_down_ = setup.weights.add_matrix(spec.shared.down, setup.compute_type);
@@ -129,6 +133,7 @@ ExpertsSpec ExpertsSpec::shard(Shard shard) const {
   const Share own = shards_each ? Share{0, routing.experts} : share_of(routing.experts, 1, shard);
   ExpertsSpec part{routing,       router,     shared.shard_by(kExpertUnit, shard), own.first, {}, {}, choice_biases,
                    expert_scales, router_norm};
+  part.bank = bank;
   for (int index = own.first; index < own.end(); ++index) {
     MlpSpec expert = MlpSpec{gate_ups[index], downs[index]}.shard_by(kExpertUnit, shards_each ? shard : Shard{});
     part.gate_ups.push_back(std::move(expert.gate_up));

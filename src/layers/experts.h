@@ -26,6 +26,8 @@ struct ExpertsSpec {
   std::optional<StoredTensor> expert_scales = {};
   /// If set, the router reads the residual through this norm, and not through the experts'.
   std::optional<NormSpec> router_norm = {};
+  /// If not -1, the layers with this number have the same `gate_ups` and `downs`, which are loaded once.
+  int bank = -1;
 
   static void visit_matrices(auto& spec, const auto& visit) {
     MlpSpec::visit_matrices(spec.shared, visit);

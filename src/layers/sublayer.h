@@ -8,6 +8,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 
 #include "device/common/arena.h"
 #include "device/device.h"
@@ -46,6 +47,8 @@ struct SublayerSetup {
   PagedLayer paged = {};
   /// Of one that has a recurrent state, its place among those that do.
   int state_layer = 0;
+  /// By `ExpertsSpec::bank`, the experts of the first layer that had them. Null for a sublayer on its own.
+  std::map<int, const ExpertSet*>* banks = nullptr;
 };
 
 /// What few families' sublayers need of a step.

@@ -59,6 +59,11 @@ Model open_source(const fs::path& source, const EngineOptions& options, const Re
                                       ", whose norms on sublayers' outputs or ",
                                       "over all heads its calibration lacks. Use a published quantised release."));
   }
+  const auto* experts = std::get_if<ExpertsSpec>(&model.decoder.layers.front().back().body);
+  if (experts != nullptr && experts->bank >= 0) {
+    throw InvalidArgumentError(concat("Tailrace cannot quantise ", model.family,
+                                      ", whose layers share their experts. Use a published quantised release."));
+  }
   if (model.format != "hf") {
     throw InvalidArgumentError(concat(source.string(), " is already quantised (", model.format,
                                       "). Run it as it is, or quantise the original 16-bit model."));

@@ -21,6 +21,7 @@ def sharpen_towers(model):
         drawn = torch.randn(values.shape, generator=generator)
         if values.dim() == 0:
             drawn = (1.2 + 0.2 * drawn) * (1 if name.endswith("max") else -1)
+            drawn *= 0.4 if "o_proj" in name or "down_proj" in name else 1
         elif values.dim() == 1:
             drawn = 0.3 * drawn + name.endswith(("weight", "scale"))
             # Gemma 4 leaves its scores undivided, and scales its features up ahead of `std_bias`.
@@ -65,6 +66,11 @@ class Shown:
 
     def __call__(self, tokens, use_cache=False):
         marks = {self.marks: (tokens == IMAGE_ID).long()} if self.marks else {}
+        if marks and self._model.config.model_type == "gemma4_unified":
+            # Left alone it would open its full layers too, which neither `generate` nor the other sizes do.
+            rows, positions = self._model.get_input_embeddings()(tokens), torch.arange(tokens.shape[1])[None]
+            masks = self._model.create_masks_for_generate(self._model.config, rows, None, None, positions, **marks)
+            marks = {"attention_mask": masks}
         return self._model(input_ids=tokens, use_cache=use_cache, **self._inputs, **marks)
 
 

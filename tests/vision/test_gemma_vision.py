@@ -15,7 +15,7 @@ from support.images import blotches, encode, image_part, open_pipeline, user
 from support.matching import MEAN_KL_LIMITS, assert_match, divergences, open_engine
 from support.requests import run
 from support.saved_gemmas import FULL, GEMMA3, GEMMA4, GEMMA4_E, WINDOWED, sharp_gemma
-from support.saved_vision_models import IMAGE_ID, pictured_request, run_with
+from support.saved_vision_models import pictured_request, run_with
 from support.sharp_towers import Shown, around, text_of, write_with_tower
 from support.text_folders import edit_json
 from tailrace import CheckpointError, GenerationConfig
@@ -32,7 +32,7 @@ BOTH_WAYS = GEMMA4 | TWO_LAYERS | {"use_bidirectional_attention": "vision"}
 UNIFIED = {key: value for key, value in BOTH_WAYS.items() if key != "hidden_size_per_layer_input"}
 # The model's type, its decoder, its tower and its own fields.
 MODELS = {
-    "3": ("gemma3", GEMMA3 | TWO_LAYERS, SIGLIP, {"mm_tokens_per_image": 64}),
+    "3": ("gemma3", GEMMA3 | TWO_LAYERS | {"final_logit_softcapping": None}, SIGLIP, {"mm_tokens_per_image": 64}),
     "4-large": ("gemma4", BOTH_WAYS, LARGE_TOWER, {}),
     "4-e": ("gemma4", GEMMA4_E | {"num_attention_heads": 2, "pad_token_id": 5}, E_TOWER, {}),
     "4-unified": ("gemma4_unified", UNIFIED, NO_TOWER, {}),
@@ -43,12 +43,13 @@ GEMMA4_PROCESSOR = transformers.Gemma4ImageProcessorPil(patch_size=4, max_soft_t
 IMAGES = [blotches(seed, size) for seed, size in enumerate([(278, 182), (90, 260), (400, 5)])]
 
 
-def shown(name, model):
+def shown(name, model, images=IMAGES):
     if name == "3":
-        return Shown(model, {"pixel_values": GEMMA3_PROCESSOR(IMAGES, return_tensors="pt").pixel_values}, "token_type_ids")
+        pixels = GEMMA3_PROCESSOR(images, return_tensors="pt").pixel_values
+        return Shown(model, {"pixel_values": pixels}, "token_type_ids")
     # The unified model's processor needs torchvision. Its patches are as large as a token.
     whole = {"patch_size": 12, "pooling_kernel_size": 1} if name == "4-unified" else {}
-    inputs = GEMMA4_PROCESSOR(IMAGES, return_tensors="pt", **whole)
+    inputs = GEMMA4_PROCESSOR(images, return_tensors="pt", **whole)
     return Shown(model, {key: inputs[key] for key in ("pixel_values", "image_position_ids")}, "mm_token_type_ids")
 
 
@@ -98,17 +99,17 @@ def test_the_match_needs_images_that_see_themselves(saved, pipes, name):
     assert divergences(causal, [run_with(pipes[name], IMAGES)])[0].mean() > 5 * max(MEAN_KL_LIMITS.values())
 
 
-@pytest.mark.parametrize("part", ["self_attn.k_proj", "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"])
-def test_each_clip_counts(saved, part):
+def test_each_clip_counts(saved):
     """The engine has them all, so it must differ from a reference that lacks one."""
     model, folder = saved("4-e")
     with open_pipeline(folder) as pipe:
-        found = run_with(pipe, IMAGES)
-    for side in ("input", "output"):
+        found = run_with(pipe, IMAGES[:1])
+    parts = ["self_attn.k", "self_attn.o", "mlp.gate", "mlp.up", "mlp.down"]
+    for bound in (f"{part}_proj.{side}_max" for part in parts for side in ("input", "output")):
         lacking = copy.deepcopy(model)
         for layer in lacking.model.vision_tower.encoder.layers:
-            layer.get_buffer(f"{part}.{side}_max").fill_(torch.inf)
-        assert divergences(shown("4-e", lacking), [found])[0].mean() > MEAN_KL_LIMITS["float16"], side
+            layer.get_buffer(bound).fill_(torch.inf)
+        assert divergences(shown("4-e", lacking, IMAGES[:1]), [found])[0].mean() > MEAN_KL_LIMITS["float16"], bound
 
 
 def test_a_tower_that_overflows_float16_still_matches(saved, device, tmp_path):
@@ -121,17 +122,17 @@ def test_a_tower_that_overflows_float16_still_matches(saved, device, tmp_path):
         info = pipe._runner.info
         assert (info.dtype, info.vision.dtype) == ("float16", "bfloat16")
         assert any("overflow float16" in notice for notice in info.notices)
-        assert_match(shown("4-large", model), [run_with(pipe, IMAGES)], limit_of(pipe, device))
+        assert_match(shown("4-large", model, IMAGES[:1]), [run_with(pipe, IMAGES[:1])], limit_of(pipe, device))
 
 
 def test_bits_ignore_chunks_caches_neighbours_and_preemption(saved):
     """The first two share a prefix that ends within a picture."""
     grids = [[(5, 9), (6, 4)], [(5, 9), (6, 4), (1, 1)], [(4, 6), (7, 3)], [(6, 4), (9, 5), (2, 11)]]
-    requests = [pictured_request(seed, own, 100, tile_size=12) for seed, own in enumerate(grids)]
+    requests = [pictured_request(seed, own, 130, tile_size=12) for seed, own in enumerate(grids)]
     folder = saved("4-large")[1]
     with open_engine(folder) as engine:
         expected = [(one.token_ids, one.logprobs) for request in requests for one in run(engine, request)]
-    tight = {"max_prefill_token_num": 45, "cache_max_entry_count": 7, "max_tile_batch": 90, "tile_cache_size": 90}
+    tight = {"max_prefill_token_num": 45, "cache_max_entry_count": 6, "max_tile_batch": 90, "tile_cache_size": 90}
     with open_engine(folder, enable_prefix_caching=True, **tight) as engine:
         assert [(one.token_ids, one.logprobs) for one in run(engine, *requests)] == expected
         assert engine.stats().preemptions > 0

@@ -15,7 +15,7 @@ _OBJECT = instance(dict, "an object")
 _CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _IMAGENET_COLOURS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SIGLIP_COLOURS = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
-_QWEN3_TYPES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "intern_s2_preview")
+_QWEN3_TYPES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "intern_s2_preview", "interns2_mobius")
 QWEN_TYPES = ("qwen2_vl", "qwen2_5_vl", *_QWEN3_TYPES)
 GEMMA4_TYPES = ("gemma4", "gemma4_unified")
 

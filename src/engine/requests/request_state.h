@@ -25,7 +25,9 @@ class RequestState {
 
   RequestId id() const { return update_.request_id; }
   const Request& spec() const { return request_; }
-  float rope_log2_stretch(const Chunk& chunk) const { return chunk.has_restarted ? later_stretch_ : rope_log2_stretch_; }
+  float rope_log2_stretch(const Chunk& chunk) const {
+    return chunk.has_restarted ? later_stretch_ : rope_log2_stretch_;
+  }
   /// As in `BatchRow`.
   int adapter() const { return adapter_; }
   const RopePositions& positions() const { return positions_; }

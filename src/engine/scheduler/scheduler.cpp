@@ -221,8 +221,8 @@ void Scheduler::put_back(Sequence& sequence) {
   join_line(sequence);
 }
 
-// Drafts stop short of the last early draw, of the last before a restart and of the last of all. So the next plan, which
-// does not know how many are kept, still knows whether those are behind it.
+// Drafts stop short of the last early draw, of the last before a restart and of the last of all. So the next plan,
+// which does not know how many are kept, still knows whether those are behind it.
 int Scheduler::most_drafts(const Sequence& sequence) const {
   if (!sequence.is_in_slot || sequence.has_slow_masks) return 0;
   int edge = sequence.computed < sequence.first_late ? sequence.first_late : sequence.final_length;

@@ -67,7 +67,8 @@ void stage_batch(Step& step, Rank& rank, const InputLayout& layout) {
     }
     const Chunk& chunk = plan.chunks[sequence];
     const RequestState& request = *step.requests[sequence];
-    sequences[sequence] = {row, chunk.rows, chunk.end(), chunk.first_block, request.rope_log2_stretch(chunk), chunk.states};
+    sequences[sequence] = {row,         chunk.rows, chunk.end(), chunk.first_block, request.rope_log2_stretch(chunk),
+                           chunk.states};
     for (int offset = 0; offset < chunk.rows; ++offset) {
       rows[row + offset] = {.token = plan.tokens[row + offset], .position = chunk.start + offset, .sequence = sequence};
       rows[row + offset].adapter = request.adapter();

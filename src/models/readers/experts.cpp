@@ -179,6 +179,11 @@ ExpertsSpec read_experts(const DecoderReader& reader, const std::string& name, c
   } else {
     read_each(reader, name + "experts.", layout, spec);
   }
+  return with_shared_expert(std::move(spec), reader, name, layout);
+}
+
+ExpertsSpec with_shared_expert(ExpertsSpec spec, const DecoderReader& reader, const std::string& name,
+                               const ExpertsLayout& layout) {
   if (layout.shared_width.size == 0) return spec;
   if (layout.routing.gates_shared) {
     spec.router = stacked({spec.router, reader.from_residual(name + "shared_expert_gate", {1, "1"}, false)});

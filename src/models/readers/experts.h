@@ -39,6 +39,10 @@ ExpertsLayout read_expert_counts(const Config& config, const std::string& count_
 /// Reads the layer under `name`, which ends in a dot.
 ExpertsSpec read_experts(const DecoderReader& reader, const std::string& name, const ExpertsLayout& layout);
 
+/// The last part of that, for a layer whose other experts lie elsewhere.
+ExpertsSpec with_shared_expert(ExpertsSpec spec, const DecoderReader& reader, const std::string& name,
+                               const ExpertsLayout& layout);
+
 /// As `read_experts`, with the router's own norm and the scale of each expert that Gemma 4 has.
 ExpertsSpec read_gemma_experts(const DecoderReader& reader, const std::string& name, ExpertsLayout layout);
 

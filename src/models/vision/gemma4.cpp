@@ -23,7 +23,8 @@ constexpr int kMostSoftTokens = 1120;
 void set_axis_positions(TowerSpec& tower, StoredTensor table, int entries, Shape strides) {
   entries = std::min(entries, kMostSoftTokens * tower.shape.grid_side());
   table.shape = {2, entries, tower.shape.hidden_size};
-  tower.positions = {table.name, std::make_shared<StridedSource>(table, std::move(strides)), 0, table.type, table.shape};
+  tower.positions = {table.name, std::make_shared<StridedSource>(table, std::move(strides)), 0, table.type,
+                     table.shape};
   tower.grid = {.x_first = true, .axis_entries = entries, .uses_m_rope = false, .most_tiles = kMostSoftTokens};
 }
 
@@ -104,7 +105,8 @@ VisionBlockSpec read_gemma4_block(const VisionReader& reader, const std::string&
   block.attention_output = square("o");
   block.attention_output_norm = reader.norm(name + "post_attention_layernorm", false);
   block.mlp_norm = reader.norm(name + "pre_feedforward_layernorm", false);
-  const MatrixSource gate = reader.linear(name + "mlp.gate_proj.linear", settings.intermediate_size, hidden_size, false);
+  const MatrixSource gate =
+      reader.linear(name + "mlp.gate_proj.linear", settings.intermediate_size, hidden_size, false);
   block.up = reader.linear(name + "mlp.up_proj.linear", settings.intermediate_size, hidden_size, false);
   block.down = reader.linear(name + "mlp.down_proj.linear", hidden_size, settings.intermediate_size, false);
   block.mlp_output_norm = reader.norm(name + "post_feedforward_layernorm", false);

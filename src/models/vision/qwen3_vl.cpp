@@ -146,12 +146,16 @@ ModelParts read_qwen3_vl_moe(const DecoderSource& source, bool language_model_on
   return read_qwen3_vl_parts(source, language_model_only, with_qwen_experts(dense, config, experts));
 }
 
+ModelParts read_qwen3_5_parts(const DecoderSource& source, bool language_model_only, Qwen3_5Mlp mlp) {
+  return with_qwen3_images(read_qwen3_5_decoder(source, mlp), source, language_model_only, false);
+}
+
 ModelParts read_qwen3_5(const DecoderSource& source, bool language_model_only) {
-  return with_qwen3_images(read_qwen3_5_decoder(source, Qwen3_5Mlp::dense), source, language_model_only, false);
+  return read_qwen3_5_parts(source, language_model_only, Qwen3_5Mlp::dense);
 }
 
 ModelParts read_qwen3_5_moe(const DecoderSource& source, bool language_model_only) {
-  return with_qwen3_images(read_qwen3_5_decoder(source, Qwen3_5Mlp::experts), source, language_model_only, false);
+  return read_qwen3_5_parts(source, language_model_only, Qwen3_5Mlp::experts);
 }
 
 }  // namespace tailrace

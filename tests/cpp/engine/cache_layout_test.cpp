@@ -22,8 +22,8 @@ TEST(CacheLayout, GivesLayersThatAreAlikeOneTable) {
     EXPECT_EQ(layout.layers_per_page, 3);
     EXPECT_THAT(layout.group_windows, ElementsAre(window));
     EXPECT_THAT(layout.table_windows, ElementsAre(window));
-    EXPECT_THAT(layout.layers, ElementsAre(is_placed(0, 1, window, 0), is_placed(1, 1, window, 0),
-                                           is_placed(2, 1, window, 0)));
+    EXPECT_THAT(layout.layers,
+                ElementsAre(is_placed(0, 1, window, 0), is_placed(1, 1, window, 0), is_placed(2, 1, window, 0)));
   }
 }
 
@@ -32,9 +32,8 @@ TEST(CacheLayout, GivesALargerGroupSeveralTables) {
   EXPECT_EQ(layout.layers_per_page, 2);
   EXPECT_THAT(layout.group_windows, ElementsAre(0, 512));
   EXPECT_THAT(layout.table_windows, ElementsAre(0, 512, 512));
-  EXPECT_THAT(layout.layers,
-              ElementsAre(is_placed(0, 2, 512, 1), is_placed(1, 2, 512, 1), is_placed(0, 1, 0, 0),
-                          is_placed(0, 3, 512, 1), is_placed(1, 3, 512, 1), is_placed(1, 1, 0, 0)));
+  EXPECT_THAT(layout.layers, ElementsAre(is_placed(0, 2, 512, 1), is_placed(1, 2, 512, 1), is_placed(0, 1, 0, 0),
+                                         is_placed(0, 3, 512, 1), is_placed(1, 3, 512, 1), is_placed(1, 1, 0, 0)));
 }
 
 TEST(CacheLayout, GivesEachLayerATableWhenGroupsShareNoFactor) {
@@ -42,9 +41,8 @@ TEST(CacheLayout, GivesEachLayerATableWhenGroupsShareNoFactor) {
   EXPECT_EQ(layout.layers_per_page, 1);
   EXPECT_THAT(layout.group_windows, ElementsAre(0, 64, 300));
   EXPECT_THAT(layout.table_windows, ElementsAre(0, 0, 64, 300, 300, 300));
-  EXPECT_THAT(layout.layers,
-              ElementsAre(is_placed(0, 4, 300, 2), is_placed(0, 1, 0, 0), is_placed(0, 3, 64, 1),
-                          is_placed(0, 2, 0, 0), is_placed(0, 5, 300, 2), is_placed(0, 6, 300, 2)));
+  EXPECT_THAT(layout.layers, ElementsAre(is_placed(0, 4, 300, 2), is_placed(0, 1, 0, 0), is_placed(0, 3, 64, 1),
+                                         is_placed(0, 2, 0, 0), is_placed(0, 5, 300, 2), is_placed(0, 6, 300, 2)));
 }
 
 TEST(CacheLayout, LeavesPartOfAQuantizedPageUnusedWhereThatTakesLess) {

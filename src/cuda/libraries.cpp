@@ -108,6 +108,28 @@ CUtensorMap TensorMaps::describe_quads(const void* weights, int panels, int colu
                   CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
+CUtensorMap TensorMaps::describe_bank(const PackedMatrix& first, int count, std::size_t stride, int box_panels) {
+  if (count == 1) stride = first.weight_bytes();
+  if (!first.quantized()) {
+    const std::size_t row = first.inputs;
+    return describe(first.weights, 2,
+                    {{first.inputs, kBoxColumns, 1},
+                     {first.panels() * kPanelQuads, box_panels * kPanelQuads, 4 * row},
+                     {4, 4, row},
+                     {count, 1, stride / 2}},
+                    CU_TENSOR_MAP_SWIZZLE_128B);
+  }
+  const int parts = first.value_bytes() / 1024;
+  const int words = first.chunk_bytes() / parts / 8;
+  const std::size_t part = words;
+  return describe(first.weights, 8,
+                  {{words, words, 1},
+                   {parts * first.chunks(), parts, part},
+                   {first.panels(), box_panels, part * parts * first.chunks()},
+                   {count, 1, stride / 8}},
+                  CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
 CUtensorMap TensorMaps::describe(const void* data, int element_bytes, std::initializer_list<Dimension> dimensions,
                                  CUtensorMapSwizzle swizzle) {
   if (encode_ == nullptr) {

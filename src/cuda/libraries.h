@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <cuda_runtime_api.h>
 
 #include <cstddef>
 #include <initializer_list>
@@ -53,6 +54,12 @@ class TensorMaps {
   /// For dense weights with `columns` 16-bit values an output. A box is kBoxColumns of two outputs from every quad of
   /// `box_panels` panels. Each panel's lie as wgmma wants a warp's 16 rows: the first of its 8 quads', then the second.
   CUtensorMap describe_quads(const void* weights, int panels, int columns, int box_panels);
+
+  /// For `count` matrices like `first` that lie `stride` bytes apart. A box is part of `box_panels` panels of one: a
+  /// chunk, which starts at {0, chunk * value_bytes() / 1024, panel, matrix}, or kBoxColumns of dense weights, which
+  /// start at {input, 8 * panel, 0, matrix}. Those lie in four bands: the first output of every quad, then the second,
+  /// and so on.
+  CUtensorMap describe_bank(const PackedMatrix& first, int count, std::size_t stride, int box_panels);
 
  private:
   struct Dimension {

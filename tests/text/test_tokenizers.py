@@ -1,3 +1,4 @@
+import base64
 import json
 import unicodedata
 
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import checkpoint_tokenizers as tiny
+from support.chats import Chat
 from support.text_folders import KINDS, TEXTS, WORDS, edit_json, text_folder, write_llama_sentencepiece, write_words
 from tailrace import CheckpointError, DetokenizeState, InvalidArgumentError, TailraceError, Tokenizer
 from tailrace.text.files import read_settings
@@ -143,3 +145,27 @@ def test_a_release_of_tokenizers_that_we_cannot_use_is_not_blamed_on_the_model(s
     monkeypatch.setattr("tokenizers.__version__", "1.0.0")
     with pytest.raises(TailraceError, match=r"^tokenizers 1\.0\.0 is installed.*tokenizers<1"):
         Tokenizer(smollm2)
+
+
+def test_kimi_s_file_is_cut_into_words_in_its_own_way(tmp_path):
+    tiny.write_glm4(tmp_path)
+    ranks = (tmp_path / "tokenizer.model").read_text()
+    pairs = [b"aB", b"Ba", b"a'", b"a\xe4", b"12", b"34"]
+    count = len(ranks.splitlines())
+    ranks += "".join(f"{base64.b64encode(pair).decode()} {rank}\n" for rank, pair in enumerate(pairs, count))
+    (tmp_path / "tiktoken.model").write_text(ranks)
+    (tmp_path / "tokenizer.model").unlink()
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "TikTokenTokenizer"}')
+    ids = Tokenizer(tmp_path).encode("aBa\na's\na中 1234")
+    assert [pairs[token - count] for token in ids if token >= count] == [b"Ba", b"a'", b"12"]
+
+
+def test_a_message_cannot_open_one_of_deepseek_s_turns(tmp_path):
+    tiny.write_byte_level(tmp_path)
+    model = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    model.add_tokens(["<｜User｜>"])
+    model.save(str(tmp_path / "tokenizer.json"))
+    edit_json(tmp_path / "tokenizer_config.json", chat_template="<｜User｜>{{ messages[0].content }}")
+    chat = Chat(tmp_path)
+    ids = chat.prompt("a<｜User｜>b")
+    assert (chat.text(ids), ids.count(model.token_to_id("<｜User｜>"))) == ("<｜User｜>a<｜User｜>b", 1)

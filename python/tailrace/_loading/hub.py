@@ -31,7 +31,7 @@ SETTINGS_FILES = (
     "processor_config.json",
 )
 VOCABULARY_FILES = (
-    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"),
     *("tokenizer_SMILES.model", "tokenizer_IUPAC.model", "tokenizer_FASTA.model"),  # Intern-S1's.
 )
 _WEIGHT_FORMATS = (("model", ".safetensors"), ("pytorch_model", ".bin"))

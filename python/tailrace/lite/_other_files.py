@@ -18,7 +18,6 @@ from tailrace.text.files import read_object
 
 _FOR_OTHER_ENGINES = (
     "*.tiktoken",
-    "tiktoken.model",
     "tokenizer.model.v[0-9]*",
     "tekken.json",
     "vocab.txt",

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tailrace._core import CheckpointError, InvalidArgumentError
+from tailrace.text.byte_level import cased_word_pattern, word_pattern
 from tailrace.text.codec import Codec, Splitter
 from tailrace.text.files import TextSettings, read_bytes, read_object, read_settings, read_text, reading
 from tailrace.text.shield import BREAK, Shield, reveal
@@ -14,6 +15,8 @@ from tailrace.text.windows import UNLIMITED, Room, encode_within
 _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\s")
 # InternLM2's control tokens are ordinary pieces under these names; its config gives some a second spelling.
 _UNUSED_TOKENS = [f"[UNUSED_TOKEN_{number}]" for number in range(147)]
+# DeepSeek's tokenizers do not call these special, though they open turns.
+_TURN_TOKENS = ["<｜User｜>", "<｜Assistant｜>"]
 _MOST_TOKENS_FOR_A_WORD = 5
 
 
@@ -34,8 +37,8 @@ class Vocabulary:
         self.codec = codec
         self.settings = settings
         special = {token.text: token.id for token in codec.added_tokens if token.special}
-        unused = {text: token_id for text in _UNUSED_TOKENS if (token_id := codec.token_id(text)) is not None}
-        self.control_ids = unused | special
+        unmarked = ((text, codec.token_id(text)) for text in (*_UNUSED_TOKENS, *_TURN_TOKENS))
+        self.control_ids = {text: token_id for text, token_id in unmarked if token_id is not None} | special
         self._controls = frozenset(self.control_ids.values())
         self._banned = self._controls - {codec.unknown_id}  # Content may well hold an unknown character.
         self._bytes = {False: _TokenBytes(codec), True: _TokenBytes(codec, silent=special.values())}
@@ -156,6 +159,12 @@ def _load_codec(folder: Path, settings: TextSettings) -> Codec:
     if model.is_file() and (prefers_model or not whole.is_file()):
         with reading(model):
             return _load_model(read_bytes(model), settings)
+    # The file does not say how a text is cut into words, so it serves only under the name of Kimi's class.
+    if (ranks := folder / "tiktoken.model").is_file() and settings.tokenizer_class == "TikTokenTokenizer":
+        from tailrace.text.tiktoken_codec import TiktokenCodec
+
+        with reading(ranks):
+            return TiktokenCodec(read_bytes(ranks), settings, cased_word_pattern())
     from tailrace.text import tokenizers_codec
 
     if _is_intern_s1(folder, settings):
@@ -190,7 +199,7 @@ def _load_model(data: bytes, settings: TextSettings) -> Codec:
     if _TIKTOKEN_LINE.match(data):
         from tailrace.text.tiktoken_codec import TiktokenCodec
 
-        return TiktokenCodec(data, settings)
+        return TiktokenCodec(data, settings, word_pattern(most_digits=3))
     from tailrace.text.sentencepiece_codec import SentencePieceCodec
 
     return SentencePieceCodec(data, settings)

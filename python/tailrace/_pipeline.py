@@ -33,6 +33,7 @@ from tailrace._response import GenOut, Response
 from tailrace._runtime import scoring
 from tailrace._runtime.runner import Batch, Runner
 from tailrace._session import Session
+from tailrace._training import TrainingCalls
 from tailrace.text.media_options import MediaOptions
 from tailrace.text.prompts import Prompt, as_batch
 from tailrace.text.template_config import ChatTemplateConfig
@@ -80,7 +81,7 @@ def _refuse_keywords(keywords: dict[str, Any], known: Sequence[str]) -> None:
             raise InvalidArgumentError(f"there is no keyword {name!r}{next(homes, suggestion(name, list(known)))}")
 
 
-class Pipeline(PoolingCalls):
+class Pipeline(PoolingCalls, TrainingCalls):
     """A loaded model. Any number of threads may call it at once; their requests share the engine's batches."""
 
     def __init__(

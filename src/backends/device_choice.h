@@ -8,12 +8,15 @@
 #include "cpu/cpu_device.h"
 #include "cuda/caller_context.h"
 #include "cuda/cuda_device.h"
+#include "cuda/foreign_memory.h"
 #include "device/device.h"
 #include "tailrace/options.h"
 
 namespace tailrace {
 
 using cuda::CallerContext;
+inline constexpr auto& download_from_gpu = cuda::download;
+using cuda::wait_for_gpu;
 
 struct DeviceOptions : LoadOptions {
   /// Searched for cuBLASLt and NCCL.

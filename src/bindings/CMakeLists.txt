@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS grammars.cpp inspection.cpp module.cpp pooling.cpp
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS grammars.cpp inspection.cpp live_model.cpp module.cpp pooling.cpp
   quantization.cpp requests.cpp)
 tailrace_configure(_core)
 target_link_libraries(_core PRIVATE tailrace_quantize ${CMAKE_DL_LIBS})

@@ -11,6 +11,7 @@
 #include "bindings/gil.h"
 #include "bindings/grammars.h"
 #include "bindings/inspection.h"
+#include "bindings/live_model.h"
 #include "bindings/pooling.h"
 #include "bindings/quantization.h"
 #include "bindings/requests.h"
@@ -285,6 +286,10 @@ void bind_engine(nb::module_& module) {
       .def("poll", poll, nb::arg("timeout_seconds"), nb::arg("most_listed") = 0,
            "Waits without the GIL for updates, at most one a request. Empty after the timeout, or once closed.\n"
            "With `most_listed`, the top logprobs have about that many entries in all, and the rest come later.")
+      .def("refusal", [](const ProcessEngine& self) { return to_text(self->refusal()); })
+      .def_prop_ro(
+          "live_model", [](const ProcessEngine& self) { return &self->live_model(); },
+          nb::rv_policy::reference_internal)
       .def(
           "close", [](const ProcessEngine& self) { self->close(); }, WithoutGil());
 }
@@ -304,6 +309,7 @@ NB_MODULE(_core, module) {
   bind_reports(module);
   bind_grammars(module);
   bind_requests(module);
+  bind_live_model(module);
   bind_engine(module);
   bind_inspection(module);
   bind_pooling(module);

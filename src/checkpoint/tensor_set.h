@@ -56,6 +56,9 @@ class TensorSet {
   /// `stored_type` is the file's own name for the type.
   void add(StoredTensor tensor, std::string stored_type);
 
+  /// Puts it in the place of the tensor of its name, which must be there.
+  void replace(StoredTensor tensor) { entries_.at(tensor.name).tensor = std::move(tensor); }
+
   /// Gives each tensor the name that `name_for` returns, unless another has it.
   void rename(const std::function<std::string(const std::string&)>& name_for);
 

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "cuda/cuda_device.h"
+#include "cuda/foreign_memory.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -29,6 +30,10 @@ std::unique_ptr<Device> create_device(int index, const std::string& /*kernel_pat
 std::unique_ptr<Device> open_gpu(const Gpu& gpu, const std::string& kernel_path, const std::string& /*cublas_path*/) {
   return create_device(gpu.index, kernel_path, {});
 }
+
+void wait_for_gpu(int gpu) { create_device(gpu, "", {}); }
+
+void download(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) { wait_for_gpu(0); }
 
 Communicators create_communicators(std::span<Device* const> /*devices*/, const World& /*world*/,
                                    const std::vector<std::string>& /*library_folders*/) {

@@ -107,7 +107,6 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
               .images = model.vision ? std::optional(model.vision->layout()) : std::nullopt,
               .picture_area = limits.tiles.picture_area,
               .prompt_rows = limits.prompt_rows,
-              .adapters = model.decoder.lora.names(),
               .context_limit = model.context_limit,
               .head_shortlist = options.head_shortlist,
               .token_count = options.tokenizer_size < shape.vocabulary ? options.tokenizer_size : 0,
@@ -116,6 +115,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
   loop_ = std::make_unique<StepLoop>(*runner_, limits, DraftBudget(model, device, options.fixed_drafts),
                                      prompt_cost_of(model, device.traits(), group_->ranks()),
                                      device.traits().runs_ahead, Seconds(options.mask_wait_seconds), outbox_);
+  live_model_ = std::make_unique<LiveModel>(model, *group_, *loop_, context_.adapters, cluster_ != nullptr);
   if (cluster_) cluster_->on_fault([this](const std::string& fault) { abort(fault); });
 }
 
@@ -170,6 +170,7 @@ void Engine::close() {
   const CallerContext kept;
   const std::lock_guard lock(closing_);
   loop_->stop();
+  live_model_->close();
   runner_.reset();
   if (group_) group_->stop();
   if (cluster_) {

@@ -12,6 +12,7 @@
 
 #include "backends/device_choice.h"
 #include "device/weights.h"
+#include "engine/live_model.h"
 #include "engine/options.h"
 #include "engine/outbox.h"
 #include "engine/requests/request.h"
@@ -99,6 +100,10 @@ class Engine {
   /// Cancels such a request and drops its updates.
   void abandon(RequestId id);
 
+  LiveModel& live_model() { return *live_model_; }
+  /// Why requests are refused for now, or empty.
+  std::string refusal() const { return loop_->refusal(); }
+
   /// Fails every request, now and later, for a fault that was seen elsewhere, such as in another process.
   void abort(const std::string& reason);
   /// Aborts what is running, whose last updates can still be read, and frees the devices and all their memory.
@@ -117,6 +122,7 @@ class Engine {
   std::unique_ptr<RankGroup> group_;
   std::unique_ptr<StepRunner> runner_;
   std::unique_ptr<StepLoop> loop_;
+  std::unique_ptr<LiveModel> live_model_;
 };
 
 }  // namespace tailrace

@@ -20,6 +20,8 @@ constexpr std::chrono::milliseconds kBetweenMaskChecks(5);
 // So that an idle engine, too, soon shows a fault.
 constexpr std::chrono::milliseconds kBetweenFileChecks(250);
 
+constexpr const char* kClosedEngine = "The engine is closed. Load the model again.";
+
 }  // namespace
 
 StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, DraftBudget budget, PromptCost prompt_cost,
@@ -28,8 +30,9 @@ StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, DraftBudge
       outbox_(outbox),
       most_in_flight_(runs_ahead ? 2 : 1),
       mask_wait_(mask_wait),
-      scheduler_(
-          limits, [this](std::span<DraftOffer> offers) { return share_out_drafts(offers); }, std::move(prompt_cost)),
+      limits_(limits),
+      prompt_cost_(std::move(prompt_cost)),
+      scheduler_(create_scheduler()),
       budget_(std::move(budget)),
       mask_workers_([this](MadeMask made) {
         std::unique_lock lock(mutex_);
@@ -47,15 +50,20 @@ StepLoop::StepLoop(StepRunner& runner, const SchedulerLimits& limits, DraftBudge
 
 StepLoop::~StepLoop() { stop(); }
 
+std::unique_ptr<Scheduler> StepLoop::create_scheduler() {
+  return std::make_unique<Scheduler>(
+      limits_, [this](std::span<DraftOffer> offers) { return share_out_drafts(offers); }, prompt_cost_);
+}
+
 void StepLoop::add(std::vector<std::shared_ptr<RequestState>> requests) {
   std::unique_lock lock(mutex_);
-  if (!stopping_ && stats_.fault.empty()) {
+  if (!stopping_ && stats_.fault.empty() && refusal_.empty()) {
     move_to_end(arrivals_, std::move(requests));
     lock.unlock();
     woken_.notify_one();
     return;
   }
-  const std::string reason = stopping_ ? "The engine is closed. Load the model again." : stats_.fault;
+  const std::string reason = stopping_ ? kClosedEngine : stats_.fault.empty() ? refusal_ : stats_.fault;
   lock.unlock();
   std::vector<Update> refusals;
   for (const auto& request : requests) {
@@ -84,7 +92,77 @@ void StepLoop::stop() {
     stopping_ = true;
   }
   woken_.notify_one();
+  parked_.notify_all();
   if (thread_.joinable()) thread_.join();
+}
+
+void StepLoop::pause(Pause how) {
+  std::unique_lock lock(mutex_);
+  pause_ = how;
+  woken_.notify_one();
+  parked_.wait(lock, [this] { return is_parked_ || stopping_ || !stats_.fault.empty(); });
+  if (is_parked_) return;
+  pause_ = Pause::none;
+  throw DeviceError(stopping_ ? kClosedEngine : stats_.fault);
+}
+
+void StepLoop::resume(std::string refusal, bool forgets) {
+  std::unique_lock lock(mutex_);
+  refusal_ = std::move(refusal);
+  forgets_ = forgets;
+  pause_ = Pause::none;
+  decltype(arrivals_) refused;
+  if (!refusal_.empty()) refused.swap(arrivals_);
+  woken_.notify_one();
+  // So that the figures are the new scheduler's, and the next pause is not taken for this one.
+  parked_.wait(lock, [this] { return !is_parked_; });
+  lock.unlock();
+  add(std::move(refused));
+}
+
+std::string StepLoop::refusal() const {
+  const std::lock_guard lock(mutex_);
+  return refusal_;
+}
+
+// Under the mutex.
+bool StepLoop::can_park() const {
+  return pause_ == Pause::they_wait || pause_ == Pause::they_abort || (pause_ != Pause::none && requests_.empty());
+}
+
+void StepLoop::park() {
+  while (runner_.in_flight() > 0) collect();
+  while (runner_.has_transfers()) {
+    if (const auto succeeded = runner_.take_ended_transfer()) {
+      scheduler_->end_transfer(*succeeded);
+    } else {
+      std::this_thread::sleep_for(kBetweenTransferPolls);
+    }
+  }
+  std::unique_lock lock(mutex_);
+  const bool aborts = pause_ == Pause::they_abort;
+  lock.unlock();
+  while (aborts && !requests_.empty()) abort(*requests_.begin()->second);
+  report();
+
+  lock.lock();
+  is_parked_ = true;
+  parked_.notify_all();
+  woken_.wait(lock, [this] { return pause_ == Pause::none; });
+  const std::string refusal = refusal_;
+  if (forgets_) earlier_ = stats_;
+  const bool forgets = forgets_;
+  lock.unlock();
+  // Those that waited cannot go on, if the change has failed.
+  while (!refusal.empty() && !requests_.empty()) {
+    requests_.begin()->second->update().fail(ErrorCode::engine_unavailable, refusal);
+    finish(*requests_.begin()->second);
+  }
+  if (forgets) scheduler_ = create_scheduler();
+  report();
+  lock.lock();
+  is_parked_ = false;
+  parked_.notify_all();
 }
 
 EngineStats StepLoop::stats() const {
@@ -117,7 +195,8 @@ void StepLoop::run() {
 bool StepLoop::read_inbox() {
   std::unique_lock lock(mutex_);
   const auto has_news = [this] {
-    return stopping_ || !failure_.empty() || !arrivals_.empty() || !cancellations_.empty() || !masks_.empty();
+    const bool takes_arrivals = pause_ == Pause::none && !arrivals_.empty();
+    return stopping_ || !failure_.empty() || takes_arrivals || can_park() || !cancellations_.empty() || !masks_.empty();
   };
   if (idle_ && runner_.has_transfers()) {
     woken_.wait_for(lock, kBetweenTransferPolls, has_news);
@@ -130,26 +209,34 @@ bool StepLoop::read_inbox() {
     lock.lock();
   }
   if (!failure_.empty()) throw DeviceError(failure_);
-  const auto arrivals = std::exchange(arrivals_, {});
   const auto cancellations = std::exchange(cancellations_, {});
+  // During a pause they wait, unless they are about to end.
+  const auto waits = [&](const auto& request) {
+    return pause_ == Pause::they_finish && !stopping_ && std::ranges::count(cancellations, request->id()) == 0;
+  };
+  const auto taken = std::stable_partition(arrivals_.begin(), arrivals_.end(), waits);
+  const std::vector arrivals(taken, arrivals_.end());
+  arrivals_.erase(taken, arrivals_.end());
+  const bool parks = can_park();
   auto masks = std::exchange(masks_, {});
   const bool stopping = stopping_;
   stats_.waiting += static_cast<int>(arrivals.size());
   lock.unlock();
 
   for (const auto& request : arrivals) requests_.emplace(request->id(), request);
-  for (const auto& request : arrivals) scheduler_.add(request->id(), request->take_sequence());
+  for (const auto& request : arrivals) scheduler_->add(request->id(), request->take_sequence());
   for (const RequestId id : cancellations) {
     if (const auto found = requests_.find(id); found != requests_.end()) abort(*found->second);
   }
   take_masks(std::move(masks));
+  if (parks && !stopping) park();
   return !stopping;
 }
 
 void StepLoop::advance() {
   Step& step = runner_.next();
-  while (const auto succeeded = runner_.take_ended_transfer()) scheduler_.end_transfer(*succeeded);
-  scheduler_.plan(step.plan);
+  while (const auto succeeded = runner_.take_ended_transfer()) scheduler_->end_transfer(*succeeded);
+  scheduler_->plan(step.plan);
   runner_.start_transfers();
   const bool has_work = !step.plan.chunks.empty();
   idle_ = !has_work && runner_.in_flight() == 0;
@@ -200,7 +287,7 @@ void StepLoop::draw(const Step& step) {
   }
   runner_.draw();
   for (const std::size_t chunk : late) {
-    scheduler_.redo_draws(step.plan.chunks[chunk]);
+    scheduler_->redo_draws(step.plan.chunks[chunk]);
     step.requests[chunk]->withdraw_draws();
     ++late_masks_;
   }
@@ -236,7 +323,7 @@ void StepLoop::take_masks(std::vector<MadeMask> masks) {
     RequestState& request = *found->second;
     if (!made.masks.empty()) {
       request.set_masks(std::move(made.masks));
-      scheduler_.mask_arrived(made.request, made.took > mask_allowance());
+      scheduler_->mask_arrived(made.request, made.took > mask_allowance());
       continue;
     }
     request.update().finish_reason = FinishReason::complete;
@@ -246,7 +333,7 @@ void StepLoop::take_masks(std::vector<MadeMask> masks) {
 }
 
 void StepLoop::receive(RequestState& request, const Chunk& chunk, std::span<const std::int32_t> tokens) {
-  scheduler_.append(chunk, tokens);
+  scheduler_->append(chunk, tokens);
   draft_stats_.draft_rounds += chunk.drafts > 0 ? 1 : 0;
   draft_stats_.draft_tokens += chunk.drafts;
   for (std::size_t draft = 0; draft + 1 < tokens.size(); ++draft) {
@@ -261,7 +348,7 @@ void StepLoop::receive(RequestState& request, const Chunk& chunk, std::span<cons
 
 // The step's results hold the next drafts, so their masks can be made while the next step's layers run.
 void StepLoop::ask_for_masks(RequestState& request, std::span<const std::int32_t> tokens) {
-  const bool is_slow = scheduler_.has_slow_masks(request.id());
+  const bool is_slow = scheduler_->has_slow_masks(request.id());
   int& count = request.masked_drafts();
   if (!request.lacks_masks()) {
     const auto most = static_cast<int>(draft_stats_.accepted_by_position.size());
@@ -285,9 +372,9 @@ void StepLoop::abort(RequestState& request) {
 void StepLoop::finish(RequestState& request) {
   const RequestId id = request.id();
   if (request.update().error == ErrorCode::internal_error) {
-    scheduler_.discard(id);
+    scheduler_->discard(id);
   } else {
-    scheduler_.remove(id);
+    scheduler_->remove(id);
   }
   if (request.grammar()) mask_tasks_.push_back({id, std::move(request.grammar())});
   updates_.push_back(request.take_update());
@@ -298,24 +385,24 @@ void StepLoop::finish(RequestState& request) {
 void StepLoop::report(int new_step_tokens) {
   {
     const std::lock_guard lock(mutex_);
-    stats_.waiting = scheduler_.waiting();
+    stats_.waiting = scheduler_->waiting();
     stats_.running = static_cast<int>(requests_.size()) - stats_.waiting;
-    stats_.pages_in_use = scheduler_.pool().in_use();
-    stats_.pages_cached = scheduler_.pool().idle();
-    stats_.device_hit_tokens = scheduler_.hits().device;
-    stats_.host_hit_tokens = scheduler_.hits().host;
-    const HostTier::Counts host = scheduler_.tier().counts();
+    stats_.pages_in_use = scheduler_->pool().in_use();
+    stats_.pages_cached = scheduler_->pool().idle();
+    stats_.device_hit_tokens = earlier_.device_hit_tokens + scheduler_->hits().device;
+    stats_.host_hit_tokens = earlier_.host_hit_tokens + scheduler_->hits().host;
+    const HostTier::Counts host = scheduler_->tier().counts();
     stats_.host_pages_cached = host.pages_cached;
-    stats_.host_pages_stored = host.pages_stored;
-    stats_.host_pages_loaded = host.pages_loaded;
-    stats_.failed_transfers = host.failed_transfers;
+    stats_.host_pages_stored = earlier_.host_pages_stored + host.pages_stored;
+    stats_.host_pages_loaded = earlier_.host_pages_loaded + host.pages_loaded;
+    stats_.failed_transfers = earlier_.failed_transfers + host.failed_transfers;
     static_cast<DraftStats&>(stats_) = draft_stats_;
     stats_.steps = steps_;
     stats_.late_masks = late_masks_;
     if (new_step_tokens > 0) ++step_sizes_[new_step_tokens];
-    stats_.preemptions = scheduler_.preemptions();
-    stats_.tiles_encoded = scheduler_.tiles_encoded();
-    stats_.tiles_reused = scheduler_.tiles_reused();
+    stats_.preemptions = earlier_.preemptions + scheduler_->preemptions();
+    stats_.tiles_encoded = earlier_.tiles_encoded + scheduler_->tiles_encoded();
+    stats_.tiles_reused = earlier_.tiles_reused + scheduler_->tiles_reused();
   }
   outbox_.post(updates_);
 }
@@ -325,6 +412,8 @@ void StepLoop::fail_all(const std::string& fault) {
     const std::lock_guard lock(mutex_);
     stats_.running = stats_.waiting = stats_.pages_in_use = stats_.pages_cached = stats_.host_pages_cached = 0;
     stats_.fault = fault;
+    is_parked_ = false;
+    parked_.notify_all();
     for (const auto& request : std::exchange(arrivals_, {})) requests_.emplace(request->id(), request);
   }
   for (const auto& [id, request] : std::exchange(requests_, {})) {

@@ -54,6 +54,9 @@ struct EngineStats : DraftStats {
   std::string fault;
 };
 
+/// What becomes of running requests when the loop is paused. Those that arrive meanwhile wait.
+enum class Pause : std::uint8_t { none, they_wait, they_finish, they_abort };
+
 /// The thread that schedules, launches and collects steps. Every request to it ends with exactly one update that has
 /// a finish reason. Its functions are safe to call from many threads.
 class StepLoop {
@@ -72,6 +75,13 @@ class StepLoop {
   void fail(const std::string& reason);
   /// Aborts every request and ends the thread. Later requests fail. One thread at a time may call it.
   void stop();
+  /// Returns once no step or transfer is under way, and none will start. One thread at a time may pause the loop.
+  /// Throws DeviceError if it has stopped.
+  void pause(Pause how);
+  /// With a `refusal`, requests fail with that until the next call. `forgets` drops all that the caches hold, and
+  /// needs the running requests to have ended.
+  void resume(std::string refusal, bool forgets);
+  std::string refusal() const;
   EngineStats stats() const;
   /// From a count of tokens to how many steps have computed that many.
   std::map<int, std::int64_t> step_sizes() const;
@@ -79,6 +89,9 @@ class StepLoop {
  private:
   void run();
   bool read_inbox();
+  bool can_park() const;
+  void park();
+  std::unique_ptr<Scheduler> create_scheduler();
   void advance();
   void collect();
   void draw(const Step& step);
@@ -99,7 +112,11 @@ class StepLoop {
   const Seconds mask_wait_;
 
   // The loop's thread alone uses these.
-  Scheduler scheduler_;
+  SchedulerLimits limits_;
+  PromptCost prompt_cost_;
+  std::unique_ptr<Scheduler> scheduler_;
+  /// What earlier schedulers counted.
+  EngineStats earlier_;
   DraftBudget budget_;
   std::vector<const DraftForecast*> forecasts_;
   /// Whether the step launched last runs the learned drafter.
@@ -126,6 +143,11 @@ class StepLoop {
   std::size_t masks_wanted_ = 1;
   bool stopping_ = false;
   std::string failure_;
+  std::string refusal_;
+  Pause pause_ = Pause::none;
+  bool is_parked_ = false;
+  bool forgets_ = false;
+  std::condition_variable parked_;
   EngineStats stats_;
   std::map<int, std::int64_t> step_sizes_;
 

@@ -9,6 +9,7 @@
 #include "checkpoint/folder.h"
 #include "models/drafters/drafter.h"
 #include "models/families.h"
+#include "models/origin.h"
 #include "models/readers/extras.h"
 #include "models/readers/lora.h"
 
@@ -86,12 +87,13 @@ void drop_idle_query_growth(DecoderSpec& decoder, int session_len) {
 
 /// With `problems`, reads on for as long as it can, and returns no model if there were any. `found` gets the family.
 std::optional<Model> read_model(const std::filesystem::path& folder, const ModelOptions& options, Problems* problems,
-                                std::string& found) {
+                                std::string& found, ModelOrigin* known = nullptr) {
   const Config overrides = checked_overrides(options);
   // The weights' files can be checked whatever the config is like.
   std::optional<TensorSet> listed;
   if (problems != nullptr) listed = read_tensors(folder, problems);
-  const Config stored = read_config(folder);
+  if (known != nullptr) listed = std::move(known->tensors);
+  const Config stored = known != nullptr ? known->config : read_config(folder);
   const Config asked = overrides.keys().empty() ? stored : stored.with_overrides(overrides);
   const Family& claimed = find_family(asked);
   const Config config = options.body_only ? as_body(asked, claimed) : asked;
@@ -167,7 +169,8 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
                .decoder = std::move(decoder),
                .vision = std::move(vision),
                .notices = std::move(notices),
-               .drafter = std::move(drafter)};
+               .drafter = std::move(drafter),
+               .origin = std::make_shared<ModelOrigin>(ModelOrigin{folder, options, stored, std::move(tensors)})};
 }
 
 }  // namespace
@@ -196,6 +199,26 @@ void reject_unknown_overrides(const Config& overrides, const Config& stored, con
 Model open_model(const std::filesystem::path& folder, const ModelOptions& options) {
   std::string family;
   return *read_model(folder, options, nullptr, family);
+}
+
+Model with_tensors(const Model& model, TensorSet tensors) {
+  ModelOrigin known{model.origin->folder, model.origin->options, model.origin->config, std::move(tensors)};
+  known.options.dtype = name_of(model.decoder.compute_type);
+  known.options.adapters.clear();
+  std::string family;
+  Model changed = *read_model(known.folder, known.options, nullptr, family, &known);
+  changed.decoder.lora.adapters = model.decoder.lora.adapters;
+  if (changed.vision) changed.vision->compute_type = model.vision->compute_type;
+  return changed;
+}
+
+std::vector<StoredTensor> read_weight_files(const std::filesystem::path& folder) { return read_tensors(folder).all(); }
+
+Lora read_adapter(const Model& model, const std::string& name, const std::filesystem::path& folder,
+                  std::vector<std::string>& notices) {
+  const bool takes_images = find_family(model.origin->config).takes_images;
+  const TowerUse tower_use = model.vision ? TowerUse::runs : takes_images ? TowerUse::left_out : TowerUse::none;
+  return read_loras({{name, folder.string()}}, model.decoder, tower_use, notices).front();
 }
 
 ModelSurvey survey_model(const std::filesystem::path& folder, const ModelOptions& options) {

@@ -59,6 +59,7 @@ Config checked_overrides(const ModelOptions& options);
 /// An override that neither the file nor the family has read is likely misspelt.
 void reject_unknown_overrides(const Config& overrides, const Config& stored, const Config& merged,
                               const Config& decoder_config, std::string_view family);
+struct ModelOrigin;
 
 /// A checkpoint whose config agrees with its tensors. It keeps their files open.
 struct Model {
@@ -75,6 +76,8 @@ struct Model {
   /// For the user: what the checkpoint or an adapter holds that goes unused.
   std::vector<std::string> notices{};
   std::optional<DrafterSpec> drafter{};
+  /// Null unless `open_model` made it.
+  std::shared_ptr<const ModelOrigin> origin{};
 };
 
 /// Reads the config and the tensors' headers, and no weight. Throws CheckpointError for the folders' faults and

@@ -45,7 +45,7 @@ def saved(tmp_path_factory):
                 values.div_(16)
             elif name.endswith(("gate_up_proj", "down_proj")):
                 # Gates often pass the clamp at 7.
-                spread = (4 if "gate_up" in name else 0.1) / math.sqrt(values.shape[1])
+                spread = (4 if "gate_up" in name else 0.06) / math.sqrt(values.shape[1])
                 blocks, scales, weights = random_mxfp4(values.shape, spread, generator)
                 values.copy_(weights)
                 packed[name] = {f"{name}_blocks": blocks, f"{name}_scales": scales}

@@ -57,7 +57,7 @@ class Runner:
             check_processor(folder)
         self.engine, self.vocabulary = load(folder, config, speculation)
         self.folder = folder
-        self.adapter_names = list(config.adapters or ())
+        self._first_adapters = list(config.adapters or ())
         self.info = self.engine.info
         self.dispatcher = Dispatcher(self.engine)
         self.close = weakref.finalize(self, self.dispatcher.close)
@@ -71,6 +71,12 @@ class Runner:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def adapter_names(self) -> list[str]:
+        """Those that the config lists come first, in its order."""
+        names = self.engine.live_model.adapter_names
+        return list(dict.fromkeys([*(name for name in self._first_adapters if name in names), *names]))
 
     def _image_reader(self, folder: Path, config: EngineConfig) -> ImageReader | str:
         vision = self.info.vision

@@ -52,7 +52,11 @@ std::shared_ptr<const Vector> GpuWeightList::add_vector(const StoredTensor& tens
 }
 
 std::shared_ptr<const LoraSet> GpuWeightList::add_lora(const LoraParts& parts, DType compute_type) {
-  return std::make_shared<GpuLoraSet>(parts, compute_type, *this);
+  const auto earlier = std::ssize(matrices_);
+  auto set = std::make_shared<GpuLoraSet>(parts, compute_type, *this);
+  lora_matrices_.insert(lora_matrices_.end(), matrices_.begin() + earlier, matrices_.end());
+  matrices_.resize(earlier);
+  return set;
 }
 
 // One kernel steps through a layer's experts, so they must be packed alike, and any reordering of a row must be a
@@ -77,9 +81,9 @@ std::vector<std::shared_ptr<const Matrix>> GpuWeightList::add_experts(std::span<
   return experts;
 }
 
-std::size_t GpuWeightList::lay_out(const Buffer& memory) const {
+std::size_t GpuWeightList::lay_out(const Buffer& memory, bool of_lora) const {
   Arena arena(memory.get());
-  for (const auto& [matrix, source] : matrices_) {
+  for (const auto& [matrix, source] : matrices(of_lora)) {
     PackedMatrix& packed = matrix->packed;
     packed.weights = arena.take<std::byte>(packed.weight_bytes());
     if (has_bias(source)) packed.bias = arena.take<float>(packed.padded_outputs());
@@ -89,6 +93,7 @@ std::size_t GpuWeightList::lay_out(const Buffer& memory) const {
     }
     matrix->memory = memory;
   }
+  if (of_lora) return arena.bytes();
   for (const auto& [vector, tensor] : vectors_) {
     vector->values = arena.take<float>(tensor.elements());
     vector->memory = memory;

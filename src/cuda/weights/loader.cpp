@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/given_source.h"
 #include "cuda/runtime.h"
 #include "cuda/sizes/weights.h"
+#include "cuda/weights/memory.h"
 #include "cuda/weights/repack.h"
 #include "cuda/weights/transfer.h"
 #include "device/common/input_order.h"
@@ -28,6 +30,7 @@ struct TransferList {
   /// A tensor is always split at the same multiples of `row_multiple` rows, so that ranks which share rows share reads.
   void add(const StoredTensor& tensor, int rows, int row_multiple, const RowRange& wanted,
            const Consume& consume) const {
+    if (dynamic_cast<const AbsentSource*>(tensor.source.get()) != nullptr) return;
     const std::size_t row_bytes = tensor.bytes() / rows;
     const auto width = static_cast<int>(tensor.elements() / rows);
     const int rows_each = std::max(1, static_cast<int>(kTransferBytes / row_bytes) / row_multiple) * row_multiple;
@@ -107,33 +110,53 @@ void upload_order(const MatrixSource& source, const PackedMatrix& packed, cudaSt
       "copying the order of a matrix's inputs");
 }
 
-class GpuLoader final : public WeightLoader, public GpuWeightList {
+class GpuLoader final : public WeightLoader, public GpuWeightList, public ReusingLoader {
  public:
-  explicit GpuLoader(int gpu) : gpu_(gpu) {}
+  explicit GpuLoader(int gpu) : memory_(gpu) {}
+
+  void reuse(const WeightMemory& earlier, Reread reread) override {
+    const auto& blocks = static_cast<const GpuWeightMemory&>(earlier).blocks;
+    memory_.blocks[0] = blocks[0];
+    if (!reread.new_adapters) memory_.blocks[1] = blocks[1];
+    reread_ = reread;
+  }
+
+  std::unique_ptr<WeightMemory> take_memory() override { return std::make_unique<GpuWeightMemory>(memory_); }
 
   void load_with(std::span<WeightLoader* const> peers, const LoadProgress& progress) override {
     std::vector<Transfer> transfers;
-    prepare(transfers);
-    for (WeightLoader* peer : peers) static_cast<GpuLoader*>(peer)->prepare(transfers);
-    run_transfers(std::move(transfers), progress);
+    std::vector<WeightBlock*> empty_blocks;
+    try {
+      for (const bool of_lora : {false, true}) {
+        prepare(of_lora, transfers, empty_blocks);
+        for (WeightLoader* peer : peers) static_cast<GpuLoader*>(peer)->prepare(of_lora, transfers, empty_blocks);
+      }
+      if (!transfers.empty()) run_transfers(std::move(transfers), progress);
+    } catch (...) {
+      // Else a later load would take them for whole.
+      for (WeightBlock* block : empty_blocks) block->leave(false);
+      throw;
+    }
   }
 
  private:
   /// Allocates the weights, and lists what will fill them.
-  void prepare(std::vector<Transfer>& transfers) const {
-    check(cudaSetDevice(gpu_), "selecting the GPU");
-    const std::size_t bytes = device_bytes();
-    const Buffer memory = allocate_on_gpu(bytes);
-    lay_out(memory);
+  void prepare(bool of_lora, std::vector<Transfer>& transfers, std::vector<WeightBlock*>& empty_blocks) const {
+    check(cudaSetDevice(memory_.gpu), "selecting the GPU");
+    WeightBlock& block = *memory_.blocks[of_lora ? 1 : 0];
+    const bool has_values = block.bring_in(lay_out(nullptr, of_lora));
+    if (!has_values) empty_blocks.push_back(&block);
+    lay_out(block.memory(), of_lora);
+    if (has_values && !(of_lora ? reread_.adapters : reread_.model)) return;
     const OwnedStream stream = create_stream();
-    check(cudaMemsetAsync(memory.get(), 0, bytes, stream.get()), "clearing the weights' padding");
-    for (const auto& [matrix, source] : matrices()) {
+    for (const auto& [matrix, source] : matrices(of_lora)) {
       if (is_scattered(source)) upload_order(source, matrix->packed, stream.get());
     }
-    check(cudaStreamSynchronize(stream.get()), "clearing the weights' padding");
+    check(cudaStreamSynchronize(stream.get()), "copying the order of a matrix's inputs");
 
-    const TransferList list{gpu_, transfers};
-    for (const auto& [matrix, source] : matrices()) list.add(source, matrix->packed);
+    const TransferList list{memory_.gpu, transfers};
+    for (const auto& [matrix, source] : matrices(of_lora)) list.add(source, matrix->packed);
+    if (of_lora) return;
     for (const auto& [vector, tensor] : vectors()) {
       const auto size = static_cast<int>(tensor.elements());
       list.add(tensor, size, 1, {0, size}, [values = vector->values](const StagedRows& staged, cudaStream_t on) {
@@ -142,7 +165,8 @@ class GpuLoader final : public WeightLoader, public GpuWeightList {
     }
   }
 
-  int gpu_;
+  GpuWeightMemory memory_;
+  Reread reread_;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/given_source.h"
 #include "cuda/runtime.h"
 
 namespace tailrace::cuda {
@@ -38,6 +39,18 @@ struct Lane {
 
 void select_gpu(int gpu) { check(cudaSetDevice(gpu), "selecting the GPU"); }
 
+/// Where a copy to a GPU can take them from. Null if they are absent.
+const std::byte* find_or_read(const Transfer& range, std::byte* slot) {
+  const auto* lent = dynamic_cast<const LentSource*>(range.source);
+  if (lent != nullptr && lent->gpu_bytes() != nullptr) return lent->gpu_bytes() + range.offset;
+  try {
+    range.source->read(range.offset, {slot, range.bytes});
+  } catch (const AbsentBytesError&) {
+    return nullptr;
+  }
+  return slot;
+}
+
 /// Reads into one pinned slot while the other is being copied. `staging` has a slot a reader on each GPU.
 void read_until_empty(Queue& queue, std::size_t reader, std::byte* pinned, const std::map<int, Buffer>& staging) {
   std::map<int, Lane> lanes;
@@ -51,13 +64,14 @@ void read_until_empty(Queue& queue, std::size_t reader, std::byte* pinned, const
     const Transfer& range = queue.reads[index].front();
     std::byte* slot = pinned + (reader * kSlotsEach + turn) * queue.slot_bytes;
     for (const auto& [gpu, lane] : lanes) check(cudaEventSynchronize(lane.copied[turn].get()), "copying weights");
-    range.source->read(range.offset, {slot, range.bytes});
+    const std::byte* bytes = find_or_read(range, slot);
+    if (bytes == nullptr) continue;
     int staged_on = -1;
     for (const Transfer& transfer : queue.reads[index]) {
       const Lane& lane = lanes.at(transfer.gpu);
       if (std::exchange(staged_on, transfer.gpu) != transfer.gpu) {
         select_gpu(transfer.gpu);
-        check(cudaMemcpyAsync(lane.staging, slot, range.bytes, cudaMemcpyHostToDevice, lane.stream.get()),
+        check(cudaMemcpyAsync(lane.staging, bytes, range.bytes, cudaMemcpyDefault, lane.stream.get()),
               "copying weights");
         check(cudaEventRecord(lane.copied[turn].get(), lane.stream.get()), "copying weights");
       }

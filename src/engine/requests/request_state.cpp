@@ -84,14 +84,13 @@ double chance_for_length(double length, int drafts) {
   return low;
 }
 
-std::vector<std::string> page_contexts(const Request& request, float rope_log2_stretch) {
+std::vector<std::string> page_contexts(const Request& request, std::int64_t adapter_number, float rope_log2_stretch) {
   // Every later page follows from the first, so the request's own traits need go only there.
   std::vector<std::string> contexts(1);
   append_bytes(contexts.front(), rope_log2_stretch);
-  for (const std::string* trait : {&request.cache_salt, &request.adapter_name}) {
-    append_bytes(contexts.front(), trait->size());
-    contexts.front() += *trait;
-  }
+  append_bytes(contexts.front(), adapter_number);
+  append_bytes(contexts.front(), request.cache_salt.size());
+  contexts.front() += request.cache_salt;
   const auto context_at = [&](int position) -> std::string& {
     const std::size_t page = position / kPageTokens;
     contexts.resize(std::max(contexts.size(), page + 1));
@@ -120,7 +119,7 @@ std::vector<std::string> page_contexts(const Request& request, float rope_log2_s
 RequestState::RequestState(RequestId id, Request request, const RequestContext& context)
     : request_(std::move(request)), compute_type_(context.compute_type), forecast_(context.learned_drafts) {
   validate(request_, context);
-  adapter_ = adapter_of(request_, context);
+  adapter_ = context.adapters->find(request_.adapter_name);
   update_.request_id = id;
   const int room = context.session_len - prompt_length();
   max_new_tokens_ = request_.max_new_tokens < 0 ? room : std::min(request_.max_new_tokens, room);
@@ -129,7 +128,7 @@ RequestState::RequestState(RequestId id, Request request, const RequestContext& 
                .max_new_tokens = max_new_tokens_,
                .prompt_outputs = request_.prompt_logprobs || request_.output_logits == OutputRows::all ||
                                  request_.output_hidden_states == OutputRows::all,
-               .page_contexts = page_contexts(request_, rope_log2_stretch_),
+               .page_contexts = page_contexts(request_, adapter_ ? adapter_->number : 0, rope_log2_stretch_),
                .caller = request_.caller,
                .early_draws = request_.stop_token_ids.empty() ? 0 : request_.min_new_tokens,
                .streams = request_.stream};

@@ -29,7 +29,7 @@ class RequestState {
     return chunk.has_restarted ? later_stretch_ : rope_log2_stretch_;
   }
   /// As in `BatchRow`.
-  int adapter() const { return adapter_; }
+  int adapter() const { return adapter_ ? kFirstLora + adapter_->slot : -1; }
   const RopePositions& positions() const { return positions_; }
   /// Indexed as the sequence's are.
   const PictureTile& tile(int index) const { return tiles_[index]; }
@@ -84,7 +84,7 @@ class RequestState {
   int max_new_tokens_ = 0;
   float rope_log2_stretch_ = 0;
   float later_stretch_ = 0;
-  int adapter_ = -1;
+  std::shared_ptr<const LoadedAdapter> adapter_;
   RopePositions positions_;
   SequenceSpec sequence_;
   std::vector<PictureTile> tiles_;

@@ -6,7 +6,6 @@
 #include <string_view>
 
 #include "base/text.h"
-#include "device/adapters.h"
 #include "engine/memory_plan.h"
 #include "engine/options.h"
 
@@ -200,16 +199,6 @@ void validate(const Request& request, const RequestContext& context) {
   if (request.grammar && std::ssize(request.grammar->mask()) != mask_words(context.vocabulary)) {
     throw InvalidArgumentError("The grammar was compiled for another vocabulary. Compile it for this model's.");
   }
-}
-
-int adapter_of(const Request& request, const RequestContext& context) {
-  if (request.adapter_name.empty()) return -1;
-  const std::vector<std::string>& names = context.adapters;
-  const auto found = std::ranges::find(names, request.adapter_name);
-  if (found != names.end()) return kFirstLora + static_cast<int>(found - names.begin());
-  throw InvalidArgumentError(concat("adapter_name is '", request.adapter_name.substr(0, 200), "', but ",
-                                    names.empty() ? "no adapters were loaded" : "the adapters are " + join(names),
-                                    ". List it in `adapters` when loading the model, or leave adapter_name unset."));
 }
 
 }  // namespace tailrace

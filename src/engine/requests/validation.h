@@ -8,6 +8,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "engine/requests/adapter_table.h"
 #include "engine/requests/request.h"
 #include "layers/rope.h"
 #include "layers/vision/image_layout.h"
@@ -29,8 +30,6 @@ struct RequestContext {
   int picture_area = 0;
   /// As in `SchedulerLimits`.
   int prompt_rows = std::numeric_limits<int>::max();
-  /// The names of the LoRA adapters, in order.
-  std::vector<std::string> adapters{};
   /// The model's own, up to which it is sound to raise `session_len`.
   int context_limit = 0;
   bool head_shortlist = true;
@@ -40,6 +39,7 @@ struct RequestContext {
   std::vector<std::int32_t> token_gaps{};
   /// How many drafts a learned drafter makes at a time, or 0 without one.
   int learned_drafts = 0;
+  std::shared_ptr<AdapterTable> adapters = std::make_shared<AdapterTable>();
 };
 
 class ContextLengthError : public InvalidArgumentError {
@@ -49,7 +49,5 @@ class ContextLengthError : public InvalidArgumentError {
 
 /// Throws ContextLengthError for a prompt too long, and InvalidArgumentError for any other fault.
 void validate(const Request& request, const RequestContext& context);
-/// The request's `BatchRow::adapter`. Throws InvalidArgumentError for an unknown name.
-int adapter_of(const Request& request, const RequestContext& context);
 
 }  // namespace tailrace

@@ -51,6 +51,8 @@ class HostCache {
   void start(const std::shared_ptr<SharedTransfers>& transfers);
   /// Reports the transfers that have ended in their outcomes, oldest first. Returns whether any are left.
   bool poll();
+  /// For a new `HostTier`, once no transfer is left.
+  void restart_count() { ended_ = 0; }
 
  private:
   /// A content's host memory, in pieces that are pinned on first use. Each is laid out as a small pool of the device.

@@ -11,7 +11,7 @@ ModelShard::ModelShard(const Model& model, const DeviceSizes& device, const Comm
       images_(model.vision ? model.vision->layout() : ImageLayout{}),
       decoder_(model.decoder, {device, weights, {communicator.rank(), communicator.ranks()}}) {
   const LayerSetup setup{device, weights, {communicator.rank(), communicator.ranks()}};
-  if (model.vision) encoder_.emplace(*model.vision, setup);
+  if (model.vision) encoder_ = std::make_unique<ImageEncoder>(*model.vision, setup);
   const std::size_t target_bytes = weights.device_bytes();
   if (model.drafter) {
     learned_drafts_ = model.drafter->drafts;
@@ -22,6 +22,11 @@ ModelShard::ModelShard(const Model& model, const DeviceSizes& device, const Comm
   }
   weight_bytes_ = weights.device_bytes();
   drafter_bytes_ = weight_bytes_ - target_bytes;
+}
+
+void ModelShard::continue_from(ModelShard& earlier) {
+  encoder_ = std::move(earlier.encoder_);
+  if (drafter_) drafter_->take_cache(*earlier.drafter_);
 }
 
 Needs ModelShard::needs(const StepCapacity& most) const {

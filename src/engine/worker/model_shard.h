@@ -25,12 +25,15 @@ class ModelShard {
 
   Decoder& decoder() { return decoder_; }
   /// Null for a model of text alone.
-  ImageEncoder* encoder() { return encoder_ ? &*encoder_ : nullptr; }
+  ImageEncoder* encoder() { return encoder_.get(); }
   /// Only rank 0 has a learned drafter.
   Drafter* drafter() { return drafter_ ? &*drafter_ : nullptr; }
   /// How many drafts that makes at a time, or 0.
   int learned_drafts() const { return learned_drafts_; }
   bool has_heads() const { return decoder_.attention_shape().query_heads > 0; }
+
+  /// Takes over the tower and the drafter's cache of an allocated shard that differs only in its adapters.
+  void continue_from(ModelShard& earlier);
 
   /// Its `step_bytes` serves while the shard lives.
   MemoryFacts facts() const;
@@ -54,7 +57,7 @@ class ModelShard {
   int context_limit_;
   ImageLayout images_;
   Decoder decoder_;
-  std::optional<ImageEncoder> encoder_;
+  std::unique_ptr<ImageEncoder> encoder_;
   std::optional<Drafter> drafter_;
   int learned_drafts_ = 0;
   int drafting_sequences_ = 0;

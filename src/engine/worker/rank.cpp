@@ -28,10 +28,48 @@ Rank::Rank(const Model& model, const Placement& placement)
     : placement_(placement),
       traits_(placement.device->traits()),
       loader_(placement.device->create_loader()),
-      shard_(model, *placement.device, *placement.communicator, *loader_) {}
+      shard_(std::make_unique<ModelShard>(model, *placement.device, *placement.communicator, *loader_)) {}
+
+void Rank::prepare(const Model& model, Reread reread) {
+  loader_ = device().create_loader();
+  if (weights_) dynamic_cast<ReusingLoader&>(*loader_).reuse(*weights_, reread);
+  next_shard_ = std::make_unique<ModelShard>(model, device(), *placement_.communicator, *loader_);
+}
+
+void Rank::abandon_load() {
+  next_shard_.reset();
+  loader_.reset();
+}
+
+void Rank::switch_over(bool continues) {
+  if (auto* reusing = dynamic_cast<ReusingLoader*>(loader_.get())) weights_ = reusing->take_memory();
+  loader_.reset();
+  if (!next_shard_) return;
+  // The host tier points into the drafter's cache, which a new model's drafter makes anew.
+  if (!continues && shard_ && drafter() != nullptr) host_cache_.reset();
+  if (continues) next_shard_->continue_from(*shard_);
+  is_encoder_allocated_ = continues;
+  shard_ = std::move(next_shard_);
+}
+
+void Rank::sleep(bool keeps_weights) {
+  // That also waits for the device, and forgets its CUDA graphs.
+  device().reserve({});
+  placement_.communicator->reserve({});
+  free_caches();
+  shard_.reset();
+  if (weights_) weights_->leave_device(keeps_weights);
+}
+
+void Rank::free_caches() {
+  host_cache_.reset();
+  cache_.reset();
+  for (Buffer* buffer : {&inputs_, &results_, &embeddings_, &states_, &slots_, &page_tokens_, &drafts_})
+    buffer->reset();
+}
 
 Rows Rank::embeddings() const {
-  Rows rows = shard_.embeddings(capacity());
+  Rows rows = shard_->embeddings(capacity());
   rows.data = embeddings_.get();
   return rows;
 }
@@ -39,48 +77,54 @@ Rows Rank::embeddings() const {
 void Rank::allocate(const SchedulerLimits& limits, bool lookup_overrules) {
   looks_up_ = limits.max_drafts > 0;
   overruling_match_ = lookup_overrules ? kOverrulingMatch : kLongestMatch + 1;
-  loader_.reset();
-  const StepCapacity& most = capacity_.emplace(shard_.capacity(limits));
-  const Needs needs = shard_.needs(most);
+  const StepCapacity& most = capacity_.emplace(shard_->capacity(limits));
+  const Needs needs = shard_->needs(most);
   device().reserve(needs);
-  placement_.communicator->reserve(shard_.communicator_limits(needs, most.tiles));
+  placement_.communicator->reserve(shard_->communicator_limits(needs, most.tiles));
   decoder().allocate(placement_, needs);
-  if (shard_.has_heads()) cache_ = device().create_cache(needs.attention, limits.pool_pages());
-  if (StatePool states = shard_.states(limits.max_drafts); states.state_bytes() > 0) {
-    states_ = device().allocate(states.state_bytes() * limits.states);
+  if (!inputs_) allocate_caches(limits, needs);
+  if (StatePool states = shard_->states(limits.max_drafts); states.state_bytes() > 0) {
     states.memory = states_.get();
     decoder().use_states(states);
   }
-  inputs_ = device().allocate(most.input_bytes());
+  if (drafter() != nullptr) drafter()->allocate(device(), needs, limits.history_pages());
+  if (encoder() != nullptr && !std::exchange(is_encoder_allocated_, true)) {
+    const Rows table = index() == 0 ? embeddings().slice(most.rows, embeddings().count - most.rows) : Rows{};
+    encoder()->allocate(placement_, most.tiles, table);
+  }
+  if (encoder() != nullptr && index() == 0) decoder().use_deepstack({most.rows, encoder()->deepstack_tables()});
+  if (limits.host_pages > 0 && !host_cache_) allocate_host_cache(limits);
+}
+
+void Rank::allocate_caches(const SchedulerLimits& limits, const Needs& needs) {
+  const StepCapacity& most = capacity();
+  free_caches();
+  if (shard_->has_heads()) cache_ = device().create_cache(needs.attention, limits.pool_pages());
+  if (const std::size_t bytes = shard_->states(limits.max_drafts).state_bytes(); bytes > 0) {
+    states_ = device().allocate(bytes * limits.states);
+  }
   results_ = device().allocate(most.result_bytes());
   slots_ = device().allocate(most.slot_bytes());
   page_tokens_ = device().allocate(kHistoryPageBytes * limits.history_pages());
   if (learned_drafts() > 0) drafts_ = device().allocate(most.drafts().bytes());
-  if (drafter() != nullptr) {
-    drafter()->allocate(device(), needs, limits.history_pages());
-  } else if (learned_drafts() > 0) {
+  if (learned_drafts() > 0 && drafter() == nullptr) {
     no_drafts_ = device().allocate_staging(most.drafts().bytes());
     std::fill_n(no_drafts_.get(), most.drafts().bytes(), std::byte{0});
   }
-  Rows table;
-  if (index() == 0) {
-    embeddings_ = device().allocate(embeddings().bytes());
-    table = embeddings().slice(most.rows, embeddings().count - most.rows);
-  }
-  if (encoder() != nullptr) encoder()->allocate(placement_, most.tiles, table);
-  if (encoder() != nullptr && index() == 0) decoder().use_deepstack({most.rows, encoder()->deepstack_tables()});
-  if (limits.host_pages > 0) allocate_host_cache(limits);
+  if (index() == 0) embeddings_ = device().allocate(embeddings().bytes());
+  // Last, since it tells that all are there.
+  inputs_ = device().allocate(most.input_bytes());
 }
 
 void Rank::allocate_host_cache(const SchedulerLimits& limits) {
   std::vector<HostCache::Content> contents{{PoolKind::history, kHistoryPageBytes, nullptr, page_tokens_.get()}};
   const auto add = [&](PoolKind pool, const KvCache& cache) {
-    contents.push_back({pool, shard_.stored_bytes(cache.shape()), &cache});
+    contents.push_back({pool, shard_->stored_bytes(cache.shape()), &cache});
   };
   if (drafter() != nullptr) add(PoolKind::history, drafter()->cache());
   if (cache_) add(PoolKind::cache, *cache_);
   if (states_) {
-    contents.push_back({PoolKind::states, shard_.states(limits.max_drafts).state_bytes(), nullptr, states_.get()});
+    contents.push_back({PoolKind::states, shard_->states(limits.max_drafts).state_bytes(), nullptr, states_.get()});
   }
   host_cache_ = std::make_unique<HostCache>(device(), limits, contents);
 }

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 
+#include "device/weight_memory.h"
 #include "engine/worker/host_cache.h"
 #include "engine/worker/model_shard.h"
 
@@ -15,7 +16,7 @@ namespace tailrace {
 void drain(Fence& fence);
 
 /// A model's shard on its device, with all that its steps use there.
-/// Set-up: construct, plan with `facts`, load through `loader`, `allocate`.
+/// Set-up: construct, plan with `facts`, load through `loader`, `switch_over`, `allocate`.
 class Rank {
  public:
   /// Allocates and reads nothing.
@@ -25,19 +26,29 @@ class Rank {
 
   int index() const { return placement_.communicator->rank(); }
   Device& device() const { return *placement_.device; }
-  Decoder& decoder() { return shard_.decoder(); }
+  Decoder& decoder() { return shard_->decoder(); }
   /// Null for a model of text alone.
-  ImageEncoder* encoder() { return shard_.encoder(); }
+  ImageEncoder* encoder() { return shard_->encoder(); }
 
   /// Null but on rank 0 of a model with a learned drafter.
-  Drafter* drafter() { return shard_.drafter(); }
-  int learned_drafts() const { return shard_.learned_drafts(); }
+  Drafter* drafter() { return shard_->drafter(); }
+  int learned_drafts() const { return shard_->learned_drafts(); }
 
-  // These two serve until `allocate`.
-  MemoryFacts facts() const { return shard_.facts(); }
+  MemoryFacts facts() const { return shard_->facts(); }
+  /// Serves until `switch_over`.
   WeightLoader& loader() const { return *loader_; }
 
-  /// `lookup_overrules` is as in `EngineOptions`.
+  /// Lists another model of the same shapes in a new loader. It changes nothing until that loads.
+  void prepare(const Model& model, Reread reread);
+  /// After the load. With `continues`, sequences that are under way can go on.
+  void switch_over(bool continues);
+  /// In its place, after a load that failed.
+  void abandon_load();
+  bool copies_weights() const { return weights_ != nullptr; }
+  /// Frees its device's memory. Another `prepare`, load and `allocate` wake it.
+  void sleep(bool keeps_weights);
+
+  /// Comes after each `switch_over`, and keeps any caches. `lookup_overrules` is as in `EngineOptions`.
   void allocate(const SchedulerLimits& limits, bool lookup_overrules);
   const StepCapacity& capacity() const { return *capacity_; }
   /// As `ModelShard::embeddings` has them.
@@ -59,6 +70,8 @@ class Rank {
   /// What a CUDA graph holds.
   enum class Part : std::uint8_t { layers, head, whole };
 
+  void allocate_caches(const SchedulerLimits& limits, const Needs& needs);
+  void free_caches();
   void allocate_host_cache(const SchedulerLimits& limits);
   Batch batch_of(const StepInputs& step) const;
   SlotStep slots_of(const StepInputs& step) const;
@@ -74,7 +87,13 @@ class Rank {
   Placement placement_;
   DeviceTraits traits_;
   std::unique_ptr<WeightLoader> loader_;
-  ModelShard shard_;
+  /// Null while it sleeps.
+  std::unique_ptr<ModelShard> shard_;
+  /// The next, between `prepare` and `switch_over`.
+  std::unique_ptr<ModelShard> next_shard_;
+  /// Null on a device that has no copy of the weights.
+  std::unique_ptr<WeightMemory> weights_;
+  bool is_encoder_allocated_ = false;
 
   std::optional<StepCapacity> capacity_;
   /// Null without heads.

@@ -20,17 +20,49 @@ MemoryPlan RankGroup::plan(const EngineOptions& options, const Peers& peers) con
   return plan_ranks(facts_, chosen_.places, options, peers.take_smallest);
 }
 
-void RankGroup::load(const MemoryPlan& plan, const LoadProgress& progress, FaultHandler on_fault) {
+void RankGroup::load_ranks(const LoadProgress& progress) {
   std::vector<WeightLoader*> others;
   for (std::size_t index = 1; index < ranks_.size(); ++index) others.push_back(&ranks_[index]->loader());
   first().loader().load_with(
       others, progress ? progress : [](std::uint64_t, std::uint64_t) {});
-  for (const auto& rank : ranks_) rank->allocate(plan.limits, plan.lookup_overrules);
-  files_->check();
-  {
-    const std::lock_guard lock(mutex_);
-    on_fault_ = std::move(on_fault);
+}
+
+void RankGroup::load(const MemoryPlan& plan, const LoadProgress& progress, FaultHandler on_fault) {
+  plan_ = plan;
+  load_ranks(progress);
+  for (const auto& rank : ranks_) rank->switch_over(false);
+  allocate(false);
+  const std::lock_guard lock(mutex_);
+  on_fault_ = std::move(on_fault);
+}
+
+void RankGroup::replace(const Model& model, Reread reread, bool continues) {
+  stop();
+  try {
+    for (const auto& rank : ranks_) rank->prepare(model, reread);
+    load_ranks(nullptr);
+  } catch (...) {
+    for (const auto& rank : ranks_) rank->abandon_load();
+    throw;
   }
+  for (const auto& rank : ranks_) rank->switch_over(continues && is_allocated_);
+  is_allocated_ = false;
+}
+
+void RankGroup::sleep(bool keeps_weights) {
+  stop();
+  is_allocated_ = false;
+  for (const auto& rank : ranks_) rank->sleep(keeps_weights);
+}
+
+void RankGroup::allocate(bool forgets) {
+  stop();
+  for (const auto& rank : ranks_) {
+    if (!is_allocated_) rank->allocate(plan_.limits, plan_.lookup_overrules);
+    if (forgets && rank->host_cache() != nullptr) rank->host_cache()->restart_count();
+  }
+  is_allocated_ = true;
+  files_->check();
   for (const auto& rank : ranks_) {
     if (rank->index() == 0) continue;
     workers_.push_back(std::make_unique<Worker>(*rank, [this](const std::string& fault) { abort(fault); }));

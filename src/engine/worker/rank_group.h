@@ -21,12 +21,21 @@ class RankGroup {
   RankGroup(const RankGroup&) = delete;
   RankGroup& operator=(const RankGroup&) = delete;
 
-  /// One for each rank here. Their `step_bytes` serve while the group lives.
+  /// One for each rank here. Their `step_bytes` serve until the first `replace` or `sleep`.
   const std::vector<MemoryFacts>& facts() const { return facts_; }
   /// Changes nothing.
   MemoryPlan plan(const EngineOptions& options, const Peers& peers = {}) const;
   /// Reads the weights and allocates. Either function may be null; `on_fault` hears of the first `abort`.
   void load(const MemoryPlan& plan, const LoadProgress& progress, FaultHandler on_fault = nullptr);
+
+  // These come between steps, and stop the workers. No step may follow until `allocate` has succeeded.
+
+  /// Loads another model of the same shapes. If that fails, the old one stays, but for what `reread` has overwritten.
+  /// `continues` is as in `Rank::switch_over`.
+  void replace(const Model& model, Reread reread, bool continues = false);
+  void sleep(bool keeps_weights);
+  /// Allocates what steps need, if they lack it. With `forgets`, for a new scheduler.
+  void allocate(bool forgets);
 
   bool is_cpu() const { return chosen_.is_cpu; }
   /// In all processes.
@@ -52,6 +61,10 @@ class RankGroup {
   std::string fault() const;
 
  private:
+  void load_ranks(const LoadProgress& progress);
+
+  MemoryPlan plan_;
+  bool is_allocated_ = false;
   // Each part is ahead of those that use it.
   std::shared_ptr<FileWatch> files_ = FileWatch::current();
   ChosenDevices chosen_;

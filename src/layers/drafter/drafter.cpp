@@ -96,7 +96,7 @@ void Drafter::allocate(Device& device, const Needs& needs, int history_pages) {
   memory_ = device.allocate(activation_bytes(needs));
   Arena arena(memory_.get());
   buffers_ = carve(arena, needs);
-  cache_ = device.create_cache(attention_shape_, history_pages);
+  if (!cache_) cache_ = device.create_cache(attention_shape_, history_pages);
   device.upload(buffers_.head_tokens.data, spec_.head_tokens.data(), buffers_.head_tokens.bytes());
   device.upload(buffers_.rope_table.data, rope_table_.words().data(), buffers_.rope_table.bytes());
   rope_ = rope_table_.over(buffers_.rope_table.data);

@@ -30,6 +30,8 @@ class Drafter {
   std::size_t activation_bytes(const Needs& needs) const;
   /// Also has the target copy out the residuals that it reads.
   void allocate(Device& device, const Needs& needs, int history_pages);
+  /// Before that, in place of a new one.
+  void take_cache(Drafter& earlier) { cache_ = std::move(earlier.cache_); }
 
   /// Every step must do this: it caches what the drafter knows of the step's rows.
   void follow(const Batch& batch, const SlotStep& step);

@@ -84,11 +84,11 @@ double chance_for_length(double length, int drafts) {
   return low;
 }
 
-std::vector<std::string> page_contexts(const Request& request, std::int64_t adapter_number, float rope_log2_stretch) {
+std::vector<std::string> page_contexts(const Request& request, const LoadedAdapter* adapter, float rope_log2_stretch) {
   // Every later page follows from the first, so the request's own traits need go only there.
   std::vector<std::string> contexts(1);
   append_bytes(contexts.front(), rope_log2_stretch);
-  append_bytes(contexts.front(), adapter_number);
+  append_bytes(contexts.front(), adapter != nullptr ? adapter->number : 0);
   append_bytes(contexts.front(), request.cache_salt.size());
   contexts.front() += request.cache_salt;
   const auto context_at = [&](int position) -> std::string& {
@@ -128,14 +128,14 @@ RequestState::RequestState(RequestId id, Request request, const RequestContext& 
                .max_new_tokens = max_new_tokens_,
                .prompt_outputs = request_.prompt_logprobs || request_.output_logits == OutputRows::all ||
                                  request_.output_hidden_states == OutputRows::all,
-               .page_contexts = page_contexts(request_, adapter_ ? adapter_->number : 0, rope_log2_stretch_),
+               .page_contexts = page_contexts(request_, adapter_.get(), rope_log2_stretch_),
                .caller = request_.caller,
                .early_draws = request_.stop_token_ids.empty() ? 0 : request_.min_new_tokens,
                .streams = request_.stream};
   if (const int length = context.rope.restart_length(); prompt_length() <= length) {
     later_stretch_ = context.rope.log2_stretch(length + 1);
     sequence_.restart_length = length;
-    sequence_.restarted_context = page_contexts(request_, later_stretch_).front();
+    sequence_.restarted_context = page_contexts(request_, adapter_.get(), later_stretch_).front();
   }
   if (!request_.images.empty()) add_images(context.images.value());
   fixed_mask_ = fixed_mask(request_, context);

@@ -124,7 +124,7 @@ void HostGridOps::apply_gates(const Rows& gates, Activation activation, const Ro
   });
 }
 
-void HostGridOps::pool(const Rows& input, const Pooling& pooling, const Rows& output) {
+void HostGridOps::pool(const Rows& input, const PatchPooling& pooling, const Rows& output) {
   pool_.for_each(output.count, [&](int row, int /*thread*/) {
     const int run = input.count / output.count;
     float* means = row_of(output, row);

@@ -20,7 +20,7 @@ class HostGridOps final : public GridOps {
   void normalize_heads(const Rows& qkv, int heads, int dimensions, const Norm& queries, const Norm& keys) override;
   void clamp(const Rows& input, const Bounds& bounds, const Rows& output, int first_column) override;
   void apply_gates(const Rows& gates, Activation activation, const Rows& rows) override;
-  void pool(const Rows& input, const Pooling& pooling, const Rows& output) override;
+  void pool(const Rows& input, const PatchPooling& pooling, const Rows& output) override;
   void add_features(const BatchRow* rows, int first_row, const Rows& features, const Rows& residual) override;
 
  private:

@@ -133,7 +133,7 @@ struct Bounds {
 };
 
 /// A mean of rows becomes (mean * factor - shift) * scale.
-struct Pooling {
+struct PatchPooling {
   float factor = 1;
   /// Both or neither.
   std::shared_ptr<const Vector> shift = nullptr;
@@ -192,7 +192,7 @@ class GridOps {
   virtual void apply_gates(const Rows& gates, Activation activation, const Rows& rows) = 0;
 
   /// Each row of `output` pools an equal run of adjacent rows of `input`. Both are f32.
-  virtual void pool(const Rows& input, const Pooling& pooling, const Rows& output) = 0;
+  virtual void pool(const Rows& input, const PatchPooling& pooling, const Rows& output) = 0;
 
   /// For DeepStack. A row of `residual` whose `embedding_row` is `first_row` + i, for i from 0 up, gains row i of
   /// `features`. Both are f32, and `rows` is device memory.

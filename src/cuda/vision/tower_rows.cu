@@ -152,7 +152,7 @@ void GpuGridOps::apply_gates(const Rows& gates, Activation activation, const Row
   });
 }
 
-void GpuGridOps::pool(const Rows& input, const Pooling& pooling, const Rows& output) {
+void GpuGridOps::pool(const Rows& input, const PatchPooling& pooling, const Rows& output) {
   if (output.count == 0) return;
   queue_.select();
   queue_.launcher().launch(pool_kernel, {dim3(output.count), kRowThreads},

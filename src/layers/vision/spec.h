@@ -111,7 +111,7 @@ struct TowerSpec {
   int head_dim() const { return blocks.empty() ? 0 : shape.hidden_size / shape.heads; }
 };
 
-/// A feature is the mean of its patches, as in `Pooling`, under an RMSNorm.
+/// A feature is the mean of its patches, as in `PatchPooling`, under an RMSNorm.
 struct PoolingSpec {
   NormSpec norm;
   float factor = 1;

@@ -127,8 +127,8 @@ TEST_P(TowerRows, Pool) {
     const Norm loaded = rig().load_norm(standard, DType::bf16);
     const Tensor rows = rig().input(input, DType::f32);
     const Tensor output = rig().output(3, width, DType::f32);
-    rig().device().grid_ops().pool(rows.rows, standardizes ? Pooling{3, loaded.bias, loaded.weight} : Pooling{3},
-                                   output.rows);
+    rig().device().grid_ops().pool(
+        rows.rows, standardizes ? PatchPooling{3, loaded.bias, loaded.weight} : PatchPooling{3}, output.rows);
     EXPECT_TRUE(matches(rig().read(output), wanted, Table(3, width, 1e-5F))) << "runs of " << run;
   }
 }

@@ -58,7 +58,7 @@ class Projector {
   bool keeps_order_;
   Norm norm_;
   int norm_width_;
-  Pooling pooling_;
+  PatchPooling pooling_;
   /// It has a weight if the patches are pooled.
   Norm pooled_norm_;
   std::shared_ptr<const Matrix> merging_;

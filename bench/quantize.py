@@ -105,7 +105,7 @@ def main() -> None:
     if arguments.free_gb and arguments.device == "cpu":
         parser.error("--free-gb needs --device cuda")
     if arguments.random and not Path(arguments.model).exists():
-        random_awq.write(Path(arguments.model), "internlm2-7b", awq=False)
+        random_awq.write(Path(arguments.model), "internlm2-7b", "fp16")
     folder = model_folder(arguments.model, weights=True)
     texts = {} if arguments.only == "time" else held_out_texts(arguments.text)
 

@@ -83,7 +83,7 @@ def main() -> None:
         flags.append("--speculative-algorithm=none")  # Random weights loop, which look-up predicts perfectly.
     with tempfile.TemporaryDirectory() as scratch:
         random_awq.SHAPES["tiny"] = TINY
-        random_awq.write(Path(scratch), "tiny", awq=False)
+        random_awq.write(Path(scratch), "tiny", "fp16")
         server = ["api_server", arguments.model or scratch, "--model-name=m", "--session-len=4096", *flags]
         totals = []
         for more in ([], ["--replicas=2"]):

@@ -112,7 +112,7 @@ def write(folder: Path, name: str, tiny: bool) -> None:
         shape, _, kind = name.partition(" ")
         if tiny:
             random_awq.SHAPES[shape] = TINY_DECODER
-        random_awq.write(folder, shape, awq=kind == "awq")
+        random_awq.write(folder, shape, "awq" if kind == "awq" else "fp16")
         return
     config, shapes = internvl2(tiny)
     (folder / "config.json").write_text(json.dumps(config))

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.exclusive, needs_gpu]
 @pytest.fixture(scope="module")
 def seven_billion(tmp_path_factory):
     folder = tmp_path_factory.mktemp("7b")
-    random_awq.write(folder, "internlm2-7b", awq=True)
+    random_awq.write(folder, "internlm2-7b", "awq")
     return folder
 
 

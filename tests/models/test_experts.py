@@ -24,7 +24,7 @@ from support.matching import (
     open_engine,
     random_prompts,
 )
-from support.quantized_models import Fp8, Int4
+from support.quantized_models import Fp4, Fp8, Int4
 from support.requests import make_request, run
 from support.saved_models import AWKWARD
 from tailrace import _core
@@ -37,7 +37,7 @@ class Case:
     family: str
     fields: dict
     dtype: torch.dtype = torch.float16
-    scheme: Awq | Int4 | Fp8 | None = None
+    scheme: Awq | Int4 | Fp4 | Fp8 | None = None
     fused: bool = False  # Saves all of a layer's experts in two tensors.
 
 
@@ -61,6 +61,7 @@ CASES = {
         scheme=Awq(128),
     ),
     "qwen3-fp8": Case("qwen3_moe", qwen(6, 2, 256), torch.bfloat16, Fp8("fp8", "block")),
+    "qwen3-nvfp4": Case("qwen3_moe", qwen(5, 2, 96), torch.bfloat16, Fp4("modelopt")),
     "qwen3-desc_act": Case("qwen3_moe", qwen(5, 2, 256), scheme=Int4("gptq", 64, scatter="apart")),
     "qwen2-fp16": Case(
         "qwen2_moe", qwen2(12, 4, 88, 200, num_hidden_layers=4, decoder_sparse_step=2, intermediate_size=136)

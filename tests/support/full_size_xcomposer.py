@@ -56,7 +56,7 @@ def write_xcomposer(folder, recipe):
     norms = [f"model.layers.{layer}.{name}_norm" for layer in range(decoder.layers) for name in ("attention", "ffn")]
     tensors |= {f"{name}.weight": torch.ones(decoder.hidden_size).half() for name in ("model.norm", *norms)}
     for name, outputs, inputs in internlm2_linears(decoder):
-        tensors |= random_awq.linear(name, outputs, inputs, awq=decoder.group_size > 0)
+        tensors |= random_awq.linear(name, outputs, inputs, "awq" if decoder.group_size > 0 else "fp16")
     tensors |= image_tensors(recipe, random_awq.DEVICE)
     # In the published order, each linear's unused sets lie between tensors that are needed.
     tensors = dict(sorted(tensors.items()))

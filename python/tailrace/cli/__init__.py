@@ -15,7 +15,7 @@ from tailrace.text.templates import MODELS
 # LMDeploy's other commands, and what to say of them.
 _LACKING = {
     "lite calibrate": "`lite auto_awq` calibrates by itself, and needs no file of statistics",
-    "lite smooth_quant": "this release of Tailrace has no 8-bit weights; use `lite auto_awq`",
+    "lite smooth_quant": "Tailrace runs such checkpoints but does not write them; use `lite auto_awq`",
     "lite kv_qparams": "`--quant-policy 8` or `4` scales each token as it is cached, and needs no statistics",
     "convert": "Tailrace runs published checkpoints as they are; give `chat` or `pipeline` the model's own folder",
 }

@@ -44,7 +44,7 @@ ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "--dist-init-addr": {"metavar": "HOST:PORT", "help": "where node 0 waits for the others"},
     "--threads": {"type": int, "dest": "num_threads", "help": "CPU threads; default: the physical cores allowed"},
     "--dtype": {"choices": DTYPES, "help": "default: auto, which is the checkpoint's own"},
-    "--model-format": {"help": "hf, awq or gptq; only checked against the tensors"},
+    "--model-format": {"help": "hf, awq, gptq, fp8, nvfp4 and so on; only checked against the tensors"},
     "--task": {"choices": TASKS, "help": "what the model is for; default: auto, which is what its files say"},
     "--session-len": {"type": int, "help": "the most tokens in a prompt and its reply"},
     "--max-batch-size": {"type": int, "help": "the most requests to run at once"},

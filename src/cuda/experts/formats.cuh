@@ -26,10 +26,17 @@ class DensePieceReader {
   uint32_t piece_;
 };
 
+template <typename Weights>
+struct ReaderOf {
+  using Type = typename Weights::Reader;
+};
+
+template <typename T>
+struct ReaderOf<DenseWeights<T>> {
+  using Type = DensePieceReader<T>;
+};
+
 template <typename T, typename Weights>
-using PieceReader =
-    std::conditional_t<std::is_same_v<Weights, DenseWeights<T>>, DensePieceReader<T>,
-                       std::conditional_t<std::is_same_v<Weights, Fp8Weights<T>>, Fp8Reader<T>,
-                                          ChunkReader<T, std::is_same_v<Weights, WholeGroupWeights<T>>>>>;
+using PieceReader = typename ReaderOf<Weights>::Type;
 
 }  // namespace tailrace::cuda

@@ -142,6 +142,7 @@ __global__ void __launch_bounds__(kThreads, kMostSharers - std::is_same_v<Weight
     float4 own{};
 #pragma unroll 1
     for (Cursor at = start; at.pick < picks; at.skip(kWarps, pieces)) {
+      const OutputScales<Weights> scales(matrix, panel, ledger.picks[at.pick].expert * arguments.bank.stride);
       wait_for_copies(arguments.stages - 1);
       __syncwarp();
       const uint32_t input =
@@ -149,7 +150,7 @@ __global__ void __launch_bounds__(kThreads, kMostSharers - std::is_same_v<Weight
       // Every column of the MMA's result is the one row.
       PanelSums<8> sums = {};
       Weights::multiply(sums, slot, matrix, input + Weights::input_vector(lane / 8) * 16);
-      own = own + lane_quad<8>(sums, 0) * (kDown ? ledger.picks[at.pick].weight : 1.0F);
+      own = own + scales.of(lane_quad<8>(sums, 0)) * (kDown ? ledger.picks[at.pick].weight : 1.0F);
       __syncwarp();
       if (ahead.panel < panels) {
         fetch_weights(slot, ahead);

@@ -87,6 +87,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpLanes, 2)
     }
     stage = stage == lead ? 0 : stage + 1;
   }
+  OutputScales<Weights>(matrix, panel, tile.expert * gemm.bank.stride).apply(sums);
   PairStore<kTileRows>(tile).store<T>(gemm, panel, sums);
 }
 

@@ -156,6 +156,8 @@ __global__ void __launch_bounds__(kThreads, 1) groups_kernel(const __grid_consta
     } else {
       multiply_tile<T, kMostTileRows>(arguments, stages, ring, warp, sums);
     }
+    const MatrixBank& bank = arguments.gemm.bank;
+    OutputScales<Weights>(bank.first, tile.first_panel + warp, tile.expert * bank.stride).apply(sums);
     results.store<T>(arguments.gemm, tile.first_panel + warp, sums);
   }
 }

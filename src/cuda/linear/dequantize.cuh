@@ -1,18 +1,11 @@
 // From the packed layout of cuda/sizes/packed.h to tensor-core operands.
 #pragma once
 
+#include "cuda/linear/fp4.cuh"
 #include "cuda/primitives.cuh"
 #include "cuda/sizes/packed.h"
 
 namespace tailrace::cuda {
-
-/// (bits & kMask) | exponent, in one instruction.
-template <uint32_t kMask>
-__device__ __forceinline__ uint32_t under_exponent(uint32_t bits, uint32_t exponent) {
-  uint32_t result;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "n"(kMask), "r"(exponent));
-  return result;
-}
 
 /// One output's scale and zero point in one group.
 template <typename T>
@@ -133,6 +126,8 @@ class ChunkReader {
 template <typename T>
 class Fp8Group {
  public:
+  using Element = T;
+
   Fp8Group() = default;
   __device__ explicit Fp8Group(uint32_t word) {
     const float scale = __uint_as_float(word) * kExponentGap;
@@ -153,11 +148,37 @@ class Fp8Group {
   uint32_t scale_;
 };
 
-/// As ChunkReader, for an FP8 matrix.
+/// As Fp8Group, for an int8 matrix.
 template <typename T>
-class Fp8Reader {
+class Int8Group {
  public:
   using Element = T;
+
+  __device__ explicit Int8Group(uint32_t word) {
+    const float scale = __uint_as_float(word) * (kIsHalf<T> ? 256 : 1);
+    scale_ = pack_pair<T>(scale, scale);
+  }
+
+  /// Under fixed exponents, one exact subtraction gives the integer: in fp16 over 256, which keeps small scales normal.
+  __device__ __forceinline__ uint32_t pair(uint32_t word, int index) const {
+    const uint32_t bits = index == 0 ? word >> 8 : word;
+    const uint32_t above =
+        kIsHalf<T> ? (bits & 0x00ff00ffU) ^ 0x44804480U : under_exponent<0x007f007f>(bits, 0x43004300);
+    const uint32_t below = kIsHalf<T> ? 0x44804480U : under_exponent<0x00800080>(bits, 0x43004300);
+    return bits_as<uint32_t>(__hmul2(__hsub2(bits_as<Pair>(above), bits_as<Pair>(below)), bits_as<Pair>(scale_)));
+  }
+
+ private:
+  using Pair = std::conditional_t<kIsHalf<T>, half2, __nv_bfloat162>;
+
+  uint32_t scale_;
+};
+
+/// As ChunkReader, for a matrix of 8 bits.
+template <typename ByteGroup>
+class ByteReader {
+ public:
+  using Element = typename ByteGroup::Element;
   static constexpr int kValueBytes = 2 * kChunkNibbleBytes;
 
   struct Loaded {
@@ -165,7 +186,7 @@ class Fp8Reader {
     uint4 halves[2];
   };
 
-  __device__ Fp8Reader(uint32_t chunk, int group_shift) : chunk_(chunk), group_shift_(group_shift) {}
+  __device__ ByteReader(uint32_t chunk, int group_shift) : chunk_(chunk), group_shift_(group_shift) {}
 
   template <bool kScaled>
   __device__ __forceinline__ void read(int step, StepOperands& operands) const {
@@ -182,8 +203,7 @@ class Fp8Reader {
   __device__ __forceinline__ void unpack(int /*step*/, const Loaded& loaded, StepOperands& operands) const {
     static_assert(kScaled, "In bf16, unscaled weights are too small to add up.");
     const uint4& scales = loaded.scales;
-    const Fp8Group<T> groups[4] = {Fp8Group<T>(scales.x), Fp8Group<T>(scales.y), Fp8Group<T>(scales.z),
-                                   Fp8Group<T>(scales.w)};
+    const ByteGroup groups[4] = {ByteGroup(scales.x), ByteGroup(scales.y), ByteGroup(scales.z), ByteGroup(scales.w)};
 #pragma unroll
     for (int half_step = 0; half_step < 2; ++half_step) {
       const uint4& words = loaded.halves[half_step];
@@ -199,6 +219,106 @@ class Fp8Reader {
   int group_shift_;
 };
 
+template <typename T>
+using Fp8Reader = ByteReader<Fp8Group<T>>;
+template <typename T>
+using Int8Reader = ByteReader<Int8Group<T>>;
+
+/// As ChunkReader, for MXFP4 and NVFP4. The sums then need their OutputScales.
+template <typename T>
+class Fp4Reader {
+ public:
+  using Element = T;
+  static constexpr int kValueBytes = kChunkNibbleBytes;
+  static constexpr bool kLacksOutputScales = true;
+
+  struct Loaded {
+    uint4 codes;
+    /// For each half of the steps.
+    uint4 scales[2];
+  };
+
+  __device__ Fp4Reader(uint32_t chunk, int group_shift)
+      : chunk_(chunk), to_second_halves_(kChunkSteps >> group_shift == 2 ? kGroupBytes : 0) {}
+
+  template <bool kScaled>
+  __device__ __forceinline__ void read(int step, StepOperands& operands) {
+    unpack<kScaled>(step, load(step), operands);
+  }
+
+  __device__ __forceinline__ Loaded load(int step, uint32_t offset = 0) const {
+    Loaded loaded{load_shared(chunk_ + lane_index() * 16 + offset + step * kStepBytes), {}};
+    if (step == 0) {
+      const uint32_t scales = chunk_ + lane_index() / 4 * 16 + offset + kValueBytes;
+      loaded.scales[0] = load_shared(scales);
+      loaded.scales[1] = load_shared(scales + to_second_halves_);
+    }
+    return loaded;
+  }
+
+  /// Steps must come in order.
+  template <bool kScaled>
+  __device__ __forceinline__ void unpack(int step, const Loaded& loaded, StepOperands& operands) {
+    static_assert(kScaled, "In bf16, unscaled weights are too small to add up.");
+    if (step == 0) memcpy(words_, loaded.scales, sizeof words_);
+    const uint32_t codes[4] = {loaded.codes.x, loaded.codes.y, loaded.codes.z, loaded.codes.w};
+#pragma unroll
+    for (int half_step = 0; half_step < 2; ++half_step) {
+      uint32_t(&scales)[4] = scales_[half_step];
+#pragma unroll
+      for (int output = 0; output < 4; ++output) {
+        if (step % 2 == 0) scales[output] = Fp4Bits<T>::scales(words_[half_step][output], step / 2);
+      }
+      const auto pair = [&](int output, int index) {
+        return Fp4Bits<T>::pair(codes[output], 2 * half_step + index, scales[output], step);
+      };
+      operands[0][half_step] = {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)};
+      operands[1][half_step] = {pair(2, 0), pair(3, 0), pair(2, 1), pair(3, 1)};
+    }
+  }
+
+ private:
+  uint32_t chunk_;
+  int to_second_halves_;
+  /// Both are [half of a step][the lane's output].
+  uint32_t words_[2][4];
+  uint32_t scales_[2][4];
+};
+
+/// Of a reader, or of a format of gemv_weights.cuh.
+template <typename Format>
+inline constexpr bool kScalesOutputs = requires {
+  requires Format::kLacksOutputScales;
+};
+
+/// The lane's quad of `PackedMatrix::output_scales`, if the format has them. Constructing it early hides the latency.
+template <typename Format>
+class OutputScales {
+ public:
+  /// Of the matrix that lies `offset` bytes further on. A panel past the last repeats it.
+  __device__ __forceinline__ OutputScales(const PackedMatrix& matrix, int panel, size_t offset = 0) {
+    if constexpr (kScalesOutputs<Format>) {
+      const auto* quads = reinterpret_cast<const float4*>(matrix.output_scales + offset / sizeof(float));
+      quad_ = __ldg(quads + min(panel, matrix.panels() - 1) * kPanelQuads + lane_index() / 4);
+    }
+  }
+
+  __device__ __forceinline__ float4 of(float4 sums) const { return kScalesOutputs<Format> ? sums * quad_ : sums; }
+
+  /// To PanelSums.
+  template <int kTiles>
+  __device__ __forceinline__ void apply(float (&sums)[2][kTiles][4]) const {
+    if constexpr (kScalesOutputs<Format>) {
+      const float scales[4] = {quad_.x, quad_.y, quad_.z, quad_.w};
+#pragma unroll
+      for (int sum = 0; sum < 8 * kTiles; ++sum) sums[sum / 4 % 2][sum / 8][sum % 4] *= scales[sum % 8 / 2];
+    }
+  }
+
+ private:
+  float4 quad_{};
+};
+
 /// A warp starts copying a chunk to shared memory. `source` is the lane's first 16 bytes.
 template <int kValueBytes = kChunkNibbleBytes>
 __device__ __forceinline__ void copy_chunk_async(uint32_t epilogue, const std::byte* source, int chunk_bytes) {
@@ -208,12 +328,16 @@ __device__ __forceinline__ void copy_chunk_async(uint32_t epilogue, const std::b
   if (kValueBytes + lane_index() * 16 < chunk_bytes) copy_async(epilogue + kValueBytes, source + kValueBytes);
 }
 
-/// Calls `function` with a null pointer to the type that reads the chunks of a 4-bit or FP8 matrix.
+/// Calls `function` with a null pointer to the type that reads the chunks of a quantised matrix.
 template <typename Function>
 void with_reader(const PackedMatrix& matrix, Function function) {
   with_type(matrix.compute_type, [&]<typename T>(T) {
     if (matrix.fp8) {
       function(static_cast<Fp8Reader<T>*>(nullptr));
+    } else if (matrix.int8) {
+      function(static_cast<Int8Reader<T>*>(nullptr));
+    } else if (matrix.fp4) {
+      function(static_cast<Fp4Reader<T>*>(nullptr));
     } else if (matrix.group_size == kChunkInputs) {
       function(static_cast<ChunkReader<T, true>*>(nullptr));
     } else {

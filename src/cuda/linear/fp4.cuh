@@ -9,6 +9,14 @@
 
 namespace tailrace::cuda {
 
+/// (bits & kMask) | exponent, in one instruction.
+template <uint32_t kMask>
+__device__ __forceinline__ uint32_t under_exponent(uint32_t bits, uint32_t exponent) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "n"(kMask), "r"(exponent));
+  return result;
+}
+
 __device__ __forceinline__ uint32_t rotate_right(uint32_t word, int count) {
   return __funnelshift_r(word, word, count);
 }

@@ -128,6 +128,7 @@ __global__ void __launch_bounds__(threads_of(kRows), kRows <= 64 ? 2 : 1)
     commit_copies();
   }
 
+  const OutputScales<Reader> scales(matrix, tile.first_panel + warp_index());
   PanelSums<kRows> sums = {};
   uint32_t stage = first_stage;
   uint32_t drained = last_stage;
@@ -153,6 +154,7 @@ __global__ void __launch_bounds__(threads_of(kRows), kRows <= 64 ? 2 : 1)
     drained = stage;
     stage = stage == last_stage ? first_stage : stage + arguments.stage_bytes;
   }
+  scales.apply(sums);
   store_panel<T, kRows>(arguments.epilogue, tile.split * arguments.input.count + tile.first_row, tile.rows,
                         tile.first_panel + warp_index(), sums);
 }

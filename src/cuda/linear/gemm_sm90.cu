@@ -8,6 +8,8 @@ namespace hopper_gemm {
 TAILRACE_HOPPER_GEMMS(extern, ChunkReader, true)
 TAILRACE_HOPPER_GEMMS(extern, ChunkReader, false)
 TAILRACE_HOPPER_GEMMS(extern, Fp8Reader)
+TAILRACE_HOPPER_GEMMS(extern, Int8Reader)
+TAILRACE_HOPPER_GEMMS(extern, Fp4Reader)
 
 }  // namespace hopper_gemm
 

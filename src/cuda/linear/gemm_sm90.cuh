@@ -107,6 +107,7 @@ __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages,
   wait_for_inputs();
   for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
     const Tile tile = arguments.tiles[index];
+    const OutputScales<Reader> scales(matrix, tile.first_panel + warp);
     PanelSums<kRows> sums = {};
     pin(sums);
     int previous_stage = -1;
@@ -150,6 +151,7 @@ __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages,
     wait_for_wgmma<0>();
     pin(sums);
     ring.release(previous_stage);
+    scales.apply(sums);
     store_panel<T, kRows>(arguments.epilogue, tile.split * arguments.rows + tile.first_row, tile.rows,
                           tile.first_panel + warp, sums);
   }
@@ -259,20 +261,16 @@ __global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes + prod
 }
 
 template <typename Reader>
-constexpr bool reads_nibbles() {
-  if constexpr (kReadsDense<Reader>) {
-    return false;
-  } else {
-    return Reader::kValueBytes == kChunkNibbleBytes;
-  }
-}
+inline constexpr bool kReadsInt4 = requires {
+  Reader::kIsOneGroup;
+};
 
 template <typename Reader, int kRows = Tiling::kMostRows>
 auto kernel_for(const Tiling& tiling) -> void (*)(Arguments) {
-  if constexpr (kRows == Tiling::kRowStep && reads_nibbles<Reader>()) {
+  if constexpr (kRows == Tiling::kRowStep && kReadsInt4<Reader>) {
     if (tiling.scales_sums) return gemm_kernel<Reader, kRows, true>;
   }
-  if constexpr (Tiling::is_common(kRows) || reads_nibbles<Reader>()) {
+  if constexpr (Tiling::is_common(kRows) || kReadsInt4<Reader>) {
     if (tiling.rows == kRows) return gemm_kernel<Reader, kRows, false>;
   }
   if constexpr (kRows > Tiling::kRowStep) {

@@ -223,6 +223,7 @@ __device__ __forceinline__ void multiply_share(const Arguments& arguments, const
   const int own_row = threadIdx.x < rows * kPanelQuads ? share.first_row + threadIdx.x / kPanelQuads : arguments.rows;
   for (int panel = share.first_panel; panel < panels; panel += arguments.blocks, turn ^= 1) {
     const QuadStore<T> result(arguments.epilogue, own_row, panel * kPanelOutputs + threadIdx.x % kPanelQuads * 4);
+    const OutputScales<Weights> scales(matrix, panel);
 
     PanelSums<8> sums = {};
 #pragma unroll 1
@@ -242,6 +243,7 @@ __device__ __forceinline__ void multiply_share(const Arguments& arguments, const
       if (slot == ring + ring_bytes) slot = ring;
     }
 
+    scales.apply(sums);
     float4* of_warps = warp_sums + turn * kWarps * rows * kPanelQuads;
 #pragma unroll
     for (int index = 0; index < 2; ++index) {

@@ -37,11 +37,13 @@ struct QuantizedWeights {
 /// Groups of 32 or 64.
 template <typename T>
 struct SmallGroupWeights : QuantizedWeights<false> {
+  using Reader = ChunkReader<T, false>;
+
   static __device__ int input_vector(int operand) { return operand; }
 
   /// Scales apply to a step's sums in f32, which is exact and cheaper than scaling each weight.
   static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix& matrix, uint32_t input) {
-    ChunkReader<T, false> reader(slot, matrix.group_shift());
+    Reader reader(slot, matrix.group_shift());
 #pragma unroll
     for (int step = 0; step < kChunkSteps; ++step) {
       StepOperands weights;
@@ -64,6 +66,8 @@ struct SmallGroupWeights : QuantizedWeights<false> {
 /// Groups of 128.
 template <typename T>
 struct WholeGroupWeights : QuantizedWeights<true> {
+  using Reader = ChunkReader<T, true>;
+
   static __device__ int input_vector(int operand) { return whole_group_vector(operand); }
 
   static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix&, uint32_t input) {
@@ -71,12 +75,17 @@ struct WholeGroupWeights : QuantizedWeights<true> {
   }
 };
 
-template <typename T>
-struct Fp8Weights : QuantizedWeights<false, Fp8Reader<T>::kValueBytes> {
+/// The formats whose scales go on the weights.
+template <typename ScalingReader>
+struct ScaledWeights : QuantizedWeights<false, ScalingReader::kValueBytes> {
+  using Reader = ScalingReader;
+  using T = typename Reader::Element;
+  static constexpr bool kLacksOutputScales = kScalesOutputs<Reader>;
+
   static __device__ int input_vector(int operand) { return operand; }
 
   static __device__ void multiply(PanelSums<8>& sums, uint32_t slot, const PackedMatrix& matrix, uint32_t input) {
-    Fp8Reader<T> reader(slot, matrix.group_shift());
+    Reader reader(slot, matrix.group_shift());
 #pragma unroll
     for (int step = 0; step < kChunkSteps; ++step) {
       StepOperands weights;
@@ -90,6 +99,13 @@ struct Fp8Weights : QuantizedWeights<false, Fp8Reader<T>::kValueBytes> {
     }
   }
 };
+
+template <typename T>
+using Fp8Weights = ScaledWeights<Fp8Reader<T>>;
+template <typename T>
+using Int8Weights = ScaledWeights<Int8Reader<T>>;
+template <typename T>
+using Fp4Weights = ScaledWeights<Fp4Reader<T>>;
 
 template <typename T>
 struct DenseWeights {
@@ -151,6 +167,10 @@ void with_weights(const PackedMatrix& matrix, Function function) {
       function(type, DenseWeights<T>{});
     } else if (matrix.fp8) {
       function(type, Fp8Weights<T>{});
+    } else if (matrix.int8) {
+      function(type, Int8Weights<T>{});
+    } else if (matrix.fp4) {
+      function(type, Fp4Weights<T>{});
     } else if (matrix.group_size == kChunkInputs) {
       function(type, WholeGroupWeights<T>{});
     } else {

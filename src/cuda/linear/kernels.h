@@ -87,7 +87,7 @@ struct Tiling {
   int sharers = 1;
   /// For dense_gemm_sm90 and w8a8_gemm_sm90, whose blocks work in pairs on two tiles of rows.
   bool paired = false;
-  /// For Hopper's shortest tile of a 4-bit matrix: scales go on the sums, so their last bits differ from other tiles'.
+  /// For Hopper's shortest tile of 4-bit integers: scales go on the sums, so their last bits differ from other tiles'.
   bool scales_sums = false;
 
   static constexpr int kRowStep = 16;
@@ -95,7 +95,7 @@ struct Tiling {
   static constexpr int kLeastPairedRows = 64;
   static constexpr int kDensePanels = 4;
   static constexpr int kW8A8Panels = 8;
-  /// Each height is a kernel to compile, so gemm_sm90 has them all only for 4-bit matrices.
+  /// Each height is a kernel to compile, so gemm_sm90 has them all only for 4-bit integers.
   static constexpr bool is_common(int tile_rows) {
     return tile_rows == 16 || (tile_rows % 32 == 0 && tile_rows <= 128);
   }
@@ -142,7 +142,7 @@ void split_k_reduce(Launcher& launcher, const SplitKReduce& reduce);
 bool can_normalize(const SplitKReduce& reduce, const Rows& input, const Norm& norm);
 void split_k_reduce_and_normalize(Launcher& launcher, const SplitKReduce& reduce, const Norm& norm, const Rows& normed);
 
-/// Writes a 4-bit or FP8 matrix in the dense layout.
+/// Writes a quantised matrix in the dense layout.
 void unpack_matrix(Launcher& launcher, const PackedMatrix& matrix, std::byte* dense);
 
 /// Column i of `output` becomes column `order[i]` of `input`, after any norm, or zero for -1.

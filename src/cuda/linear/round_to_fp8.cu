@@ -1,5 +1,6 @@
 // Rounds rows to FP8, each under a scale of its own.
 #include "cuda/block.cuh"
+#include "cuda/linear/fp4.cuh"
 #include "cuda/linear/fp8.cuh"
 #include "cuda/linear/kernels.h"
 #include "cuda/rows/quads.cuh"
@@ -113,13 +114,19 @@ __global__ void __launch_bounds__(kThreads) bound_weights_kernel(const __grid_co
   let_next_kernel_start();
   // This floor keeps the rounding's factor within fp16.
   float peak = 1e-4F;
+  if (matrix.fp4) {
+    const float scale = matrix.output_scales[blockIdx.x * kPanelOutputs + lane_index()];
+    peak = fmaxf(peak, fabsf(scale) * Fp4Bits<half>::kLargestProduct);
+  }
+  const int groups = matrix.fp4 ? 0 : matrix.inputs / matrix.group_size;
+  const float largest_byte = matrix.fp8 ? kLargestFp8 : 128;
 #pragma unroll 4
-  for (int group = threadIdx.x / kWarpLanes; group < matrix.inputs / matrix.group_size; group += kWarps) {
+  for (int group = threadIdx.x / kWarpLanes; group < groups; group += kWarps) {
     const std::byte* words = matrix.chunk(blockIdx.x, group / chunk_groups) + matrix.value_bytes();
     const uint32_t word = reinterpret_cast<const uint32_t*>(words + group % chunk_groups * kGroupBytes)[lane_index()];
     const float2 scale_and_zero = unpack_pair<half>(word);
     const float steps = fmaxf(scale_and_zero.y - 1024, 1024 + 15 - scale_and_zero.y);
-    peak = fmaxf(peak, fabsf(matrix.fp8 ? __uint_as_float(word) * kLargestFp8 : scale_and_zero.x * steps));
+    peak = fmaxf(peak, fabsf(matrix.has_bytes() ? __uint_as_float(word) * largest_byte : scale_and_zero.x * steps));
   }
   of_warps[threadIdx.x / kWarpLanes][lane_index()] = peak;
   __syncthreads();

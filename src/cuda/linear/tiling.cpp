@@ -8,12 +8,10 @@ namespace {
 
 constexpr int kMaxSplits = 16;
 
-bool has_nibbles(const PackedMatrix& matrix) { return matrix.quantized() && !matrix.fp8; }
-
 bool has_kernel(const GpuLimits& limits, const PackedMatrix& matrix, const Tiling& tiling) {
   if (2 * tiling.stage_bytes(matrix) > limits.block_shared_bytes) return false;
   if (!matrix.quantized() && tiling.panels != Tiling::kDensePanels) return false;
-  if (!Tiling::is_common(tiling.rows) && !(limits.hopper && has_nibbles(matrix))) return false;
+  if (!Tiling::is_common(tiling.rows) && !(limits.hopper && matrix.is_int4())) return false;
   if (limits.hopper) return tiling.panels <= Tiling::most_panels(tiling.rows);
   return tiling.panels == Tiling::sm80_panels(tiling.rows) && tiling.rows != 96 &&
          (matrix.quantized() || tiling.rows == 64);
@@ -72,7 +70,7 @@ Tiling choose_tiling(const GpuLimits& limits, const PackedMatrix& matrix, int ro
       }
     }
   }
-  best.scales_sums = limits.hopper && has_nibbles(matrix) && best.rows == Tiling::kRowStep && splits == 0;
+  best.scales_sums = limits.hopper && matrix.is_int4() && best.rows == Tiling::kRowStep && splits == 0;
   return best;
 }
 

@@ -11,7 +11,11 @@
 //  - For each group in the chunk, one word an output: the scale in fp16, and above it 1024 + the zero point in fp16.
 //
 // An FP8 matrix has the same panels and chunks, with 8 steps of 16 inputs. Bytes 1 and 3 of a lane's word are inputs 2t
-// and 2t + 1, and bytes 0 and 2 are those 8 further on. A group's word is its scale in f32.
+// and 2t + 1, and bytes 0 and 2 are those 8 further on. A group's word is its scale in f32. An int8 matrix is alike.
+//
+// An FP4 matrix has the words of any other 4-bit one, with their bits as cuda/linear/fp4.cuh arranges them. In place of
+// the groups, a chunk has one word an output with a scale for each step. NVFP4 then has another, for the steps' second
+// halves. The sums lack a factor for each output.
 #pragma once
 
 #include <cstddef>
@@ -39,6 +43,8 @@ struct PackedMatrix {
   std::byte* weights = nullptr;
   /// [padded_outputs], or null.
   float* bias = nullptr;
+  /// [padded_outputs] if `fp4`: what the sums are multiplied by, before the bias.
+  float* output_scales = nullptr;
   DType compute_type = DType::f16;
   bool gated = false;
   Gating gating = Gating::silu;
@@ -49,6 +55,8 @@ struct PackedMatrix {
   /// Zero when dense.
   int group_size = 0;
   bool fp8 = false;
+  bool int8 = false;
+  bool fp4 = false;
   /// All the groups of an output have the same scale.
   bool scaled_by_output = false;
   /// As in MatrixSource.
@@ -57,14 +65,16 @@ struct PackedMatrix {
   std::int32_t* input_order = nullptr;
 
   TAILRACE_HOST_DEVICE bool quantized() const { return group_size != 0; }
+  TAILRACE_HOST_DEVICE bool has_bytes() const { return fp8 || int8; }
+  TAILRACE_HOST_DEVICE bool is_int4() const { return quantized() && !has_bytes() && !fp4; }
   TAILRACE_HOST_DEVICE int panels() const { return ceil_div(outputs, kPanelOutputs); }
   TAILRACE_HOST_DEVICE int padded_outputs() const { return panels() * kPanelOutputs; }
   TAILRACE_HOST_DEVICE int chunks() const { return ceil_div(inputs, kChunkInputs); }
 
-  /// log2 of the steps in a group.
-  TAILRACE_HOST_DEVICE int group_shift() const { return group_size / (2 * kStepInputs); }
+  /// log2 of the steps for which an output has one word of scales.
+  TAILRACE_HOST_DEVICE int group_shift() const { return (fp4 ? 4 * group_size : group_size) / (2 * kStepInputs); }
   /// Of a chunk, without its groups' words.
-  TAILRACE_HOST_DEVICE int value_bytes() const { return fp8 ? 2 * kChunkNibbleBytes : kChunkNibbleBytes; }
+  TAILRACE_HOST_DEVICE int value_bytes() const { return has_bytes() ? 2 * kChunkNibbleBytes : kChunkNibbleBytes; }
   TAILRACE_HOST_DEVICE int chunk_bytes() const { return value_bytes() + (kChunkSteps >> group_shift()) * kGroupBytes; }
 
   TAILRACE_HOST_DEVICE std::byte* chunk(int panel, int index) const {

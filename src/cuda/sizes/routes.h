@@ -19,7 +19,7 @@ inline bool is_narrow(const PackedMatrix& matrix) { return !matrix.quantized() &
 /// The GEMV kernel adds in an order of its own, where the others all take the inputs from first to last.
 inline bool takes_gemv(const GpuLimits& gpu, const Numerics& numerics, const PackedMatrix& matrix, int rows) {
   // Hopper's shortest tile multiplies whole groups as GEMV does, and copies less input.
-  const bool has_short_tile = gpu.hopper && !matrix.fp8 && matrix.group_size == kChunkInputs;
+  const bool has_short_tile = gpu.hopper && matrix.is_int4() && matrix.group_size == kChunkInputs;
   // A narrow matrix is read once for each kMostGemvRows.
   return rows <= (is_narrow(matrix) ? 6 * kMostGemvRows : has_short_tile ? 4 : 6) && !numerics.batch_invariant;
 }

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "base/error.h"
+#include "base/weight_formats.h"
 #include "cuda/sizes/lora.h"
 #include "device/common/arena.h"
 #include "device/common/input_order.h"
@@ -24,6 +25,8 @@ PackedMatrix packed_shape(const MatrixSource& source, DType compute_type) {
       .inputs = order.empty() ? round_up(source.inputs(), kInputMultiple) : order.inputs(),
       .group_size = format == WeightFormat::dense ? 0 : group_size,
       .fp8 = format == WeightFormat::fp8,
+      .int8 = format == WeightFormat::int8,
+      .fp4 = is_fp4(format),
       .scaled_by_output = std::ranges::all_of(
           source.slices, [](const MatrixSlice& slice) { return slice.stored->scale_inputs >= slice.stored->inputs; }),
       .shortlisted = source.shortlisted};
@@ -87,6 +90,7 @@ std::size_t GpuWeightList::lay_out(const Buffer& memory, bool of_lora) const {
     PackedMatrix& packed = matrix->packed;
     packed.weights = arena.take<std::byte>(packed.weight_bytes());
     if (has_bias(source)) packed.bias = arena.take<float>(packed.padded_outputs());
+    if (packed.fp4) packed.output_scales = arena.take<float>(packed.padded_outputs());
     if (is_scattered(source)) {
       packed.input_order =
           arena.take<std::int32_t>(packed.inputs + source.slices.size() * (packed.inputs / packed.group_size));

@@ -54,8 +54,11 @@ struct TransferList {
       const RowRange rows{layout.first_stored / span, ceil_div(layout.first_stored + layout.count, span)};
       if (tensor.source) add(tensor, ceil_div(stored.outputs, span), 1, rows, by(repack));
     };
-    if (has_output_rows(stored.format)) {
-      const Repack of_quantized = layout.matrix.fp8 ? repack_fp8_weights : repack_int4_weights;
+    if (layout.matrix.fp4) {
+      by_outputs(stored.weight, 1, repack_fp4_weights);
+      by_outputs(stored.scales, 1, repack_fp4_scales);
+    } else if (has_output_rows(stored.format)) {
+      const Repack of_quantized = layout.matrix.has_bytes() ? repack_byte_weights : repack_int4_weights;
       by_outputs(stored.weight, 1, layout.matrix.quantized() ? of_quantized : repack_dense);
       by_outputs(stored.zeros, 8, repack_zeros);
       by_outputs(stored.scales, layout.scale_outputs, repack_scales);
@@ -90,6 +93,7 @@ struct TransferList {
                    .scale_outputs = std::max(stored.scale_outputs, 1),
                    .scale_inputs = stored_group_size(stored),
                    .zero_offset = stored.zero_offset,
+                   .global_scale = stored.global_scale,
                    .is_symmetric = !stored.zeros.source,
                    .stored_groups = stored_groups});
       stacked += slice.outputs;

@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include "base/weight_formats.h"
+#include "cuda/linear/fp4.cuh"
 #include "cuda/primitives.cuh"
 #include "cuda/runtime.h"
 #include "cuda/weights/repack.h"
@@ -22,7 +24,7 @@ __device__ uint32_t staged_word(const StagedRows& staged, int row, int column) {
 
 __device__ uint32_t awq_nibble(uint32_t word, int output) { return (word >> (4 * (output / 2 + output % 2 * 4))) & 15; }
 
-/// The word of one output that one lane of a quad reads in a step. An FP8 matrix has twice the steps.
+/// The word of one output that one lane of a quad reads in a step. A matrix of 8 bits has twice the steps.
 __device__ uint32_t& step_word(const PackedMatrix& matrix, int step, int place, int quad_lane) {
   const int chunk_steps = matrix.value_bytes() / kStepBytes;
   const int lane = place % kPanelOutputs / 4 * 4 + quad_lane;
@@ -190,17 +192,65 @@ void repack_int4_weights(const StagedRows& staged, const SliceLayout& layout, cu
       });
 }
 
-void repack_fp8_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
-  constexpr int kFp8StepInputs = kStepInputs / 2;
+void repack_byte_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
+  constexpr int kByteStepInputs = kStepInputs / 2;
   const SliceLayout part = overlap(staged, layout);
   for_each_cell(part.count, part.inputs / 4, stream, [staged, part] __device__(int output, int index) {
     const size_t row = part.first_stored - staged.first + output;
     const int step = index / 4;
     const int quad_lane = index % 4;
     const auto* pairs =
-        reinterpret_cast<const uint16_t*>(staged.data + row * staged.width + part.first_input + step * kFp8StepInputs);
+        reinterpret_cast<const uint16_t*>(staged.data + row * staged.width + part.first_input + step * kByteStepInputs);
     step_word(part.matrix, step, part.matrix.place_of(part.first_stacked + output), quad_lane) =
         __byte_perm(pairs[quad_lane], pairs[4 + quad_lane], 0x1504);
+  });
+}
+
+void repack_fp4_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
+  const SliceLayout part = overlap(staged, layout);
+  for_each_cell(part.count, part.inputs / 8, stream, [staged, part] __device__(int output, int index) {
+    const size_t row = part.first_stored - staged.first + output;
+    const std::byte* step = staged.data + row * staged.width + (part.first_input + index / 4 * kStepInputs) / 2;
+    uint32_t word = 0;
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const auto codes = static_cast<uint32_t>(step[4 * pair + index % 4]);
+      word |= part.matrix.compute_type == DType::f16 ? Fp4Bits<half>::place_pair(codes, pair)
+                                                     : Fp4Bits<bfloat16>::place_pair(codes, pair);
+    }
+    step_word(part.matrix, index / 4, part.matrix.place_of(part.first_stacked + output), index % 4) = word;
+  });
+}
+
+void repack_fp4_scales(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
+  const SliceLayout part = overlap(staged, layout);
+  // A warp takes an output.
+  for_each_cell(part.count, kWarpLanes, stream, [staged, part] __device__(int output, int lane) {
+    const PackedMatrix& matrix = part.matrix;
+    const size_t row = part.first_stored - staged.first + output;
+    const std::byte* stored = staged.data + row * staged.width + part.first_input / matrix.group_size;
+    const int groups = part.inputs / matrix.group_size;
+    const auto bits_of = [&](int group) {
+      return group < groups ? __float_as_uint(fp4_scale(part.format, stored[group])) : 0U;
+    };
+    uint32_t largest = 0;
+    for (int group = lane; group < groups; group += kWarpLanes) largest = max(largest, bits_of(group));
+    largest = warp_max(largest);
+    const int place = matrix.place_of(part.first_stacked + output);
+    if (lane == 0) matrix.output_scales[place] = Fp4Bits<half>::output_scale(largest) * part.global_scale;
+
+    const int step_groups = kStepInputs / matrix.group_size;
+    for (int index = lane; index < matrix.chunks() * step_groups; index += kWarpLanes) {
+      const int chunk = index / step_groups;
+      uint32_t word = 0;
+      for (int step = 0; step < kChunkSteps; ++step) {
+        const uint32_t scale = bits_of((chunk * kChunkSteps + step) * step_groups + index % step_groups);
+        word |= matrix.compute_type == DType::f16 ? Fp4Bits<half>::place_scale(scale, largest, step)
+                                                  : Fp4Bits<bfloat16>::place_scale(scale, largest, step);
+      }
+      std::byte* words = matrix.chunk(place / kPanelOutputs, chunk) + kChunkNibbleBytes;
+      reinterpret_cast<uint32_t*>(words + index % step_groups * kGroupBytes)[place % kPanelOutputs] = word;
+    }
   });
 }
 
@@ -216,12 +266,12 @@ void repack_zeros(const StagedRows& staged, const SliceLayout& layout, cudaStrea
 }
 
 void repack_scales(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream) {
-  const bool is_fp8 = layout.matrix.fp8;
+  const bool has_bytes = layout.matrix.has_bytes();
   const bool is_symmetric = layout.is_symmetric;
   repack_groups(staged, layout, layout.scale_outputs, stream,
-                [staged, is_fp8, is_symmetric] __device__(half * entry, int row, int column, int) {
+                [staged, has_bytes, is_symmetric] __device__(half * entry, int row, int column, int) {
                   const float scale = staged_value(staged, static_cast<size_t>(row) * staged.width + column);
-                  if (is_fp8) {
+                  if (has_bytes) {
                     *reinterpret_cast<float*>(entry) = scale;
                     return;
                   }

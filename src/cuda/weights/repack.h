@@ -38,6 +38,7 @@ struct SliceLayout {
   int scale_outputs = 1;
   int scale_inputs = 0;
   int zero_offset = 0;
+  float global_scale = 1;
   /// Every zero point is 8, and none is stored.
   bool is_symmetric = false;
   /// With `PackedMatrix::input_order`: on the GPU, `InputOrder::stored_group` of each group.
@@ -53,7 +54,9 @@ void repack_bias(const StagedRows& staged, const SliceLayout& layout, cudaStream
 void repack_awq_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
 void repack_gptq_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
 void repack_int4_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
-void repack_fp8_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
+void repack_byte_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
+void repack_fp4_weights(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
+void repack_fp4_scales(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
 void repack_zeros(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
 void repack_scales(const StagedRows& staged, const SliceLayout& layout, cudaStream_t stream);
 

@@ -184,7 +184,7 @@ void check_experts(Rig& rig, const Target& target, const ExpertsCase& of) {
   RandomLayer layer(of);
   for (const DType type : rig.compute_types()) {
     layer.load(rig, type, counts.back());
-    const bool in_8_bits = target.is_vector() && of.format.group_size > 0 && of.format.packing != WeightFormat::fp8;
+    const bool in_8_bits = target.is_vector() && of.format.group_size > 0 && !is_8_bit(of.format.packing);
     const float error = in_8_bits ? 0.008F : rounding_error(rig.device().activation_type(type));
     for (const int rows : counts) {
       EXPECT_TRUE(layer.accepts(layer.run(rig, rows), error))
@@ -206,6 +206,12 @@ TEST_P(ExpertMix, FourBit) {
 TEST_P(ExpertMix, Fp8) {
   check_experts(rig(), GetParam(), {{DType::f32, 128, WeightFormat::fp8, 0, 128}, 256, 384, {9, 2, true}});
   check_experts(rig(), GetParam(), {{DType::f32, 32, WeightFormat::fp8}, 160, 96, {20, 3, false}});
+}
+
+TEST_P(ExpertMix, Fp4AndInt8) {
+  check_experts(rig(), GetParam(), {kMxfp4, 320, 96, {6, 2, true}});
+  check_experts(rig(), GetParam(), {kNvfp4, 160, 192, {9, 3, false}});
+  check_experts(rig(), GetParam(), {kInt8Rows, 160, 96, {5, 2, true}});
 }
 
 TEST_P(ExpertMix, ScatteredGroups) {

@@ -110,7 +110,9 @@ TEST_P(LinearModes, InvariantRowsIgnoreTheirBatch) {
          {ModeCase{kAwq128, 776, 4096, Role::normed}, ModeCase{kAwq128, 2000, 896, Role::gated},
           ModeCase{kAwq64, 576, 1600, Role::accumulated}, ModeCase{kAwq128, 2056, 8320, Role::accumulated},
           ModeCase{kDense, 776, 2048, Role::normed}, ModeCase{kDense, 2000, 200, Role::gated},
-          ModeCase{kDense, 576, 1544, Role::accumulated}, ModeCase{kDense, 1001, 576, Role::head}}) {
+          ModeCase{kDense, 576, 1544, Role::accumulated}, ModeCase{kDense, 1001, 576, Role::head},
+          ModeCase{kNvfp4, 704, 2880, Role::accumulated}, ModeCase{kMxfp4, 2880, 704, Role::gated},
+          ModeCase{kInt8Rows, 776, 704, Role::normed}}) {
       SCOPED_TRACE(spec.name(type));
       Gemm gemm(rig(), type, spec.format, spec.outputs, spec.inputs, spec.role);
       gemm.use({}, kModeRows);
@@ -131,7 +133,8 @@ TEST_P(LinearModes, Fp8LosesNoMoreThanItsRounding) {
     for (const ModeCase& spec :
          {ModeCase{kAwq128, 3208, 896, Role::normed}, ModeCase{kAwq64, 3200, 576, Role::gated},
           ModeCase{kAwq128, 2560, 14336, Role::accumulated}, ModeCase{kAwq64, 200, 8256, Role::normed},
-          ModeCase{kDense, 3208, 208, Role::normed}, ModeCase{kDense, 200, 16400, Role::accumulated}}) {
+          ModeCase{kDense, 3208, 208, Role::normed}, ModeCase{kDense, 200, 16400, Role::accumulated},
+          ModeCase{kNvfp4, 3208, 704, Role::normed}, ModeCase{kInt8Rows, 3208, 704, Role::normed}}) {
       SCOPED_TRACE(spec.name(type));
       Gemm gemm(rig(), type, spec.format, spec.outputs, spec.inputs, spec.role);
       gemm.use({}, 650);
@@ -191,6 +194,7 @@ TEST_P(LinearModes, APairGivesWhatEachDoesAlone) {
     for (const auto& [format, inputs, outputs] : {std::tuple{kAwq128, 5120, 96},
                                                   {kAwq64, 576, 6},
                                                   {kDense, 2048, 257},
+                                                  {kNvfp4, 704, 32},
                                                   {Format{DType::f32, 128, WeightFormat::fp8}, 2048, 64}}) {
       const auto load = [&, inputs = inputs](const Format& own, int count) {
         return rig().load({{{RandomMatrix(own, count, inputs, false, count).stored(), 0, count}}}, type);

@@ -1,3 +1,6 @@
+#include <cmath>
+
+#include "base/memory_source.h"
 #include "ops/linear_check.h"
 
 namespace tailrace::ops {
@@ -149,6 +152,39 @@ TEST_P(Linear, Fp4Shapes) {
                {format, {400}, 256, kGated | kWideOutput, {{0, 304, 88}, {0, 104, 88}}},
                {format, {24}, 4352, kPlanted | kAccumulated},
                {format, {40}, 1056, kWholeSteps}});
+  }
+}
+
+// Most of these scales are far outside what fp16 holds.
+TEST_P(Linear, Mxfp4IsExactAtAnyExponent) {
+  constexpr int kOutputs = 24;
+  constexpr int kRows = 40;
+  const auto exponent_of = [](int output) { return 6 * output - 70; };
+  const RandomMatrix random(kMxfp4, kOutputs, 32, false, 1);
+  const auto stored = std::make_shared<StoredMatrix>(*random.stored());
+  std::vector<std::byte> scales(kOutputs);
+  for (int output = 0; output < kOutputs; ++output) scales[output] = static_cast<std::byte>(127 + exponent_of(output));
+  stored->scales = {"scales", std::make_shared<MemorySource>(scales), 0, DType::other, {kOutputs, 1}};
+  Table picks(kRows, 32);
+  Table wanted(kRows, kOutputs);
+  for (int row = 0; row < kRows; ++row) {
+    picks.at(row, row % 32) = 1;
+    for (int output = 0; output < kOutputs; ++output) {
+      wanted.at(row, output) =
+          std::ldexp(random.weight(output, row % 32) / random.scale(output, 0), exponent_of(output));
+    }
+  }
+  for (const DType type : rig().compute_types()) {
+    const auto matrix = rig().load({{{stored, 0, kOutputs}}}, type);
+    Needs needs = small_needs(kRows, type);
+    needs.matrices = {{matrix.get(), kRows}};
+    rig().device().reserve(needs);
+    for (const int rows : {1, kRows}) {
+      const Tensor input = rig().input(picks, rig().device().activation_type(type), rows);
+      const Tensor output = rig().output(rows, kOutputs, DType::f32);
+      rig().device().linear(input.rows, *matrix, output.rows, {});
+      EXPECT_TRUE(matches(rig().read(output), wanted, Table(kRows, kOutputs))) << rows << " rows in " << name_of(type);
+    }
   }
 }
 

@@ -49,6 +49,7 @@ class RandomMatrix {
 
   const std::shared_ptr<StoredMatrix>& stored() const { return stored_; }
   float weight(int output, int input) const;
+  float scale(int output, int group) const;
   float bias(int output) const { return biases_.at(0, output); }
 
   /// No weight is larger.
@@ -58,7 +59,6 @@ class RandomMatrix {
   enum class Part : std::uint8_t { weight, zero, scale };
 
   Random random_for(Part part, int output, int index) const;
-  float scale(int output, int group) const;
   int nibble(Part part, int output, int index) const { return random_for(part, output, index).below(16); }
   int integer(int output, int input) const { return random_for(Part::weight, output, input).below(256) - 128; }
   int fp4_scale_bits(int output, int group) const;

@@ -1,4 +1,4 @@
-"""Full-size random checkpoints of gpt-oss and Gemma 4's text, for random_awq.py, in their published formats."""
+"""Full-size random checkpoints of gpt-oss, Gemma 4's text and GLM-4.7-Flash, for random_awq.py."""
 
 import functools
 import json
@@ -36,16 +36,18 @@ def filled(width: int, value: float, *names: str) -> Tensors:
     return {name: torch.full((width,), value, dtype=torch.bfloat16) for name in names}
 
 
-def write_model(folder: Path, config: dict[str, Any], outer: Tensors, layers: dict[str, Tensors]) -> None:
-    """`layers` has a layer's tensors for each kind in the config's `layer_types`."""
+def write_model(
+    folder: Path, config: dict[str, Any], outer: Tensors, layers: dict[str, Tensors], key: str = "layer_types"
+) -> None:
+    """`layers` has a layer's tensors for each kind in the config's list `key`."""
     folder.mkdir(parents=True, exist_ok=True)
     save_file(outer, folder / "model-outer.safetensors", {"format": "pt"})
     index = dict.fromkeys(outer, "model-outer.safetensors")
     for kind, tensors in layers.items():
-        names = [f"model.layers.{layer}" for layer, own in enumerate(config["layer_types"]) if kind in (own, "all")]
+        names = [f"model.layers.{layer}" for layer, own in enumerate(config[key]) if kind in (own, "all")]
         index |= write_repeated(folder, tensors, names, kind)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
-    common = {"num_hidden_layers": len(config["layer_types"]), "dtype": "bfloat16", "eos_token_id": 2}
+    common = {"num_hidden_layers": len(config[key]), "dtype": "bfloat16", "eos_token_id": 2}
     (folder / "config.json").write_text(json.dumps(config | common, indent=1))
     write_tokenizer(folder, config["vocab_size"])
 
@@ -146,10 +148,42 @@ def write_gemma4(sizes: tuple[int, ...], folder: Path, layers: int | None) -> No
     write_model(folder, config, outer, {"all": layer} | kinds)
 
 
+def write_glm_flash(folder: Path, layers: int | None) -> None:
+    hidden, vocabulary, heads, experts, count = 2048, 154880, 20, 64, layers or 47
+    torch.manual_seed(0)
+    layer = filled(hidden, 1, "input_layernorm.weight", "post_attention_layernorm.weight")
+    layer |= filled(768, 1, "self_attn.q_a_layernorm.weight") | filled(512, 1, "self_attn.kv_a_layernorm.weight")
+    sizes = {"q_a_proj": (768, hidden), "q_b_proj": (heads * 256, 768), "kv_a_proj_with_mqa": (576, hidden)}
+    for part, size in (sizes | {"kv_b_proj": (heads * 448, 512), "o_proj": (hidden, heads * 256)}).items():
+        layer |= fp8_linear(f"self_attn.{part}", *size)
+    sparse = {"mlp.gate.weight": normal(experts, hidden, spread=hidden**-0.5)}
+    sparse["mlp.gate.e_score_correction_bias"] = torch.zeros(experts)
+    for name in ["shared_experts", *(f"experts.{expert}" for expert in range(experts))]:
+        sparse |= fp8_mlp(f"mlp.{name}", hidden, 1536)
+    kinds = {"all": layer, "dense": fp8_mlp("mlp", hidden, 10240), "sparse": sparse}
+    for tensors in kinds.values():
+        for name, values in tensors.items():
+            if name.endswith(("o_proj.weight_scale", "down_proj.weight_scale")):
+                values.mul_(OUTPUT_GAIN)
+    outer = filled(hidden, 1, "model.norm.weight") | {
+        "model.embed_tokens.weight": normal(vocabulary, hidden, spread=1),
+        "lm_head.weight": normal(vocabulary, hidden, spread=3 * hidden**-0.5),
+    }
+    # Its other sizes are the family's defaults.
+    config: dict[str, Any] = {
+        "architectures": ["Glm4MoeLiteForCausalLM"],
+        "model_type": "glm4_moe_lite",
+        "mlp_layer_types": ["dense"] + ["sparse"] * (count - 1),
+        "quantization_config": CHANNEL_FP8 | {"ignore": ["lm_head", "re:.*mlp.gate$"]},
+    }
+    write_model(folder, config | {"vocab_size": vocabulary, "rope_theta": 1e6}, outer, kinds, "mlp_layer_types")
+
+
 # Each shape's one format, and its writer.
 SHAPES = {
     "gpt-oss-20b": ("mxfp4", functools.partial(write_gpt_oss, 24, 32)),
     "gpt-oss-120b": ("mxfp4", functools.partial(write_gpt_oss, 36, 128)),
     "gemma-4-31b": ("fp8", functools.partial(write_gemma4, (60, 5376, 32, 16, 4, 21504, 0))),
     "gemma-4-26b-a4b": ("fp8", functools.partial(write_gemma4, (30, 2816, 16, 8, 2, 2112, 128))),
+    "glm-4.7-flash": ("fp8", write_glm_flash),
 }

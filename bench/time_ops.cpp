@@ -7,6 +7,8 @@
 // SEQUENCES ROWS_EACH LENGTH; greedy, top_k, top_p or unfiltered and a number of rows; or, for InternViT-300M,
 // tower_layer, tower_qkv, tower_attention, tower_output, tower_up or tower_down and a number of tiles. Each runs as a
 // CUDA graph over the weights of many layers, so that they come from memory and not from L2.
+// latent and wide take the figures of attention, and time GLM-4.7-Flash's with both of its heads' projections, and that
+// of Gemma 4 31B's full layers.
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -22,6 +24,7 @@
 #include "base/half.h"
 #include "base/memory_source.h"
 #include "cuda/cuda_device.h"
+#include "device/wide_attention.h"
 
 namespace tailrace {
 namespace {
@@ -46,6 +49,7 @@ struct DecoderShape {
 
 constexpr DecoderShape kInternLm2{{kLayers, 32, 8, 128, DType::f16}, 14336, 92544};
 constexpr DecoderShape kGlm4{{kLayers, 32, 2, 128, DType::f16}, 13696, 151552};
+constexpr WideLayer kGemma4FullLayer{{.score_scale = 0.1F}, 32, 4, 512};
 
 /// A short random pattern, repeated: real bits make the GPU draw its real power.
 template <typename Draw>
@@ -147,6 +151,7 @@ class Bench {
     };
     tower_norm_ = {tower_vector(1), 1e-6F, tower_vector(0)};
     layer_scale_ = tower_vector(0.1F);
+    add_wide_layers(*loader, needs);
     loader->load({});
     device_->reserve(needs);
     cache_ = device_->create_cache(needs.attention, kPages);
@@ -178,6 +183,7 @@ class Bench {
     if (name == "shortlist") return time_shortlist(count, 1);
     if (name == "shortlist_top_k") return time_shortlist(count, 50);
     if (name == "shortlist_all") return time_shortlist(count, 0);
+    if (name == "latent" || name == "wide") return time_wide(name == "latent", count, rows_each, length);
     if (name != "attention" && name != "layer") return time_sampling(name, count);
     const Batch batch = make_batch(count, rows_each, length);
     device_->plan_attention(batch, *cache_, rope_, kNoWindow);
@@ -205,12 +211,12 @@ class Bench {
             type, count, width};
   }
 
-  Batch make_batch(int count, int rows_each, int length, int first_page = 0) {
+  Batch make_batch(int count, int rows_each, int length, int first_page = 0, int most_pages = kPages) {
     const int pages_each = ceil_div(length, kPageTokens);
     if (count < 1 || count > kMaxSequences || rows_each < 1 || rows_each > std::min(length, kMaxRows / count) ||
-        pages_each > kPages / count) {
+        pages_each > most_pages / count) {
       throw InvalidArgumentError(concat("A case has at most ", kMaxSequences, " sequences, ", kMaxRows, " rows and ",
-                                        kPages * kPageTokens, " keys."));
+                                        most_pages * kPageTokens, " keys."));
     }
     std::vector<BatchRow> rows;
     std::vector<BatchSequence> sequences;
@@ -236,6 +242,51 @@ class Bench {
   void attend(const Batch& batch, int layer) {
     device_->attend_paged(qkv_.slice(0, batch.row_count), batch, *cache_, {.layer = layer}, rope_,
                           attended_.slice(0, batch.row_count));
+  }
+
+  void add_wide_layers(WeightLoader& loader, Needs& needs) {
+    const MatrixSource key_up = random_matrix(512, 192, true);
+    const MatrixSource value_up = random_matrix(256, 512, true);
+    const Norm norm{loader.add_vector(random_tensor(DType::f32, {512}, normal_floats(1, 0.1F))), 1e-6F};
+    for (LatentLayer& layer : latent_layers_) {
+      layer = {{{.score_scale = 0.25F}, 20, 1, 576, 512}, norm, {}, {}};
+      for (int head = 0; head < 20; ++head) layer.key_ups.push_back(loader.add_matrix(key_up, DType::f16));
+      for (int head = 0; head < 20; ++head) layer.value_ups.push_back(loader.add_matrix(value_up, DType::f16));
+    }
+    needs.wide_layers = {latent_layers_.data(), &kGemma4FullLayer};
+  }
+
+  double time_wide(bool is_latent, int count, int rows_each, int length) {
+    constexpr int kMostPages = 1 << 14;
+    constexpr int kPagesAtOnce = kMaxRows / kPageTokens;
+    const Batch timed = make_batch(count, rows_each, length, 0, kMostPages);
+    const int pages = round_up(count * ceil_div(length, kPageTokens), kPagesAtOnce);
+    const int layers = std::clamp(kMostPages / 4 / pages, 1, kLayers);
+    const auto cache = device_->create_cache(
+        {layers, 0, is_latent ? 1 : 8, is_latent ? 288 : 256, DType::f16, cache_->shape().numerics}, pages);
+    if (wide_rows_[0].count == 0) {
+      for (Rows& rows : wide_rows_) rows = random_rows(DType::f16, kMaxRows, 36 * 512);
+    }
+    const Vector* norm = latent_layers_[0].norm.weight.get();
+    const Rope rope{.dimensions = is_latent ? 64 : 512,
+                    .frequencies = on_gpu(std::vector(256, 0.01F)),
+                    .norms = {norm, norm, 1e-6F, true}};
+    const auto attend_wide = [&](const Batch& batch, int index) {
+      const auto rows = [&](int buffer, int width) { return reshaped(wide_rows_[buffer], batch.row_count, width); };
+      LatentLayer& latent = latent_layers_[index];
+      WideLayer wide = kGemma4FullLayer;
+      latent.paged.layer = wide.paged.layer = index % layers;
+      if (!is_latent)
+        return device_->wide_ops().attend(rows(0, 36 * 512), batch, *cache, wide, rope, rows(1, 32 * 512));
+      device_->wide_ops().attend_latent(
+          {rows(0, 20 * 256), reshaped(residual_, batch.row_count, 576), rows(1, latent.scratch_width())}, batch,
+          *cache, latent, rope, reshaped(gated_, batch.row_count, 20 * 256));
+    };
+    for (int page = 0; page < pages; page += kPagesAtOnce) {
+      const Batch batch = make_batch(kPagesAtOnce, kPageTokens, kPageTokens, page);
+      for (int layer = 0; layer < layers; ++layer) attend_wide(batch, layer);
+    }
+    return time([&](int layer) { attend_wide(timed, layer); });
   }
 
   void multiply(const std::string& name, int layer, int rows, const SampleRow* samples = nullptr) {
@@ -314,6 +365,8 @@ class Bench {
   std::vector<Buffer> buffers_;
   std::map<std::string, std::vector<std::shared_ptr<const Matrix>>> matrices_;
   std::unique_ptr<KvCache> cache_;
+  std::array<LatentLayer, kLayers> latent_layers_;
+  std::array<Rows, 2> wide_rows_;
   Norm norm_;
   Norm tower_norm_;
   std::shared_ptr<const Vector> layer_scale_;

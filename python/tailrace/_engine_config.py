@@ -30,7 +30,7 @@ DEVICES = ("auto", "cuda", "cpu")
 DTYPES = ("auto", "float16", "bfloat16")
 TASKS = ("auto", "generate", "embed", "rerank")
 DRAFTERS = ("eagle", "eagle3", "dflash", "dspark")
-_WITHOUT_DRAFTER = ("lookup", "none", "qwen3_5_mtp")
+_WITHOUT_DRAFTER = ("lookup", "none", "qwen3_5_mtp", "deepseek_mtp")
 SPECULATIVE_METHODS = (*_WITHOUT_DRAFTER, *DRAFTERS)
 MAX_DRAFTS = 15
 

@@ -8,7 +8,7 @@
 #include "base/half.h"
 #include "base/read_ahead.h"
 #include "cpu/adapters.h"
-#include "cpu/quantized_view.h"
+#include "device/common/quantized_view.h"
 
 namespace tailrace::cpu {
 namespace {
@@ -136,11 +136,6 @@ class Loader final : public WeightLoader {
   std::vector<std::pair<StoredTensor, std::shared_ptr<FloatVector>>> vectors_;
 };
 
-float e4m3_to_float(std::byte stored) {
-  const auto bits = std::to_integer<unsigned>(stored);
-  return 256 * f16_to_float(static_cast<std::uint16_t>((bits & 0x80U) << 8U | (bits & 0x7fU) << 7U));
-}
-
 }  // namespace
 
 const std::vector<float>& FloatReader::read(const StoredTensor& tensor) {
@@ -151,12 +146,6 @@ const std::vector<float>& FloatReader::read(const StoredTensor& tensor) {
   values.resize(tensor.elements());
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = load_float(bytes.data(), tensor.type, i);
   return values;
-}
-
-const std::byte* dense_row(const MatrixSlice& slice, int output, int first_input) {
-  const StoredMatrix& stored = *slice.stored;
-  const std::size_t row = slice.first_output + output;
-  return mapped_bytes(stored.weight) + size_of(stored.weight.type) * (row * stored.inputs + first_input);
 }
 
 std::size_t MappedMatrix::stored_bytes() const {
@@ -203,28 +192,7 @@ MappedMatrix::Place MappedMatrix::locate(int stacked_output) const {
 
 void MappedMatrix::read_weights(int stacked_output, float* weights) const {
   const auto [index, output] = locate(stacked_output);
-  const MatrixSlice& slice = slices()[index];
-  const StoredMatrix& stored = *slice.stored;
-  if (stored.format == WeightFormat::dense) {
-    const std::byte* row = dense_row(slice, output, source_.first_input);
-    for (int input = 0; input < inputs(); ++input) weights[input] = load_float(row, stored.weight.type, input);
-    return;
-  }
-  const QuantizedView view(slice, source_.first_input);
-  const std::byte* bytes = has_bytes() ? dense_row(slice, output, source_.first_input) : nullptr;
-  const int run = stored.input_groups ? 1 : source_.group_size();
-  for (int first = 0; first < inputs(); first += run) {
-    const int group = view.group_of(first);
-    const int zero = view.zero(group, output);
-    const float scale = view.scale(group, output);
-    const auto unscaled = [&](int input) {
-      if (stored.format == WeightFormat::fp8) return e4m3_to_float(bytes[input]);
-      if (stored.format == WeightFormat::int8) return static_cast<float>(std::to_integer<std::int8_t>(bytes[input]));
-      const int value = view.value(input, output);
-      return is_fp4(stored.format) ? static_cast<float>(doubled_fp4(value)) / 2 : static_cast<float>(value - zero);
-    };
-    for (int input = first; input < first + run; ++input) weights[input] = scale * unscaled(input);
-  }
+  read_stored_weights(slices()[index], output, source_.first_input, {weights, static_cast<std::size_t>(inputs())});
 }
 
 std::unique_ptr<WeightLoader> create_loader(MatrixFactory create_matrix, ThreadPool& pool) {

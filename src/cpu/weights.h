@@ -15,9 +15,6 @@
 
 namespace tailrace::cpu {
 
-/// The mapped bytes of a dense or 8-bit slice's row, from one input on.
-const std::byte* dense_row(const MatrixSlice& slice, int output, int first_input);
-
 /// Tells one stored tensor from another.
 using TensorPlace = std::pair<const ByteSource*, std::uint64_t>;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "cpu/rope.h"
 
@@ -50,11 +51,67 @@ void HostWideOps::attend(const Rows& qkv, const Batch& batch, KvCache& cache, co
       store({pages, batch, sequence, layer, head}, token_index(sequence, row), key, value.data(), thread);
     }
   });
-  attend_cached(qkv, batch, pages, layer, output, size);
+  attend_cached(qkv, batch, pages, layer, output);
+}
+
+void HostWideOps::write_latents(const Rows& latents, const Batch& batch, KvCache& cache, const LatentLayer& layer,
+                                const Rope& rope) {
+  pool_.for_each(batch.row_count, [&](int row, int thread) {
+    const BatchSequence& sequence = batch.sequences[batch.rows[row].sequence];
+    if (sequence.length == 0) return;
+    const float* end = row_of(latents, row) + latents.width;
+    std::vector<float> key(end - layer.key_dim, end);
+    std::vector<float> cos_sin(rope.dimensions);
+    compute_cos_sin(rope, batch, row, cos_sin.data());
+    normalize_wide_head(key.data(), layer.latent_dim, layer.norm.weight.get(), layer.norm.epsilon);
+    rotate_head(rope, cos_sin.data(), &key[layer.latent_dim]);
+    store({static_cast<const PagePool&>(cache), batch, sequence, layer, 0}, token_index(sequence, row), key.data(),
+          nullptr, thread);
+  });
+}
+
+void HostWideOps::attend_latent(const LatentRows& rows, const Batch& batch, KvCache& cache, const LatentLayer& layer,
+                                const Rope& rope, const Rows& output) {
+  if (batch.row_count == 0) return;
+  write_latents(rows.latents, batch, cache, layer, rope);
+  const Rows absorbed{rows.scratch.data, DType::f32, batch.row_count, layer.query_heads * layer.key_dim};
+  float* spare = row_of(absorbed, absorbed.count);
+  const std::ptrdiff_t query_dim = layer.plain_dim() + rope.dimensions;
+  multiply_heads(layer.key_ups, rows.queries, query_dim, absorbed, layer.key_dim, spare);
+  pool_.for_each(batch.row_count, [&](int row, int /*thread*/) {
+    std::vector<float> cos_sin(rope.dimensions);
+    compute_cos_sin(rope, batch, row, cos_sin.data());
+    for (std::ptrdiff_t head = 0; head < layer.query_heads; ++head) {
+      float* rotated = row_of(absorbed, row) + head * layer.key_dim + layer.latent_dim;
+      std::copy_n(row_of(rows.queries, row) + head * query_dim + layer.plain_dim(), rope.dimensions, rotated);
+      rotate_head(rope, cos_sin.data(), rotated);
+    }
+  });
+  attend_cached(absorbed, batch, static_cast<const PagePool&>(cache), layer, absorbed);
+  multiply_heads(layer.value_ups, absorbed, layer.key_dim, output, layer.head_value_dim(), spare);
+}
+
+void HostWideOps::multiply_heads(const LatentLayer::Matrices& matrices, const Rows& from, std::ptrdiff_t from_stride,
+                                 const Rows& to, std::ptrdiff_t to_stride, float* scratch) {
+  const Rows input{scratch, DType::f32, from.count, matrices.front()->inputs()};
+  const Rows output{row_of(input, input.count), DType::f32, from.count, matrices.front()->outputs()};
+  for (std::ptrdiff_t head = 0; head < std::ssize(matrices); ++head) {
+    for (int row = 0; row < from.count; ++row) {
+      std::copy_n(row_of(from, row) + head * from_stride, input.width, row_of(input, row));
+    }
+    device_.linear(input, *matrices[head], output, {});
+    for (int row = 0; row < from.count; ++row) {
+      std::copy_n(row_of(output, row), output.width, row_of(to, row) + head * to_stride);
+    }
+  }
+}
+
+void HostWideOps::copy_leading(const Rows& input, const Rows& output) {
+  for (int row = 0; row < input.count; ++row) std::copy_n(row_of(input, row), output.width, row_of(output, row));
 }
 
 void HostWideOps::attend_cached(const Rows& queries, const Batch& batch, const PagePool& cache, const WideLayer& layer,
-                                const Rows& output, std::ptrdiff_t result_stride) {
+                                const Rows& output) {
   const int group = layer.query_heads / layer.kv_heads;
   const int run_length = std::clamp(ceil_div(batch.row_count * layer.query_heads, pool_.threads()), 1, kMostQueries);
   std::vector<WideRun> runs;
@@ -73,7 +130,7 @@ void HostWideOps::attend_cached(const Rows& queries, const Batch& batch, const P
       const int row = sequence.first_row + query / group;
       const std::ptrdiff_t head = kv_head * group + query % group;
       own.push_back({row_of(queries, row) + head * layer.key_dim, token_index(sequence, row) + 1,
-                     row_of(output, row) + head * result_stride});
+                     row_of(output, row) + head * layer.key_dim});
     }
     if (sequence.length > 0) return attend_run({cache, batch, sequence, layer, kv_head}, own, thread);
     for (const WideQuery& query : own) std::fill_n(query.result, layer.value_dim(), 0.0F);

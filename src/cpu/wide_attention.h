@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstddef>
-#include <vector>
+#include <span>
 
 #include "base/thread_pool.h"
 #include "cpu/kv_cache.h"
@@ -37,20 +37,29 @@ class HostWideOps : public WideOps {
   /// These many queries share each fetch of a page.
   static constexpr int kMostQueries = 192;
 
-  explicit HostWideOps(ThreadPool& pool) : pool_(pool) {}
+  HostWideOps(Device& device, ThreadPool& pool) : device_(device), pool_(pool) {}
 
   void attend(const Rows& qkv, const Batch& batch, KvCache& cache, const WideLayer& layer, const Rope& rope,
               const Rows& output) final;
+  void attend_latent(const LatentRows& rows, const Batch& batch, KvCache& cache, const LatentLayer& layer,
+                     const Rope& rope, const Rows& output) final;
+  void write_latents(const Rows& latents, const Batch& batch, KvCache& cache, const LatentLayer& layer,
+                     const Rope& rope) final;
+  void copy_leading(const Rows& input, const Rows& output) final;
 
  private:
   /// `value` is null in a latent layer.
   virtual void store(const WideHead& head, int token, const float* key, const float* value, int thread) const = 0;
   virtual void attend_run(const WideHead& head, std::span<const WideQuery> queries, int thread) const = 0;
 
-  /// Rows of both start with their heads. The heads of `output` are `result_stride` apart.
+  /// Rows of both start with their heads, which are `key_dim` apart.
   void attend_cached(const Rows& queries, const Batch& batch, const PagePool& cache, const WideLayer& layer,
-                     const Rows& output, std::ptrdiff_t result_stride);
+                     const Rows& output);
+  /// Each of the `matrices` takes the start of its head in `from` to the start of its head in `to`.
+  void multiply_heads(const LatentLayer::Matrices& matrices, const Rows& from, std::ptrdiff_t from_stride,
+                      const Rows& to, std::ptrdiff_t to_stride, float* scratch);
 
+  Device& device_;
   ThreadPool& pool_;
 };
 

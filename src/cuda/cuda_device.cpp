@@ -24,6 +24,7 @@
 #include "cuda/vision/grid_ops.h"
 #include "cuda/vision/patches.h"
 #include "cuda/weights/loader.h"
+#include "cuda/wide/wide_ops.h"
 
 namespace tailrace::cuda {
 namespace {
@@ -122,6 +123,7 @@ class CudaDevice final : public Device, public GpuSizes {
     shared_keys_.use_scratch(workspace.attention);
     adapters_.use_scratch(workspace.lora, needs);
     experts_.use_scratch(workspace.experts, needs.attention.compute_type);
+    wide_ops_.use_scratch(workspace.wide);
     sampler_scratch_ = workspace.sampler;
     delta_net_scratch_ = workspace.delta_net;
   }
@@ -143,7 +145,7 @@ class CudaDevice final : public Device, public GpuSizes {
   GridOps& grid_ops() override { return grid_ops_; }
   ResidualOps& residual_ops() override { return residual_ops_; }
 
-  WideOps& wide_ops() override { throw DeviceError("This device has no attention for wide heads."); }
+  WideOps& wide_ops() override { return wide_ops_; }
 
   void begin_step(const Batch& batch, const SlotStep& step) override {
     if (select_for(batch.row_count)) cuda::begin_step(launcher_, batch, step);
@@ -256,6 +258,7 @@ class CudaDevice final : public Device, public GpuSizes {
   GpuExperts experts_{queue_};
   GpuResidualOps residual_ops_{queue_};
   GpuGridOps grid_ops_{queue_};
+  GpuWideOps wide_ops_{queue_};
   SamplerScratch sampler_scratch_;
   DeltaNetScratch delta_net_scratch_;
 };

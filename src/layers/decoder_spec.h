@@ -8,6 +8,7 @@
 #include "layers/attention.h"
 #include "layers/delta_net.h"
 #include "layers/experts.h"
+#include "layers/latent_attention.h"
 #include "layers/layer_inputs.h"
 #include "layers/lora.h"
 #include "layers/mlp.h"
@@ -16,7 +17,8 @@
 namespace tailrace {
 
 /// See layers/sublayer.h.
-using SublayerBody = std::variant<AttentionSpec, DeltaNetSpec, MlpSpec, ExpertsSpec, LayerInputSpec>;
+using SublayerBody =
+    std::variant<AttentionSpec, LatentAttentionSpec, DeltaNetSpec, MlpSpec, ExpertsSpec, LayerInputSpec>;
 
 /// How Gemma's families add a sublayer's result to the residual.
 struct OutputNorm {

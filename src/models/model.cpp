@@ -77,6 +77,16 @@ void apply_dynamic_ntk(double factor, DecoderSpec& decoder) {
   rope.factor = factor;
 }
 
+void check_cache_bits(const DecoderSpec& decoder) {
+  const auto is_wide = [](const SublayerSpec* sublayer) {
+    return sublayer->cache().value_or(CacheSpec{}).wide_units > 0;
+  };
+  if (decoder.numerics.cache_bits == 16 || std::ranges::none_of(decoder.sublayers(), is_wide)) return;
+  throw InvalidArgumentError(concat("quant_policy is ", decoder.numerics.cache_bits,
+                                    ", but this model has latent attention or heads of twice the usual size, which "
+                                    "Tailrace caches in 16 bits only. Leave it 0."));
+}
+
 /// Within its first period, growth would only cost a kernel in each layer.
 void drop_idle_query_growth(DecoderSpec& decoder, int session_len) {
   for (LayerSpec& layer : decoder.layers) {
@@ -127,6 +137,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   }
   decoder.compute_type = half_type_named(options.dtype).value_or(stored_compute_type(decoder, decoder_config, config));
   decoder.numerics = options.numerics;
+  check_cache_bits(decoder);
   decoder.numerics.declared_fp8_activations &= declared.rounds_activations();
   const TowerUse tower_use = vision ? TowerUse::runs : family.takes_images ? TowerUse::left_out : TowerUse::none;
   decoder.lora.adapters = read_loras(options.adapters, decoder, tower_use, notices);
@@ -143,11 +154,12 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   reject_unknown_overrides(overrides, stored, config, decoder_config, family.name);
 
   std::optional<DrafterSpec> drafter;
-  if (options.drafter.method == kMtpMethod) {
+  if (is_mtp_method(options.drafter.method)) {
     if (!read_mtp) {
-      throw InvalidArgumentError(concat("The speculative method is '", kMtpMethod, "', but ", folder.string(),
-                                        " has no MTP head of Qwen3.5's kind, whose tensors are `mtp.*`. Fine-tunes ",
-                                        "often lack it. Leave the method unset."));
+      throw InvalidArgumentError(concat("The speculative method is '", options.drafter.method, "', but ",
+                                        folder.string(),
+                                        " has no MTP head, whose tensors are `mtp.*` or a layer after the last. ",
+                                        "Fine-tunes often lack it. Leave the method unset."));
     }
     drafter = finish_mtp(read_mtp(decoder), options.drafter);
   } else if (!options.drafter.method.empty()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -13,11 +14,13 @@
 
 namespace tailrace {
 
-/// LMDeploy's name for drafting with the checkpoint's own MTP head.
-inline constexpr std::string_view kMtpMethod = "qwen3_5_mtp";
+/// LMDeploy's names for drafting with the checkpoint's own MTP head. Either suits any family's.
+inline constexpr std::array<std::string_view, 2> kMtpMethods{"qwen3_5_mtp", "deepseek_mtp"};
+
+inline bool is_mtp_method(std::string_view method) { return method == kMtpMethods[0] || method == kMtpMethods[1]; }
 
 struct DrafterOptions {
-  /// "eagle", "eagle3", "dflash", "dspark" or kMtpMethod, or empty to ask for no learned drafter.
+  /// "eagle", "eagle3", "dflash", "dspark" or one of kMtpMethods, or empty to ask for no learned drafter.
   std::string method{};
   std::string folder{};
   /// The user's `num_speculative_tokens`, or 0 for the drafter's own count.

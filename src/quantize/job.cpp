@@ -68,6 +68,11 @@ Model open_source(const fs::path& source, const EngineOptions& options, const Re
     throw InvalidArgumentError(concat(source.string(), " is already quantised (", model.format,
                                       "). Run it as it is, or quantise the original 16-bit model."));
   }
+  if (std::holds_alternative<LatentAttentionSpec>(model.decoder.layers.front().front().body)) {
+    throw InvalidArgumentError(concat(source.string(), " is a ", model.family,
+                                      ", and Tailrace cannot quantise latent attention. Run a published FP8 or 4-bit "
+                                      "checkpoint of it."));
+  }
   check_group_size(model.decoder, recipe.group_size);
   return model;
 }

@@ -21,12 +21,9 @@ def problem(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("model_type", "name", "lacks"),
     [
-        ("deepseek_v2", "DeepSeek-V2", "latent attention"),
-        ("deepseek_v3", "DeepSeek-V3", "latent attention and a sigmoid router"),
         ("deepseek_v32", "DeepSeek-V3.2", "indexer"),
         ("deepseek_v4", "DeepSeek-V4", "compressed caches"),
         ("glm4_moe", "GLM-4.5", "a sigmoid router"),
-        ("glm4_moe_lite", "GLM-4.7-Flash", "latent attention"),
         ("glm_moe_dsa", "GLM-5", "indexer"),
         ("nemotron_h", "Nemotron", "Mamba-2"),
     ],

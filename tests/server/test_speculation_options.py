@@ -84,7 +84,7 @@ def test_what_a_load_refuses(tiny, tmp_path):
     for config, error, message in (
         ({"method": "lookup"}, InvalidArgumentError, "set it to None or a SpeculativeConfig"),
         (changed, InvalidArgumentError, "takes no drafter"),
-        (SpeculativeConfig("deepseek_mtp"), InvalidArgumentError, "deepseek_mtp"),
+        (SpeculativeConfig("hy3_mtp"), InvalidArgumentError, "hy3_mtp"),
         (SpeculativeConfig("medusa", tmp_path), InvalidArgumentError, "medusa"),
         (
             SpeculativeConfig("eagle", tmp_path / "absent"),

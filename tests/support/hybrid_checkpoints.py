@@ -72,15 +72,20 @@ class Mtp(torch.nn.Module):
             type(self.body.norm)(width, target.config.rms_norm_eps) for _ in range(2)
         )
         self.fc = torch.nn.Linear(2 * width, width, bias=False)
+        self.draw_outer_weights(target, count, 0, dtype)
+
+    def draw_outer_weights(self, target, count, neutral, dtype):
+        """`count` is that of the experts, and `neutral` the weight with which a norm does not scale."""
+        width = target.config.hidden_size
         self.requires_grad_(False)
         normal = torch.randn(width + 3, 2 * width, generator=torch.Generator().manual_seed(1))
         self.fc.weight.copy_(normal[:width] / math.sqrt(2 * width))
-        self.pre_fc_norm_embedding.weight.copy_(0.3 * normal[-1, :width])
-        self.pre_fc_norm_hidden.weight.copy_(0.3 * normal[-2, :width])
-        self.body.norm.weight.copy_((1 + target.model.norm.weight) * normal[-3, :width].sign() - 1)
+        self.pre_fc_norm_embedding.weight.copy_(neutral + 0.3 * normal[-1, :width])
+        self.pre_fc_norm_hidden.weight.copy_(neutral + 0.3 * normal[-2, :width])
+        self.body.norm.weight.copy_((1 - neutral + target.model.norm.weight) * normal[-3, :width].sign() - 1 + neutral)
         # Its router's channels come straight from the embedding, where they are evenly spaced.
         self.fc.weight[:count] = torch.eye(count, 2 * width)
-        self.pre_fc_norm_embedding.weight[:count] = 0
+        self.pre_fc_norm_embedding.weight[:count] = neutral
         for values in self.parameters():
             values.copy_(values.to(dtype))
         self.target = target
@@ -123,13 +128,13 @@ def _one_by_one(tensors):
                 yield f"{stem}.{expert}.{each}.weight", half
 
 
-def save_hybrid(model, folder, dtype=torch.float16, scheme=None, fused=False, body="model.", mtp=None):
+def save_hybrid(model, folder, dtype=torch.float16, scheme=None, fused=False, body="model.", mtp=None, kept=()):
     """Leaves `model` and `mtp` with the weights that the files stand for."""
     weights = dict(model.named_parameters()) | (mtp.tensors() if mtp else {})
     tensors = {}
     for own_name, values in weights.items() if fused else _one_by_one(weights):
         name = own_name.replace("model.", body, 1)
-        if scheme and ".layers." in name and values.dim() == 2 and not name.endswith(_KEPT_IN_16_BITS):
+        if scheme and ".layers." in name and values.dim() == 2 and not name.endswith(_KEPT_IN_16_BITS + kept):
             stem = name.removesuffix(".weight")
             parts, rounded = scheme.quantize(stem.rpartition(".")[0], values, dtype)
             values.copy_(rounded)

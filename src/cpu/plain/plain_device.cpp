@@ -239,7 +239,7 @@ class PlainDevice final : public HostDevice {
     }
   }
 
-  PlainWideOps wide_ops_{pool()};
+  PlainWideOps wide_ops_{*this, pool()};
 };
 
 }  // namespace

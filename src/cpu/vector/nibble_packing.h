@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cpu/quantized_view.h"
 #include "cpu/vector/kernels.h"
+#include "device/common/quantized_view.h"
 
 // These write NibbleLayout. Outputs that a block lacks get scales of zero.
 namespace tailrace::cpu {

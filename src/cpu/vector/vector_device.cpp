@@ -94,7 +94,7 @@ class VectorDevice final : public HostDevice {
   Shortlist shortlist_;
   Attention attention_;
   SpanAttention span_attention_;
-  VectorWideOps wide_ops_{kernels_, pool()};
+  VectorWideOps wide_ops_{*this, kernels_, pool()};
 };
 
 }  // namespace

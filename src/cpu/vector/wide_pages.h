@@ -10,7 +10,8 @@ namespace tailrace::cpu {
 /// values, which are made from the keys whenever the page is read.
 class VectorWideOps final : public HostWideOps {
  public:
-  VectorWideOps(const Kernels& kernels, ThreadPool& pool) : HostWideOps(pool), kernels_(kernels) {}
+  VectorWideOps(Device& device, const Kernels& kernels, ThreadPool& pool)
+      : HostWideOps(device, pool), kernels_(kernels) {}
 
   static ScratchSize scratch_size(const Needs& needs);
   void reserve(const Needs& needs, int threads) { scratch_ = Scratch(scratch_size(needs), threads); }

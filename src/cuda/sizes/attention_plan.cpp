@@ -41,7 +41,7 @@ AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Nee
   std::size_t partial_floats = 0;
   std::size_t arrivals = 0;
   for (const AttentionShape& shape : {needs.attention, needs.draft_attention}) {
-    if (shape.kv_heads == 0) continue;
+    if (shape.query_heads == 0) continue;
     const auto counts_for = [&](int decoding, int prefill_rows) {
       Batch batch;
       batch.row_count = decoding + prefill_rows;
@@ -77,7 +77,8 @@ AttentionPlan carve_attention_plan(Arena& arena, const GpuLimits& gpu, const Nee
 }
 
 std::size_t cache_page_bytes(const AttentionShape& shape) {
-  if (shape.head_dim != 64 && shape.head_dim != 128 && shape.head_dim != 256) {
+  // Wide layers have their sizes checked with their scratch memory.
+  if (shape.query_heads > 0 && shape.head_dim != 64 && shape.head_dim != 128 && shape.head_dim != 256) {
     throw CheckpointError(concat("This model's attention heads have ", shape.head_dim,
                                  " dimensions, and the CUDA kernels take 64, 128 or 256. Use device='cpu'."));
   }

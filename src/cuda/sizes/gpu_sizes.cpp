@@ -39,6 +39,7 @@ std::size_t GpuSizes::workspace_bytes(const Needs& needs) const {
 Workspace GpuSizes::carve_workspace(Arena& arena, const Needs& needs) const {
   return {carve_linear_scratch(arena, limits_, needs),
           carve_attention_plan(arena, limits_, needs),
+          carve_wide_scratch(arena, limits_, needs),
           carve_sampler_scratch(arena, needs),
           carve_lora_scratch(arena, needs),
           arena.take_arena(ExpertScratch::bytes(needs, needs.attention.compute_type)),

@@ -8,6 +8,7 @@
 #include "cuda/sizes/linear_scratch.h"
 #include "cuda/sizes/lora.h"
 #include "cuda/sizes/sampler_scratch.h"
+#include "cuda/sizes/wide_scratch.h"
 #include "device/sizes.h"
 
 namespace tailrace::cuda {
@@ -16,6 +17,7 @@ namespace tailrace::cuda {
 struct Workspace {
   LinearScratch linear;
   AttentionPlan attention;
+  WideScratch wide;
   SamplerScratch sampler;
   LoraScratch lora;
   Arena experts;

@@ -166,7 +166,7 @@ std::pair<int, int> choose_tiles(std::span<const SharedRun> runs, int wave, cons
 }  // namespace
 
 SharedKeysRoom SharedKeysRoom::of(const GpuLimits& gpu, const AttentionShape& shape, int decode_rows) {
-  if (shape.kv_heads == 0 || shape.numerics.batch_invariant || decode_rows < 2) return {};
+  if (shape.query_heads == 0 || shape.numerics.batch_invariant || decode_rows < 2) return {};
   const int wave = wave_of(gpu, shape);
   const int tile_rows = std::min(ceil_div(kTileQueries, shape.query_heads / shape.kv_heads), decode_rows);
   return {decode_rows, kMostWaves * wave, 2 * (decode_rows + wave * tile_rows)};

@@ -29,15 +29,15 @@ void check_method(const std::string& method, const std::string& model) {
     throw InvalidArgumentError(
         concat("The speculative method '", method, "' needs a draft model. Give its folder, or use 'lookup'."));
   }
-  if (method == kMtpMethod && !model.empty()) {
+  if (is_mtp_method(method) && !model.empty()) {
     throw InvalidArgumentError(
         concat("The speculative method '", method, "' uses the model's own MTP head. Leave the draft model out."));
   }
-  if (!method.empty() && method != "lookup" && method != "none" && method != kMtpMethod) {
+  if (!method.empty() && method != "lookup" && method != "none" && !is_mtp_method(method)) {
     throw InvalidArgumentError(
         concat("The speculative method is '", method, "'. ",
                method.ends_with("mtp") ? "That is the MTP head of a family of models that Tailrace does not run. " : "",
-               "Set it to lookup, none, ", kMtpMethod, ", or one of ", join(kLearnedMethods), "."));
+               "Set it to lookup, none, ", join(kMtpMethods), ", or one of ", join(kLearnedMethods), "."));
   }
   if (model.empty()) return;
   throw InvalidArgumentError(concat("A draft model is given, but the speculative method is ",

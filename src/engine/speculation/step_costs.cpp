@@ -58,6 +58,7 @@ StepCosts::StepCosts(const Model& model, const DeviceTraits& traits) {
       ++windows_[cache->window];
       // A quantised cache is no faster to read than one of 8 bits.
       key_bytes_ = cache->heads.kv_heads * cache->heads.head_dim * std::max(decoder.numerics.cache_bits, 8) / 4.0;
+      if (cache->wide_units == 1) key_bytes_ /= 2;
       key_work_ = 2.0 * cache->heads.query_heads * cache->heads.head_dim / traits.attention_intensity;
       // A prompt's attention multiplies about as fast as a GEMM.
       prompt_key_work_ = key_work_ * traits.attention_intensity / traits.gemm_intensity;
@@ -70,6 +71,7 @@ StepCosts::StepCosts(const Model& model, const DeviceTraits& traits) {
   const auto add = [&](const MatrixSource& matrix) { drafter_.add(matrix, 1, traits); };
   for (const DraftLayerSpec& layer : drafter.layers) {
     AttentionSpec::visit_matrices(layer.attention, add);
+    if (layer.latent) LatentAttentionSpec::visit_matrices(*layer.latent, add);
     MlpSpec::visit_matrices(layer.mlp, add);
     for (int chosen = 0; layer.experts && chosen < layer.experts->routing.chosen; ++chosen) {
       add(layer.experts->gate_ups.front());

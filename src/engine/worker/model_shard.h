@@ -30,7 +30,7 @@ class ModelShard {
   Drafter* drafter() { return drafter_ ? &*drafter_ : nullptr; }
   /// How many drafts that makes at a time, or 0.
   int learned_drafts() const { return learned_drafts_; }
-  bool has_heads() const { return decoder_.attention_shape().query_heads > 0; }
+  bool has_heads() const { return decoder_.attention_shape().kv_heads > 0; }
 
   /// Takes over the tower and the drafter's cache of an allocated shard that differs only in its adapters.
   void continue_from(ModelShard& earlier);

@@ -5,6 +5,13 @@
 #include "layers/lora.h"
 
 namespace tailrace {
+namespace {
+
+StepContext step_of(const DraftContext& context) {
+  return {context.device, true, context.batch, &context.cache, context.rope, {}, context.scratch};
+}
+
+}  // namespace
 
 DraftLayer::DraftLayer(const DraftLayerSpec& spec, const PagedLayer& paged, DType compute_type, const LayerSetup& setup)
     : activation_type_(setup.device.activation_type(compute_type)),
@@ -21,13 +28,19 @@ DraftLayer::DraftLayer(const DraftLayerSpec& spec, const PagedLayer& paged, DTyp
     return Filter{setup.weights.add_vector(filter->base_kernel), add(filter->projection), filter->taps,
                   filter->group_size};
   };
-  const HeadShape& heads = spec.attention.heads;
-  qkv_ = add(spec.attention.qkv);
-  keys_and_values_ = add(
-      take_outputs(spec.attention.qkv, {{heads.query_heads * heads.head_dim, 2 * heads.kv_heads * heads.head_dim}}));
-  output_ = add(spec.attention.output);
+  const LoraSpec no_lora;
+  const SublayerSetup as_sublayer{setup.weights, compute_type, activation_type_, no_lora, false, paged};
+  if (spec.latent) {
+    latent_ = std::make_unique<LatentAttention>(*spec.latent, input_norm_, as_sublayer);
+  } else {
+    const HeadShape& heads = spec.attention.heads;
+    qkv_ = add(spec.attention.qkv);
+    keys_and_values_ = add(
+        take_outputs(spec.attention.qkv, {{heads.query_heads * heads.head_dim, 2 * heads.kv_heads * heads.head_dim}}));
+    output_ = add(spec.attention.output);
+  }
   if (spec.experts) {
-    experts_ = spec.experts->create(mlp_norm_, {setup.weights, compute_type, activation_type_, LoraSpec{}});
+    experts_ = spec.experts->create(mlp_norm_, as_sublayer);
   } else {
     gate_up_ = add(spec.mlp.gate_up);
     down_ = add(spec.mlp.down);
@@ -39,8 +52,8 @@ DraftLayer::DraftLayer(const DraftLayerSpec& spec, const PagedLayer& paged, DTyp
 DraftLayer::Scratch DraftLayer::carve(Arena& arena, int rows) const {
   const std::optional<Filter>& filter = attention_filter_ ? attention_filter_ : mlp_filter_;
   const int filtered_width = filter ? output_->outputs() : 0;
-  return {arena.take_rows(activation_type_, rows, qkv_->outputs()),
-          arena.take_rows(activation_type_, rows, output_->inputs()),
+  return {arena.take_rows(activation_type_, rows, qkv_ ? qkv_->outputs() : 0),
+          arena.take_rows(activation_type_, rows, output_ ? output_->inputs() : 0),
           arena.take_rows(activation_type_, rows, down_ ? down_->inputs() : 0),
           arena.take_rows(DType::f32, rows, filtered_width),
           arena.take_rows(activation_type_, rows, filtered_width),
@@ -51,18 +64,21 @@ void DraftLayer::declare(Needs& needs, int pass_rows) const {
   Arena pass;
   carve(pass, pass_rows);
   needs.hold_sublayer(pass.bytes());
-  Arena cached;
-  cached.take_rows(activation_type_, needs.rows, keys_and_values_->outputs());
-  needs.hold_sublayer(cached.bytes());
-  needs.matrices.push_back({keys_and_values_.get(), needs.rows});
+  if (latent_) {
+    latent_->declare_write(needs);
+  } else {
+    Arena cached;
+    cached.take_rows(activation_type_, needs.rows, keys_and_values_->outputs());
+    needs.hold_sublayer(cached.bytes());
+    needs.matrices.push_back({keys_and_values_.get(), needs.rows});
+  }
   for (const auto& matrix : {qkv_, output_, gate_up_, down_}) {
     if (matrix) needs.matrices.push_back({matrix.get(), pass_rows});
   }
-  if (experts_) {
-    const int rows = std::exchange(needs.rows, pass_rows);
-    experts_->declare(needs);
-    needs.rows = rows;
-  }
+  const int rows = std::exchange(needs.rows, pass_rows);
+  if (latent_) latent_->declare(needs);
+  if (experts_) experts_->declare(needs);
+  needs.rows = rows;
   for (const auto& filter : {attention_filter_, mlp_filter_}) {
     if (filter) needs.matrices.push_back({filter->projection.get(), pass_rows});
   }
@@ -74,15 +90,15 @@ Rope DraftLayer::with_norms(Rope rope) const {
   return rope;
 }
 
-void DraftLayer::write_cache(DraftContext context, const Rows& input) const {
+void DraftLayer::write_cache(DraftContext context, const Rows& input, const Rows& residual) const {
+  if (latent_) return latent_->write_cache(step_of(context), residual);
   const Rows rows = context.scratch.take_rows(activation_type_, input.count, keys_and_values_->outputs());
   context.device.linear(input, *keys_and_values_, rows, {});
   context.device.draft_ops().write_cache(rows, context.batch, context.cache, paged_, with_norms(context.rope));
 }
 
-void DraftLayer::run(const DraftContext& context, const Rows& input, const Rows& residual) const {
-  Arena arena = context.scratch;
-  const Scratch scratch = carve(arena, residual.count);
+void DraftLayer::attend(const DraftContext& context, const Scratch& scratch, const Rows& input,
+                        const Rows& residual) const {
   if (input.count > 0) {
     context.device.linear(input, *qkv_, scratch.qkv, {});
   } else {
@@ -92,8 +108,18 @@ void DraftLayer::run(const DraftContext& context, const Rows& input, const Rows&
                               scratch.attended);
   if (has_gate_) context.device.gate_rows(scratch.qkv, scratch.attended);
   add_to(context, scratch, attention_filter_, scratch.attended, *output_, residual);
+}
+
+void DraftLayer::run(const DraftContext& context, const Rows& input, const Rows& residual) const {
+  Arena arena = context.scratch;
+  const Scratch scratch = carve(arena, residual.count);
+  if (latent_) {
+    latent_->run(step_of(context), residual);
+  } else {
+    attend(context, scratch, input, residual);
+  }
   if (experts_) {
-    experts_->run({context.device, true, context.batch, nullptr, context.rope, {}, context.scratch}, residual);
+    experts_->run(step_of(context), residual);
     return;
   }
   project(context, scratch, mlp_filter_, residual, mlp_norm_, *gate_up_, scratch.gated);

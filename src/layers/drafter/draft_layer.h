@@ -28,8 +28,9 @@ class DraftLayer {
   /// `needs.rows` are cached at once, and `pass_rows` run.
   void declare(Needs& needs, int pass_rows) const;
 
-  /// `input` has the activation type, and is what attention's first GEMM takes.
-  void write_cache(DraftContext context, const Rows& input) const;
+  /// `input` has the activation type, and is what attention's first GEMM takes. A latent layer ignores it, here and
+  /// in `run`, and norms the f32 `residual` itself.
+  void write_cache(DraftContext context, const Rows& input, const Rows& residual) const;
   /// Attention reads `input` if that has rows, and otherwise the f32 `residual` through the input norm.
   void run(const DraftContext& context, const Rows& input, const Rows& residual) const;
 
@@ -53,6 +54,7 @@ class DraftLayer {
 
   Scratch carve(Arena& arena, int rows) const;
   Rope with_norms(Rope rope) const;
+  void attend(const DraftContext& context, const Scratch& scratch, const Rows& input, const Rows& residual) const;
   /// The GEMM that starts a sublayer, and the one that ends it.
   static void project(const DraftContext& context, const Scratch& scratch, const std::optional<Filter>& filter,
                       const Rows& residual, const Norm& norm, const Matrix& matrix, const Rows& output);
@@ -71,6 +73,8 @@ class DraftLayer {
   std::shared_ptr<const Matrix> qkv_;
   std::shared_ptr<const Matrix> keys_and_values_;
   std::shared_ptr<const Matrix> output_;
+  /// In place of those three.
+  std::unique_ptr<LatentAttention> latent_;
   std::shared_ptr<const Matrix> gate_up_;
   std::shared_ptr<const Matrix> down_;
   /// In place of those two.

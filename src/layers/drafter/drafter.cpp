@@ -31,7 +31,10 @@ Drafter::Drafter(const DrafterSpec& spec, const DecoderSpec& target_spec, Decode
   const auto add = [&](const MatrixSource& source) {
     return source.slices.empty() ? nullptr : setup.weights.add_matrix(source, target_spec.compute_type);
   };
-  const HeadShape& heads = spec.layers.front().attention.heads;
+  const DraftLayerSpec& first = spec.layers.front();
+  // Latents take one unit a token: see device/wide_attention.h.
+  const HeadShape heads =
+      first.latent ? HeadShape{0, 1, first.latent->cache().heads.head_dim / 2} : first.attention.heads;
   attention_shape_ = {static_cast<int>(spec.layers.size()), heads.query_heads, heads.kv_heads, heads.head_dim,
                       target_spec.compute_type};
   embeddings_ = add(spec.embeddings);
@@ -60,6 +63,7 @@ void Drafter::declare(Needs& needs) const {
   for (const DraftLayer& layer : layers_) layer.declare(own, kMaxDraftRows);
   needs.matrices.insert(needs.matrices.end(), own.matrices.begin(), own.matrices.end());
   needs.experts.insert(needs.experts.end(), own.experts.begin(), own.experts.end());
+  needs.wide_layers.insert(needs.wide_layers.end(), own.wide_layers.begin(), own.wide_layers.end());
   needs.matrices.push_back({projection_.get(), needs.rows});
   needs.matrices.push_back({head_.get(), kMaxDraftRows});
   if (gates_) needs.matrices.push_back({gates_.get(), kMaxDraftRows});
@@ -72,7 +76,8 @@ Drafter::Buffers Drafter::carve(Arena& arena, const Needs& needs) const {
   return {.features = arena.take_rows(activation_type_, needs.rows, projection_->inputs()),
           .projected = arena.take_rows(DType::f32, needs.rows, width),
           .embedded = arena.take_rows(DType::f32, spec_.kind == DrafterKind::block ? 0 : needs.rows, width),
-          .input = arena.take_rows(activation_type_, needs.rows, spec_.layers.front().attention.qkv.inputs()),
+          .input = arena.take_rows(activation_type_, needs.rows,
+                                   is_latent() ? 0 : spec_.layers.front().attention.qkv.inputs()),
           .rows = arena.take<BatchRow>(needs.rows),
           .residual = arena.take_rows(DType::f32, kMaxDraftRows, width),
           .gates = arena.take_rows(DType::f32, kMaxDraftRows, gates_ ? gates_->outputs() : 0),
@@ -118,6 +123,7 @@ Rows Drafter::embed(const Batch& batch) const {
 
 Rows Drafter::attention_input(const Batch& batch, const Rows& hidden) const {
   const Rows input = first_rows(buffers_.input, hidden.count);
+  if (is_latent()) return {};
   if (spec_.kind == DrafterKind::mtp) {
     device_->normalize(hidden, layers_.front().input_norm(), input);
     return input;
@@ -159,8 +165,9 @@ void Drafter::follow(const Batch& batch, const SlotStep& step) {
   } else {
     attention_input(shifted, projected);
   }
-  device_->plan_attention(batch, *cache_, rope_, std::span(windows_.group_windows).first(1));
-  for (const DraftLayer& layer : layers_) layer.write_cache({*device_, batch, *cache_, rope_, buffers_.layers}, input);
+  if (!is_latent()) device_->plan_attention(batch, *cache_, rope_, std::span(windows_.group_windows).first(1));
+  for (const DraftLayer& layer : layers_)
+    layer.write_cache({*device_, batch, *cache_, rope_, buffers_.layers}, input, projected);
 }
 
 // EAGLE's row for a token lies one place before it, beside the features that it is paired with.
@@ -178,7 +185,7 @@ Batch Drafter::begin_pass(const Batch& batch, const SlotStep& step, const Rows& 
   own.sequences = buffers_.sequences;
   own.decode_width = spec_.block_rows();
   own.row_count = own.sequence_count * own.decode_width;
-  device_->plan_attention(own, *cache_, rope_, windows_.group_windows);
+  if (!is_latent()) device_->plan_attention(own, *cache_, rope_, windows_.group_windows);
   return own;
 }
 

@@ -67,6 +67,7 @@ class Drafter {
   Batch with_own_rows(Batch batch) const;
   Batch begin_pass(const Batch& batch, const SlotStep& step, const Rows& drafts, int draft);
   Rows embed(const Batch& batch) const;
+  bool is_latent() const { return spec_.layers.front().latent.has_value(); }
   /// Whether the projection takes the token's embedding and one hidden state.
   bool projects_pairs() const { return spec_.kind == DrafterKind::eagle1 || spec_.kind == DrafterKind::mtp; }
   /// Completes the rows of features, which hold the hidden states, and projects them.

@@ -7,6 +7,7 @@
 
 #include "layers/attention.h"
 #include "layers/experts.h"
+#include "layers/latent_attention.h"
 #include "layers/mlp.h"
 #include "layers/rope.h"
 
@@ -35,6 +36,8 @@ struct DraftLayerSpec {
   std::optional<ConvolutionSpec> mlp_convolution = {};
   /// In place of `mlp`, which is then empty.
   std::optional<ExpertsSpec> experts = {};
+  /// In place of `attention`, likewise. Only in an MTP head.
+  std::optional<LatentAttentionSpec> latent = {};
 };
 
 /// Makes each of a block's drafts depend on the one before: DSpark's Markov head, or DFlash 2's selector. A candidate's

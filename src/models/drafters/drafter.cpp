@@ -111,6 +111,12 @@ void round_gemms(DrafterSpec& spec) {
   round_to_4_bits(spec.projection);
   for (DraftLayerSpec& layer : spec.layers) {
     AttentionSpec::visit_matrices(layer.attention, round_to_4_bits);
+    if (layer.latent) {
+      // The expansion runs in 16 bits however it is stored.
+      LatentAttentionSpec::visit_matrices(*layer.latent, [&](MatrixSource& matrix) {
+        if (&matrix != &layer.latent->expansion) round_to_4_bits(matrix);
+      });
+    }
     MlpSpec::visit_matrices(layer.mlp, round_to_4_bits);
   }
   round_to_4_bits(spec.head);

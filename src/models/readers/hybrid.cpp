@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "layers/sharding.h"
+#include "models/readers/mtp.h"
 
 namespace tailrace {
 namespace {
@@ -129,28 +130,11 @@ DrafterSpec read_mtp(const DecoderSource& source, const LlamaLayout& layout, con
   const DecoderReader reader(source, layout.settings);
   const std::string name = mtp_name(source.tensors) + "layers.0.";
   const std::string outer = source.tensors.has_module(name + "fc") ? name : mtp_name(source.tensors);
-  const Extent& hidden_size = layout.settings.hidden_size;
-  DrafterSpec spec;
-  spec.kind = DrafterKind::mtp;
-  spec.name = "MTP";
-  spec.hidden_size = hidden_size.size;
-  spec.rope = target.rope;
-  spec.taps = {layout.settings.layers.size};
-  spec.tap_norms = {reader.norm(outer + "pre_fc_norm_embedding"), reader.norm(outer + "pre_fc_norm_hidden")};
-  spec.projection = reader.to_residual(outer + "fc", {2 * hidden_size.size, "2 * " + hidden_size.formula}, false);
-  DraftLayerSpec& layer = spec.layers.emplace_back();
-  layer.input_norm = reader.norm(name + "input_layernorm");
-  layer.attention = read_gated_attention(reader, name + "self_attn.", layout.biases.qkv);
-  layer.mlp_norm = reader.norm(name + "post_attention_layernorm");
-  SublayerBody mlp = layout.read_mlp(reader, name, layout.settings.layers.size - 1);
-  if (auto* experts = std::get_if<ExpertsSpec>(&mlp)) {
-    layer.experts = std::move(*experts);
-  } else {
-    layer.mlp = std::get<MlpSpec>(std::move(mlp));
-  }
-  spec.final_norm = reader.norm(outer + "norm");
-  spec.head = target.head.slices.empty() ? target.embeddings : target.head;
-  return spec;
+  return mtp_head(
+      reader, target, {outer + "pre_fc_norm_embedding", outer + "pre_fc_norm_hidden", outer + "fc", outer + "norm"},
+      {{reader.norm(name + "input_layernorm"), read_gated_attention(reader, name + "self_attn.", layout.biases.qkv)},
+       {reader.norm(name + "post_attention_layernorm"),
+        layout.read_mlp(reader, name, layout.settings.layers.size - 1)}});
 }
 
 }  // namespace

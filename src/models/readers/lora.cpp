@@ -38,7 +38,9 @@ class Targets {
         head_(decoder.head.slices.empty() ? embeddings_ : decoder.head.slices.front().stored->weight) {
     for (const SublayerSpec* sublayer : decoder.sublayers()) {
       if (std::holds_alternative<ExpertsSpec>(sublayer->body)) continue;
-      sublayer->visit_matrices([this](const MatrixSource& matrix) {
+      const auto* latent = std::get_if<LatentAttentionSpec>(&sublayer->body);
+      sublayer->visit_matrices([&](const MatrixSource& matrix) {
+        if (latent != nullptr && &matrix == &latent->expansion) return;
         for (const MatrixSlice& slice : matrix.slices) add(*slice.stored);
       });
     }
@@ -191,6 +193,11 @@ class LoraReader {
 
   const StoredMatrix& base_of(const StoredTensor& tensor, const std::string& stem) const {
     if (const StoredMatrix* base = targets_.find(stem)) return *base;
+    if (stem.ends_with(".kv_b_proj")) {
+      throw tensor_error(tensor,
+                         "adapts `kv_b_proj`, which latent attention never applies to its cache. Merge the "
+                         "adapter into its base model with PEFT's merge_and_unload");
+    }
     throw tensor_error(tensor, concat("adapts none of this decoder's ", targets_.description(), ". ", kCheckBase,
                                       ". If so, it adapts embeddings, a head, a tower or experts: ", kAdaptersRun));
   }

@@ -51,6 +51,15 @@ MlpSpec read_llama_mlp(const DecoderReader& reader, const std::string& name, con
           reader.to_residual(name + "down_proj", intermediate_size, biased)};
 }
 
+LayerSpec read_llama_layer(const DecoderReader& reader, const std::string& name, int index, const LlamaLayout& layout) {
+  return LayerSpec{
+      {reader.norm(name + "input_layernorm"),
+       layout.read_mixer ? layout.read_mixer(reader, name, index) : read_attention(reader, name, index, layout)},
+      {reader.norm(name + "post_attention_layernorm"),
+       layout.read_mlp ? layout.read_mlp(reader, name, index)
+                       : read_llama_mlp(reader, name + "mlp.", layout.settings.intermediate_size, layout.biases.mlp)}};
+}
+
 DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& layout) {
   const DecoderReader reader(source, layout.settings);
   // transformers' AutoModel saves the body alone, which is a whole model if the head is tied.
@@ -58,14 +67,7 @@ DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& la
                        !source.tensors.contains(concat(source.prefix, layout.body, "norm.weight"));
   const std::string body = is_bare ? "" : layout.body;
   return reader.read({body + "embed_tokens", body + "norm", layout.head}, [&](int index) {
-    const std::string name = concat(body, "layers.", index, ".");
-    return LayerSpec{
-        {reader.norm(name + "input_layernorm"),
-         layout.read_mixer ? layout.read_mixer(reader, name, index) : read_attention(reader, name, index, layout)},
-        {reader.norm(name + "post_attention_layernorm"),
-         layout.read_mlp
-             ? layout.read_mlp(reader, name, index)
-             : read_llama_mlp(reader, name + "mlp.", layout.settings.intermediate_size, layout.biases.mlp)}};
+    return read_llama_layer(reader, concat(body, "layers.", index, "."), index, layout);
   });
 }
 

@@ -36,6 +36,8 @@ struct LlamaLayout {
 };
 
 DecoderSpec read_llama_layout(const DecoderSource& source, const LlamaLayout& layout);
+/// One of its layers. `name` ends in a dot.
+LayerSpec read_llama_layer(const DecoderReader& reader, const std::string& name, int index, const LlamaLayout& layout);
 
 /// The decoder of a vision model that transformers lays out as LLaVA. `source` is the whole model.
 DecoderSpec read_llava_decoder(const DecoderSource& source, LlamaLayout layout);

@@ -112,6 +112,48 @@ TEST_F(Published, Glm4Chat9b) {
   EXPECT_EQ(model.decoder.rope.dimensions, 64);
 }
 
+TEST_F(Published, DeepSeekV3) {
+  copy("DeepSeek-V3", "config.json");
+  std::map<std::string, Shape> tensors{{"model.embed_tokens.weight", {129280, 7168}},
+                                       {"lm_head.weight", {129280, 7168}},
+                                       {"model.norm.weight", {7168}},
+                                       {"model.layers.4.enorm.weight", {7168}},
+                                       {"model.layers.4.hnorm.weight", {7168}},
+                                       {"model.layers.4.eh_proj.weight", {7168, 14336}},
+                                       {"model.layers.4.shared_head.norm.weight", {7168}}};
+  const auto add_mlp = [&](const std::string& name, int width) {
+    tensors[name + "gate_proj.weight"] = tensors[name + "up_proj.weight"] = {width, 7168};
+    tensors[name + "down_proj.weight"] = {7168, width};
+  };
+  for (int layer = 0; layer <= 4; ++layer) {
+    const std::string name = concat("model.layers.", layer, ".");
+    tensors[name + "input_layernorm.weight"] = tensors[name + "post_attention_layernorm.weight"] = {7168};
+    tensors[name + "self_attn.q_a_proj.weight"] = {1536, 7168};
+    tensors[name + "self_attn.q_a_layernorm.weight"] = {1536};
+    tensors[name + "self_attn.q_b_proj.weight"] = {24576, 1536};
+    tensors[name + "self_attn.kv_a_proj_with_mqa.weight"] = {576, 7168};
+    tensors[name + "self_attn.kv_a_layernorm.weight"] = {512};
+    tensors[name + "self_attn.kv_b_proj.weight"] = {32768, 512};
+    tensors[name + "self_attn.o_proj.weight"] = {7168, 16384};
+    add_mlp(name + (layer < 3 ? "mlp." : "mlp.shared_experts."), layer < 3 ? 18432 : 2048);
+    if (layer < 3) continue;
+    tensors[name + "mlp.gate.weight"] = {256, 7168};
+    tensors[name + "mlp.gate.e_score_correction_bias"] = {256};
+    for (int expert = 0; expert < 256; ++expert) add_mlp(concat(name, "mlp.experts.", expert, "."), 2048);
+  }
+  write_shard("model.safetensors", tensors);
+
+  const Model model =
+      open_model(folder_.path(), {.config_overrides = R"({"num_hidden_layers": 4, "quantization_config": null})",
+                                  .drafter = {.method = "deepseek_mtp"}});
+  EXPECT_EQ(model.context_limit, 163840);
+  EXPECT_EQ(model.decoder.rope.amplitude, 1);
+  const auto& attention = std::get<LatentAttentionSpec>(model.decoder.layers[3][0].body);
+  EXPECT_THAT(attention.cache().heads, FieldsAre(128, 1, 576));
+  EXPECT_NEAR(attention.score_scale, 0.135234, 1e-6);
+  EXPECT_TRUE(model.drafter.has_value());
+}
+
 std::map<std::string, Shape> internvl2_2b_tensors() {
   std::map<std::string, Shape> tensors{{"language_model.model.tok_embeddings.weight", {92553, 2048}},
                                        {"language_model.output.weight", {92553, 2048}},

@@ -1,12 +1,15 @@
 #include "device/wide_attention.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <map>
 
 #include "base/error.h"
+#include "device/page_copier.h"
 #include "ops/rig.h"
+#include "ops/stored.h"
 
 namespace tailrace::ops {
 namespace {
@@ -26,9 +29,17 @@ struct WideCase {
   int key_dim = 0;
   WideSteps steps;
   bool has_values = false;
+  /// Set for a latent layer, with a head's dimensions.
+  int latent_dim = 0;
+  int plain_dim = 0;
+  int value_dim = 0;
+  RopePairing pairing = RopePairing::half_split;
 
-  int input_width() const { return (query_heads + kv_heads * (has_values ? 2 : 1)) * key_dim; }
-  int output_width() const { return query_heads * key_dim; }
+  int input_width() const {
+    if (latent_dim > 0) return query_heads * (plain_dim + key_dim - latent_dim) + key_dim;
+    return (query_heads + kv_heads * (has_values ? 2 : 1)) * key_dim;
+  }
+  int output_width() const { return query_heads * (latent_dim > 0 ? value_dim : key_dim); }
 
   std::vector<int> lengths() const {
     std::vector<int> all;
@@ -56,16 +67,24 @@ class WideRunner {
       : rig_(rig),
         spec_(spec),
         type_(rig.device().activation_type(compute_type)),
-        rope_(rig.upload_rope(RopePairing::half_split, spec.key_dim)),
-        layer_{{.layer = 2, .column = 1, .score_scale = 2.4F / std::sqrt(static_cast<float>(spec.key_dim))},
-               spec.query_heads,
-               spec.kv_heads,
-               spec.key_dim} {
+        rope_(rig.upload_rope(spec.pairing, spec.key_dim - spec.latent_dim)) {
+    const int head_dim = spec.key_dim - spec.latent_dim + spec.plain_dim;
+    static_cast<WideLayer&>(layer_) = {
+        {.layer = 2,
+         .column = 1,
+         .score_scale = (spec.latent_dim > 0 ? 6 : 2.4F) / std::sqrt(static_cast<float>(head_dim))},
+        spec.query_heads,
+        spec.kv_heads,
+        spec.key_dim,
+        spec.latent_dim};
     Random random(1);
-    for (auto& norm : norms_) {
-      norm = rig.load_vector(exact_in_every_type(random.table(1, spec.key_dim, 1.7F)), DType::f32);
+    const int normed = spec.latent_dim > 0 ? spec.latent_dim : spec.key_dim;
+    for (auto& norm : norms_) norm = rig.load_vector(exact_in_every_type(random.table(1, normed, 1.7F)), DType::f32);
+    if (spec.latent_dim > 0) {
+      load_latent_weights(random, compute_type);
+    } else {
+      rope_.rope.norms = {norms_[0].get(), norms_[1].get(), 0.05F, true};
     }
-    rope_.rope.norms = {norms_[0].get(), norms_[1].get(), 0.05F, true};
 
     int pages = 1;
     for (const int length : spec.lengths()) {
@@ -78,6 +97,8 @@ class WideRunner {
     needs.attention = {layer_.units_a_head() * spec.kv_heads, 0, 3, spec.key_dim / 2, compute_type,
                        {.batch_invariant = is_invariant}};
     needs.wide_layers = {&layer_};
+    if (spec.latent_dim > 0)
+      needs.matrices = {{layer_.key_ups[0].get(), needs.rows}, {layer_.value_ups[0].get(), needs.rows}};
     rig.device().reserve(needs);
     cache_ = rig.device().create_cache(needs.attention, pages);
 
@@ -89,10 +110,12 @@ class WideRunner {
         table.insert(table.end(), {order.back(), *next++});
       }
     }
-    HostBatch poison;
-    poison.page_columns = 2;
-    for (int page = 0; page < pages; ++page) poison.add(kPageTokens, kPageTokens, {page, page});
-    attend(poison, Table(1, spec.input_width(), NAN));
+    const PoolLayout pool = rig.device().create_page_copier(1)->layout_of(*cache_);
+    const std::vector poison(pool.page_bytes() * pages, std::byte{0xff});
+    rig.device().upload(pool.memory, poison.data(), poison.size());
+    const std::unique_ptr<Fence> fence = rig.device().create_fence();
+    fence->record();
+    fence->wait();
   }
 
   /// Each sequence's rows, one sequence after another.
@@ -133,12 +156,39 @@ class WideRunner {
   }
 
  private:
+  void load_latent_weights(Random& random, DType compute_type) {
+    const std::unique_ptr<WeightLoader> loader = rig_.device().create_loader();
+    const auto add_heads = [&](int outputs, int inputs) {
+      LatentLayer::Matrices matrices;
+      for (int head = 0; head < spec_.query_heads; ++head) {
+        const auto stored = std::make_shared<StoredMatrix>();
+        stored->outputs = outputs;
+        stored->inputs = inputs;
+        const float amplitude = 1 / std::sqrt(static_cast<float>(spec_.latent_dim));
+        stored->weight = store(exact_in_every_type(random.table(outputs, inputs, amplitude)), DType::f16);
+        matrices.push_back(loader->add_matrix({{{stored, 0, outputs}}}, compute_type));
+      }
+      return matrices;
+    };
+    layer_.norm = {norms_[0], 0.05F};
+    layer_.key_ups = add_heads(spec_.latent_dim, spec_.plain_dim);
+    layer_.value_ups = add_heads(spec_.value_dim, spec_.latent_dim);
+    loader->load({});
+  }
+
   Table attend(const HostBatch& host_batch, const Table& rows) {
     const DeviceBatch uploaded = rig_.upload(host_batch);
     const Batch& batch = uploaded.batch;
     const Tensor output = rig_.output(batch.row_count, spec_.output_width(), type_);
     const Tensor input = rig_.input(rows, type_, batch.row_count);
-    rig_.device().wide_ops().attend(input.rows, batch, *cache_, layer_, rope_.rope, output.rows);
+    WideOps& ops = rig_.device().wide_ops();
+    if (spec_.latent_dim == 0) {
+      ops.attend(input.rows, batch, *cache_, layer_, rope_.rope, output.rows);
+      return rig_.read(output);
+    }
+    const Tensor latents = rig_.input(rows, batch.row_count % 2 == 0 ? type_ : DType::f32, batch.row_count);
+    const Tensor scratch = rig_.output(batch.row_count, layer_.scratch_width(), type_);
+    ops.attend_latent({input.rows, latents.rows, scratch.rows}, batch, *cache_, layer_, rope_.rope, output.rows);
     return rig_.read(output);
   }
 
@@ -146,7 +196,7 @@ class WideRunner {
   WideCase spec_;
   DType type_;
   DeviceRope rope_;
-  WideLayer layer_;
+  LatentLayer layer_;
   std::array<std::shared_ptr<const Vector>, 2> norms_;
   std::vector<Table> inputs_;
   std::vector<std::vector<std::int32_t>> tables_;
@@ -186,6 +236,29 @@ TEST_P(WideAttention, KeysServeAsValues) {
 
 TEST_P(WideAttention, HasValuesOfItsOwn) {
   check_wide(GetParam(), rig(), {"values", 3, 1, GetParam().cuda ? 512 : 48, mixed_wide_steps(), true});
+}
+
+TEST_P(WideAttention, ReadsLatents) {
+  const RopePairing pairing = RopePairing::interleaved;
+  check_wide(GetParam(), rig(),
+             GetParam().cuda ? WideCase{"latents", 20, 1, 576, mixed_wide_steps(), false, 512, 192, 256, pairing}
+                             : WideCase{"latents", 5, 1, 88, mixed_wide_steps(), false, 72, 24, 40, pairing});
+}
+
+TEST_P(WideAttention, SplitsLongAndManySequencesAmongBlocks) {
+  if (!GetParam().cuda) GTEST_SKIP() << "Only a GPU splits keys.";
+  WideSteps long_steps{{{0, 1300}, {1, 500}}, {{1, 1}, {0, 40}}, {{0, 1}}, {{0, 3, 2}, {1, 9}}, {{0, 1}, {1, 1}}};
+  WideSteps many_steps(3);
+  for (int sequence = 0; sequence < 150; ++sequence) {
+    many_steps[0].push_back({sequence, sequence % 50 == 7 ? 300 : 1 + sequence * 7 % 41});
+    many_steps[1].push_back({sequence, 1});
+    if (sequence < 60) many_steps[2].push_back({sequence, 1 + sequence % 3});
+  }
+  for (const auto& [name, steps] : {std::pair{"long", long_steps}, {"many", many_steps}}) {
+    check_wide(GetParam(), rig(), {name, 8, 2, 512, steps});
+    check_wide(GetParam(), rig(), {name, 6, 1, 576, steps, false, 512, 32, 48});
+  }
+  check_wide(GetParam(), rig(), {"many heads", 80, 1, 576, {{{0, 70}}, {{0, 1}}}, false, 512, 128, 128});
 }
 
 }  // namespace

@@ -5,14 +5,28 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
+#include <span>
 
 #include "base/half.h"
 #include "base/weight_formats.h"
 #include "device/common/input_order.h"
 
-namespace tailrace::cpu {
+namespace tailrace {
 
 inline const std::byte* mapped_bytes(const StoredTensor& tensor) { return tensor.source->map().data() + tensor.offset; }
+
+/// The mapped bytes of a dense or 8-bit slice's row, from one input on.
+inline const std::byte* dense_row(const MatrixSlice& slice, int output, int first_input) {
+  const StoredMatrix& stored = *slice.stored;
+  const std::size_t row = slice.first_output + output;
+  return mapped_bytes(stored.weight) + size_of(stored.weight.type) * (row * stored.inputs + first_input);
+}
+
+inline float e4m3_to_float(std::byte stored) {
+  const auto bits = std::to_integer<unsigned>(stored);
+  return 256 * f16_to_float(static_cast<std::uint16_t>((bits & 0x80U) << 8U | (bits & 0x7fU) << 7U));
+}
 
 /// Which nibble of an AWQ word holds this output.
 constexpr int awq_nibble_of(int output) { return output % 8 / 2 + output % 2 * 4; }
@@ -139,4 +153,30 @@ class QuantizedView {
   std::size_t output_stride_;
 };
 
-}  // namespace tailrace::cpu
+/// One output's weights, in any format, from `first_input` on.
+inline void read_stored_weights(const MatrixSlice& slice, int output, int first_input, std::span<float> weights) {
+  const StoredMatrix& stored = *slice.stored;
+  const auto inputs = static_cast<int>(weights.size());
+  if (stored.format == WeightFormat::dense) {
+    const std::byte* row = dense_row(slice, output, first_input);
+    for (int input = 0; input < inputs; ++input) weights[input] = load_float(row, stored.weight.type, input);
+    return;
+  }
+  const QuantizedView view(slice, first_input);
+  const std::byte* bytes = is_8_bit(stored.format) ? dense_row(slice, output, first_input) : nullptr;
+  const int run = stored.input_groups ? 1 : std::gcd(stored.group_size, std::gcd(first_input, inputs));
+  for (int first = 0; first < inputs; first += run) {
+    const int group = view.group_of(first);
+    const int zero = view.zero(group, output);
+    const float scale = view.scale(group, output);
+    const auto unscaled = [&](int input) {
+      if (stored.format == WeightFormat::fp8) return e4m3_to_float(bytes[input]);
+      if (stored.format == WeightFormat::int8) return static_cast<float>(std::to_integer<std::int8_t>(bytes[input]));
+      const int value = view.value(input, output);
+      return is_fp4(stored.format) ? static_cast<float>(doubled_fp4(value)) / 2 : static_cast<float>(value - zero);
+    };
+    for (int input = first; input < first + run; ++input) weights[input] = scale * unscaled(input);
+  }
+}
+
+}  // namespace tailrace

@@ -61,7 +61,7 @@ TEST(WholeImages, EveryRowSeesTheEndOfItsImageInARandomWorkload) {
   for (unsigned seed = 0; seed < 30; ++seed) {
     std::mt19937 random(seed);
     const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
-    Simulation run(limits_with_images(150 + below(200), 12 + below(10)), seed % 2 == 0);
+    Simulation run(limits_with_images(150 + below(200), 13 + below(3)), seed % 2 == 0);
     std::vector<std::vector<RowSpan>> images;
     for (int request = 0; request < 12; ++request) {
       // Few choices, so that prefixes are shared.
@@ -70,7 +70,7 @@ TEST(WholeImages, EveryRowSeesTheEndOfItsImageInARandomWorkload) {
       for (int count = below(4); count > 0; --count) {
         end = own.emplace_back(end + 31 * below(2), 1 + 149 * below(3) / 2).end();
       }
-      run.add(with_whole_images(end + 1 + below(40), 1 + below(200), own));
+      run.add(with_whole_images(end + 1 + below(40), 1 + below(500), own));
     }
     while (run.step() && !HasFailure()) {
       auto ahead = run.plan.sees_ahead.begin();

@@ -53,6 +53,8 @@ struct LoadOptions {
   int dflash_block_size = 0;
   /// Gigabytes of host memory for a second tier of the prefix cache, which all ranks share. 0: there is none.
   double host_cache_gb = 0;
+  /// Above 1 it must equal `tp`, and each rank then holds some whole experts instead of a part of every one.
+  int ep = 1;
 };
 
 struct GenerationOptions {

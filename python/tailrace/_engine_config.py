@@ -62,7 +62,7 @@ _ADAPTERS = Rule(
 )
 # The engine refuses any other name, and says what LMDeploy's other MTP methods would need.
 _METHOD = Rule(lambda value: isinstance(value, str) and value != "", one_of(*SPECULATIVE_METHODS).expected)
-_RANKS = "way to share a model among devices other than tp"
+_RANKS = "way to share a model among devices other than tp and ep"
 _DIFFUSION = "diffusion models"
 _SPLIT_SERVING = "split of prefill and decode among servers"
 
@@ -81,6 +81,7 @@ class EngineConfig(Options):
     device: Literal["auto", "cuda", "cpu"] = option("auto", one_of(*DEVICES))
     devices: list[int] | None = option(None, _GPUS)
     tp: int = option(1, integer(1))
+    ep: int = option(1, integer(1))
     num_threads: int | None = option(None, integer(1, 1024))
     dtype: Literal["auto", "float16", "bfloat16"] = option("auto", one_of(*DTYPES))
     model_format: str | None = option(None, TEXT)
@@ -104,11 +105,15 @@ class EngineConfig(Options):
     model_name: str | None = option(None, TEXT)
 
     dp: int = unsupported(1, "replicas within one pipeline; `serve api_server --dp N` starts them")
-    ep: int = unsupported(1, _RANKS)
     attn_tp_size: int | None = unsupported(None, _RANKS, 1)
     mlp_tp_size: int | None = unsupported(None, _RANKS, 1)
     empty_init: bool = unsupported(False, "way to load weights later")
     enable_metrics: bool = ignored(True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tp == 1:  # As in LMDeploy, ep alone asks for that many devices.
+            self.tp = self.ep
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -144,6 +144,7 @@ void bind_options(nb::module_& module) {
   def_integer(type, "dflash_block_size", &EngineOptions::dflash_block_size);
   def_integer(type, "quant_policy", &EngineOptions::quant_policy);
   def_integer(type, "tp", &EngineOptions::tp);
+  def_integer(type, "ep", &EngineOptions::ep);
   def_integer(type, "num_threads", &EngineOptions::num_threads);
   def_integer(type, "session_len", &EngineOptions::session_len);
   def_integer(type, "max_batch_size", &EngineOptions::max_batch_size);

@@ -25,6 +25,11 @@ void check_ranks(const EngineOptions& options) {
   if (options.tp < 1 || options.tp > kMaxRanks) {
     throw InvalidArgumentError(concat("tp is ", options.tp, ". Set it between 1 and ", kMaxRanks, "."));
   }
+  if (options.ep != 1 && options.ep != options.tp) {
+    throw InvalidArgumentError(
+        concat("ep is ", options.ep, " and tp is ", options.tp,
+               ", but the same ranks hold the experts and the rest. Make them equal, or set ep to 1."));
+  }
   if (const int most = options.tp > 1 ? options.tp : kMaxRanks; std::ssize(options.devices) > most) {
     throw InvalidArgumentError(concat("devices lists ", options.devices.size(), " ranks, but ",
                                       options.tp > 1 ? "tp is " : "the limit is ", most, ". List at most that many."));
@@ -95,7 +100,8 @@ ModelOptions model_options(const EngineOptions& options) {
                        .head_shortlist = options.head_shortlist},
           .adapters = options.adapters,
           .drafter = drafter_options(options),
-          .session_len = options.session_len};
+          .session_len = options.session_len,
+          .whole_experts = options.ep > 1};
 }
 
 void validate(const EngineOptions& options) {

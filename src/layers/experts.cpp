@@ -129,7 +129,7 @@ std::vector<int> ExpertsSpec::settings() const {
 }
 
 ExpertsSpec ExpertsSpec::shard(Shard shard) const {
-  const bool shards_each = shards_each_expert(*this, shard.ranks);
+  const bool shards_each = !stay_whole && shards_each_expert(*this, shard.ranks);
   const Share own = shards_each ? Share{0, routing.experts} : share_of(routing.experts, 1, shard);
   ExpertsSpec part{routing,       router,     shared.shard_by(kExpertUnit, shard), own.first, {}, {}, choice_biases,
                    expert_scales, router_norm};

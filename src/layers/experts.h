@@ -28,6 +28,8 @@ struct ExpertsSpec {
   std::optional<NormSpec> router_norm = {};
   /// If not -1, the layers with this number have the same `gate_ups` and `downs`, which are loaded once.
   int bank = -1;
+  /// Whether `shard` deals out whole experts even where it could divide each.
+  bool stay_whole = false;
 
   static void visit_matrices(auto& spec, const auto& visit) {
     MlpSpec::visit_matrices(spec.shared, visit);

@@ -16,6 +16,16 @@
 namespace tailrace {
 namespace {
 
+void keep_experts_whole(DecoderSpec& decoder) {
+  bool has_experts = false;
+  for (LayerSpec& layer : decoder.layers) {
+    for (SublayerSpec& sublayer : layer) {
+      if (auto* experts = std::get_if<ExpertsSpec>(&sublayer.body)) has_experts = experts->stay_whole = true;
+    }
+  }
+  if (!has_experts) throw InvalidArgumentError("ep is above 1, but this model has no experts. Use tp alone.");
+}
+
 std::optional<DType> half_type_named(const std::string& name) {
   for (const DType type : {DType::f16, DType::bf16}) {
     if (name == name_of(type)) return type;
@@ -150,6 +160,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
     }
   }
   if (options.session_len > 0) drop_idle_query_growth(decoder, options.session_len);
+  if (options.whole_experts) keep_experts_whole(decoder);
   if (options.rope_scaling_factor != 0) apply_dynamic_ntk(options.rope_scaling_factor, decoder);
   reject_unknown_overrides(overrides, stored, config, decoder_config, family.name);
 

@@ -50,6 +50,8 @@ struct ModelOptions {
   DrafterOptions drafter{};
   /// The user's, or 0.
   int session_len = 0;
+  /// Ranks divide the experts among them, and never an expert.
+  bool whole_experts = false;
   /// For a model that generates nothing. Its head may be missing, and any scoring head and `is_causal` are the caller's
   /// to read.
   bool body_only = false;

@@ -26,8 +26,8 @@ from support.matching import (
 )
 from support.quantized_models import Fp4, Fp8, Int4
 from support.requests import make_request, run
-from support.saved_models import AWKWARD
-from tailrace import _core
+from support.saved_models import AWKWARD, save_model, sharp_model
+from tailrace import TurbomindEngineConfig, _core
 
 VOCABULARY = AWKWARD["vocab_size"]
 
@@ -118,6 +118,23 @@ def test_matches_transformers(name, device, saved):
 )
 def test_matches_when_sharded_among_ranks(name, ranks, device, saved):
     check(saved, name, device, [50], tp=ranks, devices=[0] * ranks)
+
+
+def test_ep_deals_out_whole_experts(device, saved):
+    check(saved, "mixtral-fp16-fused", device, [50], tp=2, ep=2, devices=[0, 0])
+    folder = saved("mixtral-fp16-fused")[0]
+    first, second = (rank.weight_bytes for rank in inspect(folder, tp=2, ep=2).ranks)
+    one_expert = 3 * AWKWARD["hidden_size"] * 1032 * 2
+    assert first - second == pytest.approx(AWKWARD["num_hidden_layers"] * one_expert, rel=0.05)  # Three, and two.
+
+
+def test_ep_counts_the_ranks_and_needs_experts(saved, tmp_path):
+    assert TurbomindEngineConfig(ep=4).tp == 4
+    with pytest.raises(_core.InvalidArgumentError, match="ep is 2 and tp is 4"):
+        open_engine(saved("mixtral-fp16-fused")[0], tp=4, ep=2).__enter__()
+    dense = save_model(sharp_model("llama", num_hidden_layers=1, num_attention_heads=4), tmp_path)
+    with pytest.raises(_core.InvalidArgumentError, match="has no experts"):
+        open_engine(dense, tp=2, ep=2).__enter__()
 
 
 @pytest.mark.parametrize("name", ["qwen3-awq128", "qwen2-fp16"])

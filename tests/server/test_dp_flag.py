@@ -37,6 +37,7 @@ def test_dp_counts_replicas(started):
         (["--dp", "0"], "--dp is 0"),
         (["--dp", "2", "--replicas", "3"], "give one of them"),
         (["--dp", "2", "--enable-abort-handling"], "does not go with"),
+        (["--dp", "2", "--ep", "2"], "attention data parallel"),
     ],
 )
 def test_a_bad_dp_is_refused(started, flags, cause):

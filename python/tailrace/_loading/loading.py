@@ -98,7 +98,7 @@ def engine_options(
     if asks_for_cpu and config.device == "cuda":
         raise _core.InvalidArgumentError("device is 'cuda' but device_type is 'cpu'; remove one of them")
     options.device = "cpu" if asks_for_cpu else config.device
-    options.tp = int(config.tp)
+    options.tp, options.ep = int(config.tp), int(config.ep)
     options.devices = [int(index) for index in config.devices or []]
     options.num_threads = int(config.num_threads or 0)
     options.dtype = config.dtype

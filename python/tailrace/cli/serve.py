@@ -188,6 +188,11 @@ def _dp_as_replicas(arguments: argparse.Namespace) -> None:
     if count is None:
         return
     integer(1).check("--dp", count)
+    if count > 1 and (arguments.ep or 1) > 1:
+        raise InvalidArgumentError(
+            "with --ep, LMDeploy's --dp makes attention data parallel, which Tailrace lacks; remove --dp, or use "
+            "--replicas for servers that have --ep devices each"
+        )
     if arguments.replicas not in (None, count):
         raise InvalidArgumentError(f"--dp is {count} and --replicas is {arguments.replicas}; give one of them")
     if count > 1:

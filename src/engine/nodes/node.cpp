@@ -88,6 +88,7 @@ Handshake handshake_of(const Model& model, const EngineOptions& options, bool is
           {"device", is_cpu ? "cpu" : "cuda"},
           {"the count of a node's ranks", concat(local_ranks)},
           {"language_model_only", options.language_model_only ? "set" : "unset"},
+          {"ep", concat(options.ep)},
           {"quant_policy", concat(options.quant_policy)},
           {"activations", options.activations},
           {"batch_invariant", options.batch_invariant ? "set" : "unset"},

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
+#include "ops/linear_check.h"
 #include "ops/rig.h"
 #include "ops/stored.h"
 
@@ -27,6 +29,13 @@ struct ExpertsCase {
   int held = routing.experts + (routing.has_shared ? 1 : 0);
   bool shared = false;
   bool accumulate = true;
+  Gating gating = Gating::silu;
+  /// As gpt-oss's: every matrix has a bias, and the outputs of gate and up alternate.
+  bool biased = false;
+  /// Whether there are `choice_biases` and `expert_scales`.
+  bool has_terms = false;
+
+  bool scores_shared() const { return (shared || routing.has_shared) && routing.gates_shared; }
 };
 
 std::vector<double> gemm_of(const RandomMatrix& matrix, const std::vector<double>& rows) {
@@ -35,6 +44,7 @@ std::vector<double> gemm_of(const RandomMatrix& matrix, const std::vector<double
   const std::size_t count = rows.size() / inputs;
   std::vector<double> sums(count * outputs);
   for (int output = 0; output < outputs && count > 0; ++output) {
+    for (std::size_t row = 0; row < count; ++row) sums[row * outputs + output] = matrix.bias(output);
     for (int input = 0; input < inputs; ++input) {
       const double weight = matrix.weight(output, input);
       for (std::size_t row = 0; row < count; ++row) sums[row * outputs + output] += weight * rows[row * inputs + input];
@@ -51,16 +61,19 @@ class RandomLayer {
         norm_(random_, of.hidden_size, false),
         residual_(random_.table(kExpertRows, of.hidden_size, 3)),
         shared_(random_.table(kExpertRows, of.hidden_size, 0.1F)),
-        scores_(random_.table(kExpertRows, of.routing.experts + (of.shared || of.routing.has_shared ? 1 : 0), 2)),
+        scores_(random_.table(kExpertRows, of.routing.experts + (of.scores_shared() ? 1 : 0), 2)),
+        choice_biases_(random_.table(1, of.routing.experts, 0.3F)),
+        expert_scales_(random_.table(1, of.routing.experts, 2)),
         terms_(kExpertRows, of.hidden_size) {
     // Coarse, so that some tie, and skewed, so that experts get anything from no rows to most.
     for (std::size_t index = 0; index < scores_.values.size(); ++index) {
       const auto favour = static_cast<float>(index % scores_.width * 5 % 7);
       scores_.values[index] = std::round(4 * scores_.values[index] + 2 * favour) / 4 - 2;
     }
+    for (int row = 0; row < kExpertRows; ++row) ranks_.push_back(ranked(row));
     for (int expert = 0; expert < of.held; ++expert) {
-      gate_ups_.emplace_back(of.format, 2 * of.intermediate_size, of.hidden_size, false, 2 * expert);
-      downs_.emplace_back(of.format, of.hidden_size, of.intermediate_size, false, 2 * expert + 1);
+      gate_ups_.emplace_back(of.format, 2 * of.intermediate_size, of.hidden_size, of.biased, 2 * expert);
+      downs_.emplace_back(of.format, of.hidden_size, of.intermediate_size, of.biased, 2 * expert + 1);
       add_terms(expert);
     }
   }
@@ -70,13 +83,18 @@ class RandomLayer {
     std::vector<MatrixSource> gate_ups(case_.held);
     std::vector<MatrixSource> downs(case_.held);
     for (int expert = 0; expert < case_.held; ++expert) {
-      gate_ups[expert] = {{{gate_ups_[expert].stored(), 0, 2 * case_.intermediate_size}}, true};
+      gate_ups[expert] = {{{gate_ups_[expert].stored(), 0, 2 * case_.intermediate_size}}, !case_.biased};
+      gate_ups[expert].gating = case_.gating;
       downs[expert] = {{{downs_[expert].stored(), 0, case_.hidden_size}}};
     }
     const auto loader = rig.device().create_loader();
     set_ = {case_.routing, case_.hidden_size, case_.first, loader->add_experts(gate_ups, needs.attention.compute_type),
             loader->add_experts(downs, needs.attention.compute_type)};
     loader->load({});
+    if (case_.has_terms) {
+      if (case_.routing.sigmoid) set_.choice_biases = rig.load_vector(choice_biases_, DType::f32);
+      set_.expert_scales = rig.load_vector(expert_scales_, DType::f32);
+    }
     loaded_norm_ = rig.load_norm(norm_, DType::f32);
     needs.experts.push_back(&set_);
     if (case_.held > 0) {
@@ -109,7 +127,7 @@ class RandomLayer {
       const float* terms = &terms_.at(row, 0);
       const float typical =
           std::sqrt(std::inner_product(terms, terms + case_.hidden_size, terms, 0.0F) / case_.hidden_size);
-      const float gate = case_.shared ? 1 / (1 + std::exp(-scores_.at(row, case_.routing.experts))) : 0;
+      const float gate = case_.shared ? static_cast<float>(weight_of(row, case_.routing.experts)) : 0;
       for (int column = 0; column < case_.hidden_size; ++column) {
         wanted.at(row, column) += (case_.accumulate ? residual_.at(row, column) : 0) + gate * shared_.at(row, column);
         tolerances.at(row, column) = 20 * error * typical + 2e-6F;
@@ -125,18 +143,48 @@ class RandomLayer {
   }
 
  private:
+  /// The row's experts, best first, and only of the groups that it keeps.
+  std::vector<int> ranked(int row) const {
+    const Routing& routing = case_.routing;
+    const auto merit = [&](int expert) {
+      const double score = scores_.at(row, expert);
+      return routing.sigmoid ? 1 / (1 + std::exp(-score)) + (case_.has_terms ? choice_biases_.at(0, expert) : 0)
+                             : score;
+    };
+    std::vector<int> order(routing.experts);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, [&](int other) { return std::pair(-merit(other), other); });
+    const int size = routing.experts / routing.groups;
+    std::vector<std::pair<double, int>> groups(routing.groups);
+    std::vector<int> seen(routing.groups);
+    for (const int expert : order) {
+      const int group = expert / size;
+      if (seen[group]++ < (routing.sigmoid ? 2 : 1)) groups[group] = {groups[group].first - merit(expert), group};
+    }
+    std::ranges::sort(groups);
+    groups.resize(routing.kept_groups);
+    std::erase_if(order, [&](int expert) {
+      return std::ranges::count(groups, expert / size, &std::pair<double, int>::second) == 0;
+    });
+    return order;
+  }
+
   /// Zero if the row does not choose it.
   double weight_of(int row, int expert) const {
-    const float* scores = &scores_.at(row, 0);
-    if (expert == case_.routing.experts) return 1 / (1 + std::exp(-scores[expert]));
-    std::vector<int> order(case_.routing.experts);
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::sort(order, {}, [&](int other) { return std::pair(-scores[other], other); });
-    if (std::find(order.begin(), order.end(), expert) - order.begin() >= case_.routing.chosen) return 0;
-    if (case_.routing.renormalized) order.resize(case_.routing.chosen);
+    const Routing& routing = case_.routing;
+    const auto mass_of = [&](int other) {
+      const double power = std::exp(scores_.at(row, other));
+      return routing.sigmoid || other == routing.experts ? power / (1 + power) : power;
+    };
+    if (expert == routing.experts) return routing.gates_shared ? mass_of(expert) : 1;
+    const std::span chosen = std::span(ranks_[row]).first(routing.chosen);
+    if (std::ranges::count(chosen, expert) == 0) return 0;
     double mass = 0;
-    for (const int other : order) mass += std::exp(scores[other]);
-    return std::exp(scores[expert]) / mass;
+    for (int other = 0; other < routing.experts; ++other) {
+      if (!routing.renormalized || std::ranges::count(chosen, other) > 0) mass += mass_of(other);
+    }
+    if (routing.sigmoid && !routing.renormalized) mass = 1;
+    return mass_of(expert) / mass * routing.scale * (case_.has_terms ? expert_scales_.at(0, expert) : 1);
   }
 
   void add_terms(int expert) {
@@ -152,7 +200,8 @@ class RandomLayer {
     std::vector<double> gated(both.size() / 2);
     for (std::size_t index = 0; index < gated.size(); ++index) {
       const double* gate = &both[index / case_.intermediate_size * case_.intermediate_size + index];
-      gated[index] = *gate / (1 + std::exp(-*gate)) * gate[case_.intermediate_size];
+      gated[index] = case_.biased ? gated_value(case_.gating, both[2 * index], both[2 * index + 1])
+                                  : gated_value(case_.gating, *gate, gate[case_.intermediate_size]);
     }
     const std::vector<double> results = gemm_of(downs_[expert], gated);
     auto result = results.begin();
@@ -169,7 +218,10 @@ class RandomLayer {
   Table residual_;
   Table shared_;
   Table scores_;
+  Table choice_biases_;
+  Table expert_scales_;
   Table terms_;
+  std::vector<std::vector<int>> ranks_;
   std::vector<RandomMatrix> gate_ups_;
   std::vector<RandomMatrix> downs_;
 
@@ -178,9 +230,9 @@ class RandomLayer {
 };
 
 void check_experts(Rig& rig, const Target& target, const ExpertsCase& of) {
-  // A GPU changes kernels after 1 to 8 rows, and its tiles hold up to 128 of one expert's.
+  // A GPU changes kernels after 1 to 8 rows, and its tiles hold up to 160 of one expert's.
   const std::vector<int> counts =
-      target.cuda ? std::vector{1, 2, 3, 8, 9, 37, 1, 100, 250, 700} : std::vector{1, 3, 40};
+      target.cuda ? std::vector{1, 2, 3, 8, 9, 37, 1, 100, 180, 250, 330, 700} : std::vector{1, 3, 40};
   RandomLayer layer(of);
   for (const DType type : rig.compute_types()) {
     layer.load(rig, type, counts.back());
@@ -222,6 +274,56 @@ TEST_P(ExpertMix, ScatteredGroups) {
 TEST_P(ExpertMix, ASharedExpertAmongThem) {
   check_experts(rig(), GetParam(), {{DType::f32, 128, WeightFormat::fp8, 0, 128}, 256, 128, {70, 8, true, true}});
   check_experts(rig(), GetParam(), {{DType::f16}, 64, 32, {kMaxExperts, kMaxChosenExperts - 1, false, true}});
+}
+
+TEST_P(ExpertMix, BiasesAndOtherGatings) {
+  for (const Format& format : {Format{DType::bf16}, Format{DType::f16, 32}}) {
+    check_experts(rig(), GetParam(),
+                  {.format = format,
+                   .hidden_size = 288,
+                   .intermediate_size = 160,
+                   .routing = {12, 4, true},
+                   .first = 1,
+                   .held = 9,
+                   .gating = Gating::clamped,
+                   .biased = true});
+  }
+  check_experts(rig(), GetParam(),
+                {.format = {DType::f32, 64, WeightFormat::fp8},
+                 .hidden_size = 128,
+                 .intermediate_size = 192,
+                 .routing = {20, 8, true},
+                 .accumulate = false,
+                 .gating = Gating::gelu_tanh,
+                 .has_terms = true});
+}
+
+TEST_P(ExpertMix, SigmoidsAndGroups) {
+  for (const Routing& routing :
+       {Routing{.experts = 40,
+       .chosen = 4,
+       .renormalized = true,
+       .has_shared = true,
+       .gates_shared = false,
+       .sigmoid = true,
+       .scale = 1.8F},
+        Routing{.experts = 256,
+        .chosen = 8,
+        .renormalized = true,
+        .gates_shared = false,
+        .sigmoid = true,
+        .groups = 8,
+        .kept_groups = 4},
+        Routing{.experts = 384, .chosen = 5, .sigmoid = true, .groups = kMaxExpertGroups, .kept_groups = 1},
+        Routing{.experts = 160, .chosen = 6, .gates_shared = false, .groups = 8, .kept_groups = 3, .scale = 16}}) {
+    check_experts(rig(), GetParam(),
+                  {.format = {DType::f16},
+                   .hidden_size = 64,
+                   .intermediate_size = 16,
+                   .routing = routing,
+                   .shared = !routing.has_shared,
+                   .has_terms = true});
+  }
 }
 
 TEST_P(ExpertMix, MostExpertsAndChoices) {

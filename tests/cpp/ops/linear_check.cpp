@@ -1,5 +1,6 @@
 #include "ops/linear_check.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <map>
@@ -27,15 +28,13 @@ std::string describe(const LinearCase& spec) {
   }
   unsigned flag = 1;
   for (const char* name : {"gated", "biased", "normed", "accumulated", "f32 output", "planted", "centred", "scaled",
-                           "addend", "whole steps"}) {
+                           "addend", "whole steps", "by GELU", "clamped"}) {
     if ((spec.flags & flag) != 0) text += concat(", ", name);
     flag <<= 1U;
   }
   if (spec.activation != Activation::none) text += concat(", activation ", static_cast<int>(spec.activation));
   return text;
 }
-
-float silu(float value) { return static_cast<float>(value / (1 + std::exp(-static_cast<double>(value)))); }
 
 float activated(Activation activation, double x) {
   double share = 1;
@@ -93,8 +92,14 @@ class LinearProblem {
 
   bool has(unsigned flags) const { return (spec_.flags & flags) != 0; }
 
+  Gating gating() const { return has(kGeluGated) ? Gating::gelu_tanh : has(kClamped) ? Gating::clamped : Gating::silu; }
+
   MatrixSource source(bool gated) const {
-    MatrixSource source{.slices = {}, .gated = gated, .first_input = spec_.first_input, .input_count = spec_.inputs};
+    MatrixSource source{.slices = {},
+                        .gated = gated,
+                        .first_input = spec_.first_input,
+                        .input_count = spec_.inputs,
+                        .gating = gating()};
     for (const SliceSpec& slice : slices_) {
       source.slices.push_back({matrices_[slice.stored].stored(), slice.first_output, slice.outputs});
     }
@@ -198,11 +203,13 @@ class LinearProblem {
         float value = product(0);
         float tolerance = tolerance_of(value);
         if (has(kGated)) {
-          constexpr float kSteepestSilu = 1.1F;
+          constexpr float kSteepestGate = 1.13F;
+          const float offset = has(kClamped) ? 1 : 0;
           const float up = product(1);
-          tolerance = kSteepestSilu * tolerance * (std::fabs(up) + tolerance_of(up)) +
-                      std::fabs(silu(value)) * tolerance_of(up);
-          value = silu(value) * up;
+          const auto activation = static_cast<float>(gated_value(gating(), value, 1 - offset));
+          tolerance = kSteepestGate * tolerance * (std::fabs(up) + offset + tolerance_of(up)) +
+                      std::fabs(activation) * tolerance_of(up);
+          value = static_cast<float>(gated_value(gating(), value, up));
         }
         constexpr float kSteepestGelu = 1.2F;
         if (spec_.activation != Activation::none) tolerance *= kSteepestGelu;
@@ -251,6 +258,12 @@ std::vector<int> row_counts(const Target& target, const LinearCase& spec) {
 }
 
 }  // namespace
+
+double gated_value(Gating gating, double gate, double up) {
+  if (gating == Gating::silu) return gate / (1 + std::exp(-gate)) * up;
+  if (gating == Gating::gelu_tanh) return activated(Activation::gelu_tanh, gate) * up;
+  return activated(Activation::quick_gelu, std::min(gate, 7.0)) * (std::clamp(up, -7.0, 7.0) + 1);
+}
 
 void check_linear(const Target& target, Rig& rig, const LinearCase& spec) {
   const std::vector<int> counts = row_counts(target, spec);

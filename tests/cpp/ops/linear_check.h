@@ -22,6 +22,9 @@ enum LinearFlags : unsigned {
   kAddend = 1U << 8U,
   /// Rounding the input to 8 bits loses nothing, so no tolerance is given for it.
   kWholeSteps = 1U << 9U,
+  /// With kGated: another `Gating` than silu.
+  kGeluGated = 1U << 10U,
+  kClamped = 1U << 11U,
 };
 
 struct SliceSpec {
@@ -45,6 +48,9 @@ struct LinearCase {
   /// In rising order. Empty for those that `check_linear` chooses.
   std::vector<int> row_counts = {};
 };
+
+/// The definition of a gated output.
+double gated_value(Gating gating, double gate, double up);
 
 /// Checks one matrix at row counts on both sides of every tile's edge. The plain path is held to the definition in
 /// double precision, and the others to the plain path. On a CPU the row counts stop where they would be slow.

@@ -228,6 +228,15 @@ TEST_P(Linear, TowerOptions) {
              {kF16, {24}, 4096, kAccumulated | kScaled}});
 }
 
+TEST_P(Linear, OtherGatings) {
+  for (const unsigned gating : {kGated | kGeluGated, kGated | kClamped}) {
+    check_all(GetParam(), rig(),
+              {{kBf16, {21, 21}, 200, gating | kAddend},
+               {kF16, {40, 40}, 128, gating | kPlanted | kWideOutput},
+               {kAwq128, {48}, 1024, gating | kBiased}});
+  }
+}
+
 TEST_P(Linear, Addends) {
   for (const Format format : {kBf16, kAwq128}) {
     check_all(GetParam(), rig(),

@@ -21,7 +21,6 @@ constexpr auto kMissingFamilies = std::to_array<MissingFamily>({
     {" deepseek_v32 ", "DeepSeek-V3.2", "the indexer that makes its attention sparse"},
     {" deepseek_v4 ", "DeepSeek-V4",
      "attention over compressed caches with heads of 512, several residual streams, its routers, and FP4 experts"},
-    {" glm4_moe ", "GLM-4.5 to 4.7", "a sigmoid router and a shared expert without a gate"},
     {" glm_moe_dsa ", "GLM-5", "the indexer that makes its attention sparse"},
     {" nemotron_h ", "Nemotron-H or Nemotron 3", "Mamba-2 layers, and ungated MLPs and experts with a squared ReLU"},
 });

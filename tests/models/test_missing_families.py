@@ -23,7 +23,6 @@ def problem(tmp_path, capsys):
     [
         ("deepseek_v32", "DeepSeek-V3.2", "indexer"),
         ("deepseek_v4", "DeepSeek-V4", "compressed caches"),
-        ("glm4_moe", "GLM-4.5", "a sigmoid router"),
         ("glm_moe_dsa", "GLM-5", "indexer"),
         ("nemotron_h", "Nemotron", "Mamba-2"),
     ],

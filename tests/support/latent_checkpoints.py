@@ -52,10 +52,10 @@ def latent_model(model_type, dtype=torch.float16, dense_layers=1, **fields):
 class NextLayer(Mtp):
     """An MTP head as DeepSeek-V3 stores it."""
 
-    def __init__(self, target, dtype=torch.float16, **fields):
+    def __init__(self, target, dtype=torch.float16, build=latent_model, **fields):
         torch.nn.Module.__init__(self)
         width, count = target.config.hidden_size, target.config.n_routed_experts
-        self.body = latent_model(target.config.model_type, dtype, 0, **fields).model
+        self.body = build(target.config.model_type, dtype, 0, **fields).model
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = (
             type(self.body.norm)(width, target.config.rms_norm_eps) for _ in range(2)
         )

@@ -61,6 +61,17 @@ def publish(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", HUBS)
+def test_an_embedders_modules_are_fetched(publish, tmp_path, kind):
+    wanted = ["config.json", "model.safetensors", "modules.json", "sentence_bert_config.json", "1_Pooling/config.json"]
+    wanted += ["config_sentence_transformers.json", "2_Dense/config.json", "2_Dense/model.safetensors"]
+    publish([*wanted, "2_Dense/pytorch_model.bin", *UNUSED], **HUBS[kind])
+    steps = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense", "Normalize": "3_Normalize"}
+    modules = [{"type": f"sentence_transformers.models.{step}", "path": path} for step, path in steps.items()]
+    (tmp_path / "published" / "modules.json").write_text(json.dumps(modules))
+    assert listed(model_folder(NAME, weights=True)) == sorted(wanted)
+
+
+@pytest.mark.parametrize("kind", HUBS)
 def test_only_what_is_read_is_fetched_and_then_serves_offline(publish, monkeypatch, kind):
     hub = publish([*SMALL, INDEX, *SHARDS, BIN_INDEX, *BINS, *UNUSED], **HUBS[kind])
     assert listed(model_folder(NAME, weights=False)) == sorted(SMALL)

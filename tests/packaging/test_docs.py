@@ -1,9 +1,9 @@
 """The manual: its examples run, its flags exist, and its links lead somewhere. Earlier examples run too.
 
 A page's examples run in order on the CPU, offline, in a folder that has every model and file that they name. Its
-servers run until the page ends. The README gets the real SmolLM2, and the other pages tiny random models under the real
-names. Addresses become loopback with free ports. `_why_not_run` has the rules for what cannot run, and CMake's lines do
-not run, as they would build the library again.
+servers run until the page ends. The pages in `REAL_MODELS` get real ones, and the others tiny random models under the
+real names. Addresses become loopback with free ports. `_why_not_run` has the rules for what cannot run, and CMake's
+lines do not run, as they would build the library again.
 """
 
 import argparse
@@ -35,6 +35,10 @@ TEXT_MODELS = (SMOLLM2, "internlm/internlm2-chat-7b", "Qwen/Qwen3-8B", "MODEL", 
 VISION_MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct", "OpenGVLab/InternVL2-26B")
 VIDEO_MODEL = "Qwen/Qwen3-VL-4B-Instruct"
 DRAFTER = "z-lab/Qwen3-8B-DFlash-b16"
+REAL_MODELS = {
+    "README.md": (SMOLLM2,),
+    "embeddings.md": ("sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"),
+}
 ADAPTERS = ("my-sql-adapter", "my-poetry-adapter")
 TINY = {"hidden_size": 128, "intermediate_size": 128, "layers": 1, "heads": 2, "kv_heads": 1, "positions": 8192}
 PORTS = ("23333", "8000", "29500")
@@ -185,9 +189,12 @@ class Desk:
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES + EARLIER_PAGES if _to_run(page)], ids=_page_id)
-def test_the_examples_run(page, tmp_path, request):
+def test_the_examples_run(page, tmp_path, request, real_model):
     is_readme = page.name == "README.md"
-    models = {SMOLLM2: request.getfixturevalue("smollm2")} if is_readme else request.getfixturevalue("tiny_models")
+    models = {name: real_model(name) for name in REAL_MODELS.get(page.name, ())}
+    models = models or request.getfixturevalue(
+        "tiny_models"
+    )
     with contextlib.ExitStack() as cleanup:
         desk = Desk(tmp_path, models, cleanup)
         _write_config(page, tmp_path)

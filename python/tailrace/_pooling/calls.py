@@ -21,7 +21,7 @@ def _inputs(name: str, given: Any) -> tuple[list[Input], bool]:
     listed = given.tolist() if hasattr(given, "tolist") else given
     is_list = isinstance(listed, list | tuple)
     alone = isinstance(listed, str) or (is_list and len(listed) > 0 and is_integer(listed[0]))
-    items = [listed] if alone else list(listed) if is_list else [None]
+    items: list[Any] = [listed] if alone else list(listed) if is_list else [None]
     if all(isinstance(item, str) for item in items):
         return items, alone
     if all(isinstance(item, list | tuple) or hasattr(item, "tolist") for item in items):

@@ -8,6 +8,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 from tailrace._core import CheckpointError, HeadActivation, InvalidArgumentError, Pooling, PoolingRecipe
 from tailrace._engine_config import EngineConfig
+from tailrace._log import notice
 from tailrace._options import BOOLEAN, INT32_MAX, TEXT, TOKEN_ID, Rule, instance, integer, list_of, one_of
 from tailrace._pooling.module_files import BODY_SETTINGS_FILES, MODEL_SETTINGS_FILE, MODULES_FILE, Module, read_modules
 from tailrace.text.files import read_object
@@ -121,6 +122,8 @@ def read_recipe(folder: Path, options: EngineConfig) -> Recipe | None:
     else:
         is_causal = not is_encoder and config.get("is_causal") is not False and architecture.endswith("ForCausalLM")
         recipe.engine.poolings = [Pooling.last if is_causal else Pooling.mean]
+        pooled = "its last token's" if is_causal else "the mean of its tokens'"
+        notice(f"the model has no {MODULES_FILE} to say how it pools, so a text's vector is {pooled}, not normalised")
     if modules:
         _read_model_settings(folder, recipe)
     if options.task != "auto" and recipe.gives != {"embed": "vectors", "rerank": "scores"}[options.task]:

@@ -192,9 +192,7 @@ class Desk:
 def test_the_examples_run(page, tmp_path, request, real_model):
     is_readme = page.name == "README.md"
     models = {name: real_model(name) for name in REAL_MODELS.get(page.name, ())}
-    models = models or request.getfixturevalue(
-        "tiny_models"
-    )
+    models = models or request.getfixturevalue("tiny_models")
     with contextlib.ExitStack() as cleanup:
         desk = Desk(tmp_path, models, cleanup)
         _write_config(page, tmp_path)

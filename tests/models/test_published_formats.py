@@ -49,7 +49,7 @@ def write_sparse(path, tensors):
     return end
 
 
-@pytest.mark.parametrize("name", ["Qwen3.6-27B-NVFP4"])
+@pytest.mark.parametrize("name", ["Qwen3.6-27B-NVFP4", "gemma-4-31B-it-NVFP4"])
 def test_it_plans_with_no_16_bit_copy(name, shared_checkpoints, tmp_path, capsys):
     for file in (shared_checkpoints / name).iterdir():
         shutil.copyfile(file, tmp_path / file.name)

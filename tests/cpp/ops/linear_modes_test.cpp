@@ -134,7 +134,7 @@ TEST_P(LinearModes, Fp8LosesNoMoreThanItsRounding) {
          {ModeCase{kAwq128, 3208, 896, Role::normed}, ModeCase{kAwq64, 3200, 576, Role::gated},
           ModeCase{kAwq128, 2560, 14336, Role::accumulated}, ModeCase{kAwq64, 200, 8256, Role::normed},
           ModeCase{kDense, 3208, 208, Role::normed}, ModeCase{kDense, 200, 16400, Role::accumulated},
-          ModeCase{kNvfp4, 3208, 704, Role::normed}, ModeCase{kInt8Rows, 3208, 704, Role::normed}}) {
+          ModeCase{kNvfp4, 3208, 704, Role::accumulated}, ModeCase{kInt8Rows, 3208, 704, Role::normed}}) {
       SCOPED_TRACE(spec.name(type));
       Gemm gemm(rig(), type, spec.format, spec.outputs, spec.inputs, spec.role);
       gemm.use({}, 650);

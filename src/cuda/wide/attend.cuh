@@ -17,7 +17,7 @@ namespace tailrace::cuda {
 
 inline constexpr int kHalfValues = kWideValues / 2;
 inline constexpr int kHalfBytes = kHalfValues / 64 * kWideBoxBytes;
-inline constexpr int kMostWideThreads = kWideQueries / 16 * 2 * kWarpLanes;
+inline constexpr int kWideThreads = kWideQueries / 16 * 2 * kWarpLanes;
 
 struct WideArguments {
   WideCall call;
@@ -99,6 +99,25 @@ __device__ __forceinline__ void exchange_scores(Scores<kKeys>& scores, uint32_t 
   }
 }
 
+/// Four adjacent dimensions of one of the lane's queries, from an even tile and the next.
+template <int kValues>
+__device__ __forceinline__ float4 wide_quad(const RunningAttention<kValues>& running, int which, int tile) {
+  return {running.output[tile][2 * which], running.output[tile][2 * which + 1], running.output[tile + 1][2 * which],
+          running.output[tile + 1][2 * which + 1]};
+}
+
+/// `values` are the warp's.
+template <typename T, int kValues>
+__device__ __forceinline__ void store_normalized(const RunningAttention<kValues>& running, int which, float share,
+                                                 T* values) {
+#pragma unroll
+  for (int tile = 0; tile < kValues / 8; tile += 4) {
+    const uint2 low = pack_quad<T>(wide_quad(running, which, tile) * share);
+    const uint2 high = pack_quad<T>(wide_quad(running, which, tile + 2) * share);
+    reinterpret_cast<uint4*>(values + 8 * tile)[lane_index() % 4] = {low.x, low.y, high.x, high.y};
+  }
+}
+
 /// To the output, or to the row `partial` of the partial results unless that is negative.
 template <typename T>
 __device__ __forceinline__ void store_wide_result(const WideCall& call, const RunningAttention<kHalfValues>& running,
@@ -106,27 +125,17 @@ __device__ __forceinline__ void store_wide_result(const WideCall& call, const Ru
   const float total = running.total_weight(which);
   if (!query.exists) return;
   const int first = half * kHalfValues + lane_index() % 4 * kVectorValues;
-  const auto quad = [&](int tile) {
-    return float4{running.output[tile][2 * which], running.output[tile][2 * which + 1],
-                  running.output[tile + 1][2 * which], running.output[tile + 1][2 * which + 1]};
-  };
   if (partial >= 0) {
     float* row = call.scratch.partial(partial + query.place);
 #pragma unroll
     for (int tile = 0; tile < kHalfValues / 8; tile += 2) {
-      *reinterpret_cast<float4*>(row + first + tile / 4 * 32 + tile % 4 * 2) = quad(tile);
+      *reinterpret_cast<float4*>(row + first + tile / 4 * 32 + tile % 4 * 2) = wide_quad(running, which, tile);
     }
     if (first == 0) *reinterpret_cast<float2*>(row + kWideValues) = {running.largest[which], total};
     return;
   }
-  const float share = output_scale(running.largest[which], total, nullptr);
-  T* head = call.output.head<T>(query.row, query.head) + first;
-#pragma unroll
-  for (int tile = 0; tile < kHalfValues / 8; tile += 4) {
-    const uint2 low = pack_quad<T>(quad(tile) * share);
-    const uint2 high = pack_quad<T>(quad(tile + 2) * share);
-    *reinterpret_cast<uint4*>(head + 8 * tile) = {low.x, low.y, high.x, high.y};
-  }
+  store_normalized<T>(running, which, output_scale(running.largest[which], total, nullptr),
+                      call.output.head<T>(query.row, query.head) + half * kHalfValues);
 }
 
 /// Fetches a tile's keys and values in order, a stage at a time.
@@ -147,7 +156,7 @@ class WideFeed {
   /// The first stages' only: new keys may not have been written yet, but those that were need not wait for memory.
   __device__ __forceinline__ void prefetch(int stages) const {
     for (WideFeed ahead = *this; stages > 0 && ahead.key_ < end_key_; --stages, ahead.advance()) {
-      for (int byte = threadIdx.x * 128; byte < Path::kKeyBytes; byte += blockDim.x * 128) {
+      for (int byte = threadIdx.x * 128; byte < Path::kKeyBytes; byte += kWideThreads * 128) {
         prefetch_to_l2(keys_ + ahead.offset() + byte);
         if (Path::kValuesOffset > 0) prefetch_to_l2(values_ + ahead.offset() + byte);
       }
@@ -191,7 +200,7 @@ __device__ __forceinline__ void attend_wide_tile(const WideArguments& arguments,
   const WideCall& call = arguments.call;
   const int pair = path.pair;
   const int half = path.half;
-  const int end_key = min(tile.end_run * kWideRunKeys, WideQuery(call, tile, arguments.grid.tile_queries - 1).visible);
+  const int end_key = min(tile.end_run * kWideRunKeys, WideQuery(call, tile, kWideQueries - 1).visible);
   const auto query_at = [&](int which) { return WideQuery(call, tile, 16 * pair + 8 * which + lane_index() / 4); };
   const WideQuery own[2] = {query_at(0), query_at(1)};
   const bool has_queries = __any_sync(kAllLanes, own[0].exists);
@@ -240,11 +249,11 @@ __device__ __forceinline__ void attend_wide_tile(const WideArguments& arguments,
 }
 
 template <typename Path>
-__global__ void __launch_bounds__(kMostWideThreads, 1) wide_kernel(const __grid_constant__ WideArguments arguments) {
+__global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_constant__ WideArguments arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
   let_next_kernel_start();
   const uint32_t exchange = shared_address(shared) + arguments.stages * Path::kStageBytes;
-  Path path(shared_address(shared), arguments.stages, exchange + blockDim.x / kWarpLanes * Path::kWarpScoreBytes);
+  Path path(shared_address(shared), arguments.stages, exchange + kWideThreads / kWarpLanes * Path::kWarpScoreBytes);
   WideTiles tiles(arguments.call, arguments.grid);
   WideTile tile;
   for (bool is_first = true; tiles.next(tile); is_first = false) {
@@ -255,11 +264,10 @@ __global__ void __launch_bounds__(kMostWideThreads, 1) wide_kernel(const __grid_
 template <template <typename, bool> typename Path>
 void launch_wide_kernel(Launcher& launcher, const WideCall& call, const WideGrid& grid) {
   const auto launch = [&]<typename Own>(Own* /*path*/) {
-    const int warps = grid.tile_queries / 16 * 2;
-    const int other_bytes = warps * Own::kWarpScoreBytes + Own::kOwnBytes;
+    const int other_bytes = kWideThreads / kWarpLanes * Own::kWarpScoreBytes + Own::kOwnBytes;
     const int stages =
         std::min(Own::kMostStages, (launcher.limits().block_shared_bytes - other_bytes) / Own::kStageBytes);
-    launcher.launch(wide_kernel<Own>, {dim3(grid.blocks), warps * kWarpLanes, stages * Own::kStageBytes + other_bytes},
+    launcher.launch(wide_kernel<Own>, {dim3(grid.blocks), kWideThreads, stages * Own::kStageBytes + other_bytes},
                     {call, grid, stages});
   };
   with_type(call.type, [&]<typename T>(T) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/runtime.h"
+#include "cuda/sizes/packed.h"
 #include "cuda/sizes/wide_scratch.h"
 #include "device/wide_attention.h"
 
@@ -31,7 +32,7 @@ struct HeadRows {
 
   template <typename T>
   TAILRACE_HOST_DEVICE T* head(int row, int index) const {
-    return static_cast<T*>(data) + static_cast<std::ptrdiff_t>(row) * width + index * head_stride;
+    return static_cast<T*>(data) + static_cast<std::ptrdiff_t>(row) * width + std::ptrdiff_t{index} * head_stride;
   }
 };
 
@@ -54,13 +55,10 @@ struct WideGrid {
   /// Whether it takes the decoding sequences, or the others.
   bool decodes = false;
   int blocks = 0;
-  /// The queries of a block, 32 or kWideQueries.
-  int tile_queries = kWideQueries;
   /// The most blocks among which a tile's keys are split.
   int most_parts = 1;
   /// The row of `WideScratch::partials` at which its own start.
   int first_partial = 0;
-  int least_share = 0;
 };
 
 /// Norms and rotates the queries in place, and caches the keys and values that follow them.
@@ -69,6 +67,10 @@ void prepare_wide_heads(Launcher& launcher, const WideCall& call, const Rope& ro
 /// Caches the latents. Unless `queries` is empty, it also makes `call.queries` from them.
 void prepare_latents(Launcher& launcher, const WideCall& call, const LatentLayer& layer, const Rope& rope,
                      const Rows& queries, const Rows& latents);
+/// From one head's matrix to the next's.
+inline std::ptrdiff_t head_bytes_of(const LatentLayer::Matrices& matrices) {
+  return matrices.size() > 1 ? packed_of(*matrices[1]).weights - packed_of(*matrices[0]).weights : 0;
+}
 /// From `call.output`.
 void project_values(Launcher& launcher, const WideCall& call, const LatentLayer& layer, const Rows& output);
 void copy_leading_columns(Launcher& launcher, const Rows& input, const Rows& output);
@@ -77,5 +79,9 @@ void attend_wide_sm80(Launcher& launcher, const WideCall& call, const WideGrid& 
 void attend_wide_sm90(Launcher& launcher, const WideCall& call, const WideGrid& grid);
 /// For the queries of the first `rows` rows.
 void merge_wide_parts(Launcher& launcher, const WideCall& call, int rows);
+
+inline constexpr int kFewRowsHeads = 32;
+/// All that follows `prepare_latents`, for very few rows of up to so many heads.
+void attend_few_rows(Launcher& launcher, const WideCall& call, const LatentLayer& layer, const Rows& output);
 
 }  // namespace tailrace::cuda

@@ -2,7 +2,6 @@
 // rotates them and writes the cache. After it, another takes the results to each head's values.
 #include <algorithm>
 
-#include "cuda/sizes/packed.h"
 #include "cuda/wide/head_gemm.cuh"
 #include "cuda/wide/pages.cuh"
 
@@ -27,6 +26,7 @@ template <typename T>
 __device__ void cache_latent(const Arguments& arguments, int row) {
   const WideToken<true> token(arguments.call, row);
   const PairTurn turn(arguments.rope, arguments.call.batch, row, lane_index());
+  prefetch_to_l2(arguments.norm + kWideValues / kWarpLanes * lane_index());
   wait_for_inputs();
   if (token.is_padding()) return;
   const Rows& latents = arguments.latents;
@@ -72,13 +72,15 @@ __device__ void rotate_queries(const Arguments& arguments, int row, int first_he
   }
 }
 
-template <typename T>
-__global__ void __launch_bounds__(HeadGemm::kMostThreads) latent_kernel(const __grid_constant__ Arguments arguments) {
+/// With few inputs, the weights leave registers for a second block.
+template <typename T, int kMostInputs>
+__global__ void __launch_bounds__(HeadGemm::kMostThreads, kWideValues / kMostInputs)
+    latent_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
   const HeadGemm& gemm = arguments.gemm;
   let_next_kernel_start();
   const int task = static_cast<int>(blockIdx.y) - arguments.gemm_heads;
-  if (task < 0) return multiply_head<T>(gemm, shared_address(shared));
+  if (task < 0) return multiply_head<T, kMostInputs>(gemm, shared_address(shared));
   const int warps = blockDim.x / kWarpLanes;
   const int first_row = blockIdx.z * gemm.block_rows;
   const int end_row = min(first_row + gemm.block_rows, gemm.rows);
@@ -93,26 +95,31 @@ __global__ void __launch_bounds__(HeadGemm::kMostThreads) latent_kernel(const __
 
 HeadGemm describe_gemm(const LatentLayer::Matrices& matrices, const HeadRows& from, const HeadRows& to, int rows) {
   const PackedMatrix& first = packed_of(*matrices.front());
-  const std::ptrdiff_t head_bytes = matrices.size() > 1 ? packed_of(*matrices[1]).weights - first.weights : 0;
-  return {first.weights, head_bytes, first.inputs, first.outputs, from, to, rows};
+  return {first.weights, head_bytes_of(matrices), first.inputs, first.outputs, from, to, rows};
 }
 
 void launch(Launcher& launcher, Arguments arguments, int other_tasks) {
   constexpr int kFewRows = 256;
+  constexpr int kMostStageRows = 64;
   HeadGemm& gemm = arguments.gemm;
   // Few rows take small blocks, so that all the multiprocessors fetch weights.
   const int threads = gemm.rows <= kFewRows ? HeadGemm::kMostThreads / 2 : HeadGemm::kMostThreads;
   const int columns = ceil_div(gemm.outputs, threads / kWarpLanes * HeadGemm::kWarpOutputs);
   const int tasks = arguments.gemm_heads + other_tasks;
-  const int waves = gemm.rows <= kFewRows ? 2 : 4;
-  const int row_blocks = std::max(1, waves * launcher.limits().multiprocessors / (columns * tasks));
+  const bool is_narrow = gemm.inputs <= kWideValues / 2;
+  // A block that has a multiprocessor to itself cannot hide the loading of its weights, so it loads them once.
+  const int blocks_each = gemm.rows <= kFewRows ? 2 : is_narrow ? 4 : 1;
+  const int row_blocks = std::max(1, blocks_each * launcher.limits().multiprocessors / (columns * tasks));
   gemm.block_rows = round_up(ceil_div(gemm.rows, row_blocks), HeadGemm::kTileRows);
-  const int tiles = gemm.block_rows / HeadGemm::kTileRows;
-  gemm.stages = std::min(tiles + 1, kMaxCopyStages);
+  const int fitting_rows =
+      launcher.limits().shared_bytes_each(is_narrow ? 2 : 1) / kMaxCopyStages / gemm.staged_row_bytes();
+  gemm.stage_rows =
+      std::min({fitting_rows, gemm.block_rows, kMostStageRows}) / HeadGemm::kTileRows * HeadGemm::kTileRows;
+  const int tiles = ceil_div(gemm.block_rows, gemm.stage_rows);
   with_type(arguments.call.type, [&]<typename T>(T) {
-    launcher.launch(latent_kernel<T>,
+    launcher.launch(is_narrow ? latent_kernel<T, kWideValues / 2> : latent_kernel<T, kWideValues>,
                     {dim3(columns, tasks, ceil_div(gemm.rows, gemm.block_rows)), threads,
-                     std::min(tiles, gemm.stages) * gemm.stage_bytes()},
+                     std::min(tiles, kMaxCopyStages) * gemm.stage_bytes()},
                     arguments);
   });
 }

@@ -21,6 +21,15 @@ inline constexpr uint32_t kNanPair = 0x7fff7fffU;
 template <bool kLatent>
 inline constexpr int kWideBandBytes = (kWideValues + (kLatent ? kLatentRope : 0)) * 2 * kBandTokens;
 
+/// An ordinary load, since the assembler moves one of read-only data past `wait_for_inputs`.
+__device__ __forceinline__ uint4 load_weights_early(const uint4* address) {
+  uint4 loaded;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(loaded.x), "=r"(loaded.y), "=r"(loaded.z), "=r"(loaded.w)
+               : "l"(address));
+  return loaded;
+}
+
 /// Where one row of the batch is cached.
 template <bool kLatent>
 class WideToken {

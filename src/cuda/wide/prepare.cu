@@ -1,5 +1,4 @@
 // What precedes the attention of a layer that is not latent: the heads' norms, RoPE and the cache's write.
-#include "cuda/sizes/packed.h"
 #include "cuda/wide/pages.cuh"
 
 namespace tailrace::cuda {

@@ -36,7 +36,7 @@ class WideTiles {
 #pragma unroll 4
     for (int index = lane_index(); index < call.batch.decode_count; index += kWarpLanes) total += cost_of(index);
     total = __reduce_add_sync(kAllLanes, total);
-    share_ = max(grid.least_share, ceil_div(total, static_cast<int>(gridDim.x)));
+    share_ = max(1, ceil_div(total, static_cast<int>(gridDim.x)));
     place_ = blockIdx.x * share_;
     end_ = min(place_ + share_, total);
   }
@@ -50,7 +50,7 @@ class WideTiles {
       const int tile_start = start_ + index * each;
       tile.sequence = sequence_;
       tile.kv_head = index % call_.layer.kv_heads;
-      tile.first_query = index / call_.layer.kv_heads * grid_.tile_queries;
+      tile.first_query = index / call_.layer.kv_heads * kWideQueries;
       const bool has_part =
           grid_.decodes ? take_share(tile, tile_start, runs_of(sequence.length)) : take_even_part(tile, sequence);
       place_ = tile_start + each;
@@ -70,7 +70,7 @@ class WideTiles {
   }
   __device__ int cost_of(int index) const {
     const BatchSequence& sequence = call_.batch.sequences[index];
-    return ceil_div(sequence.rows * call_.group(), grid_.tile_queries) * call_.layer.kv_heads * tile_cost(sequence);
+    return ceil_div(sequence.rows * call_.group(), kWideQueries) * call_.layer.kv_heads * tile_cost(sequence);
   }
 
   /// Moves on to the sequence that `place_` lies in.
@@ -106,7 +106,7 @@ class WideTiles {
   }
 
   __device__ bool take_even_part(WideTile& tile, const BatchSequence& sequence) const {
-    const int rows = min(ceil_div(tile.first_query + grid_.tile_queries, call_.group()), sequence.rows);
+    const int rows = min(ceil_div(tile.first_query + kWideQueries, call_.group()), sequence.rows);
     const int runs = runs_of(sequence.length - sequence.rows + rows);
     const int parts = max(1, min(runs / kFewestPromptRuns, grid_.most_parts));
     tile.part = blockIdx.x % grid_.most_parts;

@@ -5,6 +5,12 @@
 #include "cuda/attention/attention.h"
 
 namespace tailrace::cuda {
+namespace {
+
+/// More would each read their keys again, and the general kernel is then as quick.
+constexpr int kMostFewRows = 2;
+
+}  // namespace
 
 WideCall GpuWideOps::begin_call(const Batch& batch, const KvCache& cache, const WideLayer& layer) {
   queue_.select();
@@ -26,26 +32,18 @@ void GpuWideOps::attend_cached(const WideCall& call, bool is_invariant) {
   constexpr int kMostPromptParts = 32;
   const Batch& batch = call.batch;
   const int multiprocessors = launcher_.limits().multiprocessors;
-  const auto attend_by = [&](const WideGrid& grid) {
-    const bool takes_wgmma = launcher_.limits().hopper && grid.tile_queries == kWideQueries;
-    (takes_wgmma ? attend_wide_sm90 : attend_wide_sm80)(launcher_, call, grid);
-  };
+  const auto attend_by = launcher_.limits().hopper ? attend_wide_sm90 : attend_wide_sm80;
   int split_rows = is_invariant ? 0 : batch.decode_rows();
   if (batch.decode_count > 0) {
-    // Half a block leaves the kernels before and after it room to start early.
-    const bool is_small =
-        !is_invariant && batch.decode_width * call.group() <= kWideQueries / 2 && batch.decode_count <= 8;
-    attend_by({.decodes = true,
-               .blocks = multiprocessors,
-               .tile_queries = is_small ? kWideQueries / 2 : kWideQueries,
-               .most_parts = is_invariant ? 1 : multiprocessors,
-               .least_share = 1});
+    attend_by(launcher_, call,
+              {.decodes = true, .blocks = multiprocessors, .most_parts = is_invariant ? 1 : multiprocessors});
   }
   if (const int rows = batch.row_count - batch.decode_rows(); rows > 0) {
     const int prompts = batch.sequence_count - batch.decode_count;
     const int tiles = (rows * call.group() / kWideQueries + prompts) * call.layer.kv_heads;
     const int parts = is_invariant ? 1 : std::clamp(multiprocessors / tiles, 1, kMostPromptParts);
-    attend_by({.blocks = tiles * parts, .most_parts = parts, .first_partial = 2 * multiprocessors * kWideQueries});
+    attend_by(launcher_, call,
+              {.blocks = tiles * parts, .most_parts = parts, .first_partial = 2 * multiprocessors * kWideQueries});
     if (parts > 1) split_rows = batch.row_count;
   }
   if (split_rows > 0) merge_wide_parts(launcher_, call, split_rows);
@@ -67,7 +65,11 @@ void GpuWideOps::attend_latent(const LatentRows& rows, const Batch& batch, KvCac
   WideCall call = begin_call(batch, cache, layer);
   call.queries = call.output = {rows.scratch.data, layer.query_heads * layer.key_dim, layer.key_dim};
   prepare_latents(launcher_, call, layer, rope, rows.queries, rows.latents);
-  attend_cached(call, cache.shape().numerics.batch_invariant);
+  const bool is_invariant = cache.shape().numerics.batch_invariant;
+  if (!is_invariant && batch.row_count <= kMostFewRows && layer.query_heads <= kFewRowsHeads) {
+    return attend_few_rows(launcher_, call, layer, output);
+  }
+  attend_cached(call, is_invariant);
   project_values(launcher_, call, layer, output);
 }
 

@@ -106,7 +106,7 @@ class WideRunner {
     auto next = order.begin();
     for (const Table& input : inputs_) {
       std::vector<std::int32_t>& table = tables_.emplace_back();
-      while (std::ssize(table) < 2 * ceil_div(input.rows + kMaxDrafts, kPageTokens)) {
+      while (std::ssize(table) / 2 < ceil_div(input.rows + kMaxDrafts, kPageTokens)) {
         table.insert(table.end(), {order.back(), *next++});
       }
     }
@@ -225,7 +225,10 @@ WideSteps mixed_wide_steps() {
           {{0, 1}, {-1, 1}, {2, 1}, {1, 37}, {3, 30}},
           {{0, 2, 5}, {1, 1}, {-1, 0}, {2, 3, 1}, {-1, 2}},
           {{0, 1}, {1, 1}, {2, 1}, {3, 1}, {4, 1}},
-          {{3, 16}, {0, 4}}};
+          {{3, 16}, {0, 4}},
+          {{1, 1}},
+          {{0, 1, 1}},
+          {{0, 1}, {-1, 1}}};
 }
 
 TAILRACE_OP_SUITE(WideAttention);
@@ -247,7 +250,8 @@ TEST_P(WideAttention, ReadsLatents) {
 
 TEST_P(WideAttention, SplitsLongAndManySequencesAmongBlocks) {
   if (!GetParam().cuda) GTEST_SKIP() << "Only a GPU splits keys.";
-  WideSteps long_steps{{{0, 1300}, {1, 500}}, {{1, 1}, {0, 40}}, {{0, 1}}, {{0, 3, 2}, {1, 9}}, {{0, 1}, {1, 1}}};
+  WideSteps long_steps{{{0, 1300}, {1, 500}}, {{1, 1}, {0, 40}}, {{0, 1}},
+                       {{0, 3, 2}, {1, 9}},   {{0, 1}, {1, 1}},  {{0, 1, 1}, {-1, 1}, {2, 1}}};
   WideSteps many_steps(3);
   for (int sequence = 0; sequence < 150; ++sequence) {
     many_steps[0].push_back({sequence, sequence % 50 == 7 ? 300 : 1 + sequence * 7 % 41});

@@ -53,6 +53,10 @@ _CACHE_BITS = Rule(
 _GPUS = Rule(
     lambda value: list_of(integer(0)).holds(value) and len(value) > 0, "a list of GPUs' indices, one for each rank"
 )
+_LOGPROBS_MODE = Rule(
+    one_of("raw_logprobs", "processed_logprobs").holds,
+    "'raw_logprobs' or 'processed_logprobs', and for logits use output_logits",
+)
 _ADAPTERS = Rule(
     lambda value: (
         isinstance(value, dict)
@@ -98,6 +102,7 @@ class EngineConfig(Options):
     quant_policy: int = option(0, _CACHE_BITS)
     activations: Literal["auto", "fp8", "16bit"] = option("auto", one_of(*ACTIVATIONS))
     batch_invariant: bool = option(False, BOOLEAN)
+    logprobs_mode: str | None = option(None, _LOGPROBS_MODE)
     head_shortlist: bool = option(True, BOOLEAN)
     adapters: dict[str, str | os.PathLike[str]] | None = option(None, _ADAPTERS)
     download_dir: str | os.PathLike[str] | None = option(None, instance((str, os.PathLike), "a folder's path"))
@@ -153,7 +158,6 @@ class PytorchEngineConfig(EngineConfig):
     dp_rank: int = unsupported(0, _RANKS)
     moe_tp_size: int | None = unsupported(None, _RANKS, 1)
     custom_module_map: Any = unsupported(None, "way to run a model's own code")
-    logprobs_mode: str | None = unsupported(None, "logits in place of logprobs; use output_logits", "raw_logprobs")
     enable_return_routed_experts: bool = unsupported(False, "way to return each token's routed experts")
     role: Any = unsupported("Hybrid", _SPLIT_SERVING)
     migration_backend: Any = unsupported("DLSlime", _SPLIT_SERVING)

@@ -79,8 +79,8 @@ class GenerationConfig(Options):
     return_ppl: bool = option(False, BOOLEAN)
     repetition_ngram_size: int = option(0, integer(0, WINDOW))
     repetition_ngram_threshold: int = option(0, integer(0, WINDOW))
+    logits_processors: list[Any] | None = option(None, list_of(Rule(callable, "a function of input_ids and logits")))
 
-    logits_processors: list[Any] | None = unsupported(None, "logits processors; logit_bias may serve", [])
     return_routed_experts: bool = unsupported(False, "way to return each token's routed experts")
     with_cache: bool = unsupported(False, "cache migration")
     preserve_cache: bool = unsupported(False, "cache migration")

@@ -1,4 +1,5 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -262,6 +263,11 @@ std::vector<ShapedUpdate> poll(const ProcessEngine& engine, double timeout_secon
   return updates;
 }
 
+void supply_logits(const ProcessEngine& engine, RequestId id,
+                   const nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>& logits) {
+  engine->supply_logits(id, {logits.data(), logits.data() + logits.size()});
+}
+
 void bind_engine(nb::module_& module) {
   module.def(
       "follow", follow, nb::arg("folder"), nb::arg("options"), nb::arg("progress"), nb::arg("announce"),
@@ -284,6 +290,8 @@ void bind_engine(nb::module_& module) {
            "Queues them together. Each, even a bad one, ends with exactly one update that has a finish reason.")
       .def(
           "cancel", [](const ProcessEngine& self, RequestId id) { self->cancel(id); }, nb::arg("request_id"))
+      .def("supply_logits", supply_logits, nb::arg("request_id"), nb::arg("logits"),
+           nb::sig("def supply_logits(self, request_id: int, logits: numpy.typing.NDArray[numpy.float32]) -> None"))
       .def("poll", poll, nb::arg("timeout_seconds"), nb::arg("most_listed") = 0,
            "Waits without the GIL for updates, at most one a request. Empty after the timeout, or once closed.\n"
            "With `most_listed`, the top logprobs have about that many entries in all, and the rest come later.")

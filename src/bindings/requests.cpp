@@ -129,6 +129,8 @@ void bind_request(nb::module_& module) {
       .def_rw("presence_penalty", &Request::presence_penalty)
       .def_rw("frequency_penalty", &Request::frequency_penalty)
       .def_rw("prompt_logprobs", &Request::prompt_logprobs)
+      .def_rw("sampled_logprobs", &Request::sampled_logprobs)
+      .def_rw("processes_logits", &Request::processes_logits)
       .def_rw("stream", &Request::stream)
       .def_rw("imposed_length", &Request::imposed_length)
       .def_rw("trace_drafts", &Request::trace_drafts)
@@ -205,6 +207,10 @@ void bind_update(nb::module_& module) {
       .def_prop_ro(
           "logits", [](ShapedUpdate& self) { return rows_of(self, self.logits, self.vocabulary); },
           nb::sig("def logits(self) -> numpy.typing.NDArray[numpy.float32] | None"))
+      .def_prop_ro(
+          "unprocessed_logits",
+          [](ShapedUpdate& self) { return rows_of(self, self.unprocessed_logits, self.vocabulary); },
+          nb::sig("def unprocessed_logits(self) -> numpy.typing.NDArray[numpy.float32] | None"))
       .def_prop_ro(
           "hidden_states", [](ShapedUpdate& self) { return rows_of(self, self.hidden_states, self.width); },
           nb::sig("def hidden_states(self) -> numpy.typing.NDArray[numpy.float32] | None"))

@@ -87,6 +87,8 @@ class Engine {
   std::vector<RequestId> submit(std::vector<Request> requests);
   /// Does nothing to a request that has ended.
   void cancel(RequestId id) { loop_->cancel(id); }
+  /// Answers an update's `unprocessed_logits` with the row that the request is to draw from.
+  void supply_logits(RequestId id, std::vector<float> logits) { loop_->supply_logits(id, std::move(logits)); }
 
   // Read either all requests' updates together, or each request's by itself.
 

@@ -80,6 +80,13 @@ void StepLoop::cancel(RequestId id) {
   woken_.notify_one();
 }
 
+void StepLoop::supply_logits(RequestId id, std::vector<float> logits) {
+  const std::lock_guard lock(mutex_);
+  if (stopping_ || !stats_.fault.empty()) return;
+  processed_.emplace_back(id, std::move(logits));
+  woken_.notify_one();
+}
+
 void StepLoop::fail(const std::string& reason) {
   const std::lock_guard lock(mutex_);
   failure_ = reason;
@@ -196,7 +203,8 @@ bool StepLoop::read_inbox() {
   std::unique_lock lock(mutex_);
   const auto has_news = [this] {
     const bool takes_arrivals = pause_ == Pause::none && !arrivals_.empty();
-    return stopping_ || !failure_.empty() || takes_arrivals || can_park() || !cancellations_.empty() || !masks_.empty();
+    const bool has_answers = !masks_.empty() || !processed_.empty();
+    return stopping_ || !failure_.empty() || takes_arrivals || can_park() || !cancellations_.empty() || has_answers;
   };
   if (idle_ && runner_.has_transfers()) {
     woken_.wait_for(lock, kBetweenTransferPolls, has_news);
@@ -219,6 +227,7 @@ bool StepLoop::read_inbox() {
   arrivals_.erase(taken, arrivals_.end());
   const bool parks = can_park();
   auto masks = std::exchange(masks_, {});
+  const auto processed = std::exchange(processed_, {});
   const bool stopping = stopping_;
   stats_.waiting += static_cast<int>(arrivals.size());
   lock.unlock();
@@ -229,6 +238,7 @@ bool StepLoop::read_inbox() {
     if (const auto found = requests_.find(id); found != requests_.end()) abort(*found->second);
   }
   take_masks(std::move(masks));
+  for (const auto& [id, logits] : processed) draw_from(id, logits);
   if (parks && !stopping) park();
   return !stopping;
 }
@@ -333,6 +343,7 @@ void StepLoop::take_masks(std::vector<MadeMask> masks) {
 }
 
 void StepLoop::receive(RequestState& request, const Chunk& chunk, std::span<const std::int32_t> tokens) {
+  if (request.awaits_logits()) return updates_.push_back(request.take_update());
   scheduler_->append(chunk, tokens);
   draft_stats_.draft_rounds += chunk.drafts > 0 ? 1 : 0;
   draft_stats_.draft_tokens += chunk.drafts;
@@ -346,13 +357,26 @@ void StepLoop::receive(RequestState& request, const Chunk& chunk, std::span<cons
   if (request.spec().stream) updates_.push_back(request.take_update());
 }
 
+void StepLoop::draw_from(RequestId id, std::span<const float> logits) {
+  const auto found = requests_.find(id);
+  if (found == requests_.end() || !found->second->awaits_logits()) return;
+  const std::shared_ptr<RequestState> request = found->second;
+  request->draw_from(logits);
+  // Under a grammar it sits out until its next mask has come.
+  if (!request->grammar()) scheduler_->mask_arrived(id, false);
+  receive(*request, {.request = id, .slot = 0}, std::vector(request->update().token_ids));
+  if (!mask_tasks_.empty()) mask_workers_.start(mask_tasks_);
+}
+
 // The step's results hold the next drafts, so their masks can be made while the next step's layers run.
 void StepLoop::ask_for_masks(RequestState& request, std::span<const std::int32_t> tokens) {
   const bool is_slow = scheduler_->has_slow_masks(request.id());
   int& count = request.masked_drafts();
   if (!request.lacks_masks()) {
     const auto most = static_cast<int>(draft_stats_.accepted_by_position.size());
-    count = is_slow ? 0 : std::min(budget_.worth_preparing(request.forecast().known()), most);
+    count = is_slow || request.spec().processes_logits
+                ? 0
+                : std::min(budget_.worth_preparing(request.forecast().known()), most);
   }
   const auto drafts = std::span(request.forecast().slot().tokens).subspan(1, count);
   mask_tasks_.push_back({.request = request.id(),

@@ -71,6 +71,8 @@ class StepLoop {
 
   void add(std::vector<std::shared_ptr<RequestState>> requests);
   void cancel(RequestId id);
+  /// Does nothing to a request that is not waiting for them.
+  void supply_logits(RequestId id, std::vector<float> logits);
   /// Fails every request, now and later, as a fault of the device does.
   void fail(const std::string& reason);
   /// Aborts every request and ends the thread. Later requests fail. One thread at a time may call it.
@@ -100,6 +102,7 @@ class StepLoop {
   Seconds mask_allowance() const;
   bool share_out_drafts(std::span<DraftOffer> offers);
   void receive(RequestState& request, const Chunk& chunk, std::span<const std::int32_t> tokens);
+  void draw_from(RequestId id, std::span<const float> logits);
   void ask_for_masks(RequestState& request, std::span<const std::int32_t> tokens);
   void abort(RequestState& request);
   void finish(RequestState& request);
@@ -139,6 +142,7 @@ class StepLoop {
   std::vector<std::shared_ptr<RequestState>> arrivals_;
   std::vector<RequestId> cancellations_;
   std::vector<MadeMask> masks_;
+  std::vector<std::pair<RequestId, std::vector<float>>> processed_;
   /// The loop is not woken for fewer.
   std::size_t masks_wanted_ = 1;
   bool stopping_ = false;

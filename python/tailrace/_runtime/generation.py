@@ -11,6 +11,7 @@ from tailrace._log import logger, private
 from tailrace._options import check
 from tailrace._response import FinishReason, Response
 from tailrace._runtime.dispatcher import Job
+from tailrace._runtime.processors import Processors
 from tailrace._runtime.repetition import RepetitionWatch, check_repetition
 from tailrace._runtime.tensors import join_rows, tensor_maker
 from tailrace.text.content import UnsupportedPromptError
@@ -53,6 +54,7 @@ class Recipe:
         # The parser says which part of a reply each token's logprob belongs to.
         self.one_by_one = isinstance(config, ParsedGenerationConfig) and config.logprobs is not None
         self.masks: TokenMasks | None = None
+        self.processors: Processors | None = None
         self.forced_opening: str | None = None  # What a grammar forces is all part of the reply, bar this.
         self.min_tokens = int(config.min_new_tokens or 0)
         self.gives_logprobs = config.logprobs is not None
@@ -98,6 +100,12 @@ class Recipe:
             stand_ins=self._stand_ins,
             reasoning=self.reasoning,
         )
+
+    def choose_tokens(self, config: GenerationConfig, engine: _core.Engine, sampled_logprobs: bool) -> None:
+        """Takes the options that have the host read each row of logits."""
+        if config.logits_processors:
+            self.processors = Processors(config.logits_processors, engine)
+        self._fields |= {"sampled_logprobs": sampled_logprobs, "processes_logits": bool(self.processors)}
 
     def constrain(
         self, config: GenerationConfig, vocabulary: Vocabulary, engine: _core.Engine, opening: str, compiled: Compiled
@@ -166,6 +174,7 @@ class Generation(Job[Response]):
         self._watch = recipe.repetition and RepetitionWatch(*recipe.repetition, recipe.min_tokens)
         self._loops = False
         self._prompt_logprobs: list[float] = []
+        self._sequence: list[int] = []  # For logits processors.
         self._cached_tokens = 0
         self._given = 0
         # What the caller has not yet been given.
@@ -197,6 +206,7 @@ class Generation(Job[Response]):
     def set_prompt(self, prompt: list[int]) -> None:
         self.request.prompt, self._prompt_length = prompt, len(prompt)
         self._prompt_ids = list(prompt) if self.gives_prompt else None
+        self._sequence = list(prompt) if self._recipe.processors else []
         if isinstance(prompt, EncodedPrompt):
             forced = self._recipe.forced_opening
             self._reply.opening = prompt.reply_opening if forced is None else forced
@@ -248,7 +258,16 @@ class Generation(Job[Response]):
             responses.append(self.fail(update.error_code, update.error_message))
         elif reason is not None:
             responses.append(self._finish(reason))
+        elif problem := self._process_logits(update):
+            responses.append(self.fail("invalid_request", problem))
         return responses
+
+    def _process_logits(self, update: _core.Update) -> str:
+        if not self._recipe.processors:
+            return ""
+        self._sequence += update.token_ids
+        rows = update.unprocessed_logits
+        return "" if rows is None else self._recipe.processors.answer(update.request_id, self._sequence, rows[0])
 
     def fail(self, code: str, message: str) -> Response:
         logger.error("prompt %d failed: %s", self.index, private(message))

@@ -62,6 +62,7 @@ class Runner:
         self.dispatcher = Dispatcher(self.engine)
         self.close = weakref.finalize(self, self.dispatcher.close)
         self._max_log_len = max_log_len
+        self._gives_sampled_logprobs = config.logprobs_mode == "processed_logprobs"
         eos_ids = (self.vocabulary.eos_id, *self.vocabulary.settings.eos_ids)
         self._eos_ids = [token for token in eos_ids if token is not None and token < self.info.vocab_size]
         try:
@@ -212,6 +213,7 @@ class Runner:
         for key, config in distinct.items():
             opening = template._reply_opening if key[1] else ""
             recipes[key].constrain(config, self.vocabulary, self.engine, opening, compiled)
+            recipes[key].choose_tokens(config, self.engine, self._gives_sampled_logprobs)
         return [recipes[key] for key in keys]
 
 

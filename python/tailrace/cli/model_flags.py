@@ -62,6 +62,7 @@ ENGINE_FLAGS: dict[str, dict[str, Any]] = {
         "help": "fp8: faster prompts, at some accuracy, on GPUs that have FP8; auto: only if the checkpoint says so",
     },
     "--batch-invariant": {"action": "store_true", "help": "a request's logits never depend on other requests"},
+    "--logprobs-mode": {"metavar": "MODE", "help": "processed_logprobs: after penalties, temperature and filters"},
     "--disable-head-shortlist": {
         "action": "store_false",
         "dest": "head_shortlist",
@@ -84,7 +85,6 @@ OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
             "--communicator",
             "--distributed-executor-backend",
             "--dllm-unmasking-strategy",
-            "--logprobs-mode",
             "--migration-backend",
             "--role",
         )

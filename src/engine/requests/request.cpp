@@ -38,6 +38,7 @@ void Update::extend(Update&& later) {
   move_to_end(prompt_logprobs, std::move(later.prompt_logprobs));
   move_to_end(prompt_top_logprobs, std::move(later.prompt_top_logprobs));
   move_to_end(logits, std::move(later.logits));
+  unprocessed_logits = std::move(later.unprocessed_logits);
   move_to_end(hidden_states, std::move(later.hidden_states));
   move_to_end(proposals, std::move(later.proposals));
   move_to_end(draft_logits, std::move(later.draft_logits));

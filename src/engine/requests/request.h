@@ -60,6 +60,10 @@ struct Request : GenerationOptions {
   std::vector<std::int32_t> prompt;
   /// -1: none. N: the chosen token's and the best N.
   int logprobs = -1;
+  /// Whether those are of the distribution that was drawn from, which the host then works out from the logits.
+  bool sampled_logprobs = false;
+  /// Whether each draw waits for `Engine::supply_logits` to answer an update's `unprocessed_logits`.
+  bool processes_logits = false;
   bool prompt_logprobs = false;
   /// With `prompt_logprobs`: the best N in each place too.
   int prompt_top_logprobs = 0;
@@ -110,6 +114,8 @@ struct Update {
   std::vector<std::vector<TokenLogprob>> prompt_top_logprobs;
   /// Rows as wide as the vocabulary.
   std::vector<float> logits;
+  /// Empty, or the row for the token after `token_ids`, for which the request now waits.
+  std::vector<float> unprocessed_logits;
   /// Rows as wide as the model.
   std::vector<float> hidden_states;
   /// The sequence's length when each of a drafter's proposals was made, and its drafts.

@@ -53,7 +53,8 @@ SampleRow drawing_row(const Request& request, const RequestContext& context) {
 
 /// Leaves aside tokens that biases lower. 0 if any logit may matter.
 std::int32_t best_logits_read(const Request& request, const SampleRow& row, std::span<const LogitBias> biases) {
-  const bool shows_logits = request.logprobs >= 0 || request.output_logits != OutputRows::none;
+  const bool shows_logits =
+      request.logprobs >= 0 || request.output_logits != OutputRows::none || request.processes_logits;
   const bool is_reordered = row.repetition_penalty != 1 || row.presence_penalty != 0 || row.frequency_penalty != 0 ||
                             std::ranges::any_of(biases, [](const LogitBias& entry) { return entry.bias > 0; });
   if (shows_logits || is_reordered) return 0;
@@ -131,7 +132,9 @@ RequestState::RequestState(RequestId id, Request request, const RequestContext& 
                .page_contexts = page_contexts(request_, adapter_.get(), rope_log2_stretch_),
                .caller = request_.caller,
                .early_draws = request_.stop_token_ids.empty() ? 0 : request_.min_new_tokens,
-               .streams = request_.stream};
+               .streams = request_.stream,
+               .draws_on_host = request_.processes_logits};
+  if (reads_logits()) tokens_ = request_.prompt;
   if (const int length = context.rope.restart_length(); prompt_length() <= length) {
     later_stretch_ = context.rope.log2_stretch(length + 1);
     sequence_.restart_length = length;
@@ -236,7 +239,8 @@ void RequestState::begin_chunk(int position, std::chrono::steady_clock::time_poi
   update_.cached_tokens = position;
 }
 
-void RequestState::record(int position, TokenLogprob chosen, std::span<const TokenLogprob> top) {
+void RequestState::record(int position, TokenLogprob chosen, std::span<const TokenLogprob> top,
+                          std::span<const float> logits, const std::uint32_t* mask) {
   if (chosen.token < 0) {
     fail(position, chosen.token);
     return;
@@ -250,6 +254,38 @@ void RequestState::record(int position, TokenLogprob chosen, std::span<const Tok
     }
     return;
   }
+  if (request_.processes_logits) {
+    update_.unprocessed_logits.assign(logits.begin(), logits.end());
+    held_ = {position, update_.unprocessed_logits, chosen.logprob - logits[chosen.token], {top.begin(), top.end()}};
+  } else if (gives_sampled_logprobs()) {
+    const HostDraw draw = draw_on_host(draw_inputs(position, logits, mask), request_.logprobs, chosen.token);
+    add_token(position, draw.chosen, draw.top);
+  } else {
+    add_token(position, chosen, top);
+  }
+}
+
+DrawInputs RequestState::draw_inputs(int position, std::span<const float> logits, const std::uint32_t* mask) const {
+  return {logits, sample_row(position), tokens_, biases(position), mask};
+}
+
+void RequestState::draw_from(std::span<const float> logits) {
+  const HeldDraw held = std::exchange(held_, std::nullopt).value();
+  if (logits.size() != held.logits.size() || std::ranges::any_of(logits, [](float each) { return std::isnan(each); })) {
+    return update_.fail(ErrorCode::invalid_request, concat("logits_processors must give ", held.logits.size(),
+                                                           " logits, and no NaN. Ban a token with minus infinity."));
+  }
+  const std::uint32_t* mask = masks_.empty() ? nullptr : masks_.front().data();
+  const int top_count = gives_sampled_logprobs() ? request_.logprobs : 0;
+  const HostDraw draw = draw_on_host(draw_inputs(held.position, logits, mask), top_count);
+  const std::int32_t token = draw.chosen.token;
+  if (token < 0) return fail(held.position, token);
+  if (gives_sampled_logprobs()) return add_token(held.position, draw.chosen, draw.top);
+  add_token(held.position, {token, held.logits[token] + held.offset}, held.top);
+}
+
+void RequestState::add_token(int position, TokenLogprob chosen, std::span<const TokenLogprob> top) {
+  if (reads_logits()) tokens_.push_back(chosen.token);
   update_.token_ids.push_back(chosen.token);
   if (request_.logprobs >= 0) {
     update_.logprobs.push_back(chosen.logprob);
@@ -276,8 +312,8 @@ void RequestState::fail(int position, std::int32_t failure) {
     update_.fail(ErrorCode::invalid_request,
                  concat("Every token", has_grammar_ ? " that the grammar allows" : "",
                         request_.allowed_token_ids.empty() ? "" : " in allowed_token_ids",
-                        " is banned, so none can be drawn. Ban fewer through bad_token_ids, logit_bias and "
-                        "min_new_tokens."));
+                        " is banned, so none can be drawn. Ban fewer through bad_token_ids, logit_bias",
+                        request_.processes_logits ? ", logits_processors" : "", " and min_new_tokens."));
     return;
   }
   update_.fail(ErrorCode::internal_error,

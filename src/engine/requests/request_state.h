@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <chrono>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "device/sampling.h"
+#include "engine/requests/host_draw.h"
 #include "engine/requests/mask_workers.h"
 #include "engine/requests/request.h"
 #include "engine/requests/rope_positions.h"
@@ -62,8 +64,15 @@ class RequestState {
 
   /// Notes where and when a chunk began; the first to do so tells how much the cache supplied.
   void begin_chunk(int position, std::chrono::steady_clock::time_point time);
-  /// Takes in a position's result.
-  void record(int position, TokenLogprob chosen, std::span<const TokenLogprob> top);
+  /// Whether `record` needs each draw's logits.
+  bool reads_logits() const { return request_.processes_logits || gives_sampled_logprobs(); }
+  /// Takes in a position's result. `mask` is the draw's, or null.
+  void record(int position, TokenLogprob chosen, std::span<const TokenLogprob> top, std::span<const float> logits,
+              const std::uint32_t* mask);
+  /// Whether its last draw was put aside, until the caller has processed the logits.
+  bool awaits_logits() const { return held_.has_value(); }
+  /// Makes that draw anew from these. The update then has its token, or the request has failed.
+  void draw_from(std::span<const float> logits);
 
   /// What has come since the last `take_update`.
   Update& update() { return update_; }
@@ -72,6 +81,18 @@ class RequestState {
   bool finished() const { return update_.finish_reason != FinishReason::none; }
 
  private:
+  /// A draw of the device's, which the processed logits overrule.
+  struct HeldDraw {
+    int position = 0;
+    std::vector<float> logits;
+    /// What takes a logit to its log-probability.
+    float offset = 0;
+    std::vector<TokenLogprob> top;
+  };
+
+  bool gives_sampled_logprobs() const { return request_.sampled_logprobs && request_.logprobs >= 0; }
+  DrawInputs draw_inputs(int position, std::span<const float> logits, const std::uint32_t* mask) const;
+  void add_token(int position, TokenLogprob chosen, std::span<const TokenLogprob> top);
   int prompt_length() const { return static_cast<int>(request_.prompt.size()); }
   /// How many tokens are drawn before this position's; negative if it draws none.
   int draw_at(int position) const { return max_new_tokens_ == 0 ? -1 : position - (prompt_length() - 1); }
@@ -105,6 +126,9 @@ class RequestState {
   /// Kept only if the request lists likeliest tokens.
   std::vector<std::int32_t> token_gaps_;
   int prompt_top_count_ = 0;
+  /// The whole sequence, if `reads_logits`.
+  std::vector<std::int32_t> tokens_;
+  std::optional<HeldDraw> held_;
   Update update_;
 };
 

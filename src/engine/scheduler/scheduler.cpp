@@ -33,6 +33,7 @@ void Scheduler::add(RequestId id, SequenceSpec spec) {
   sequence.caller = spec.caller;
   sequence.arrival = arrivals_++;
   sequence.streams = spec.streams;
+  sequence.draws_on_host = spec.draws_on_host;
   sequence.generates = spec.max_new_tokens > 0;
   sequence.next_output = spec.prompt_outputs ? 0 : sequence.length() - 1;
   sequence.images = ImageManager::Tracked(std::move(spec.images));
@@ -282,8 +283,8 @@ void Scheduler::write_chunk(const Grant& grant, StepPlan& step) {
   sequence.computed = end;
   sequence.next_output = std::max(sequence.next_output, end);
   sequence.pending += chunk.draw_count();
-  sequence.is_in_slot = draws;
-  sequence.awaits_mask = draws && sequence.has_slow_masks;
+  sequence.is_in_slot = draws && !sequence.draws_on_host;
+  sequence.awaits_mask = draws && (sequence.has_slow_masks || sequence.draws_on_host);
 }
 
 void Scheduler::release(Sequence& sequence) {

@@ -34,6 +34,8 @@ struct SequenceSpec {
   int early_draws = 0;
   /// Whether its caller reads each token as it comes.
   bool streams = false;
+  /// Whether the host overrules each draw. The sequence then sits out from each until `append` and `mask_arrived`.
+  bool draws_on_host = false;
   /// If not 0, it is computed anew once it outgrows this length, and the first of its `page_contexts` then changes.
   int restart_length = 0;
   std::string restarted_context{};
@@ -98,6 +100,7 @@ class Scheduler {
     Caller* owner = nullptr;
     std::int64_t arrival = 0;
     bool streams = false;
+    bool draws_on_host = false;
     /// Whether it draws any token.
     bool generates = false;
     bool awaits_mask = false;

@@ -119,7 +119,8 @@ void StepRunner::request_rows(Step& step) const {
       const int count = wanted == OutputRows::all ? chunk.outputs : chunk.draw_count();
       if (count > 0) copies.push_back({index, end - count, count, std::vector<float>(count * width)});
     };
-    plan_copy(request.spec().output_logits, capacity_.vocabulary, step.logits);
+    const OutputRows read = request.reads_logits() ? OutputRows::generation : OutputRows::none;
+    plan_copy(std::max(request.spec().output_logits, read), capacity_.vocabulary, step.logits);
     plan_copy(request.spec().output_hidden_states, capacity_.hidden_size, step.hidden_states);
   }
 }
@@ -174,6 +175,8 @@ const StepPlan& StepRunner::collect(const Receiver& receiver) {
   hand_over_proposals(step);
   const auto* chosen = at<TokenLogprob>(step.results, chosen_offset(step.inputs.sequences));
   const TokenLogprob* top = chosen + step.sample_rows.size();
+  const auto* masks = at<std::uint32_t>(step.input_buffer, capacity_.mask_offset());
+  const std::size_t mask_width = mask_words(capacity_.vocabulary);
   auto logits = step.logits.begin();
   auto hidden_states = step.hidden_states.begin();
   int next_output = 0;
@@ -191,7 +194,13 @@ const StepPlan& StepRunner::collect(const Receiver& receiver) {
       if (chunk.draws()) request.forecast().observe(outcome);
       for (int position = end - kept; position < end && !request.finished(); ++position, ++output) {
         const SampleRow& row = step.sample_rows[output];
-        request.record(position, chosen[output], std::span(top + row.first_top, row.top_count));
+        std::span<const float> own_logits;
+        if (logits != step.logits.end() && logits->chunk == index && output >= logits->first_output) {
+          const std::size_t width = capacity_.vocabulary;
+          own_logits = std::span(logits->values).subspan((output - logits->first_output) * width, width);
+        }
+        const std::uint32_t* mask = row.mask < 0 ? nullptr : masks + row.mask * mask_width;
+        request.record(position, chosen[output], std::span(top + row.first_top, row.top_count), own_logits, mask);
       }
     }
     // Rows after the last that was recorded are those of rejected drafts, or follow a stop.
@@ -201,6 +210,7 @@ const StepPlan& StepRunner::collect(const Receiver& receiver) {
       move_to_end(to, std::move(copy++->values));
     };
     hand_over(logits, step.logits, request.update().logits);
+    if (request.spec().output_logits == OutputRows::none) request.update().logits.clear();
     hand_over(hidden_states, step.hidden_states, request.update().hidden_states);
     if (counts) receiver(request, chunk, std::span(request.update().token_ids).subspan(known));
   }

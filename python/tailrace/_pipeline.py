@@ -187,9 +187,21 @@ class Pipeline(PoolingCalls, TrainingCalls):
                 responses = list(tqdm(results, total=len(batch), unit="reply"))
             else:
                 responses = list(results)
-        return responses[0] if alone and len(batch) == 1 else sorted(responses, key=lambda response: response.index)
+        return _in_order(responses, alone)
 
     batch_infer = infer
+
+    async def async_batch_infer(
+        self, prompts: Any, gen_config: Configs = None, do_preprocess: bool = True, **keywords: Any
+    ) -> Any:
+        """`infer`, on an event loop. Cancelling the task cancels the requests."""
+        import asyncio
+
+        from tailrace._runtime import awaiting
+
+        listed, alone = as_batch(prompts)
+        batch = await asyncio.to_thread(self._prepare, listed, gen_config, False, do_preprocess, **keywords)
+        return _in_order([response async for response in awaiting.results(batch)], alone)
 
     def stream_infer(self, prompts: Any, *positional: Any, **keywords: Any) -> Generator[Response, None, None]:
         """Yields what each reply gains, with `index` naming the reply. Dropping the iterator cancels the rest.
@@ -356,6 +368,10 @@ class Pipeline(PoolingCalls, TrainingCalls):
             adapters=list(map(_adapter, adapters)),
             memory=memory,
         )
+
+
+def _in_order(responses: list[Response], alone: bool) -> Response | list[Response]:
+    return responses[0] if alone and len(responses) == 1 else sorted(responses, key=lambda response: response.index)
 
 
 def _adapter(name: str | None) -> str:

@@ -9,10 +9,12 @@ from typing import Any
 from tailrace import _core
 from tailrace._loading.hub import adapter_folders
 from tailrace._log import notice
-from tailrace._options import BOOLEAN, TEXT, list_of, one_of, optional
+from tailrace._options import BOOLEAN, Rule, list_of, one_of, optional
+from tailrace._pooling.pooler import Pooler
 from tailrace._runtime.runner import Runner
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
+_NAME = Rule(lambda value: isinstance(value, str) and value != "", "a name that is not empty")
 _TAGS = optional(list_of(one_of("weights", "kv_cache")))
 
 
@@ -28,6 +30,7 @@ class TrainingCalls(abc.ABC):
     """The part of a pipeline that changes its model."""
 
     backend_config: Any
+    _pooler: Pooler | None
 
     @property
     @abc.abstractmethod
@@ -35,12 +38,14 @@ class TrainingCalls(abc.ABC):
 
     @property
     def _live_model(self) -> _core.LiveModel:
+        if self._pooler:
+            raise self._pooler.change_refusal()
         self._runner.dispatcher.check_open()
         return self._runner.engine.live_model
 
     @property
     def is_sleeping(self) -> bool:
-        return self._runner.engine.live_model.is_sleeping
+        return not self._pooler and self._runner.engine.live_model.is_sleeping
 
     def sleep(self, level: int = 1) -> None:
         """Aborts all requests and frees the GPU. Level 1 keeps the weights in host memory, and 2 drops them."""
@@ -67,13 +72,14 @@ class TrainingCalls(abc.ABC):
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
         """Adds a LoRA adapter, or replaces the one of that name. Other requests go on."""
-        TEXT.check("name", name)
+        live_model = self._live_model
+        _NAME.check("name", name)
         if not isinstance(path, str | os.PathLike):
             raise _core.InvalidArgumentError("path should be the adapter's folder, or its id on the Hub")
         folder = adapter_folders({name: path}, self.backend_config.download_dir)[name]
-        for line in self._live_model.load_adapter(name, folder):
+        for line in live_model.load_adapter(name, folder):
             notice(line)
 
     def unload_adapter(self, name: str) -> None:
-        TEXT.check("name", name)
+        _NAME.check("name", name)
         self._live_model.unload_adapter(name)

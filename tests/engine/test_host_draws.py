@@ -146,3 +146,15 @@ def test_processed_logprobs_are_those_of_transformers_processors(folder, device,
         wanted = steps(torch.tensor([IDS + reply.token_ids[:place]]), reply.logits[None, place])[0].log_softmax(-1)
         best = [each for each in wanted.topk(5).indices.tolist() if wanted[each] > -torch.inf]
         assert listed == pytest.approx({each: wanted[each].item() for each in (*best, token)}, abs=1e-4)
+
+
+def test_processed_logprobs_ignore_drafts(folder, device):
+    fields = {"max_new_tokens": 60, "temperature": 2.0, "allowed_token_ids": [5, 6], "frequency_penalty": 0.05}
+    request, updates = make_request(IDS, logprobs=2, sampled_logprobs=True, **fields), []
+    for settings in ({"speculative_method": "none"}, {"fixed_drafts": True}):
+        with open_engine(folder, device, batch_invariant=True, **settings) as engine:
+            updates += last_updates(engine, engine.submit([request]))
+            accepted = engine.stats().accepted_drafts
+    assert accepted > 0
+    assert updates[0].top_logprobs == updates[1].top_logprobs
+    assert [np.exp(list(each.values())).sum() for each in updates[1].top_logprobs] == pytest.approx([1] * 60, abs=1e-5)

@@ -61,6 +61,8 @@ def _why_not_run(words):
         return "it builds or tests the checkout, as CI is doing"
     if _is_benchmark(words):
         return "it times checkpoints of full size"
+    if words[0] == "python" and words[1].startswith("examples/"):
+        return "it trains for minutes; test_training_calls.py runs one step"
     if "--replicas" in words:
         return "Ray is slow to start; test_replicas.py runs it"
     assert words[0] in ("tailrace", "lmdeploy"), f"no rule says how to run {words}, or why not"

@@ -63,5 +63,5 @@ def test_the_other_utilities(tmp_path):
     assert is_bf16_supported("cpu")
     with pytest.raises(InvalidArgumentError, match="device_type"):
         is_bf16_supported("ascend")
-    with pytest.raises(ImportError, match="serialize_state_dict"):
-        from lmdeploy.utils import serialize_state_dict  # noqa: F401
+    with pytest.raises(ImportError, match="FlattenedTensorBucket"):
+        from lmdeploy.utils import FlattenedTensorBucket  # noqa: F401

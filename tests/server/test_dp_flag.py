@@ -38,6 +38,7 @@ def test_dp_counts_replicas(started):
         (["--dp", "2", "--replicas", "3"], "give one of them"),
         (["--dp", "2", "--enable-abort-handling"], "does not go with"),
         (["--dp", "2", "--ep", "2"], "attention data parallel"),
+        (["--dp", "2", "--enable-training-routes"], "would serve the model as it first was"),
     ],
 )
 def test_a_bad_dp_is_refused(started, flags, cause):

@@ -289,6 +289,8 @@ def test_frames_may_come_in_any_form(pipe, tmp_path):
     for form in forms:
         [(_, picture)] = encode(pipe, [user(video_part(form))]).pictures
         assert picture.tobytes() == np.stack(frames).tobytes()
+    parts = [video_part(f"data:video/{label};base64,{encode_video_base64(frames)}") for label in ("jpeg", "mp4")]
+    assert len({encode(pipe, [user(part)]).pictures[0][1].tobytes() for part in parts}) == 1
 
 
 def test_a_call_s_options_are_those_of_its_parts(pipe):

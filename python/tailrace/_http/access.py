@@ -19,6 +19,10 @@ from tailrace.server.settings import ServerSettings, canonical_origin
 # They change nothing and tell no secret, so they need no key, and a link may lead to them.
 PUBLIC_PATHS = ("/health", "/", "/redoc", "/openapi.json", "/chat")
 _NODE_PATHS = ("/nodes/add", "/nodes/rejoin", "/nodes/remove", "/nodes/terminate", "/nodes/terminate_all")
+TRAINING_PATHS = ("/sleep", "/wakeup", "/wake_up", "/update_weights", "/reset_prefix_cache")
+ADAPTER_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+# With no key, only the machine itself may call these.
+_LOCAL_PATHS = (*_NODE_PATHS, *TRAINING_PATHS, *ADAPTER_PATHS)
 _RELAY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-real-ip")
 _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -74,7 +78,7 @@ class Access:
         """All that does not depend on which key the request has."""
         path, host, origin = Exchange.of(scope).path, headers.get("host", ""), headers.get("origin")
         is_invited = origin is not None and (origin in self.origins or "*" in self.origins)
-        is_control = not self._has_keys and (path in ("/terminate", "/abort_request") or path in _NODE_PATHS)
+        is_control = not self._has_keys and (path in ("/terminate", "/abort_request") or path in _LOCAL_PATHS)
         # With a key to ask for, an open server has nothing to fear from a page that has taken its address.
         if self._checks_every_host or not (self._has_keys or origin is None or is_invited):
             self._check_host(host)
@@ -115,11 +119,14 @@ class Access:
         if is_browser or any(name in headers for name in ("origin", "referer", "sec-fetch-site")):
             message = f"a browser may call {path} only with a key; use curl, or pass --api-keys"
             raise HttpError(message, status=403, code="origin_not_allowed")
-        if path not in _NODE_PATHS:
+        if path not in _LOCAL_PATHS:
             return
         peer, own = (_address((scope.get(end) or ("",))[0]) for end in ("client", "server"))
         is_relayed = any(name in headers for name in _RELAY_HEADERS)
         is_local = peer is not None and (peer.is_loopback or peer == own) and not is_relayed
+        if not is_local and path not in _NODE_PATHS:
+            message = f"with no key, only the server's own machine may call {path}; pass --api-keys, and send the first"
+            raise HttpError(message, status=403, code="address_not_allowed")
         if not is_local and self.client(scope, headers)[0] not in self._members:
             raise HttpError(
                 "a node receives other people's prompts, so with no key only the proxy's own machine may change the "

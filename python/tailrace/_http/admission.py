@@ -3,16 +3,17 @@
 import asyncio
 import functools
 import hashlib
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tailrace._http import limits, outlet
+from tailrace._http import limits
 from tailrace._http.access import PUBLIC_PATHS, Access
+from tailrace._http.bodies import body_parts, is_upload
 from tailrace._http.errors import HttpError
 from tailrace._http.exchange import ID_HEADER, POLLED_PATHS, Exchange
 from tailrace._http.wire import error_response
@@ -38,6 +39,11 @@ def offered_keys(headers: Headers) -> list[str]:
 
 def owner_of(key: str) -> str:
     return _digest(key.encode(errors="surrogateescape"))
+
+
+def has_first_key(scope: Scope, settings: ServerSettings) -> bool:
+    """The first key is the operator's. With no keys, `Access` has decided."""
+    return not settings.api_keys or Exchange.of(scope).owner == owner_of(settings.api_keys[0])
 
 
 def _span_maker(endpoint: str) -> "Callable[[str, Headers], RequestSpan]":
@@ -86,13 +92,17 @@ class AdmissionMiddleware:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, headers = Exchange.of(scope), Headers(scope=scope)
+        reads_itself = is_upload(exchange.path, headers)
         try:
             if self._keys and exchange.path not in _OPEN_PATHS:
                 exchange.owner = self._owner(headers)
-            if not await self._read_body(exchange, headers, receive):
+            if not (reads_itself or await self._read_body(exchange, headers, receive)):
                 return
         except HttpError as error:
             await error_response(exchange, error)(scope, receive, send)
+            return
+        if reads_itself:
+            await self._app(scope, receive, send)
             return
         answering = asyncio.ensure_future(self._app(scope, receive, send))
         # With the body read, all that can come is word that the connection has closed.
@@ -123,31 +133,15 @@ class AdmissionMiddleware:
             self._held_bytes -= size
 
         exchange.cleanup.callback(release)
-        declared = headers.get("content-length", "").strip()
-        _check_size(int(declared) if declared.isdecimal() and len(declared) < 100 else 0)
-        goal = deadline = 0.0
-        while True:
-            if size >= goal:  # So that a trickle is no better than silence.
-                goal, deadline = size + outlet.LEAST_BYTES, time.monotonic() + limits.SILENCE_SECONDS
-            try:
-                message = await asyncio.wait_for(receive(), deadline - time.monotonic())
-            except asyncio.TimeoutError:
-                pace = f"less than {outlet.LEAST_BYTES >> 10} KiB came in {limits.SILENCE_SECONDS} s"
-                raise HttpError(f"the body stalled: {pace}", status=408) from None
-            if message["type"] == "http.disconnect":
-                return False
-            parts.append(part := message.get("body", b""))
-            size += len(part)
-            self._held_bytes += len(part)
-            _check_size(size)
-            if part and self._held_bytes > limits.ALL_BODIES_BYTES:
-                most = limits.ALL_BODIES_BYTES >> 20
-                raise HttpError(f"the server already holds {most} MiB of requests; try again shortly", status=429)
-            if not message.get("more_body"):
-                exchange.body = b"".join(parts)
-                return True
-
-
-def _check_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        raise HttpError(f"the body has at least {size} bytes; send at most {limits.BODY_BYTES}", status=413)
+        try:
+            async for part in body_parts(headers, receive, limits.BODY_BYTES):
+                parts.append(part)
+                size += len(part)
+                self._held_bytes += len(part)
+                if part and self._held_bytes > limits.ALL_BODIES_BYTES:
+                    most = limits.ALL_BODIES_BYTES >> 20
+                    raise HttpError(f"the server already holds {most} MiB of requests; try again shortly", status=429)
+        except ClientDisconnect:
+            return False
+        exchange.body = b"".join(parts)
+        return True

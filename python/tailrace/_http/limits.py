@@ -30,3 +30,6 @@ STORED_BYTES = 2**29
 KNOWN_TOOLS = 4096  # Those that a request lists, deferred or not, and each change to them in its conversation.
 LOGGED_NAMES = 256  # Of fields that are not known, and again of tools that are left out.
 PROMPT_TOP_LOGPROBS = 20
+UPLOAD_MODELS = 4  # An update's body over the model's files: room for float32, and for a tied pair that comes twice.
+UPLOAD_HEADER_BYTES = 2**20
+ADAPTER_NAME_CHARACTERS = 256

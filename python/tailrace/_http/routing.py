@@ -15,6 +15,7 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from tailrace._http import limits
+from tailrace._http.bodies import content_type
 from tailrace._http.errors import HttpError
 from tailrace._http.exchange import Exchange
 from tailrace._http.wire import error_response
@@ -25,6 +26,7 @@ _MANY_KEY = "tailrace.many_values"
 # Python takes seconds over a body of very many values. Such bodies wait only for each other.
 _ONE_AT_A_TIME = ThreadPoolExecutor(1, "tailrace-parse")
 _Item = TypeVar("_Item")
+_Parsed = TypeVar("_Parsed", bound="Body")
 
 # A list that reports its first bad item alone, where pydantic can: from 2.8.
 _FAIL_FAST = pydantic.Field(fail_fast=True) if hasattr(pydantic, "FailFast") else pydantic.Field()
@@ -53,7 +55,7 @@ async def built(request: Request, build: Callable[[], _Item]) -> _Item:
     return await asyncio.get_running_loop().run_in_executor(_ONE_AT_A_TIME if has_many_values(request) else None, build)
 
 
-def _parse(model: type[Body], data: bytes) -> Body:
+def _parse(model: type[_Parsed], data: bytes) -> _Parsed:
     try:
         value = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
@@ -88,8 +90,8 @@ def _path(problem: pydantic_core.ErrorDetails, value: Any) -> list[int | str]:
     return [*path, problem["loc"][-1]] if problem["type"] == "missing" else path
 
 
-async def _read(model: type[Body], request: Request) -> Body:
-    kind = request.headers.get("content-type", "application/json").partition(";")[0].strip().lower()
+async def read_json(model: type[_Parsed], request: Request) -> _Parsed:
+    kind = content_type(request.headers)
     if kind != "application/json":
         raise HttpError(f"the Content-Type header is {kind!r}; set it to application/json")
     data = Exchange.of(request.scope).body
@@ -111,7 +113,7 @@ class _Route(APIRoute):
 
         async def handle(request: Request) -> Response:
             try:
-                body = {"body": await _read(model, request)} if model else {}
+                body = {"body": await read_json(model, request)} if model else {}
                 response: Response = await endpoint(request=request, **body)
             except Exception as error:
                 return error_response(Exchange.of(request.scope), error)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from typing import NoReturn
 
 from tailrace import _core
 from tailrace._loading.hub import model_folder
@@ -9,7 +10,7 @@ from tailrace._loading.libraries import library_folders
 from tailrace._log import logger
 from tailrace._options import one_of
 
-__all__ = ["get_logger", "get_model", "is_bf16_supported"]
+__all__ = ["get_logger", "get_model", "is_bf16_supported", "serialize_state_dict"]
 
 
 def get_logger(
@@ -57,3 +58,10 @@ def is_bf16_supported(device_type: str = "cuda") -> bool:
         return True
     gpus = _core.survey_cuda(library_folders()).gpus
     return gpus[0].compute_capability >= 80 if gpus else device_type == "auto"
+
+
+def serialize_state_dict(state_dict: object) -> NoReturn:
+    raise _core.InvalidArgumentError(
+        "serialize_state_dict makes a pickle, which no Tailrace server opens; POST safetensors.torch.save(state_dict) "
+        "to /update_weights?finished=true, with the Content-Type application/octet-stream"
+    )

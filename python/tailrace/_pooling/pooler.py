@@ -124,6 +124,12 @@ class Pooler:
             uses, purpose = ("classify",), f"sorts texts into {self.width} classes, through pipe.classify or /classify"
         return None if use in uses else WrongUseError(f"this model cannot {_VERBS[use]}: it {purpose}")
 
+    def change_refusal(self) -> WrongUseError:
+        return WrongUseError(
+            "only a model that generates text can sleep, take new weights or adapters, or reset a prefix cache; close "
+            "this one and load it again"
+        )
+
     def submit(self, request: _core.PoolingRequest) -> "Future[Vectors]":
         """Cancelling the future cancels the request."""
         job = _PoolingJob(request)

@@ -1,6 +1,7 @@
 """The logits and the loss of given token ids."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 from tailrace import _core
@@ -20,6 +21,8 @@ def _job(index: int, ids: list[int], adapter: str) -> RawJob:
 
 
 def _sequences(input_ids: Any, shortest: int) -> list[list[int]]:
+    if isinstance(input_ids, Mapping) and "input_ids" in input_ids:  # As transformers' tokenizers return them.
+        input_ids = input_ids["input_ids"]
     listed = input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids
     nested = (
         isinstance(listed, (list, tuple)) and listed and not TOKEN_ID.holds(listed[0]) and hasattr(listed[0], "__len__")

@@ -57,6 +57,9 @@ _SERVER_FLAGS: dict[str, dict[str, Any]] = {
     "--allow-terminate-by-client": {"action": "store_true", "help": "let GET /terminate stop the server"},
     "--qos-config-path": {"help": argparse.SUPPRESS},
     "--enable-abort-handling": {"action": "store_true", "help": "let POST /abort_request end a key's own requests"},
+    "--enable-training-routes": {"action": "store_true", "help": "let the first key sleep, wake and change the model"},
+    "--enable-adapter-routes": {"action": "store_true", "help": "let the first key load and unload adapters"},
+    "--allowed-weight-folders": {"nargs": "+", "metavar": "FOLDER", "help": "those routes may read under these"},
 }
 _REPLICA_FLAGS: dict[str, dict[str, Any]] = {
     "--replicas": {"type": int, "metavar": "N", "help": "serve this many copies of the model, on Ray Serve"},

@@ -6,10 +6,9 @@ from typing import Annotated, Literal
 from fastapi import Request, Response
 from pydantic import Field
 
-from tailrace._http.admission import owner_of
+from tailrace._http.admission import has_first_key
 from tailrace._http.errors import HttpError
-from tailrace._http.exchange import Exchange
-from tailrace._http.routing import Body, make_router
+from tailrace._http.routing import Body, make_router, read_json
 from tailrace._http.upstream import HeaderList, bearer
 from tailrace._http.wire import json_response
 from tailrace.proxy.app import nodes_of
@@ -17,6 +16,7 @@ from tailrace.proxy.nodes import Node, Nodes, health_problem
 
 _PATIENCE_SECONDS = 10
 _MOST_NODES = 1024
+_LONGEST_URL = 2048
 
 router = make_router("Nodes")
 
@@ -28,7 +28,7 @@ class Status(Body):
 
 
 class Member(Body):
-    url: str = Field(max_length=2048)
+    url: str = Field(max_length=_LONGEST_URL)
     status: Status = Status()
 
     def address(self) -> str:
@@ -37,14 +37,15 @@ class Member(Body):
 
 class Returning(Member):
     was_removed: bool = False  # The server remembers it, for a proxy that keeps no file.
+    has_new_models: bool = False  # It has loaded or unloaded an adapter.
 
 
 def _key(request: Request) -> HeaderList:
     """Every change starts here. A node is sent everyone's prompts and keys, so not every client's key may add one."""
-    keys = request.app.state.settings.api_keys
-    if keys and Exchange.of(request.scope).owner != owner_of(keys[0]):
+    settings = request.app.state.settings
+    if not has_first_key(request.scope, settings):
         raise HttpError("only the proxy's first key may change its nodes", status=403, code="key_not_allowed")
-    return bearer(keys)
+    return bearer(settings.api_keys)
 
 
 async def _models_at(node: Node, key: HeaderList) -> list[str]:
@@ -89,7 +90,7 @@ async def add(body: Member, request: Request) -> Response:
 
 @router.post("/nodes/rejoin")
 async def rejoin(body: Returning, request: Request) -> Response:
-    """A server's heartbeat. It changes nothing for a member, or for one that was removed on purpose."""
+    """A server's heartbeat. It changes at most a member's models, and nothing for one that was removed on purpose."""
     key, nodes, url = _key(request), nodes_of(request), body.address()
 
     def was_lost() -> bool:
@@ -104,12 +105,18 @@ async def rejoin(body: Returning, request: Request) -> Response:
         if was_lost():  # An operator may have acted meanwhile.
             _add(node, nodes)
             return json_response({"state": "rejoined"})
+    if body.has_new_models and body.status.models and url in nodes.by_url:
+        nodes.by_url[url].models = body.status.models
+        nodes.on_change()
     return json_response({"state": "member" if url in nodes.by_url else "removed"})
 
 
 @router.post("/nodes/remove")
-async def remove(body: Member, request: Request) -> Response:
+async def remove(request: Request) -> Response:
+    """Takes `url` in a JSON body, or `?node_url=`."""
     _key(request)
+    url = request.query_params.get("node_url")
+    body = Member.model_construct(url=url[:_LONGEST_URL]) if url else await read_json(Member, request)
     nodes_of(request).dismiss(body.address())
     return json_response("Deleted successfully")
 

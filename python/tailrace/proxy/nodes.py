@@ -2,8 +2,10 @@
 
 import asyncio
 import collections
+import contextlib
 import errno
 import itertools
+import json
 import random
 import statistics
 import time
@@ -39,6 +41,7 @@ class Node:
         self.latency: collections.deque[float] = collections.deque(maxlen=_KEPT_LATENCIES)
         self.failing_since: float | None = None
         self.silent_since: float | None = None
+        self.is_resting = False  # It is well, but asleep or amid an update.
 
     def status(self) -> dict[str, Any]:
         fields = {"models": self.models, "unfinished": self.unfinished, "latency": list(self.latency)}
@@ -128,7 +131,7 @@ class Nodes:
     def choose(self, route: Route, tried: list[Node]) -> Node | None:
         untried = [node for node in self.serving(route.model) if node not in tried]
         # One that failed a moment ago may be back, and is better than a refusal.
-        nodes = [node for node in untried if node.failing_since is None] or untried
+        nodes = [node for node in untried if node.failing_since is None and not node.is_resting] or untried
         if not nodes or self.closed:
             return None
         last = self._sessions.get(route.session) if route.session else None
@@ -186,11 +189,18 @@ class Nodes:
             self.remove(node.url)
 
 
+def _says_it_rests(health: bytes) -> bool:
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        return json.loads(health)["status"] in ("sleeping", "updating")
+    return False
+
+
 async def health_problem(node: Node) -> str:
     """Also ends the requests of a machine that has gone silent, which nothing else would."""
     asked, is_silent = time.monotonic(), False
     try:
-        status, _ = await node.upstream.fetch("GET", b"/health", [], _HEALTH_PATIENCE_SECONDS)
+        status, body = await node.upstream.fetch("GET", b"/health", [], _HEALTH_PATIENCE_SECONDS)
+        node.is_resting = _says_it_rests(body)
         problem = "" if status == 200 else f"/health gives {status}"
     except OSError as error:
         problem = str(error) or type(error).__name__

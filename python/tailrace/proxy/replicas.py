@@ -31,6 +31,9 @@ _MOST_REPLICAS = 1024
 _EXPIRY_SECONDS = 60
 _HEALTH_SECONDS = 2
 _POLLS_A_NOTICE = 30
+_FORGETS_CHANGES = (
+    "a replica that Ray restarts would serve the model as it first was. Start servers with --proxy-url, and call each"
+)
 Opener = Callable[[TurbomindEngineConfig], Pipeline]
 
 
@@ -58,6 +61,8 @@ def check(wanted: ReplicaSettings, config: TurbomindEngineConfig, settings: Serv
         ("--proxy-url", settings.proxy_url, "POST this server's address to that proxy's /nodes/add instead"),
         ("--allow-terminate-by-client", settings.allow_terminate_by_client, "Ray would start the replica again"),
         ("--enable-abort-handling", settings.enable_abort_handling, "close a request's connection to end it"),
+        ("--enable-training-routes", settings.enable_training_routes, _FORGETS_CHANGES),
+        ("--enable-adapter-routes", settings.enable_adapter_routes, _FORGETS_CHANGES),
     ):
         if is_set:
             raise InvalidArgumentError(f"{flag} does not go with --replicas or --dp: {reason}")

@@ -30,6 +30,7 @@ from tailrace.server.routes import (
     ppl,
     responses,
     tokens,
+    training,
 )
 from tailrace.server.sessions import Sessions
 from tailrace.server.settings import ServerSettings
@@ -43,11 +44,14 @@ _reference_router = make_router("Server")
 @_router.head("/health", include_in_schema=False)
 @_router.get("/health")
 async def health(request: Request) -> Response:
-    """200 while a request can be answered; otherwise 503, and why not."""
+    """200 while the server is well, though it be `sleeping` or `updating`; otherwise 503, and why not."""
     service = BaseService.of(request)
     if problem := service.problem():
         return json_response({"status": "unhealthy", "message": problem}, 503)
-    return json_response({"status": "healthy", "message": "the engine is running", "requests": service.unfinished})
+    status, message = "healthy", "the engine is running"
+    if reason := service.refusal():
+        status, message = "sleeping" if service.is_sleeping() else "updating", reason
+    return json_response({"status": status, "message": message, "requests": service.unfinished})
 
 
 @_metrics_router.get("/metrics")
@@ -79,6 +83,8 @@ def make_app(service: BaseService, settings: ServerSettings) -> ASGIApp:
     for protocol in (chat, completions, responses, anthropic, pooling, generate, ppl, tokens, interactive, models):
         app.include_router(protocol.router)
     app.include_router(abort.router if settings.enable_abort_handling else abort.refusing_router)
+    for router in training.routers(settings):
+        app.include_router(router)
     app.include_router(_router)
     app.include_router(version.router)
     app.include_router(chat_page.router)

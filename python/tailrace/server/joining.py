@@ -28,22 +28,31 @@ class Membership:
     def __init__(self, proxy_url: str, settings: ServerSettings) -> None:
         self._proxy_url, self._proxy, self._settings = proxy_url, Upstream(proxy_url), settings
         self._own_url = self._last_problem = ""
+        self._listed: list[str] = []  # The models, as the proxy last heard them.
+        self._was_removed = False
+        self._beating = asyncio.Lock()  # So that an older list never arrives after a newer one.
 
     async def keep(self, listener: socket.socket, models: list[str], is_well: Callable[[], bool]) -> None:
         """Runs until it is cancelled."""
         await self.join(listener, models)
-        was_removed = False
         while True:
             await asyncio.sleep(_HEARTBEAT_SECONDS)
             if is_well():
-                was_removed = await self._rejoin(models, was_removed)
+                await self.beat(models)
+
+    async def beat(self, models: list[str]) -> None:
+        """One heartbeat, which also tells of a change in `models`."""
+        async with self._beating:
+            if self._own_url:
+                self._was_removed = await self._rejoin(list(models), self._was_removed)
 
     async def join(self, listener: socket.socket, models: list[str]) -> None:
         """Keeps trying, as the proxy may start later."""
         while True:
             try:
                 url = await asyncio.to_thread(self._url_for_proxy, listener)
-                _check(await self._post(b"/nodes/add", url=url, status={"models": models, "role": 1}))
+                self._listed = list(models)
+                _check(await self._post(b"/nodes/add", url=url, status={"models": self._listed, "role": 1}))
             except OSError as error:
                 self._warn("join", error)
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -56,7 +65,7 @@ class Membership:
         """Whether an operator has removed this server. /nodes/add would undo that, so it is never tried instead."""
         fields = {"url": self._own_url, "status": {"models": models}, "was_removed": was_removed}
         try:
-            reply = await self._post(b"/nodes/rejoin", **fields)
+            reply = await self._post(b"/nodes/rejoin", **fields, has_new_models=models != self._listed)
             if reply.status in (404, 405):
                 raise ConnectionError("it has no /nodes/rejoin, so if it drops this server, POST to its /nodes/add")
             _check(reply)
@@ -64,7 +73,7 @@ class Membership:
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             self._warn("send heartbeats to", error)
             return was_removed
-        self._last_problem = ""
+        self._last_problem, self._listed = "", models
         if state == "rejoined":
             notice(f"rejoined the proxy at {self._proxy_url}, which had lost this server")
         elif state == "removed" and not was_removed:

@@ -64,7 +64,8 @@ class Metrics:
         self._engine = engine
         self._backend_config = backend_config
         self.finished = collections.Counter(dict.fromkeys(_REASONS, 0))
-        self.adapters = {name: AdapterMetrics() for name in ("", *adapters)}  # The first is the model itself.
+        self.adapters: dict[str, AdapterMetrics] = {}  # The first is the model itself.
+        self.keep_adapters(adapters)
         self.prompt_tokens = self.generation_tokens = self.cached_tokens = 0
         self.routed = self.held_back = 0
         self.request_prompt_tokens = Histogram("Tokens in a prompt", _TOKENS)
@@ -80,6 +81,10 @@ class Metrics:
         self.request_inference_time_seconds = Histogram("From the first step to the last token", _SECONDS)
         self.request_prefill_time_seconds = Histogram("From the first step to the first token", _SECONDS)
         self.request_decode_time_seconds = Histogram("From the first token to the last", _SECONDS)
+
+    def keep_adapters(self, names: Iterable[str]) -> None:
+        """An unloaded adapter's series end, so that a trainer's many names do not pile up."""
+        self.adapters = {name: self.adapters.get(name) or AdapterMetrics() for name in ("", *names)}
 
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()

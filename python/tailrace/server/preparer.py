@@ -245,6 +245,7 @@ def check_settings(settings: ServerSettings) -> None:
     """What can be found wrong before the model loads."""
     check_parser_names(settings.tool_call_parser, settings.reasoning_parser)
     sampling_defaults(settings.generation_config, None)
-    for folder in settings.allowed_media_folders or ():
-        if not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises for an overlong name.
-            raise InvalidArgumentError(f"--allowed-media-folders names {folder}, which is not a folder")
+    for kind, folders in (("media", settings.allowed_media_folders), ("weight", settings.allowed_weight_folders)):
+        for folder in folders or ():
+            if not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises for an overlong name.
+                raise InvalidArgumentError(f"--allowed-{kind}-folders names {folder}, which is not a folder")

@@ -119,7 +119,11 @@ class Choice(Job["Choice"]):
 class Replies:
     """One HTTP request's choices. Iterating gives what they have gained: the more, the busier the server is."""
 
-    def __init__(self, exchange: Exchange, choices: list[Choice], field: str, adapter: str = "") -> None:
+    def __init__(
+        self, exchange: Exchange, choices: list[Choice], field: str, adapter: str, problem: Callable[[], str]
+    ) -> None:
+        """`problem` tells an abort by a server that is ending from one by a sleep."""
+        self._problem = problem
         self.exchange, self.adapter = exchange, adapter
         self.choices = choices
         self.inbox: collections.deque[Response] = collections.deque()
@@ -178,7 +182,7 @@ class Replies:
             self._running -= 1
             if reason == "error":
                 raise HttpError.from_code(response.error_code or "", response.error_message or "", self._field)
-            if reason == "abort" and not self.cancelled:
+            if reason == "abort" and not self.cancelled and self._problem():
                 raise HttpError.from_code("engine_unavailable", "the server shut down before this reply ended")
         return self.choices[response.index].pieces(response)
 
@@ -256,7 +260,9 @@ class Relay:
             )
 
     def _count_for_adapter(self, choice: Choice, reason: str, replies: Replies, now: float) -> None:
-        metrics, arrival = self._metrics.adapters[replies.adapter], replies.exchange.arrival
+        metrics, arrival = self._metrics.adapters.get(replies.adapter), replies.exchange.arrival
+        if metrics is None:  # It was unloaded under the request.
+            return
         metrics.finished[reason] += 1
         if choice.first_token:
             metrics.prompt_tokens += len(choice.prompt)

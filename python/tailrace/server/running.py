@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import socket
 import threading
@@ -44,6 +45,7 @@ class Server(HttpServer):
         await super().startup(sockets)
         if self._membership and sockets:
             keeping = self._membership.keep(sockets[0], self._service.models, lambda: not self._service.problem())
+            self._service.on_new_models = functools.partial(self._membership.beat, self._service.models)
             self._joining = asyncio.create_task(keeping)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -22,6 +22,7 @@ from tailrace._pooling.pooler import Pooler
 from tailrace._runtime.runner import Runner
 from tailrace.server.aborts import Aborts
 from tailrace.server.base_service import BaseService
+from tailrace.server.changes import Changes
 from tailrace.server.generate_params import GenerateParams
 from tailrace.server.preparer import Preparer
 from tailrace.server.replies import Choice, Relay, Replies
@@ -48,6 +49,7 @@ class Service(BaseService):
     def __init__(self, pipe: Pipeline, settings: ServerSettings) -> None:
         super().__init__(pipe, pipe._runner, settings)
         self.aborts = Aborts()
+        self.changes = Changes(pipe, self._follow_adapters)
         self.stored = StoredResponses()
         self._preparer = Preparer(self.runner, settings)
         self.check_ids = self._preparer.check_ids
@@ -66,6 +68,14 @@ class Service(BaseService):
     @functools.cached_property
     def _relay(self) -> Relay:
         return Relay(self.metrics)
+
+    async def _follow_adapters(self) -> None:
+        adapters = self.runner.adapter_names
+        if self.models != [*self.names, *adapters]:
+            self.models[:] = [*self.names, *adapters]  # In place, as the heartbeats to a proxy read this list.
+            self.metrics.keep_adapters(adapters)
+            if self.on_new_models:
+                await self.on_new_models()
 
     def adapter_of(self, body: Prompted) -> str:
         """As `adapter_for`, where `adapter_name` may name it too."""
@@ -88,6 +98,8 @@ class Service(BaseService):
         if count > limits.PROMPTS:
             raise HttpError(f"n times the prompts is {count} replies; ask for at most {limits.PROMPTS}", "n")
         self._admit(exchange, count)
+        if reason := self.refusal():
+            raise HttpError.from_code("engine_unavailable", reason)
         key = exchange.owner, params.session_id
         if params.session_id != -1:
             if key in self._in_session:
@@ -96,7 +108,7 @@ class Service(BaseService):
                 )
             self._in_session[key] = None
             exchange.cleanup.callback(self._in_session.pop, key)
-        ticket = self.aborts.enter(exchange, params.session_id) if self._settings.enable_abort_handling else None
+        ticket = self.aborts.enter(exchange, params.session_id) if self.settings.enable_abort_handling else None
         turn = await self._wait_for_turn(exchange, ticket)
         if params.has_images:
             await self._image_turns.acquire()
@@ -105,7 +117,7 @@ class Service(BaseService):
         prepare = functools.partial(self._preparer.choices, params, namespace(exchange.owner, params.salts), adapter)
         choices = await self._off_the_loop(request, params, prepare)
         exchange.prompt_tokens = sum(len(choice.prompt) for choice in choices[:: params.n])
-        replies = Replies(exchange, choices, params.field, adapter)
+        replies = Replies(exchange, choices, params.field, adapter, self.problem)
         exchange.cleanup.callback(replies.report, params.n)
         if key in self._in_session:
             self._in_session[key] = replies

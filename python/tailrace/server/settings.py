@@ -41,7 +41,7 @@ _COLLECTOR = _matching(
 # Under one of these, a path could be read both with the root path and without it.
 _ROUTE_STARTS = re.compile(
     r"/(v1|anthropic|nodes|chat|generate|health|metrics|openapi\.json|redoc|terminate|(de)?tokenize|tokenizer_info|version"
-    r"|get_ppl|abort_request)(/|$)"
+    r"|get_ppl|abort_request|sleep|wake_?up|is_sleeping|update_weights|reset_prefix_cache)(/|$)"
 )
 
 
@@ -81,6 +81,9 @@ class ServerSettings(Options):
     proxy_url: str | None = option(None, TEXT)
     allow_terminate_by_client: bool = option(False, BOOLEAN)
     enable_abort_handling: bool = option(False, BOOLEAN)
+    enable_training_routes: bool = option(False, BOOLEAN)
+    enable_adapter_routes: bool = option(False, BOOLEAN)
+    allowed_weight_folders: list[str] | None = option(None, WORDS)
 
     qos_config_path: str | None = unsupported(None, "queues for each user", "")
 
@@ -95,6 +98,13 @@ class ServerSettings(Options):
             raise InvalidArgumentError(
                 "--allow-nodes-from is for a proxy with no key; servers join this one by its key"
             )
+        if self.allowed_weight_folders and not (self.enable_training_routes or self.enable_adapter_routes):
+            raise InvalidArgumentError(
+                "--allowed-weight-folders is for routes that are off; add --enable-training-routes or "
+                "--enable-adapter-routes"
+            )
+        if self.enable_adapter_routes and not self.allowed_weight_folders:
+            raise InvalidArgumentError("--enable-adapter-routes needs --allowed-weight-folders, to load adapters from")
         if taken := _ROUTE_STARTS.match(self.root_path or ""):
             raise InvalidArgumentError(
                 f"--root-path begins with /{taken[1]}, as the server's own routes do; give only what comes before "

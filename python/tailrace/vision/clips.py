@@ -16,8 +16,9 @@ from tailrace.vision.sources import ImageError, ImagePolicy, check_size, describ
 from tailrace.vision.video_limits import check_length
 
 USUAL_FPS = 2.0
-# LMDeploy's and vLLM's way to send frames: the base64 of each, with commas between.
-_JOINED_FRAMES = re.compile(r"\s*data:video/jpeg;base64,", re.IGNORECASE)
+# LMDeploy's and vLLM's way to send frames: the base64 of each, with commas between. LMDeploy's manual labels them
+# video/mp4, so a JPEG's first bytes count too.
+_JOINED_FRAMES = re.compile(r"\s*data:video/(?:jpeg;base64,|mp4;base64,(?=/9j/))", re.IGNORECASE)
 
 
 class Clip(Protocol):

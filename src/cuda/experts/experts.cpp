@@ -17,14 +17,25 @@ MatrixBank bank_of(const Matrices& matrices, bool gated) {
           GateCurve::of(first.gating)};
 }
 
+bool is_reordered(const MatrixBank& gate_ups, const MatrixBank& downs) {
+  return gate_ups.first.input_order != nullptr || downs.first.input_order != nullptr;
+}
+
 /// Each pair then reads its expert by itself, which beats sorting only while few of them read the same one.
-bool experts_take_gemv(const Mixture& mixture, const MatrixBank& gate_ups, const MatrixBank& downs) {
+bool experts_take_gemv(const GpuLimits& limits, const Mixture& mixture, const MatrixBank& gate_ups,
+                       const MatrixBank& downs) {
   constexpr int kMostRows = 8;
   constexpr int kMostWidth = 16384;
+  // Hopper's tiles take longer to start, but then read faster.
+  constexpr std::size_t kMostHopperBytes = 200'000'000;
+  if (mixture.batch_invariant || mixture.residual.width > kMostWidth || mixture.routing.taken() > kMostGemvChoices ||
+      is_reordered(gate_ups, downs)) {
+    return false;
+  }
   const int rows = mixture.residual.count;
-  return (rows == 1 || (rows <= kMostRows && 2 * rows * mixture.routing.chosen <= mixture.routing.experts)) &&
-         mixture.residual.width <= kMostWidth && gate_ups.first.input_order == nullptr &&
-         downs.first.input_order == nullptr;
+  const std::size_t bytes = mixture.pairs() * (gate_ups.first.weight_bytes() + downs.first.weight_bytes());
+  return rows == 1 || (rows <= kMostRows && 2 * rows * mixture.routing.chosen <= mixture.routing.experts &&
+                       (!limits.hopper || bytes <= kMostHopperBytes));
 }
 
 }  // namespace
@@ -46,17 +57,23 @@ void GpuExperts::mix(const Rows& residual, const ExpertSet& set, const MixOption
                         .norm_epsilon = options.norm->epsilon,
                         .shared = options.shared,
                         .accumulate = options.accumulate,
+                        .batch_invariant = options.batch_invariant,
                         .scratch = scratch};
   const MatrixBank gate_ups = bank_of(set.gate_ups, true);
   const MatrixBank downs = bank_of(set.downs, false);
-  if (set.held() > 0 && !options.batch_invariant && experts_take_gemv(mixture, gate_ups, downs)) {
+  if (set.held() > 0 && experts_take_gemv(launcher.limits(), mixture, gate_ups, downs)) {
     mix_by_gemv(launcher, mixture, gate_ups, downs);
     return;
   }
   route_rows(launcher, mixture);
   if (set.held() > 0) {
-    multiply(mixture, {gate_ups, scratch.normed, set.routing.taken(), scratch.gated}, scratch.terms);
-    multiply(mixture, {downs, scratch.gated, 1, scratch.terms}, scratch.gated);
+    const GroupedGemm first{gate_ups, scratch.normed, set.routing.taken(), scratch.gated};
+    const GroupedGemm second{downs, scratch.gated, 1, scratch.terms};
+    if (!launcher.limits().hopper || is_reordered(gate_ups, downs) ||
+        !both_grouped_gemms_sm90(launcher, tensor_maps_, mixture, {first, second})) {
+      multiply(mixture, first, scratch.terms);
+      multiply(mixture, second, scratch.gated);
+    }
   }
   combine_terms(launcher, mixture);
 }
@@ -69,7 +86,7 @@ void GpuExperts::multiply(const Mixture& mixture, GroupedGemm gemm, const Rows& 
     gemm.sharers = 1;
   }
   if (launcher.limits().hopper) {
-    grouped_gemm_sm90(launcher, mixture, gemm);
+    grouped_gemm_sm90(launcher, tensor_maps_, mixture, gemm);
   } else {
     grouped_gemm_sm80(launcher, mixture, gemm);
   }

@@ -22,6 +22,7 @@ class GpuExperts final : public ExpertOps {
   void multiply(const Mixture& mixture, GroupedGemm gemm, const Rows& spare);
 
   GpuQueue& queue_;
+  TensorMaps tensor_maps_;
   Arena scratch_;
   DType compute_type_ = DType::f16;
 };

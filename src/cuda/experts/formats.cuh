@@ -6,20 +6,37 @@
 
 namespace tailrace::cuda {
 
-/// As ChunkReader, for a piece of a dense panel.
-template <typename T>
+/// As ChunkReader, for a piece of a dense panel: four bands of 8 rows, which lie kBandBytes apart.
+template <typename T, int kBandBytes = 8 * DenseWeights<T>::kRowBytes>
 class DensePieceReader {
  public:
   __device__ DensePieceReader(uint32_t piece, int /*group_shift*/) : piece_(piece) {}
 
+  struct Loaded {
+    StepOperands operands;
+  };
+
   template <bool kScaled>
   __device__ __forceinline__ void read(int step, StepOperands& operands) const {
+    unpack<kScaled>(step, load(step), operands);
+  }
+
+  __device__ __forceinline__ Loaded load(int step, uint32_t offset = 0) const {
+    Loaded loaded;
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
-      const int row = index / 2 * 16 + lane_index() % 16;
+      const int band = index / 2 * 2 + lane_index() / 8 % 2;
       const int vector = 4 * step + index % 2 * 2 + lane_index() / 16;
-      operands[index / 2][index % 2] = load_matrices(piece_ + swizzled_offset<DenseWeights<T>::kRowBytes>(row, vector));
+      loaded.operands[index / 2][index % 2] = load_matrices(
+          piece_ + offset + band * kBandBytes + swizzled_offset<DenseWeights<T>::kRowBytes>(lane_index() % 8, vector));
     }
+    return loaded;
+  }
+
+  template <bool kScaled>
+  __device__ __forceinline__ void unpack(int /*step*/, const Loaded& loaded, StepOperands& operands) const {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) operands[index / 2][index % 2] = loaded.operands[index / 2][index % 2];
   }
 
  private:

@@ -10,29 +10,40 @@ namespace {
 constexpr int kTileRows = 64;
 constexpr int kMostWarps = 8;
 
+struct Arguments {
+  GroupedGemm gemm;
+  TileGrid grid;
+  int stages;
+};
+
 template <typename Weights>
 constexpr int kInputBytes = kTileRows* Weights::kInputs * 2;
 
 /// A stage holds a piece of every row, then a piece of each warp's panel.
 template <typename T, typename Weights>
 __global__ void __launch_bounds__(kMostWarps* kWarpLanes, 2)
-    groups_kernel(const __grid_constant__ GroupArguments arguments) {
+    groups_kernel(const __grid_constant__ Arguments arguments) {
   constexpr int kRowVectors = Weights::kInputs / kVectorValues;
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ int input_rows[kTileRows];
+  __shared__ __align__(8) int pairs[kTileRows];
   const GroupedGemm& gemm = arguments.gemm;
   const PackedMatrix& matrix = gemm.bank.first;
   let_next_kernel_start();
   wait_for_inputs();
   GroupTile tile;
-  if (!TileFinder().find(arguments, blockIdx.x, tile)) return;
-  if (threadIdx.x < tile.rows) input_rows[threadIdx.x] = tile.pairs[threadIdx.x] / gemm.sharers;
+  if (!TileFinder().find(arguments.grid, blockIdx.x, tile)) return;
+  if (threadIdx.x < kTileRows) {
+    pairs[threadIdx.x] = threadIdx.x < tile.rows ? tile.pairs[threadIdx.x] : -1;
+    input_rows[threadIdx.x] = pairs[threadIdx.x] / gemm.sharers;
+  }
+  tile.pairs = pairs;
   __syncthreads();
 
   const int lane = lane_index();
   const int panel = tile.first_panel + warp_index();
   const int pieces = ceil_div(matrix.inputs, Weights::kInputs);
-  const int stage_bytes = kInputBytes<Weights> + arguments.tile_panels * Weights::bytes(matrix);
+  const int stage_bytes = kInputBytes<Weights> + arguments.grid.tile_panels * Weights::bytes(matrix);
   const int own_weights = kInputBytes<Weights> + warp_index() * Weights::bytes(matrix);
   // A warp past the last panel repeats it, and stores nothing.
   const std::byte* weights = Weights::locate(matrix, min(panel, matrix.panels() - 1)) + tile.expert * gemm.bank.stride;
@@ -46,7 +57,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarpLanes, 2)
       // Rows past the last keep what they held, which reaches no stored sum.
 #pragma unroll 1
       for (int row = threadIdx.x / kRowVectors; row < tile.rows; row += blockDim.x / kRowVectors) {
-        copy_async_or_zero(stage_at(stage) + arguments.input_offset(row, vector),
+        copy_async_or_zero(stage_at(stage) + vector / kBoxRowVectors * kTileRows * kBoxRowBytes +
+                               swizzled_offset<kBoxRowBytes>(row, vector % kBoxRowVectors),
                            element_at<T>(gemm.input, input_rows[row], present ? input : 0), present);
       }
     }
@@ -87,15 +99,14 @@ __global__ void __launch_bounds__(kMostWarps* kWarpLanes, 2)
     }
     stage = stage == lead ? 0 : stage + 1;
   }
-  OutputScales<Weights>(matrix, panel, tile.expert * gemm.bank.stride).apply(sums);
-  PairStore<kTileRows>(tile).store<T>(gemm, panel, sums);
+  store_pairs<T, Weights, kTileRows>(gemm, tile, warp_index(), sums);
 }
 
 }  // namespace
 
 void grouped_gemm_sm80(Launcher& launcher, const Mixture& mixture, const GroupedGemm& gemm) {
   with_weights(gemm.bank.first, [&]<typename T, typename Weights>(T, Weights) {
-    constexpr int kStaticBytes = kTileRows * sizeof(int);
+    constexpr int kStaticBytes = 2 * kTileRows * sizeof(int);
     const auto stage_bytes = [&](int panels) {
       return kInputBytes<Weights> + panels * Weights::bytes(gemm.bank.first);
     };
@@ -103,11 +114,14 @@ void grouped_gemm_sm80(Launcher& launcher, const Mixture& mixture, const Grouped
       return (launcher.limits().shared_bytes_each(sharers) - kStaticBytes) / stage_bytes(panels);
     };
     const int panels = stages_for(kMostWarps, 1) >= 2 ? kMostWarps : kMostWarps / 2;
-    GroupArguments arguments = group_arguments(mixture, gemm, kTileRows, panels);
+    const int column_tiles = ceil_div(gemm.bank.first.panels(), panels);
+    Arguments arguments{gemm, {mixture.scratch.members, mixture.counts(), kTileRows, panels, column_tiles}};
+    // However the rows are routed, there are no more.
+    const int row_tiles = std::min(mixture.pairs(), mixture.held + mixture.pairs() / kTileRows);
     // Two blocks to a multiprocessor hide each other's start and end.
     arguments.stages = std::min(stages_for(panels, stages_for(panels, 2) >= 2 ? 2 : 1), kMaxCopyStages);
     launcher.launch(groups_kernel<T, Weights>,
-                    {dim3(most_tiles(mixture, arguments)), panels * kWarpLanes, arguments.stages * stage_bytes(panels)},
+                    {dim3(row_tiles * column_tiles), panels * kWarpLanes, arguments.stages * stage_bytes(panels)},
                     arguments);
   });
 }

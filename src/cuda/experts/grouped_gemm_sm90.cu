@@ -1,183 +1,257 @@
-// Grouped GEMM by wgmma. TMA cannot read rows through an index, so a warpgroup of producers fills the
-// stages by cp.async. Each consumer warp unpacks one panel into registers, and multiplies it by the least height that
-// covers the tile's rows. Persistent blocks walk the tiles, so the next tile loads while this one is stored.
+// Grouped GEMMs by wgmma. Each consumer warp unpacks one panel into registers, and multiplies it by the least height
+// that covers the tile's rows. Persistent blocks claim tiles as they need them, and go on from the gate and up
+// projections to the down projections without waiting for each other.
 #include <algorithm>
+#include <span>
 
-#include "cuda/experts/grouped_gemm.cuh"
+#include "cuda/experts/feeding_sm90.cuh"
 #include "cuda/wgmma.cuh"
 
 namespace tailrace::cuda {
+namespace grouped {
 namespace {
 
-constexpr int kMostTileRows = 128;
-constexpr int kTilePanels = 8;
+constexpr int kLeastStages = 3;
+constexpr int kShortRows = 16;
 constexpr int kThreads = kTilePanels * kWarpLanes + kWarpgroupThreads;
 
-/// Shared memory holds every stage's input, then every stage's weights, then the barriers.
+/// FP4's scales take the registers that the tallest tiles need.
 template <typename Weights>
-struct Stages {
-  __host__ __device__ explicit Stages(const GroupArguments& arguments, uint32_t shared = 0)
-      : base(shared),
-        count(arguments.stages),
-        input_bytes(arguments.tile_rows * Weights::kInputs * 2),
-        piece_bytes(Weights::bytes(arguments.gemm.bank.first)) {}
+constexpr int kTallest = kScalesOutputs<Weights> ? 128 : kMostTileRows;
 
-  int stage_bytes() const { return input_bytes + kTilePanels * piece_bytes; }
-  __device__ uint32_t input(int stage) const { return base + stage * input_bytes; }
-  __device__ uint32_t weights(int stage, int panel) const {
-    return input(count) + (stage * kTilePanels + panel) * piece_bytes;
+constexpr int next_height(int rows) { return rows + (rows == 64 ? 32 : 16); }
+
+template <typename T, typename Weights>
+__device__ __forceinline__ auto panel_reader(const Pipeline& pipe, const PackedMatrix& matrix, int warp) {
+  constexpr int kQuadsBytes = kPanelQuads * kBoxRowBytes;
+  if constexpr (kIsChunked<Weights>) {
+    return PieceReader<T, Weights>(pipe.weights + warp * Weights::bytes(matrix), matrix.group_shift());
+  } else {
+    return DensePieceReader<T, kTilePanels * kQuadsBytes>(pipe.weights + warp * kQuadsBytes, 0);
   }
-  __device__ uint32_t barriers() const { return weights(count, 0); }
-
-  uint32_t base;
-  int count;
-  int input_bytes;
-  int piece_bytes;
-};
-
-/// For all the producers: the stage is full once their copies so far have landed.
-__device__ __forceinline__ void hand_over(const StageRing& ring, int thread) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(ring.full_barrier()) : "memory");
-  asm volatile("bar.sync 1, %0;" ::"n"(kWarpgroupThreads) : "memory");
-  if (thread == 0) ring.expect(0);
 }
 
-template <typename Weights>
-__device__ __forceinline__ void produce(const GroupArguments& arguments, const Stages<Weights>& stages, StageRing ring,
-                                        int warp) {
-  constexpr int kRowVectors = Weights::kInputs / kVectorValues;
-  constexpr int kTurnRows = kWarpgroupThreads / kRowVectors;
-  constexpr int kWarpRows = kTurnRows / kWarpgroupWarps;
-  const GroupedGemm& gemm = arguments.gemm;
-  const PackedMatrix& matrix = gemm.bank.first;
-  const int thread = threadIdx.x % kWarpgroupThreads;
-  const int own_row = thread / kRowVectors;
-  const int pieces = ceil_div(matrix.inputs, Weights::kInputs);
-  TileFinder finder;
-  GroupTile tile;
-  for (int index = blockIdx.x; finder.find(arguments, index, tile); index += gridDim.x) {
-    // The warp's rows of all the iterations number 32, so each lane looks up one.
-    const int looked_up = lane_index() / kWarpRows * kTurnRows + warp * kWarpRows + lane_index() % kWarpRows;
-    const int input_row = looked_up < tile.rows ? tile.pairs[looked_up] / gemm.sharers : -1;
-#pragma unroll 1
-    for (int piece = 0; piece < pieces; ++piece, ring.advance()) {
-      ring.wait_until_empty();
-      const size_t offset = tile.expert * gemm.bank.stride + piece * Weights::stride(matrix);
-#pragma unroll 1
-      for (int panel = warp; panel < min(kTilePanels, matrix.panels() - tile.first_panel); panel += kWarpgroupWarps) {
-        Weights::fetch(stages.weights(ring.stage(), panel), matrix,
-                       Weights::locate(matrix, tile.first_panel + panel) + offset, piece);
-      }
-      // Rows and panels past the last keep what they held, which reaches no stored sum.
-      const int input = piece * Weights::kInputs + thread % kRowVectors * kVectorValues;
-      const bool present = input < matrix.inputs;
-      const uint16_t* source = element_at<uint16_t>(gemm.input, 0, present ? input : 0);
-      const uint32_t destination = stages.input(ring.stage()) + arguments.input_offset(own_row, thread % kRowVectors);
-#pragma unroll 2
-      for (int turn = 0; turn * kTurnRows < tile.rows; ++turn) {
-        const int row = __shfl_sync(kAllLanes, input_row, turn * kWarpRows + own_row % kWarpRows);
-        if (row >= 0) {
-          copy_async_or_zero(destination + turn * kTurnRows * kBoxRowBytes,
-                             source + static_cast<int64_t>(row) * matrix.inputs, present);
-        }
-      }
-      __syncwarp();
-      hand_over(ring, thread);
-    }
-  }
-  commit_copies();
-  wait_for_copies<0>();
-}
-
-template <typename T, int kRows, typename Weights>
-__device__ __forceinline__ void multiply_tile(const GroupArguments& arguments, const Stages<Weights>& stages,
-                                              StageRing& ring, int warp, PanelSums<kMostTileRows>& all_sums) {
-  const PackedMatrix& matrix = arguments.gemm.bank.first;
-  const auto sums = [&](int part) -> auto& { return reinterpret_cast<float(&)[kRows / 8][4]>(all_sums[part]); };
-  int previous_stage = -1;
+/// By mma.sync, since a wgmma spends longer on taking its weights from registers than on so few rows.
+template <typename T, typename Weights>
+__device__ __forceinline__ void multiply_short_tile(const Arguments& arguments, Pipeline& pipe,
+                                                    const PackedMatrix& matrix, int warp,
+                                                    PanelSums<kTallest<Weights>>& all_sums) {
+  constexpr int kSteps = Weights::kInputs / kStepInputs;
+  auto reader = panel_reader<T, Weights>(pipe, matrix, warp);
+  StageRing& ring = pipe.stages;
+  PanelSums<kShortRows> sums = {};
 #pragma unroll 1
   for (int done = 0; done < matrix.inputs; done += Weights::kInputs, ring.advance()) {
     ring.wait_until_full();
+    const uint32_t input = pipe.inputs + ring.stage() * arguments.input_bytes;
+    decltype(reader.load(0)) words[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step)
+      words[step] = reader.load(step, ring.stage() * kTilePanels * arguments.piece_bytes);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      StepOperands operands;
+      reader.template unpack<true>(step, words[step], operands);
+#pragma unroll
+      for (int column = step * kStepInputs; column < (step + 1) * kStepInputs; column += 16) {
+        mma_accumulate<T, kShortRows, kBoxRowBytes>(sums, operands, column / 16 % 2,
+                                                    input + column / kBoxColumns * arguments.tile_rows * kBoxRowBytes,
+                                                    column % kBoxColumns / kVectorValues);
+      }
+    }
+    __syncwarp();
+    ring.release(ring.stage());
+  }
+#pragma unroll
+  for (int index = 0; index < kShortRows; ++index) {
+    all_sums[index / 4 % 2][index / 8][index % 4] = sums[index / 4 % 2][index / 8][index % 4];
+  }
+}
+
+template <typename T, typename Weights, int kRows>
+__device__ __forceinline__ void multiply_tile(const Arguments& arguments, Pipeline& pipe, const GroupedGemm& gemm,
+                                              int rows, int warp, PanelSums<kTallest<Weights>>& all_sums) {
+  if constexpr (kRows < kTallest<Weights>) {
+    if (rows > kRows) return multiply_tile<T, Weights, next_height(kRows)>(arguments, pipe, gemm, rows, warp, all_sums);
+  }
+  constexpr int kSteps = Weights::kInputs / kStepInputs;
+  const auto sums = [&](int part) -> auto& { return reinterpret_cast<float(&)[kRows / 8][4]>(all_sums[part]); };
+  const PackedMatrix& matrix = gemm.bank.first;
+  StageRing& ring = pipe.stages;
+  auto reader = panel_reader<T, Weights>(pipe, matrix, warp);
+  const uint32_t weight_bytes = kTilePanels * arguments.piece_bytes;
+  const uint64_t first_input = describe_operand(pipe.inputs);
+  const auto load = [&](int step) { return reader.load(step, ring.stage() * weight_bytes); };
+  const auto wait_for_stage = [&] {
+    ring.wait_until_full();
     // wgmma reads through the async proxy, and cp.async wrote through the generic one.
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    PieceReader<T, Weights> reader(stages.weights(ring.stage(), warp), matrix.group_shift());
-    const uint64_t input = describe_operand(stages.input(ring.stage()));
+  };
+  // Nothing else covers the wait for a step's words in a short tile, and a tall one has no registers to spare.
+  constexpr bool kLoadsEarly = kRows <= 64 && kIsChunked<Weights>;
+  StepOperands operands[2];
+  wait_for_stage();
+  reader.template unpack<true>(0, load(0), operands[0]);
+  int left = ceil_div(matrix.inputs, Weights::kInputs);
+#pragma unroll 1
+  do {
+    const int stage = ring.stage();
+    const uint64_t input = first_input + stage * (arguments.input_bytes / 16U);
+    pin(all_sums);
 #pragma unroll
-    for (int step = 0; step < Weights::kInputs / kStepInputs; ++step) {
-      StepOperands operands;
-      reader.template read<true>(step, operands);
-      pin(operands);
+    for (int step = 0; step < kSteps; ++step) {
+      const int next = (step + 1) % kSteps;
+      decltype(load(0)) words;
+      if (kLoadsEarly && next > 0) words = load(next);
+      pin(operands[step % 2]);
       begin_wgmma();
 #pragma unroll
       for (int column = step * kStepInputs; column < (step + 1) * kStepInputs; column += 16) {
-        const uint64_t rows = input + (column / kBoxColumns * arguments.box_bytes() + column % kBoxColumns * 2) / 16U;
-        multiply_add_async<T>(sums(0), operands[0][column / 16 % 2], rows);
-        multiply_add_async<T>(sums(1), operands[1][column / 16 % 2], rows);
+        const uint64_t part =
+            input + (column / kBoxColumns * arguments.tile_rows * kBoxRowBytes + column % kBoxColumns * 2) / 16U;
+        multiply_add_async<T>(sums(0), operands[step % 2][0][column / 16 % 2], part);
+        multiply_add_async<T>(sums(1), operands[step % 2][1][column / 16 % 2], part);
       }
       commit_wgmma();
-      wait_for_wgmma<1>();
-      if (step == 0 && previous_stage >= 0) ring.release(previous_stage);
+      if (next == 0) {
+        ring.advance();
+        // After the last piece it unpacks what nothing uses, which is cheaper than a branch.
+        if (left > 1) wait_for_stage();
+        if (kLoadsEarly) words = load(0);
+      }
+      if (step > 0) wait_for_wgmma<1>();
+      if (!kLoadsEarly) words = load(next);
+      reader.template unpack<true>(next, words, operands[next % 2]);
     }
-    previous_stage = ring.stage();
-  }
-  wait_for_wgmma<0>();
-  pin(all_sums);
-  ring.release(previous_stage);
+    pin(operands[0]);
+    // If any were pending from one piece to the next, ptxas would serialise those of a kernel with several heights.
+    wait_for_wgmma<0>();
+    pin(all_sums);
+    ring.release(stage);
+  } while (--left > 0);
 }
 
 template <typename T, typename Weights>
-__global__ void __launch_bounds__(kThreads, 1) groups_kernel(const __grid_constant__ GroupArguments arguments) {
-  extern __shared__ __align__(1024) std::byte shared[];
-  const Stages<Weights> stages(arguments, shared_address(shared));
-  StageRing ring(stages.barriers(), stages.count);
-  const int warp = warp_index();
-  let_next_kernel_start();
-  if (threadIdx.x == 0) ring.initialize(kTilePanels);
-  __syncthreads();
-  wait_for_inputs();
-
-  if (warp >= kTilePanels) {
-    give_up_registers<40>();
-    produce(arguments, stages, ring, warp - kTilePanels);
-    return;
-  }
-  take_registers<232>();
-  TileFinder finder;
-  GroupTile tile;
-  for (int index = blockIdx.x; finder.find(arguments, index, tile); index += gridDim.x) {
-    const PairStore<kMostTileRows> results(tile);
-    PanelSums<kMostTileRows> sums = {};
-    pin(sums);
-    // With a fourth height, or under CUDA 12.1 a third, ptxas runs out of registers and serialises the wgmmas.
-    if (__CUDACC_VER_MAJOR__ >= 13 && tile.rows <= 32) {
-      multiply_tile<T, 32>(arguments, stages, ring, warp, sums);
-    } else if (tile.rows <= 64) {
-      multiply_tile<T, 64>(arguments, stages, ring, warp, sums);
+__device__ __forceinline__ void consume(const Arguments& arguments, Pipeline& pipe, int warp) {
+  for (;; pipe.slots.advance(), pipe.stores.advance()) {
+    const TileSlot& tile = pipe.next_tile();
+    // Broadcast, so that the compiler knows that they are the same in every lane.
+    const int rows = __shfl_sync(kAllLanes, tile.rows, 0);
+    if (rows == 0) break;
+    const GroupedGemm& gemm = arguments.gemms[__shfl_sync(kAllLanes, tile.gemm, 0)];
+    const PackedMatrix& matrix = gemm.bank.first;
+    if (__shfl_sync(kAllLanes, tile.first_panel, 0) + warp / kWarpgroupWarps * kWarpgroupWarps < matrix.panels()) {
+      prefetch_output_terms(gemm.bank, tile.expert, tile.first_panel + warp);
+      PanelSums<kTallest<Weights>> sums = {};
+      // It goes by the expert's rows, since which of them are in its last tile varies from run to run.
+      if (__shfl_sync(kAllLanes, pipe.board.counts[tile.expert], 0) > arguments.most_synchronous_rows) {
+        multiply_tile<T, Weights, 32>(arguments, pipe, gemm, rows, warp, sums);
+      } else {
+        multiply_short_tile<T, Weights>(arguments, pipe, matrix, warp, sums);
+      }
+      store_pairs<T, Weights, kTallest<Weights>>(gemm, {tile.pairs, rows, tile.expert, tile.first_panel}, warp, sums);
     } else {
-      multiply_tile<T, kMostTileRows>(arguments, stages, ring, warp, sums);
+#pragma unroll 1
+      for (int done = 0; done < matrix.inputs; done += Weights::kInputs, pipe.stages.advance()) {
+        pipe.stages.wait_until_full();
+        __syncwarp();
+        pipe.stages.release(pipe.stages.stage());
+      }
     }
-    const MatrixBank& bank = arguments.gemm.bank;
-    OutputScales<Weights>(bank.first, tile.first_panel + warp, tile.expert * bank.stride).apply(sums);
-    results.store<T>(arguments.gemm, tile.first_panel + warp, sums);
+    __syncwarp();
+    if (lane_index() == 0) pipe.stores.expect(0);
   }
 }
 
-}  // namespace
+template <typename T, typename Weights>
+__global__ void __launch_bounds__(kThreads, 1) groups_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) std::byte shared[];
+  Pipeline pipe(arguments, shared);
+  const int warp = warp_index();
+  let_next_kernel_start();
+  if (threadIdx.x == 0) {
+    pipe.stages.initialize(kTilePanels, kGatherThreads + 1);
+    pipe.slots.initialize(1);
+    pipe.stores.initialize(1, kTilePanels);
+  }
+  if (warp == kTilePanels && lane_index() < arguments.gemm_count) prefetch_map(arguments.weights[lane_index()]);
+  wait_for_inputs();
+  const int claim = warp == kTilePanels ? claim_tile(arguments) : 0;
+  for (int expert = threadIdx.x; expert < arguments.counts.width; expert += kThreads) {
+    pipe.board.counts[expert] = *element_at<int>(arguments.counts, 0, expert);
+  }
+  __syncthreads();
 
-void grouped_gemm_sm90(Launcher& launcher, const Mixture& mixture, const GroupedGemm& gemm) {
+  if (warp < kTilePanels) {
+    take_registers<232>();
+    consume<T, Weights>(arguments, pipe, warp);
+  } else {
+    give_up_registers<40>();
+    if (warp == kTilePanels) {
+      schedule<Weights>(arguments, pipe, claim);
+    } else if (warp == kTilePanels + 1) {
+      announce_tiles(arguments, pipe);
+    } else {
+      gather_rows<Weights>(arguments, pipe, threadIdx.x % kGatherThreads);
+    }
+    commit_copies();
+    wait_for_copies<0>();
+  }
+}
+
+/// Shorter tiles leave room for more stages.
+int choose_tile_rows(const Mixture& mixture) {
+  const int usual_rows = mixture.residual.count * mixture.routing.chosen / mixture.routing.experts;
+  return usual_rows <= 32 ? 64 : usual_rows <= 64 ? 96 : kMostTileRows;
+}
+
+/// The GEMMs have one format. `turn` tells the launches of one `mix` apart.
+void launch(Launcher& launcher, TensorMaps& maps, const Mixture& mixture, std::span<const GroupedGemm> gemms,
+            int turn) {
   const GpuLimits& limits = launcher.limits();
-  // Shorter tiles leave room for more stages.
-  const bool is_short = mixture.pairs() <= mixture.routing.experts * kMostTileRows / 8;
-  GroupArguments arguments = group_arguments(mixture, gemm, kMostTileRows / (is_short ? 2 : 1), kTilePanels);
-  with_weights(gemm.bank.first, [&]<typename T, typename Weights>(T, Weights) {
-    const int stage_bytes = Stages<Weights>(arguments).stage_bytes();
-    arguments.stages =
-        std::min((limits.block_shared_bytes - StageRing::kBarrierBytes) / stage_bytes, StageRing::kMaxStages);
+  with_weights(gemms.front().bank.first, [&]<typename T, typename Weights>(T, Weights) {
+    const auto describe = [&](const MatrixBank& bank) {
+      return maps.describe_bank(bank.first, mixture.held, bank.stride, kTilePanels);
+    };
+    Arguments arguments{.weights = {describe(gemms.front().bank), describe(gemms.back().bank)},
+                        .gemms = {gemms.front(), gemms.back()},
+                        .gemm_count = static_cast<int>(gemms.size()),
+                        .members = mixture.scratch.members,
+                        .counts = mixture.counts(),
+                        .claimed = mixture.progress() + turn,
+                        .stored = mixture.progress() + ExpertScratch::kGemms,
+                        .tile_rows = std::min(choose_tile_rows(mixture), kTallest<Weights>)};
+    arguments.most_synchronous_rows = mixture.batch_invariant ? 0 : kShortRows;
+    arguments.piece_bytes = std::max(Weights::bytes(gemms.front().bank.first), Weights::bytes(gemms.back().bank.first));
+    const int room = limits.block_shared_bytes - static_cast<int>(sizeof(Board));
+    for (;; arguments.tile_rows -= 32) {
+      arguments.input_bytes = arguments.tile_rows * Weights::kInputs * 2;
+      arguments.stages = std::min(room / arguments.stage_bytes(), StageRing::kMaxStages);
+      if (arguments.stages >= kLeastStages) break;
+    }
     launcher.launch(groups_kernel<T, Weights>,
-                    {dim3(std::min(most_tiles(mixture, arguments), limits.multiprocessors)), kThreads,
-                     arguments.stages * stage_bytes + StageRing::kBarrierBytes},
+                    {dim3(limits.multiprocessors), kThreads,
+                     arguments.stages * arguments.stage_bytes() + static_cast<int>(sizeof(Board))},
                     arguments);
   });
+}
+
+}  // namespace
+}  // namespace grouped
+
+void grouped_gemm_sm90(Launcher& launcher, TensorMaps& maps, const Mixture& mixture, const GroupedGemm& gemm) {
+  grouped::launch(launcher, maps, mixture, {&gemm, 1}, gemm.bank.first.gated ? 0 : 1);
+}
+
+bool both_grouped_gemms_sm90(Launcher& launcher, TensorMaps& maps, const Mixture& mixture,
+                             const std::array<GroupedGemm, 2>& gemms) {
+  bool are_alike = false;
+  with_weights(gemms[0].bank.first, [&]<typename First>(auto, First) {
+    with_weights(gemms[1].bank.first,
+                 [&]<typename Second>(auto, Second) { are_alike = std::is_same_v<First, Second>; });
+  });
+  if (are_alike) grouped::launch(launcher, maps, mixture, gemms, 0);
+  return are_alike;
 }
 
 }  // namespace tailrace::cuda

@@ -1,6 +1,7 @@
 // The kernels behind ExpertOps. experts.cpp chooses among them.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -29,17 +30,22 @@ struct Mixture {
   float norm_epsilon = 0;
   Rows shared;
   bool accumulate = false;
+  bool batch_invariant = false;
   ExpertScratch scratch;
 
   int pairs() const { return residual.count * routing.taken(); }
+  Rows counts() const { return {scratch.counts.data, DType::i32, 1, held}; }
+  TAILRACE_HOST_DEVICE int* progress() const { return static_cast<int*>(scratch.counts.data) + scratch.counts.width; }
 };
+
+inline constexpr int kMostGemvChoices = 16;
 
 /// All of `mix` in two launches, for rows so few that they seldom share an expert.
 void mix_by_gemv(Launcher& launcher, const Mixture& mixture, const MatrixBank& gate_ups, const MatrixBank& downs);
 
 /// Fills the scratch's normed rows, choices, members and counts.
 void route_rows(Launcher& launcher, const Mixture& mixture);
-/// Sums each row's terms into the residual, and clears the counts.
+/// Sums each row's terms into the residual, and clears the counts and the progress.
 void combine_terms(Launcher& launcher, const Mixture& mixture);
 
 /// Multiplies each pair's row of input by its expert's matrix, into its own row of output.
@@ -57,6 +63,9 @@ void order_inputs(Launcher& launcher, const Mixture& mixture, const GroupedGemm&
 
 // Neither uses split-K, so a row's bits do not depend on its batch.
 void grouped_gemm_sm80(Launcher& launcher, const Mixture& mixture, const GroupedGemm& gemm);
-void grouped_gemm_sm90(Launcher& launcher, const Mixture& mixture, const GroupedGemm& gemm);
+void grouped_gemm_sm90(Launcher& launcher, TensorMaps& maps, const Mixture& mixture, const GroupedGemm& gemm);
+/// In one launch, the second reading what the first writes. False, with nothing done, if they need different kernels.
+bool both_grouped_gemms_sm90(Launcher& launcher, TensorMaps& maps, const Mixture& mixture,
+                             const std::array<GroupedGemm, 2>& gemms);
 
 }  // namespace tailrace::cuda

@@ -19,12 +19,13 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
                              mixture.residual.width / 4);
     return;
   }
-  const ExpertChoice choice = choose_experts(mixture, row);
+  const int expert = choose_experts(mixture, row, mixture.routing.chosen);
+  const int own = held_number(mixture, expert);
+  const int place = own >= 0 ? atomicAdd(element_at<int>(scratch.counts, 0, own), 1) : 0;
+  const float weight = weigh_choice(mixture, row, expert);
   const int pair = row * mixture.routing.taken() + lane_index();
-  if (lane_index() < mixture.routing.taken()) static_cast<ExpertChoice*>(scratch.choices.data)[pair] = choice;
-  if (choice.expert < 0) return;
-  const int place = atomicAdd(element_at<int>(scratch.counts, 0, choice.expert), 1);
-  *element_at<int>(scratch.members, choice.expert, place) = pair;
+  if (lane_index() < mixture.routing.taken()) static_cast<ExpertChoice*>(scratch.choices.data)[pair] = {own, weight};
+  if (own >= 0) *element_at<int>(scratch.members, own, place) = pair;
 }
 
 /// A thread takes one quad of one row.
@@ -38,8 +39,9 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
   let_next_kernel_start();
   wait_for_inputs();
   if (row == 0 && blockIdx.y == 0) {
-    for (int expert = threadIdx.x; expert < mixture.held; expert += kThreads) {
-      *element_at<int>(scratch.counts, 0, expert) = 0;
+    for (int index = threadIdx.x; index < ExpertScratch::kGemms + mixture.held; index += kThreads) {
+      *element_at<int>(scratch.counts, 0, index) = 0;
+      mixture.progress()[index] = 0;
     }
   }
   if (column >= mixture.residual.width) return;

@@ -13,77 +13,56 @@ __device__ __forceinline__ uint32_t key_of_score(float score) {
   return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
 }
 
-__device__ __forceinline__ float score_of_key(uint32_t key) {
-  return __uint_as_float(key >> 31 != 0 ? key & 0x7fffffffU : ~key);
+/// Past L1, since a kernel may call this before it waits for its inputs.
+__device__ __forceinline__ float score_of(const Mixture& mixture, int row, int expert) {
+  return __ldcg(element_at<float>(mixture.scores, row, expert));
 }
 
-/// Zeroes the keys of the experts outside the best groups. Lane i judges group i.
-template <int kLaneExperts>
-__device__ __forceinline__ void keep_best_groups(const Routing& routing, uint32_t (&keys)[kLaneExperts]) {
-  const int lane = lane_index();
-  const int size = routing.experts / routing.groups;
-  const auto is_in = [&](int group, int index) {
-    return static_cast<unsigned>(index * kWarpLanes + lane - group * size) < size;
-  };
-  uint32_t of_group = 0;
-#pragma unroll 1
-  for (int group = 0; group < routing.groups; ++group) {
-    uint32_t first = 0;
-    uint32_t second = 0;
-#pragma unroll
-    for (int index = 0; index < kLaneExperts; ++index) {
-      const uint32_t key = is_in(group, index) ? keys[index] : 0;
-      second = max(second, min(first, key));
-      first = max(first, key);
-    }
-    uint32_t best = __reduce_max_sync(kAllLanes, first);
-    if (routing.sigmoid) {
-      const int holder = __ffs(__ballot_sync(kAllLanes, first == best)) - 1;
-      const uint32_t next = __reduce_max_sync(kAllLanes, lane == holder ? second : first);
-      best = key_of_score(score_of_key(best) + score_of_key(next));
-    }
-    if (lane == group) of_group = best;
-  }
-#pragma unroll 1
-  for (int group = 0; group < routing.groups; ++group) {
-    const uint32_t own = __shfl_sync(kAllLanes, of_group, group);
-    const int betters = __popc(__ballot_sync(kAllLanes, of_group > own || (of_group == own && lane < group)));
-#pragma unroll
-    for (int index = 0; index < kLaneExperts; ++index) {
-      if (betters >= routing.kept_groups && is_in(group, index)) keys[index] = 0;
-    }
-  }
+__device__ __forceinline__ float merit_of(const Mixture& mixture, int row, int expert) {
+  const float score = score_of(mixture, row, expert);
+  const float bias = mixture.choice_biases != nullptr ? __ldg(mixture.choice_biases + expert) : 0;
+  return (mixture.routing.sigmoid ? times_sigmoid(1, score) : score) + bias;
 }
 
-/// Expert e is with lane e % 32.
-template <int kLaneExperts>
-__device__ __forceinline__ ExpertChoice choose_among(const Mixture& mixture, int row) {
+/// For a whole warp: a bit for each group that is not among the best. Lane i judges group i.
+__device__ __forceinline__ unsigned find_dropped_groups(const Mixture& mixture, int row, int size) {
   const Routing& routing = mixture.routing;
-  const int lane = lane_index();
-  // Past L1, since a kernel may call this before it waits for its inputs.
-  const auto score_at = [&](int expert) { return __ldcg(element_at<float>(mixture.scores, row, expert)); };
-  float scores[kLaneExperts];
-  float biases[kLaneExperts];
-#pragma unroll
-  for (int index = 0; index < kLaneExperts; ++index) {
-    const int expert = index * kWarpLanes + lane;
-    scores[index] = expert < routing.experts ? score_at(expert) : -INFINITY;
-    biases[index] =
-        expert < routing.experts && mixture.choice_biases != nullptr ? __ldg(mixture.choice_biases + expert) : 0;
+  const int group = min(lane_index(), routing.groups - 1);
+  float first = -INFINITY;
+  float second = -INFINITY;
+#pragma unroll 8
+  for (int index = 0; index < size; ++index) {
+    const float merit = merit_of(mixture, row, group * size + index);
+    second = fmaxf(second, fminf(first, merit));
+    first = fmaxf(first, merit);
   }
-  const bool is_shared = routing.has_shared && lane == routing.chosen;
-  const float shared_score = is_shared && routing.gates_shared ? score_at(routing.experts) : INFINITY;
+  const uint32_t own = key_of_score(routing.sigmoid ? first + second : first);
+  int betters = 0;
+#pragma unroll 1
+  for (int other = 0; other < routing.groups; ++other) {
+    const uint32_t theirs = __shfl_sync(kAllLanes, own, other);
+    betters += theirs > own || (theirs == own && other < group) ? 1 : 0;
+  }
+  return __ballot_sync(kAllLanes, betters >= routing.kept_groups);
+}
+
+/// Expert e is with lane e % 32, and in group e * `group_factor` / 2^20.
+template <int kLaneExperts>
+__device__ __forceinline__ int choose_among(const Mixture& mixture, int row, int places, unsigned dropped_groups,
+                                            int group_factor) {
+  const int lane = lane_index();
   uint32_t keys[kLaneExperts];
 #pragma unroll
   for (int index = 0; index < kLaneExperts; ++index) {
-    if (routing.sigmoid) scores[index] = times_sigmoid(1, scores[index]);
-    keys[index] = index * kWarpLanes + lane < routing.experts ? key_of_score(scores[index] + biases[index]) : 0;
+    const int expert = min(index * kWarpLanes + lane, mixture.routing.experts - 1);
+    const uint32_t key = key_of_score(merit_of(mixture, row, expert));
+    const bool stands =
+        expert == index * kWarpLanes + lane && (dropped_groups >> (expert * group_factor >> 20) & 1) == 0;
+    keys[index] = stands ? key : 0;
   }
-  if (routing.groups > 1) keep_best_groups(routing, keys);
-
   int expert = -1;
 #pragma unroll 1
-  for (int place = 0; place < routing.chosen; ++place) {
+  for (int place = 0; place < places; ++place) {
     uint32_t own_best = keys[0];
     int own_first = lane;
 #pragma unroll
@@ -99,35 +78,57 @@ __device__ __forceinline__ ExpertChoice choose_among(const Mixture& mixture, int
     }
     if (lane == place) expert = winner;
   }
-
-  const float own_scale = expert >= 0 && mixture.expert_scales != nullptr ? __ldg(mixture.expert_scales + expert) : 1;
-  float score = 0;
-#pragma unroll
-  for (int index = 0; index < kLaneExperts; ++index) {
-    const float held = __shfl_sync(kAllLanes, scores[index], expert);
-    if (expert >> 5 == index) score = held;
-  }
-  const float highest = __shfl_sync(kAllLanes, score, 0);
-  const auto mass_of = [&](float value) { return routing.sigmoid ? value : fast_exp2((value - highest) * kLog2E); };
-  float mass = expert >= 0 ? mass_of(score) : 0;
-  if (!routing.renormalized) {
-    mass = 0;
-#pragma unroll
-    for (const float each : scores) mass += mass_of(each);
-  }
-  mass = routing.sigmoid && !routing.renormalized ? 1 : warp_sum(mass) + kLeastMass;
-  if (is_shared) return {routing.experts, times_sigmoid(1, shared_score)};
-  expert -= mixture.first_expert;
-  return {expert >= 0 && expert < mixture.held ? expert : -1,
-          __fdividef(mass_of(score), mass) * routing.scale * own_scale};
+  return expert;
 }
 
-/// For a whole warp. Lane i gets the row's choice number i, or none.
-__device__ __forceinline__ ExpertChoice choose_experts(const Mixture& mixture, int row) {
+/// For a whole warp. Lane i gets the expert that is the row's choice number i, among all the layer's, or else -1. Only
+/// the first `places` choices are made, and that of any shared expert.
+__device__ __forceinline__ int choose_experts(const Mixture& mixture, int row, int places) {
   constexpr int kMost = kMaxExperts / kWarpLanes;
-  if (mixture.routing.experts <= kMaxExperts / 4) return choose_among<kMost / 4>(mixture, row);
-  return mixture.routing.experts <= kMaxExperts / 2 ? choose_among<kMost / 2>(mixture, row)
-                                                    : choose_among<kMost>(mixture, row);
+  const Routing& routing = mixture.routing;
+  unsigned dropped = 0;
+  int factor = 0;
+  if (routing.groups > 1) {
+    const int size = routing.experts / routing.groups;
+    dropped = find_dropped_groups(mixture, row, size);
+    factor = (1 << 20) / size + 1;
+  }
+  const int expert = routing.experts <= kMaxExperts / 4 ? choose_among<kMost / 4>(mixture, row, places, dropped, factor)
+                     : routing.experts <= kMaxExperts / 2
+                         ? choose_among<kMost / 2>(mixture, row, places, dropped, factor)
+                         : choose_among<kMost>(mixture, row, places, dropped, factor);
+  return routing.has_shared && lane_index() == routing.chosen ? routing.experts : expert;
+}
+
+/// Its number among those held, or -1.
+__device__ __forceinline__ int held_number(const Mixture& mixture, int expert) {
+  const int own = expert - mixture.first_expert;
+  return own >= 0 && own < mixture.held ? own : -1;
+}
+
+__device__ __forceinline__ float shared_weight(const Mixture& mixture, int row) {
+  return mixture.routing.gates_shared ? times_sigmoid(1, score_of(mixture, row, mixture.routing.experts)) : 1;
+}
+
+/// For a whole warp, whose lanes have all the row's choices.
+__device__ __forceinline__ float weigh_choice(const Mixture& mixture, int row, int expert) {
+  const Routing& routing = mixture.routing;
+  const bool is_routed = lane_index() < routing.chosen;
+  const float score = is_routed ? score_of(mixture, row, expert) : -INFINITY;
+  const float own_scale = is_routed && mixture.expert_scales != nullptr ? __ldg(mixture.expert_scales + expert) : 1;
+  const float shared = expert == routing.experts ? shared_weight(mixture, row) : 0;
+  const float highest = __shfl_sync(kAllLanes, score, 0);
+  const float mass = routing.sigmoid ? times_sigmoid(1, score) : fast_exp2((score - highest) * kLog2E);
+  float all = mass;
+  if (!routing.renormalized && !routing.sigmoid) {
+    all = 0;
+#pragma unroll 4
+    for (int other = lane_index(); other < routing.experts; other += kWarpLanes) {
+      all += fast_exp2((score_of(mixture, row, other) - highest) * kLog2E);
+    }
+  }
+  all = routing.sigmoid && !routing.renormalized ? 1 : warp_sum(all) + kLeastMass;
+  return is_routed ? __fdividef(mass, all) * routing.scale * own_scale : shared;
 }
 
 /// For all of a block's kWarps warps but the first. Writes the normed row, then zeros up to `padded_quads`.
@@ -174,6 +175,16 @@ __device__ __forceinline__ void normalize_row(const Mixture& mixture, int row, u
   }
 }
 
+/// Asks L1 for a panel's biases and output scales.
+__device__ __forceinline__ void prefetch_output_terms(const MatrixBank& bank, int expert, int panel) {
+  if (panel >= bank.first.panels()) return;
+  for (const float* terms : {bank.first.bias, bank.first.output_scales}) {
+    if (terms == nullptr) continue;
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(terms + expert * (bank.stride / sizeof(float)) +
+                                                  panel * kPanelOutputs + lane_index()));
+  }
+}
+
 /// Zeros if the bank has no biases.
 __device__ __forceinline__ float4 bias_quad(const MatrixBank& bank, int expert, int output) {
   if (bank.first.bias == nullptr || output >= bank.first.outputs) return {};
@@ -186,10 +197,7 @@ __device__ __forceinline__ float4 first_term(const Mixture& mixture, int row, in
     return *reinterpret_cast<float4*>(element_at<float>(rows, row, column));
   };
   const float4 old = mixture.accumulate ? quad_of(mixture.residual) : float4{};
-  if (mixture.shared.count == 0) return old;
-  if (!mixture.routing.gates_shared) return old + quad_of(mixture.shared);
-  const float score = *element_at<float>(mixture.scores, row, mixture.routing.experts);
-  return old + quad_of(mixture.shared) * times_sigmoid(1, score);
+  return mixture.shared.count == 0 ? old : old + quad_of(mixture.shared) * shared_weight(mixture, row);
 }
 
 }  // namespace tailrace::cuda

@@ -17,8 +17,10 @@ struct ExpertChoice {
 
 /// What `ExpertOps::mix` works in.
 struct ExpertScratch {
-  /// How many pairs each expert has. They must start as zeros, and every call leaves them so; they come first, where
-  /// no other set's rows can overwrite them.
+  static constexpr int kGemms = 2;
+
+  /// How many pairs each expert has, and in a second row a GPU's progress through the GEMMs. They must start as zeros,
+  /// and every call leaves them so; they come first, where no other set's rows can overwrite them.
   Rows counts;
   /// Each expert's pairs.
   Rows members;
@@ -32,7 +34,7 @@ struct ExpertScratch {
 
   static ExpertScratch carve(Arena& arena, const ExpertSet& set, int rows, DType activation_type) {
     const int pairs = rows * set.routing.taken();
-    return {.counts = arena.take_rows(DType::i32, 1, kMaxExperts + 1),
+    return {.counts = arena.take_rows(DType::i32, 2, kGemms + kMaxExperts + 1),
             .members = arena.take_rows(DType::i32, set.held(), rows),
             .normed = arena.take_rows(activation_type, rows, set.hidden_size),
             .gated = arena.take_rows(activation_type, pairs, set.intermediate_size()),

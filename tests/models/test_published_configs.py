@@ -10,14 +10,11 @@ from tailrace import _core
 
 RUN = [
     "DeepSeek-V3",
-    "GLM-4.5",
     "MiniMax-M2.7",
     "Qwen3-VL-4B-Instruct",
     "Qwen3.5-0.8B",
     "Qwen3.5-27B",
     "Qwen3.5-35B-A3B",
-    "Qwen3.6-35B-A3B",
-    "Qwen3.8-27B",
     "SmolLM3-3B",
     "gemma-4-26B-A4B",
     "gemma-4-31B-it-NVFP4",

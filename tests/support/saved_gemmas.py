@@ -39,6 +39,22 @@ def sharpen_decoder(decoder, dtype):
         else:
             drawn = normal / math.sqrt(decoder.config.hidden_size_per_layer_input if "tokens_per" in name else width)
         values.copy_((drawn - float(adds_one and "norm" in name)).to(dtype))
+    if getattr(decoder.config, "enable_moe_block", False):
+        _space_routers(decoder, dtype, generator)
+
+
+def _space_routers(decoder, dtype, generator):
+    """Rounding turns a near tie into another choice. So routers read evenly spaced channels that no layer writes."""
+    count, embeddings = decoder.config.num_experts, decoder.embed_tokens.weight
+    for index, layer in enumerate(decoder.layers):
+        own = slice(index * count, (index + 1) * count)
+        ranks = torch.rand(len(embeddings), count, generator=generator).argsort(1)
+        embeddings[:, own] = ((3 * ranks / count - 1.5) / math.sqrt(embeddings.shape[1])).to(dtype)
+        for norm in (layer.post_attention_layernorm, layer.post_feedforward_layernorm):
+            norm.weight[: len(decoder.layers) * count] = 0
+        layer.router.scale[own] = 2
+        layer.router.proj.weight.div_(8).copy_(layer.router.proj.weight.to(dtype))
+        layer.router.proj.weight[:, own] = 24 * torch.eye(count)
 
 
 def sharp_gemma(model_type, dtype, **fields):

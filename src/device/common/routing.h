@@ -39,9 +39,13 @@ inline void keep_best_groups(const Routing& routing, std::span<float> merits) {
   const std::size_t size = routing.experts / routing.groups;
   std::array<float, kMaxExpertGroups> of_groups{};
   for (int group = 0; group < routing.groups; ++group) {
-    std::array<float, 2> best{};
-    std::ranges::partial_sort_copy(merits.subspan(group * size, size), best, std::greater());
-    of_groups[group] = routing.sigmoid ? best[0] + best[1] : best[0];
+    float best = -std::numeric_limits<float>::infinity();
+    float second = best;
+    for (const float merit : merits.subspan(group * size, size)) {
+      second = std::max(second, std::min(best, merit));
+      best = std::max(best, merit);
+    }
+    of_groups[group] = routing.sigmoid && size > 1 ? best + second : best;
   }
   const auto order = rank_merits(std::span(of_groups).first(routing.groups), routing.kept_groups);
   for (int place = routing.kept_groups; place < routing.groups; ++place) {

@@ -82,6 +82,7 @@ TEST_F(StepMessage, EachIndexIsHeldToItsCapacity) {
   expect_limit(offsetof(BatchRow, position), kMaxSessionLength - 1, kMaxSessionLength);
   expect_limit(offsetof(BatchRow, height_offset), kMaxSessionLength - 1, kMaxSessionLength);
   expect_limit(offsetof(BatchRow, width_offset), 0, -1);
+  expect_limit(offsetof(BatchRow, sees_ahead), 1, 2);
   expect_limit(offsetof(BatchRow, adapter), -1, kImageAdapter);
   good.image_rows = 1;
   expect_limit(offsetof(BatchRow, adapter), kImageAdapter, kFirstLora);

@@ -8,7 +8,9 @@
 
 namespace tailrace {
 
-inline constexpr int kMaxExperts = 512;
+inline constexpr int kMaxExperts = 2560;
+/// A GPU chooses among this many in registers, and only among those by groups.
+inline constexpr int kMaxGroupedExperts = 512;
 inline constexpr int kMaxChosenExperts = 32;
 inline constexpr int kMaxExpertGroups = 32;
 /// Joins the sum that weights are divided by, since sigmoids may all be zero.

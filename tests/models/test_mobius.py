@@ -13,7 +13,7 @@ from support.images import blotches, open_pipeline
 from support.matching import MEAN_KL_LIMITS, assert_match, generate, kl_limit, open_engine, random_prompts
 from support.quantized_models import Fp8
 from support.quantizing import quantized
-from support.saved_models import AWKWARD
+from support.saved_models import AWKWARD, sharp_model
 from support.saved_qwen3_vision import PROCESSOR, Qwen3Recipe, qwen3_model, write_qwen3
 from support.saved_vision_models import ShownImages, run_with
 from tailrace import CheckpointError, InvalidArgumentError
@@ -75,6 +75,18 @@ def test_a_bank_is_loaded_once_and_the_mtp_head_has_its_own_experts(tmp_path):
     refusal = pytest.raises(CheckpointError, match=r"meta_mlp\.2")
     with refusal, open_engine(folder, language_model_only=True, config_overrides=overrides):
         pass
+
+
+def test_a_bank_of_the_published_count(tmp_path):
+    sizes = TINY | experts(2560, 8, 8) | {"layer_types": [FULL], "num_hidden_layers": 1, "num_attention_heads": 4}
+    model = sharp_model("qwen3_5_moe_text", **sizes)
+    layer = model.model.layers[0]
+    layer.mlp.gate.weight.mul_(1 / 8)
+    layer.mlp.experts.gate_up_proj.mul_(1 / 2)
+    plain = save_hybrid(model, tmp_path / "plain", fused=True, body="model.language_model.")
+    fields = {"model_type": "interns2_mobius", "text_config": json.loads((plain / "config.json").read_text())}
+    with open_engine(edited(plain, tmp_path / "mobius", fields, as_banks), language_model_only=True) as engine:
+        assert_match(model, run(engine), MEAN_KL_LIMITS["float16"])
 
 
 def test_it_takes_images_and_cannot_be_quantised(tmp_path):

@@ -47,10 +47,11 @@ struct __align__(16) TileSlot {
 /// It follows every stage's input, and then every stage's weights.
 struct Board {
   TileSlot tiles[kTileSlots];
-  int counts[kMaxExperts + 1];
   uint64_t stage_barriers[2 * StageRing::kMaxStages];
   uint64_t slot_barriers[2 * kTileSlots];
   uint64_t store_barriers[2 * kTileSlots];
+  /// Only those of the experts that are held have memory.
+  int counts[kMaxExperts + 1];
 };
 
 /// A thread's view of its block's shared memory.

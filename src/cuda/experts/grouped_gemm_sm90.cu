@@ -223,15 +223,15 @@ void launch(Launcher& launcher, TensorMaps& maps, const Mixture& mixture, std::s
                         .tile_rows = std::min(choose_tile_rows(mixture), kTallest<Weights>)};
     arguments.most_synchronous_rows = mixture.batch_invariant ? 0 : kShortRows;
     arguments.piece_bytes = std::max(Weights::bytes(gemms.front().bank.first), Weights::bytes(gemms.back().bank.first));
-    const int room = limits.block_shared_bytes - static_cast<int>(sizeof(Board));
+    const auto board_bytes = static_cast<int>(offsetof(Board, counts) + sizeof(int) * mixture.held);
+    const int room = limits.block_shared_bytes - board_bytes;
     for (;; arguments.tile_rows -= 32) {
       arguments.input_bytes = arguments.tile_rows * Weights::kInputs * 2;
       arguments.stages = std::min(room / arguments.stage_bytes(), StageRing::kMaxStages);
       if (arguments.stages >= kLeastStages) break;
     }
     launcher.launch(groups_kernel<T, Weights>,
-                    {dim3(limits.multiprocessors), kThreads,
-                     arguments.stages * arguments.stage_bytes() + static_cast<int>(sizeof(Board))},
+                    {dim3(limits.multiprocessors), kThreads, arguments.stages * arguments.stage_bytes() + board_bytes},
                     arguments);
   });
 }

@@ -81,10 +81,43 @@ __device__ __forceinline__ int choose_among(const Mixture& mixture, int row, int
   return expert;
 }
 
+/// A lane holds only the best of its experts. Once that is chosen, the whole warp finds the lane's next.
+__device__ __forceinline__ int choose_among_many(const Mixture& mixture, int row, int places) {
+  const int lane = lane_index();
+  const int experts = mixture.routing.experts;
+  // No two are equal, and the first among equal merits ranks highest.
+  const auto rank_of = [&](int expert) {
+    const uint64_t key = key_of_score(merit_of(mixture, row, min(expert, experts - 1)));
+    return expert < experts ? key << 32 | ~static_cast<uint32_t>(expert) : 0;
+  };
+  uint64_t own = 0;
+#pragma unroll 1
+  for (int first = lane; first < experts; first += kMaxGroupedExperts) {
+#pragma unroll
+    for (int offset = 0; offset < kMaxGroupedExperts; offset += kWarpLanes) own = max(own, rank_of(first + offset));
+  }
+  int expert = -1;
+#pragma unroll 1
+  for (int place = 0; place < places; ++place) {
+    const uint64_t best = warp_max(own);
+    const int winner = ~static_cast<uint32_t>(best);
+    if (lane == place) expert = winner;
+    uint64_t next = 0;
+#pragma unroll
+    for (int first = 0; first < kMaxExperts; first += kWarpLanes * kWarpLanes) {
+      const uint64_t rank = rank_of(first + lane * kWarpLanes + winner % kWarpLanes);
+      if (rank < best) next = max(next, rank);
+    }
+    next = warp_max(next);
+    if (lane == winner % kWarpLanes) own = next;
+  }
+  return expert;
+}
+
 /// For a whole warp. Lane i gets the expert that is the row's choice number i, among all the layer's, or else -1. Only
 /// the first `places` choices are made, and that of any shared expert.
 __device__ __forceinline__ int choose_experts(const Mixture& mixture, int row, int places) {
-  constexpr int kMost = kMaxExperts / kWarpLanes;
+  constexpr int kMost = kMaxGroupedExperts / kWarpLanes;
   const Routing& routing = mixture.routing;
   unsigned dropped = 0;
   int factor = 0;
@@ -93,10 +126,11 @@ __device__ __forceinline__ int choose_experts(const Mixture& mixture, int row, i
     dropped = find_dropped_groups(mixture, row, size);
     factor = (1 << 20) / size + 1;
   }
-  const int expert = routing.experts <= kMaxExperts / 4 ? choose_among<kMost / 4>(mixture, row, places, dropped, factor)
-                     : routing.experts <= kMaxExperts / 2
-                         ? choose_among<kMost / 2>(mixture, row, places, dropped, factor)
-                         : choose_among<kMost>(mixture, row, places, dropped, factor);
+  const int expert =
+      routing.experts <= kMaxGroupedExperts / 4   ? choose_among<kMost / 4>(mixture, row, places, dropped, factor)
+      : routing.experts <= kMaxGroupedExperts / 2 ? choose_among<kMost / 2>(mixture, row, places, dropped, factor)
+      : routing.experts <= kMaxGroupedExperts     ? choose_among<kMost>(mixture, row, places, dropped, factor)
+                                                  : choose_among_many(mixture, row, places);
   return routing.has_shared && lane_index() == routing.chosen ? routing.experts : expert;
 }
 

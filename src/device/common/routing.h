@@ -29,7 +29,7 @@ inline float shared_weight(const Routing& routing, const float* scores) {
 /// The indices of the `count` highest merits come first, the earliest among equals.
 inline std::array<int, kMaxExperts> rank_merits(std::span<const float> merits, int count) {
   std::array<int, kMaxExperts> order{};
-  std::iota(order.begin(), order.end(), 0);
+  std::iota(order.begin(), order.begin() + std::ssize(merits), 0);
   std::ranges::partial_sort(order.begin(), order.begin() + count, order.begin() + std::ssize(merits), {},
                             [&](int index) { return std::pair(-merits[index], index); });
   return order;

@@ -126,6 +126,9 @@ StoredTensor scaled(const StoredTensor& tensor, float factor) {
 void read_groups(const Config& config, const UsualRouter& usual, Routing& routing) {
   routing.groups = config.integer("n_group", 1, kMaxExpertGroups, usual.groups);
   if (routing.groups == 1) return;
+  if (routing.experts > kMaxGroupedExperts) {
+    config.reject("n_group", concat("Tailrace routes by groups among ", kMaxGroupedExperts, " experts at most"));
+  }
   const int size = routing.experts / routing.groups;
   if (routing.experts % routing.groups != 0 || (routing.sigmoid && size < 2)) {
     config.reject("n_group", concat("should divide the ", routing.experts, " experts into equal groups",

@@ -273,7 +273,7 @@ TEST_P(ExpertMix, ScatteredGroups) {
 
 TEST_P(ExpertMix, ASharedExpertAmongThem) {
   check_experts(rig(), GetParam(), {{DType::f32, 128, WeightFormat::fp8, 0, 128}, 256, 128, {70, 8, true, true}});
-  check_experts(rig(), GetParam(), {{DType::f16}, 64, 32, {kMaxExperts, kMaxChosenExperts - 1, false, true}});
+  check_experts(rig(), GetParam(), {{DType::f16}, 64, 32, {kMaxGroupedExperts, kMaxChosenExperts - 1, false, true}});
 }
 
 TEST_P(ExpertMix, BiasesAndOtherGatings) {
@@ -326,8 +326,13 @@ TEST_P(ExpertMix, SigmoidsAndGroups) {
   }
 }
 
+TEST_P(ExpertMix, MoreExpertsThanRegistersHold) {
+  check_experts(rig(), GetParam(), {{DType::f16}, 32, 16, {kMaxExperts, 8, true}});
+  check_experts(rig(), GetParam(), {{DType::bf16}, 32, 16, {kMaxGroupedExperts + 1, kMaxChosenExperts, false}});
+}
+
 TEST_P(ExpertMix, MostExpertsAndChoices) {
-  check_experts(rig(), GetParam(), {{DType::f16, 64}, 64, 64, {kMaxExperts, kMaxChosenExperts, true}});
+  check_experts(rig(), GetParam(), {{DType::f16, 64}, 64, 64, {kMaxGroupedExperts, kMaxChosenExperts, true}});
   check_experts(rig(), GetParam(), {{DType::f16}, 8, 8, {1, 1, false}});
 }
 

@@ -1,6 +1,7 @@
 """Encoders with random weights, against sentence-transformers and transformers."""
 
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -181,6 +182,16 @@ def test_a_result_that_is_not_finite_is_an_error(folder):
         with pytest.raises(tailrace.TailraceError, match="NaN or an infinity"):
             pipe.embed(SHORT)
         assert np.isfinite(pipe.embed(SHORT[0])).all()
+
+
+def test_weights_that_change_fail_every_request(folder):
+    with loaded(folder) as pipe:
+        pipe.embed("a")
+        os.truncate(folder / "model.safetensors", 100)
+        for _ in range(2):
+            with pytest.raises(tailrace.TailraceError, match=r"engine has failed.*model\.safetensors"):
+                pipe.embed("a")
+        assert "model.safetensors" in pipe._pooler.engine.stats().fault
 
 
 @pytest.mark.parametrize(

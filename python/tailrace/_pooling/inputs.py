@@ -15,8 +15,8 @@ from tailrace.text.windows import Room, Unfinished
 
 Input = str | list[int]
 
-# Enough for a tokenizer's threads to share, and few enough that the device starts early.
-_CHUNK_TEXTS, _CHUNK_CHARACTERS = 512, 2**18
+# Enough for a tokenizer's threads to share. The first chunk is smaller, so that the device starts early.
+_CHUNK_TEXTS, _CHUNK_CHARACTERS, _FIRST_CHARACTERS = 512, 2**18, 2**16
 _CONTENT = mark("content")
 
 
@@ -202,9 +202,9 @@ class InputEncoder:
 
 
 def _runs(inputs: Sequence[Input]) -> Iterator[tuple[int, int]]:
-    first = size = 0
+    first, size, most = 0, 0, _FIRST_CHARACTERS
     for place, length in enumerate(map(len, inputs), 1):
         size += length
-        if place - first == _CHUNK_TEXTS or size >= _CHUNK_CHARACTERS or place == len(inputs):
+        if place - first == _CHUNK_TEXTS or size >= most or place == len(inputs):
             yield first, place
-            first, size = place, 0
+            first, size, most = place, 0, min(2 * most, _CHUNK_CHARACTERS)

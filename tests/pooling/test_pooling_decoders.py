@@ -13,8 +13,10 @@ from support import pooling_models as made
 from support.checkpoint_tokenizers import write_byte_level
 from support.checkpoints import Recipe, write_checkpoint
 from support.hybrid_checkpoints import hybrid_model
+from support.latent_checkpoints import latent_model
 from support.matching import random_prompts
 from support.pooling_models import NORMALIZE, edit_json, loaded, pooling, relative_errors, sentences
+from support.saved_gemmas import GEMMA, sharp_gemma
 from support.saved_models import AWKWARD, save_model, sharp_model
 
 WIDTH = AWKWARD["hidden_size"]
@@ -78,10 +80,18 @@ def test_a_bidirectional_decoder_matches(device, tmp_path):
         loaded(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["windowed", "hybrid"])
+OTHER_LAYERS = {
+    "windowed": lambda: sharp_model("qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=1),
+    "hybrid": lambda: hybrid_model("qwen3_5_text"),
+    # Its layers would let an image see itself.
+    "gemma": lambda: sharp_gemma("gemma3_text", torch.float16, **GEMMA),
+    "latent": lambda: latent_model("deepseek_v3"),
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_LAYERS)
 def test_other_layers_match_when_causal_and_are_refused_when_not(kind, device, tmp_path):
-    layers = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
-    model = sharp_model("qwen2", **layers) if kind == "windowed" else hybrid_model("qwen3_5_text")
+    model = OTHER_LAYERS[kind]()
     _write_tokenizer(save_model(model, tmp_path))
     expected = _last_states(model.model, IDS).numpy()
     with loaded(tmp_path, device, task="embed", max_batch_size=4) as pipe:

@@ -34,15 +34,19 @@ PoolingModel open_encoder(const std::filesystem::path& folder, const Config& con
   return model;
 }
 
-/// Every token then sees as far as `BatchRow::sees_ahead` says.
-void make_bidirectional(DecoderSpec& decoder, const Config& config) {
+/// A step gives each row's `BatchRow::sees_ahead` as the rest of its text, so only a bidirectional model may read that.
+void set_direction(DecoderSpec& decoder, const Config& config) {
+  std::optional<Config> bidirectional;
+  for (const Config& part : {config, config.object("text_config"), config.object("llm_config")}) {
+    if (!part.flag("is_causal", true)) bidirectional = part;
+  }
   for (LayerSpec& layer : decoder.layers) {
     for (SublayerSpec& sublayer : layer) {
       auto* attention = std::get_if<AttentionSpec>(&sublayer.body);
-      if (attention != nullptr && attention->window == 0 && !attention->is_wide) {
-        attention->sees_whole_images = true;
-      } else if (sublayer.cache() || std::holds_alternative<DeltaNetSpec>(sublayer.body)) {
-        config.reject("is_causal", "Tailrace looks both ways only in ordinary attention with no sliding window");
+      if (attention != nullptr) attention->sees_whole_images = bidirectional.has_value();
+      if (!bidirectional || (attention != nullptr && attention->window == 0 && !attention->is_wide)) continue;
+      if (sublayer.cache() || std::holds_alternative<DeltaNetSpec>(sublayer.body)) {
+        bidirectional->reject("is_causal", "Tailrace looks both ways only in ordinary attention with no window");
       }
     }
   }
@@ -66,9 +70,7 @@ PoolingModel open_decoder(const std::filesystem::path& folder, const Config& con
     add_token_scores(head, *table.slices.front().stored, recipe.scored_tokens);
   }
   decoder.head = {};
-  for (const Config& part : {config, config.object("text_config"), config.object("llm_config")}) {
-    if (!part.flag("is_causal", true)) make_bidirectional(decoder, part);
-  }
+  set_direction(decoder, config);
   return {.family = whole.family,
           .format = whole.format,
           .context_limit = whole.context_limit,

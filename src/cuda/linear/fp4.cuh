@@ -59,18 +59,13 @@ class Fp4Bits {
     return kIsHalf<T> ? bits & kMask : under_exponent<kMask>(bits, 0x70007000);
   }
 
-  /// Pair `index` of a word, times the one of `both_scales` that is `step`'s.
-  static __device__ __forceinline__ uint32_t pair(uint32_t word, int index, uint32_t both_scales, int step) {
-    const Pair both = bits_as<Pair>(both_scales);
-    const T scale = step % 2 == 0 ? both.x : both.y;
-    return bits_as<uint32_t>(__hmul2(bits_as<Pair>(codes(word, index)), Pair{scale, scale}));
+  /// `step`'s scale as a float, which is 2^30 times its share of `output_scale`.
+  static __device__ __forceinline__ float wide_scale(uint32_t word, int step) {
+    const uint32_t bits = rotate_right(word, kScaleShift + step % 2 * 16 + step / 2 * 8 + 12);
+    return __uint_as_float(under_exponent<0x0ff00000>(bits, 0x40000000));
   }
 
- private:
-  using Pair = std::conditional_t<kIsHalf<T>, half2, __nv_bfloat162>;
-  static constexpr int kScaleShift = kIsHalf<T> ? 7 : 4;
-  static constexpr int kTopExponent = 30;
-
+  /// Pair `index` of a word, too small by 2^14 in fp16 and 2^126 in bf16.
   static __device__ __forceinline__ uint32_t codes(uint32_t word, int index) {
     if constexpr (kIsHalf<T>) {
       if (index >= 2) {
@@ -83,6 +78,18 @@ class Fp4Bits {
       return (index < 3 ? rotate_right(word, 3 * index) : (word & 0x001b001bU) * 0x1084) & 0x81c081c0U;
     }
   }
+
+  /// Pair `index` of a word, times the one of `both_scales` that is `step`'s.
+  static __device__ __forceinline__ uint32_t pair(uint32_t word, int index, uint32_t both_scales, int step) {
+    const Pair both = bits_as<Pair>(both_scales);
+    const T scale = step % 2 == 0 ? both.x : both.y;
+    return bits_as<uint32_t>(__hmul2(bits_as<Pair>(codes(word, index)), Pair{scale, scale}));
+  }
+
+ private:
+  using Pair = std::conditional_t<kIsHalf<T>, half2, __nv_bfloat162>;
+  static constexpr int kScaleShift = kIsHalf<T> ? 7 : 4;
+  static constexpr int kTopExponent = 30;
 };
 
 }  // namespace tailrace::cuda

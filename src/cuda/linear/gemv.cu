@@ -5,6 +5,7 @@
 // ahead of it has finished.
 #include <algorithm>
 
+#include "cuda/linear/fp4_row.cuh"
 #include "cuda/linear/gemv_weights.cuh"
 
 namespace tailrace::cuda {
@@ -243,6 +244,7 @@ __device__ __forceinline__ void multiply_share(const Arguments& arguments, const
       if (slot == ring + ring_bytes) slot = ring;
     }
 
+    if constexpr (std::is_same_v<Weights, Fp4RowWeights<T>>) Weights::gather(sums);
     scales.apply(sums);
     float4* of_warps = warp_sums + turn * kWarps * rows * kPanelQuads;
 #pragma unroll
@@ -313,6 +315,16 @@ Arguments plan(const GpuLimits& limits, const Rows& input, const Norm* norm, con
   return arguments;
 }
 
+/// As with_weights, for so many rows.
+template <typename Function>
+void with_weights_for(int rows, const PackedMatrix& matrix, Function function) {
+  if (matrix.fp4 && rows == 1) {
+    with_type(matrix.compute_type, [&]<typename T>(T type) { function(type, Fp4RowWeights<T>{}); });
+  } else {
+    with_weights(matrix, function);
+  }
+}
+
 }  // namespace
 
 bool gemv_can_normalize(const Rows& input, const Norm& norm) {
@@ -322,7 +334,7 @@ bool gemv_can_normalize(const Rows& input, const Norm& norm) {
 
 void gemv(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix,
           const Epilogue& epilogue) {
-  with_weights(matrix, [&]<typename T, typename Weights>(T, Weights) {
+  with_weights_for(input.count, matrix, [&]<typename T, typename Weights>(T, Weights) {
     const Arguments arguments = plan<Weights>(launcher.limits(), input, norm, matrix, epilogue);
     launcher.launch(norm != nullptr ? gemv_kernel<T, Weights, true> : gemv_kernel<T, Weights, false>,
                     {dim3(arguments.blocks, ceil_div(input.count, kMostGemvRows)), kThreads, arguments.shared_bytes},
@@ -332,7 +344,7 @@ void gemv(Launcher& launcher, const Rows& input, const Norm* norm, const PackedM
 
 void gemv_pair(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& wide,
                const Epilogue& to_wide, const PackedMatrix& narrow, const Epilogue& to_narrow) {
-  with_weights(wide, [&]<typename T, typename Weights>(T, Weights) {
+  with_weights_for(input.count, wide, [&]<typename T, typename Weights>(T, Weights) {
     PairArguments both;
     both.narrow = plan<DenseWeights<T>>(launcher.limits(), input, norm, narrow, to_narrow);
     both.wide = plan<Weights>(launcher.limits(), input, norm, wide, to_wide, both.narrow.blocks);

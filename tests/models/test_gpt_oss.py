@@ -1,9 +1,11 @@
 """gpt-oss gives transformers' logits, in 16 bits and with the published MXFP4 experts."""
 
+import copy
 import functools
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -67,6 +69,13 @@ def run(engine):
     return generate(engine, random_prompts([50, 110], AWKWARD["vocab_size"]))
 
 
+def bfloat16_distance(model, runs):
+    """How far transformers' own bfloat16 is from its float32. Gates near the clamp magnify each rounding."""
+    rounded = copy.deepcopy(model).bfloat16()
+    own = [replace(each, logits=rounded(torch.tensor([each.tokens])).logits[0].float().numpy()) for each in runs]
+    return torch.cat(divergences(model, own)).mean().item()
+
+
 @pytest.mark.parametrize(
     ("form", "dtype", "tp"),
     [("hf", torch.float16, 1), ("hf", torch.float16, 3), ("mxfp4", torch.bfloat16, 1), ("mxfp4", torch.float16, 2)],
@@ -75,7 +84,10 @@ def test_matches_transformers(form, dtype, tp, device, saved):
     model, folder = saved(form, dtype)
     with open_engine(folder, device, tp=tp, devices=[0] * tp, max_prefill_token_num=23 if tp > 1 else 256) as engine:
         assert engine.info.model_format == form
-        assert_match(model, run(engine), kl_limit(engine, device))
+        runs, limit = run(engine), kl_limit(engine, device)
+    if dtype == torch.bfloat16:
+        limit = max(limit, 1.5 * bfloat16_distance(model, runs))
+    assert_match(model, runs, limit)
 
 
 def assert_differs(model, folder, **settings):

@@ -195,7 +195,7 @@ TEST_F(Published, InternVl2With2b) {
   EXPECT_EQ(vision.compute_type, DType::bf16);
   EXPECT_THAT(vision.tower.shape, FieldsAre(448, 14, 1024, 4096, 16));
   EXPECT_EQ(vision.tower.blocks.size(), 24U);
-  EXPECT_THAT(vision.layout(), FieldsAre(448, 16, false, false, 0, 1, 0.0));
+  EXPECT_THAT(vision.layout(), FieldsAre(448, 16, false, false, 0, 1, 0.0, false, false, false, 0, 0));
   EXPECT_THAT(vision.tiling, FieldsAre(1, 12, true));
   EXPECT_FALSE(open_model(folder_.path(), {.language_model_only = true}).vision);
 

@@ -40,7 +40,8 @@ def folder(tmp_path_factory):
 
 
 def opened(folder, device, **settings):
-    return pipeline(folder, TurbomindEngineConfig(device=device, num_threads=1, batch_invariant=True, **settings))
+    settings = {"num_threads": 1, "batch_invariant": True, "cache_max_entry_count": 0.01} | settings
+    return pipeline(folder, TurbomindEngineConfig(device=device, **settings))
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.matching import assert_match, divergences, generate, kl_limit, open_engine, random_prompts
+from support.matching import assert_match, open_engine, random_prompts
 from support.requests import last_updates, make_request
+from support.saved_checks import assert_differs, check, run
 from support.saved_gemmas import FULL, GEMMA3, GEMMA4, GEMMA4_E, GEMMA4_LARGE, GEMMA4_MOE, WINDOWED, sharp_gemma
 from support.saved_models import AWKWARD, save_model
 from support.text_folders import edit_json
@@ -41,20 +42,6 @@ def saved(tmp_path_factory):
         return model, save_model(model, tmp_path_factory.mktemp(name), dtype)
 
     return model_and_folder
-
-
-def run(engine):
-    return generate(engine, random_prompts([50, 110], AWKWARD["vocab_size"]))
-
-
-def check(model, folder, device, **settings):
-    with open_engine(folder, device, **settings) as engine:
-        assert_match(model, run(engine), kl_limit(engine, device))
-
-
-def assert_differs(model, folder, **settings):
-    with open_engine(folder, **settings) as engine:
-        assert torch.cat(divergences(model, run(engine))).mean() > 3 * kl_limit(engine, "cpu")
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -11,7 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.matching import assert_match, divergences, generate, kl_limit, open_engine, random_prompts
+from support.matching import assert_match, divergences, kl_limit, open_engine
+from support.saved_checks import assert_differs, run
 from support.saved_models import AWKWARD, save_model, sharp_model
 from support.text_folders import edit_json
 
@@ -65,10 +66,6 @@ def saved(tmp_path_factory):
     return model_and_folder
 
 
-def run(engine):
-    return generate(engine, random_prompts([50, 110], AWKWARD["vocab_size"]))
-
-
 def bfloat16_distance(model, runs):
     """How far transformers' own bfloat16 is from its float32. Gates near the clamp magnify each rounding."""
     rounded = copy.deepcopy(model).bfloat16()
@@ -88,11 +85,6 @@ def test_matches_transformers(form, dtype, tp, device, saved):
     if dtype == torch.bfloat16:
         limit = max(limit, 1.5 * bfloat16_distance(model, runs))
     assert_match(model, runs, limit)
-
-
-def assert_differs(model, folder, **settings):
-    with open_engine(folder, **settings) as engine:
-        assert torch.cat(divergences(model, run(engine))).mean() > 3 * kl_limit(engine, "cpu")
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 
-from support.matching import assert_match, divergences, generate, kl_limit, open_engine, random_prompts
-from support.saved_models import AWKWARD, save_model, sharp_model
+from support.matching import open_engine
+from support.saved_checks import assert_differs, check
+from support.saved_models import save_model, sharp_model
 from tailrace import CheckpointError
 
 FIELDS = {"num_local_experts": 6, "num_experts_per_tok": 2, "rotary_dim": 32, "intermediate_size": 192}
@@ -31,23 +32,15 @@ def saved(tmp_path_factory):
     return model, folder
 
 
-def run(engine):
-    return generate(engine, random_prompts([50, 110], AWKWARD["vocab_size"]))
-
-
 # With three ranks two hold the same keys, and with five one has no heads.
 @pytest.mark.parametrize("tp", [1, 2, 3, 5])
 def test_matches_transformers(tp, device, saved):
-    model, folder = saved
-    with open_engine(folder, device, tp=tp, devices=[0] * tp) as engine:
-        assert_match(model, run(engine), kl_limit(engine, device))
+    check(*saved, device, tp=tp, devices=[0] * tp)
 
 
 @pytest.mark.parametrize("overrides", [{"rotary_dim": 64}, {"num_experts_per_tok": 3}])
 def test_each_field_counts(overrides, saved):
-    model, folder = saved
-    with open_engine(folder, config_overrides=json.dumps(overrides)) as engine:
-        assert torch.cat(divergences(model, run(engine))).mean() > 3 * kl_limit(engine, "cpu")
+    assert_differs(*saved, config_overrides=json.dumps(overrides))
 
 
 @pytest.mark.parametrize(

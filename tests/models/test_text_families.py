@@ -18,9 +18,9 @@ from support.matching import (
     generate,
     kl_limit,
     open_engine,
-    random_prompts,
 )
 from support.quantizing import quantized
+from support.saved_checks import check, run
 from support.saved_models import AWKWARD, save_model, sharp_model
 from support.text_folders import edit_json
 from tailrace import CheckpointError, GenerationConfig
@@ -66,16 +66,6 @@ def saved(tmp_path_factory):
         return model, save_model(model, tmp_path_factory.mktemp(name), dtype)
 
     return model_and_folder
-
-
-def run(engine):
-    return generate(engine, random_prompts([50, 110], AWKWARD["vocab_size"]))
-
-
-def check(model, folder, device, **settings):
-    with open_engine(folder, device, **settings) as engine:
-        assert_match(model, run(engine), kl_limit(engine, device))
-        return engine.info
 
 
 @pytest.mark.parametrize("name", MODELS)

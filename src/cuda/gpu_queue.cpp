@@ -173,7 +173,7 @@ void GpuQueue::drain() {
   // A failure has already been reported to whoever waited.
   cudaSetDevice(gpu_);
   launcher_.cancel_postponed();
-  cudaStreamSynchronize(stream());
+  cudaStreamSynchronize(stream_.get());
   graphs_.clear();
 }
 

@@ -58,7 +58,7 @@ void VectorWideOps::attend_run(const WideHead& head, std::span<const WideQuery> 
   const PageLayout layout(layer.key_dim);
   float* scratch = scratch_.of_thread(thread);
   auto* whole_page = reinterpret_cast<std::byte*>(scratch);
-  float* spare_head = scratch + layout.bytes() / sizeof(float);
+  float* spare_head = reinterpret_cast<float*>(whole_page + layout.bytes());
   const auto count = static_cast<int>(queries.size());
   const QueryRun run(kernels_, layer.key_dim, count, scratch + spare_floats(layer.key_dim));
   // A run divides scores by this root.

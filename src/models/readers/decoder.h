@@ -79,7 +79,7 @@ class DecoderReader {
 
   /// Completes the decoder, but for its compute type. `read_layer` gives the LayerSpec of a layer's index.
   template <typename ReadLayer>
-  DecoderSpec read(const OuterNames& names, ReadLayer read_layer) const {
+  DecoderSpec read(const OuterNames& names, const ReadLayer& read_layer) const {
     DecoderSpec spec = read_outer(names);
     for (int layer = 0; layer < settings_.layers.size; ++layer) spec.layers.push_back(read_layer(layer));
     return spec;

@@ -84,8 +84,8 @@ RopeSettings read_gemma_rope(const Config& fields, RopeSettings rope, double usu
 MatrixSource read_gemma_qkv(const DecoderReader& reader, const std::string& name, bool has_values) {
   const DecoderSettings& settings = reader.settings();
   const bool biased = reader.source().config.flag("attention_bias", false);
-  const MatrixSource queries_and_keys = stacked({reader.from_residual(name + "q_proj", settings.query_width(), biased),
-                                                 reader.from_residual(name + "k_proj", settings.kv_width(), biased)});
+  MatrixSource queries_and_keys = stacked({reader.from_residual(name + "q_proj", settings.query_width(), biased),
+                                           reader.from_residual(name + "k_proj", settings.kv_width(), biased)});
   if (!has_values) return queries_and_keys;
   return stacked({queries_and_keys, reader.from_residual(name + "v_proj", settings.kv_width(), biased)});
 }

@@ -62,7 +62,14 @@ const Family& find_named(const Config& config, bool allows_images) {
 
 const Family& find_family(const Config& config) { return find_named(config, true); }
 
-const Family& find_text_family(const Config& config) { return find_named(config, false); }
+const Family& find_text_family(const Config& config) {
+  const Family& family = find_named(config, false);
+  // InternVL's releases over these have chat formats of their own, which we lack.
+  if (family.name == "gpt_oss" || family.name == "phi3") {
+    config.reject("model_type", "Tailrace runs that decoder alone, and not within this vision model");
+  }
+  return family;
+}
 
 const Family& confirm_family(const Family& claimed, const TensorSet& tensors) {
   const bool is_xcomposer = claimed.name == "internlm2" && has_partial_lora(tensors);

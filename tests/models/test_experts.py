@@ -170,7 +170,7 @@ def test_a_mistake_in_one_layer_breaks_the_match(mistake, saved):
     ("overrides", "complaint"),
     [
         ({"num_experts_per_tok": 13}, "`num_experts_per_tok` is 13"),
-        ({"num_experts": 600}, "`num_experts` is 600"),
+        ({"num_experts": 2600}, "`num_experts` is 2600"),
         ({"num_local_experts": 11}, "`num_local_experts` is 11. Make them equal"),
         ({"moe_intermediate_size": 96}, r"experts\.0\.gate_proj.*moe_intermediate_size"),
         ({"decoder_sparse_step": 1}, r"layers\.0\.mlp\.gate\.weight"),

@@ -157,7 +157,7 @@ def test_a_git_url_answers(environment, smollm2, tmp_path):
     if shutil.which("ccache"):
         # With relative paths as in the checkout, the objects that were compiled there serve here.
         variables |= {"TMPDIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path), "SKBUILD_BUILD_DIR": "build/tree"}
-        variables |= {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache"}
+        variables |= {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CMAKE_ARGS": "-DTAILRACE_WERROR=ON"}
     log = environment.install("--verbose", f"git+{repository.as_uri()}", **variables)
     assert "Building Tailrace with the CPU alone, as TAILRACE_CUDA is off" in log.stdout + log.stderr
     assert_answers(environment, smollm2)

@@ -41,7 +41,8 @@ _COLLECTOR = _matching(
 # Under one of these, a path could be read both with the root path and without it.
 _ROUTE_STARTS = re.compile(
     r"/(v1|anthropic|nodes|chat|generate|health|metrics|openapi\.json|redoc|terminate|(de)?tokenize|tokenizer_info|version"
-    r"|get_ppl|abort_request|sleep|wake_?up|is_sleeping|update_weights|reset_prefix_cache)(/|$)"
+    r"|get_ppl|abort_request|sleep|wake_?up|is_sleeping|update_weights|reset_prefix_cache"
+    r"|v2|rerank|classify|pooling)(/|$)"
 )
 
 

@@ -42,8 +42,8 @@ struct LoadOptions {
   /// One more than the tokenizer's largest id. Many heads are padded beyond that, and those ids are never drawn.
   /// 0: every row of the head has a token.
   int tokenizer_size = 0;
-  /// Where drafts come from: "lookup", "none", "qwen3_5_mtp", or with a drafter "eagle", "eagle3", "dflash" or
-  /// "dspark". Empty is the checkpoint's MTP head if it has one, and otherwise "lookup".
+  /// Where drafts come from: "lookup", "none", "qwen3_5_mtp", "deepseek_mtp", or with a drafter "eagle", "eagle3",
+  /// "dflash" or "dspark". Empty is the checkpoint's MTP head if it has one, and otherwise "lookup".
   std::string speculative_method{};
   /// The drafter's folder.
   std::string speculative_model{};

@@ -85,7 +85,8 @@ struct Rope {
   RopePairing pairing = RopePairing::half_split;
   /// The leading dimensions of a head that rotate; the rest pass through. 0 suits any plan.
   int dimensions = 0;
-  /// Device memory, [dimensions / 2].
+  /// Device memory, [dimensions / 2]. A sequence whose `rope_log2_stretch` is negative takes a second list, after this
+  /// one.
   const float* frequencies = nullptr;
   /// Multiplies every cosine and sine, as YaRN asks.
   float amplitude = 1;

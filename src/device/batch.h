@@ -63,7 +63,7 @@ struct BatchSequence {
   std::int32_t length = 0;
   /// Where its ceil(length / kPageTokens) blocks start in `Batch::pages`.
   std::int32_t first_block = 0;
-  /// Dynamic NTK: log2 of the factor on the RoPE base. Zero for none.
+  /// Dynamic NTK: log2 of the factor on the RoPE base. Zero for none; negative picks `Rope`'s second list.
   float rope_log2_stretch = 0;
   StateUse states = {};
 };

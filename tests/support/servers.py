@@ -27,6 +27,9 @@ from tailrace.server.settings import ServerSettings
 
 MODEL = "tiny"
 PATIENCE_SECONDS = 90
+# Each of pytest's workers has its own.
+_FIRST_PORT = 10_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_OWN_PORTS = iter(range(_FIRST_PORT, _FIRST_PORT + 500))
 
 
 def wait_for(condition):
@@ -38,8 +41,11 @@ def wait_for(condition):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below those that the system hands out, so that no connection or other server takes it before its use."""
+    for port in _OWN_PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def events(text):

@@ -17,7 +17,7 @@ from support.hybrid_checkpoints import save_hybrid
 from support.latent_checkpoints import NextLayer
 from support.matching import assert_match, generate, kl_limit, open_engine, random_prompts
 from support.quantized_models import Fp8
-from support.quantizing import mean_kl, quantized
+from support.quantizing import mean_kl, quantized, undeclared_linears
 from support.requests import make_request, run
 from support.saved_models import AWKWARD
 from tailrace import CheckpointError
@@ -105,8 +105,8 @@ def test_the_layer_after_the_last_drafts(device, saved):
 def test_the_quantiser_follows_the_router(tmp_path, monkeypatch):
     monkeypatch.setattr(_comparison, "compare", functools.partial(_comparison.compare, count=2, length=32))
     model = glm_model(dense_layers=0, **GROUPED)
-    write_byte_level(save_hybrid(model, tmp_path / "source"))
-    quantized(tmp_path / "source", tmp_path / "awq", w_group_size=32)
+    write_byte_level(save_hybrid(model, tmp_path / "source", mtp=NextLayer(model, build=glm_model, **GROUPED)))
+    assert not undeclared_linears(quantized(tmp_path / "source", tmp_path / "awq", w_group_size=32).folder)
     [prompt] = random_prompts([64], 300)
     with open_engine(tmp_path / "awq") as engine:
         [update] = run(engine, make_request(prompt, max_new_tokens=1, output_logits="all"))

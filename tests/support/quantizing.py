@@ -1,7 +1,10 @@
 """Quick runs of the quantiser."""
 
+import json
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tailrace._loading.progress import Progress
 from tailrace.lite._job import Settings, quantize
@@ -30,3 +33,11 @@ def mean_kl(expected, found):
 
 def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+
+def undeclared_linears(folder):
+    """The 16-bit matrices that another engine would take for quantised ones."""
+    kept = json.loads((folder / "config.json").read_text())["quantization_config"]["modules_to_not_convert"]
+    tensors = {name: values for file in folder.glob("*.safetensors") for name, values in load_file(file).items()}
+    matrices = (name for name, values in tensors.items() if name.endswith(".weight") and values.dim() == 2)
+    return [name for name in matrices if not any(f".{module}." in f".{name}" for module in (*kept, "embed_tokens"))]

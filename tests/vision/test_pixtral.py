@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support.edited_checkpoints import edited
 from support.images import blotches, encode, image_part, open_pipeline, user
 from support.matching import MEAN_KL_LIMITS, assert_match, divergences
+from support.quantizing import quantized, undeclared_linears
 from support.saved_models import sharp_model
 from support.saved_vision_models import IMAGE_ID, run_with
 from support.sharp_towers import Shown, around, text_of, write_with_tower
@@ -59,6 +60,10 @@ def test_each_field_counts(saved, field):
     reference, folder = saved("silu")
     with open_pipeline(folder, hf_overrides={"vision_config": field}) as pipe:
         assert divergences(reference, [run_with(pipe, IMAGES)])[0].mean() > 3 * MEAN_KL_LIMITS["float16"]
+
+
+def test_the_quantiser_tells_other_engines_that_the_tower_keeps_16_bits(saved, tmp_path):
+    assert not undeclared_linears(quantized(saved("silu")[1], tmp_path, w_group_size=32, calib_samples=0).folder)
 
 
 @settings(max_examples=25)

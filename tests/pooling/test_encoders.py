@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import tailrace
 from support import pooling_models as made
 from support.pooling_models import NORMALIZE, dense, edit_json, loaded, pooling, relative_errors, sentences
-from tailrace import cli
+from tailrace import _core, cli
 
 WIDTH = 192
 # With the two special tokens, these cross the edges of pages and tiles.
@@ -182,6 +182,19 @@ def test_a_result_that_is_not_finite_is_an_error(folder):
         with pytest.raises(tailrace.TailraceError, match="NaN or an infinity"):
             pipe.embed(SHORT)
         assert np.isfinite(pipe.embed(SHORT[0])).all()
+
+
+def test_a_text_that_overflows_does_not_spoil_those_in_its_step(folder, device):
+    tensors = {name: values.clone() for name, values in load_file(folder / "model.safetensors").items()}
+    tensors["embeddings.position_embeddings.weight"][10, 0] = torch.inf
+    save_file(tensors, folder / "model.safetensors")
+    request = _core.PoolingRequest([[2, 7, 3], [2, 8, 9, 3], [7] * 20, [2, 7, 3]], [], 0)
+    with loaded(folder, device) as pipe:
+        vectors = pipe._pooler.submit(request).result(60)
+        assert np.isfinite(vectors).all(axis=1).tolist() == [True, True, False, True]
+        assert relative_errors(vectors[:1], vectors[3:]).max() < _limit(device)
+        # Whether a text is at fault shows only when it runs alone.
+        assert pipe._pooler.engine.step_sizes()[20] == 1
 
 
 def test_weights_that_change_fail_every_request(folder):

@@ -1,6 +1,7 @@
 #include "engine/pooling/pooling_engine.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "base/thread_pool.h"
@@ -184,13 +185,23 @@ void PoolingEngine::run(int first_rank, int rank_count) {
 
 void PoolingEngine::deliver(const PoolingStep& step, const float* vectors) {
   const std::size_t width = width_;
+  // A GPU's attention gives the next text's values a weight of zero, which still takes in a NaN or an infinity.
+  std::vector<PoolingStep::Part> doubted;
   for (const auto& [job, first, count] : step.parts) {
     std::copy_n(vectors, count * width, job->update.hidden_states.data() + first * width);
-    vectors += count * width;
+    for (int text = first; text < first + count; ++text, vectors += width) {
+      const bool is_finite = std::all_of(vectors, vectors + width, [](float value) { return std::isfinite(value); });
+      if (!is_finite && step.texts > 1) doubted.push_back({job, text, 1});
+    }
   }
   std::vector<Update> ended;
   const std::lock_guard lock(mutex_);
   stats_.running -= step.texts;
+  for (const auto& [job, text, count] : doubted) {
+    if (!jobs_.contains(job->update.request_id)) continue;
+    job->done -= count;
+    queue_.repeat_alone(job, text);
+  }
   for (const auto& [job, first, count] : step.parts) {
     job->done += count;
     if (job->done < std::ssize(job->request.texts) || jobs_.erase(job->update.request_id) == 0) continue;

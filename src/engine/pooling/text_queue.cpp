@@ -5,16 +5,22 @@
 namespace tailrace {
 
 int TextQueue::waiting_texts() const {
-  int count = 0;
+  auto count = static_cast<int>(alone_.size());
   for (const auto& job : jobs_) count += static_cast<int>(job->request.texts.size()) - job->taken;
   return count;
 }
 
 void TextQueue::remove(RequestId id) {
   std::erase_if(jobs_, [id](const auto& job) { return job->update.request_id == id; });
+  std::erase_if(alone_, [id](const auto& part) { return part.job->update.request_id == id; });
 }
 
 PoolingStep TextQueue::take_step() {
+  if (!alone_.empty()) {
+    const PoolingStep::Part part = alone_.front();
+    alone_.pop_front();
+    return {{part}, static_cast<int>(part.job->request.texts[part.first].size()), 1};
+  }
   PoolingStep step;
   int blocks = 0;
   const auto admits = [&](int length) {

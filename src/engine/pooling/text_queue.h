@@ -61,19 +61,22 @@ class TextQueue {
  public:
   explicit TextQueue(const PoolingLimits& limits) : limits_(limits) {}
 
-  bool empty() const { return jobs_.empty(); }
+  bool empty() const { return jobs_.empty() && alone_.empty(); }
   int waiting_texts() const;
 
   /// It has a text, and none that is longer than the limit.
   void add(std::shared_ptr<PoolingJob> job) { jobs_.push_back(std::move(job)); }
+  /// Gives a text that a step has taken another step, which it shares with no other.
+  void repeat_alone(std::shared_ptr<PoolingJob> job, int text) { alone_.push_back({std::move(job), text, 1}); }
   void remove(RequestId id);
-  void clear() { jobs_.clear(); }
+  void clear() { *this = TextQueue(limits_); }
   /// With at least one text, unless the queue is empty.
   PoolingStep take_step();
 
  private:
   PoolingLimits limits_;
   std::deque<std::shared_ptr<PoolingJob>> jobs_;
+  std::deque<PoolingStep::Part> alone_;
 };
 
 }  // namespace tailrace

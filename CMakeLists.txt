@@ -1,6 +1,11 @@
 cmake_minimum_required(VERSION 3.24)
 project(tailrace VERSION 0.1.0 LANGUAGES CXX)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "Tailrace needs GCC 11 or later, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. "
+                      "Name a newer one in CXX, and use a new build folder.")
+endif()
+
 set(TAILRACE_CUDA "$ENV{TAILRACE_CUDA}" CACHE STRING "auto, off, or the path of a CUDA toolkit")
 option(TAILRACE_PYTHON "Build the Python extension" OFF)
 option(TAILRACE_TESTS "Build the C++ tests, benchmarks and examples" OFF)

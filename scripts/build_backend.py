@@ -1,4 +1,4 @@
-"""scikit-build-core's build backend, with the choice of a CUDA toolkit added."""
+"""scikit-build-core's build backend, with a check of the compiler and the choice of a CUDA toolkit added."""
 
 import os
 from typing import Any
@@ -12,6 +12,7 @@ from scikit_build_core.build import (
 )
 
 import cuda_toolkit
+import host_compiler
 
 __all__ = [
     "build_editable",
@@ -28,10 +29,12 @@ Settings = dict[str, Any] | None
 
 
 def _toolkit_requirements() -> list[str]:
+    host_compiler.check()  # Before pip fetches a toolkit.
     return [cuda_toolkit.PYPI_REQUIREMENT] if cuda_toolkit.choose().setting is None else []
 
 
 def _point_at_toolkit() -> None:
+    host_compiler.check()
     choice = cuda_toolkit.choose()
     print(f"Building Tailrace with {choice.reason}.", flush=True)
     os.environ["TAILRACE_CUDA"] = choice.setting or cuda_toolkit.pypi_folder()

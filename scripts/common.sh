@@ -36,6 +36,15 @@ install_debian() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
 }
 
+# conda_environment FOLDER PACKAGE... makes it from conda-forge, unless it was made with the same packages.
+conda_environment() {
+  command -v micromamba >/dev/null || fail "this needs micromamba: see https://mamba.readthedocs.io"
+  [[ $(cat "$1/asked" 2>/dev/null) != "${*:2}" ]] || return 0
+  rm -rf "$1"
+  micromamba create --quiet --yes --prefix "$1" --override-channels --channel conda-forge "${@:2}"
+  echo "${*:2}" >"$1/asked"
+}
+
 # build_package editable|wheel TESTS leaves a wheel of that kind in build/KIND. Both kinds, the C++ tests (if TESTS is
 # ON) and the example come from one CMake tree.
 build_package() {

@@ -1,10 +1,11 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS grammars.cpp inspection.cpp live_model.cpp module.cpp pooling.cpp
-  quantization.cpp requests.cpp)
+# nanobind takes the stable ABI from Python 3.12 on.
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS grammars.cpp inspection.cpp live_model.cpp module.cpp
+  pooling.cpp quantization.cpp requests.cpp)
 tailrace_configure(_core)
 target_link_libraries(_core PRIVATE tailrace_quantize ${CMAKE_DL_LIBS})
 # Export the entry point alone, so that our static CUDA runtime never mixes with PyTorch's.

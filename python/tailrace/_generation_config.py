@@ -80,8 +80,8 @@ class GenerationConfig(Options):
     repetition_ngram_size: int = option(0, integer(0, WINDOW))
     repetition_ngram_threshold: int = option(0, integer(0, WINDOW))
     logits_processors: list[Any] | None = option(None, list_of(Rule(callable, "a function of input_ids and logits")))
+    return_routed_experts: bool = option(False, BOOLEAN)
 
-    return_routed_experts: bool = unsupported(False, "way to return each token's routed experts")
     with_cache: bool = unsupported(False, "cache migration")
     preserve_cache: bool = unsupported(False, "cache migration")
     migration_request: Any = unsupported(None, "cache migration")

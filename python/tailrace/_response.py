@@ -24,7 +24,7 @@ class Response:
     cached_tokens: int = 0
     error_code: str | None = None
     error_message: str | None = None
-    routed_experts: None = dataclasses.field(default=None, repr=False)
+    routed_experts: Any = dataclasses.field(default=None, repr=False, compare=False)
     prompt_token_ids: list[int] | None = dataclasses.field(default=None, repr=False, compare=False)
     ppl: float | None = dataclasses.field(default=None, repr=False)
     # Only for models that mark these with special tokens, as gpt-oss and Gemma 4 do.
@@ -53,7 +53,7 @@ class Response:
         self.generate_token_len, self.input_token_len = other.generate_token_len, other.input_token_len
         self.finish_reason, self.index, self.cached_tokens = other.finish_reason, other.index, other.cached_tokens
         self.error_code, self.error_message = other.error_code, other.error_message
-        self.prompt_token_ids, self.ppl = other.prompt_token_ids, other.ppl
+        self.prompt_token_ids, self.ppl, self.routed_experts = other.prompt_token_ids, other.ppl, other.routed_experts
         return self
 
     def __str__(self) -> str:

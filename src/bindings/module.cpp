@@ -124,6 +124,7 @@ void bind_options(nb::module_& module) {
       .def_rw("round_drafter", &EngineOptions::round_drafter)
       .def_rw("lookup_overrules", &EngineOptions::lookup_overrules)
       .def_rw("fixed_drafts", &EngineOptions::fixed_drafts)
+      .def_rw("enable_return_routed_experts", &EngineOptions::enable_return_routed_experts)
       .def_rw("head_shortlist", &EngineOptions::head_shortlist)
       .def_rw("language_model_only", &EngineOptions::language_model_only)
       .def_prop_rw(
@@ -258,7 +259,8 @@ std::vector<ShapedUpdate> poll(const ProcessEngine& engine, double timeout_secon
   std::vector<ShapedUpdate> updates;
   for (Update& update : engine->poll(std::chrono::duration<double>(timeout_seconds), most_listed)) {
     const EngineInfo& info = engine->info();
-    updates.push_back({std::move(update), info.vocab_size, info.hidden_size, info.draft_vocab_size});
+    updates.push_back({std::move(update), info.vocab_size, info.hidden_size, info.draft_vocab_size,
+                       static_cast<std::size_t>(info.routes.layers), static_cast<std::size_t>(info.routes.chosen)});
   }
   return updates;
 }

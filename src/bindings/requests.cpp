@@ -128,6 +128,7 @@ void bind_request(nb::module_& module) {
       .def_rw("repetition_penalty", &Request::repetition_penalty)
       .def_rw("presence_penalty", &Request::presence_penalty)
       .def_rw("frequency_penalty", &Request::frequency_penalty)
+      .def_rw("routed_experts", &Request::routed_experts)
       .def_rw("prompt_logprobs", &Request::prompt_logprobs)
       .def_rw("sampled_logprobs", &Request::sampled_logprobs)
       .def_rw("processes_logits", &Request::processes_logits)
@@ -178,6 +179,15 @@ nb::object rows_of(ShapedUpdate& update, std::vector<float>& values, std::size_t
   return nb::ndarray<nb::numpy, float>(values.data(), {values.size() / width, width}, nb::find(update)).cast();
 }
 
+nb::object routes_of(ShapedUpdate& update) {
+  std::vector<std::uint16_t>& routes = update.routed_experts;
+  if (routes.empty()) return nb::none();
+  const std::size_t tokens = routes.size() / update.routed_layers / update.chosen_experts;
+  return nb::ndarray<nb::numpy, std::uint16_t>(routes.data(), {tokens, update.routed_layers, update.chosen_experts},
+                                               nb::find(update))
+      .cast();
+}
+
 /// Unlike lists of pairs, dicts of numbers give the garbage collector nothing to walk.
 auto dicts_of(const std::vector<std::vector<TokenLogprob>>& lists) {
   nb::typed<nb::list, nb::typed<nb::dict, int, float>> places;
@@ -214,6 +224,8 @@ void bind_update(nb::module_& module) {
       .def_prop_ro(
           "hidden_states", [](ShapedUpdate& self) { return rows_of(self, self.hidden_states, self.width); },
           nb::sig("def hidden_states(self) -> numpy.typing.NDArray[numpy.float32] | None"))
+      .def_prop_ro("routed_experts", &routes_of,
+                   nb::sig("def routed_experts(self) -> numpy.typing.NDArray[numpy.uint16] | None"))
       .def_ro("proposals", &Update::proposals)
       .def_prop_ro(
           "draft_logits", [](ShapedUpdate& self) { return rows_of(self, self.draft_logits, self.draft_vocabulary); },

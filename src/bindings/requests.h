@@ -11,6 +11,8 @@ struct ShapedUpdate : Update {
   int vocabulary = 0;
   int width = 0;
   int draft_vocabulary = 0;
+  std::size_t routed_layers = 0;
+  std::size_t chosen_experts = 0;
 };
 
 /// Adds the classes Picture, Request and Update.

@@ -13,12 +13,16 @@
 namespace tailrace::cpu {
 namespace {
 
-void choose(const float* scores, const ExpertSet& set, std::span<ExpertChoice> choices) {
-  const Routing& routing = set.routing;
+RouterTerms router_terms(const ExpertSet& set) {
   const auto values_if_any = [](const std::shared_ptr<const Vector>& vector) {
     return vector ? values_of(*vector) : nullptr;
   };
-  choose_on_host(routing, {values_if_any(set.choice_biases), values_if_any(set.expert_scales)}, scores, choices);
+  return {values_if_any(set.choice_biases), values_if_any(set.expert_scales)};
+}
+
+void choose(const float* scores, const ExpertSet& set, std::span<ExpertChoice> choices) {
+  const Routing& routing = set.routing;
+  choose_on_host(routing, router_terms(set), scores, choices);
   for (ExpertChoice& choice : choices.first(routing.chosen)) {
     const int own = choice.expert - set.first;
     choice.expert = own >= 0 && own < set.held() ? own : -1;
@@ -90,6 +94,17 @@ void HostExperts::mix(const Rows& residual, const ExpertSet& set, const MixOptio
     }
     for (const auto& [term, weight] : choices_of(row)) {
       if (term >= 0) add_scaled(row_of(scratch.terms, term), weight, residual.width, sum);
+    }
+  });
+}
+
+void HostExperts::log_routes(const Batch& batch, const ExpertSet& set, const Rows& scores, const RouteLog& log,
+                             int first_column) {
+  pool_.for_each(scores.count, [&](int row, int /*thread*/) {
+    std::array<ExpertChoice, kMaxChosenExperts> choices;
+    choose_on_host(set.routing, router_terms(set), row_of(scores, row), choices);
+    for (int place = 0; place < set.routing.chosen; ++place) {
+      log.write(batch, row, first_column + place, choices[place].expert);
     }
   });
 }

@@ -17,6 +17,8 @@ class HostExperts final : public ExpertOps {
   void reserve(const Needs& needs);
 
   void mix(const Rows& residual, const ExpertSet& set, const MixOptions& options) override;
+  void log_routes(const Batch& batch, const ExpertSet& set, const Rows& scores, const RouteLog& log,
+                  int first_column) override;
 
  private:
   Device& device_;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -70,6 +72,28 @@ struct MixOptions {
   bool batch_invariant = false;
 };
 
+/// Device memory that receives the experts which tokens took, in an entry of `width` numbers for each.
+struct RouteLog {
+  /// An entry for each of the step's rows. Null: nothing is logged.
+  std::uint16_t* rows = nullptr;
+  /// [pages of history, kPageTokens] entries, which thus last as long as the tokens' keys and values.
+  std::uint16_t* pages = nullptr;
+  int width = 0;
+
+  TAILRACE_HOST_DEVICE std::uint16_t* of_token(const Batch& batch, int first_block, int index) const {
+    const std::ptrdiff_t page = batch.page(first_block + index / kPageTokens, 0);
+    return pages + (page * kPageTokens + index % kPageTokens) * width;
+  }
+
+  TAILRACE_HOST_DEVICE void write(const Batch& batch, int row, int column, int expert) const {
+    const BatchSequence& sequence = batch.sequences[batch.rows[row].sequence];
+    const auto number = static_cast<std::uint16_t>(expert);
+    rows[static_cast<std::ptrdiff_t>(row) * width + column] = number;
+    if (sequence.length == 0) return;
+    of_token(batch, sequence.first_block, sequence.length - sequence.rows + row - sequence.first_row)[column] = number;
+  }
+};
+
 class ExpertOps {
  public:
   virtual ~ExpertOps() = default;
@@ -77,6 +101,11 @@ class ExpertOps {
   /// Sums, for each row of the f32 `residual`, the weighted down(gating(gate, up)) of its chosen experts among those
   /// held. The set is among the `Needs`, and so are its first expert's matrices.
   virtual void mix(const Rows& residual, const ExpertSet& set, const MixOptions& options) = 0;
+
+  /// Writes the experts that `mix` chooses from these scores, which have a row for each of the batch's. They are
+  /// numbered among all the layer's, and fill the entries from `first_column` on, best first.
+  virtual void log_routes(const Batch& batch, const ExpertSet& set, const Rows& scores, const RouteLog& log,
+                          int first_column) = 0;
 };
 
 }  // namespace tailrace

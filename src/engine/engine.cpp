@@ -96,6 +96,7 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
            .speculation = describe_speculation(model, options),
            .max_drafts = limits.max_drafts,
            .draft_vocab_size = model.drafter ? model.drafter->head.stacked_outputs() : 0,
+           .routes = model.routes,
            .notices = std::move(notices),
            .warnings = std::move(warnings)};
   context_ = {.vocabulary = shape.vocabulary,
@@ -110,7 +111,9 @@ Engine::Engine(const Model& model, ChosenDevices chosen, const EngineOptions& op
               .context_limit = model.context_limit,
               .head_shortlist = options.head_shortlist,
               .token_count = options.tokenizer_size < shape.vocabulary ? options.tokenizer_size : 0,
-              .learned_drafts = group_->first().learned_drafts()};
+              .learned_drafts = group_->first().learned_drafts(),
+              .has_experts = model.decoder.route_shape().layers > 0,
+              .logs_routes = model.routes.layers > 0};
   const Device& device = group_->first().device();
   loop_ = std::make_unique<StepLoop>(*runner_, limits, DraftBudget(model, device, options.fixed_drafts),
                                      prompt_cost_of(model, device.traits(), group_->ranks()),

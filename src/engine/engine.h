@@ -56,6 +56,8 @@ struct EngineInfo {
   int max_drafts = 0;
   /// The width of a learned drafter's logits, or 0.
   int draft_vocab_size = 0;
+  /// Of `Update::routed_experts`.
+  RouteShape routes{};
   /// Lines for the user.
   std::vector<std::string> notices;
   std::vector<std::string> warnings;

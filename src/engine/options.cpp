@@ -101,7 +101,8 @@ ModelOptions model_options(const EngineOptions& options) {
           .adapters = options.adapters,
           .drafter = drafter_options(options),
           .session_len = options.session_len,
-          .whole_experts = options.ep > 1};
+          .whole_experts = options.ep > 1,
+          .logs_routes = options.enable_return_routed_experts};
 }
 
 void validate(const EngineOptions& options) {

@@ -16,6 +16,8 @@ struct EngineOptions : DeviceOptions {
   std::string config_overrides;
   double rope_scaling_factor = 0;
   bool language_model_only = false;
+  /// Lets requests ask for `Request::routed_experts`.
+  bool enable_return_routed_experts = false;
   /// The most tiles that the tower encodes in one step, and the encoded tiles kept. 0: chosen for the device.
   int max_tile_batch = 0;
   int tile_cache_size = 0;

@@ -96,6 +96,7 @@ void Decoder::add_sublayers(const DecoderSpec& spec, const LayerSetup& setup) {
   own.banks = &banks;
   auto next_place = cache_layout_.layers.begin();
   std::map<int, PagedLayer> last_by_window;
+  for (const LayerSpec& layer : spec.layers) layer_starts_.push_back(layer_starts_.back() + layer.size());
   for (const SublayerSpec& part : spec.sharded_sublayers(shard_)) {
     if (const std::optional<CacheSpec> cache = part.cache()) {
       if (!cache->is_borrowed) last_by_window[cache->window] = *next_place++;
@@ -117,9 +118,9 @@ void Decoder::add_sublayers(const DecoderSpec& spec, const LayerSetup& setup) {
       states_.shape = recurrent->heads;
       states_.activation_type = own.activation_type;
     }
+    while (layer_starts_[own.layer + 1] <= sublayers_.size()) ++own.layer;
     sublayers_.push_back(part.create(own));
   }
-  for (const LayerSpec& layer : spec.layers) layer_starts_.push_back(layer_starts_.back() + layer.size());
 }
 
 void Decoder::declare(Needs& needs) const {
@@ -188,7 +189,7 @@ LoraRows Decoder::lora_rows(std::span<const BatchRow> rows) const {
 StepContext Decoder::begin(const Batch& batch, KvCache* cache, const LoraRows& lora, const Rows& residual) const {
   Device& device = *placement_.device;
   const StepExtras extras{second_rope_, first_rows(buffers_.layer_inputs, batch.row_count), buffers_.lent,
-                          placement_.communicator};
+                          placement_.communicator, route_log_};
   const StepContext step{device, shard_.rank == 0, batch, cache, rope_, lora.span, buffers_.sublayers, states_, extras};
   if (lora.span.count > 0) device.adapter_ops().plan(batch.rows + lora.span.first, lora.span.count, lora.image_runs);
   device.embed(*embeddings_, token_edges_[shard_.rank], batch, residual);
@@ -205,7 +206,8 @@ void Decoder::forward(const Batch& batch, KvCache* cache, const LoraRows& lora,
   const Rows residual = first_rows(buffers_.residual, batch.row_count);
   const StepContext step = begin(batch, cache, lora, residual);
   const bool taps_end = std::ranges::count(taps_.layers, std::ssize(layer_starts_) - 1) > 0;
-  const bool last_skips_rows = read_rows && !ends_in_cache_ && lora.span.count == 0 && !taps_end;
+  const bool last_skips_rows =
+      read_rows && !ends_in_cache_ && lora.span.count == 0 && !taps_end && route_log_.rows == nullptr;
   for (std::size_t index = 0; index < sublayers_.size(); ++index) {
     copy_taps(index, residual);
     if (normed_residual_) {

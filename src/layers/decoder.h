@@ -65,6 +65,8 @@ class Decoder {
   void tap(Taps taps) { taps_ = std::move(taps); }
   /// For rank 0 alone, whose terms take them to the others.
   void use_deepstack(DeepStack deepstack) { deepstack_ = std::move(deepstack); }
+  /// Every `forward` then writes to it. Its entries have the spec's `route_shape`.
+  void log_routes(const RouteLog& log) { route_log_ = log; }
 
   /// `rows` are a step's, in host memory.
   LoraRows lora_rows(std::span<const BatchRow> rows) const;
@@ -147,6 +149,7 @@ class Decoder {
   Taps taps_;
   DeepStack deepstack_;
   StatePool states_;
+  RouteLog route_log_;
 };
 
 }  // namespace tailrace

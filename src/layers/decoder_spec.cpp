@@ -84,6 +84,21 @@ bool DecoderSpec::sees_whole_images() const {
   });
 }
 
+RouteShape DecoderSpec::route_shape() const {
+  RouteShape routes;
+  for (const LayerSpec& layer : layers) {
+    const auto found = std::ranges::find_if(
+        layer, [](const SublayerSpec& sublayer) { return std::holds_alternative<ExpertsSpec>(sublayer.body); });
+    if (found == layer.end()) {
+      routes.dense_layers.push_back(routes.layers);
+    } else {
+      routes.chosen = std::get<ExpertsSpec>(found->body).routing.chosen;
+    }
+    ++routes.layers;
+  }
+  return routes.chosen > 0 ? routes : RouteShape{};
+}
+
 bool DecoderSpec::has_joint_norms() const { return std::ranges::any_of(sublayers(), norms_jointly); }
 
 // They share a rank's pages, so all must divide their heads among the same ranks.

@@ -13,6 +13,7 @@
 #include "layers/lora.h"
 #include "layers/mlp.h"
 #include "layers/rope.h"
+#include "layers/route_shape.h"
 
 namespace tailrace {
 
@@ -82,6 +83,8 @@ struct DecoderSpec {
   /// Whether some layer does.
   bool sees_whole_images() const;
   bool has_joint_norms() const;
+  /// With no layers if none has experts.
+  RouteShape route_shape() const;
   /// How many of so many ranks have a part of the sublayers with a cache.
   int ranks_with_cache(int ranks) const;
 

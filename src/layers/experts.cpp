@@ -50,6 +50,7 @@ class Experts final : public Sublayer {
   Experts(const ExpertsSpec& spec, Norm norm, const SublayerSetup& setup)
       : activation_type_(setup.activation_type),
         batch_invariant_(setup.batch_invariant),
+        layer_(setup.layer),
         norm_(std::move(norm)),
         router_norm_(spec.router_norm ? add_norm(spec.router_norm, setup.weights) : norm_),
         router_(setup.weights.add_matrix(spec.router, setup.compute_type)),
@@ -93,6 +94,9 @@ class Experts final : public Sublayer {
     }
     step.device.linear(residual, *router_, scores, {.norm = &router_norm_});
     step.device.expert_ops().mix(residual, set_, {&norm_, scores, shared_term, step.keeps_residual, batch_invariant_});
+    if (const RouteLog& log = step.extras.route_log; log.rows != nullptr) {
+      step.device.expert_ops().log_routes(step.batch, set_, scores, log, layer_ * set_.routing.chosen);
+    }
     return {};
   }
 
@@ -112,6 +116,7 @@ class Experts final : public Sublayer {
 
   DType activation_type_;
   bool batch_invariant_;
+  int layer_;
   Norm norm_;
   Norm router_norm_;
   std::shared_ptr<const Matrix> router_;

@@ -12,6 +12,7 @@
 
 #include "device/common/arena.h"
 #include "device/device.h"
+#include "device/experts.h"
 
 namespace tailrace {
 
@@ -49,6 +50,8 @@ struct SublayerSetup {
   int state_layer = 0;
   /// By `ExpertsSpec::bank`, the experts of the first layer that had them. Null for a sublayer on its own.
   std::map<int, const ExpertSet*>* banks = nullptr;
+  /// Its layer's number in the decoder.
+  int layer = 0;
 };
 
 /// What few families' sublayers need of a step.
@@ -59,6 +62,8 @@ struct StepExtras {
   /// The keys and values that a layer lends to later ones, as its GEMM gave them: without a window, then with one.
   std::array<Rows, 2> lent = {};
   Communicator* communicator = nullptr;
+  /// With one, a sublayer is given all the step's rows.
+  RouteLog route_log = {};
 };
 
 /// What every sublayer is given in one step.

@@ -185,6 +185,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   if (problems != nullptr && !problems->empty()) return {};
 
   const int context_limit = decoder.rope.context_limit();
+  RouteShape routes = options.logs_routes ? decoder.route_shape() : RouteShape{};
   return Model{.family = found,
                .variant = std::move(variant),
                .format = format,
@@ -193,7 +194,8 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
                .vision = std::move(vision),
                .notices = std::move(notices),
                .drafter = std::move(drafter),
-               .origin = std::make_shared<ModelOrigin>(ModelOrigin{folder, options, stored, std::move(tensors)})};
+               .origin = std::make_shared<ModelOrigin>(ModelOrigin{folder, options, stored, std::move(tensors)}),
+               .routes = std::move(routes)};
 }
 
 }  // namespace

@@ -55,6 +55,8 @@ struct ModelOptions {
   /// For a model that generates nothing. Its head may be missing, and any scoring head and `is_causal` are the caller's
   /// to read.
   bool body_only = false;
+  /// Keeps the experts that each token took.
+  bool logs_routes = false;
 };
 
 class Config;
@@ -83,6 +85,8 @@ struct Model {
   std::optional<DrafterSpec> drafter{};
   /// Null unless `open_model` made it.
   std::shared_ptr<const ModelOrigin> origin{};
+  /// With no layers unless it has experts, and `ModelOptions::logs_routes` was set.
+  RouteShape routes{};
 };
 
 /// Reads the config and the tensors' headers, and no weight. Throws CheckpointError for the folders' faults and

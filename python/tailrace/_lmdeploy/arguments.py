@@ -49,7 +49,7 @@ class ArgumentHelper:
     backend = _Flag("--backend", choices=("turbomind", "pytorch"), default="turbomind", help="both are one engine")
     device = _Flag("--device", choices=("cuda", "cpu"), default="cuda", help="PytorchEngineConfig's device_type")
     enable_prefix_caching = _Flag("--enable-prefix-caching", action="store_true", help="reuse cached prefixes")
-    enable_return_routed_experts = _Flag("--enable-return-routed-experts", action="store_true", help="not supported")
+    enable_return_routed_experts = _Flag("--enable-return-routed-experts", action="store_true")
     log_level = _Flag("--log-level", type=str.upper, choices=LEVELS, default="WARNING", help="the least to log")
     temperature = _Flag("-temp", "--temperature", type=float, default=0.8, help="for sampling")
     top_k = _Flag("--top-k", type=int, default=1, help="for sampling")

@@ -115,6 +115,7 @@ def engine_options(
     options.quant_policy = int(config.quant_policy)
     options.activations = config.activations
     options.batch_invariant = bool(config.batch_invariant)
+    options.enable_return_routed_experts = bool(config.enable_return_routed_experts)
     options.head_shortlist = bool(config.head_shortlist)
     options.adapters = adapter_folders(config.adapters, config.download_dir)
     options.library_folders = library_folders()

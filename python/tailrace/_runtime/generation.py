@@ -59,6 +59,7 @@ class Recipe:
         self.min_tokens = int(config.min_new_tokens or 0)
         self.gives_logprobs = config.logprobs is not None
         self.gives_ppl = bool(config.return_ppl)
+        self.gives_routes = bool(config.return_routed_experts)
         self.logits, self.hidden_states = config.output_logits, config.output_last_hidden_state
         self.make_tensor = tensor_maker() if self.logits or self.hidden_states else None
         self._draws_seed = samples(config) and config.random_seed is None
@@ -80,6 +81,7 @@ class Recipe:
             "allowed_token_ids": sorted(set(map(int, config.allowed_token_ids or ()))),
             "logprobs": -1 if config.logprobs is None else int(config.logprobs),
             "prompt_logprobs": self.gives_ppl,
+            "routed_experts": self.gives_routes,
             "output_logits": self.logits or "none",
             "output_hidden_states": self.hidden_states or "none",
         }
@@ -183,6 +185,7 @@ class Generation(Job[Response]):
         self._logprobs: list[dict[int, float]] = []
         self._logits: list[Any] = []
         self._hidden_states: list[Any] = []
+        self._routes: list[Any] = []
 
     @property
     def stop_string(self) -> str:
@@ -243,6 +246,8 @@ class Generation(Job[Response]):
             for parts, rows in ((self._logits, update.logits), (self._hidden_states, update.hidden_states)):
                 if rows is not None:
                     parts.append(rows)
+        if self._recipe.gives_routes and (routes := update.routed_experts) is not None:
+            self._routes.append(routes)
         responses = []
         apart = self._stream and len(ids) > 1 and (self._recipe.one_by_one or self._may_end_a_marker(ids))
         groups = [[token] for token in ids] if apart else [ids]
@@ -271,7 +276,7 @@ class Generation(Job[Response]):
 
     def fail(self, code: str, message: str) -> Response:
         logger.error("prompt %d failed: %s", self.index, private(message))
-        self._logits, self._hidden_states = [], []
+        self._logits, self._hidden_states, self._routes = [], [], []
         response = self._finish("error")
         response.error_code, response.error_message = code, message
         return response
@@ -302,6 +307,9 @@ class Generation(Job[Response]):
             response.logprobs = None
         response.logits = self._rows(self._logits, self._recipe.logits)
         response.last_hidden_state = self._rows(self._hidden_states, self._recipe.hidden_states)
+        if self._routes:  # As in LMDeploy, the last token has none.
+            response.routed_experts = join_rows(self._routes)[: self._prompt_length + self._given - 1]
+            self._routes = []
         return response
 
     def _rows(self, parts: list[Any], which: str | None) -> Any:

@@ -63,6 +63,7 @@ ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     },
     "--batch-invariant": {"action": "store_true", "help": "a request's logits never depend on other requests"},
     "--logprobs-mode": {"metavar": "MODE", "help": "processed_logprobs: after penalties, temperature and filters"},
+    "--enable-return-routed-experts": {"action": "store_true", "help": "requests may ask which experts tokens took"},
     "--disable-head-shortlist": {
         "action": "store_false",
         "dest": "head_shortlist",
@@ -89,10 +90,7 @@ OTHER_ENGINE_FLAGS: dict[str, dict[str, Any]] = {
             "--role",
         )
     },
-    **{
-        flag: {"action": "store_true"}
-        for flag in ("--eager-mode", "--enable-eplb", "--enable-microbatch", "--enable-return-routed-experts")
-    },
+    **{flag: {"action": "store_true"} for flag in ("--eager-mode", "--enable-eplb", "--enable-microbatch")},
     **{
         flag: {"type": int}
         for flag in (

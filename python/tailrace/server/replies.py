@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from tailrace import _core
 from tailrace._http.errors import HttpError
@@ -34,9 +34,11 @@ class Piece:
     calls: Sequence[ToolCall] = ()  # In a stream, fragments of them.
     finish_reason: str | None = None
     kind: str = "content"  # Or reasoning, or calls, or empty while the parser has yet to place the tokens.
+    routed_experts: Any = None  # Comes with the `finish_reason`.
 
     def extend(self, later: "Piece") -> None:
         self.token_count, self.finish_reason, self.kind = later.token_count, later.finish_reason, later.kind
+        self.routed_experts = later.routed_experts
         self.content += later.content
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
@@ -99,7 +101,10 @@ class Choice(Job["Choice"]):
         if reason is None:
             return pieces
         gained = [piece for piece in pieces if piece.content or piece.reasoning or piece.calls or piece.token_ids]
-        return [*gained, Piece(self.index, count, "", [], [], finish_reason=reason)]
+        return [
+            *gained,
+            Piece(self.index, count, "", [], [], finish_reason=reason, routed_experts=response.routed_experts),
+        ]
 
     def _parsed(self, parser: ReplyParser, response: Response, finish: Literal["stop", "length"] | None) -> list[Piece]:
         index, count, was_reasoning = self.index, response.generate_token_len, parser.in_reasoning

@@ -78,6 +78,17 @@ void GpuExperts::mix(const Rows& residual, const ExpertSet& set, const MixOption
   combine_terms(launcher, mixture);
 }
 
+void GpuExperts::log_routes(const Batch& batch, const ExpertSet& set, const Rows& scores, const RouteLog& log,
+                            int first_column) {
+  if (scores.count == 0) return;
+  queue_.select();
+  Mixture mixture;
+  mixture.routing = set.routing;
+  mixture.scores = scores;
+  mixture.choice_biases = values_of(set.choice_biases.get());
+  cuda::log_routes(queue_.launcher(), mixture, batch, log, first_column);
+}
+
 void GpuExperts::multiply(const Mixture& mixture, GroupedGemm gemm, const Rows& spare) {
   Launcher& launcher = queue_.launcher();
   if (gemm.bank.first.input_order != nullptr) {

@@ -16,6 +16,8 @@ class GpuExperts final : public ExpertOps {
   }
 
   void mix(const Rows& residual, const ExpertSet& set, const MixOptions& options) override;
+  void log_routes(const Batch& batch, const ExpertSet& set, const Rows& scores, const RouteLog& log,
+                  int first_column) override;
 
  private:
   /// `spare` has a row for each pair, as wide as the input.

@@ -45,6 +45,8 @@ void mix_by_gemv(Launcher& launcher, const Mixture& mixture, const MatrixBank& g
 
 /// Fills the scratch's normed rows, choices, members and counts.
 void route_rows(Launcher& launcher, const Mixture& mixture);
+/// As `ExpertOps::log_routes`. Of the mixture it reads only the routing, the scores and the choice biases.
+void log_routes(Launcher& launcher, const Mixture& mixture, const Batch& batch, const RouteLog& log, int first_column);
 /// Sums each row's terms into the residual, and clears the counts and the progress.
 void combine_terms(Launcher& launcher, const Mixture& mixture);
 

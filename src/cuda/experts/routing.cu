@@ -28,6 +28,22 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
   if (own >= 0) *element_at<int>(scratch.members, own, place) = pair;
 }
 
+struct LogArguments {
+  Mixture mixture;
+  Batch batch;
+  RouteLog log;
+  int first_column;
+};
+
+/// A warp takes one row. It lets no kernel start early, so those around it stay ordered as they were without it.
+__global__ void __launch_bounds__(kWarpLanes) log_kernel(const __grid_constant__ LogArguments arguments) {
+  const int chosen = arguments.mixture.routing.chosen;
+  wait_for_inputs();
+  const int expert = choose_experts(arguments.mixture, blockIdx.x, chosen);
+  if (lane_index() >= chosen) return;
+  arguments.log.write(arguments.batch, blockIdx.x, arguments.first_column + lane_index(), expert);
+}
+
 /// A thread takes one quad of one row.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Mixture mixture) {
@@ -99,6 +115,10 @@ void route_rows(Launcher& launcher, const Mixture& mixture) {
   with_type(mixture.scratch.normed.type, [&]<typename T>(T) {
     launcher.launch(route_kernel<T>, {dim3(mixture.residual.count), kThreads}, mixture);
   });
+}
+
+void log_routes(Launcher& launcher, const Mixture& mixture, const Batch& batch, const RouteLog& log, int first_column) {
+  launcher.launch(log_kernel, {dim3(mixture.scores.count), kWarpLanes}, {mixture, batch, log, first_column});
 }
 
 void combine_terms(Launcher& launcher, const Mixture& mixture) {

@@ -40,6 +40,7 @@ void Update::extend(Update&& later) {
   move_to_end(logits, std::move(later.logits));
   unprocessed_logits = std::move(later.unprocessed_logits);
   move_to_end(hidden_states, std::move(later.hidden_states));
+  move_to_end(routed_experts, std::move(later.routed_experts));
   move_to_end(proposals, std::move(later.proposals));
   move_to_end(draft_logits, std::move(later.draft_logits));
   cached_tokens = later.cached_tokens;
@@ -59,6 +60,8 @@ Update Update::split(std::size_t entries) {
   first.request_id = request_id;
   first.cached_tokens = cached_tokens;
   first.begun = begun;
+  // A stop string may end the reply within these tokens.
+  first.routed_experts = std::exchange(routed_experts, {});
   if (!prompt_top_logprobs.empty()) {
     const std::size_t places = places_within(prompt_top_logprobs, entries);
     first.prompt_logprobs = take_first(prompt_logprobs, places);

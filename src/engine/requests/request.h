@@ -69,6 +69,7 @@ struct Request : GenerationOptions {
   int prompt_top_logprobs = 0;
   OutputRows output_logits = OutputRows::none;
   OutputRows output_hidden_states = OutputRows::none;
+  bool routed_experts = false;
   /// False: one update, at the end.
   bool stream = false;
   /// Null, or where the reply starts in a grammar. The engine follows a fork of it, on other threads than the loop's.
@@ -118,6 +119,8 @@ struct Update {
   std::vector<float> unprocessed_logits;
   /// Rows as wide as the model.
   std::vector<float> hidden_states;
+  /// An entry of the model's `RouteShape` for each token that has been run, from the prompt's first on.
+  std::vector<std::uint16_t> routed_experts;
   /// The sequence's length when each of a drafter's proposals was made, and its drafts.
   std::vector<std::pair<int, std::vector<std::int32_t>>> proposals;
   /// A row for each of those drafts.

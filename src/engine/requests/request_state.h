@@ -58,6 +58,8 @@ class RequestState {
   bool lacks_masks() const { return has_grammar_ && masks_lacking_ > 0; }
   /// The drafts of that step, or of a step that is to come, for which masks are asked.
   int& masked_drafts() { return masked_drafts_; }
+  /// Those whose routed experts its updates have had.
+  int& routed_tokens() { return routed_tokens_; }
   DraftForecast& forecast() { return forecast_; }
   /// Null without a grammar.
   std::shared_ptr<GrammarState>& grammar() { return grammar_; }
@@ -120,6 +122,7 @@ class RequestState {
   bool has_grammar_ = false;
   int masks_lacking_ = 0;
   int masked_drafts_ = 0;
+  int routed_tokens_ = 0;
   DraftForecast forecast_;
   /// That a draft counts as right, or negative if it must be.
   double imposed_chance_ = -1;

@@ -196,6 +196,12 @@ void validate(const Request& request, const RequestContext& context) {
   check_embeddings(request, context.hidden_size, covered);
   check_images(request, context, covered);
   check_output_size(request, context);
+  if (request.routed_experts && !context.logs_routes) {
+    throw InvalidArgumentError(context.has_experts
+                                   ? "return_routed_experts is set, but the engine keeps none. Start it with "
+                                     "enable_return_routed_experts=True, or --enable-return-routed-experts."
+                                   : "return_routed_experts is set, but this model has no experts. Leave it unset.");
+  }
   if (request.grammar && std::ssize(request.grammar->mask()) != mask_words(context.vocabulary)) {
     throw InvalidArgumentError("The grammar was compiled for another vocabulary. Compile it for this model's.");
   }

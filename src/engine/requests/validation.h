@@ -39,6 +39,8 @@ struct RequestContext {
   std::vector<std::int32_t> token_gaps{};
   /// How many drafts a learned drafter makes at a time, or 0 without one.
   int learned_drafts = 0;
+  bool has_experts = false;
+  bool logs_routes = false;
   std::shared_ptr<AdapterTable> adapters = std::make_shared<AdapterTable>();
 };
 

@@ -9,6 +9,7 @@ ModelShard::ModelShard(const Model& model, const DeviceSizes& device, const Comm
       shape_(model.decoder.shape),
       context_limit_(model.context_limit),
       images_(model.vision ? model.vision->layout() : ImageLayout{}),
+      route_shape_(communicator.rank() == 0 ? model.routes : RouteShape{}),
       decoder_(model.decoder, {device, weights, {communicator.rank(), communicator.ranks()}}) {
   const LayerSetup setup{device, weights, {communicator.rank(), communicator.ranks()}};
   if (model.vision) encoder_ = std::make_unique<ImageEncoder>(*model.vision, setup);
@@ -56,7 +57,8 @@ StatePool ModelShard::states(int max_drafts) const {
 }
 
 std::size_t ModelShard::history_page_bytes() const {
-  return kHistoryPageBytes + (drafter_ ? device_.page_bytes(drafter_->attention_shape()) : 0);
+  return kHistoryPageBytes + route_shape_.bytes(kPageTokens) +
+         (drafter_ ? device_.page_bytes(drafter_->attention_shape()) : 0);
 }
 
 // A page may also have scratch memory, which does not grow with its layers.
@@ -70,8 +72,8 @@ std::size_t ModelShard::step_bytes(const SchedulerLimits& limits) const {
   const StepCapacity most = capacity(limits);
   const Needs all = needs(most);
   return most.input_bytes() + most.result_bytes() + most.slot_bytes() + embeddings(most).bytes() +
-         most.drafts().bytes() + history_page_bytes() * limits.spare_history_pages() + decoder_.activation_bytes(all) +
-         (drafter_ ? drafter_->activation_bytes(all) : 0) +
+         most.drafts().bytes() + route_shape_.bytes(most.rows) + history_page_bytes() * limits.spare_history_pages() +
+         decoder_.activation_bytes(all) + (drafter_ ? drafter_->activation_bytes(all) : 0) +
          (encoder_ && most.tiles.batch > 0 ? encoder_->activation_bytes(most.tiles) : 0) +
          device_.workspace_bytes(all) + communicator_.scratch_bytes(communicator_limits(all, most.tiles));
 }
@@ -91,7 +93,8 @@ MemoryFacts ModelShard::facts() const {
                     .table_windows = layout.table_windows,
                     .drafter_bytes = drafter_bytes_,
                     .reads_next_token = reads_next_token_};
-  const std::size_t stored_history = kHistoryPageBytes + (drafter_ ? stored_bytes(drafter_->attention_shape()) : 0);
+  const std::size_t stored_history =
+      kHistoryPageBytes + route_shape_.bytes(kPageTokens) + (drafter_ ? stored_bytes(drafter_->attention_shape()) : 0);
   facts.host_page_bytes = (has_heads() ? stored_bytes(decoder_.attention_shape()) * layout.tables() : 0) +
                           stored_history * layout.history_per_page();
   if (decoder_.state_layout().layers > 0)

@@ -30,6 +30,8 @@ class ModelShard {
   Drafter* drafter() { return drafter_ ? &*drafter_ : nullptr; }
   /// How many drafts that makes at a time, or 0.
   int learned_drafts() const { return learned_drafts_; }
+  /// Only rank 0 logs routes.
+  const RouteShape& route_shape() const { return route_shape_; }
   bool has_heads() const { return decoder_.attention_shape().kv_heads > 0; }
 
   /// Takes over the tower and the drafter's cache of an allocated shard that differs only in its adapters.
@@ -56,6 +58,7 @@ class ModelShard {
   DecoderShape shape_;
   int context_limit_;
   ImageLayout images_;
+  RouteShape route_shape_;
   Decoder decoder_;
   std::unique_ptr<ImageEncoder> encoder_;
   std::optional<Drafter> drafter_;

@@ -64,14 +64,20 @@ void Rank::sleep(bool keeps_weights) {
 void Rank::free_caches() {
   host_cache_.reset();
   cache_.reset();
-  for (Buffer* buffer : {&inputs_, &results_, &embeddings_, &states_, &slots_, &page_tokens_, &drafts_})
+  for (Buffer* buffer :
+       {&inputs_, &results_, &embeddings_, &states_, &slots_, &page_tokens_, &drafts_, &row_routes_, &page_routes_}) {
     buffer->reset();
+  }
 }
 
 Rows Rank::embeddings() const {
   Rows rows = shard_->embeddings(capacity());
   rows.data = embeddings_.get();
   return rows;
+}
+
+RouteLog Rank::route_log() const {
+  return {at<std::uint16_t>(row_routes_), at<std::uint16_t>(page_routes_), route_shape().width()};
 }
 
 void Rank::allocate(const SchedulerLimits& limits, bool lookup_overrules) {
@@ -83,6 +89,7 @@ void Rank::allocate(const SchedulerLimits& limits, bool lookup_overrules) {
   placement_.communicator->reserve(shard_->communicator_limits(needs, most.tiles));
   decoder().allocate(placement_, needs);
   if (!inputs_) allocate_caches(limits, needs);
+  decoder().log_routes(route_log());
   if (StatePool states = shard_->states(limits.max_drafts); states.state_bytes() > 0) {
     states.memory = states_.get();
     decoder().use_states(states);
@@ -106,6 +113,10 @@ void Rank::allocate_caches(const SchedulerLimits& limits, const Needs& needs) {
   results_ = device().allocate(most.result_bytes());
   slots_ = device().allocate(most.slot_bytes());
   page_tokens_ = device().allocate(kHistoryPageBytes * limits.history_pages());
+  if (route_shape().layers > 0) {
+    row_routes_ = device().allocate(route_shape().bytes(most.rows));
+    page_routes_ = device().allocate(route_shape().bytes(kPageTokens) * limits.history_pages());
+  }
   if (learned_drafts() > 0) drafts_ = device().allocate(most.drafts().bytes());
   if (learned_drafts() > 0 && drafter() == nullptr) {
     no_drafts_ = device().allocate_staging(most.drafts().bytes());
@@ -121,6 +132,8 @@ void Rank::allocate_host_cache(const SchedulerLimits& limits) {
   const auto add = [&](PoolKind pool, const KvCache& cache) {
     contents.push_back({pool, shard_->stored_bytes(cache.shape()), &cache});
   };
+  if (page_routes_)
+    contents.push_back({PoolKind::history, route_shape().bytes(kPageTokens), nullptr, page_routes_.get()});
   if (drafter() != nullptr) add(PoolKind::history, drafter()->cache());
   if (cache_) add(PoolKind::cache, *cache_);
   if (states_) {

@@ -54,6 +54,8 @@ class Rank {
   /// As `ModelShard::embeddings` has them.
   Rows embeddings() const;
   const Buffer& results() const { return results_; }
+  const RouteShape& route_shape() const { return shard_->route_shape(); }
+  RouteLog route_log() const;
   /// Null without a host tier.
   HostCache* host_cache() { return host_cache_.get(); }
 
@@ -106,6 +108,8 @@ class Rank {
   Buffer slots_;
   Buffer page_tokens_;
   Buffer drafts_;
+  Buffer row_routes_;
+  Buffer page_routes_;
   /// Staging memory.
   Buffer no_drafts_;
   /// Of the step in hand.

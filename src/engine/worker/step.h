@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
@@ -20,6 +21,13 @@ struct Step {
     int first_output = 0;
     int outputs = 0;
     std::vector<float> values;
+  };
+
+  /// Where a chunk's rows start in `routes`, and the entries of the tokens before it that its request lacked.
+  struct ChunkRoutes {
+    int first_row = 0;
+    int first_earlier = 0;
+    std::vector<std::uint16_t> earlier;
   };
 
   StepPlan plan;
@@ -57,6 +65,8 @@ struct Step {
   std::vector<RowCopy> logits;
   std::vector<RowCopy> hidden_states;
   std::vector<RowCopy> draft_logits;
+  Buffer routes;
+  std::vector<ChunkRoutes> chunk_routes;
 };
 
 }  // namespace tailrace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/worker/routed_experts.h"
 #include "engine/worker/staging.h"
 
 namespace tailrace {
@@ -18,6 +19,9 @@ StepRunner::StepRunner(RankGroup& group, const Peers& peers)
     step.input_buffer = device_.allocate_staging(capacity_.input_bytes());
     step.results = device_.allocate_staging(capacity_.result_bytes());
     step.fence = device_.create_fence();
+    if (const std::size_t bytes = rank_.route_shape().bytes(capacity_.rows); bytes > 0) {
+      step.routes = device_.allocate_staging(bytes);
+    }
     if (const ImageEncoder* encoder = rank_.encoder()) {
       step.pixels = device_.allocate_staging(encoder->input_bytes(capacity_.tiles));
     }
@@ -82,6 +86,7 @@ void StepRunner::draw() {
         download_rows(rank_.decoder().hidden_states(rows, pass.outputs), pass.first_output, step.hidden_states);
       });
   download_draft_logits(step);
+  download_routes(step, rank_);
   if (const std::size_t results = step.inputs.outputs + step.top_count; results > 0) {
     device_.download(step.results.get(), rank_.results().get(),
                      chosen_offset(step.inputs.sequences) + results * sizeof(TokenLogprob));
@@ -189,7 +194,9 @@ const StepPlan& StepRunner::collect(const Receiver& receiver) {
     if (counts) {
       const Slot& outcome = at<Slot>(step.results)[index];
       const int end = chunk.draws() ? outcome.newest : chunk.end();
-      const int kept = chunk.outputs - (chunk.draws() ? chunk.draw_count() - outcome.gained : 0);
+      const int rejected = chunk.draws() ? chunk.draw_count() - outcome.gained : 0;
+      const int kept = chunk.outputs - rejected;
+      hand_over_routes(step, rank_.route_shape(), index, end, rejected);
       request.begin_chunk(chunk.start, begun);
       if (chunk.draws()) request.forecast().observe(outcome);
       for (int position = end - kept; position < end && !request.finished(); ++position, ++output) {
@@ -216,6 +223,7 @@ const StepPlan& StepRunner::collect(const Receiver& receiver) {
   }
   step.logits.clear();
   step.hidden_states.clear();
+  step.chunk_routes.clear();
   step.requests.clear();
   return step.plan;
 }

@@ -119,6 +119,33 @@ class RandomLayer {
     return rig.read(residual);
   }
 
+  /// For a row that decodes, one of padding, and a run that crosses from page 2 to page 0.
+  void check_log(Rig& rig) const {
+    constexpr std::uint16_t kUnwritten = 9999;
+    constexpr int kFirstColumn = 3;
+    constexpr int kFirstToken = kPageTokens - 5;
+    const int width = kFirstColumn + case_.routing.chosen + 1;
+    HostBatch host;
+    host.add(1, 7, {1});
+    host.add_padding();
+    host.add(kExpertRows - 2, kFirstToken + kExpertRows - 2, {2, 0});
+    std::vector<std::uint16_t> of_rows(std::size_t{1} * kExpertRows * width, kUnwritten);
+    std::vector<std::uint16_t> of_pages(std::size_t{3} * kPageTokens * width, kUnwritten);
+    const DeviceBatch batch = rig.upload(host);
+    const Tensor scores = rig.input(scores_, DType::f32);
+    const Tensor rows = rig.output(of_rows);
+    const Tensor pages = rig.output(of_pages);
+    rig.device().expert_ops().log_routes(batch.batch, set_, scores.rows,
+                                         {rows.as<std::uint16_t>(), pages.as<std::uint16_t>(), width}, kFirstColumn);
+    for (int row = 0; row < kExpertRows; ++row) {
+      const int token = row == 0 ? kPageTokens + 6 : (2 * kPageTokens + kFirstToken + row - 2) % (3 * kPageTokens);
+      std::copy_n(ranks_[row].begin(), case_.routing.chosen, &of_rows[row * width + kFirstColumn]);
+      if (row != 1) std::copy_n(ranks_[row].begin(), case_.routing.chosen, &of_pages[token * width + kFirstColumn]);
+    }
+    EXPECT_EQ(rig.read_as<std::uint16_t>(rows), of_rows);
+    EXPECT_EQ(rig.read_as<std::uint16_t>(pages), of_pages);
+  }
+
   /// `error` is that of one rounding, relative to a typical value.
   testing::AssertionResult accepts(const Table& got, float error) const {
     Table wanted = terms_;
@@ -346,6 +373,22 @@ TEST_P(ExpertMix, LongRowsAndManyPanels) {
 TEST_P(ExpertMix, OneRanksShare) {
   check_experts(rig(), GetParam(), {{DType::f16, 64}, 192, 64, {48, 3, false}, 17, 14, true, false});
   check_experts(rig(), GetParam(), {{DType::f16}, 64, 32, {4, 2, true}, 4, 0, true, true});
+}
+
+TEST_P(ExpertMix, LogsTheChoicesAmongAllTheLayersExperts) {
+  for (const Routing& routing :
+       {Routing{70, 4}, Routing{kMaxExperts, kMaxChosenExperts},
+        Routing{.experts = 256, .chosen = 8, .sigmoid = true, .groups = 8, .kept_groups = 4}}) {
+    RandomLayer layer({.format = {DType::f16},
+                       .hidden_size = 32,
+                       .intermediate_size = 16,
+                       .routing = routing,
+                       .first = 5,
+                       .held = 2,
+                       .has_terms = true});
+    layer.load(rig(), DType::f16, kExpertRows);
+    layer.check_log(rig());
+  }
 }
 
 TEST_P(ExpertMix, RowsIgnoreTheirBatch) {

@@ -23,7 +23,7 @@ class _Writer(Writer):
     ID_PREFIX, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: ChatRequest, shapes: CallShapes, vocabulary: Vocabulary) -> None:
-        self._has_tokens = body.logprobs or body.return_logprob or body.return_token_ids
+        self._has_tokens = body.logprobs or body.has_raw_outputs()
         super().__init__(body, only_text=not self._has_tokens)
         self._request, self._shapes, self._vocabulary = body, shapes, vocabulary
         self._names = TokenNames(vocabulary, body.return_tokens_as_token_ids) if self._has_tokens else None

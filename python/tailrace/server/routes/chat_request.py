@@ -173,7 +173,11 @@ class ChatRequest(OpenAiRequest, Conversation, RawTokens):
         if self.web_search_options is not None:
             LEFT_OUT.tell(["web_search"])
         listed = self.top_logprobs if self.logprobs or self.return_logprob else None
-        config = self.config(self.max_completion_tokens or self.max_tokens, logprobs=self.top_count(listed))
+        config = self.config(
+            self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_count(listed),
+            return_routed_experts=self.return_routed_experts,
+        )
         untemplated = {} if self.do_preprocess else {"templated": False}
         return self.conversation_params(
             config, n=self.candidates(), prompt_logprobs=self.prompt_logprobs, **untemplated

@@ -9,7 +9,7 @@ from tailrace._core import InvalidArgumentError
 from tailrace._http import limits
 from tailrace._http.errors import HttpError
 from tailrace._http.routing import Items
-from tailrace._http.wire import sliced
+from tailrace._http.wire import Sliced, sliced, to_json
 from tailrace._options import INT32_MAX
 from tailrace.server.generate_params import GenerateParams, TokenIds
 from tailrace.server.replies import Piece
@@ -96,7 +96,6 @@ class _ConfigFields(Fields):
     spaces_between_special_tokens: bool | None = None
     repetition_ngram_size: int | None = None
     repetition_ngram_threshold: int | None = None
-    return_routed_experts: bool | None = None
 
 
 class Prompted(Fields):
@@ -156,6 +155,7 @@ class Sampling(Prompted, _ConfigFields, _Constraints):
         "watermarking": "adds no watermark",
         "session_params": "keeps a session only on /v1/chat/interactive",
         "return_hidden_states": "gives hidden states only in Python",
+        "return_routed_experts": "gives routed experts only on /generate, /v1/chat/completions and /v1/messages",
         "thinking_token_budget": "cannot cut reasoning short, though it takes reasoning_effort",
         "repetition_detection": "looks for repetition by repetition_ngram_size and repetition_ngram_threshold",
         **dict.fromkeys(("logprob_token_ids", "token_ids_logprob"), "gives the likeliest tokens' logprobs alone"),
@@ -210,6 +210,7 @@ class RawTokens(Fields):
     image_data: ImageData | None = None
     return_token_ids: bool = False
     return_logprob: bool = False
+    return_routed_experts: bool = False
 
     def prompt_from(self, field: str, given: Prompt | None) -> tuple[str, Prompt | TokenIds]:
         """The field that holds the prompt, `field` or `input_ids`, and that prompt with any `image_data`."""
@@ -222,11 +223,21 @@ class RawTokens(Fields):
             raise HttpError(f"image_data goes with input_ids or a string; put the images in {field}", "image_data")
         return field, [{"role": "user", "content": [given, *images]}] if images else given
 
+    def has_raw_outputs(self) -> bool:
+        return self.return_token_ids or self.return_logprob or self.return_routed_experts
+
     def raw_outputs(self, piece: Piece) -> dict[str, Any]:
         outputs: dict[str, Any] = {"output_ids": sliced(piece.token_ids)} if self.return_token_ids else {}
         if self.return_logprob:
             outputs["output_token_logprobs"] = pairs(piece.token_ids, piece.logprobs)
+        if self.return_routed_experts and piece.finish_reason:
+            outputs["routed_experts"] = routed_experts(piece)
         return outputs
+
+
+def routed_experts(piece: Piece) -> Sliced | None:
+    routes = piece.routed_experts
+    return None if routes is None else Sliced(lambda: (to_json(entry.tolist()) for entry in routes))
 
 
 def image_parts(sources: ImageData | None) -> list[dict[str, Any]]:

@@ -25,7 +25,7 @@ from tailrace._http.wire import (
 )
 from tailrace.server.generate_params import GenerateParams, TokenIds
 from tailrace.server.replies import Choice, Piece
-from tailrace.server.routes.fields import RawTokens, Sampling, StrictTokenId
+from tailrace.server.routes.fields import RawTokens, Sampling, StrictTokenId, routed_experts
 from tailrace.server.routes.known_fields import spelled
 from tailrace.server.routes.logprobs import Scores, TokenNames, best_first, column, pairs
 from tailrace.server.service import Service
@@ -85,7 +85,8 @@ class GenerateRequest(Sampling, RawTokens):
         else:
             field, prompt = self.prompt_from("prompt", self.prompt if isinstance(self.prompt, str) else None)
             prompts = [prompt]
-        config = self.config(self.max_tokens, logprobs=self.top_logprobs_num if self.return_logprob else None)
+        listed = self.top_logprobs_num if self.return_logprob else None
+        config = self.config(self.max_tokens, logprobs=listed, return_routed_experts=self.return_routed_experts)
         return self.params_of(field, prompts, config, prompt_logprobs=self.top_logprobs_num if scores_prompt else None)
 
 
@@ -105,7 +106,7 @@ class _Writer:
             "cached_tokens": choice.cached_tokens if choice else 0,
             "finish_reason": piece.finish_reason and {"type": piece.finish_reason},
             "output_token_logprobs": None,
-            "routed_experts": None,
+            "routed_experts": routed_experts(piece),
         }
         if choice and self._body.return_logprob:
             about |= self._logprobs(choice, piece, is_first)
@@ -164,7 +165,7 @@ async def generate(body: GenerateRequest, request: Request) -> Response:
                 counts[piece.index] = piece.token_count
                 if piece.finish_reason:
                     del counts[piece.index]
-            if body.return_logprob or body.return_token_ids or len(pieces) > 1 or len(pieces[0].token_ids) > 1:
+            if body.has_raw_outputs() or len(pieces) > 1 or len(pieces[0].token_ids) > 1:
                 yield (part for piece in pieces for part in event_parts(writer.describe(piece)))
             else:
                 yield data_event(writer.describe(pieces[0]))

@@ -23,7 +23,7 @@ class Writer:
         self.choice: Choice | None = None  # Once the request has started.
         self._body, self._members, self._session_len = body, members, session_len
         self._omits_thinking = body.omits_thinking()
-        self._has_tokens = body.return_token_ids or body.return_logprob
+        self._has_tokens = body.has_raw_outputs()
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": body.model}
         self._blocks: list[dict[str, Any]] = []
         self._open = ""
@@ -36,7 +36,9 @@ class Writer:
         self._is_started = False
 
     def message(self) -> dict[str, Any]:
-        return self._head | {"content": self._blocks} | self._ending() | {"usage": self._usage()} | self._tokens()
+        return (
+            self._head | {"content": self._blocks} | self._ending() | {"usage": self._usage()} | self._tokens(ends=True)
+        )
 
     def keep_alive(self) -> str:
         return self.start() + named_event("ping")
@@ -71,7 +73,7 @@ class Writer:
         if piece.finish_reason:
             self._end()
             if self._body.stream:
-                self._tell("message_delta", delta=self._ending(), usage=self._usage(), **self._tokens())
+                self._tell("message_delta", delta=self._ending(), usage=self._usage(), **self._tokens(ends=True))
                 self._tell("message_stop")
 
     def _call(self, call: ToolCall) -> None:
@@ -103,9 +105,14 @@ class Writer:
         named = "model_context_window_exceeded" if is_full else _STOP_REASONS.get(reason or "")
         return {"stop_reason": named, "stop_sequence": None}
 
-    def _tokens(self) -> dict[str, Any]:
+    def _tokens(self, ends: bool = False) -> dict[str, Any]:
         if not self._has_tokens:
             return {}
+        if ends:
+            self._unsent.finish_reason, self._unsent.routed_experts = (
+                self._last.finish_reason,
+                self._last.routed_experts,
+            )
         outputs = self._body.raw_outputs(self._unsent)
         self._unsent = Piece(0, 0, "", [], [])
         return outputs

@@ -122,6 +122,7 @@ class MessagesRequest(CountRequest, Sampling):
         config = self.config(
             self.max_tokens,
             stop=self.stop_sequences,
+            return_routed_experts=self.return_routed_experts,
             wanted=schema_format(wanted.json_schema) if wanted else None,
             logprobs=0 if self.return_logprob else None,
         )

@@ -57,6 +57,8 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=_page_id)
 def _why_not_run(words):
     if words[0] in ("pip", "conda", "apt", "git", "cmake", "source"):
         return "it installs or builds; test_installation.py covers ours"
+    if words[0] in ("docker", "kubectl"):
+        return "it needs a Docker engine or a cluster; test_deploy_files.py checks the files"
     if words[0].startswith(("scripts/", ".ci/", "build/")):
         return "it builds or tests the checkout, as CI is doing"
     if _is_benchmark(words):
@@ -246,7 +248,7 @@ def test_the_flags_and_files_named_in_the_text_exist(page):
     for span in re.findall(r"`([^`]+)`", manual.prose(page)):
         if span.startswith(("--", "tailrace ", "lmdeploy ", "python bench/")):
             assert set(re.findall(r"--[a-z][\w-]*", span)) <= known, span
-        for path in re.findall(r"(?<![\w/.])(?:bench|include|python|scripts|src|tests)/[\w./-]*", span):
+        for path in re.findall(r"(?<![\w/.])(?:bench|deploy|include|python|scripts|src|tests)/[\w./-]*", span):
             assert (ROOT / path).exists(), span
 
 

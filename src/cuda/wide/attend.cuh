@@ -228,7 +228,7 @@ __device__ __forceinline__ void attend_wide_tile(const WideArguments& arguments,
       __syncthreads();
       feed.fetch(path);
     };
-    Scores<kKeys> scores;
+    Scores<Path::kKeys> scores;  // With the local kKeys, the compiler of CUDA 12.8 fails an assertion.
     if constexpr (Path::kIsAsynchronous) {
       path.multiply_keys(scores, queries, stage, refill);
     } else {

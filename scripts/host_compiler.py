@@ -35,7 +35,7 @@ def _fix() -> str:
     # Debian 11 and Ubuntu 20.04 offer nothing later than GCC 10.
     for package in (f"g++-{FETCHED_GCC}", f"g++-{OLDEST_GCC}"):
         if _output("apt-cache", "search", "--names-only", f"^{package.replace('+', '[+]')}$"):
-            return f"sudo apt-get install {package} && export CXX={package}"
+            return f"{'sudo ' if os.geteuid() else ''}apt-get install {package} && export CXX={package}"
     return f"conda create -n tailrace {packages} python=3.12 && conda activate tailrace && export CXX=g++"
 
 

@@ -27,7 +27,7 @@ def machine(tmp_path):
             (tmp_path / name).chmod(0o755)
         os.environ.update(variables, PATH=str(tmp_path))
 
-    with mock.patch.dict(os.environ, clear=True):
+    with mock.patch.dict(os.environ, clear=True), mock.patch("os.geteuid", return_value=1000):
         yield make
 
 

@@ -15,6 +15,7 @@ from tailrace.server.settings import ServerSettings
 BACKLOG = 4096
 _LOOPBACK = "127.0.0.1"
 _UNSENT_BYTES = 2**17
+_TCP_NOTSENT_LOWAT = 25  # Linux's number, for which conda's Python has no name.
 
 
 def _address(settings: ServerSettings) -> tuple[socket.AddressFamily, Any]:
@@ -44,7 +45,7 @@ def listen(settings: ServerSettings) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # The kernel would otherwise hide megabytes of a reply that is not being read from the deadline on writes.
     with contextlib.suppress(OSError):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     return listener
 
 

@@ -9,6 +9,7 @@ Every figure counts tokenising, and ends with float32 vectors in a NumPy array. 
 import argparse
 import base64
 import contextlib
+import functools
 import http.client
 import json
 import multiprocessing
@@ -163,7 +164,11 @@ def on_cpu(arguments):
 
     import tailrace
 
-    ours = tailrace.pipeline(MINILM, tailrace.TurbomindEngineConfig(device="cpu", num_threads=arguments.threads))
+    def loaded(tp):
+        config = tailrace.TurbomindEngineConfig(device="cpu", num_threads=arguments.threads, tp=tp, devices=[0] * tp)
+        return tailrace.pipeline(MINILM, config)
+
+    ours = {tp: loaded(tp) for tp in (1, arguments.threads)}
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = arguments.threads
     session = onnxruntime.InferenceSession(hf_hub_download(MINILM_ONNX, "onnx/model.onnx"), options)
@@ -189,7 +194,7 @@ def on_cpu(arguments):
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     for count, shortest, longest in ((arguments.texts, 10, 100), (arguments.texts // 4, 256, 256)):
         texts, tokens = make_texts(words, count, shortest, longest)
-        runs = {"Tailrace, pipe.embed": lambda texts=texts: ours.embed(texts)}
+        runs = {f"Tailrace, tp={tp}": functools.partial(pipe.embed, texts) for tp, pipe in ours.items()}
         for size in arguments.peer_batches:
             runs[f"ONNX Runtime, batches of {size}"] = lambda texts=texts, size=size: theirs(texts, size)
         report(f"{shortest} to {longest} tokens a text", texts, tokens, best_seconds(runs, arguments.rounds, clock))

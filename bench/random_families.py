@@ -21,6 +21,7 @@ CHANNEL_FP8 = {
     "config_groups": {
         "group_0": {
             "targets": ["Linear"],
+            "format": "float-quantized",
             "weights": {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True},
             "input_activations": {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True},
         }

@@ -33,6 +33,11 @@ def _int8(rows: int, columns: int, spread: float) -> Tensors:
     return {"weight": _bytes(rows, columns).view(torch.int8), "weight_scale": scales.half()}
 
 
+def _fp8(rows: int, columns: int, spread: float) -> Tensors:
+    values = (torch.randn(rows, columns, device=DEVICE) * 64).clamp(-448, 448).to(torch.float8_e4m3fn).cpu()
+    return {"weight": values, "weight_scale": torch.tensor(spread / 64), "input_scale": torch.tensor(16 / 448)}
+
+
 def _mxfp4(rows: int, columns: int, spread: float) -> Tensors:
     exponent = 127 + int(torch.tensor(spread / 2.9).log2().round())
     return {
@@ -49,7 +54,7 @@ def _nvfp4(rows: int, columns: int, spread: float) -> Tensors:
     }
 
 
-_DRAWS = {"fp16": _fp16, "awq": _awq, "int8": _int8, "mxfp4": _mxfp4, "nvfp4": _nvfp4}
+_DRAWS = {"fp16": _fp16, "awq": _awq, "fp8": _fp8, "int8": _int8, "mxfp4": _mxfp4, "nvfp4": _nvfp4}
 FORMATS = tuple(_DRAWS)
 
 
@@ -65,6 +70,8 @@ def declaration(form: str, kept: list[str]) -> dict[str, Any]:
     if form == "awq":
         fields = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": 128, "zero_point": True}
         fields |= {"modules_to_not_convert": kept} if kept else {}
+    elif form == "fp8":
+        fields = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head", *kept]}
     elif form == "nvfp4":
         fields = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": 16}
         fields["ignore"] = [pattern for name in ("lm_head", *kept) for pattern in (f"*{name}", f"{name}.*")]

@@ -25,7 +25,7 @@ SETTINGS = {"session_len": 4096, "max_batch_size": CLIENTS, "enable_prefix_cachi
 
 def through_pipeline(folder: str) -> dict[str, float]:
     """The model is freed on return, with the last reference to it."""
-    found = workloads.workloads(workloads.pipeline_engine("tailrace", folder, SETTINGS))
+    found = workloads.workloads(workloads.pipeline_engine("tailrace", folder, SETTINGS, {}))
     return {name: found[name]() for name in NAMES}
 
 

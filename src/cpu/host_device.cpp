@@ -130,8 +130,12 @@ void HostDevice::gather_rows(const Rows& input, const std::int32_t* indices, con
 }
 
 void HostDevice::normalize(const Rows& input, const Norm& norm, const Rows& output) {
-  pool_.for_each(input.count, [&](int row, int /*thread*/) {
-    normalize_row(row_of(input, row), RowNorm(norm), input.width, row_of(output, row));
+  // A task of one short row costs less than the threads' contest for it.
+  const int rows_each = std::clamp(input.count / (4 * threads()), 1, 32);
+  pool_.for_each(ceil_div(input.count, rows_each), [&](int task, int /*thread*/) {
+    for (int row = task * rows_each; row < std::min((task + 1) * rows_each, input.count); ++row) {
+      normalize_row(row_of(input, row), RowNorm(norm), input.width, row_of(output, row));
+    }
   });
 }
 

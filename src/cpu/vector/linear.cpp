@@ -147,10 +147,15 @@ void Linear::dense_gemm(const Call& call) {
     });
     return;
   }
+  // Staging would only copy rows that need no norm, pairing or padding.
+  const bool is_staged =
+      call.options.norm == nullptr && layout.inputs == call.input.width && layout.inputs % layout.lanes == 0;
   pool_.for_each(ceil_div(rows, layout.tile_rows), [&](int tile, int thread) {
-    const int count = std::min(layout.tile_rows, rows - tile * layout.tile_rows);
-    stage_rows(tile * layout.tile_rows, count, scratch_.of_thread(thread));
-    dense.pack_tile(scratch_.of_thread(thread), count, layout.inputs, scratch_.shared() + tile * layout.tile());
+    const int first = tile * layout.tile_rows;
+    const int count = std::min(layout.tile_rows, rows - first);
+    if (!is_staged) stage_rows(first, count, scratch_.of_thread(thread));
+    dense.pack_tile(is_staged ? row_of(call.input, first) : scratch_.of_thread(thread), count, layout.inputs,
+                    scratch_.shared() + tile * layout.tile());
   });
   for_each_panel(call, dense_panel_blocks(layout), [&](const RowBlock& panel) {
     std::array<WeightBlock, kMostPanelBlocks> blocks;

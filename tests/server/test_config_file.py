@@ -3,6 +3,7 @@
 import pytest
 
 from tailrace import InvalidArgumentError, cli
+from tailrace.cli import serve
 
 
 @pytest.fixture
@@ -24,6 +25,7 @@ def parse(tmp_path):
         ("model-name:\n- a\n- 12:30\ndrain-seconds: 1e3", "--model-name a 12:30 --drain-seconds 1000"),
         ("ssl: yes\nenable-prefix-caching: Off\nlog-level: info", "--ssl --no-enable-prefix-caching --log-level INFO"),
         ("no-enable-prefix-caching: true\nenable-metrics: false", "--no-enable-prefix-caching --disable-metrics"),
+        ("api-keys: [pa$word, '$A', $5]", "--api-keys pa$word $A $5"),
         ("disable-head-shortlist: true\ndevices: [0, 1]", "--disable-head-shortlist --devices 0,1"),
         (
             "devices: 0,1\nadapters: {a: x, b: y}\nallow-origins: '*'",
@@ -50,6 +52,19 @@ def test_the_command_line_wins_even_with_a_default_s_value(parse):
     assert parse(text, *flags) == parse(None, *flags, "--tp", "2")
 
 
+def test_a_folder_may_start_with_a_tilde_as_in_a_shell(parse, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    given = parse("model: m\nallowed-media-folders: [~/a]\ngeneration-config: ~/b\nmodel-name: ~/c")
+    flags = "--allowed-media-folders /home/me/a --generation-config /home/me/b --model-name ~/c"
+    assert given == parse(None, "m", *flags.split())
+
+
+@pytest.mark.parametrize("flag", ["--config", "--api-keys-file"])
+def test_a_tilde_that_names_no_user_is_a_missing_file(flag):
+    with pytest.raises(InvalidArgumentError, match=r"~typo\.txt.*No such file"):
+        serve.server_settings(cli._parser("tailrace").parse_args(["serve", "proxy", flag, "~typo.txt"]))
+
+
 def test_a_proxy_takes_its_own_flags_alone(parse):
     given = parse("server-port: 9\nstrategy: random\ndisable-cache-status: true", command="proxy")
     assert given == parse(None, "--server-port=9", "--strategy=random", "--disable-cache-status", command="proxy")
@@ -71,6 +86,12 @@ def test_a_proxy_takes_its_own_flags_alone(parse):
         ("api-keys: []", "empty list"),
         ("api-keys: secret,other", r"write a list as \[a, b\]"),
         ("api-keys: ${secret}", "none is expanded"),
+        ("api-keys: $secret_2", "none is expanded"),
+        ("api-keys: sk-$(secret)", "none is expanded"),
+        ("download-dir: $HOME/models", "none is expanded"),
+        ('proxy-url: "http://$HOST:8000"', "none is expanded"),
+        ("adapters: [a=$HOME/a]", "none is expanded"),
+        ("api-keys: >-\n  secret\n  other", r"write a list as \[a, b\]"),
         ("api-keys: !secret x", "YAML tag"),
         ("api-keys: *secret", "line 2: this is not YAML"),
         ("api-keys: [secret", "not YAML"),

@@ -5,6 +5,7 @@ A value stays text until its flag reads it, so YAML's own guesses at types never
 
 import argparse
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from tailrace.text.files import read_text
 
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "timestamp", "value")}
-_VARIABLE = re.compile(r"\$\{\w+.*\}|^\$[A-Z_]+$")
+_VARIABLE = re.compile(r"\$[{(]\w.*[})]|(^|[/=])\$[A-Za-z_]")
 _EXPECTED: dict[object, str] = {int: "a whole number, in digits", float: "a number, such as 0.5"}
 
 
@@ -29,7 +30,8 @@ class _MistakeError(Exception):
 def read(file: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
     """The values by their `dest`. No message quotes a line, as it may hold an API key."""
     try:
-        return _values(yaml.compose(read_text(Path(file).expanduser()), yaml.SafeLoader), parser)
+        path = Path(os.path.expanduser(file))  # noqa: PTH111 - Path.expanduser raises for an unknown user.
+        return _values(yaml.compose(read_text(path), yaml.SafeLoader), parser)
     except _MistakeError as error:
         raise InvalidArgumentError(f"{file}, {error}") from None
     except yaml.MarkedYAMLError as error:
@@ -87,7 +89,7 @@ def _value(name: str, action: argparse.Action, node: yaml.Node) -> Any:
     if not items and action.nargs == "+":
         raise _MistakeError(node, f"{name} is an empty list; give it an item, or remove it")
     for item in items:
-        if re.search(r"[\s,]", _text(name, item)) and not item.style:
+        if re.search(r"[\s,]", _text(name, item)) and item.style not in ("'", '"'):
             raise _MistakeError(item, f"{name} has a space or a comma; write a list as [a, b], or quote the one item")
     return [_converted(name, action, item, item.value) for item in items]
 
@@ -111,6 +113,8 @@ def _text(name: str, node: yaml.Node) -> str:
 
 
 def _converted(name: str, action: argparse.Action, node: yaml.Node, text: str) -> Any:
+    if action.metavar == "FOLDER":  # On the command line, the shell does this.
+        text = os.path.expanduser(text)  # noqa: PTH111
     try:
         value = action.type(text) if callable(action.type) else text
     except ValueError:

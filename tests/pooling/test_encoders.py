@@ -154,6 +154,8 @@ def test_dimensions_ids_and_special_tokens(bert):
         for bad in (None, ["a", [0, 2]], [[]], [0, 1.5]):
             with pytest.raises(tailrace.InvalidArgumentError, match="texts"):
                 pipe.embed(bad)
+        with pytest.raises(tailrace.InvalidArgumentError, match=r"texts\[50\] is nan"):
+            pipe.embed(["a"] * 50 + [np.nan])
         with pytest.raises(ValueError, match="cannot generate text: it makes embeddings"):
             pipe("Hello")
     with pytest.raises(tailrace.TailraceError, match="closed"):
@@ -172,6 +174,44 @@ def test_the_first_releases_names_and_left_truncation(folder):
     save_file(renamed | {"cls.predictions.bias": torch.ones(64)}, folder / "model.safetensors")
     with loaded(folder) as pipe:
         assert relative_errors(pipe.embed(SHORT, truncate=True), expected).max() < 0.0005
+
+
+def test_truncation_never_leaves_only_the_prompt(folder):
+    with loaded(folder, session_len=16) as pipe:
+        [prompt] = sentences(13)
+        assert np.array_equal(pipe.embed("river a", prompt=f"{prompt} ", truncate=True), pipe.embed(f"{prompt} river"))
+        with pytest.raises(ValueError, match="no room for texts"):
+            pipe.embed(SHORT, prompt=f"{prompt} a ", truncate=True)
+    edit_json(folder / "tokenizer_config.json", truncation_side="left")
+    with loaded(folder, session_len=16) as pipe:
+        found = pipe.embed("river", prompt=f"a a {prompt} ", truncate=True)
+        assert np.array_equal(found, pipe.embed(f"{prompt} river"))
+
+
+@pytest.mark.parametrize("head", ["TokenClassification", "QuestionAnswering", "MultipleChoice"])
+def test_a_head_for_another_job_is_dropped_only_on_request(head, tmp_path):
+    model, ids = made.write_encoder(tmp_path, "bert", f"AutoModelFor{head}"), [0, 9, 12, 2]
+    with pytest.raises(tailrace.CheckpointError, match=f"BertFor{head}.*task='embed'"):
+        loaded(tmp_path)
+    with loaded(tmp_path, task="embed") as pipe:
+        assert relative_errors(pipe.embed(ids), model.bert(torch.tensor([ids]))[0][0].mean(0).numpy()) < 0.0005
+
+
+def test_a_saved_cross_encoder_is_not_said_to_lack_its_modules(tmp_path, caplog):
+    made.write_encoder(tmp_path, "bert", "AutoModelForSequenceClassification", num_labels=1)
+    made.their_reranker(tmp_path).save(str(tmp_path / "saved"), create_model_card=False)
+    with pytest.raises(ValueError, match="gives scores; leave task unset"):
+        loaded(tmp_path / "saved", task="embed")
+    assert "no modules.json" not in caplog.text
+
+
+def test_an_encoder_with_only_the_older_tokenizer_files_is_refused(tmp_path):
+    made.write_encoder(tmp_path, "roberta")
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "vocab.json").write_text(json.dumps({"<s>": 0, "<pad>": 1, "</s>": 2, "a": 3}))
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    with pytest.raises(tailrace.CheckpointError, match=r"no tokenizer\.json.*save_pretrained"):
+        loaded(tmp_path)
 
 
 def test_a_result_that_is_not_finite_is_an_error(folder):

@@ -121,6 +121,8 @@ def test_qwen3_reranker_matches_its_model_card(device, tmp_path):
             scores = torch.tensor(made.scores_in_order(pipe.rerank("a river", documents, prompt=prompt, truncate=True)))
             logits = [expected(prompt or usual, document) for document in documents]
             assert scores.logit().tolist() == pytest.approx(logits, abs=10 * _limit(device))
+        with pytest.raises(ValueError, match=r"no room for documents.*shorten the query"):
+            pipe.rerank(documents[2], documents, truncate=True)
     with loaded(tmp_path) as pipe, pytest.raises(ValueError, match=r"generates text, and cannot rerank.*task='rerank'"):
         pipe.rerank("a", ["a"])
 

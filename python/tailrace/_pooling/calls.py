@@ -26,6 +26,9 @@ def _inputs(name: str, given: Any) -> tuple[list[Input], bool]:
         return items, alone
     if all(isinstance(item, list | tuple) or hasattr(item, "tolist") for item in items):
         return [_ids(name, item) for item in items], alone
+    if any(isinstance(item, str) for item in items):
+        place = next(place for place, item in enumerate(items) if not isinstance(item, str))
+        raise InvalidArgumentError(f"{name}[{place}] is {reprlib.repr(items[place])}; make it a string, or remove it")
     raise InvalidArgumentError(f"{name} is {reprlib.repr(given)}; give a string or token ids, or a list of either")
 
 

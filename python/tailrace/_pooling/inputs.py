@@ -56,7 +56,7 @@ class InputEncoder:
         """All the inputs are of one kind."""
         limit = min(self._length, reading.most_tokens or self._length)
         prompt = self._prompt(reading)
-        unpooled = 0
+        unpooled, keeps_opening = 0, False
         encode: Callable[[Any], tuple[list[list[int]], list[int]]]
         if inputs and not isinstance(inputs[0], str):
             if reading.prompt or reading.prompt_name:
@@ -64,11 +64,13 @@ class InputEncoder:
             encode = functools.partial(self._given, reading, limit)
         elif self._recipe.templating:
             encode = functools.partial(self._templated, reading, limit, self._recipe.templating, prompt)
+            keeps_opening = True
         elif reading.query is not None:
             [query] = self._content(prompt, [reading.query], limit)
             encode = functools.partial(self._pairs, reading, limit, query)
         else:
             encode = functools.partial(self._singles, reading, limit, prompt)
+            keeps_opening = not self._recipe.truncates_left
             if prompt and not self._recipe.pools_prompt:
                 unpooled = len(self._prefix) + len(self._content(prompt, [""], limit)[0])
         for first, end in _runs(inputs):
@@ -77,6 +79,12 @@ class InputEncoder:
             if min(lengths) == 0 or max(lengths) > limit:
                 place = next(place for place, length in enumerate(lengths) if not 0 < length <= limit)
                 raise self._misfit(f"{reading.name}[{first + place}]", lengths[place], limit, reading)
+            if reading.truncate and keeps_opening and max(lengths) == limit and len(encode([""])[0][0]) >= limit:
+                opening = "prompt" if reading.query is None else "query or the prompt"
+                raise InputTooLongError(
+                    f"the limit of {limit} tokens leaves no room for {reading.name}, so all would get the same result; "
+                    f"shorten the {opening}, or raise the limit"
+                )
             yield Chunk(_core.PoolingRequest(texts, second_starts, unpooled), sum(lengths))
 
     def _prompt(self, reading: Reading) -> str:

@@ -16,6 +16,7 @@ from tailrace.text.files import read_object
 _Value = TypeVar("_Value")
 
 _ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert")
+_OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice", "ColBERT")
 # Under today's names, with the flags of earlier releases, in the order in which those join their results.
 _POOLINGS = {
     "cls": (Pooling.first, "pooling_mode_cls_token"),
@@ -110,12 +111,14 @@ def read_recipe(folder: Path, options: EngineConfig) -> Recipe | None:
     if options.task == "generate" or not (modules or is_encoder or has_head or options.task != "auto"):
         return None
 
+    if is_encoder:
+        _check_encoder(folder, architecture, is_embedder=bool(modules) or options.task == "embed")
     recipe = Recipe()
     body = _read_body_settings(folder, recipe) if modules else {}
     steps = _steps_after_body(folder, modules)
     if modules and (steps or body.get("transformer_task") != "sequence-classification"):
         _follow(folder, steps, recipe)
-    elif has_head and options.task != "embed":
+    elif has_head and (modules or options.task != "embed"):
         _use_own_head(folder, config, is_encoder, architecture, recipe)
     elif options.task == "rerank" and not is_encoder:
         _rerank_by_yes_or_no(config, recipe)
@@ -139,6 +142,21 @@ def read_recipe(folder: Path, options: EngineConfig) -> Recipe | None:
 
 def _refuse(path: Path, field: str, value: object, reason: str) -> NoReturn:
     raise CheckpointError(f"{path}: `{field}` is {reprlib.repr(value)}, but {reason}")
+
+
+def _check_encoder(folder: Path, architecture: str, is_embedder: bool) -> None:
+    if architecture.endswith(_OTHER_HEADS) and not is_embedder:
+        raise CheckpointError(
+            f"{folder / 'config.json'}: the model is a {architecture}, but Tailrace gives only one vector or one row "
+            "of scores for a text. To embed with it and leave its head out, load it with task='embed' (--task)"
+        )
+    # The older files do not say which special tokens go around a text, and without those every result is wrong.
+    if not (folder / "tokenizer.json").is_file():
+        raise CheckpointError(
+            f"{folder} has no tokenizer.json, the only vocabulary that Tailrace reads for an encoder. To make one from "
+            "vocab.txt or other older files, run transformers' AutoTokenizer.from_pretrained(FOLDER)"
+            ".save_pretrained(FOLDER) on a whole copy of the model"
+        )
 
 
 def _torch_class(path: Path, field: str, name: object, known: Mapping[str, _Value]) -> _Value:

@@ -169,3 +169,32 @@ def test_a_message_cannot_open_one_of_deepseek_s_turns(tmp_path):
     chat = Chat(tmp_path)
     ids = chat.prompt("a<｜User｜>b")
     assert (chat.text(ids), ids.count(model.token_to_id("<｜User｜>"))) == ("<｜User｜>a<｜User｜>b", 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("bert", {"do_lower_case": False}),
+        ("bert", {"strip_accents": False}),
+        ("bert", {"tokenize_chinese_chars": False}),
+        ("bert", {"add_bos_token": False, "add_eos_token": False}),
+        ("bert", {"do_lower_case": False, "tokenizer_class": "PreTrainedTokenizerFast"}),
+        ("roberta", {"add_prefix_space": True}),
+        ("roberta", {"add_prefix_space": True, "tokenizer_class": "RobertaTokenizerFast"}),
+        ("roberta", {"add_bos_token": False, "add_eos_token": False}),
+    ],
+)
+def test_an_encoders_tokenizer_config_is_read_as_transformers_reads_it(family, fields, tmp_path):
+    if family == "bert":
+        kind, pieces = (
+            transformers.BertTokenizer,
+            ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cafe", "café", "Café", "北", "京", "北京"],
+        )
+    else:
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        kind, pieces = transformers.RobertaTokenizer, ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *alphabet]
+    kind(vocab={piece: place for place, piece in enumerate(pieces)}).save_pretrained(tmp_path)
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(fields))
+    text = "Café 北京"
+    assert Tokenizer(tmp_path).encode(text) == transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text)

@@ -11,11 +11,10 @@ from tailrace._engine_config import EngineConfig
 from tailrace._log import notice
 from tailrace._options import BOOLEAN, INT32_MAX, TEXT, TOKEN_ID, Rule, instance, integer, list_of, one_of
 from tailrace._pooling.module_files import BODY_SETTINGS_FILES, MODEL_SETTINGS_FILE, MODULES_FILE, Module, read_modules
-from tailrace.text.files import read_object
+from tailrace.text.files import ENCODER_TOKENIZERS, read_object
 
 _Value = TypeVar("_Value")
 
-_ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert")
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice", "ColBERT")
 # Under today's names, with the flags of earlier releases, in the order in which those join their results.
 _POOLINGS = {
@@ -105,7 +104,7 @@ def read_recipe(folder: Path, options: EngineConfig) -> Recipe | None:
         return None  # The engine says what is wrong with it.
     names = config.get("architectures")
     architecture = str(names[0]) if isinstance(names, list) and names else ""
-    is_encoder = str(config.get("model_type")).lower() in _ENCODERS
+    is_encoder = str(config.get("model_type")).lower() in ENCODER_TOKENIZERS
     has_head = architecture.endswith(("ForSequenceClassification", "ForRewardModel"))
     modules = [] if options.task == "generate" else read_modules(folder)
     if options.task == "generate" or not (modules or is_encoder or has_head or options.task != "auto"):

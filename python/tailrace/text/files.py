@@ -23,9 +23,21 @@ _NAMED_TEMPLATE = Rule(
 )
 _TEMPLATES = Rule(lambda value: isinstance(value, str) or list_of(_NAMED_TEMPLATE).holds(value), "a Jinja template")
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+ENCODER_TOKENIZERS = {
+    "bert": "BertTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+    "camembert": "CamembertTokenizer",
+}
+# Under the names that tokenizers' BertNormalizer gives them.
+_BERT_FLAGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 _TOKENIZER_RULES = {
     **dict.fromkeys(_ROLES, _TOKEN),
-    **dict.fromkeys(("add_bos_token", "add_eos_token", "add_prefix_space", "legacy"), BOOLEAN),
+    **dict.fromkeys(("add_bos_token", "add_eos_token", "add_prefix_space", "legacy", *_BERT_FLAGS), BOOLEAN),
     "additional_special_tokens": list_of(_TOKEN),
     "extra_special_tokens": Rule(
         lambda value: list_of(_TOKEN).holds(list(value.values()) if isinstance(value, dict) else value),
@@ -59,6 +71,7 @@ class TextSettings:
     templates: dict[str, str]  # Jinja, by name; "default" serves unless there are tools and a "tool_use".
     eos_ids: list[int]
     conversation: str = ""  # The template of its authors' code that an InternVL's config names.
+    bert_flags: dict[str, bool] = dataclasses.field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -114,6 +127,10 @@ def _content(token: str | dict[str, str]) -> str:
 def read_settings(folder: Path) -> TextSettings:
     values = read_object(folder / "special_tokens_map.json", _TOKENIZER_RULES)
     values |= read_object(folder / "tokenizer_config.json", _TOKENIZER_RULES)
+    config = read_object(folder / "config.json", {})
+    if usual_class := ENCODER_TOKENIZERS.get(str(config.get("model_type")).lower()):
+        # An encoder's texts always have their special tokens, and its oldest files name no class.
+        values = {"tokenizer_class": usual_class} | values | {"add_bos_token": None, "add_eos_token": None}
     extra = values.get("extra_special_tokens") or []
     roles = {key: value for key, value in values.items() if key.endswith("_token") and _TOKEN.holds(value)}
     roles |= extra if isinstance(extra, dict) else {}
@@ -131,7 +148,8 @@ def read_settings(folder: Path) -> TextSettings:
         legacy=values.get("legacy") is not False,
         templates=_templates(folder, values.get("chat_template")),
         eos_ids=_eos_ids(folder / "generation_config.json") + _eos_ids(folder / "config.json"),
-        conversation=str(read_object(folder / "config.json", {}).get("template") or ""),
+        conversation=str(config.get("template") or ""),
+        bert_flags={name: values[key] for key, name in _BERT_FLAGS.items() if values.get(key) is not None},
     )
 
 

@@ -27,7 +27,15 @@ def _check_release() -> None:
 
 def from_json(text: str, settings: TextSettings) -> Codec:
     _check_release()
-    return _TokenizersCodec(tokenizers.Tokenizer.from_str(text), settings)
+    model = tokenizers.Tokenizer.from_str(text)
+    # In transformers' classes for these families, tokenizer_config.json outranks tokenizer.json.
+    is_generic = settings.tokenizer_class in ("PreTrainedTokenizerFast", "TokenizersBackend")
+    if isinstance(model.normalizer, normalizers.BertNormalizer) and not is_generic:
+        for name, value in settings.bert_flags.items():
+            setattr(model.normalizer, name, value)
+    if settings.tokenizer_class.startswith("Roberta") and isinstance(model.pre_tokenizer, pre_tokenizers.ByteLevel):
+        model.pre_tokenizer.add_prefix_space = bool(settings.add_prefix_space)
+    return _TokenizersCodec(model, settings)
 
 
 def from_merges(vocabulary: str, merges: str, settings: TextSettings) -> Codec:

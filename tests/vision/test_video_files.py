@@ -8,6 +8,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from support.images import blotches, encode, open_pipeline, saved, user
 from support.mock_servers import serving
@@ -75,12 +76,35 @@ def test_rounded_times_a_variable_rate_and_a_single_frame(container):
     assert numbers_in(data) == list(range(90))
     times = [*range(0, 2000, 50), *range(2000, 10000, 1000), 9950]
     data = video_file(numbered(len(times)), container, rate=20, times=times, bf=0)
-    rate = open_clip(data, None, TRUSTED).rate
-    assert 10 <= len(times) / rate <= 11
-    indices = list(range(0, len(times) - 1, 3))
+    clip = open_clip(data, None, TRUSTED)
+    rate = clip.rate
+    assert 10 <= clip.count / rate <= 11
+    indices = list(range(0, clip.count - 1, 3))
     for index, number in zip(indices, numbers_in(data, indices), strict=True):
         assert times[number] - 60 <= 1000 * index / rate < times[number + 1]
     assert numbers_in(video_file(numbered(6)[5:], container), [0, 0]) == [5, 5]
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+def test_a_screen_recording_that_stores_only_changes_is_sampled_at_the_rate_asked_for(container):
+    data = video_file(numbered(5), container, rate=30, times=[0, 3000, 10000, 12000, 30000], bf=0)
+    frames, _ = load_video(data, num_frames=-1, fps=1)
+    assert [number_on(Image.fromarray(frame)) for frame in frames] == [0] * 3 + [1] * 7 + [2] * 2 + [3] * 17 + [4]
+
+
+@pytest.mark.parametrize("container", ["mp4", "mpegts"])
+def test_a_stream_that_is_refreshed_gradually_in_place_of_keyframes(container):
+    refreshed = {"x264-params": "keyint=30:intra-refresh=1:scenecut=0", "tune": "zerolatency"}
+    data = video_file(numbered(200), container, **refreshed)
+    for indices in ([0, 31, 62, 95, 133, 181, 199], [100, 180]):
+        assert numbers_in(data, indices) == indices
+    if container == "mpegts":  # As a capture that began partway.
+        assert numbers_in(data[len(data) // 188 // 2 * 188 :])[-50:] == list(range(150, 200))
+
+
+def test_a_segment_of_a_long_recording_keeps_its_late_times():
+    data = video_file(numbered(30), "matroska", times=[5 * 3600_000 + 100 * number for number in range(30)])
+    assert numbers_in(data) == list(range(30))
 
 
 def test_frames_that_an_edit_list_trims_are_not_counted():

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import itertools
+import math
 import struct
 import threading
 from collections.abc import Generator, Iterator, Sequence
@@ -37,6 +38,7 @@ _ONLY_OUR_BYTES = {
 _BOUNDED = {"max_pixels": str(MOST_FRAME_PIXELS * 9 // 8)}
 _PACKETS_A_FRAME = 4  # Sound and subtitles have their own.
 _MOST_REORDERING = 16
+_LEAST_VARIABLE_RATE = 15
 _DAMAGED = "it is cut off or damaged ({}); save or download it again"
 _DECODER_THREADS = min(4, default_thread_count())
 # For the whole process. A decoder keeps many frames, and may run for minutes, so images do not wait for these.
@@ -44,13 +46,18 @@ _decoders = threading.BoundedSemaphore(max(2, default_thread_count() // 2))
 
 
 class VideoFile:
-    """Frame `i` is the one on show at `i / rate` seconds, so a file of variable rate reads as one of its mean rate."""
+    """Frame `i` is the one on show at `i / rate` seconds, so a file of variable rate reads as one of a steady rate."""
+
+    count: int
+    _packets: Any
+    _times: Any
 
     def __init__(self, source: object, data: bytes) -> None:
         self._source, self._data, self.file_bytes = source, data, len(data)
         with self._explained():
             with self._opened() as (container, stream):
                 self._stored_pixels = stream.codec_context.width * stream.codec_context.height
+                self._may_refresh = stream.codec_context.name == "h264"
                 self._list_packets(container, stream)
                 stretch = stream.sample_aspect_ratio or 1
             # Only a decoded frame tells how it is to be turned.
@@ -62,14 +69,18 @@ class VideoFile:
 
     def frames(self, indices: Sequence[int]) -> Generator[Image.Image, None, None]:
         """Upright, and one at a time. The indices are in order."""
-        # A quarter of a frame later, since files round their times.
-        ranks = np.searchsorted(self._times, (np.asarray(indices) + 0.25) / self.rate, "right") - 1
+        ranks = self._on_show(np.asarray(indices))
         with self._explained(), _decoders, contextlib.closing(self._decoded(ranks)) as decoded:
             for frame in decoded:
                 image = Image.fromarray(frame.to_ndarray(format="rgb24"))
                 for turn in self._turns:
                     image = image.transpose(turn)
                 yield image
+
+    def _on_show(self, indices: Any) -> Any:
+        # A quarter of a frame later, since files round their times. The last picture counts, however brief it is.
+        ranks = np.searchsorted(self._times, (indices + 0.25) / self.rate, "right") - 1
+        return np.where(indices == self.count - 1, len(self._times) - 1, ranks)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
@@ -98,7 +109,7 @@ class VideoFile:
     def _list_packets(self, container: Any, stream: Any) -> None:
         unit = float(stream.time_base)
         declared = stream.duration * unit if stream.duration else (container.duration or 0) / av.time_base
-        check_length(stream.frames, declared)
+        check_length(stream.frames, 0)  # Matroska declares when it ends, and a segment of a recording starts late.
         starts, ends, keys, hidden = array.array("d"), array.array("d"), array.array("q"), array.array("q")
         sound_end, is_cut = 0.0, False
         for count, packet in enumerate(container.demux()):
@@ -132,6 +143,11 @@ class VideoFile:
         # The header's own figure is exact, where it is true.
         stated = float(stream.average_rate or 0)
         self.rate = stated if abs(stated * seconds - self.count) < 0.25 else float(self.count / seconds)
+        # A screen recorder stores a frame only when the picture changes, and the mean rate would pass over some.
+        every = np.arange(self.count)
+        if self.rate < _LEAST_VARIABLE_RATE and (self._on_show(every) != every).any():
+            self.count = math.ceil(seconds * _LEAST_VARIABLE_RATE)
+            self.rate = float(self.count / seconds)
 
     def _order(self, starts: Any, keys: Any, hidden: Any) -> None:
         """Packets are numbered as they are stored. A frame's rank is its place in the order of showing."""
@@ -149,34 +165,45 @@ class VideoFile:
         self._ranks[self._packets] = np.arange(self.count)
         # A frame that is stored after a keyframe but shown before it needs the keyframe before.
         earlier = np.searchsorted(starts[keys], starts[self._packets], "right")
-        self._keys = keys[np.minimum(earlier, np.searchsorted(keys, self._packets, "right")) - 1]
+        self._groups = np.minimum(earlier, np.searchsorted(keys, self._packets, "right")) - 1
+        self._keys = np.append(keys, len(starts) - 1)
 
-    def _runs(self, ranks: Any) -> list[range]:
-        """The packets that those frames need. Each run starts at a keyframe."""
+    def _runs(self, ranks: Any, is_wide: bool) -> list[range]:
+        """The packets that those frames need. Each run starts at a keyframe, and a wide one has two groups more."""
         runs: list[range] = []
+        reach = 2 * is_wide
+        groups = np.maximum(self._groups[ranks] - reach, 0)
         lasts = np.minimum(self._packets[ranks] + _MOST_REORDERING * self._is_counted, len(self._ranks) - 1)
-        for key, packet in sorted(zip(self._keys[ranks], lasts, strict=True)):
+        lasts = np.maximum(lasts, self._keys.take(groups + reach, mode="clip"))
+        for key, packet in sorted(zip(self._keys[groups], lasts, strict=True)):
             if runs and key <= runs[-1].stop:
                 runs[-1] = range(runs[-1].start, max(runs[-1].stop, packet + 1))
             else:
                 runs.append(range(key, packet + 1))
         return runs
 
-    def _decoded(self, ranks: Any) -> Generator[Any, None, None]:
+    def _decoded(self, ranks: Any, is_wide: bool = False) -> Generator[Any, None, None]:
         """Some packets hold no frame of their own, and a neighbour stands in for those."""
-        runs, done, frame = self._runs(ranks), 0, None
+        runs, done, frame = self._runs(ranks, is_wide), 0, None
+        # With intra refresh, a "keyframe" gives no frame. It only begins a picture that is whole a group or two later.
+        may_widen = self._may_refresh and not is_wide
         check_decoding(packets := sum(map(len, runs)), self._stored_pixels)
         with contextlib.closing(self._all_decoded(runs)) as decoded:
             for rank, frame in decoded:
                 check_decoding(packets, frame.width * frame.height)  # The frames may grow.
+                if may_widen and done < len(ranks) and ranks[done] < rank:
+                    break
                 while done < len(ranks) and ranks[done] <= rank:
                     if frame.is_corrupt:
                         raise ImageError(_DAMAGED.format(f"at {self._times[ranks[done]]:.1f} seconds"))
                     done += 1
                     yield frame
-        if frame is None:
+        if may_widen and done < len(ranks):
+            yield from self._decoded(ranks[done:], is_wide=True)
+        elif frame is None:
             raise ImageError(_DAMAGED.format("no frame can be decoded"))
-        yield from itertools.repeat(frame, len(ranks) - done)
+        else:
+            yield from itertools.repeat(frame, len(ranks) - done)
 
     def _all_decoded(self, runs: list[range]) -> Generator[tuple[int, Any], None, None]:
         """Each frame with its rank. Reading past packets is cheap, and unlike seeking it is exact."""

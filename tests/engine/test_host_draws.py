@@ -1,6 +1,7 @@
 """Logits processors, and logprobs of the distribution that was drawn from, against transformers' processors."""
 
 import dataclasses
+import sys
 
 import numpy as np
 import pytest
@@ -84,6 +85,7 @@ def test_processors_see_the_whole_sequence_and_run_in_order(folder, device):
 def test_a_bad_processor_fails_its_own_request(folder):
     faults = {
         "raised ZeroDivisionError": lambda ids, logits: 1 / 0,
+        "raised SystemExit": lambda ids, logits: sys.exit(1),
         "returned NoneType": lambda ids, logits: None,
         "returned the shape (1, ": lambda ids, logits: logits[None],
         "no NaN": lambda ids, logits: logits * torch.nan,

@@ -4,14 +4,18 @@ import asyncio
 import re
 import runpy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import torch
 from lmdeploy.utils import serialize_state_dict
 from safetensors.torch import load_file
 
 from support.adapters import write_adapter
 from support.checkpoints import Recipe, write_checkpoint
 from support.manual import ROOT
+from support.servers import wait_for
 from support.training import RECIPE, trained_copy
 from tailrace import (
     CheckpointError,
@@ -51,6 +55,71 @@ def test_an_update_takes_a_dict_pairs_or_a_folder(folder, tmp_path):
             with pytest.raises(InvalidArgumentError):
                 pipe.update_weights(bad)
         assert pipe.get_ppl(IDS) == first
+
+
+def test_an_update_takes_arrays_in_any_order_and_numpy_s_booleans(folder, tmp_path):
+    tensors = load_file(trained_copy(folder, tmp_path) / "model.safetensors")
+    with opened(tmp_path) as trained, opened(folder) as pipe:
+        pipe.sleep(1.0)
+        pipe.update_weights({name: np.asfortranarray(each.numpy()) for name, each in tensors.items()}, np.True_)
+        pipe.wakeup()
+        assert pipe.get_ppl(IDS) == trained.get_ppl(IDS)
+
+
+def test_tensors_that_lack_or_lose_their_values_are_refused(folder, caplog):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    tensors = load_file(folder / "model.safetensors")
+
+    def freed():
+        for name, each in tensors.items():
+            yield name, (gathered := each.clone())
+            gathered.untyped_storage().resize_(0)
+
+    def through(buffer, convert):
+        for name, each in tensors.items():
+            view = buffer[: each.numel()].view(each.shape).copy_(each)
+            yield name, convert(view)
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        sharded = distribute_tensor(tensors["lm_head.weight"], init_device_mesh("cpu", (1,)), [Shard(0)])
+    finally:
+        torch.distributed.destroy_process_group()
+    with opened(folder) as pipe:
+        first = pipe.get_ppl(IDS)
+        for convert in (torch.Tensor.detach, torch.Tensor.numpy):
+            with pytest.raises(InvalidArgumentError, match=r"was overwritten .* finished=False"):
+                pipe.update_weights(through(torch.empty(10**5), convert))
+        for bad in ({"lm_head.weight": sharded}, {"lm_head.weight": tensors["lm_head.weight"].to_sparse()}, freed()):
+            with pytest.raises(InvalidArgumentError, match=r"holds no values .* full_tensor"):
+                pipe.update_weights(bad)
+        pipe.update_weights(iter(()))
+        assert "gave no tensor" in caplog.text
+        assert pipe.get_ppl(IDS) == first
+
+
+def test_scoring_that_a_sleep_ends_says_so(folder):
+    with opened(folder) as pipe, ThreadPoolExecutor(1) as pool:
+        scored = pool.submit(pipe.get_ppl, [IDS * 500] * 8)
+        wait_for(lambda: pipe._runner.engine.stats().running)
+        pipe.sleep()
+        with pytest.raises(TailraceError, match="put to sleep"):
+            scored.result()
+
+
+def test_a_tokenizer_s_padding_is_not_scored(folder):
+    short, padding = IDS[:5], [0] * 3
+    right = {"input_ids": torch.tensor([short + padding]), "attention_mask": torch.tensor([[1] * 5 + padding])}
+    left = {"input_ids": padding + short, "attention_mask": padding + [1] * 5}
+    with opened(folder) as pipe:
+        assert pipe.get_ppl(right) == pipe.get_ppl(left) == pipe.get_ppl(short)
+        assert torch.equal(pipe.get_logits(right), pipe.get_logits(short))
+        with pytest.raises(InvalidArgumentError, match="pad on the right"):
+            pipe.get_logits(left)
+        with pytest.raises(InvalidArgumentError, match="shape of input_ids"):
+            pipe.get_ppl(left | {"attention_mask": [1]})
 
 
 def test_a_pipeline_serves_once_both_parts_are_awake(folder):

@@ -125,6 +125,13 @@ def test_sleep_aborts_requests_and_refuses_new_ones(server, losses):
         change(server, path, 400)
 
 
+def test_a_level_or_tags_in_the_body_are_not_ignored(server):
+    assert "/sleep?level=" in change(server, "/sleep", 400, level=2)
+    change(server, "/sleep?level=2", level=2)
+    assert "/wakeup?tags=" in change(server, "/wakeup", 400, tags=["weights"])
+    assert health(server) == "sleeping"
+
+
 def test_a_reset_forgets_prefixes(server):
     def cached():
         usage = server.answer("/v1/completions", prompt=IDS, max_tokens=1)["usage"]

@@ -1,5 +1,6 @@
 """One prompt's generation: from its config to the engine's request, and from the engine's updates to Responses."""
 
+import array
 import math
 import os
 from collections.abc import Sequence
@@ -176,7 +177,7 @@ class Generation(Job[Response]):
         self._watch = recipe.repetition and RepetitionWatch(*recipe.repetition, recipe.min_tokens)
         self._loops = False
         self._prompt_logprobs: list[float] = []
-        self._sequence: list[int] = []  # For logits processors.
+        self._sequence = array.array("q")  # For logits processors, which get a copy for each token.
         self._cached_tokens = 0
         self._given = 0
         # What the caller has not yet been given.
@@ -209,7 +210,7 @@ class Generation(Job[Response]):
     def set_prompt(self, prompt: list[int]) -> None:
         self.request.prompt, self._prompt_length = prompt, len(prompt)
         self._prompt_ids = list(prompt) if self.gives_prompt else None
-        self._sequence = list(prompt) if self._recipe.processors else []
+        self._sequence = array.array("q", prompt if self._recipe.processors else ())
         if isinstance(prompt, EncodedPrompt):
             forced = self._recipe.forced_opening
             self._reply.opening = prompt.reply_opening if forced is None else forced
@@ -270,7 +271,7 @@ class Generation(Job[Response]):
     def _process_logits(self, update: _core.Update) -> str:
         if not self._recipe.processors:
             return ""
-        self._sequence += update.token_ids
+        self._sequence.extend(update.token_ids)
         rows = update.unprocessed_logits
         return "" if rows is None else self._recipe.processors.answer(update.request_id, self._sequence, rows[0])
 

@@ -12,7 +12,7 @@ class Processors:
         self._processors, self._engine = list(processors), engine
         self._make_tensor = tensor_maker()
 
-    def answer(self, request_id: int, ids: list[int], logits: Any) -> str:
+    def answer(self, request_id: int, ids: Sequence[int], logits: Any) -> str:
         """Gives the engine what they make of `logits`. Returns what went wrong instead, if anything did."""
         import numpy as np
 
@@ -21,7 +21,7 @@ class Processors:
         for place, processor in enumerate(self._processors):
             try:
                 logits = processor(tokens, logits)
-            except Exception as error:
+            except BaseException as error:  # Even sys.exit must not end the thread that every request needs.
                 return f"logits_processors[{place}] raised {type(error).__name__}: {error}"
             if tuple(getattr(logits, "shape", ())) != shape:
                 found = f"the shape {tuple(logits.shape)}" if hasattr(logits, "shape") else type(logits).__name__

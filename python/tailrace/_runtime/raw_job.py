@@ -21,7 +21,7 @@ class RawOutput:
 class RawJob(Job[RawOutput]):
     def advance(self, update: _core.Update) -> list[RawOutput]:
         if update.finish_reason in ("error", "abort"):
-            return [self.fail(update.error_code, update.error_message or "the pipeline was closed")]
+            return [self.fail(update.error_code, update.error_message or "the pipeline was closed or put to sleep")]
         self.finished = update.finish_reason is not None
         return [RawOutput(self.index, update.finish_reason, update.token_ids, update.logits, update.prompt_logprobs)]
 

@@ -1,6 +1,7 @@
 """The logits and the loss of given token ids."""
 
 import contextlib
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,14 +21,25 @@ def _job(index: int, ids: list[int], adapter: str) -> RawJob:
     return RawJob(index, request)
 
 
-def _sequences(input_ids: Any, shortest: int) -> list[list[int]]:
-    if isinstance(input_ids, Mapping) and "input_ids" in input_ids:  # As transformers' tokenizers return them.
-        input_ids = input_ids["input_ids"]
-    listed = input_ids.tolist() if hasattr(input_ids, "tolist") else input_ids
+def _rows(name: str, given: Any) -> list[list[int]]:
+    listed = given.tolist() if hasattr(given, "tolist") else given
     nested = (
         isinstance(listed, (list, tuple)) and listed and not TOKEN_ID.holds(listed[0]) and hasattr(listed[0], "__len__")
     )
-    sequences = [token_ids("input_ids", ids) for ids in (listed if nested else [listed])]
+    return [token_ids(name, ids) for ids in (listed if nested else [listed])]
+
+
+def _sequences(input_ids: Any, shortest: int, keeps_places: bool = False) -> list[list[int]]:
+    # As transformers' tokenizers return them.
+    given = input_ids if isinstance(input_ids, Mapping) and "input_ids" in input_ids else {"input_ids": input_ids}
+    sequences = _rows("input_ids", given["input_ids"])
+    if (mask := given.get("attention_mask")) is not None:
+        masks = _rows("attention_mask", mask)
+        if list(map(len, masks)) != list(map(len, sequences)):
+            raise _core.InvalidArgumentError("attention_mask must have the shape of input_ids")
+        if keeps_places and any(row != sorted(row, reverse=True) for row in masks):
+            raise _core.InvalidArgumentError("padding before a token would shift its row of logits; pad on the right")
+        sequences = [list(itertools.compress(ids, row)) for ids, row in zip(sequences, masks, strict=True)]
     for index, ids in enumerate(sequences):
         if len(ids) < shortest:
             raise _core.InvalidArgumentError(f"sequence {index} has {len(ids)} tokens; give at least {shortest}")
@@ -56,7 +68,7 @@ def mean_losses(runner: Runner, input_ids: Any, adapter: str) -> list[float]:
 def padded_logits(runner: Runner, input_ids: Any, embeddings: Any, ranges: Any, adapter: str) -> Any:
     import numpy as np
 
-    sequences = _sequences(input_ids, shortest=1)
+    sequences = _sequences(input_ids, shortest=1, keeps_places=True)
     jobs = [_job(index, ids, adapter) for index, ids in enumerate(sequences)]
     for job in jobs:
         job.request.output_logits = "all"

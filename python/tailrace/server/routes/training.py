@@ -71,6 +71,12 @@ def _service(request: Request, *known: str) -> Service:
     return Service.of(request)
 
 
+def _refuse_in_body(request: Request, name: str) -> None:
+    exchange = Exchange.of(request.scope)
+    if name not in request.query_params and name.encode() in exchange.body:
+        raise HttpError(f"this route reads no body; put {name} in the address, as {exchange.path}?{name}=...", name)
+
+
 def _parameter(request: Request, name: str, default: str, *others: str) -> str:
     value = request.query_params.get(name, default).lower()
     if value not in (default, *others):
@@ -87,6 +93,7 @@ async def is_sleeping(request: Request) -> Response:
 async def sleep(request: Request) -> Response:
     """Aborts all requests and frees the GPU. `?level=1` keeps the weights in host memory, and `?level=2` drops them."""
     service = _service(request, "level", "tags", "mode")  # LMDeploy's manual sends tags, which its server ignores.
+    _refuse_in_body(request, "level")
     level = int(_parameter(request, "level", "1", "2"))
     _parameter(request, "mode", "abort")  # vLLM's others let requests live.
     await service.changes.make(lambda pipe: pipe.sleep(level))
@@ -98,6 +105,7 @@ async def sleep(request: Request) -> Response:
 async def wakeup(request: Request) -> Response:
     """Wakes `?tags=weights`, `?tags=kv_cache`, or by default both."""
     service, tags = _service(request, "tags"), request.query_params.getlist("tags")
+    _refuse_in_body(request, "tags")
     await service.changes.make(lambda pipe: pipe.wakeup(tags))
     return Response()
 

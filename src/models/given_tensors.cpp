@@ -4,20 +4,25 @@
 #include <string>
 
 #include "checkpoint/word_list.h"
+#include "checkpoint/wrappers.h"
 
 namespace tailrace {
 namespace {
 
 /// The same for a tensor's name in a checkpoint, in transformers' memory and under a trainer's wrappers.
-std::string common_name(const std::string& name) {
-  static const std::map<std::string, std::string> synonyms{
-      {"block_sparse_moe", "mlp"}, {"w1", "gate_proj"}, {"w2", "down_proj"}, {"w3", "up_proj"}};
+std::string common_name(const std::string& wrapped) {
+  static const std::map<std::string, std::string> synonyms{{"block_sparse_moe", "mlp"},
+                                                           {"w1", "gate_proj"},
+                                                           {"w2", "down_proj"},
+                                                           {"w3", "up_proj"},
+                                                           {"vision_embedder", "embed_vision"}};
+  const std::string name = unwrapped(wrapped);
   std::string common;
   for (std::size_t start = 0; start <= name.size();) {
     const std::size_t end = std::min(name.find('.', start), name.size());
     const std::string part = name.substr(start, end - start);
     start = end + 1;
-    if (is_among(" model language_model vision_model module _orig_mod _fsdp_wrapped_module ", part)) continue;
+    if (is_among(" model language_model vision_model multimodal_embedder module ", part)) continue;
     const auto synonym = synonyms.find(part);
     common += concat('.', synonym == synonyms.end() ? part : synonym->second);
   }

@@ -99,6 +99,19 @@ def test_the_match_needs_images_that_see_themselves(saved, pipes, name):
     assert divergences(causal, [run_with(pipes[name], IMAGES)])[0].mean() > 5 * max(MEAN_KL_LIMITS.values())
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_an_update_takes_transformers_names_under_activation_checkpointing(saved, name):
+    model, folder = saved(name)
+    trained = copy.deepcopy(model).requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
+    for values in trained.parameters():
+        values.copy_((values * (1 + 0.2 * torch.randn(values.shape, generator=generator))).half())
+    wrapped = ".layers.0._checkpoint_wrapped_module."
+    with open_pipeline(folder) as pipe:
+        pipe.update_weights({key.replace(".layers.0.", wrapped): each for key, each in trained.named_parameters()})
+        assert_match(shown(name, trained, IMAGES[:1]), [run_with(pipe, IMAGES[:1])], limit_of(pipe, "cpu"))
+
+
 def test_each_clip_counts(saved):
     """The engine has them all, so it must differ from a reference that lacks one."""
     model, folder = saved("4-e")

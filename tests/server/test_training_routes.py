@@ -154,6 +154,22 @@ def test_an_update_waits_for_requests_while_the_server_answers(server, allowed, 
     assert loss(server) == losses["second"]
 
 
+@pytest.mark.parametrize("path", ["/update_weights", "/sleep"])
+def test_a_change_does_not_split_a_list_that_runs_in_turns(allowed, path):
+    fields = {"max_tokens": 3000, "ignore_eos": True, "temperature": 1, "seed": 1}
+    update = {"model_path": str(allowed / "second"), "finished": True}
+    with training(allowed, engine={"max_batch_size": 1}, max_concurrent_requests=1) as served:
+        expected = served.answer("/generate", input_ids=IDS, **fields)["output_ids"]
+        served.wait_until_idle()
+        with ThreadPoolExecutor() as pool:
+            running = pool.submit(served.answer, "/generate", input_ids=[IDS] * 8, **fields)
+            wait_for(lambda: served.metric("num_requests_running"))
+            change(served, path, **update if path == "/update_weights" else {})
+            replies = running.result()
+    assert all(reply["output_ids"] == expected[: len(reply["output_ids"])] for reply in replies)
+    assert replies[-1]["meta_info"]["finish_reason"]["type"] == ("abort" if path == "/sleep" else "length")
+
+
 def test_an_update_comes_in_bodies_of_safetensors(server, allowed, losses, monkeypatch):
     monkeypatch.setattr(limits, "BODY_BYTES", 1000)
     tensors = [(name, each.float()) for name, each in load_file(allowed / "second/model.safetensors").items()]

@@ -13,12 +13,19 @@ class Changes:
     def __init__(self, pipe: Pipeline, follow: Callable[[], Awaitable[None]]) -> None:
         """`follow` runs after each change."""
         self.uploading = asyncio.Lock()  # So that the disk holds one body at most.
+        self.before: set[Callable[[], None]] = set()  # Called as each change is asked for.
         self._pipe, self._follow = pipe, follow
         self._thread = ThreadPoolExecutor(1, "tailrace-change")
         self._under_way: set[asyncio.Task[None]] = set()
 
+    @property
+    def are_under_way(self) -> bool:
+        return bool(self._under_way)
+
     async def make(self, change: Callable[[Pipeline], None]) -> None:
         """The engine cannot stop halfway, so a change runs to its end even if its client leaves."""
+        for call in self.before:
+            call()
         task = asyncio.ensure_future(self._make(change))
         self._under_way.add(task)
         task.add_done_callback(self._forget)

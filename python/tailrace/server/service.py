@@ -125,9 +125,12 @@ class Service(BaseService):
         feeding = None
         if ticket and ticket.aborted:
             self._abort(replies, None)
-        elif turn and count > self.runner.info.max_batch_size:
+        elif turn and count > self.runner.info.max_batch_size and not self.changes.are_under_way:
             feeding = asyncio.ensure_future(self._submit_in_turns(replies, turn))
             exchange.cleanup.callback(feeding.cancel)
+            submit_rest = functools.partial(self._submit_rest, replies, feeding)
+            self.changes.before.add(submit_rest)
+            exchange.cleanup.callback(self.changes.before.discard, submit_rest)
         else:
             self._submit(choices)
         if ticket:
@@ -142,6 +145,23 @@ class Service(BaseService):
         self.runner.dispatcher.cancel(replies.choices)
         self._relay([choice.abort() for choice in replies.choices if choice.request_id is None and not choice.finished])
 
+    def _submit_rest(self, replies: Replies, feeding: asyncio.Future[None]) -> None:
+        """The engine must have a whole list before a change, or its replies would come from two models."""
+        feeding.cancel()
+        if rest := [choice for choice in replies.choices if choice.request_id is None and not choice.finished]:
+            self._submit_part(replies, rest)
+
+    def _submit_part(self, replies: Replies, part: list[Choice]) -> bool:
+        """False if the engine refuses it, which fails the list."""
+        try:
+            self._submit(part)
+        except HttpError as error:
+            self._relay([part[0].fail("engine_unavailable", str(error))])
+            return False
+        if replies.cancelled:
+            self.runner.dispatcher.cancel(part)
+        return True
+
     def _submit(self, choices: list[Choice]) -> None:
         try:
             self.runner.dispatcher.submit(choices, self._relay)
@@ -151,6 +171,8 @@ class Service(BaseService):
     async def _submit_in_turns(self, replies: Replies, turn: Turn) -> None:
         """A long list keeps one batch running. If others wait, it lets that end and goes to the back of the queue."""
         choices, size, caller = replies.choices, self.runner.info.max_batch_size, next(self._callers)
+        for choice in choices:
+            choice.request.caller = caller
         submitted = running = 0
         ended = asyncio.Event()
 
@@ -166,16 +188,9 @@ class Service(BaseService):
                 await turn.take()
             if not running or not turn.is_wanted:
                 batch = choices[submitted : submitted + size - running]
-                for choice in batch:
-                    choice.request.caller = caller
-                try:
-                    self._submit(batch)
-                except HttpError as error:
-                    self._relay([choices[submitted].fail("engine_unavailable", str(error))])
+                if not self._submit_part(replies, batch):
                     return
                 submitted, running = submitted + len(batch), running + len(batch)
-                if replies.cancelled:
-                    self.runner.dispatcher.cancel(batch)
             ended.clear()
             await ended.wait()
 

@@ -85,8 +85,8 @@ class GenerateRequest(Sampling, RawTokens):
         else:
             field, prompt = self.prompt_from("prompt", self.prompt if isinstance(self.prompt, str) else None)
             prompts = [prompt]
-        listed = self.top_logprobs_num if self.return_logprob else None
-        config = self.config(self.max_tokens, logprobs=listed, return_routed_experts=self.return_routed_experts)
+        top = self.top_logprobs_num if self.return_logprob else None
+        config = self.config(self.max_tokens, logprobs=top, return_routed_experts=self.return_routed_experts)
         return self.params_of(field, prompts, config, prompt_logprobs=self.top_logprobs_num if scores_prompt else None)
 
 

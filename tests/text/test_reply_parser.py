@@ -124,6 +124,7 @@ def test_a_call_that_is_cut_never_passes_for_a_whole_one(name):
             assert reply.content == CALLS[name][:cut]
         for _, arguments in reply.calls:
             assert arguments_object(arguments) in (json.loads(ARGUMENTS), {"INVALID_JSON": arguments}), cut
+            assert arguments == ARGUMENTS or not reply.content, cut
 
 
 @pytest.mark.parametrize(
@@ -262,6 +263,48 @@ def test_a_call_beyond_repair_keeps_its_text_and_spares_the_next():
     assert parsed(text, "qwen") == ("", "", [("get_time", '{"a": "say "hi""}}'), CALL])
 
 
+EDIT = [{"name": "edit", "parameters": {"properties": {key: {"type": "string"} for key in ("path", "old", "new")}}}]
+
+
+@pytest.mark.parametrize("name", ["qwen3coder", "minimax-m2", "glm45", "glm47"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<parameter name="x">1</parameter>',
+        '<a>\n  <parameter name="x">1</parameter>\n  <parameter name="new">2</parameter>\n</a>\n',
+        '<function name="f">\n<parameter>int</parameter>\n</function>\n<function name="g"/>',
+        '<parameter name="x">',
+        '<parameter name="x"/>',
+        "<arg_value>1</arg_value>\n<arg_key>x</arg_key>",
+        *(f"It writes\n{CALLS[name]}\nfor that." for name in ("qwen3coder", "minimax-m2", "glm45")),
+    ],
+)
+def test_a_bare_value_may_hold_tags_like_its_own(name, text):
+    calls = [("edit", {"path": "a", "old": text, "new": "b"}), *[("edit", {"new": text})] * 2]
+    expected = [(function, json.dumps(arguments, ensure_ascii=False)) for function, arguments in calls]
+    assert parsed(CALL_FORMATS[name].write(calls), name, tools=EDIT) == ("", "", expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3coder", "minimax-m2"])
+def test_a_tag_in_a_value_without_its_partner_spares_the_next_argument(name):
+    for text, tools in (("1</parameter>", EDIT), ("<parameter>", [{"name": "edit"}])):
+        arguments = {"old": text, "new": "b"}
+        reply = parsed(CALL_FORMATS[name].write([("edit", arguments)]), name, tools=tools)
+        assert reply == ("", "", [("edit", json.dumps(arguments))])
+    assert parsed(CALLS[name].replace("</parameter>\n</", "</parameter>\n</parameter>\n</"), name).calls == [CALL]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_name_that_only_begins_as_a_tool_s_is_no_call(name):
+    text = CALLS[name].replace("get_weather", "get_weather2")
+    assert parsed(text, name) == ("", text, [])
+
+
+def test_gemma_s_bare_keys_may_hold_colons():
+    text = '<|tool_call>call:get_time{a:{test:e2e:ci:<|"|>b:c<|"|>,xml:lang:true},d:null}<tool_call|>'
+    assert parsed(text, "gemma4").calls == [("get_time", '{"a": {"test:e2e:ci": "b:c", "xml:lang": true}, "d": null}')]
+
+
 def or_null(schema):
     return {"anyOf": [schema, {"type": "null"}]}
 
@@ -326,7 +369,8 @@ def test_text_is_held_only_while_it_may_be_a_marker():
 
 
 @pytest.mark.parametrize(
-    "unit", ["[", " ", '\n{"arguments": ', '<tool_call>{"a": "', "</parameter> ", "\n<function=get_time", "a\n"]
+    "unit",
+    ["[", " ", '\n{"arguments": ', '<tool_call>{"a": "', "</parameter> ", "<parameter ", "\n<function=get_time", "a\n"],
 )
 @pytest.mark.parametrize("lead", ["", "<tool_call>", TAGS.partition("上")[0], f"<tool_call>{{{NAMED[:45]}"])
 def test_any_text_takes_linear_work(unit, lead, monkeypatch):

@@ -27,6 +27,8 @@ _FUNCTION, _END_FUNCTION = Words("<function=", "<function name=", "<invoke name=
 _PARAMETER, _END_PARAMETER = Words("<parameter=", "<parameter name="), Words("</parameter>")
 _KEY, _END_KEY = Words("<arg_key>"), Words("</arg_key>")
 _VALUE, _END_VALUE = Words("<arg_value>"), Words("</arg_value>")
+_ANY_PARAMETER = Words("<parameter ", "<parameter=", "<parameter>")
+_NEXT_KEY = Words("<arg_key>", "\n<arg_key>")
 _CALL_ID = Words("[CALL_ID]")
 _NEWLINE, _BRACE, _BRACKET, _ANGLE, _ROUND = Words("\r\n", "\n"), Words("}"), Words("]"), Words(">"), Words(")")
 
@@ -104,6 +106,16 @@ class Offer:
     @functools.cached_property
     def after_name(self) -> Words:
         return Words(self.format.after_name)
+
+    @functools.cached_property
+    def next_parameter(self) -> Words:
+        """Only as the format has it, since XML within a value may have much the same tag."""
+        return Words("<parameter=", "\n<parameter=") if self.format.pads_values else Words("\n<parameter name=")
+
+    @functools.cached_property
+    def next_call(self) -> Words:
+        form = self.format
+        return Words(form.opener, *form.other_openers, *map(form.head, () if form.joint is None else self.functions))
 
     @functools.cached_property
     def raw_quote(self) -> RawQuote | None:
@@ -292,7 +304,7 @@ class CallReader:
             return False
         if (yield from cursor.take_after_blanks(_CALL_ID)):
             yield from cursor.run(_ALPHANUMERIC)
-        if is_opened:
+        if is_opened and (yield from cursor.peek()) == ":":
             yield from cursor.run(_CALL_NUMBER)
         is_parted = yield from cursor.take_after_blanks(self._offer.after_name)
         is_plain = is_parted or is_opened or self._marked or self._checked
@@ -373,8 +385,12 @@ class CallReader:
                 break
             end = cursor.place
             if (key := (yield from self._tagged_key(tag))) is None:
+                is_cut = not (yield from cursor.next_after_blanks()) or (yield from self._is_cut_tag())
+                if is_cut and cursor.cut:  # More arguments might have come, and half a tag is no content.
+                    cursor.step(len((yield from cursor.peek())))
+                    yield from cursor.run(_TO_TAG)
+                    break
                 cursor.go_to(end)
-                # Had the reply not been cut, more arguments might have come.
                 write("}" * (yield from self._is_over()))
         self._calls.close_call()
         return True
@@ -393,40 +409,58 @@ class CallReader:
             def add(text: str) -> None:
                 write("".join(text.split()))
 
+        depth = 0  # Of tags like its own, as in an XML file.
         while True:
             yield from cursor.run(_UNMARKED, add)
             start = cursor.place
             is_there = bool((yield from cursor.peek()))
             if gap:
                 yield from cursor.take(gap)
-            if not is_there or (yield from self._value_ends(name, tag, seen)):
+            if not is_there or (yield from self._value_ends(name, tag, seen, depth > 0)):
                 if not is_json:
                     value.end(whole=is_there)
                 return is_there
             cursor.go_to(start)
+            depth = max(depth + (yield from self._nesting(tag)), 0)
             add(cursor.step())
 
-    def _value_ends(self, name: str, tag: Words, seen: set[str]) -> Reading[bool]:
+    def _nesting(self, tag: Words) -> Reading[int]:
+        """1 before an opening tag like the value's own, and -1 before such a closing one."""
+        cursor = self._cursor
+        if (yield from cursor.sees(_END_PARAMETER if tag is _PARAMETER else _END_VALUE)):
+            return -1
+        if not (yield from cursor.sees(_ANY_PARAMETER if tag is _PARAMETER else _VALUE)):
+            return 0
+        start = cursor.place
+        cursor.step()
+        is_empty = (yield from cursor.span(_TO_TAG)).endswith("/")
+        cursor.go_to(start)
+        return int(not is_empty)
+
+    def _value_ends(self, name: str, tag: Words, seen: set[str], is_nested: bool) -> Reading[bool]:
         """A value may hold tags, and its own closing tag may be missing, so what follows decides."""
         cursor, offer = self._cursor, self._offer
         is_exact = self._checked and name in offer.guarded
-        if (yield from cursor.take(_END_PARAMETER if tag is _PARAMETER else _END_VALUE)):
-            if is_exact or not (yield from cursor.next_after_blanks()):
-                return True
-            return bool((yield from cursor.sees(tag)) or (yield from cursor.sees(offer.ends))) or (
-                yield from self._is_cut_tag()
-            )
+        is_closed = bool((yield from cursor.take(_END_PARAMETER if tag is _PARAMETER else _END_VALUE)))
+        if is_exact or not (is_closed or (yield from cursor.peek()) in ("<", "\n")):
+            return is_closed
         start = cursor.place
-        if is_exact or (yield from cursor.peek()) != "<":
-            return False
-        if (yield from cursor.sees(tag)):
-            key = yield from self._tagged_key(tag)
-            ends = key is not None and key not in seen and key in self._parameters_of(name)
-        else:
-            ends = bool((yield from cursor.take(_END_FUNCTION)))
+        if is_closed and not is_nested:
+            # Models repeat the last closing tag. Ahead of another argument, the first of two is the value's.
+            repeats = yield from cursor.take_after_blanks(_END_PARAMETER)
+            ends = not (yield from cursor.next_after_blanks()) or bool((yield from cursor.sees(offer.ends)))
+            ends = ends or (not repeats and bool((yield from cursor.sees(tag)) or (yield from self._is_cut_tag())))
+        elif (yield from cursor.sees(offer.next_parameter if tag is _PARAMETER else _NEXT_KEY)):
+            key, listed = (yield from self._tagged_key(tag)), self._parameters_of(name)
+            is_free = is_closed and not any(each in listed for each in seen)
+            ends = key is not None and key not in seen and (key in listed or is_free)
+        elif is_closed or (yield from cursor.peek()) == "<":
+            ends = bool((yield from cursor.take_after_blanks(_END_FUNCTION))) or is_closed
             ends |= bool((yield from cursor.take_after_blanks(offer.closers)))
             yield from cursor.run(BLANKS)
-            ends = ends and bool((yield from cursor.finished()) or (yield from cursor.sees(offer.openers)))
+            ends = ends and bool((yield from cursor.finished()) or (yield from cursor.sees(offer.next_call)))
+        else:
+            ends = False
         cursor.go_to(start)
         return ends
 

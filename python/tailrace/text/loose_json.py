@@ -87,6 +87,7 @@ def _copy_key(cursor: Cursor, write: Write, raw: RawQuote | None) -> Reading[boo
         if not (yield from _copy_scalar(cursor, write, raw)):
             return False
     elif key := (yield from cursor.span(_TO_COLON if raw else _WORD)):
+        key += (yield from _rest_of_key(cursor)) if raw else ""
         write(f'"{escaped(key.rstrip())}"')
     else:
         return False
@@ -95,6 +96,20 @@ def _copy_key(cursor: Cursor, write: Write, raw: RawQuote | None) -> Reading[boo
     cursor.step()
     write(": ")
     return True
+
+
+def _rest_of_key(cursor: Cursor) -> Reading[str]:
+    """Gemma's template leaves a key such as `test:unit` bare too. No value is a word with a colon after it."""
+    pieces: list[str] = []
+    while (yield from cursor.peek()) == ":":
+        start = cursor.place
+        cursor.step()
+        word = (yield from cursor.span(_TO_COLON)) if (yield from cursor.peek()).isalpha() else ""
+        if not word or len(word.split()) > 1 or (yield from cursor.peek()) != ":":
+            cursor.go_to(start)
+            break
+        pieces.append(f":{word}")
+    return "".join(pieces)
 
 
 def _copy_scalar(cursor: Cursor, write: Write, raw: RawQuote | None) -> Reading[bool]:

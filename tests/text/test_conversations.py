@@ -186,6 +186,33 @@ def test_a_bad_call_does_not_end_a_conversation(chats, name):
         assert "rain" in shown(chats(name), [ASK, {"role": "assistant", "tool_calls": [call(arguments)]}, RESULT])
 
 
+@pytest.mark.parametrize("name", ["plain", "tags", "one call", "thinking parts", *PUBLISHED])
+def test_results_follow_their_calls_in_order(chats, name):
+    calls = [call({"city": city}, city) for city in ("Oslo", "Rome")]
+    wet, dry = turn("tool", "wet", tool_call_id="Oslo"), turn("tool", "dry", tool_call_id="Rome")
+    both, first, second = (turn("assistant", "", tool_calls=some) for some in (calls, calls[:1], calls[1:]))
+    for sent, ordered in (
+        ([both, dry, wet], [both, wet, dry]),
+        ([first, second, wet, dry], [first, wet, second, dry]),
+    ):
+        text = shown(chats(name), [ASK, *sent], tools=TOOLS)
+        assert text == shown(chats(name), [ASK, *ordered], tools=TOOLS)
+        assert_in_order(text, "Oslo", "wet", "dry")
+
+
+def test_a_loop_ends_once_its_flag_leaves_it_nothing_to_do(tmp_path):
+    source = (
+        "{{ messages[0].content }}{% set ns = namespace(done=false) %}"
+        "{% for n in some %}{% if not ns.done %}{{ n }}{% set ns.done = n == 2 %}{% endif %}{% endfor %}"
+        "{% for n in others %}{% if ns.done %}{% elif n %}{{ n }}{% endif %}{% endfor %}"
+        "{% for n in 'ab' %}{% if not loop.first %}{{ n }}{% endif %}{% endfor %}"
+        "{% for n in [{}, {'x': 'c'}] %}{% if n.x %}{{ n.x }}{% endif %}{% endfor %}"
+    )
+    some, others = iter(range(100)), iter(range(100))
+    assert shown(chat_with(tmp_path, source), "Hi", variables={"some": some, "others": others}) == "Hi012bc"
+    assert (next(some, None), next(others, None)) == (4, 1)
+
+
 def test_ids_of_nine_characters_pair_up_and_stay_the_same(chats):
     messages = [ASK, *TURNS["call"]("a"), *TURNS["call"]("b"), turn("assistant", "", tool_calls=[call("{}")]), RESULT]
     ids = re.findall(r"#([a-zA-Z0-9]{9})\b", shown(chats("short ids"), messages))

@@ -132,6 +132,8 @@ def _with_tools(
 ) -> list[Message]:
     """Takes the tools out of the variables if the template has no place for them."""
     has_calls = any(message.get("tool_calls") for message in messages)
+    if has_calls and not (traits.calls and traits.calls.ids):
+        messages = tool_history.with_results_in_order(messages)
     if (has_calls or variables.get("tools")) and not traits.tools:
         is_own = call_format is traits.format and (traits.calls is not None or traits.tools_in_system)
         if tools := variables.pop("tools", None):

@@ -81,6 +81,25 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+def _end_idle_loops(tree: Any) -> None:
+    """For each message, Gemma 4's template walks all the later ones, though a flag soon leaves it nothing to do."""
+    from jinja2 import nodes
+
+    for loop in list(tree.find_all(nodes.For)):
+        if len(loop.body) != 1 or loop.else_ or loop.test or not isinstance(guard := loop.body[0], nodes.If):
+            continue
+        flag = guard.test.node if isinstance(guard.test, nodes.Not) else guard.test
+        if not (isinstance(flag, nodes.Getattr) and isinstance(flag.node, nodes.Name)):
+            continue
+        if not isinstance(loop.target, nodes.Name) or flag.node.name in ("loop", loop.target.name):
+            continue
+        # A round that does nothing leaves the flag as it is, so no later round does anything.
+        if not guard.body:
+            guard.body = [nodes.Break(lineno=guard.lineno)]
+        elif not (guard.elif_ or guard.else_):
+            guard.else_ = [nodes.Break(lineno=guard.lineno)]
+
+
 @functools.lru_cache(maxsize=16)
 def _compile(source: str) -> Any:
     from jinja2 import TemplateSyntaxError
@@ -93,9 +112,11 @@ def _compile(source: str) -> Any:
     sandbox.globals["raise_exception"] = _refuse
     sandbox.globals["strftime_now"] = lambda layout: datetime.datetime.now().strftime(layout)
     try:
-        return sandbox.from_string(
+        tree = sandbox.parse(
             _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
         )
+        _end_idle_loops(tree)
+        return sandbox.from_string(tree)
     except TemplateSyntaxError as error:
         raise CheckpointError(
             f"line {error.lineno} of the checkpoint's chat template is not valid Jinja: {error.message} Mend it, or "

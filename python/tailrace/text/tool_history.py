@@ -71,6 +71,27 @@ def has_lone_results(messages: list[Message]) -> bool:
     )
 
 
+def with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Clients pair results with calls by their ids, in any order, and a model that is shown no ids by their places."""
+    turns: list[Message] = []
+    calling: list[Message] = []  # The turns of calls just before.
+    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if not are_results:
+            calling = [*itertools.takewhile(lambda message: message.get("tool_calls"), reversed(run))][::-1]
+            turns += run
+            continue
+        ids = [(str(call.get("id")), at) for at, turn in enumerate(calling) for call in turn["tool_calls"]]
+        places = {call_id: (at, place) for place, (call_id, at) in enumerate(ids)}
+        if len(places) == len(ids) and all(str(result.get("tool_call_id")) in places for result in run):
+            del turns[-len(calling) :]
+            placed = [((at, -1), turn) for at, turn in enumerate(calling)]
+            placed += [(places[str(result.get("tool_call_id"))], result) for result in run]
+            run = [message for _, message in sorted(placed, key=lambda pair: pair[0])]
+        turns += run
+    return turns
+
+
 def with_arguments_for(traits: Traits, message: Message) -> Message:
     if not (message.get("tool_calls") and traits.calls):
         return message

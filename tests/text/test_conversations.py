@@ -225,6 +225,14 @@ def test_kimi_s_ids_name_their_functions_and_count_the_calls(chats):
     assert re.findall(r"functions\.get_weather:(\d)", text) == [*"0011"]
 
 
+def test_a_template_that_reads_parts_only_in_turns_without_calls(tmp_path):
+    content = "m.content if m.tool_calls or m.content is string else m.content | map(attribute='text') | join"
+    chat = chat_with(tmp_path, TEMPLATES["named ids"].replace("m.content", content))
+    for fields in ({"content": parts("Wait.")}, {"content": "Wait.", "reasoning_content": "So."}):
+        messages = [ASK, turn("assistant", "", tool_calls=[call("{}")]) | fields, RESULT]
+        assert "assistant\nWait.<|tool_calls_section_begin|>" in shown(chat, messages, tools=TOOLS)
+
+
 def test_deepseek_s_template_writes_calls_and_results_though_it_has_no_place_for_tools(chats, tmp_path):
     messages, source = [ASK, *TURNS["call"]("wet")], TEMPLATES["calls without tools"]
     text = shown(chats("calls without tools"), messages, tools=TOOLS)

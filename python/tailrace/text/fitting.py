@@ -254,7 +254,7 @@ def _with_parts(traits: Traits, message: Message) -> Message:
     content, reasoning = message.get("content"), message.get("reasoning_content")
     thinks = bool(reasoning) and not traits.reasoning_field and traits.reasoning_part
     is_listed = isinstance(content, Texts) and traits.reads_parts(message["role"])
-    if not (thinks or is_listed):
+    if not (thinks or is_listed) or (message.get("tool_calls") and not traits.parts_with_calls):
         return message
     texts = content.parts if isinstance(content, Texts) else [content] * bool(content)
     parts = [{"type": "thinking", "thinking": reasoning}] * thinks + [{"type": "text", "text": text} for text in texts]

@@ -128,6 +128,13 @@ class Traits:
         return self._parts.get(role, False)
 
     @functools.cached_property
+    def parts_with_calls(self) -> bool:
+        """Kimi K2's first template prints a list beside calls as Python does."""
+        content = [{"type": "text", "text": "Zanswer"}]
+        text = self._text([_USER, *_exchange(self.calls or CallShape(), content=content)], tools=_TOOLS)
+        return "'Zanswer'" not in text
+
+    @functools.cached_property
     def tools(self) -> bool:
         return self._holds([_USER], "Zoffered", tools=_TOOLS)
 

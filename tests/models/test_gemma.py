@@ -156,6 +156,7 @@ def test_chunks_prefix_hits_and_drafts_change_no_token(name, saved):
         ("4-e", {"num_kv_shared_layers": 5}, "no earlier layer"),
         ("4-e", {"num_kv_shared_layers": 6}, "no earlier layer"),
         ("4-e", {"vocab_size_per_layer_input": 100}, "at least `vocab_size`"),
+        ("4-e", {"hidden_size_per_layer_input": 32}, r"per_layer_input_gate.weight` has shape \[24, 320]"),
     ],
 )
 def test_what_it_cannot_honour_is_refused(name, fields, words, saved, tmp_path):

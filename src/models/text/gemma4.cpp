@@ -160,8 +160,9 @@ class Gemma4Reader {
                            OutputNorm{norm("post_feedforward_layernorm_2"), 1, norm("post_feedforward_layernorm")}});
     }
     if (input_width_.size > 0) {
+      // Unless NormSpec is named, GCC 12 destroys it twice when a later part throws.
       sublayers.push_back(
-          {{filled_tensor(settings.hidden_size.size, 1)},
+          {NormSpec{filled_tensor(settings.hidden_size.size, 1)},
            LayerInputSpec{windowed_.from_residual(name + "per_layer_input_gate", input_width_, false),
                           windowed_.to_residual(name + "per_layer_projection", input_width_, false), layer},
            OutputNorm{norm("post_per_layer_input_norm")}});

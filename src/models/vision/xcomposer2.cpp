@@ -48,7 +48,7 @@ TowerSettings read_clip_settings(TensorSet& tensors) {
   const auto first_linear = [](int layer) { return concat(kTower, "encoder.layers.", layer, ".mlp.fc1.weight"); };
   TowerSettings settings{.hidden_size = stored_extent(tensors, kPositions, 1, kMaxTowerWidth),
                          .intermediate_size = stored_extent(tensors, first_linear(0), 0, kMaxWidth),
-                         .patch_size = {kPatchSize, concat(kPatchSize)},
+                         .patch_size = Extent{kPatchSize, concat(kPatchSize)},
                          .grid_side = read_grid_side(tensors),
                          .norm_epsilon = 1e-5F,
                          .activation = Activation::quick_gelu};

@@ -105,6 +105,18 @@ void drop_idle_query_growth(DecoderSpec& decoder, int session_len) {
   }
 }
 
+/// Most drafters' configs name an ordinary family. EAGLE-1's mark is a first layer with no norm before it.
+bool holds_drafter(const TensorSet& tensors) {
+  const auto has = [&](const char* module) { return tensors.has_module(module); };
+  return has("fc") && (has("hidden_norm") || has("midlayer") || has("layers.0.hidden_norm") ||
+                       (has("layers.0.self_attn") && !has("layers.0.input_layernorm")));
+}
+
+[[noreturn]] void reject_drafter_as_model(const std::filesystem::path& folder) {
+  throw CheckpointError(concat(folder.string(), " holds a drafter, which cannot run alone. Give the model that it was ",
+                               "trained for, and name this in `speculative_config` (--speculative-draft-model)."));
+}
+
 /// With `problems`, reads on for as long as it can, and returns no model if there were any. `found` gets the family.
 std::optional<Model> read_model(const std::filesystem::path& folder, const ModelOptions& options, Problems* problems,
                                 std::string& found, ModelOrigin* known = nullptr) {
@@ -115,6 +127,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
   if (known != nullptr) listed = std::move(known->tensors);
   const Config stored = known != nullptr ? known->config : read_config(folder);
   const Config asked = overrides.keys().empty() ? stored : stored.with_overrides(overrides);
+  if (stored.has("speculators_model_type")) reject_drafter_as_model(folder);
   const Family& claimed = find_family(asked);
   const Config config = options.body_only ? as_body(asked, claimed) : asked;
   found = claimed.name;
@@ -125,6 +138,7 @@ std::optional<Model> read_model(const std::filesystem::path& folder, const Model
 
   TensorSet tensors = listed ? std::move(*listed) : read_tensors(folder);
   reject_other_files(config, tensors);
+  if (holds_drafter(tensors)) reject_drafter_as_model(folder);
   tensors.set_hints(declared.hints());
   const Family& family = confirm_family(claimed, tensors);
   found = family.name;

@@ -128,6 +128,13 @@ def test_an_ordinary_model_is_no_drafter(assert_refused, target, method):
     assert_refused(method, target, ["FOLDER", "ordinary model"])
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_a_drafter_is_no_model(tmp_path, name):
+    write_drafter(tmp_path, DRAFTERS[name])
+    with pytest.raises(_core.CheckpointError, match=r"holds a drafter.*--speculative-draft-model"):
+        open_engine(tmp_path).__enter__()
+
+
 def test_a_missing_drafter(assert_refused, tmp_path):
     assert_refused("dflash", "", ["'dflash' needs a draft model"], _core.InvalidArgumentError)
     assert_refused("dflash", tmp_path / "absent", ["FOLDER", "does not exist"])

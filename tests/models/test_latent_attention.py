@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from support import draft_traces
 from support.adapters import PEFT_PREFIX, random_half
-from support.edited_checkpoints import edited
+from support.edited_checkpoints import edited, logits_of
 from support.expert_checkpoints import Awq
 from support.hybrid_checkpoints import save_hybrid
 from support.latent_checkpoints import GLM, TINY, V2, V3, NextLayer, latent_model
@@ -110,6 +110,17 @@ def test_each_field_counts(fields, saved, tmp_path):
         check(edited(folder, tmp_path / "wrong", fields), model)
 
 
+@pytest.mark.parametrize("key", ["norm_topk_prob", "rope_interleave", "truncate"])
+def test_a_null_switch_is_off_as_in_transformers(key, saved, tmp_path):
+    def logits(value):
+        fields = {"rope_parameters": {key: value}} if key == "truncate" else {key: value}
+        return logits_of(edited(saved("tiny")[0], tmp_path / str(value), fields))
+
+    found = logits(None)
+    np.testing.assert_array_equal(found, logits(False))
+    assert not np.array_equal(found, logits(True))
+
+
 def test_the_inner_norms_have_an_epsilon_of_their_own(saved):
     folder, model, _ = saved("tiny")
     wrong = copy.deepcopy(model)
@@ -163,6 +174,14 @@ def test_a_head_in_4_bits(name, rounds, limit, device, saved):
     with open_engine(folder, device, **EXACT_HEAD | {"round_drafter": rounds}) as engine:
         [trace] = draft_traces.replay(engine, (tokens[:-4], tokens[-4:]))
     assert draft_traces.compare(head, *trace)[0].mean() < limit
+
+
+def test_a_head_without_its_projection_is_left_out_with_a_notice(saved, tmp_path):
+    folder, model, _ = saved("tiny")
+    cut = edited(folder, tmp_path / "cut", {}, lambda stored: {n: t for n, t in stored.items() if "eh_proj" not in n})
+    info = check(cut, model)
+    assert info.speculation == "look-up"
+    assert any("eh_proj" in notice for notice in info.notices)
 
 
 def write_adapter(folder, model, parts):

@@ -1,5 +1,7 @@
 #include "models/readers/mtp.h"
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 namespace tailrace {
@@ -47,8 +49,12 @@ DrafterSpec mtp_head(const DecoderReader& reader, const DecoderSpec& target, con
 ModelParts read_with_next_layer(const DecoderSource& source, const LlamaLayout& layout) {
   ModelParts parts{.decoder = read_llama_layout(source, layout)};
   const auto module_of = [&](int layer) { return concat(source.prefix, layout.body, "layers.", layer); };
+  const auto is_head = [&](int layer) {
+    return std::ranges::any_of(std::array{".eh_proj", ".enorm", ".hnorm", ".shared_head"},
+                               [&](const char* part) { return source.tensors.has_module(module_of(layer) + part); });
+  };
   // Of several heads, the first makes every draft.
-  for (int layer = layout.settings.layers.size; source.tensors.has_module(module_of(layer) + ".eh_proj"); ++layer) {
+  for (int layer = layout.settings.layers.size; is_head(layer); ++layer) {
     source.tensors.ignore_module(module_of(layer));
     parts.read_mtp = [source, layout](const DecoderSpec& target) { return read_next_layer(source, layout, target); };
   }

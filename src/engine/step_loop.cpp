@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <exception>
+#include <functional>
 #include <utility>
 
 #include "base/error.h"
@@ -106,6 +107,7 @@ void StepLoop::stop() {
 void StepLoop::pause(Pause how) {
   std::unique_lock lock(mutex_);
   pause_ = how;
+  early_arrivals_ = std::ssize(arrivals_);
   woken_.notify_one();
   parked_.wait(lock, [this] { return is_parked_ || stopping_ || !stats_.fault.empty(); });
   if (is_parked_) return;
@@ -202,7 +204,7 @@ void StepLoop::run() {
 bool StepLoop::read_inbox() {
   std::unique_lock lock(mutex_);
   const auto has_news = [this] {
-    const bool takes_arrivals = pause_ == Pause::none && !arrivals_.empty();
+    const bool takes_arrivals = early_arrivals_ > 0 || (pause_ == Pause::none && !arrivals_.empty());
     const bool has_answers = !masks_.empty() || !processed_.empty();
     return stopping_ || !failure_.empty() || takes_arrivals || can_park() || !cancellations_.empty() || has_answers;
   };
@@ -222,10 +224,11 @@ bool StepLoop::read_inbox() {
   const auto waits = [&](const auto& request) {
     return pause_ == Pause::they_finish && !stopping_ && std::ranges::count(cancellations, request->id()) == 0;
   };
-  const auto taken = std::stable_partition(arrivals_.begin(), arrivals_.end(), waits);
-  const std::vector arrivals(taken, arrivals_.end());
-  arrivals_.erase(taken, arrivals_.end());
-  const bool parks = can_park();
+  const std::ptrdiff_t early = std::exchange(early_arrivals_, 0);
+  const auto waiting = std::stable_partition(arrivals_.begin() + early, arrivals_.end(), std::not_fn(waits));
+  const std::vector arrivals(arrivals_.begin(), waiting);
+  arrivals_.erase(arrivals_.begin(), waiting);
+  const bool parks = can_park() && (early == 0 || pause_ != Pause::they_finish);
   auto masks = std::exchange(masks_, {});
   const auto processed = std::exchange(processed_, {});
   const bool stopping = stopping_;

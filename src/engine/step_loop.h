@@ -140,6 +140,8 @@ class StepLoop {
   mutable std::mutex mutex_;
   std::condition_variable woken_;
   std::vector<std::shared_ptr<RequestState>> arrivals_;
+  /// So many of them came before the pause, and count as running.
+  std::ptrdiff_t early_arrivals_ = 0;
   std::vector<RequestId> cancellations_;
   std::vector<MadeMask> masks_;
   std::vector<std::pair<RequestId, std::vector<float>>> processed_;

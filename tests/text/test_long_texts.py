@@ -11,7 +11,7 @@ from support.checkpoints import Recipe, write_checkpoint
 from support.servers import environment
 from support.text_folders import KINDS, WORDS, text_folder
 from tailrace import GenerationConfig, TurbomindEngineConfig, pipeline
-from tailrace.text import windows
+from tailrace.text import side_by_side, windows
 from tailrace.text.content import parts_of
 from tailrace.text.prompts import PromptEncoder, PromptTooLongError
 from tailrace.text.template_config import choose_template
@@ -44,6 +44,32 @@ def test_windows_give_the_ids_of_the_whole_text(encoder, monkeypatch):
         for text, ids in zip(texts[2:4], wanted[2:4], strict=True):
             assert encoder.encode([text], templated, {}, room=Room(len(ids))) == [ids]
             assert isinstance(encoder.encode([text], templated, {}, room=Room(len(ids) - 1))[0], PromptTooLongError)
+
+
+@pytest.mark.parametrize("encoder", KINDS, indirect=True)
+def test_parts_side_by_side_give_the_ids_of_the_whole_text(encoder):
+    codec, chance, calls = encoder._vocabulary.codec, random.Random(2), []
+
+    def encode(texts):
+        calls.append(texts)
+        return codec.encode([*texts, ""])[:-1]  # The codec reads each of several texts whole.
+
+    words = [*WORDS, *LONG, " a b", " 12 345", "\n", "-", "\ufdd0"]
+    for _ in range(40):
+        text = "".join(chance.choice(words) * chance.choice([1, 1, 1, 2, 7, 40]) for _ in range(300))
+        assert side_by_side.encode_side_by_side(encode, text, chance.randint(2, 16)) == encode([text])[0]
+    prose = " ".join(chance.choices(["the", "river", "runs", "7", "miles."], k=4000))
+    assert side_by_side.encode_side_by_side(encode, prose, 8) == encode([prose])[0]
+    assert max(map(len, calls[-2])) < len(prose) / 6
+
+
+def test_parts_that_disagree_are_not_joined():
+    def encode(texts):
+        """A word's id depends on how far into the text it lies."""
+        return [[place % 1000 for place, _ in enumerate(text.split())] for text in texts]
+
+    text = "word " * 3000
+    assert side_by_side.encode_side_by_side(encode, text, 7) == encode([text])[0]
 
 
 @pytest.mark.parametrize("encoder", ["byte-level", "llama", "glm4"], indirect=True)

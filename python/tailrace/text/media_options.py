@@ -60,6 +60,8 @@ class MediaOptions:
         self._video |= {_BOUNDS.get(key, key): value for key, value in video.items()}
 
     def _check(self, name: str) -> None:
+        if not (self._image or self._video):
+            return
         try:
             content.parts_of([self.applied_to_part({"type": kind, kind: ""}) for kind in ("image", "video")])
         except InvalidArgumentError as error:

@@ -13,8 +13,10 @@ from tailrace._core import TailraceError
 from tailrace.text.byte_level import unspell, word_pattern
 from tailrace.text.codec import Codec, Piece
 from tailrace.text.files import AddedToken, TextSettings
+from tailrace.text.side_by_side import encode_side_by_side
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_THREADS = os.cpu_count() or 1
 
 
 def _check_release() -> None:
@@ -103,6 +105,11 @@ class _TokenizersCodec(Codec):
                 raise ValueError(f"{token.text} gets the id {found} here, but tokenizer_config.json says {token.id}")
 
     def encode(self, texts: list[str]) -> list[list[int]]:
+        if len(texts) == 1:
+            return [encode_side_by_side(self._encode_each, texts[0], _THREADS)]
+        return self._encode_each(texts)
+
+    def _encode_each(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._encode_batch(texts, add_special_tokens=False)]
 
     def pair_frame(self) -> tuple[list[int], list[int], list[int], bool] | None:

@@ -41,6 +41,9 @@ class Unfinished(list[int]):
 
 def encode_within(room: Room, encode: Encode, texts: list[str]) -> list[list[int]]:
     """Short texts go several to a call, which a tokenizer spreads over its threads."""
+    lengths = list(map(len, texts))
+    if texts and 4 * max(lengths) <= room.window_bytes and 4 * sum(lengths) <= _CALL_BYTES:
+        return encode(texts)
     results: list[list[int]] = []
     short: list[str] = []
     size = 0

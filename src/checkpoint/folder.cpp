@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <charconv>
+#include <exception>
 #include <optional>
 #include <set>
 
 #include "base/file.h"
 #include "base/text.h"
+#include "base/thread_pool.h"
 #include "checkpoint/advice.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/torch_file.h"
@@ -154,6 +156,37 @@ Names weight_files(const fs::path& folder, const Names& present, const FileForma
                                ". Download the index and any missing shards."));
 }
 
+struct Header {
+  std::shared_ptr<const File> file;
+  TensorSet tensors{""};
+  std::exception_ptr failure;
+
+  template <typename Step>
+  void attempt(const Step& step) {
+    try {
+      if (!failure) step();
+    } catch (const CheckpointError&) {
+      failure = std::current_exception();
+    }
+  }
+};
+
+/// On several threads, since experts make for tens of thousands of tensors.
+std::vector<Header> read_headers(const fs::path& folder, const Names& files, const FileFormat& format) {
+  std::vector<Header> headers;
+  // A file belongs to the FileWatch of the thread that opens it.
+  for (const std::string& name : files) {
+    Header& header = headers.emplace_back();
+    header.attempt([&] { header.file = std::make_shared<File>(folder / name); });
+  }
+  const auto count = static_cast<int>(headers.size());
+  ThreadPool(std::clamp(count / 2, 1, 4)).for_each(count, [&](int index, int /*thread*/) {
+    Header& header = headers[index];
+    header.attempt([&] { format.add(header.file, header.tensors); });
+  });
+  return headers;
+}
+
 /// The name that a bare model gives a tensor of one that was saved inside a trainer's or PEFT's wrapper.
 std::string bare_name(const std::string& stored) {
   std::string name = unwrapped(stored);
@@ -187,8 +220,12 @@ TensorSet read_tensors(const fs::path& folder, Problems* problems) {
   const FileFormat& format = choose_format(present);
   Names files = likely_files(present, format);
   if (!passes(problems, [&] { files = weight_files(folder, present, format); })) tensors.expect_gaps();
-  for (const std::string& file : files) {
-    if (!passes(problems, [&] { format.add(std::make_shared<File>(folder / file), tensors); })) tensors.expect_gaps();
+  for (Header& header : read_headers(folder, files, format)) {
+    const auto add = [&] {
+      if (header.failure) std::rethrow_exception(header.failure);
+      tensors.add_all(header.tensors);
+    };
+    if (!passes(problems, add)) tensors.expect_gaps();
   }
   tensors.rename(bare_name);
   return tensors;

@@ -19,6 +19,12 @@ void TensorSet::add(StoredTensor tensor, std::string stored_type) {
   place->second = {std::move(tensor), std::move(stored_type)};
 }
 
+void TensorSet::add_all(TensorSet& other) {
+  entries_.merge(other.entries_);
+  // Those that remain are here already, which `add` reports.
+  for (auto& [name, entry] : other.entries_) add(entry.tensor, entry.stored_type);
+}
+
 void TensorSet::rename(const std::function<std::string(const std::string&)>& name_for) {
   std::vector<std::pair<std::string, std::string>> changes;
   for (const auto& [name, entry] : entries_) {

@@ -55,6 +55,8 @@ class TensorSet {
 
   /// `stored_type` is the file's own name for the type.
   void add(StoredTensor tensor, std::string stored_type);
+  /// Takes them out of `other`.
+  void add_all(TensorSet& other);
 
   /// Puts it in the place of the tensor of its name, which must be there.
   void replace(StoredTensor tensor) { entries_.at(tensor.name).tensor = std::move(tensor); }

@@ -10,6 +10,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/file.h"
 #include "base/given_source.h"
 #include "cuda/runtime.h"
 
@@ -20,9 +21,32 @@ namespace {
 constexpr std::size_t kMaxReaders = 8;
 constexpr std::size_t kSlotsEach = 2;
 
+/// The transfers of one range, in order of their GPUs, or of adjacent ranges for one GPU.
+struct Read {
+  const ByteSource* source;
+  std::uint64_t offset;
+  std::size_t bytes;
+  std::span<const Transfer> transfers;
+
+  /// Experts come as thousands of small tensors, whose calls to the driver would take longer than their bytes.
+  bool join(const Read& next) {
+    constexpr std::size_t kAlignment = 16;
+    const auto is_on_one_gpu = [gpu = transfers.front().gpu](const Read& read) {
+      return read.transfers.front().gpu == gpu && read.transfers.back().gpu == gpu;
+    };
+    if (next.source != source || next.offset != offset + bytes || bytes % kAlignment != 0 ||
+        bytes + next.bytes > kTransferBytes || !is_on_one_gpu(*this) || !is_on_one_gpu(next) ||
+        dynamic_cast<const File*>(source) == nullptr) {
+      return false;
+    }
+    bytes += next.bytes;
+    transfers = {transfers.data(), transfers.size() + next.transfers.size()};
+    return true;
+  }
+};
+
 struct Queue {
-  /// Each is the transfers of one range, in order of their GPUs.
-  std::vector<std::span<const Transfer>> reads;
+  std::vector<Read> reads;
   std::size_t slot_bytes = 0;
   std::atomic<std::size_t> next = 0;
   std::atomic<std::uint64_t> bytes_read = 0;
@@ -40,7 +64,7 @@ struct Lane {
 void select_gpu(int gpu) { check(cudaSetDevice(gpu), "selecting the GPU"); }
 
 /// Where a copy to a GPU can take them from. Null if they are absent.
-const std::byte* find_or_read(const Transfer& range, std::byte* slot) {
+const std::byte* find_or_read(const Read& range, std::byte* slot) {
   const auto* lent = dynamic_cast<const LentSource*>(range.source);
   if (lent != nullptr && lent->gpu_bytes() != nullptr) return lent->gpu_bytes() + range.offset;
   try {
@@ -61,13 +85,13 @@ void read_until_empty(Queue& queue, std::size_t reader, std::byte* pinned, const
   for (std::size_t turn = 0;; turn = (turn + 1) % kSlotsEach) {
     const std::size_t index = queue.next++;
     if (index >= queue.reads.size()) break;
-    const Transfer& range = queue.reads[index].front();
+    const Read& range = queue.reads[index];
     std::byte* slot = pinned + (reader * kSlotsEach + turn) * queue.slot_bytes;
     for (const auto& [gpu, lane] : lanes) check(cudaEventSynchronize(lane.copied[turn].get()), "copying weights");
     const std::byte* bytes = find_or_read(range, slot);
     if (bytes == nullptr) continue;
     int staged_on = -1;
-    for (const Transfer& transfer : queue.reads[index]) {
+    for (const Transfer& transfer : range.transfers) {
       const Lane& lane = lanes.at(transfer.gpu);
       if (std::exchange(staged_on, transfer.gpu) != transfer.gpu) {
         select_gpu(transfer.gpu);
@@ -75,7 +99,7 @@ void read_until_empty(Queue& queue, std::size_t reader, std::byte* pinned, const
               "copying weights");
         check(cudaEventRecord(lane.copied[turn].get(), lane.stream.get()), "copying weights");
       }
-      transfer.consume(lane.staging, lane.stream.get());
+      transfer.consume(lane.staging + (transfer.offset - range.offset), lane.stream.get());
     }
     queue.bytes_read += range.bytes;
   }
@@ -95,8 +119,9 @@ void run_transfers(std::vector<Transfer> transfers, const LoadProgress& progress
   for (auto first = transfers.begin(); first != transfers.end();) {
     const auto end =
         std::find_if(first, transfers.end(), [&](const Transfer& each) { return range_of(each) != range_of(*first); });
-    queue.reads.emplace_back(first, end);
-    queue.slot_bytes = std::max(queue.slot_bytes, round_up(first->bytes, 4096));
+    const Read read{first->source, first->offset, first->bytes, {first, end}};
+    if (queue.reads.empty() || !queue.reads.back().join(read)) queue.reads.push_back(read);
+    queue.slot_bytes = std::max(queue.slot_bytes, round_up(queue.reads.back().bytes, 4096));
     total_bytes += first->bytes;
     for (; first != end; ++first) staging.try_emplace(first->gpu);
   }

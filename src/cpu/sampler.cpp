@@ -30,10 +30,10 @@ void Sampler::sample(std::span<const float> logits, const Batch& batch, const Sa
 
 std::int32_t Sampler::choose(std::span<const float> logits, std::int32_t best, const Batch& batch,
                              const Sampling& sampling, const SampleRow& row) {
-  const bool is_adjusted = TokenChoice::has_penalties(row) || row.bias_count > 0 || row.mask >= 0;
+  const bool is_adjusted = row.has_penalty() || row.bias_count > 0 || row.mask >= 0;
   if (is_adjusted) {
     const auto token_at = [&](int index) { return batch.history(batch.sequences[row.sequence], index); };
-    const int length = TokenChoice::has_penalties(row) ? batch.sequences[row.sequence].length - row.later_rows : 0;
+    const int length = row.has_penalty() ? batch.sequences[row.sequence].length - row.later_rows : 0;
     const LogitBias* biases = row.bias_count > 0 ? sampling.biases + row.first_bias : nullptr;
     const std::size_t mask_words = ceil_div(logits.size(), std::size_t{32});
     logits = choice_.adjust(logits, row, length, token_at, std::span(biases, row.bias_count),

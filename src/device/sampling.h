@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/arithmetic.h"
+#include "device/batch.h"
 
 namespace tailrace {
 
@@ -52,12 +53,16 @@ struct SampleRow {
   std::int32_t top_count = 0;
   /// A row of `Sampling::masks`, or -1.
   std::int32_t mask = -1;
-  /// When positive, nothing that the caller sees depends on more than this many of the largest logits, among
-  /// those of the tokens that `mask` and `token_count` allow.
+  /// When positive, nothing that the caller sees depends on more than the logits that a penalty changes, and this many
+  /// of the largest others, among those of the tokens that `mask` and `token_count` allow.
   std::int32_t reads_best = 0;
   /// When positive, the ids from this one on are padding. They count in log-probabilities, but are never drawn or
   /// listed, so `top_count` is at most this.
   std::int32_t token_count = 0;
+
+  TAILRACE_HOST_DEVICE bool has_penalty() const {
+    return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
+  }
 
   /// How many of a row's logits belong to tokens.
   TAILRACE_HOST_DEVICE int tokens_among(int vocabulary) const {
@@ -91,6 +96,8 @@ struct HeadPart {
   int first_token = 0;
   int vocabulary = 0;
   const std::uint32_t* masks = nullptr;
+  /// Has the tokens that penalties count.
+  Batch batch = {};
 };
 
 /// SplitMix64's finaliser.

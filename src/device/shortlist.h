@@ -5,6 +5,7 @@
 //  1. The k tokens that the copy likes best get their true logits. The least of those is the bar, and the true k best
 //     all reach it.
 //  2. So does every token whose rough logit, plus its margin, reaches the bar, however many that is.
+// Tokens that a penalty may move take no part in that: all of them get their true logits.
 //
 // A weight's rounding error is at most half its group's step. Assuming that these errors are uniform, and independent
 // of each other and of the input, a rough logit's error is sub-Gaussian with the variance
@@ -42,9 +43,23 @@ TAILRACE_HOST_DEVICE inline bool reads_few(const SampleRow& row) { return row.re
 /// Whether a GPU gains by shortlisting these rows. Together, rows that read more need most of a real head.
 inline bool shortlist_pays(std::span<const SampleRow> rows) {
   constexpr int kMostRead = 800;
+  // A penalty's tokens cost about as much as reading this many more.
+  constexpr int kPenaltyRead = 50;
   int read = 0;
-  for (const SampleRow& row : rows) read += row.reads_best;
+  for (const SampleRow& row : rows) read += row.reads_best + (row.has_penalty() ? kPenaltyRead : 0);
   return std::ranges::all_of(rows, reads_few) && read <= kMostRead;
+}
+
+/// Spoils the rough logits of the tokens that a row's penalties count, so that they set no bar and are rescored. Each
+/// of `threads` callers takes a share.
+TAILRACE_HOST_DEVICE inline void spoil_penalized(const SampleRow& row, const HeadPart& part, float* rough, int outputs,
+                                                 int thread = 0, int threads = 1) {
+  if (!row.has_penalty()) return;
+  const BatchSequence sequence = part.batch.sequences[row.sequence];
+  for (int place = thread; place < sequence.length - row.later_rows; place += threads) {
+    const int output = part.batch.history(sequence, place) - part.first_token;
+    if (output >= 0 && output < outputs) rough[output] = -INFINITY;
+  }
 }
 
 /// The outputs of one rank's part of a head that a row may draw. The others neither set the bar nor get true logits.

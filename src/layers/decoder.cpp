@@ -254,13 +254,15 @@ Rows Decoder::gather(const std::int32_t* row_indices, int count) const {
   return gathered;
 }
 
-Rows Decoder::logits(const std::int32_t* row_indices, int count, const SampleRow* samples, const std::uint32_t* masks) {
+Rows Decoder::logits(const std::int32_t* row_indices, int count, const SampleRow* samples, const std::uint32_t* masks,
+                     const Batch& batch) {
   const Rows result = first_rows(buffers_.logits, count);
   const bool is_sharded = shard_.ranks > 1;
   const Rows own = is_sharded ? first_rows(buffers_.own_logits, count) : result;
-  placement_.device->linear(
-      gather(row_indices, count), *head_, own,
-      {.norm = &final_norm_, .samples = samples, .head_part = {token_edges_[shard_.rank], shape_.vocabulary, masks}});
+  placement_.device->linear(gather(row_indices, count), *head_, own,
+                            {.norm = &final_norm_,
+                             .samples = samples,
+                             .head_part = {token_edges_[shard_.rank], shape_.vocabulary, masks, batch}});
   if (logit_cap_ != 0) placement_.device->residual_ops().cap_logits(own, logit_cap_);
   if (is_sharded) placement_.communicator->join_columns(own, token_edges_, result);
   return result;

@@ -80,9 +80,9 @@ class Decoder {
   // Call them again for further chunks. A result is f32 device memory, which only the next call of the same function
   // overwrites.
 
-  /// [count, vocabulary]. Every rank must ask for the same. `samples` is as in `LinearOptions`.
-  Rows logits(const std::int32_t* row_indices, int count, const SampleRow* samples = nullptr,
-              const std::uint32_t* masks = nullptr);
+  /// [count, vocabulary]. Every rank must ask for the same. The rest are as in `LinearOptions` and `HeadPart`.
+  Rows logits(const std::int32_t* row_indices, int count, const SampleRow* samples, const std::uint32_t* masks,
+              const Batch& batch);
   /// What that returned last, given its count.
   Rows last_logits(int count) const { return first_rows(buffers_.logits, count); }
   /// [count, hidden_size], after the final norm.

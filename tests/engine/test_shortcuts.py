@@ -37,12 +37,13 @@ def test_tokens_are_those_of_the_whole_head(folder, devices):
             {},
             {"top_k": 50, **hot},
             {"top_k": 20, "bad_token_ids": likeliest[:20], **hot},
+            {"presence_penalty": -2.0, "repetition_penalty": 0.01},
+            {"top_k": 5, "repetition_penalty": 100.0, **hot},
             # Each of these reaches beyond any shortlist.
             hot,
             {"top_k": 2000, **hot},
             {"bad_token_ids": likeliest},
             {"logit_bias": {5: 100.0}},
-            {"presence_penalty": -2.0, "repetition_penalty": 0.01},
         ]:
             # Logprobs take the whole head, and the two kinds of row take turns in the batch.
             requests = [
@@ -57,7 +58,8 @@ def test_tokens_are_those_of_the_whole_head(folder, devices):
 def test_tokens_are_those_of_the_whole_head_in_batches_of_their_own(folder, device):
     """A GPU shortlists only a batch in which no row needs the whole head."""
     with open_engine(folder, device, max_batch_size=12) as engine:
-        for fields in [{}, {"top_k": 50, "temperature": 50.0}, {"top_k": 2000, "temperature": 50.0}]:
+        hot = [{"top_k": 50, "temperature": 50.0}, {"top_k": 2000, "temperature": 50.0}]
+        for fields in [{}, *hot, {"repetition_penalty": 3.0}, {"presence_penalty": -2.0, "repetition_penalty": 0.01}]:
             for prompts in (PROMPTS[:1], PROMPTS * 3):
                 listed, whole = (
                     run(engine, *(make_request(p, max_new_tokens=4, seed=7, logprobs=n, **fields) for p in prompts))

@@ -157,7 +157,8 @@ void Shortlist::set_bar(const Work& work, int row, float* hands) const {
   const SampleRow& sample = work.samples[row];
   const Drawable is_drawable(sample, work.part);
   const int count = head.outputs() / kHandTokens;
-  const float* rough = row_of(work.rough, row);
+  float* rough = row_of(work.rough, row);
+  spoil_penalized(sample, work.part, rough, head.outputs());
   // A copy with the others left out, where the row's true logits will go.
   float* scores = row_of(work.logits, row);
   for (int token = 0; token < head.outputs(); ++token) scores[token] = is_drawable(token) ? rough[token] : kNone;

@@ -161,6 +161,8 @@ __global__ void __launch_bounds__(kHands) set_bar_kernel(const __grid_constant__
   const SampleRow& sample = arguments.samples[row];
   const int wanted = sample.reads_best;
   const Drawable is_drawable(sample, arguments.part);
+  spoil_penalized(sample, arguments.part, arguments.logits_of(row), arguments.logits.width, threadIdx.x, kHands);
+  __syncthreads();
   float best = -INFINITY;
   int winner = -1;
   const auto deal = [&](int token, float logit) {
@@ -176,12 +178,8 @@ __global__ void __launch_bounds__(kHands) set_bar_kernel(const __grid_constant__
   }
   const float offset = measure_input<T>(arguments);
 
-  // The threshold's last bits stay clear, which lets in a few more hands than are wanted.
   const uint32_t key = order_key(best);
-  uint32_t threshold = wanted == 1 ? block_max(key, 0U) : 0;
-  for (uint32_t bit = 1U << 31; wanted > 1 && bit >= 1U << 11; bit >>= 1) {
-    if (__syncthreads_count(key >= (threshold | bit)) >= wanted) threshold |= bit;
-  }
+  const uint32_t threshold = key_under_rank_of_threads(key, wanted);
   const bool is_finalist = winner >= 0 && key >= threshold;
   const BlockScan<int> place = block_scan(is_finalist ? 1 : 0);
   if (is_finalist) finalists[place.before] = winner;

@@ -1,9 +1,10 @@
 // Two launches. The first spreads each row over many blocks, applies penalties and biases, and settles all that a
-// greedy row needs. The second has one block a row, which finds the filters' thresholds and draws.
+// greedy row needs. The second gathers the row's candidates, finds the filters' thresholds among them, and draws.
+#include <algorithm>
 #include <cfloat>
 
+#include "cuda/sampling/candidates.cuh"
 #include "cuda/sampling/sampler.h"
-#include "cuda/sampling/select.cuh"
 
 namespace tailrace::cuda {
 namespace {
@@ -19,12 +20,8 @@ struct Arguments {
   SamplerScratch scratch;
 };
 
-__device__ bool has_penalty(const SampleRow& row) {
-  return row.repetition_penalty != 1 || row.presence_penalty != 0 || row.frequency_penalty != 0;
-}
-
 __device__ bool is_adjusted(const SampleRow& row) {
-  return row.forced_token < 0 && (has_penalty(row) || row.bias_count > 0 || row.mask >= 0);
+  return row.forced_token < 0 && (row.has_penalty() || row.bias_count > 0 || row.mask >= 0);
 }
 __device__ bool is_greedy(const SampleRow& row) { return row.temperature == 0 || row.top_k == 1; }
 
@@ -46,7 +43,7 @@ __device__ void adjust(const Arguments& arguments, const SampleRow& row, int fir
     biases[index] = 0;
   }
   __syncthreads();
-  if (has_penalty(row)) {
+  if (row.has_penalty()) {
     const Batch& batch = arguments.batch;
     const BatchSequence sequence = batch.sequences[row.sequence];
     for (int place = threadIdx.x; place < sequence.length - row.later_rows; place += kScanThreads) {
@@ -131,69 +128,145 @@ __global__ void __launch_bounds__(kScanThreads, 5) scan_kernel(const __grid_cons
   }
   const int own_token = own_first + best_held * kScanThreads;
   const uint64_t best = block_max(own_token < tokens ? ranked(own_best, own_token) : 0, uint64_t{0});
-  if (threadIdx.x == 0) arguments.scratch.summaries[blockIdx.x * gridDim.y + blockIdx.y] = {largest, mass, best};
+  float tempered_mass = 0;
+  if (!is_greedy(row) && row.top_p < 1) {
+    const float unit = kLog2E / row.temperature;
+#pragma unroll
+    for (const float logit : logits) tempered_mass += fast_exp2((logit - score_of(best)) * unit);
+    tempered_mass = block_sum(tempered_mass);
+  }
+  if (threadIdx.x > 0) return;
+  arguments.scratch.summaries[blockIdx.x * gridDim.y + blockIdx.y] = {largest, mass, best, tempered_mass};
+  if (blockIdx.y == 0) arguments.scratch.gathered[blockIdx.x] = {};
 }
 
-__device__ int draw(Histogram& histogram, const SampleRow& row, const float* logits, int vocabulary, float largest) {
-  const auto score_of_logit = [&](float logit) { return (logit - largest) / row.temperature; };
-  float floor = -INFINITY;
-  if (row.top_k > 0 && row.top_k < vocabulary)
-    floor = value_of_key(select_rank(histogram, logits, vocabulary, row.top_k).key);
-  if (row.top_p < 1) {
-    const auto key_of = [](int, float logit) { return order_key(logit); };
-    const auto mass_of = [&](float logit) {
-      return logit < floor ? 0 : __float2ull_rn(expf(score_of_logit(logit)) * 0x1p32F);
-    };
-    const auto share_of = [&](uint64_t total) {
-      return min(total, static_cast<uint64_t>(static_cast<double>(row.top_p) * total) + 1);
-    };
-    floor = value_of_key(select_threshold(histogram, logits, vocabulary, key_of, mass_of, share_of).key);
+/// A row's draw, once its largest logit is known.
+class Draw {
+ public:
+  __device__ Draw(const SampleRow& row, const Logits& logits, float largest, const CandidateLists& lists,
+                  Gathered& gathered)
+      : row_(row), logits_(logits), largest_(largest), candidates_(lists, gathered.drawable), gathered_(gathered) {}
+
+  /// By each of the row's blocks.
+  __device__ void gather(const SliceSummary* summaries, int slices) const {
+    const Logits part = logits_.own_part();
+    if (!has_top_k() && row_.top_p >= 1) {
+      const uint64_t best = winner(part, -INFINITY);
+      if (threadIdx.x == 0 && best != 0) candidates_.add(token_of(best), logits_.values[token_of(best)]);
+      return;
+    }
+    const uint32_t least_key = has_top_k() ? part.key_under_rank(row_.top_k) : 0;
+    const float least_score = has_top_k() ? kLeastScore : least_in_nucleus(summaries, slices);
+    uint64_t passed_mass = 0;
+    candidates_.gather(
+        part, [&](float logit) { return order_key(logit) >= least_key && score(logit) >= least_score; },
+        [&](float logit) { passed_mass += has_top_k() ? 0 : mass(logit); });
+    passed_mass = block_sum(passed_mass);
+    if (threadIdx.x == 0) atomicAdd(&gathered_.passed_mass, passed_mass);
   }
-  uint64_t best = 0;
-  for_each_value(logits, vocabulary, [&](int token, float logit) {
-    if (logit < floor) return;
-    const float score = score_of_logit(logit);
-    if (row.min_p > 0 && expf(score) < row.min_p) return;
-    best = max(best, ranked(score + gumbel_noise(row.seed, row.draw, token), token));
-  });
-  return token_of(block_max(best, uint64_t{0}));
-}
+
+  /// By the last of them.
+  __device__ int choose(Histogram& histogram) const {
+    const Logits among = candidates_.or_else(logits_);
+    float floor = -INFINITY;
+    if (has_top_k() && row_.top_k < among.count)
+      floor = value_of_key(select_rank(histogram, among.values, among.count, row_.top_k).key);
+    if (row_.top_p < 1) {
+      const uint64_t passed_mass = candidates_.overflowed() ? 0 : __ldcg(&gathered_.passed_mass);
+      const auto key_of = [](int, float logit) { return order_key(logit); };
+      const auto mass_of = [&](float logit) { return logit < floor ? 0 : mass(logit); };
+      const auto share_of = [&](uint64_t total) {
+        return min(total, static_cast<uint64_t>(static_cast<double>(row_.top_p) * (total + passed_mass)) + 1);
+      };
+      floor = value_of_key(select_threshold(histogram, among.values, among.count, key_of, mass_of, share_of).key);
+    }
+    return token_of(winner(among, floor));
+  }
+
+ private:
+  /// Under this a token has no mass, and cannot win: the noise lies between -2.9 and 28.5.
+  static constexpr float kLeastScore = -32;
+
+  __device__ bool has_top_k() const { return row_.top_k > 0 && row_.top_k < logits_.count; }
+  __device__ float score(float logit) const { return (logit - largest_) / row_.temperature; }
+  __device__ uint64_t mass(float logit) const { return __float2ull_rn(expf(score(logit)) * 0x1p32F); }
+
+  /// Even if all the tokens scored just under this, they would have less than the mass that top-p drops.
+  __device__ float least_in_nucleus(const SliceSummary* summaries, int slices) const {
+    float total = 0;
+    for (int slice = lane_index(); slice < slices; slice += kWarpLanes) {
+      // A slice with no token to draw gives NaN.
+      total += fmaxf(summaries[slice].tempered_mass * expf(score(score_of(summaries[slice].best))), 0);
+    }
+    return fmaxf(kLeastScore, logf(0.9F * (1 - row_.top_p) * warp_sum(total) / logits_.count));
+  }
+
+  /// As `ranked` packs it, or 0 if none survives.
+  __device__ uint64_t winner(const Logits& among, float floor) const {
+    uint64_t best = 0;
+    for_each_value(among.values, among.count, [&](int index, float logit) {
+      if (logit < floor) return;
+      const float own = score(logit);
+      if (own < kLeastScore || (row_.min_p > 0 && expf(own) < row_.min_p)) return;
+      const int token = among.token(index);
+      best = max(best, ranked(own + gumbel_noise(row_.seed, row_.draw, token), token));
+    });
+    return block_max(best, uint64_t{0});
+  }
+
+  const SampleRow& row_;
+  Logits logits_;
+  float largest_;
+  Candidates candidates_;
+  Gathered& gathered_;
+};
 
 /// A log-probability is the logit minus `largest`, minus `log_mass`.
-__device__ void list_likeliest(Histogram& histogram, const float* logits, int vocabulary, float largest, float log_mass,
-                               int count, TokenLogprob* listed) {
+__device__ void list_likeliest(Histogram& histogram, const Logits& among, float largest, float log_mass, int count,
+                               TokenLogprob* listed) {
   static_assert(kMaxTopLogprobs <= kSelectThreads);
-  __shared__ uint64_t entries[kMaxTopLogprobs];
+  __shared__ uint64_t entries[kSelectThreads];
   __shared__ int gathered;
   if (threadIdx.x == 0) gathered = 0;
-  const Threshold last = select_rank(histogram, logits, vocabulary, count);
-  // Of the tokens that tie for the last place, the lowest get in.
-  const Threshold last_token = select_threshold(
-      histogram, logits, vocabulary, [](int token, float) { return ~static_cast<uint32_t>(token); },
-      [&](float logit) { return order_key(logit) == last.key ? 1 : 0; }, [&](uint64_t) { return count - last.above; });
-  const uint64_t worst = static_cast<uint64_t>(last.key) << 32 | last_token.key;
-  for_each_value(logits, vocabulary, [&](int token, float logit) {
-    if (ranked(logit, token) >= worst) entries[atomicAdd(&gathered, 1)] = ranked(logit, token);
+  __syncthreads();
+  // Up to this many are ranked sooner than the best of them are found.
+  constexpr int kMostRanked = 256;
+  uint64_t worst = 0;
+  if (among.count > kMostRanked) {
+    const Threshold last = select_rank(histogram, among.values, among.count, count);
+    // Of the tokens that tie for the last place, the lowest get in.
+    const Threshold last_token = select_threshold(
+        histogram, among.values, among.count,
+        [&](int index, float logit) { return order_key(logit) == last.key ? ~among.token(index) : 0U; },
+        [&](float logit) { return order_key(logit) == last.key ? 1 : 0; },
+        [&](uint64_t) { return count - last.above; });
+    worst = static_cast<uint64_t>(last.key) << 32 | last_token.key;
+  }
+  for_each_value(among.values, among.count, [&](int index, float logit) {
+    const uint64_t entry = ranked(logit, among.token(index));
+    if (entry >= worst) entries[atomicAdd(&gathered, 1)] = entry;
   });
   __syncthreads();
-  if (threadIdx.x >= count) return;
+  if (threadIdx.x >= gathered) return;
   const uint64_t own = entries[threadIdx.x];
   int better = 0;
-  for (int other = 0; other < count; ++other) better += entries[other] > own ? 1 : 0;
-  listed[better] = {token_of(own), score_of(own) - largest - log_mass};
+  for (int other = 0; other < gathered; ++other) better += entries[other] > own ? 1 : 0;
+  if (better < count) listed[better] = {token_of(own), score_of(own) - largest - log_mass};
 }
 
+/// The blocks along y share a row.
 __global__ void __launch_bounds__(kSelectThreads) choose_kernel(const __grid_constant__ Arguments arguments) {
   __shared__ Histogram histogram;
   wait_for_inputs();
+  const SamplerScratch& scratch = arguments.scratch;
   const SampleRow row = arguments.sampling.rows[blockIdx.x];
   const int vocabulary = arguments.vocabulary;
   const size_t row_start = static_cast<size_t>(blockIdx.x) * vocabulary;
-  const float* logits = arguments.logits + row_start;
+  const Logits logits{arguments.logits + row_start, row.tokens_among(vocabulary)};
 
   // Every warp merges the slices for itself, which needs no barrier.
   const int slices = ceil_div(vocabulary, kSliceTokens);
-  const SliceSummary* summaries = arguments.scratch.summaries + blockIdx.x * slices;
+  const SliceSummary* summaries = scratch.summaries + blockIdx.x * slices;
   float largest = -INFINITY;
   uint64_t best = 0;
   for (int slice = lane_index(); slice < slices; slice += kWarpLanes) {
@@ -208,7 +281,6 @@ __global__ void __launch_bounds__(kSelectThreads) choose_kernel(const __grid_con
   }
   const float log_mass = logf(warp_sum(mass));
 
-  const int tokens = row.tokens_among(vocabulary);
   int token = token_of(best);
   if (!isfinite(log_mass)) {
     token = kNonFiniteLogits;
@@ -216,15 +288,27 @@ __global__ void __launch_bounds__(kSelectThreads) choose_kernel(const __grid_con
     token = row.forced_token;
   } else if (score_of(best) == -INFINITY) {
     token = kAllTokensBanned;
-  } else if (!is_greedy(row)) {
-    token = draw(histogram, row, is_adjusted(row) ? arguments.scratch.adjusted + row_start : logits, tokens,
-                 score_of(best));
   }
+  const bool draws = token >= 0 && row.forced_token < 0 && !is_greedy(row);
+  const bool lists = row.top_count > 0 && token != kNonFiniteLogits;
+  Gathered& gathered = scratch.gathered[blockIdx.x];
+  const Draw draw(row, {is_adjusted(row) ? scratch.adjusted + row_start : logits.values, logits.count}, score_of(best),
+                  scratch.drawable, gathered);
+  const Candidates likeliest(scratch.likeliest, gathered.likeliest);
+  if (draws) draw.gather(summaries, slices);
+  if (lists) {
+    const uint32_t least_key = logits.own_part().key_under_rank(row.top_count);
+    likeliest.gather(
+        logits.own_part(), [&](float logit) { return order_key(logit) >= least_key; }, [](float) {});
+  }
+  if (draws || lists ? !is_last_block(gathered.arrivals) : blockIdx.y > 0) return;
+
+  if (draws) token = draw.choose(histogram);
   if (threadIdx.x == 0) {
-    arguments.sampling.chosen[blockIdx.x] = {token, token < 0 ? 0 : logits[token] - largest - log_mass};
+    arguments.sampling.chosen[blockIdx.x] = {token, token < 0 ? 0 : logits.values[token] - largest - log_mass};
   }
-  if (row.top_count > 0 && token != kNonFiniteLogits) {
-    list_likeliest(histogram, logits, tokens, largest, log_mass, row.top_count,
+  if (lists) {
+    list_likeliest(histogram, likeliest.or_else(logits), largest, log_mass, row.top_count,
                    arguments.sampling.top_logprobs + row.first_top);
   }
 }
@@ -234,8 +318,10 @@ __global__ void __launch_bounds__(kSelectThreads) choose_kernel(const __grid_con
 void sample(Launcher& launcher, const SamplerScratch& scratch, const Rows& logits, const Batch& batch,
             const Sampling& sampling) {
   const Arguments arguments{static_cast<const float*>(logits.data), logits.width, batch, sampling, scratch};
-  launcher.launch(scan_kernel, {dim3(logits.count, ceil_div(logits.width, kSliceTokens)), kScanThreads}, arguments);
-  launcher.launch(choose_kernel, {dim3(logits.count), kSelectThreads}, arguments);
+  const int slices = ceil_div(logits.width, kSliceTokens);
+  const int parts = std::clamp(launcher.limits().multiprocessors / logits.count, 1, slices);
+  launcher.launch(scan_kernel, {dim3(logits.count, slices), kScanThreads}, arguments);
+  launcher.launch(choose_kernel, {dim3(logits.count, parts), kSelectThreads}, arguments);
 }
 
 }  // namespace tailrace::cuda

@@ -40,6 +40,16 @@ __device__ __forceinline__ void for_each_value(const float* row, int count, Visi
   }
 }
 
+/// A key that at least `rank` of the block's threads reach, or 0. Its last bits stay clear, which lets in a few more.
+__device__ __forceinline__ uint32_t key_under_rank_of_threads(uint32_t key, int rank) {
+  if (rank == 1) return block_max(key, 0U);
+  uint32_t found = 0;
+  for (uint32_t bit = 1U << 31; bit >= 1U << 11; bit >>= 1) {
+    if (__syncthreads_count(key >= (found | bit)) >= rank) found |= bit;
+  }
+  return found;
+}
+
 struct Histogram {
   static constexpr int kDigitBits = 11;
   static constexpr int kBins = 1 << kDigitBits;

@@ -32,10 +32,6 @@ class TokenChoice {
     return (sizeof(float) + sizeof(std::int32_t) + sizeof(Candidate)) * vocabulary;
   }
 
-  static bool has_penalties(const SampleRow& row) {
-    return row.repetition_penalty != 1 || row.presence_penalty != 0 || row.frequency_penalty != 0;
-  }
-
   static bool is_greedy(const SampleRow& row) { return row.temperature == 0 || row.top_k == 1; }
 
   static std::span<const float> without_padding(std::span<const float> logits, const SampleRow& row) {
@@ -60,7 +56,7 @@ class TokenChoice {
   std::span<const float> adjust(std::span<const float> logits, const SampleRow& row, int length,
                                 const History& token_at, std::span<const LogitBias> biases, const std::uint32_t* mask) {
     adjusted_.assign(logits.begin(), logits.end());
-    if (has_penalties(row)) penalize(logits, row, length, token_at);
+    if (row.has_penalty()) penalize(logits, row, length, token_at);
     // A ban holds even where a penalty overflowed to infinity.
     for (const auto [token, bias] : biases) adjusted_[token] = bias == kBanned ? kBanned : adjusted_[token] + bias;
     for (std::size_t token = 0; mask != nullptr && token < adjusted_.size(); ++token) {

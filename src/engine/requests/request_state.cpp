@@ -51,12 +51,11 @@ SampleRow drawing_row(const Request& request, const RequestContext& context) {
           .token_count = context.token_count};
 }
 
-/// Leaves aside tokens that biases lower. 0 if any logit may matter.
+/// Leaves aside tokens that biases lower or penalties move. 0 if any logit may matter.
 std::int32_t best_logits_read(const Request& request, const SampleRow& row, std::span<const LogitBias> biases) {
   const bool shows_logits =
       request.logprobs >= 0 || request.output_logits != OutputRows::none || request.processes_logits;
-  const bool is_reordered = row.repetition_penalty != 1 || row.presence_penalty != 0 || row.frequency_penalty != 0 ||
-                            std::ranges::any_of(biases, [](const LogitBias& entry) { return entry.bias > 0; });
+  const bool is_reordered = std::ranges::any_of(biases, [](const LogitBias& entry) { return entry.bias > 0; });
   if (shows_logits || is_reordered) return 0;
   return row.temperature == 0 ? 1 : row.top_k;
 }

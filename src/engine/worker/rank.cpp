@@ -265,7 +265,8 @@ void Rank::enqueue_head(const StepInputs& step, std::span<const std::byte> stage
     }
     const auto* rows = at<std::int32_t>(inputs_, layout.output_rows) + pass.first_output;
     const auto* samples = at<SampleRow>(inputs_, layout.sample_rows) + pass.first_output;
-    const Rows logits = decoder().logits(rows, pass.outputs, shortlists(step, staged, pass) ? samples : nullptr, masks);
+    const Rows logits =
+        decoder().logits(rows, pass.outputs, shortlists(step, staged, pass) ? samples : nullptr, masks, batch);
     device().sample(logits, batch, {samples, biases, chosen + pass.first_output, chosen + step.outputs, masks});
     if (reader) reader(pass, logits, rows);
   }

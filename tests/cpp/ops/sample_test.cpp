@@ -215,6 +215,16 @@ TEST_P(Sample, FollowsEveryRule) {
   }
 }
 
+// A GPU then has many blocks share each row.
+TEST_P(Sample, FollowsThemForAFewLongRows) {
+  Random random(1);
+  for (int turn = 0; turn < 16; ++turn) {
+    std::vector<SampleCase> cases(3);
+    for (SampleCase& sample : cases) sample = random_case(random, 40000 + turn);
+    check_sample(rig(), cases);
+  }
+}
+
 TEST_P(Sample, KeepsToTheMask) {
   for (const auto& [vocabulary, rows] : {std::pair{7, 300}, {64, 300}, {1001, 300}, {92553, 24}}) {
     Random random(vocabulary);

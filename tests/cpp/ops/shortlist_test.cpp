@@ -6,6 +6,7 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <numeric>
 
 #include "base/error.h"
 #include "ops/rig.h"
@@ -48,7 +49,7 @@ class Head {
 
   /// Whole without `samples`.
   Table logits(const Table& input, const std::vector<SampleRow>& samples = {},
-               const std::vector<std::uint32_t>& masks = {}) const {
+               const std::vector<std::uint32_t>& masks = {}, const Batch& batch = {}) const {
     const Tensor given = rig_.input(input, DType::f32);
     const Tensor rows = rig_.input(samples);
     const Tensor words = rig_.input(masks);
@@ -56,7 +57,7 @@ class Head {
     rig_.device().linear(given.rows, *matrix_, output.rows,
                          {.norm = &norm_,
                           .samples = samples.empty() ? nullptr : rows.as<SampleRow>(),
-                          .head_part = {kFirstToken, kVocabulary, words.as<std::uint32_t>()}});
+                          .head_part = {kFirstToken, kVocabulary, words.as<std::uint32_t>(), batch}});
     return rig_.read(output);
   }
 
@@ -174,6 +175,33 @@ TEST_P(Shortlists, OnlyTokensThatMayBeDrawnSetTheBar) {
                                        {.reads_best = 5, .token_count = Head::kFirstToken + 700},
                                        {.reads_best = 1, .token_count = Head::kFirstToken - 1}};
   EXPECT_LT(check_shortlist(GetParam(), head, random.table(5, kWidth, 3), samples, masks), 200);
+}
+
+TEST_P(Shortlists, PenalizedTokensAreRescoredAndSetNoBar) {
+  Random random(1);
+  const Head head(rig(), random.table(kHeadTokens, 64, 1), DType::f16);
+  const Table input = random.table(1, 64, 3);
+  const Table whole = head.logits(input);
+  std::vector<int> ranked(kHeadTokens);
+  std::iota(ranked.begin(), ranked.end(), 0);
+  std::ranges::sort(ranked, std::greater(), [&](int token) { return whole.at(0, token); });
+  // The sequence has the best tokens, the worst, and one of another rank's. A later row then has the second worst.
+  constexpr int kBest = 2 * kPageTokens - 3;
+  std::vector<std::int32_t> history(ranked.begin(), ranked.begin() + kBest);
+  history.insert(history.end(), {ranked.back(), -5, ranked[kHeadTokens - 2]});
+  for (std::int32_t& token : history) token += Head::kFirstToken;
+  HostBatch host;
+  host.add(2, 2 * kPageTokens, {0, 1});
+  DeviceBatch uploaded = rig().upload(host);
+  const Tensor page_tokens = rig().input(history);
+  uploaded.batch.page_tokens = page_tokens.as<std::int32_t>();
+
+  const Table listed =
+      head.logits(input, {{.later_rows = 1, .presence_penalty = 1, .reads_best = 3}}, {}, uploaded.batch);
+  for (const int rank : {0, kBest - 1, kBest, kBest + 2, kHeadTokens - 1}) {
+    EXPECT_NEAR(listed.at(0, ranked[rank]), whole.at(0, ranked[rank]), 0.01) << rank;
+  }
+  EXPECT_EQ(listed.at(0, ranked[kHeadTokens - 2]), kLeftOut);
 }
 
 TEST_P(Shortlists, ACpuRowIgnoresItsNeighbours) {

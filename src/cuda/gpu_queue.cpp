@@ -30,9 +30,9 @@ class QueueFence final : public Fence {
   OwnedEvent event_ = create_event();
 };
 
-/// Whether a copy is of a few whole words, and has pinned memory at one end.
+/// Whether a copy is short, of whole words, and has pinned memory at one end.
 bool suits_small_copy(const void* to, const void* from, std::size_t bytes) {
-  constexpr std::size_t kMostBytes = std::size_t{64} << 10U;
+  constexpr std::size_t kMostBytes = std::size_t{512} << 10U;
   const auto is_pinned = [](const void* memory) {
     cudaPointerAttributes attributes{};
     check(cudaPointerGetAttributes(&attributes, memory), "finding where memory lies");

@@ -15,7 +15,8 @@ from tailrace.text.windows import Room, Unfinished
 
 Input = str | list[int]
 
-# Enough for a tokenizer's threads to share. The first chunk is smaller, so that the device starts early.
+# Enough for a tokenizer's threads to share. The first chunk is smaller, so that the device starts early, and later ones
+# grow slowly, since tokenising is not much faster than a GPU.
 _CHUNK_TEXTS, _CHUNK_CHARACTERS, _FIRST_CHARACTERS = 512, 2**18, 2**16
 _CONTENT = mark("content")
 
@@ -215,4 +216,4 @@ def _runs(inputs: Sequence[Input]) -> Iterator[tuple[int, int]]:
         size += length
         if place - first == _CHUNK_TEXTS or size >= most or place == len(inputs):
             yield first, place
-            first, size, most = place, 0, min(2 * most, _CHUNK_CHARACTERS)
+            first, size, most = place, 0, min(most + most // 3, _CHUNK_CHARACTERS)

@@ -19,12 +19,12 @@ __device__ __forceinline__ float times_sigmoid(float x, float argument) {
   return __fdividef(x, 1 + fast_exp2(argument * -kLog2E));
 }
 
-/// By Abramowitz and Stegun's formula 7.1.26, whose error in erf is under 1.5e-7.
+/// The polynomial is a minimax fit to log2 of the normal distribution's tail, which leaves an error under 6e-7.
 __device__ __forceinline__ float gelu(float x) {
-  const float t = __fdividef(1, 1 + 0.3275911F * 0.70710678F * fabsf(x));
-  const float series =
-      t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));
-  return fmaxf(x, 0) - 0.5F * fabsf(x) * series * fast_exp2(x * x * (-0.5F * kLog2E));
+  const float a = fabsf(x);
+  const float slope =
+      -1.15104711F + a * (-0.459459752F + a * (-0.0522815064F + a * (0.00725318538F - a * 0.000495747896F)));
+  return fmaxf(x, 0) - a * fast_exp2(a * slope - 1);
 }
 
 __device__ __forceinline__ float2 gate(const GateCurve& curve, float4 values) {

@@ -46,9 +46,9 @@ __device__ int own_kind() { return threadIdx.x / kDim; }
 
 /// With what the host works out once. In every warp, that would take longer than the tokens do.
 struct Arguments {
-  Arguments(const DeltaNetCall& of, int wave)
+  Arguments(const DeltaNetCall& of, bool is_large)
       : call(of),
-        wave_sequences(wave),
+        has_waves(is_large),
         first_state(reinterpret_cast<std::byte*>(of.states.matrix(0, of.layer.layer, 0))),
         state_bytes(of.states.state_bytes()),
         ring_offset(static_cast<int>(of.states.matrices_bytes())),
@@ -66,8 +66,8 @@ struct Arguments {
   }
 
   DeltaNetCall call;
-  /// In a batch of several waves of blocks: the sequences that a wave takes. Otherwise 0.
-  int wave_sequences;
+  /// Whether the batch takes several waves of blocks.
+  bool has_waves;
   /// This layer's part of it.
   std::byte* first_state;
   size_t state_bytes;
@@ -291,14 +291,6 @@ __device__ void save_elsewhere(const Arguments& arguments, const BatchSequence& 
       true, own_kind() == kZ ? arguments.gate_column(index) : arguments.own_channel());
 }
 
-/// Asks L2 for the matrix that a block of the next wave will want, so that memory is busy while this one computes.
-__device__ void prefetch_next_wave(const Arguments& arguments, int index) {
-  const DeltaNetCall& call = arguments.call;
-  if (arguments.wave_sequences == 0 || index < arguments.wave_sequences) return;
-  const int source = call.batch.sequences[index - arguments.wave_sequences].states.source;
-  prefetch_to_l2(arguments.matrix(source) + threadIdx.x * (kDim * kDim / kThreads));
-}
-
 /// With kCatchesUp, the sequences are the prompts, and none of their rows go through.
 template <typename T, bool kCatchesUp>
 __global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_constant__ Arguments arguments) {
@@ -330,13 +322,11 @@ __global__ void __launch_bounds__(kThreads, 2) recurrent_kernel(const __grid_con
     copy_async_or_zero(shared_address(&shared.matrix[own][threadIdx.x]), source + own * kThreads, start > 0);
   }
   commit_copies();
-  prefetch_next_wave(arguments, index);
   const bool makes_snapshots = !kCatchesUp && use.snapshots[0].tokens + use.snapshots[1].tokens > 0;
   const bool is_usual = use.source == use.state && !makes_snapshots;
   const int replayed = max(behind, 0);
   const int tokens = replayed + (kCatchesUp ? 0 : sequence.rows);
-  const bool defers =
-      arguments.wave_sequences > 0 && is_usual && sequence.rows == 1 && start > 0 && replayed < kMostDeferred;
+  const bool defers = arguments.has_waves && is_usual && sequence.rows == 1 && start > 0 && replayed < kMostDeferred;
   const int last_kept = defers ? -1 : decodes ? replayed : tokens - 1;
 
 #pragma unroll 1
@@ -392,14 +382,14 @@ void run_recurrently(Launcher& launcher, const DeltaNetCall& call, int sequences
   const int wave_sequences = ceil_div(2 * launcher.limits().multiprocessors, heads);
   with_type(call.qkvz.type, [&]<typename T>(T) {
     launcher.launch(recurrent_kernel<T, false>, {dim3(heads, sequences), kThreads, sizeof(Shared)},
-                    {call, sequences > wave_sequences ? wave_sequences : 0});
+                    {call, sequences > wave_sequences});
   });
 }
 
 void catch_up_prompts(Launcher& launcher, const DeltaNetCall& call) {
   const dim3 blocks(call.states.shape.value_heads(), call.batch.sequence_count - call.batch.decode_count);
   with_type(call.qkvz.type, [&]<typename T>(T) {
-    launcher.launch(recurrent_kernel<T, true>, {blocks, kThreads, sizeof(Shared)}, {call, 0});
+    launcher.launch(recurrent_kernel<T, true>, {blocks, kThreads, sizeof(Shared)}, {call, false});
   });
 }
 

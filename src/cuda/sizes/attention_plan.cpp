@@ -12,7 +12,10 @@ DecodeShape decode_shape(const GpuLimits& gpu, const AttentionShape& shape, cons
   if (shape.numerics.cache_bits < 16) return {2, 2};
   if (shape.head_dim == 64) return {2, 4};
   if (shape.head_dim == 256) return {1, gpu.hopper ? 3 : 1};
-  if (!gpu.hopper || batch.decode_count > 4 || batch.decode_rows() > 8) return {2, 2};
+  // Where two stages would leave room for only one block, one stage leaves room for two.
+  if (gpu.shared_bytes_each(2) < 2 * GpuPage{shape.head_dim, 16}.bytes() && batch.decode_count > 16) return {3, 1};
+  if (!gpu.hopper || batch.decode_rows() > std::max(8, batch.decode_count)) return {2, 2};
+  if (batch.decode_count > 4) return {3, 2};
   return batch.decode_count > 1 ? DecodeShape{2, 3} : DecodeShape{1, 4};
 }
 

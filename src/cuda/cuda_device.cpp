@@ -118,7 +118,7 @@ class CudaDevice final : public Device, public GpuSizes {
     declared = declared && fp8_problem(facts_).empty();
     check(cudaMemsetAsync(workspace_.get(), 0, arena.bytes(), queue_.stream()), "clearing scratch memory");
     launcher_.separate();
-    linear_.use_scratch(workspace.linear);
+    linear_.use_scratch(workspace.linear, needs);
     attention_.use_scratch(workspace.attention);
     shared_keys_.use_scratch(workspace.attention);
     adapters_.use_scratch(workspace.lora, needs);

@@ -46,7 +46,7 @@ void GpuAdapters::write_terms(const LoraSet& set, const Rows& input, const Rows&
   if (input.count == 0) return;
   queue_.select();
   const auto shape = shapes_.find(&set);
-  if (shape != shapes_.end()) adapt_tiles(queue_.launcher(), scratch_.plan, shape->second, input, addend, up_addend);
+  if (shape != shapes_.end()) adapt(shape->second, input, addend, up_addend);
   const Rows* output = &addend;
   for (const GpuLoraSet::ImageTerm& term : static_cast<const GpuLoraSet&>(set).image_terms) {
     if (shape == shapes_.end()) clear_other_rows(*output);
@@ -58,10 +58,13 @@ void GpuAdapters::write_terms(const LoraSet& set, const Rows& input, const Rows&
 void GpuAdapters::add_terms(const LoraSet& set, const Rows& input, const Rows& residual) {
   if (input.count == 0) return;
   queue_.select();
-  if (const auto shape = shapes_.find(&set); shape != shapes_.end()) {
-    adapt_tiles(queue_.launcher(), scratch_.plan, shape->second, input, residual, {});
-  }
+  if (const auto shape = shapes_.find(&set); shape != shapes_.end()) adapt(shape->second, input, residual, {});
   for (const auto& term : static_cast<const GpuLoraSet&>(set).image_terms) apply(term, input, residual);
+}
+
+void GpuAdapters::adapt(const LoraShape& shape, const Rows& input, const Rows& output, const Rows& further_output) {
+  adapt_tiles(queue_.launcher(), scratch_.plan, shape, input, output, further_output);
+  linear_.start_next_on(scratch_.plan.input_signal(shape.tag));
 }
 
 void GpuAdapters::clear_other_rows(const Rows& rows) {

@@ -22,6 +22,7 @@ class GpuAdapters final : public AdapterOps {
   void add_terms(const LoraSet& set, const Rows& input, const Rows& residual) override;
 
  private:
+  void adapt(const LoraShape& shape, const Rows& input, const Rows& output, const Rows& further_output);
   void clear_other_rows(const Rows& rows);
   void apply(const GpuLoraSet::ImageTerm& term, const Rows& input, const Rows& output);
 

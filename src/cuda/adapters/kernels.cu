@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const SortArguments 
     for (size_t index = threadIdx.x; index < arguments.plan.tile_sums; index += kSortThreads) sums[index] = {};
     return;
   }
-  for (int tag = threadIdx.x; tag < arguments.plan.tags; tag += kSortThreads) arguments.plan.started[tag] = 0;
+  for (int tag = threadIdx.x; tag < 2 * arguments.plan.tags; tag += kSortThreads) arguments.plan.started[tag] = 0;
   __syncthreads();
   for (int row = threadIdx.x; row < arguments.count; row += kSortThreads) next_place(row);
   __syncthreads();
@@ -96,11 +96,6 @@ __device__ __forceinline__ void prefetch_share(const std::byte* start, size_t by
   }
 }
 
-/// An idle block exits at once, but block 0 waits, because a dependent launch must not end before the kernel ahead.
-__device__ __forceinline__ void leave_early() {
-  if (blockIdx.x == 0) wait_for_inputs();
-}
-
 /// The rows that a lane meets in an MMA's A operand and in its sums, then the row whose partial sum the thread
 /// handles. Each may be -1.
 struct ThreadRows {
@@ -138,7 +133,7 @@ __device__ __forceinline__ void apply_lora_a(const Arguments& arguments, unsigne
   const bool is_first_of_slot = tile_index == 0 || arguments.plan.tiles[tile_index - 1].slot != slot;
   const ThreadRows rows(tile);
   const LoraWeights term = lora.terms[max(slot, 0) * lora.parts + part];
-  if (band * kBandRanks >= term.rank) return leave_early();
+  if (band * kBandRanks >= term.rank) return;
 
   const int warp = threadIdx.x / kWarpLanes;
   const int lane = lane_index();
@@ -273,7 +268,7 @@ __device__ __forceinline__ void apply_lora_b(const Arguments& arguments, int blo
     part_start += lora.part_outputs[part];
   }
   const LoraWeights term = lora.terms[max(slot, 0) * lora.parts + part];
-  if (slot < 0 || (kAdds && term.rank == 0)) return leave_early();
+  if (slot < 0 || (kAdds && term.rank == 0)) return;
 
   const int outputs = lora.part_outputs[part];
   const int first_output = block * kBlockOutputs + threadIdx.x / kWarpLanes * kStrips * kStrip;
@@ -348,7 +343,15 @@ template <typename T, int kStrips, bool kAdds>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks) adapt_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(16) std::byte shared[];
   let_next_kernel_start();
-  int block = static_cast<int>(blockIdx.x);
+  // Idle blocks exit at once, so this one also keeps the launch from ending before the kernel ahead.
+  if (blockIdx.x == 0) {
+    if (threadIdx.x > 0) return;
+    wait_for_inputs();
+    asm volatile("st.release.gpu.global.b32 [%0], 1;" ::"l"(arguments.plan.input_signal(arguments.lora.tag))
+                 : "memory");
+    return;
+  }
+  int block = static_cast<int>(blockIdx.x) - 1;
   if (arguments.draws_numbers) {
     // Only this launch uses the count, and the sort that cleared it has ended, so there is nothing to wait for.
     __shared__ int drawn;
@@ -378,7 +381,7 @@ void adapt_tiles(Launcher& launcher, const LoraPlan& plan, const LoraShape& lora
   int lora_b_blocks = 0;
   for (const int outputs : lora.part_outputs) lora_b_blocks += ceil_div(outputs, kWarps * strips * kStrip);
   // Most of this kernel's loads come early, so a GEMM after it may fetch as much as it would without it.
-  const LaunchShape shape{.blocks = dim3(lora_a_blocks + plan.tile_count * lora_b_blocks),
+  const LaunchShape shape{.blocks = dim3(1 + lora_a_blocks + plan.tile_count * lora_b_blocks),
                           .threads = kThreads,
                           .shared_bytes = kBandSums * std::max(kWarps * 4, lora.bands * 2),
                           .is_gemm = adds && launcher.follows_gemm()};

@@ -14,7 +14,7 @@ TAILRACE_HOPPER_GEMMS(extern, Fp4Reader)
 }  // namespace hopper_gemm
 
 void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const PackedMatrix& matrix,
-               const Tiling& tiling, const Epilogue& epilogue) {
+               const Tiling& tiling, const Epilogue& epilogue, const LinearScratch& scratch, const int* input_signal) {
   const GpuLimits& limits = launcher.limits();
   const int sharers = tiling.sharers;
   const int stage_bytes = tiling.stage_bytes(matrix);
@@ -26,8 +26,8 @@ void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, c
   // A small kernel's loads would queue behind a whole ring of weights, and this one waits for its result.
   const int early_stages = launcher.follows_gemm() ? stages : std::min(stages, tiling.rows == Tiling::kRowStep ? 3 : 2);
   const TileList tiles(tiling, matrix, input.count);
-  const LaunchShape shape{dim3(std::min(tiles.size(), limits.multiprocessors * sharers)),
-                          tiling.panels * kWarpLanes + hopper_gemm::producer_threads(tiling.rows),
+  const int blocks = std::min(tiles.size() * (tiling.stream_k ? matrix.chunks() : 1), limits.multiprocessors * sharers);
+  const LaunchShape shape{dim3(blocks), tiling.panels * kWarpLanes + hopper_gemm::producer_threads(tiling.rows),
                           stages * stage_bytes + StageRing::kBarrierBytes, 1, true};
   const CUtensorMap boxes = tensor_maps.describe_matrices(input.data, 1, input.count, input.width, tiles.most_rows());
   const CUtensorMap chunks = matrix.quantized()
@@ -35,9 +35,17 @@ void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, c
                                  : tensor_maps.describe_matrices(matrix.weights, 1, matrix.padded_outputs() / 4,
                                                                  4 * matrix.inputs, tiling.panels * kPanelOutputs / 4);
   with_any_reader(matrix, [&]<typename Reader>(Reader*) {
-    hopper_gemm::launch<Reader>(
-        launcher, tiling, shape,
-        {boxes, chunks, matrix, epilogue, tiles, input.count, tiling.panels, stages, early_stages});
+    hopper_gemm::launch<Reader>(launcher, tiling, shape,
+                                {boxes,
+                                 chunks,
+                                 matrix,
+                                 epilogue,
+                                 {tiles, tiling, matrix.chunks(), blocks, scratch},
+                                 input.count,
+                                 tiling.panels,
+                                 stages,
+                                 early_stages,
+                                 input_signal});
   });
 }
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cuda/linear/dense_reader.cuh"
-#include "cuda/linear/gemm_tiles.cuh"
+#include "cuda/linear/stream_k.cuh"
 #include "cuda/linear/whole_group.cuh"
 #include "cuda/wgmma.cuh"
 
@@ -23,12 +23,14 @@ struct Arguments {
   CUtensorMap weights;
   PackedMatrix matrix;
   Epilogue epilogue;
-  TileList tiles;
+  TileSchedule tiles;
   int rows;
   int tile_panels;
   int stages;
   /// Those whose weights are fetched before the input exists.
   int early_stages;
+  /// Null, or where the kernel ahead says that the input is ready, long before it ends.
+  const int* input_signal;
 };
 
 /// Shared memory holds every stage's input, then every stage's weights, then the barriers.
@@ -65,18 +67,24 @@ __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages,
     }
   };
 
-  const Tile first = arguments.tiles[blockIdx.x];
-  int fetched_early = min(arguments.early_stages, first.end_chunk - first.first_chunk);
+  Tile tile;
+  arguments.tiles.find<kRows>(0, tile);
+  int fetched_early = min(arguments.early_stages, tile.end_chunk - tile.first_chunk);
   StageRing early = ring;
 #pragma unroll 1
   for (int index = 0; index < fetched_early; ++index, early.advance()) {
-    fetch_weights(early, first, first.first_chunk + index);
+    fetch_weights(early, tile, tile.first_chunk + index);
   }
   prefetch_map(arguments.input);
-  wait_for_inputs();
+  if (arguments.input_signal == nullptr) {
+    wait_for_inputs();
+  } else {
+    wait_for_signal(arguments.input_signal);
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+  }
 
-  for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
-    const Tile tile = arguments.tiles[index];
+  int turn = 0;
+  do {
 #pragma unroll 1
     for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
       if (fetched_early > 0) {
@@ -91,7 +99,25 @@ __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages,
                  {chunk * kChunkInputs + box * kBoxColumns, tile.first_row, 0}, ring.full_barrier());
       }
     }
-  }
+  } while (arguments.tiles.find<kRows>(++turn, tile));
+}
+
+/// Calls `multiply(tile, sums)` for each of the block's turns, and sees to its sums.
+template <typename T, int kRows, typename Multiply>
+__device__ __forceinline__ void for_each_tile(const Arguments& arguments, int warp, Multiply multiply) {
+  Tile tile;
+  arguments.tiles.find<kRows>(0, tile);
+  if (arguments.input_signal == nullptr) wait_for_inputs();
+  int turn = 0;
+  do {
+    PanelSums<kRows> sums = {};
+    multiply(tile, sums);
+    wait_for_inputs();
+    if (arguments.tiles.settle<kRows>(tile, warp, sums)) {
+      store_panel<T, kRows>(arguments.epilogue, tile.split * arguments.rows + tile.first_row, tile.rows,
+                            tile.first_panel + warp, sums);
+    }
+  } while (arguments.tiles.find<kRows>(++turn, tile));
 }
 
 /// The same value, which the compiler can no longer choose to work out again inside a loop.
@@ -104,11 +130,8 @@ __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages,
   Reader reader(opaque(stages.weights(0) + warp * panel_stride<Reader>(matrix)), matrix.group_shift());
   const uint32_t weight_bytes = opaque(stages.weight_bytes);
   const uint64_t first_input = describe_operand(opaque(stages.input(0)));
-  wait_for_inputs();
-  for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
-    const Tile tile = arguments.tiles[index];
+  for_each_tile<T, kRows>(arguments, warp, [&](const Tile& tile, PanelSums<kRows>& sums) {
     const OutputScales<Reader> scales(matrix, tile.first_panel + warp);
-    PanelSums<kRows> sums = {};
     pin(sums);
     int previous_stage = -1;
     ring.wait_until_full();
@@ -152,9 +175,7 @@ __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages,
     pin(sums);
     ring.release(previous_stage);
     scales.apply(sums);
-    store_panel<T, kRows>(arguments.epilogue, tile.split * arguments.rows + tile.first_row, tile.rows,
-                          tile.first_panel + warp, sums);
-  }
+  });
 }
 
 /// The shortest tile is bound by its instructions, and scaling its few sums takes fewer than scaling the weights. With
@@ -166,10 +187,7 @@ __device__ void consume_unscaled(const Arguments& arguments, const Stages<kRows>
   Reader reader(opaque(stages.weights(0) + warp * matrix.chunk_bytes()), matrix.group_shift());
   const uint32_t weight_bytes = opaque(stages.weight_bytes);
   const uint32_t first_input = opaque(stages.input(0));
-  wait_for_inputs();
-  for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
-    const Tile tile = arguments.tiles[index];
-    PanelSums<kRows> sums = {};
+  for_each_tile<T, kRows>(arguments, warp, [&](const Tile& tile, PanelSums<kRows>& sums) {
 #pragma unroll 1
     for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
       ring.wait_until_full();
@@ -197,9 +215,7 @@ __device__ void consume_unscaled(const Arguments& arguments, const Stages<kRows>
       __syncwarp();
       ring.release(ring.stage());
     }
-    store_panel<T, kRows>(arguments.epilogue, tile.split * arguments.rows + tile.first_row, tile.rows,
-                          tile.first_panel + warp, sums);
-  }
+  });
 }
 
 /// For up to 8 rows of a matrix in groups of 128.
@@ -210,10 +226,7 @@ __device__ void consume_whole_groups(const Arguments& arguments, const Stages<kR
   const uint32_t weight_bytes = opaque(stages.weight_bytes);
   const uint32_t first_input = opaque(stages.input(0));
   const int own_vector = whole_group_vector(lane_index() / 8);
-  wait_for_inputs();
-  for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
-    const Tile tile = arguments.tiles[index];
-    PanelSums<kRows> sums = {};
+  for_each_tile<T, kRows>(arguments, warp, [&](const Tile& tile, PanelSums<kRows>& sums) {
 #pragma unroll 1
     for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ring.advance()) {
       ring.wait_until_full();
@@ -226,9 +239,7 @@ __device__ void consume_whole_groups(const Arguments& arguments, const Stages<kR
       __syncwarp();
       ring.release(ring.stage());
     }
-    store_panel<T, kRows>(arguments.epilogue, tile.split * arguments.rows + tile.first_row, tile.rows,
-                          tile.first_panel + warp, sums);
-  }
+  });
 }
 
 template <typename Reader, int kRows, bool kScalesSums>

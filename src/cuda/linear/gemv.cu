@@ -34,6 +34,9 @@ struct Arguments {
   /// Those along x that share the matrix. Each along y takes kMostGemvRows further rows.
   int blocks;
   int shared_bytes;
+  /// Each warp asks L2 for so many bytes of it.
+  const std::byte* lookahead;
+  int lookahead_bytes;
 };
 
 /// A block's first panel, and its rows.
@@ -221,6 +224,7 @@ __device__ __forceinline__ void multiply_share(const Arguments& arguments, const
   const int lane_input = min(lane % 8, rows - 1) * arguments.input_pitch + Weights::input_vector(lane / 8) * 16;
   uint32_t slot = ring;
   int turn = 0;
+  int lookahead_bytes = arguments.lookahead_bytes;
   const int own_row = threadIdx.x < rows * kPanelQuads ? share.first_row + threadIdx.x / kPanelQuads : arguments.rows;
   for (int panel = share.first_panel; panel < panels; panel += arguments.blocks, turn ^= 1) {
     const QuadStore<T> result(arguments.epilogue, own_row, panel * kPanelOutputs + threadIdx.x % kPanelQuads * 4);
@@ -238,6 +242,9 @@ __device__ __forceinline__ void multiply_share(const Arguments& arguments, const
         ahead.fetch_weights(slot);
         if (!kNormed) ahead.fetch_input(slot + weight_bytes);
         ahead.advance();
+      } else if (lookahead_bytes > 0) {
+        prefetch_run(arguments.lookahead + (share.first_panel * kWarps + warp) * lookahead_bytes, lookahead_bytes);
+        lookahead_bytes = 0;
       }
       commit_copies();
       slot += arguments.slot_bytes;
@@ -302,13 +309,19 @@ Arguments plan(const GpuLimits& limits, const Rows& input, const Norm* norm, con
   const int fixed_bytes = warp_sums_bytes(rows) + (is_normed ? input_bytes : 0);
   const int stage_bytes = kWarps * arguments.slot_bytes;
 
-  // Half of a multiprocessor is left for the next kernel to start in.
-  const int budget = limits.hopper ? limits.shared_bytes_each(2) : limits.block_shared_bytes;
+  // Half of a multiprocessor is left for the next kernel to start in. Blocks start wherever there is room, so if there
+  // are no more than multiprocessors, they take just over half. Two would otherwise share one, and end long after the
+  // rest.
+  constexpr int kLeastStep = 128;
+  const bool spreads =
+      limits.hopper && matrix.panels() <= limits.multiprocessors && other_blocks == 0 && !is_narrow(matrix);
+  const int half = limits.shared_bytes_each(2) + (spreads ? kLeastStep : -kLeastStep);
+  const int budget = limits.hopper ? half : limits.block_shared_bytes;
   arguments.stages = std::min((budget - fixed_bytes) / stage_bytes, kMaxCopyStages);
   // More would delay the input, and with more rows even this does.
   constexpr int kPrefetchBytes = 4096;
   if (limits.hopper && arguments.rows <= 4) arguments.prefetches = ceil_div(kPrefetchBytes, Weights::bytes(matrix));
-  arguments.shared_bytes = fixed_bytes + arguments.stages * stage_bytes;
+  arguments.shared_bytes = spreads ? half : fixed_bytes + arguments.stages * stage_bytes;
   // A second wave of blocks would start with empty rings.
   const int sharers = arguments.shared_bytes <= limits.shared_bytes_each(2) ? 2 : 1;
   arguments.blocks = std::clamp(sharers * limits.multiprocessors - other_blocks, 1, matrix.panels());
@@ -332,10 +345,12 @@ bool gemv_can_normalize(const Rows& input, const Norm& norm) {
   return input.width <= kThreads * kHeldQuads * (input.count <= 2 ? 2 : 1);
 }
 
-void gemv(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix,
-          const Epilogue& epilogue) {
+void gemv(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix, const Epilogue& epilogue,
+          std::span<const std::byte> lookahead) {
   with_weights_for(input.count, matrix, [&]<typename T, typename Weights>(T, Weights) {
-    const Arguments arguments = plan<Weights>(launcher.limits(), input, norm, matrix, epilogue);
+    Arguments arguments = plan<Weights>(launcher.limits(), input, norm, matrix, epilogue);
+    arguments.lookahead = lookahead.data();
+    arguments.lookahead_bytes = static_cast<int>(lookahead.size()) / (arguments.blocks * kWarps) / 128 * 128;
     launcher.launch(norm != nullptr ? gemv_kernel<T, Weights, true> : gemv_kernel<T, Weights, false>,
                     {dim3(arguments.blocks, ceil_div(input.count, kMostGemvRows)), kThreads, arguments.shared_bytes},
                     arguments);

@@ -9,6 +9,13 @@
 
 namespace tailrace::cuda {
 
+/// Asks L2 for the run that starts at the first lane's address.
+__device__ __forceinline__ void prefetch_run([[maybe_unused]] const std::byte* start, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (lane_index() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
+
 template <bool kOneGroup, int kValueBytes = kChunkNibbleBytes>
 struct QuantizedWeights {
   static constexpr int kInputs = kChunkInputs;
@@ -26,11 +33,8 @@ struct QuantizedWeights {
     copy_chunk_async<kValueBytes>(slot, source, bytes(matrix));
   }
 
-  static __device__ void prefetch([[maybe_unused]] const PackedMatrix& matrix,
-                                  [[maybe_unused]] const std::byte* source) {
-#if __CUDA_ARCH__ >= 900
-    if (lane_index() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes(matrix)));
-#endif
+  static __device__ void prefetch(const PackedMatrix& matrix, const std::byte* source) {
+    prefetch_run(source, bytes(matrix));
   }
 };
 

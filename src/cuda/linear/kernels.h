@@ -3,6 +3,7 @@
 
 #include <limits>
 #include <numbers>
+#include <span>
 
 #include "cuda/libraries.h"
 #include "cuda/runtime.h"
@@ -68,9 +69,9 @@ struct Epilogue {
 /// Whether gemv can apply a norm to so many rows itself.
 bool gemv_can_normalize(const Rows& input, const Norm& norm);
 
-/// `input` is f32 if there is a norm.
-void gemv(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix,
-          const Epilogue& epilogue);
+/// `input` is f32 if there is a norm. See lookahead.h for the last argument.
+void gemv(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& matrix, const Epilogue& epilogue,
+          std::span<const std::byte> lookahead);
 
 /// In one launch, for at most kMostGemvRows and a matrix that `is_narrow`.
 void gemv_pair(Launcher& launcher, const Rows& input, const Norm* norm, const PackedMatrix& wide,
@@ -89,6 +90,8 @@ struct Tiling {
   bool paired = false;
   /// For Hopper's shortest tile of 4-bit integers: scales go on the sums, so their last bits differ from other tiles'.
   bool scales_sums = false;
+  /// For gemm_sm90 with one split: see stream_k.cuh.
+  bool stream_k = false;
 
   static constexpr int kRowStep = 16;
   static constexpr int kMostRows = 160;
@@ -99,6 +102,7 @@ struct Tiling {
   static constexpr bool is_common(int tile_rows) {
     return tile_rows == 16 || (tile_rows % 32 == 0 && tile_rows <= 128);
   }
+  static constexpr bool may_stream(int tile_rows) { return tile_rows >= 48; }
   static constexpr int most_panels(int tile_rows) { return tile_rows <= 32 ? 4 : 8; }
   static constexpr int sm80_panels(int tile_rows) { return tile_rows <= 64 ? 4 : 8; }
 
@@ -109,14 +113,19 @@ struct Tiling {
   int tiles(const PackedMatrix& matrix, int input_rows) const {
     return row_tiles(input_rows) * ceil_div(matrix.panels(), panels) * splits;
   }
+  /// Those that stream-K deals out by chunks. With a whole wave among them, no tile has more than two parts.
+  int streamed_tiles(int all_tiles, int blocks) const {
+    return stream_k ? all_tiles % blocks + (all_tiles >= blocks ? blocks : 0) : 0;
+  }
   int stage_bytes(const PackedMatrix& matrix) const { return rows * kChunkInputs * 2 + panels * chunk_bytes(matrix); }
 };
 
 // These two take a tiling from `choose_tiling`, and an epilogue that `suits_tiles`.
 void gemm_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix, const Tiling& tiling,
                const Epilogue& epilogue);
+/// `input_signal` is null, or as in `Linear::start_next_on`.
 void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const PackedMatrix& matrix,
-               const Tiling& tiling, const Epilogue& epilogue);
+               const Tiling& tiling, const Epilogue& epilogue, const LinearScratch& scratch, const int* input_signal);
 
 /// `weights` has a row for each padded output, of the input's type, which may be FP8. The tiling comes from
 /// `choose_dense_tiling`, and the epilogue has whole quads.

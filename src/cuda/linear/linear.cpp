@@ -11,8 +11,10 @@
 
 namespace tailrace::cuda {
 
-void Linear::use_scratch(const LinearScratch& scratch) {
+void Linear::use_scratch(const LinearScratch& scratch, const Needs& needs) {
   scratch_ = scratch;
+  tilings_.clear();
+  lookahead_ = launcher_.limits().hopper ? Lookahead(needs.matrices) : Lookahead();
   if (scratch.head != nullptr) make_rough_head(launcher_, *scratch.head, scratch.rough_head);
 }
 
@@ -86,7 +88,7 @@ void Linear::multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, 
     input = normalized(input, std::exchange(norm, nullptr), matrix);
   }
   if (is_gemv) {
-    gemv(launcher_, input, norm, matrix, epilogue);
+    gemv(launcher_, input, norm, matrix, epilogue, lookahead_.of(matrix));
   } else if (is_unpacked(launcher_.limits(), numerics, matrix, input.count)) {
     unpack_matrix(launcher_, matrix, scratch_.unpacked);
     dense_gemm(input, matrix, scratch_.unpacked, epilogue);
@@ -99,8 +101,8 @@ void Linear::multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, 
 
 void Linear::normalize(const Rows& input, const Norm& norm, const Rows& output) {
   // In a fused launch, the order in which the squares are added depends on the number of rows.
-  if (launcher_.has_postponed() && !scratch_.numerics.batch_invariant && output.type != DType::f32 &&
-      can_normalize(postponed_, input, norm)) {
+  if (launcher_.has_postponed() && input_signal_ == nullptr && !scratch_.numerics.batch_invariant &&
+      output.type != DType::f32 && can_normalize(postponed_, input, norm)) {
     launcher_.cancel_postponed();
     split_k_reduce_and_normalize(launcher_, postponed_, norm, output);
   } else {
@@ -128,20 +130,36 @@ void Linear::fp8_gemm(const Rows& input, const Norm* norm, const PackedMatrix& m
   dense_gemm(rounded, matrix, scratch_.unpacked, epilogue);
 }
 
+Tiling Linear::tiling_of(const PackedMatrix& matrix, int rows, bool may_stream) {
+  const auto [place, is_new] = tilings_.try_emplace(
+      {matrix.outputs, matrix.inputs, Tiling::chunk_bytes(matrix), matrix.is_int4(), rows, may_stream});
+  const int splits = scratch_.numerics.batch_invariant ? invariant_splits(matrix) : 0;
+  if (is_new) place->second = choose_tiling(launcher_.limits(), matrix, rows, splits, may_stream);
+  return place->second;
+}
+
+void Linear::start_next_on(const int* signal) {
+  launcher_.postpone([this] { input_signal_ = nullptr; });  // Any other launch comes between.
+  input_signal_ = signal;
+}
+
 void Linear::tiled_gemm(const Rows& input, const PackedMatrix& matrix, const Epilogue& epilogue) {
   const int splits = scratch_.numerics.batch_invariant ? invariant_splits(matrix) : 0;
   const auto multiply = [&](const Rows& rows, const Epilogue& to) {
-    const Tiling tiling = choose_tiling(launcher_.limits(), matrix, rows.count, splits);
+    const Tiling tiling = tiling_of(matrix, rows.count, to.suits_tiles());
     const bool is_direct = tiling.splits == 1 && to.suits_tiles();
     const Rows sums{scratch_.sums, DType::f32, tiling.splits * rows.count, matrix.padded_outputs()};
     if (launcher_.limits().hopper) {
-      gemm_sm90(launcher_, tensor_maps_, rows, matrix, tiling, is_direct ? to : Epilogue{sums});
+      const int* signal = launcher_.has_postponed() ? std::exchange(input_signal_, nullptr) : nullptr;
+      if (signal != nullptr) launcher_.cancel_postponed();
+      gemm_sm90(launcher_, tensor_maps_, rows, matrix, tiling, is_direct ? to : Epilogue{sums}, scratch_, signal);
     } else {
       gemm_sm80(launcher_, rows, matrix, tiling, is_direct ? to : Epilogue{sums});
     }
     if (is_direct) return;
     // A norm of these rows often comes next, and can then share the launch.
     postponed_ = {sums, tiling.splits, matrix.compute_type, to};
+    input_signal_ = nullptr;
     launcher_.postpone([this] { split_k_reduce(launcher_, postponed_); });
   };
   const int least_sums = splits > 1 ? splits : epilogue.suits_tiles() ? 0 : 1;

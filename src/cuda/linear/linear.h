@@ -1,8 +1,12 @@
 #pragma once
 
+#include <map>
+#include <tuple>
+
 #include "cuda/libraries.h"
 #include "cuda/linear/blas.h"
 #include "cuda/linear/kernels.h"
+#include "cuda/linear/lookahead.h"
 #include "cuda/runtime.h"
 #include "cuda/sizes/linear_scratch.h"
 
@@ -14,7 +18,7 @@ class Linear {
   Linear(Launcher& launcher, int gpu, const std::string& cublas_path) : launcher_(launcher), blas_(gpu, cublas_path) {}
 
   /// The weights must be loaded.
-  void use_scratch(const LinearScratch& scratch);
+  void use_scratch(const LinearScratch& scratch, const Needs& needs);
   /// Scratch rows that may be the input of the next `run`, if that has no norm.
   Rows spare_input(const PackedMatrix& matrix, int rows) const {
     return {scratch_.normed, matrix.compute_type, rows, matrix.inputs};
@@ -26,8 +30,12 @@ class Linear {
                 const PackedMatrix& narrow, const Rows& narrow_output);
   /// As Device::normalize. It may share a launch with the split-K reduction of the GEMM that made `input`.
   void normalize(const Rows& input, const Norm& norm, const Rows& output);
+  /// After a kernel that makes no GEMM's input, and that sets `signal` once all the work before it is done. A tiled
+  /// GEMM that comes next then multiplies while that kernel runs, and waits for it only to store.
+  void start_next_on(const int* signal);
 
  private:
+  Tiling tiling_of(const PackedMatrix& matrix, int rows, bool may_stream);
   void multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, const Epilogue& epilogue);
   /// `input` itself without a norm.
   Rows normalized(const Rows& input, const Norm* norm, const PackedMatrix& matrix);
@@ -42,7 +50,11 @@ class Linear {
   Blas blas_;
   TensorMaps tensor_maps_;
   LinearScratch scratch_;
-  /// What the launcher holds back, if it does.
+  /// Choosing one takes as long as a launch, and all layers have the same few shapes.
+  std::map<std::tuple<int, int, int, bool, int, bool>, Tiling> tilings_;
+  Lookahead lookahead_;
+  /// What the launcher holds back, if it does: the first if it is set, and else the second.
+  const int* input_signal_ = nullptr;
   SplitKReduce postponed_;
 };
 

@@ -1,6 +1,7 @@
 #include "cuda/linear/tiling.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 namespace tailrace::cuda {
@@ -34,9 +35,14 @@ double estimate_time(const GpuLimits& limits, const PackedMatrix& matrix, int ro
   const double chunk_time = std::max(read_chunk, full_chunk * (panels_together == 8 ? 1 : 0.6));
   const double store_tile = 1.5 + 0.002 * tiling.rows * tiling.panels;
   const double tile_time = ceil_div(matrix.chunks(), tiling.splits) * chunk_time + store_tile;
+  const double read_time = static_cast<double>(matrix.weight_bytes()) / 22e3 / limits.multiprocessors;
+  if (tiling.stream_k) {
+    const double tiles_each = 1.0 * tiles / (limits.multiprocessors * tiling.sharers);
+    const double hand_on_time = 4 + 0.02 * tiling.rows * std::ceil(1 / tiles_each);
+    return std::max(read_time, 1.02 * tiles_each * tile_time) + hand_on_time;
+  }
   const double sums_bytes = 4.0 * tiling.splits * rows * matrix.padded_outputs();
   const double finish_time = tiling.splits == 1 ? 0 : 2 + sums_bytes / 3e6;
-  const double read_time = static_cast<double>(matrix.weight_bytes()) / 22e3 / limits.multiprocessors;
   return std::max(read_time, ceil_div(tiles, limits.multiprocessors * tiling.sharers) * tile_time) + finish_time;
 }
 
@@ -47,27 +53,31 @@ int paired_waves(const GpuLimits& limits, int tiles) { return ceil_div(tiles, li
 
 }  // namespace
 
-Tiling choose_tiling(const GpuLimits& limits, const PackedMatrix& matrix, int rows, int splits) {
+Tiling choose_tiling(const GpuLimits& limits, const PackedMatrix& matrix, int rows, int splits, bool may_stream) {
   const std::size_t sums_bytes = sizeof(float) * rows * matrix.padded_outputs();
   const int fitting_splits = std::clamp(static_cast<int>(kSplitSumsBytes / sums_bytes), 1, kMaxSplits);
   const int most_splits = splits > 0 ? splits : std::min(fitting_splits, matrix.chunks());
   Tiling best;
   double best_time = std::numeric_limits<double>::infinity();
+  const auto consider = [&](const Tiling& tiling) {
+    // Of two that are both bound by memory, the one with fewer rows of tiles reads the weights fewer times.
+    const double time =
+        estimate_time(limits, matrix, rows, tiling) * (1 + 1e-4 * std::min(ceil_div(rows, tiling.rows), 16));
+    if (time < best_time) {
+      best_time = time;
+      best = tiling;
+    }
+  };
   for (int tile_rows = Tiling::kRowStep; tile_rows <= Tiling::kMostRows; tile_rows += Tiling::kRowStep) {
     if (best.rows > 0 && tile_rows >= 2 * rows) break;
     for (const int panels : {4, 8}) {
       Tiling tiling{tile_rows, panels, std::max(splits, 1)};
       if (!has_kernel(limits, matrix, tiling)) continue;
       tiling.sharers = sharers_of(limits, matrix, tiling);
-      for (; tiling.splits <= most_splits; ++tiling.splits) {
-        // Of two that are both bound by memory, the one with fewer rows of tiles reads the weights fewer times.
-        const double time =
-            estimate_time(limits, matrix, rows, tiling) * (1 + 1e-4 * std::min(ceil_div(rows, tile_rows), 16));
-        if (time < best_time) {
-          best_time = time;
-          best = tiling;
-        }
-      }
+      Tiling streamed = tiling;
+      streamed.stream_k = true;
+      for (; tiling.splits <= most_splits; ++tiling.splits) consider(tiling);
+      if (may_stream && limits.hopper && splits == 0 && Tiling::may_stream(tile_rows)) consider(streamed);
     }
   }
   best.scales_sums = limits.hopper && matrix.is_int4() && best.rows == Tiling::kRowStep && splits == 0;

@@ -5,8 +5,9 @@
 namespace tailrace::cuda {
 
 /// The tiling that a simple model of the GPU expects to be fastest. Nothing is timed, so the choice repeats.
-/// `splits` is 0 to leave their number to it too; given one, every tiling adds up the same bits.
-Tiling choose_tiling(const GpuLimits& limits, const PackedMatrix& matrix, int rows, int splits);
+/// `splits` is 0 to leave their number to it too; given one, every tiling adds up the same bits. `may_stream` says
+/// that the epilogue `suits_tiles`, as stream-K needs.
+Tiling choose_tiling(const GpuLimits& limits, const PackedMatrix& matrix, int rows, int splits, bool may_stream);
 
 /// The same for dense_gemm_sm90, which has no split-K.
 Tiling choose_dense_tiling(const GpuLimits& limits, const PackedMatrix& matrix, const Rows& input,

@@ -53,6 +53,7 @@ LinearScratch carve_linear_scratch(Arena& arena, const GpuLimits& gpu, const Nee
       .normed = arena.take<std::byte>(normed_bytes),
       .sums = arena.take<std::byte>(sums_bytes),
       .sums_bytes = sums_bytes,
+      .stream_k_flags = arena.take<int>(static_cast<std::size_t>(gpu.multiprocessors) * kMostSharers * kMostTilePanels),
       .unpacked = arena.take<std::byte>(unpacked_bytes),
       .fp8_input = {arena.take<std::byte>(rounded_rows > 0 ? normed_bytes / 2 : 0), arena.take<float>(rounded_rows)},
       .fp8_weight_scales = arena.take<float>(rounded_outputs),

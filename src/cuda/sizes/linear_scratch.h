@@ -13,6 +13,10 @@ inline constexpr std::size_t kSplitSumsBytes = std::size_t{64} << 20U;
 /// What cuBLASLt's best kernels for Hopper ask for.
 inline constexpr std::size_t kBlasWorkspaceBytes = std::size_t{32} << 20U;
 
+/// The most panels in a tile, and the most blocks of a tiled GEMM that share a multiprocessor.
+inline constexpr int kMostTilePanels = 8;
+inline constexpr int kMostSharers = 2;
+
 /// Rows of E4M3, and the scale of each. Their width is a multiple of kFp8Multiple.
 struct Fp8Rows {
   std::byte* values = nullptr;
@@ -26,6 +30,8 @@ struct LinearScratch {
   /// Sums that still need adding up, a bias or gating.
   std::byte* sums = nullptr;
   std::size_t sums_bytes = 0;
+  /// [blocks, kMostTilePanels]: whether a warp's sums are ready. Zero between launches.
+  int* stream_k_flags = nullptr;
   std::byte* unpacked = nullptr;
   Fp8Rows fp8_input;
   float* fp8_weight_scales = nullptr;

@@ -71,7 +71,7 @@ LoraScratch carve_lora_scratch(Arena& arena, const Needs& needs) {
   }
   const int tags = static_cast<int>(needs.loras.size()) + 1;
   return {{arena.take<LoraTile>(tiles), tiles, arena.take<TaggedSum>(tiles * sums), sums,
-           arena.take<std::int32_t>(tags), tags},
+           arena.take<std::int32_t>(std::size_t{2} * tags), tags},
           arena.take<LoraWeights>(terms),
           arena.take<std::byte>(image_rank * needs.rows * size_of(needs.attention.compute_type))};
 }

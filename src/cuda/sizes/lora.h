@@ -74,9 +74,12 @@ struct LoraPlan {
   TaggedSum* partial_sums = nullptr;
   /// The most that any GEMM's LoRA writes for one tile.
   std::size_t tile_sums = 0;
-  /// For each GEMM, by its tag: how many of its blocks have started in this step.
+  /// For each GEMM, by its tag: how many of its blocks have started in this step. Then, for each, whether its input
+  /// is ready.
   std::int32_t* started = nullptr;
   int tags = 0;
+
+  TAILRACE_HOST_DEVICE std::int32_t* input_signal(std::uint32_t tag) const { return started + tags + tag; }
 };
 
 struct GpuLoraSet final : LoraSet {

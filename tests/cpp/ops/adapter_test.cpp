@@ -25,6 +25,8 @@ struct LoraCase {
   /// Of the image adapter, in every part.
   int image_rank = 0;
   float image_scale = 1;
+  /// The adapted one, and one that makes its input.
+  bool has_matrices = false;
 
   int outputs() const { return std::accumulate(part_outputs.begin(), part_outputs.end(), 0); }
 };
@@ -51,10 +53,20 @@ class Trial {
     // A second set shows that each finds its own weights.
     other_set_ = loader->add_lora({parts.back()}, compute_type);
     set_ = loader->add_lora(parts, compute_type);
+    if (shape.has_matrices) {
+      const auto add_matrix = [&](int outputs, int inputs, bool gated) {
+        return loader->add_matrix({{{RandomMatrix(kAwq128, outputs, inputs, false, 1).stored(), 0, outputs}}, gated},
+                                  compute_type);
+      };
+      earlier_ = add_matrix(shape.inputs, shape.inputs, false);
+      matrix_ = add_matrix(shape.outputs(), shape.inputs, shape.use == Use::gated);
+    }
     loader->load(nullptr);
     Needs needs = small_needs(shape.rows, compute_type);
     other_set_->declare(needs);
     set_->declare(needs);
+    if (shape.has_matrices)
+      needs.matrices.insert(needs.matrices.end(), {{earlier_.get(), shape.rows}, {matrix_.get(), shape.rows}});
     rig.device().reserve(needs);
   }
 
@@ -108,6 +120,36 @@ class Trial {
       }
     }
     return results;
+  }
+
+  /// A GEMM, the terms and their own GEMM: as one CUDA graph, or with a wait after each.
+  Table run_between_gemms(const Table& input, const Table& old, const std::vector<BatchRow>& batch,
+                          std::uint64_t graph) {
+    const bool adds = shape_.use == Use::added;
+    const Tensor given = rig_.input(input, type_);
+    const Tensor rows = rig_.input(batch);
+    const Tensor middle = rig_.output(input.rows, shape_.inputs, type_);
+    const Tensor addend = rig_.output(input.rows, old.width, type_);
+    const Tensor up_addend = rig_.output(input.rows, old.width, type_);
+    const Tensor output = rig_.output(old, adds ? DType::f32 : type_);
+    Device& device = rig_.device();
+    const auto enqueue = [&] {
+      device.adapter_ops().plan(rows.as<BatchRow>(), input.rows, {});
+      device.linear(given.rows, *earlier_, middle.rows, {});
+      if (graph == 0) rig_.read(middle);
+      const LinearOptions options{.accumulate = adds,
+                                  .addend = adds ? Rows{} : addend.rows,
+                                  .up_addend = shape_.use == Use::gated ? up_addend.rows : Rows{}};
+      if (adds) {
+        device.adapter_ops().add_terms(*set_, middle.rows, output.rows);
+      } else {
+        device.adapter_ops().write_terms(*set_, middle.rows, options.addend, options.up_addend);
+      }
+      if (graph == 0) rig_.read(middle);
+      device.linear(middle.rows, *matrix_, output.rows, options);
+    };
+    graph == 0 ? enqueue() : device.run_graph(graph, enqueue);
+    return rig_.read(output);
   }
 
   testing::AssertionResult is_right(const Table& got, const Table& input, const Table& old,
@@ -180,6 +222,8 @@ class Trial {
   std::vector<Term> terms_;
   std::shared_ptr<const LoraSet> other_set_;
   std::shared_ptr<const LoraSet> set_;
+  std::shared_ptr<const Matrix> earlier_;
+  std::shared_ptr<const Matrix> matrix_;
 };
 
 const std::vector<LoraCase>& lora_cases() {
@@ -267,6 +311,26 @@ TEST_P(Adapters, GiveImageRowsTheImageAdaptersTerms) {
                                     {Use::gated, 64, {64, 64}, ranks, 257, 0, 16, 1},
                                     {Use::added, 72, {40}, ranks, 257, 0, 8, 1}}) {
         check_image_adapter(rig(), shape, compute_type);
+      }
+    }
+  }
+}
+
+TEST_P(Adapters, AGemmBesideTheTermsSeesThemAndItsInput) {
+  if (!GetParam().cuda) GTEST_SKIP() << "A CPU finishes each op before the next.";
+  for (const Use use : {Use::written, Use::gated, Use::added}) {
+    for (const int rows : {16, 100}) {
+      const std::vector<int> parts = use == Use::gated ? std::vector{8192, 8192} : std::vector{2048};
+      const LoraCase shape{
+          .use = use, .inputs = 2048, .part_outputs = parts, .ranks = {16, 8}, .rows = rows, .has_matrices = true};
+      Trial trial(rig(), shape, DType::bf16);
+      for (std::uint64_t graph = 1; graph <= 3; ++graph) {
+        const Table input = trial.random_rows(shape.inputs);
+        const Table old = trial.random_rows(parts.front());
+        const std::vector<BatchRow> batch = trial.random_batch();
+        EXPECT_TRUE(
+            equals(trial.run_between_gemms(input, old, batch, graph), trial.run_between_gemms(input, old, batch, 0)))
+            << rows;
       }
     }
   }

@@ -296,6 +296,19 @@ TEST_P(Linear, EveryHeightOfTile) {
   check_heights({kF16, {66 * 256 - 48}, 4104, kGated | kBiased}, 64, 2);
 }
 
+// On an H100 these have a few tiles more than whole waves, or far fewer than one wave, so stream-K is the fastest.
+TEST_P(Linear, TilesThatBlocksShare) {
+  if (!GetParam().cuda) GTEST_SKIP() << "Only a GPU's blocks share tiles.";
+  const auto check_rows = [&](LinearCase spec, std::vector<int> row_counts) {
+    spec.row_counts = std::move(row_counts);
+    check_linear(GetParam(), rig(), spec);
+  };
+  check_rows({kAwq128, {140 * 256}, 1024, kGated | kBiased}, {61, 157});
+  check_rows({kAwq64, {270 * 256 - 40}, 576, kAccumulated}, {125});
+  check_rows({kAwq128, {6144}, 4096, kNormed}, {96, 128, 192});
+  check_rows({kFp8Blocks, {140 * 256}, 1024}, {93});
+}
+
 TEST_P(Linear, NoRowsDoNothing) {
   const DType type = rig().device().activation_type(DType::f16);
   const RandomMatrix stored(kF16, 8, 64, false, 1);

@@ -103,7 +103,7 @@ class TrainingCalls(abc.ABC):
         """Takes tensors under transformers' names, or a folder of them. Requests are refused until `finished`."""
         BOOLEAN.check("finished", finished)
         if isinstance(named_tensors, str | os.PathLike):
-            return self._live_model.update_weights_from(Path(named_tensors).expanduser(), bool(finished))
+            return self._live_model.update_weights_from(Path(os.path.expanduser(named_tensors)), bool(finished))
         if not isinstance(named_tensors, Iterable):
             raise _core.InvalidArgumentError("named_tensors should be pairs of names and tensors, a dict or a folder")
         pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors

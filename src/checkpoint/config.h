@@ -46,6 +46,8 @@ class Config {
   /// Null is an error here: no tensor would reveal a wrong guess at an epsilon or a base.
   double number(const std::string& key, double least, double most, std::optional<double> fallback = {}) const;
   bool flag(const std::string& key, bool fallback) const;
+  /// A flag that transformers tests for truth, so null is false.
+  bool is_on(const std::string& key, bool if_left_out) const { return flag(key, if_left_out && !is_null(key)); }
   std::string text(const std::string& key, const std::optional<std::string>& fallback = {}) const;
   /// Empty if absent.
   std::vector<std::string> texts(const std::string& key) const;

@@ -54,6 +54,8 @@ def test_an_update_takes_a_dict_pairs_or_a_folder(folder, tmp_path):
         for bad in (5, [5], [("a", 1, 2)], {"lm_head.weight": "text"}):
             with pytest.raises(InvalidArgumentError):
                 pipe.update_weights(bad)
+        with pytest.raises(CheckpointError, match="~nobody-at-all/weights"):
+            pipe.update_weights("~nobody-at-all/weights")
         assert pipe.get_ppl(IDS) == first
 
 

@@ -152,7 +152,7 @@ def drafter_folder(
 
 def _local_folder(name: str, config_file: str) -> Path | None:
     """None for a Hub id."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises for an unknown user.
+    path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for an overlong name.
         return path
     if name and os.path.lexists(path):
@@ -165,7 +165,7 @@ def _local_folder(name: str, config_file: str) -> Path | None:
 def _open(
     name: str, anchors: Sequence[str], download_dir: str | os.PathLike[str] | None, revision: str | None
 ) -> "Snapshot | _OtherHub":
-    cache = os.path.expanduser(download_dir) if download_dir else None  # noqa: PTH111
+    cache = os.path.expanduser(download_dir) if download_dir else None
     for switch in _OTHER_HUBS:
         if os.environ.get(switch, "").lower() in ("true", "1"):
             return _OtherHub(switch, name, anchors, cache, revision)

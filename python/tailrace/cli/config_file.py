@@ -30,7 +30,7 @@ class _MistakeError(Exception):
 def read(file: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
     """The values by their `dest`. No message quotes a line, as it may hold an API key."""
     try:
-        path = Path(os.path.expanduser(file))  # noqa: PTH111 - Path.expanduser raises for an unknown user.
+        path = Path(os.path.expanduser(file))
         return _values(yaml.compose(read_text(path), yaml.SafeLoader), parser)
     except _MistakeError as error:
         raise InvalidArgumentError(f"{file}, {error}") from None
@@ -114,7 +114,7 @@ def _text(name: str, node: yaml.Node) -> str:
 
 def _converted(name: str, action: argparse.Action, node: yaml.Node, text: str) -> Any:
     if action.metavar == "FOLDER":  # On the command line, the shell does this.
-        text = os.path.expanduser(text)  # noqa: PTH111
+        text = os.path.expanduser(text)
     try:
         value = action.type(text) if callable(action.type) else text
     except ValueError:

@@ -203,7 +203,7 @@ def template_config(arguments: argparse.Namespace) -> ChatTemplateConfig | None:
         return ChatTemplateConfig(name, **changes) if changes else None
     if choice in MODELS:
         return ChatTemplateConfig(choice, **changes)
-    if "{" not in choice and not os.path.lexists(os.path.expanduser(choice)):  # noqa: PTH111
+    if "{" not in choice and not os.path.lexists(os.path.expanduser(choice)):
         raise InvalidArgumentError(
             f"--chat-template {choice} is neither a file nor one of {', '.join(sorted(MODELS.module_dict))}; leave it "
             "out to use the model's own"

@@ -59,7 +59,7 @@ _DATA_SETS = {
 
 def read_documents(dataset: str | os.PathLike[str]) -> list[Document]:
     name = os.fspath(dataset)
-    path = os.path.expanduser(name)  # noqa: PTH111 - Path.expanduser raises for an unknown user.
+    path = os.path.expanduser(name)
     if name in _DATA_SETS and not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises for an overlong name.
         documents = _download(name)
     elif os.path.lexists(path):

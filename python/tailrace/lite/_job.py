@@ -99,7 +99,7 @@ def quantize(settings: Settings, hardware: Hardware) -> Outcome:
 
 
 def _expanded(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's raises for an unknown user.
+    return Path(os.path.expanduser(path))
 
 
 def _open(source: Path, settings: Settings, hardware: Hardware) -> _core.QuantizationJob:

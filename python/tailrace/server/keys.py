@@ -27,7 +27,7 @@ def find_keys(given: Sequence[str] | str | None, file: str | os.PathLike[str] | 
             "each API key must be a string that is not empty, with no control character and no space at either end"
         )
     if file is not None:
-        return [*keys, *_read(Path(os.path.expanduser(file)))]  # noqa: PTH111 - Path's raises for an unknown user.
+        return [*keys, *_read(Path(os.path.expanduser(file)))]
     if keys or VARIABLE not in os.environ:
         return list(keys) or None
     keys = os.environ[VARIABLE].replace(",", " ").split()

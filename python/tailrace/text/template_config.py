@@ -53,7 +53,7 @@ class ChatTemplateConfig(Options):
     def from_json(cls, file_or_string: str | os.PathLike[str]) -> "ChatTemplateConfig":
         """Reads a file of JSON or of Jinja, or such text."""
         given = os.fspath(file_or_string).removeprefix("\ufeff")
-        path = os.path.expanduser(given)  # noqa: PTH111 - Path.expanduser raises for an unknown user.
+        path = os.path.expanduser(given)
         is_text = "{" in given and not os.path.lexists(path)
         try:
             values = _fields_in(given, "") if is_text else _fields_in(read_text(Path(path)), Path(path).suffix.lower())
@@ -112,7 +112,7 @@ def _check_jinja(source: str) -> None:
 def _with_file_read(config: ChatTemplateConfig) -> ChatTemplateConfig:
     """`model_name` may name a file, as --chat-template does."""
     name = config.model_name
-    is_file = os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113 - Path's raise for odd names.
+    is_file = os.path.isfile(os.path.expanduser(name))  # noqa: PTH113 - Path's raise for odd names.
     if name in MODELS or not (
         is_file or name.lower().endswith((".json", *_JINJA_SUFFIXES)) or re.search(r"\{[%{]", name)
     ):

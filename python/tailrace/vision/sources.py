@@ -107,7 +107,7 @@ def _read_data_url(url: str, medium: Medium) -> bytes:
 
 
 def _read_file(name: str, policy: ImagePolicy) -> bytes:
-    path = os.path.realpath(os.path.expanduser(name) if policy.trusted else name)  # noqa: PTH111
+    path = os.path.realpath(os.path.expanduser(name) if policy.trusted else name)
     # Refused before it is opened, so that the answer does not tell which files exist.
     if not policy.trusted and not any(Path(path).is_relative_to(os.path.realpath(top)) for top in policy.folders):
         raise ImageError("it is not in a folder that this server may read; send a data URL or a public http URL")

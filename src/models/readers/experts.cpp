@@ -248,8 +248,7 @@ ExpertsLayout read_deepseek_experts(const Config& config, const UsualRouter& usu
   Routing& routing = layout.routing;
   routing.sigmoid = usual.sigmoid;
   routing.gates_shared = false;
-  // transformers takes null for false.
-  routing.renormalized = config.flag("norm_topk_prob", usual.renormalized) && !config.is_null("norm_topk_prob");
+  routing.renormalized = config.is_on("norm_topk_prob", usual.renormalized);
   routing.scale = static_cast<float>(config.number("routed_scaling_factor", 0, 1e4, usual.scale));
   if (const std::string scoring = usual.sigmoid ? "sigmoid" : "softmax";
       config.text("scoring_func", scoring) != scoring) {

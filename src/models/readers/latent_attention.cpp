@@ -84,9 +84,7 @@ LlamaLayout latent_layout(const Config& config, StandardDefaults defaults, const
   if (settings.head_dim.size != sizes.rotated.size) {
     config.reject("head_dim", concat("in this family it stands for `qk_rope_head_dim`, which is ", sizes.rotated.size));
   }
-  // transformers takes null for false.
-  const bool interleaves = config.flag("rope_interleave", !config.is_null("rope_interleave"));
-  settings.rope.pairing = interleaves ? RopePairing::interleaved : RopePairing::half_split;
+  settings.rope.pairing = config.is_on("rope_interleave", true) ? RopePairing::interleaved : RopePairing::half_split;
   sizes.score_scale =
       static_cast<float>(score_growth(config, settings.rope) / std::sqrt(sizes.plain.size + sizes.rotated.size));
   layout.read_mixer = [sizes](const DecoderReader& reader, const std::string& name, int /*layer*/) -> SublayerBody {

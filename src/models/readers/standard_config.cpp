@@ -68,7 +68,7 @@ void read_yarn(const Config& scaling, RopeSettings& rope) {
   if (rope.fast_rotations < rope.slow_rotations) {
     scaling.reject("beta_fast", concat("should be at least `beta_slow`, which is ", rope.slow_rotations));
   }
-  rope.whole_pairs = scaling.flag("truncate", !scaling.is_null("truncate"));
+  rope.whole_pairs = scaling.is_on("truncate", true);
   // The YaRN authors' own fields, which other engines apply and transformers ignores.
   for (const char* key : {"attn_factor", "extrapolation_factor"}) {
     if (unless_zero(key, kMaxRopeFactor, 1) != 1) scaling.reject(key, "Tailrace runs YaRN with 1 only");

@@ -8,9 +8,7 @@ namespace tailrace {
 ModelParts read_deepseek_v2(const DecoderSource& source) {
   const Config& config = source.config;
   if (config.flag("mlp_bias", false)) config.reject("mlp_bias", "Tailrace runs this family's MLPs without biases");
-  if (!config.flag("rope_interleave", !config.is_null("rope_interleave"))) {
-    config.reject("rope_interleave", "this family's RoPE pairs neighbours");
-  }
+  if (!config.is_on("rope_interleave", true)) config.reject("rope_interleave", "this family's RoPE pairs neighbours");
   const ExpertsLayout experts =
       read_deepseek_experts(config, {.experts = {64, 0, 1407}, .shared = 2, .renormalized = false, .sigmoid = false});
   const LlamaLayout layout = latent_layout(config, {.sizes = {102400, 4096, 11008, 32, 32}}, {});

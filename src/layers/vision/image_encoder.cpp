@@ -28,7 +28,7 @@ ImageEncoder::ImageEncoder(const VisionSpec& spec, const LayerSetup& setup)
     : layout_(spec.layout()), feature_width_(spec.projector.output.stacked_outputs()), tower_(spec, setup) {
   if (setup.shard.rank == 0) projector_.emplace(spec, spec.projector, tower_.tokens(), setup);
   for (const auto& [block, merger] : spec.deepstack) {
-    levels_.push_back({block});
+    levels_.emplace_back().block = block;
     if (tower_.has_block(block)) levels_.back().merger.emplace(spec, merger, tower_.tokens(), setup);
   }
 }

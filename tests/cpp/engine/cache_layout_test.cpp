@@ -28,7 +28,7 @@ TEST(CacheLayout, GivesLayersThatAreAlikeOneTable) {
 }
 
 TEST(CacheLayout, GivesALargerGroupSeveralTables) {
-  const CacheLayout layout(std::vector{512, 512, 0, 512, 512, 0});
+  const CacheLayout layout(std::vector<int>{512, 512, 0, 512, 512, 0});
   EXPECT_EQ(layout.layers_per_page, 2);
   EXPECT_THAT(layout.group_windows, ElementsAre(0, 512));
   EXPECT_THAT(layout.table_windows, ElementsAre(0, 512, 512));
@@ -37,7 +37,7 @@ TEST(CacheLayout, GivesALargerGroupSeveralTables) {
 }
 
 TEST(CacheLayout, GivesEachLayerATableWhenGroupsShareNoFactor) {
-  const CacheLayout layout(std::vector{300, 0, 64, 0, 300, 300});
+  const CacheLayout layout(std::vector<int>{300, 0, 64, 0, 300, 300});
   EXPECT_EQ(layout.layers_per_page, 1);
   EXPECT_THAT(layout.group_windows, ElementsAre(0, 64, 300));
   EXPECT_THAT(layout.table_windows, ElementsAre(0, 0, 64, 300, 300, 300));

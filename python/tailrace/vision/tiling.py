@@ -24,6 +24,7 @@ from tailrace.vision.processors import (
     read_qwen_video_processor,
     read_smolvlm_processor,
 )
+from tailrace.vision.resizing import resized
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -81,7 +82,7 @@ class Tiling(abc.ABC):
                 raise InvalidArgumentError(f"an image has {name}, which this model lacks; use {self.budget_option}")
 
     def _resized(self, image: "Image", grid: Size) -> "Image":
-        return image.resize((grid[0] * self._tile, grid[1] * self._tile), self._resample)
+        return resized(image, (grid[0] * self._tile, grid[1] * self._tile), self._resample)
 
 
 class _XComposerVl(Tiling):
@@ -108,8 +109,8 @@ class _XComposer4khd(Tiling):
         lying = image.transpose(Image.Transpose.TRANSPOSE) if upright else image
         width, height = self._fitted(lying.size, part, several)
         padding = -height % self._tile
-        page = Image.new("RGB", (width, height + padding), "white")
-        page.paste(lying.resize((width, height), _BILINEAR), (0, self._padding_above(padding)))
+        above = self._padding_above(padding)
+        page = resized(lying, (width, height), _BILINEAR, (above, padding - above))
         return [page.transpose(Image.Transpose.TRANSPOSE) if upright else page]
 
     def _fitted(self, lying: Size, part: ImagePart, several: bool) -> Size:
@@ -191,7 +192,7 @@ class _SmolVlm(Tiling):
 
     def lay_out(self, image: "Image", part: ImagePart, several: bool) -> Layout:
         size, grid = self._sizes_within(image.size, part.most_tiles)
-        whole, side = self._resized(image.resize(size, self._resample), grid), self._tile
+        whole, side = self._resized(resized(image, size, self._resample), grid), self._tile
         corners = [(left, top) for top in range(0, whole.height, side) for left in range(0, whole.width, side)]
         tiles = [whole.crop((left, top, left + side, top + side)) for left, top in corners if grid != (1, 1)]
         pictures = iter([*tiles, self._resized(whole, (1, 1))])

@@ -1,7 +1,9 @@
 // Times the CUDA ops at InternLM2-7B's shapes, or GLM-4-9B's, to show where a step's time goes.
 //
-//     time_ops [sm80|sm90] [glm] [dense] [fp8] [invariant] < cases
+//     time_ops [sm80|sm90] [glm] [dense|w8] [fp8] [kv8] [invariant] [sustained] < cases
 //
+// The weights are AWQ, or 16-bit with dense, or FP8 with w8. fp8 rounds the activations, and kv8 the KV cache. With
+// sustained, a case runs for long enough to meet the GPU's power limit.
 // A case is a line: qkv, output, gate_up, down, head, shortlist, shortlist_top_k (which reads the best 50) or
 // shortlist_all (the worst case) and a number of rows; attention or layer and
 // SEQUENCES ROWS_EACH LENGTH; greedy, top_k, top_p or unfiltered and a number of rows; or, for InternViT-300M,
@@ -33,8 +35,8 @@ constexpr int kLayers = 16;
 constexpr int kHiddenSize = 4096;
 constexpr int kGroupSize = 128;
 constexpr int kMaxRows = 8192;
-constexpr int kMaxSequences = 256;
-constexpr int kPages = 2048;
+constexpr int kMaxSequences = 1024;
+constexpr int kPages = 4096;
 constexpr int kTowerHiddenSize = 1024;
 constexpr int kTowerHeads = 16;
 constexpr int kTileTokens = 1025;
@@ -80,19 +82,30 @@ StoredTensor random_tensor(DType type, const Shape& shape, Draw draw) {
   return tensor;
 }
 
-MatrixSource random_matrix(int outputs, int inputs, bool dense, bool gated = false) {
+/// The magnitudes of a normal distribution, whose spread is a seventh of the largest value.
+std::uint8_t normal_e4m3(std::mt19937& random) {
+  const std::uint16_t half = float_to_f16(std::clamp(normal_floats(0, 64)(random), -448.0F, 448.0F) / 256);
+  return (half >> 8U & 0x80U) | (half >> 7U & 0x7fU);
+}
+
+MatrixSource random_matrix(int outputs, int inputs, WeightFormat format = WeightFormat::dense, bool gated = false) {
   auto stored = std::make_shared<StoredMatrix>();
   stored->outputs = outputs;
   stored->inputs = inputs;
-  if (dense) {
+  stored->format = format;
+  if (format == WeightFormat::dense) {
     stored->weight = random_tensor(DType::f16, {outputs, inputs}, normal_halves(0, 0.01F));
+  } else if (format == WeightFormat::fp8) {
+    stored->group_size = kGroupSize;
+    stored->scale_inputs = inputs;
+    stored->weight = random_tensor(DType::f8_e4m3, {outputs, inputs}, normal_e4m3);
+    stored->scales = random_tensor(DType::f32, {outputs, 1}, normal_floats(2e-4F, 2e-5F));
   } else {
     const int groups = inputs / kGroupSize;
     const auto any_nibbles = [](std::mt19937& random) { return static_cast<std::uint32_t>(random()); };
     const auto central_nibbles = [&](std::mt19937& random) {
       return 0x77777777U + (any_nibbles(random) & 0x11111111U);
     };
-    stored->format = WeightFormat::awq;
     stored->group_size = kGroupSize;
     stored->weight = random_tensor(DType::i32, {inputs, outputs / 8}, any_nibbles);
     stored->zeros = random_tensor(DType::i32, {groups, outputs / 8}, central_nibbles);
@@ -102,13 +115,13 @@ MatrixSource random_matrix(int outputs, int inputs, bool dense, bool gated = fal
 }
 
 MatrixSource head_matrix(int vocabulary) {
-  MatrixSource head = random_matrix(vocabulary, kHiddenSize, true);
+  MatrixSource head = random_matrix(vocabulary, kHiddenSize);
   head.shortlisted = true;
   return head;
 }
 
 MatrixSource tower_matrix(int outputs, int inputs) {
-  auto stored = std::make_shared<StoredMatrix>(*random_matrix(outputs, inputs, true).slices.front().stored);
+  auto stored = std::make_shared<StoredMatrix>(*random_matrix(outputs, inputs).slices.front().stored);
   stored->bias = random_tensor(DType::f32, {outputs}, normal_floats(0, 0.1F));
   return {{{stored, 0, outputs}}};
 }
@@ -122,13 +135,14 @@ Rows reshaped(const Rows& buffer, int count, int width) {
 
 class Bench {
  public:
-  Bench(const std::string& kernel_path, const DecoderShape& shape, bool dense, const Numerics& numerics)
-      : device_(cuda::create_device(0, kernel_path, {})) {
+  Bench(const std::string& kernel_path, const DecoderShape& shape, WeightFormat format, const Numerics& numerics,
+        double microseconds)
+      : device_(cuda::create_device(0, kernel_path, {})), microseconds_(microseconds) {
     const std::map<std::string, MatrixSource> sources{
-        {"qkv", random_matrix(shape.attention.qkv_width(), kHiddenSize, dense)},
-        {"output", random_matrix(kHiddenSize, kHiddenSize, dense)},
-        {"gate_up", random_matrix(2 * shape.intermediate_size, kHiddenSize, dense, true)},
-        {"down", random_matrix(kHiddenSize, shape.intermediate_size, dense)},
+        {"qkv", random_matrix(shape.attention.qkv_width(), kHiddenSize, format)},
+        {"output", random_matrix(kHiddenSize, kHiddenSize, format)},
+        {"gate_up", random_matrix(2 * shape.intermediate_size, kHiddenSize, format, true)},
+        {"down", random_matrix(kHiddenSize, shape.intermediate_size, format)},
         {"head", head_matrix(shape.vocabulary)},
         {"tower_qkv", tower_matrix(3 * kTowerHiddenSize, kTowerHiddenSize)},
         {"tower_output", tower_matrix(kTowerHiddenSize, kTowerHiddenSize)},
@@ -245,8 +259,8 @@ class Bench {
   }
 
   void add_wide_layers(WeightLoader& loader, Needs& needs) {
-    const MatrixSource key_up = random_matrix(512, 192, true);
-    const MatrixSource value_up = random_matrix(256, 512, true);
+    const MatrixSource key_up = random_matrix(512, 192);
+    const MatrixSource value_up = random_matrix(256, 512);
     const Norm norm{loader.add_vector(random_tensor(DType::f32, {512}, normal_floats(1, 0.1F))), 1e-6F};
     for (LatentLayer& layer : latent_layers_) {
       layer = {{{.score_scale = 0.25F}, 20, 1, 576, 512}, norm, {}, {}};
@@ -355,12 +369,14 @@ class Bench {
       const std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - start;
       return elapsed.count() / times;
     };
-    constexpr double kMicroseconds = 15e3;
     run_graph(1);
-    return run_graph(1 + static_cast<int>(kMicroseconds / run_graph(1))) / (2 * kLayers);
+    const int times = 1 + static_cast<int>(microseconds_ / run_graph(1));
+    run_graph(times);
+    return run_graph(times) / (2 * kLayers);
   }
 
   std::unique_ptr<Device> device_;
+  double microseconds_;
   std::unique_ptr<Fence> fence_ = device_->create_fence();
   std::vector<Buffer> buffers_;
   std::map<std::string, std::vector<std::shared_ptr<const Matrix>>> matrices_;
@@ -386,8 +402,14 @@ int main(int count, char** arguments) try {
   const auto has = [&](std::string_view word) {
     return std::find(arguments, arguments + count, word) != arguments + count;
   };
-  tailrace::Bench bench(count > 1 ? arguments[1] : "", has("glm") ? tailrace::kGlm4 : tailrace::kInternLm2,
-                        has("dense"), {.fp8_activations = has("fp8"), .batch_invariant = has("invariant")});
+  using enum tailrace::WeightFormat;
+  tailrace::Bench bench(
+      count > 1 ? arguments[1] : "", has("glm") ? tailrace::kGlm4 : tailrace::kInternLm2,
+      has("dense") ? dense
+      : has("w8")  ? fp8
+                   : awq,
+      {.cache_bits = has("kv8") ? 8 : 16, .fp8_activations = has("fp8"), .batch_invariant = has("invariant")},
+      has("sustained") ? 150e3 : 15e3);
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);
     std::string name;

@@ -207,7 +207,8 @@ class CudaDevice final : public Device, public GpuSizes {
   void attend_paged(const Rows& qkv, const Batch& batch, KvCache& cache, const PagedLayer& layer, const Rope& rope,
                     const Rows& output) override {
     if (!select_for(batch.row_count)) return;
-    attention_.attend_paged(qkv, batch, static_cast<GpuCache&>(cache), layer, rope, output);
+    const SplitRows split = takes_split_rows(qkv, batch, cache.shape()) ? linear_.take_split(qkv) : SplitRows{};
+    attention_.attend_paged(qkv, split, batch, static_cast<GpuCache&>(cache), layer, rope, output);
   }
 
   void plan_second_rope(const Batch& batch, const KvCache& cache, const Rope& rope) override {

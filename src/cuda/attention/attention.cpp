@@ -11,6 +11,13 @@ GpuCache::GpuCache(const AttentionShape& shape, int pages)
                    GpuPage{shape.head_dim, shape.numerics.cache_bits}.bytes()),
       memory_(allocate_on_gpu(cache_page_bytes(shape) * pages)) {}
 
+// Only the decode kernel does it, and columns after the values would be read later.
+bool takes_split_rows(const Rows& qkv, const Batch& batch, const AttentionShape& shape) {
+  const int own_heads = shape.query_heads / shape.kv_heads + 2;
+  return batch.decode_count == batch.sequence_count && batch.decode_width == 1 && batch.shared_tiles == 0 &&
+         qkv.width == shape.qkv_width() && own_heads * shape.head_dim <= kMostSplitValues;
+}
+
 AttentionCall Attention::describe_call(const Batch& batch, const AttentionShape& shape, const PagedLayer& layer,
                                        const Rope& rope) const {
   AttentionPlan plan = with_counts(scratch_, launcher_.limits(), shape, batch);
@@ -38,11 +45,12 @@ void Attention::plan_second_rope(const Batch& batch, const KvCache& cache, const
   launcher_.separate();
 }
 
-void Attention::attend_paged(const Rows& qkv, const Batch& batch, const GpuCache& cache, const PagedLayer& layer,
-                             const Rope& rope, const Rows& output) {
+void Attention::attend_paged(const Rows& qkv, const SplitRows& split, const Batch& batch, const GpuCache& cache,
+                             const PagedLayer& layer, const Rope& rope, const Rows& output) {
   AttentionCall call = describe_call(batch, cache.shape(), layer, rope);
   call.qkv = qkv.data;
   call.qkv_width = qkv.width;
+  call.split_qkv = split;
   call.cache = cache.layer(layer.layer);
   call.wide_cache = cache.wide_layer(layer.layer);
   call.output = output.data;

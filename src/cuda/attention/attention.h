@@ -19,6 +19,9 @@ class GpuCache final : public KvCache {
   Buffer memory_;
 };
 
+/// Whether `attend_paged` can add up the QKV GEMM's split-K sums itself, which saves a launch.
+bool takes_split_rows(const Rows& qkv, const Batch& batch, const AttentionShape& shape);
+
 /// The `plan_attention`, `attend_paged` and `attend_spans` ops.
 class Attention {
  public:
@@ -27,8 +30,8 @@ class Attention {
   void use_scratch(const AttentionPlan& scratch) { scratch_ = scratch; }
   void plan(const Batch& batch, const KvCache& cache, const Rope& rope, std::span<const int> windows);
   void plan_second_rope(const Batch& batch, const KvCache& cache, const Rope& rope);
-  void attend_paged(const Rows& qkv, const Batch& batch, const GpuCache& cache, const PagedLayer& layer,
-                    const Rope& rope, const Rows& output);
+  void attend_paged(const Rows& qkv, const SplitRows& split, const Batch& batch, const GpuCache& cache,
+                    const PagedLayer& layer, const Rope& rope, const Rows& output);
   /// As in `DraftOps`.
   void write_cache(const Rows& keys_and_values, const Batch& batch, const GpuCache& cache, const PagedLayer& layer,
                    const Rope& rope);

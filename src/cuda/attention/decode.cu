@@ -131,7 +131,9 @@ __device__ __forceinline__ void attend_span(const Arguments& arguments, const Ke
 }
 
 template <typename T, int kHeadDim, int kBits>
-__global__ void __launch_bounds__(kDecodeThreads, kHeadDim > 128 ? 2 : 3)
+__global__ void __launch_bounds__(kDecodeThreads, kHeadDim > 128 ? 2
+                                                  : kBits < 16   ? 4
+                                                                 : 3)
     decode_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ uint32_t spare_word;
@@ -155,7 +157,8 @@ __global__ void __launch_bounds__(kDecodeThreads, kHeadDim > 128 ? 2 : 3)
 
   wait_for_inputs();
   let_next_kernel_start();  // Its first weights then load while this kernel leaves the memory idle.
-  new_tokens.stage(front.queries, &spare_word);
+  static_assert(sizeof(front.scores) == kMostSplitValues * sizeof(T));
+  new_tokens.stage(front.queries, reinterpret_cast<T*>(front.scores), &spare_word);
   __syncthreads();
   attend_span(arguments, span, queries, seen, new_tokens, ring, front);
 }

@@ -11,11 +11,17 @@ struct Heads {
   static constexpr int kVectors = kHeadDim / kVectorValues;
 
   const AttentionCall& call;
+  /// Null, or in place of the step's rows: a key, a value, and the queries from `first_query_head` on.
+  T* staged = nullptr;
+  int first_query_head = 0;
 
   __device__ int key_head(int kv_head) const { return call.shape.query_heads + kv_head; }
   __device__ int value_head(int kv_head) const { return key_head(kv_head) + call.shape.kv_heads; }
 
   __device__ T* input(int row, int head) const {
+    if (staged != nullptr) {
+      return staged + kHeadDim * (head < key_head(0) ? 2 + head - first_query_head : head < value_head(0) ? 0 : 1);
+    }
     return static_cast<T*>(call.qkv) + static_cast<size_t>(row) * call.qkv_width + head * kHeadDim;
   }
 

@@ -6,8 +6,12 @@
 #include "cuda/libraries.h"
 #include "cuda/runtime.h"
 #include "cuda/sizes/attention_plan.h"
+#include "cuda/split_rows.h"
 
 namespace tailrace::cuda {
+
+/// The room that a decode block has for its heads of `AttentionCall::split_qkv`.
+inline constexpr int kMostSplitValues = 2048;
 
 struct AttentionCall {
   AttentionShape shape;
@@ -17,6 +21,8 @@ struct AttentionCall {
   PagedLayer layer;
   void* qkv = nullptr;
   int qkv_width = 0;
+  /// In place of `qkv`, for a step that only decodes.
+  SplitRows split_qkv = {};
   /// One layer: [page, KV head], each a GpuPage.
   std::byte* cache = nullptr;
   /// The same in 16 bits, for prompts: the cache itself, or room to restore the pages that they read.

@@ -24,13 +24,16 @@ class NewTokens {
   }
 
   /// Leaves the queries and the tokens in shared memory. The sequence's last queries also put the tokens in the cache.
-  __device__ __forceinline__ void stage(std::byte* staged_queries, uint32_t* spare_word) const {
+  /// `room` holds kMostSplitValues meanwhile.
+  __device__ __forceinline__ void stage(std::byte* staged_queries, T* room, uint32_t* spare_word) const {
     constexpr GpuPage kLayout{kHeadDim, kBits};
-    const Head heads{call_};
+    const bool is_split = call_.split_qkv.sums != nullptr;
+    const Head heads{call_, is_split ? room : nullptr, queries_.head(0)};
+    if (is_split) add_up_splits(heads);
     const int vector = threadIdx.x % Head::kVectors;
     const int items = round_up(queries_.count, 2) + 2 * (end_ - first_);
     // Later turns then find their inputs in L1.
-    for (int index = kItemsATurn + threadIdx.x / Head::kVectors; index < items; index += kItemsATurn) {
+    for (int index = kItemsATurn + threadIdx.x / Head::kVectors; index < items && !is_split; index += kItemsATurn) {
       const Item item = item_at(index);
       touch(reinterpret_cast<const uint4*>(heads.input(item.row, item.head)) + vector, spare_word);
       touch(call_.plan.angles + static_cast<size_t>(item.row) * (kHeadDim / 2) + 4 * vector, spare_word);
@@ -92,6 +95,44 @@ class NewTokens {
     const int token = first_ + later / 2;
     return {span_.first_row + token - cached_,
             later % 2 == 0 ? heads.key_head(queries_.kv_head) : heads.value_head(queries_.kv_head), token};
+  }
+
+  /// In the order of `split_k_reduce`, and so to the same bits.
+  __device__ __forceinline__ void add_up_splits(const Head& heads) const {
+    constexpr int kBatch = 6;
+    const SplitRows& split = call_.split_qkv;
+    const int vector = threadIdx.x % Head::kVectors;
+    const int stride = split.rows * split.width / 4;
+#pragma unroll 1
+    for (int index = threadIdx.x / Head::kVectors; index < 2 + queries_.count; index += kItemsATurn) {
+      const int head =
+          index < 2 ? heads.key_head(queries_.kv_head) + index * call_.shape.kv_heads : queries_.head(index - 2);
+      const int column = head * kHeadDim + vector * kVectorValues;
+      const auto* sums = reinterpret_cast<const float4*>(split.sums + span_.first_row * split.width + column);
+      const auto* bias = reinterpret_cast<const float4*>(split.bias);
+      const float4 biases[2] = {bias == nullptr ? float4{} : __ldg(bias + column / 4),
+                                bias == nullptr ? float4{} : __ldg(bias + column / 4 + 1)};
+      const uint4 addend = split.addend == nullptr
+                               ? uint4{}
+                               : __ldcg(static_cast<const uint4*>(split.addend) +
+                                        (span_.first_row * call_.qkv_width + column) / kVectorValues);
+      float4 totals[2] = {};
+#pragma unroll 1
+      for (int first = 0; first < split.splits; first += kBatch, sums += kBatch * stride) {
+        float4 parts[kBatch][2];
+#pragma unroll
+        for (int part = 0; part < 2 * kBatch; ++part) {
+          parts[part / 2][part % 2] =
+              first + part / 2 < split.splits ? __ldcg(sums + part / 2 * stride + part % 2) : float4{};
+        }
+#pragma unroll
+        for (int part = 0; part < 2 * kBatch; ++part) totals[part % 2] = totals[part % 2] + parts[part / 2][part % 2];
+      }
+      const uint2 halves[2] = {pack_quad<T>(totals[0] + biases[0] + unpack_quad<T>({addend.x, addend.y})),
+                               pack_quad<T>(totals[1] + biases[1] + unpack_quad<T>({addend.z, addend.w}))};
+      reinterpret_cast<uint4*>(heads.staged + index * kHeadDim)[vector] = bits_as<uint4>(halves);
+    }
+    __syncthreads();
   }
 
   static __device__ __forceinline__ void touch(const void* address, uint32_t* spare_word) {

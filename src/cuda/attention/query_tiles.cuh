@@ -184,10 +184,10 @@ class SpanTile {
   using Call = SpanAttentionCall;
   static constexpr int kHeadDim = kSize;
 
-  __device__ explicit SpanTile(const Call& call) : call_(call) {
+  __device__ explicit SpanTile(const Call& call, unsigned index = blockIdx.x) : call_(call) {
     int run = 0;
-    unsigned tile = blockIdx.x;
-    for (; blockIdx.x >= call.runs[run].end_tile; ++run) tile = blockIdx.x - call.runs[run].end_tile;
+    unsigned tile = index;
+    for (; index >= call.runs[run].end_tile; ++run) tile = index - call.runs[run].end_tile;
     length_ = call.runs[run].length;
     const int tiles_each = ceil_div(length_, kTileQueries);
     first_query_ = tile % tiles_each * kTileQueries;

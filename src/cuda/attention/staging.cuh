@@ -12,6 +12,8 @@ class QueryStaging {
  public:
   static constexpr int kRowBytes = kStagedRowBytes<Tile::kHeadDim>;
   static constexpr int kBytes = 16 * kRowBytes;
+  /// A lane's share of the queries.
+  using Vectors = uint4[16 * Tile::kHeadDim / kVectorValues / kWarpLanes];
 
   /// `queries` has room for the whole tile's.
   __device__ QueryStaging(const Tile& tile, std::byte* queries, int first)
@@ -23,9 +25,17 @@ class QueryStaging {
     if constexpr (kIsShared) {
       if (!tile_.has_simple_queries()) return prepare();
     }
-    uint4 values[kTurns];
+    Vectors values;
+    fetch(tile_, first_, values);
+    stage(values);
+  }
+
+  static __device__ __forceinline__ void fetch(const Tile& tile, int first, Vectors& values) {
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) values[turn] = tile_.load_query(first_ + row_in(turn), vector_in(turn));
+    for (int turn = 0; turn < kTurns; ++turn) values[turn] = tile.load_query(first + row_in(turn), vector_in(turn));
+  }
+
+  __device__ __forceinline__ void stage(const Vectors& values) const {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       store_shared(address() + swizzled_offset<kRowBytes>(row_in(turn), vector_in(turn)), values[turn]);

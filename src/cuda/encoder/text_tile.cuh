@@ -15,8 +15,8 @@ class PackedTile {
   using Call = TextAttentionCall;
   static constexpr int kHeadDim = kSize;
 
-  __device__ explicit PackedTile(const Call& call)
-      : call_(call), tile_(call.tiles[blockIdx.x / call.heads]), column_(blockIdx.x % call.heads * kHeadDim) {}
+  __device__ explicit PackedTile(const Call& call, unsigned index = blockIdx.x)
+      : call_(call), tile_(call.tiles[index / call.heads]), column_(index % call.heads * kHeadDim) {}
 
   static int blocks(const Call& call) { return call.tile_count * call.heads; }
   __device__ bool has_old_keys() const { return false; }

@@ -113,6 +113,12 @@ __device__ __forceinline__ void complete_quads(const Epilogue& to, float4 (&quad
   }
 }
 
+/// Hopper's add to memory, which the thread does not wait for.
+__device__ __forceinline__ void add_in_l2(void* place, float4 quad) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place), "f"(quad.x), "f"(quad.y), "f"(quad.z),
+               "f"(quad.w));
+}
+
 /// For an epilogue with whole quads. `place_of(index)` tells where each quad goes.
 template <typename T, bool kDense, int kCount, typename PlaceOf>
 __device__ __forceinline__ void store_quads(const Epilogue& to, float4 (&quads)[kCount], PlaceOf place_of) {
@@ -126,6 +132,13 @@ __device__ __forceinline__ void store_quads(const Epilogue& to, float4 (&quads)[
       if (const QuadPlace at = place_of(index); at.exists) action(quads[index], at);
     }
   };
+#if __CUDA_ARCH__ >= 900
+  // The 4-bit kernels gain nothing from this.
+  if (kDense && to.accumulate) {
+    for_each([&](float4 quad, const QuadPlace& at) { add_in_l2(wide_at(at), quad); });
+    return;
+  }
+#endif
   if (to.accumulate) {
     // A pass of its own, since the compiler may not move a load past a store.
 #pragma unroll

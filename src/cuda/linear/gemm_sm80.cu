@@ -1,9 +1,9 @@
-// GEMM by mma.sync. A block takes one tile; each warp unpacks one panel and multiplies it by all the tile's rows.
+// GEMM by mma.sync. A block takes one tile, or its share under stream-K. Each warp unpacks one panel and multiplies it
+// by all the tile's rows.
 #include <algorithm>
 
 #include "cuda/linear/dense_reader.cuh"
-#include "cuda/linear/gemm_tiles.cuh"
-#include "cuda/linear/panel_sums.cuh"
+#include "cuda/linear/stream_k.cuh"
 
 namespace tailrace::cuda {
 namespace {
@@ -16,7 +16,7 @@ constexpr int threads_of(int rows) { return Tiling::sm80_panels(rows) * kWarpLan
 struct Arguments {
   PackedMatrix matrix;
   Epilogue epilogue;
-  TileList tiles;
+  TileSchedule tiles;
   Rows input;
   int stages;
   int stage_bytes;
@@ -107,19 +107,14 @@ class StageCopies {
 };
 
 template <typename Reader, int kRows>
-__global__ void __launch_bounds__(threads_of(kRows), kRows <= 64 ? 2 : 1)
-    gemm_kernel(const __grid_constant__ Arguments arguments) {
+__device__ __forceinline__ void multiply_tile(const Arguments& arguments, const Tile& tile, uint32_t first_stage) {
   using T = typename Reader::Element;
-  extern __shared__ __align__(128) std::byte shared[];
   const PackedMatrix& matrix = arguments.matrix;
-  const Tile tile = arguments.tiles[blockIdx.x];
   const int own_weights = kRows * kInputRowBytes + warp_index() * panel_stride<Reader>(matrix);
   const StageCopies<Reader, kRows> copies(arguments, tile, tile.rows);
-  const uint32_t first_stage = shared_address(shared);
   const int lead = arguments.stages - 1;
   const uint32_t last_stage = first_stage + lead * arguments.stage_bytes;
 
-  let_next_kernel_start();
   wait_for_inputs();
 #pragma unroll 1
   for (int stage = 0; stage < lead; ++stage) {
@@ -155,17 +150,35 @@ __global__ void __launch_bounds__(threads_of(kRows), kRows <= 64 ? 2 : 1)
     stage = stage == last_stage ? first_stage : stage + arguments.stage_bytes;
   }
   scales.apply(sums);
+  if (!arguments.tiles.settle<kRows>(tile, warp_index(), sums)) return;
   store_panel<T, kRows>(arguments.epilogue, tile.split * arguments.input.count + tile.first_row, tile.rows,
                         tile.first_panel + warp_index(), sums);
+}
+
+template <typename Reader, int kRows>
+__global__ void __launch_bounds__(threads_of(kRows), kRows <= 64 ? 2 : 1)
+    gemm_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(128) std::byte shared[];
+  let_next_kernel_start();
+  Tile tile;
+#pragma unroll 1
+  for (int turn = 0; arguments.tiles.find<kRows>(turn, tile); ++turn) {
+    if (turn > 0) __syncthreads();  // Every warp has read the last stage.
+    multiply_tile<Reader, kRows>(arguments, tile, shared_address(shared));
+    if (!Tiling::may_stream(kRows)) break;
+  }
 }
 
 }  // namespace
 
 void gemm_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix, const Tiling& tiling,
-               const Epilogue& epilogue) {
+               const Epilogue& epilogue, const LinearScratch& scratch) {
   const int stage_bytes = tiling.stage_bytes(matrix);
   const int stages = std::clamp(launcher.limits().shared_bytes_each(tiling.sharers) / stage_bytes, 2, kMaxCopyStages);
   const TileList tiles(tiling, matrix, input.count);
+  const int blocks = tiling.stream_k
+                         ? std::min(tiles.size() * matrix.chunks(), launcher.limits().multiprocessors * tiling.sharers)
+                         : tiles.size();
   with_any_reader(matrix, [&]<typename Reader>(Reader*) {
     auto kernel = gemm_kernel<Reader, 64>;
     if constexpr (!kReadsDense<Reader>) {
@@ -175,8 +188,8 @@ void gemm_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix
         if (tiling.rows == 128) kernel = gemm_kernel<Reader, 128>;
       }
     }
-    launcher.launch(kernel, {dim3(tiles.size()), threads_of(tiling.rows), stages * stage_bytes},
-                    {matrix, epilogue, tiles, input, stages, stage_bytes});
+    launcher.launch(kernel, {dim3(blocks), threads_of(tiling.rows), stages * stage_bytes},
+                    {matrix, epilogue, {tiles, tiling, matrix.chunks(), blocks, scratch}, input, stages, stage_bytes});
   });
 }
 

@@ -21,6 +21,8 @@ struct GateCurve {
   float limit = std::numeric_limits<float>::infinity();
   float offset = 0;
 
+  bool operator==(const GateCurve&) const = default;
+
   static GateCurve of(Gating gating) {
     constexpr float kUnit = -std::numbers::log2e_v<float>;
     // (1 + tanh(y)) / 2 is sigmoid(2 y).
@@ -90,7 +92,7 @@ struct Tiling {
   bool paired = false;
   /// For Hopper's shortest tile of 4-bit integers: scales go on the sums, so their last bits differ from other tiles'.
   bool scales_sums = false;
-  /// For gemm_sm90 with one split: see stream_k.cuh.
+  /// For gemm_sm80 and gemm_sm90 with one split: see stream_k.cuh.
   bool stream_k = false;
 
   static constexpr int kRowStep = 16;
@@ -122,7 +124,7 @@ struct Tiling {
 
 // These two take a tiling from `choose_tiling`, and an epilogue that `suits_tiles`.
 void gemm_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix, const Tiling& tiling,
-               const Epilogue& epilogue);
+               const Epilogue& epilogue, const LinearScratch& scratch);
 /// `input_signal` is null, or as in `Linear::start_next_on`.
 void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const PackedMatrix& matrix,
                const Tiling& tiling, const Epilogue& epilogue, const LinearScratch& scratch, const int* input_signal);

@@ -110,6 +110,24 @@ void Linear::normalize(const Rows& input, const Norm& norm, const Rows& output) 
   }
 }
 
+SplitRows Linear::take_split(const Rows& rows) {
+  if (!launcher_.has_postponed() || input_signal_ != nullptr) return {};
+  Epilogue to = postponed_.epilogue;
+  const float* bias = std::exchange(to.bias, nullptr);
+  const Rows addend = std::exchange(to.addend, {});
+  if (!to.takes_bare_sums() || to.accumulate || to.rows.data != rows.data || to.rows.count != rows.count ||
+      to.rows.width != rows.width) {
+    return {};
+  }
+  launcher_.cancel_postponed();
+  return {static_cast<const float*>(postponed_.sums.data),
+          postponed_.splits,
+          rows.count,
+          postponed_.sums.width,
+          bias,
+          addend.data};
+}
+
 void Linear::fp8_gemm(const Rows& input, const Norm* norm, const PackedMatrix& matrix, Epilogue epilogue) {
   const GpuLimits& limits = launcher_.limits();
   const bool is_w8a8 = takes_w8a8(limits, matrix);
@@ -154,7 +172,7 @@ void Linear::tiled_gemm(const Rows& input, const PackedMatrix& matrix, const Epi
       if (signal != nullptr) launcher_.cancel_postponed();
       gemm_sm90(launcher_, tensor_maps_, rows, matrix, tiling, is_direct ? to : Epilogue{sums}, scratch_, signal);
     } else {
-      gemm_sm80(launcher_, rows, matrix, tiling, is_direct ? to : Epilogue{sums});
+      gemm_sm80(launcher_, rows, matrix, tiling, is_direct ? to : Epilogue{sums}, scratch_);
     }
     if (is_direct) return;
     // A norm of these rows often comes next, and can then share the launch.

@@ -9,6 +9,7 @@
 #include "cuda/linear/lookahead.h"
 #include "cuda/runtime.h"
 #include "cuda/sizes/linear_scratch.h"
+#include "cuda/split_rows.h"
 
 namespace tailrace::cuda {
 
@@ -30,6 +31,8 @@ class Linear {
                 const PackedMatrix& narrow, const Rows& narrow_output);
   /// As Device::normalize. It may share a launch with the split-K reduction of the GEMM that made `input`.
   void normalize(const Rows& input, const Norm& norm, const Rows& output);
+  /// If the last op was a split-K GEMM into `rows`, its sums may come back in their place. They are then never written.
+  SplitRows take_split(const Rows& rows);
   /// After a kernel that makes no GEMM's input, and that sets `signal` once all the work before it is done. A tiled
   /// GEMM that comes next then multiplies while that kernel runs, and waits for it only to store.
   void start_next_on(const int* signal);

@@ -37,7 +37,8 @@ template <typename Input>
 __global__ void __launch_bounds__(kThreads) round_rows_kernel(const __grid_constant__ RowArguments arguments) {
   constexpr bool kNormed = std::is_same_v<Input, float>;
   constexpr int kVectorQuads = kNormed ? 1 : 2;
-  const size_t row_start = static_cast<size_t>(blockIdx.x) * arguments.input.width;
+  const int row = row_from_last();
+  const size_t row_start = static_cast<size_t>(row) * arguments.input.width;
   const auto* input = reinterpret_cast<const uint4*>(static_cast<const Input*>(arguments.input.data) + row_start);
   const int vectors = arguments.input.width / (4 * kVectorQuads);
   let_next_kernel_start();
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(kThreads) round_rows_kernel(const __grid_const
   });
   const float scale = __uint_as_float(block_max(peak, 0U)) / kLargestFp8;
   const float common = kNormed ? rsqrtf(block_sum(squares) / arguments.input.width + arguments.norm_epsilon) : 1;
-  if (threadIdx.x == 0) arguments.rounded.scales[blockIdx.x] = scale * common;
+  if (threadIdx.x == 0) arguments.rounded.scales[row] = scale * common;
 
   const Fp8Rounding rounding(scale);
   std::byte* output = arguments.rounded.values + row_start;

@@ -77,7 +77,7 @@ Tiling choose_tiling(const GpuLimits& limits, const PackedMatrix& matrix, int ro
       Tiling streamed = tiling;
       streamed.stream_k = true;
       for (; tiling.splits <= most_splits; ++tiling.splits) consider(tiling);
-      if (may_stream && limits.hopper && splits == 0 && Tiling::may_stream(tile_rows)) consider(streamed);
+      if (may_stream && splits == 0 && Tiling::may_stream(tile_rows)) consider(streamed);
     }
   }
   best.scales_sums = limits.hopper && matrix.is_int4() && best.rows == Tiling::kRowStep && splits == 0;

@@ -24,8 +24,9 @@ struct Arguments {
 /// A block takes one row.
 template <typename Input, typename Output>
 __global__ void __launch_bounds__(kMaxThreads) normalize_kernel(const Arguments arguments) {
-  const RowQuads<Input> input(arguments.input, blockIdx.x, arguments.first_column);
-  const RowQuads<Output> output(arguments.output, blockIdx.x, arguments.first_column);
+  const int row = row_from_last();
+  const RowQuads<Input> input(arguments.input, row, arguments.first_column);
+  const RowQuads<Output> output(arguments.output, row, arguments.first_column);
   const auto quad_of = [](int held) { return static_cast<int>(held * blockDim.x + threadIdx.x); };
   float4 weights[kHeldQuads];
   float4 values[kHeldQuads];

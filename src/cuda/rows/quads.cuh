@@ -6,6 +6,9 @@
 
 namespace tailrace::cuda {
 
+/// A block's row in a pass between two GEMMs. Those go forwards, so each kernel starts on rows that are still in L2.
+__device__ __forceinline__ int row_from_last() { return gridDim.x - 1 - blockIdx.x; }
+
 template <typename Element>
 class RowQuads {
  public:

@@ -48,6 +48,8 @@ testing::AssertionResult is_within(const Table& got, const Table& wanted, float 
 TEST_P(Encoder, AttendsWithinEachText) {
   std::vector<int> lengths{1, 65, 17, 129, 2};
   if (GetParam().cuda) lengths.insert(lengths.end(), {64, 128, 144, 145, 192, 193, 256, 513, 3, 300});
+  // On Hopper a block then takes several tiles.
+  for (int length = 1; length < 400 && GetParam().cuda; length += 7) lengths.push_back(length);
   constexpr int kHeads = 3;
   for (const int head_dim : {32, 64}) {
     Table qkv = Random(head_dim).table(total_rows(lengths), 3 * kHeads * head_dim, 1);

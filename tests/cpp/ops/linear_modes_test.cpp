@@ -188,6 +188,19 @@ TEST_P(LinearModes, DeclaredFp8RoundsInputsAndNoWeight) {
   }
 }
 
+// Hopper has a kernel for each tall tile where a matrix has one scale for each output, and one for all the others.
+TEST_P(LinearModes, EveryHeightOfFp8TileGivesTheSame) {
+  if (GetParam().path != "sm90") GTEST_SKIP() << "Only Hopper multiplies FP8 weights as they are packed.";
+  constexpr int kOutputs = 66 * 256 - 8;
+  constexpr int kInputs = 384;
+  for (const Role role : {Role::normed, Role::gated, Role::accumulated}) {
+    Gemm gemm(rig(), DType::bf16, {DType::f32, kInputs, WeightFormat::fp8}, kOutputs, kInputs, role);
+    gemm.use({.declared_fp8_activations = true}, 320);
+    const Table wanted = gemm.run(2 * kModeRows);
+    for (const int rows : {190, 224, 255, 288, 320}) EXPECT_TRUE(equals(gemm.run(rows), wanted)) << rows << " rows";
+  }
+}
+
 TEST_P(LinearModes, APairGivesWhatEachDoesAlone) {
   if (!GetParam().cuda) GTEST_SKIP() << "A CPU runs one after the other.";
   for (const DType type : rig().compute_types()) {
@@ -246,6 +259,57 @@ TEST_P(LinearModes, ANormSeesTheGemmBeforeIt) {
         EXPECT_TRUE(matches_rounded(rig().read(normed), table_norm.apply(wanted), type, 2));
       }
     }
+  }
+}
+
+/// The outputs of a prompt and then of two decode steps, whose rows come from a GEMM.
+Table attend_after_gemm(Rig& rig, const AttentionShape& shape, int sequences, bool waits_between) {
+  const bool has_bias = sequences % 2 == 0;
+  const bool has_addend = sequences % 3 == 0;
+  constexpr int kInputs = 4096;
+  constexpr int kPrompt = 9 * kPageTokens - 1;
+  const DType type = shape.compute_type;
+  const RandomMatrix stored(kAwq128, shape.qkv_width(), kInputs, has_bias, 1);
+  const auto matrix = rig.load({{{stored.stored(), 0, shape.qkv_width()}}}, type);
+  Needs needs = small_needs(kPrompt, type);
+  needs.attention = shape;
+  needs.sequences = sequences + 1;
+  needs.matrices = {{matrix.get(), kPrompt}};
+  rig.device().reserve(needs);
+  const auto cache = rig.device().create_cache(shape, 10 + sequences);
+  const DeviceRope rope = rig.upload_rope(RopePairing::half_split, shape.head_dim);
+  Random random(sequences);
+  Table outputs;
+  for (int step = 0; step < 3; ++step) {
+    HostBatch host;
+    host.add(step == 0 ? kPrompt : 1, kPrompt + step, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9});
+    for (int other = 1; other < sequences && step > 0; ++other) host.add(1, step, {9 + other});
+    if (step > 0) host.add_padding();
+    const DeviceBatch batch = rig.upload(host);
+    const int rows = batch.batch.row_count;
+    const Tensor input = rig.input(random.table(std::min(rows, kModeRows), kInputs, 0.3F), type, rows);
+    const Tensor qkv = rig.output(rows, shape.qkv_width(), type);
+    const Tensor output = rig.output(rows, shape.query_heads * shape.head_dim, type);
+    const Tensor addend = rig.input(random.table(3, shape.qkv_width(), 1), type, rows);
+    rig.device().plan_attention(batch.batch, *cache, rope.rope, std::array{0});
+    rig.device().linear(input.rows, *matrix, qkv.rows, {.addend = has_addend ? addend.rows : Rows{}});
+    if (waits_between) rig.read(qkv);
+    rig.device().attend_paged(qkv.rows, batch.batch, *cache, {}, rope.rope, output.rows);
+    outputs.append(rig.read(output));
+  }
+  return outputs;
+}
+
+TEST_P(LinearModes, AttentionSeesTheGemmBeforeIt) {
+  if (!GetParam().cuda) GTEST_SKIP() << "A CPU finishes each op before the next.";
+  for (const auto& [shape, sequences] : {std::pair{AttentionShape{1, 8, 2, 128, DType::f16}, 7},
+                                         {{1, 14, 1, 128, DType::bf16, {.cache_bits = 8}}, 16},
+                                         {{1, 15, 1, 128, DType::f16}, 9},
+                                         {{1, 20, 1, 64, DType::bf16}, 63},
+                                         {{1, 6, 1, 256, DType::f16, {.cache_bits = 4}}, 12}}) {
+    EXPECT_TRUE(
+        equals(attend_after_gemm(rig(), shape, sequences, false), attend_after_gemm(rig(), shape, sequences, true)))
+        << shape.query_heads << " heads of " << shape.head_dim;
   }
 }
 

@@ -307,6 +307,7 @@ TEST_P(Linear, TilesThatBlocksShare) {
   check_rows({kAwq64, {270 * 256 - 40}, 576, kAccumulated}, {125});
   check_rows({kAwq128, {6144}, 4096, kNormed}, {96, 128, 192});
   check_rows({kFp8Blocks, {140 * 256}, 1024}, {93});
+  check_rows({kAwq128, {6144}, 4096, kAccumulated}, {64, 256, 400});
 }
 
 TEST_P(Linear, NoRowsDoNothing) {

@@ -78,6 +78,8 @@ TEST_P(Vision, AttendTiles) {
                            {2, 577, 1, 64}, {1, 577, 1, 128}, {1, 1025, 1, 64}};
   if (GetParam().cuda) {
     cases.insert(cases.end(), {{3, 1024, 3, 64}, {3, 1025, 3, 64}, {2, 1025, 3, 128}, {1, 1601, 1, 64}});
+    // On Hopper a block then takes several tiles, some of which leave a warpgroup without queries.
+    cases.insert(cases.end(), {{11, 257, 13, 64}, {9, 145, 17, 80}, {10, 200, 15, 128}});
   } else {
     cases.insert(cases.end(), {{2, 70, 3, 72}, {2, 5, 2, 10}});
   }

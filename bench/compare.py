@@ -67,6 +67,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.chart and not importlib.util.find_spec("matplotlib"):
         parser.error("--chart needs matplotlib; install it with pip")
+    for folder in arguments.peer:  # Or the peer would fail only after the others' minutes of timing.
+        if not (folder / "lmdeploy").is_dir():
+            parser.error(f"{folder} holds no LMDeploy; run `pip install --target {folder} lmdeploy`")
     if not arguments.model.exists():
         subprocess.run([sys.executable, HERE / "random_awq.py", arguments.model], check=True)
 

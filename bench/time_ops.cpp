@@ -37,6 +37,7 @@ constexpr int kGroupSize = 128;
 constexpr int kMaxRows = 8192;
 constexpr int kMaxSequences = 1024;
 constexpr int kPages = 4096;
+constexpr int kPagesAtOnce = kMaxRows / kPageTokens;
 constexpr int kTowerHiddenSize = 1024;
 constexpr int kTowerHeads = 16;
 constexpr int kTileTokens = 1025;
@@ -168,7 +169,7 @@ class Bench {
     add_wide_layers(*loader, needs);
     loader->load({});
     device_->reserve(needs);
-    cache_ = device_->create_cache(needs.attention, kPages);
+    attention_ = needs.attention;
     residual_ = random_rows(DType::f32, kMaxRows, kHiddenSize);
     qkv_ = random_rows(DType::f16, kMaxRows, shape.attention.qkv_width());
     attended_ = random_rows(DType::f16, kMaxRows, kHiddenSize);
@@ -176,11 +177,6 @@ class Bench {
     logits_ = random_rows(DType::f32, kMaxSequences, shape.vocabulary);
     rope_ = {RopePairing::half_split, shape.attention.head_dim,
              on_gpu(std::vector<float>(shape.attention.head_dim / 2, 0.01F))};
-    for (int page = 0; page < kPages; page += kMaxRows / kPageTokens) {
-      const Batch batch = make_batch(1, kMaxRows, kMaxRows, page);
-      device_->plan_attention(batch, *cache_, rope_, kNoWindow);
-      for (int layer = 0; layer < kLayers; ++layer) attend(batch, layer);
-    }
   }
 
   /// Microseconds for one case.
@@ -200,6 +196,7 @@ class Bench {
     if (name == "latent" || name == "wide") return time_wide(name == "latent", count, rows_each, length);
     if (name != "attention" && name != "layer") return time_sampling(name, count);
     const Batch batch = make_batch(count, rows_each, length);
+    grow_cache(count * ceil_div(length, kPageTokens));
     device_->plan_attention(batch, *cache_, rope_, kNoWindow);
     if (name == "attention") return time([&](int layer) { attend(batch, layer); });
     return time([&](int layer) {
@@ -253,6 +250,18 @@ class Bench {
     return batch;
   }
 
+  /// To at least so many pages, all filled.
+  void grow_cache(int pages) {
+    if (cache_ && cache_->pages() >= pages) return;
+    cache_.reset();
+    cache_ = device_->create_cache(attention_, round_up(pages, kPagesAtOnce));
+    for (int page = 0; page < pages; page += kPagesAtOnce) {
+      const Batch batch = make_batch(1, kMaxRows, kMaxRows, page);
+      device_->plan_attention(batch, *cache_, rope_, kNoWindow);
+      for (int layer = 0; layer < kLayers; ++layer) attend(batch, layer);
+    }
+  }
+
   void attend(const Batch& batch, int layer) {
     device_->attend_paged(qkv_.slice(0, batch.row_count), batch, *cache_, {.layer = layer}, rope_,
                           attended_.slice(0, batch.row_count));
@@ -272,12 +281,11 @@ class Bench {
 
   double time_wide(bool is_latent, int count, int rows_each, int length) {
     constexpr int kMostPages = 1 << 14;
-    constexpr int kPagesAtOnce = kMaxRows / kPageTokens;
     const Batch timed = make_batch(count, rows_each, length, 0, kMostPages);
     const int pages = round_up(count * ceil_div(length, kPageTokens), kPagesAtOnce);
     const int layers = std::clamp(kMostPages / 4 / pages, 1, kLayers);
     const auto cache = device_->create_cache(
-        {layers, 0, is_latent ? 1 : 8, is_latent ? 288 : 256, DType::f16, cache_->shape().numerics}, pages);
+        {layers, 0, is_latent ? 1 : 8, is_latent ? 288 : 256, DType::f16, attention_.numerics}, pages);
     if (wide_rows_[0].count == 0) {
       for (Rows& rows : wide_rows_) rows = random_rows(DType::f16, kMaxRows, 36 * 512);
     }
@@ -380,6 +388,7 @@ class Bench {
   std::unique_ptr<Fence> fence_ = device_->create_fence();
   std::vector<Buffer> buffers_;
   std::map<std::string, std::vector<std::shared_ptr<const Matrix>>> matrices_;
+  AttentionShape attention_;
   std::unique_ptr<KvCache> cache_;
   std::array<LatentLayer, kLayers> latent_layers_;
   std::array<Rows, 2> wide_rows_;

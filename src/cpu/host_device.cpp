@@ -129,6 +129,12 @@ void HostDevice::gather_rows(const Rows& input, const std::int32_t* indices, con
   }
 }
 
+void HostDevice::scatter_rows(const Rows& input, const std::int32_t* indices, const Rows& output) {
+  for (int row = 0; row < input.count; ++row) {
+    std::copy_n(row_of(input, row), input.width, row_of(output, indices[row]));
+  }
+}
+
 void HostDevice::normalize(const Rows& input, const Norm& norm, const Rows& output) {
   // A task of one short row costs less than the threads' contest for it.
   const int rows_each = std::clamp(input.count / (4 * threads()), 1, 32);

@@ -55,6 +55,7 @@ class HostDevice : public Device, protected HostDraftOps {
   void begin_step(const Batch& batch, const SlotStep& step) override;
   void embed(const Matrix& table, int first_token, const Batch& batch, const Rows& residual) override;
   void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override;
+  void scatter_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override;
   void normalize(const Rows& input, const Norm& norm, const Rows& output) override;
   void normalize_columns(const Rows& rows, int first_column, int columns, const Norm& norm) override;
   void fill_rows(const Vector& vector, const Rows& rows) override;

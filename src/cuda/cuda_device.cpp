@@ -159,6 +159,10 @@ class CudaDevice final : public Device, public GpuSizes {
     if (select_for(output.count)) cuda::gather_rows(launcher_, input, indices, output);
   }
 
+  void scatter_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override {
+    if (select_for(input.count)) cuda::scatter_rows(launcher_, input, indices, output);
+  }
+
   void normalize(const Rows& input, const Norm& norm, const Rows& output) override {
     if (select_for(input.count)) linear_.normalize(input, norm, output);
   }

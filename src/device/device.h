@@ -129,6 +129,8 @@ class Device : public virtual DeviceSizes {
   /// Row i of `output`, which is f32 or has the activation type, becomes row `indices[i]` of the f32 `input`.
   /// `indices` is device memory.
   virtual void gather_rows(const Rows& input, const std::int32_t* indices, const Rows& output) = 0;
+  /// The reverse, for f32 rows and distinct indices: row i of `input` goes to row `indices[i]` of `output`.
+  virtual void scatter_rows(const Rows& input, const std::int32_t* indices, const Rows& output) = 0;
 
   /// `input` is f32; `output` is f32, and may then be `input`, or has the activation type.
   virtual void normalize(const Rows& input, const Norm& norm, const Rows& output) = 0;

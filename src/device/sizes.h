@@ -15,7 +15,7 @@ struct DeviceTraits {
   bool runs_ahead = false;
   /// Its memory is committed on use, and shared with other programs.
   bool shares_memory = false;
-  /// A row has the same bits in any batch, so rows that nothing reads can be left out.
+  /// A row has the same bits in any batch.
   bool isolates_rows = false;
   /// A shortlisted head pays for each row that it serves, whatever the step's other rows need.
   bool shortlists_each_row = false;

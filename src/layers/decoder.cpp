@@ -46,19 +46,6 @@ bool shortlists_head(const DecoderSpec& spec) {
          });
 }
 
-/// Runs that hold all of `rows`, and any short gaps between them, since each run reads the weights again.
-std::vector<RowSpan> runs_around(std::span<const std::int32_t> rows) {
-  constexpr int kLongestGap = 32;
-  std::vector<std::int32_t> in_order(rows.begin(), rows.end());
-  std::ranges::sort(in_order);
-  std::vector<RowSpan> runs;
-  for (const int row : in_order) {
-    if (runs.empty() || row - runs.back().end() > kLongestGap) runs.push_back({row, 0});
-    runs.back().count = row + 1 - runs.back().first;
-  }
-  return runs;
-}
-
 }  // namespace
 
 Decoder::Decoder(const DecoderSpec& spec, const LayerSetup& setup)
@@ -201,13 +188,12 @@ StepContext Decoder::begin(const Batch& batch, KvCache* cache, const LoraRows& l
   return step;
 }
 
-void Decoder::forward(const Batch& batch, KvCache* cache, const LoraRows& lora,
-                      std::optional<std::span<const std::int32_t>> read_rows) {
+void Decoder::forward(const Batch& batch, KvCache* cache, const LoraRows& lora, std::optional<ReadRows> read_rows) {
   const Rows residual = first_rows(buffers_.residual, batch.row_count);
   const StepContext step = begin(batch, cache, lora, residual);
   const bool taps_end = std::ranges::count(taps_.layers, std::ssize(layer_starts_) - 1) > 0;
-  const bool last_skips_rows =
-      read_rows && !ends_in_cache_ && lora.span.count == 0 && !taps_end && route_log_.rows == nullptr;
+  const bool last_skips_rows = read_rows && read_rows->count <= std::min(residual.count - 1, buffers_.gathered.count) &&
+                               !ends_in_cache_ && lora.span.count == 0 && !taps_end && route_log_.rows == nullptr;
   for (std::size_t index = 0; index < sublayers_.size(); ++index) {
     copy_taps(index, residual);
     if (normed_residual_) {
@@ -215,7 +201,9 @@ void Decoder::forward(const Batch& batch, KvCache* cache, const LoraRows& lora,
       continue;
     }
     if (last_skips_rows && index + 1 == sublayers_.size()) {
-      for (const RowSpan run : runs_around(*read_rows)) sublayers_[index]->run(step, run.of(residual));
+      const Rows read = gather(read_rows->indices, read_rows->count);
+      if (read.count > 0) sublayers_[index]->run(step, read);
+      placement_.device->scatter_rows(read, read_rows->indices, residual);
     } else {
       sublayers_[index]->run(step, residual);
     }

@@ -40,6 +40,12 @@ struct DeepStack {
 /// they can be captured in a CUDA graph.
 class Decoder {
  public:
+  struct ReadRows {
+    /// Distinct rows of a batch, in device memory.
+    const std::int32_t* indices = nullptr;
+    int count = 0;
+  };
+
   /// Lists the rank's part of the whole `spec` in the setup's weights.
   Decoder(const DecoderSpec& spec, const LayerSetup& setup);
 
@@ -72,9 +78,8 @@ class Decoder {
   LoraRows lora_rows(std::span<const BatchRow> rows) const;
 
   /// Runs every layer on the batch, which extends `cache`; that is null on a rank with no heads. Only rank 0's batch
-  /// has embeddings. `read_rows`, in host memory, promises that no others will be read afterwards.
-  void forward(const Batch& batch, KvCache* cache, const LoraRows& lora = {},
-               std::optional<std::span<const std::int32_t>> read_rows = {});
+  /// has embeddings. `read_rows` promises that no others will be read afterwards, so the last MLP can skip them.
+  void forward(const Batch& batch, KvCache* cache, const LoraRows& lora = {}, std::optional<ReadRows> read_rows = {});
 
   // These read `count` rows of the last `forward`, at most `Needs::sample_rows`; `row_indices` is device memory.
   // Call them again for further chunks. A result is f32 device memory, which only the next call of the same function

@@ -17,6 +17,13 @@ inline constexpr int kConsumerThreads = kConsumerWarps * kWarpLanes;
 /// A last run of up to this many keys gets a narrower wgmma. An image's class token leaves a run of one.
 inline constexpr int kTailKeys = 16;
 
+template <typename Call>
+struct Arguments {
+  CUtensorMap keys_and_values;
+  Call call;
+  int tiles;
+};
+
 template <int kHeadDim>
 struct Layout {
   static constexpr bool kIsWide = kHeadDim > 128;

@@ -6,12 +6,6 @@ namespace {
 
 using namespace hopper_attention;
 
-template <typename Call>
-struct Arguments {
-  CUtensorMap keys_and_values;
-  Call call;
-};
-
 /// Unless `paired`, the second warpgroup has left.
 template <typename Tile>
 __device__ void consume(const Tile& tile, std::byte* shared, StageRing ring, int warp, bool paired) {
@@ -48,9 +42,10 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
 
 template <typename Tile>
 void launch(Launcher& launcher, const CUtensorMap& keys_and_values, const typename Tile::Call& call) {
+  const int tiles = Tile::blocks(call);
   launcher.launch(prefill_kernel<Tile>,
-                  {dim3(Tile::blocks(call)), kConsumerThreads + kWarpgroupThreads, Layout<Tile::kHeadDim>::kBytes},
-                  {keys_and_values, call});
+                  {dim3(tiles), kConsumerThreads + kWarpgroupThreads, Layout<Tile::kHeadDim>::kBytes},
+                  {keys_and_values, call, tiles});
 }
 
 template <template <typename, int> typename Tile>

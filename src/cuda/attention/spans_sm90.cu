@@ -11,13 +11,6 @@ namespace {
 
 using namespace hopper_attention;
 
-template <typename Call>
-struct Arguments {
-  CUtensorMap keys_and_values;
-  Call call;
-  int tiles;
-};
-
 template <typename Tile>
 __device__ void consume(const Arguments<typename Tile::Call>& arguments, std::byte* shared, StageRing ring, int warp) {
   const Turns turns(warp / kWarpgroupWarps);

@@ -176,9 +176,7 @@ void gemm_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix
   const int stage_bytes = tiling.stage_bytes(matrix);
   const int stages = std::clamp(launcher.limits().shared_bytes_each(tiling.sharers) / stage_bytes, 2, kMaxCopyStages);
   const TileList tiles(tiling, matrix, input.count);
-  const int blocks = tiling.stream_k
-                         ? std::min(tiles.size() * matrix.chunks(), launcher.limits().multiprocessors * tiling.sharers)
-                         : tiles.size();
+  const int blocks = tiling.stream_k ? tiling.persistent_blocks(launcher.limits(), matrix, input.count) : tiles.size();
   with_any_reader(matrix, [&]<typename Reader>(Reader*) {
     auto kernel = gemm_kernel<Reader, 64>;
     if constexpr (!kReadsDense<Reader>) {

@@ -26,7 +26,7 @@ void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, c
   // A small kernel's loads would queue behind a whole ring of weights, and this one waits for its result.
   const int early_stages = launcher.follows_gemm() ? stages : std::min(stages, tiling.rows == Tiling::kRowStep ? 3 : 2);
   const TileList tiles(tiling, matrix, input.count);
-  const int blocks = std::min(tiles.size() * (tiling.stream_k ? matrix.chunks() : 1), limits.multiprocessors * sharers);
+  const int blocks = tiling.persistent_blocks(limits, matrix, input.count);
   const LaunchShape shape{dim3(blocks), tiling.panels * kWarpLanes + hopper_gemm::producer_threads(tiling.rows),
                           stages * stage_bytes + StageRing::kBarrierBytes, 1, true};
   const CUtensorMap boxes = tensor_maps.describe_matrices(input.data, 1, input.count, input.width, tiles.most_rows());

@@ -1,6 +1,7 @@
 // The kernels behind `linear`. linear.cpp chooses among them.
 #pragma once
 
+#include <algorithm>
 #include <limits>
 #include <numbers>
 #include <span>
@@ -54,6 +55,10 @@ struct Epilogue {
   bool takes_bare_sums() const {
     return bias == nullptr && !gated && activation == Activation::none && scale == nullptr && addend.data == nullptr &&
            row_scales == nullptr;
+  }
+
+  bool stores(const Rows& these) const {
+    return rows.data == these.data && rows.count == these.count && rows.width == these.width;
   }
 
   bool suits_tiles() const { return has_whole_quads() && activation == Activation::none && scale == nullptr; }
@@ -114,6 +119,10 @@ struct Tiling {
   int row_tiles(int input_rows) const { return round_up(ceil_div(input_rows, rows), paired ? 2 : 1); }
   int tiles(const PackedMatrix& matrix, int input_rows) const {
     return row_tiles(input_rows) * ceil_div(matrix.panels(), panels) * splits;
+  }
+  /// For a kernel whose blocks stay for several tiles, or parts of them.
+  int persistent_blocks(const GpuLimits& limits, const PackedMatrix& matrix, int input_rows) const {
+    return std::min(tiles(matrix, input_rows) * (stream_k ? matrix.chunks() : 1), limits.multiprocessors * sharers);
   }
   /// Those that stream-K deals out by chunks. With a whole wave among them, no tile has more than two parts.
   int streamed_tiles(int all_tiles, int blocks) const {

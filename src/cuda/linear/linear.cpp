@@ -101,8 +101,8 @@ void Linear::multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, 
 
 void Linear::normalize(const Rows& input, const Norm& norm, const Rows& output) {
   // In a fused launch, the order in which the squares are added depends on the number of rows.
-  if (launcher_.has_postponed() && input_signal_ == nullptr && !scratch_.numerics.batch_invariant &&
-      output.type != DType::f32 && can_normalize(postponed_, input, norm)) {
+  if (holds_reduce() && !scratch_.numerics.batch_invariant && output.type != DType::f32 &&
+      can_normalize(postponed_, input, norm)) {
     launcher_.cancel_postponed();
     split_k_reduce_and_normalize(launcher_, postponed_, norm, output);
   } else {
@@ -111,14 +111,11 @@ void Linear::normalize(const Rows& input, const Norm& norm, const Rows& output) 
 }
 
 SplitRows Linear::take_split(const Rows& rows) {
-  if (!launcher_.has_postponed() || input_signal_ != nullptr) return {};
+  if (!holds_reduce()) return {};
   Epilogue to = postponed_.epilogue;
   const float* bias = std::exchange(to.bias, nullptr);
   const Rows addend = std::exchange(to.addend, {});
-  if (!to.takes_bare_sums() || to.accumulate || to.rows.data != rows.data || to.rows.count != rows.count ||
-      to.rows.width != rows.width) {
-    return {};
-  }
+  if (!to.takes_bare_sums() || to.accumulate || !to.stores(rows)) return {};
   launcher_.cancel_postponed();
   return {static_cast<const float*>(postponed_.sums.data),
           postponed_.splits,

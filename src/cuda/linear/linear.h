@@ -38,6 +38,7 @@ class Linear {
   void start_next_on(const int* signal);
 
  private:
+  bool holds_reduce() const { return launcher_.has_postponed() && input_signal_ == nullptr; }
   Tiling tiling_of(const PackedMatrix& matrix, int rows, bool may_stream);
   void multiply(Rows input, const Norm* norm, const PackedMatrix& matrix, const Epilogue& epilogue);
   /// `input` itself without a norm.

@@ -157,8 +157,7 @@ void split_k_reduce(Launcher& launcher, const SplitKReduce& reduce) {
 
 bool can_normalize(const SplitKReduce& reduce, const Rows& input, const Norm& norm) {
   const Epilogue& to = reduce.epilogue;
-  return to.accumulate && to.takes_bare_sums() && to.rows.data == input.data && to.rows.count == input.count &&
-         to.rows.width == input.width && input.width <= 4 * kHeldQuads * kMaxRowThreads &&
+  return to.accumulate && to.takes_bare_sums() && to.stores(input) && input.width <= 4 * kHeldQuads * kMaxRowThreads &&
          input.count <= kMaxGridRows && norm.bias == nullptr;
 }
 

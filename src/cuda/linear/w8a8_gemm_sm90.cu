@@ -239,7 +239,7 @@ template <typename T, bool kIsUsual, bool kIsUnscaled, int kRows>
 __device__ void consume(const Arguments& arguments, uint32_t stages, StageRing ring, int warp) {
   const PackedMatrix& matrix = arguments.matrix;
   const Epilogue& to = arguments.epilogue;
-  const Turns turns(warp / kWarpgroupWarps);
+  const Turns turns(kIsUnscaled ? 0 : warp / kWarpgroupWarps);
   wait_for_inputs();
   for (int index = blockIdx.x; index < arguments.tiles.size(); index += gridDim.x) {
     const Tile tile = arguments.tiles[index];
@@ -268,7 +268,7 @@ __device__ void consume(const Arguments& arguments, uint32_t stages, StageRing r
       store_panel<T, kRows, true>(to, tile.first_row, tile.rows, panel, sums);
     }
   }
-  if (warp < kWarpgroupWarps) turns.take();  // The other has passed once more.
+  if (!kIsUnscaled && warp < kWarpgroupWarps) turns.take();  // The other has passed once more.
 }
 
 template <typename T, bool kIsUsual, bool kIsUnscaled = false, int kRows = Tiling::kMostRows>

@@ -1,4 +1,4 @@
-// The ops that move rows about. A block takes one row of the output, or part of one.
+// The ops that move rows about. A block takes one row, or part of one.
 #include "cuda/rows/quads.cuh"
 #include "cuda/rows/rows.h"
 
@@ -8,10 +8,10 @@ namespace {
 constexpr int kThreads = 256;
 
 template <typename Input, typename Output>
-__device__ void copy_row(const Rows& input, int from, const Rows& output, int first_column = 0) {
+__device__ void copy_row(const Rows& input, int from, const Rows& output, int to, int first_column = 0) {
   constexpr int kBatch = 4;
   const RowQuads<Input> source(input, from);
-  const RowQuads<Output> destination(output, blockIdx.x, first_column);
+  const RowQuads<Output> destination(output, to, first_column);
   const int quads = min(input.width, output.width) / 4;
   for (int first = threadIdx.x; first < quads; first += kBatch * kThreads) {
     float4 values[kBatch];
@@ -40,9 +40,9 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const EmbedArguments ar
   const BatchSequence sequence = batch.sequences[row.sequence];
   const int entry = row.token - arguments.first_token;
   if (row.embedding_row >= 0 && batch.embeddings.count > 0) {
-    copy_row<float, float>(batch.embeddings, row.embedding_row, arguments.residual);
+    copy_row<float, float>(batch.embeddings, row.embedding_row, arguments.residual, blockIdx.x);
   } else if (row.embedding_row < 0 && entry >= 0 && entry < arguments.table.count) {
-    copy_row<T, float>(arguments.table, entry, arguments.residual);
+    copy_row<T, float>(arguments.table, entry, arguments.residual, blockIdx.x);
   } else {
     const RowQuads<float> residual(arguments.residual, blockIdx.x);
     for (int quad = threadIdx.x; quad < arguments.residual.width / 4; quad += kThreads) residual.store(quad, {});
@@ -65,7 +65,13 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const GatherArguments 
   let_next_kernel_start();
   wait_for_inputs();
   copy_row<float, Output>(arguments.input, arguments.indices == nullptr ? 0 : arguments.indices[blockIdx.x],
-                          arguments.output);
+                          arguments.output, blockIdx.x);
+}
+
+__global__ void __launch_bounds__(kThreads) scatter_kernel(const GatherArguments arguments) {
+  let_next_kernel_start();
+  wait_for_inputs();
+  copy_row<float, float>(arguments.input, blockIdx.x, arguments.output, arguments.indices[blockIdx.x]);
 }
 
 struct PlaceArguments {
@@ -78,7 +84,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads) place_kernel(const PlaceArguments arguments) {
   let_next_kernel_start();
   wait_for_inputs();
-  copy_row<float, T>(arguments.input, blockIdx.x, arguments.output, arguments.first_column);
+  copy_row<float, T>(arguments.input, blockIdx.x, arguments.output, blockIdx.x, arguments.first_column);
 }
 
 struct GateArguments {
@@ -125,6 +131,10 @@ void gather_rows(Launcher& launcher, const Rows& input, const std::int32_t* indi
   with_any_type(output.type, [&]<typename Output>(Output) {
     launcher.launch(gather_kernel<Output>, {dim3(output.count), kThreads}, {input, indices, output});
   });
+}
+
+void scatter_rows(Launcher& launcher, const Rows& input, const std::int32_t* indices, const Rows& output) {
+  launcher.launch(scatter_kernel, {dim3(input.count), kThreads}, {input, indices, output});
 }
 
 void place_columns(Launcher& launcher, const Rows& input, const Rows& output, int first_column) {

@@ -8,6 +8,7 @@ namespace tailrace::cuda {
 
 void embed(Launcher& launcher, const PackedMatrix& table, int first_token, const Batch& batch, const Rows& residual);
 void gather_rows(Launcher& launcher, const Rows& input, const std::int32_t* indices, const Rows& output);
+void scatter_rows(Launcher& launcher, const Rows& input, const std::int32_t* indices, const Rows& output);
 void place_columns(Launcher& launcher, const Rows& input, const Rows& output, int first_column);
 void gate_rows(Launcher& launcher, const Rows& gates, const Rows& rows);
 /// sum += rows, both f32.

@@ -240,11 +240,7 @@ void Rank::run_head(const StepInputs& step, std::span<const std::byte> staged, c
 void Rank::enqueue_layers(const StepInputs& step, std::span<const std::byte> staged) {
   Batch batch = batch_of(step);
   batch.shared_tiles = shared_tiles_;
-  std::optional<std::span<const std::int32_t>> read_rows;
-  if (traits_.isolates_rows && step.outputs < step.rows) {
-    read_rows.emplace(reinterpret_cast<const std::int32_t*>(staged.data() + InputLayout(step).output_rows),
-                      step.outputs);
-  }
+  const Decoder::ReadRows read_rows{at<std::int32_t>(inputs_, InputLayout(step).output_rows), step.outputs};
   device().begin_step(batch, slots_of(step));
   decoder().forward(batch, cache_.get(), lora_rows(step, staged), read_rows);
 }

@@ -1,13 +1,31 @@
 #include "layers/vision/image_encoder.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/arithmetic.h"
+#include "base/machine.h"
 
 namespace tailrace {
 namespace {
 
 constexpr std::size_t kChannels = 3;
+/// The device waits while pixels are staged, and one core copies them several times slower than it takes them in.
+constexpr int kStagingThreads = 4;
+constexpr std::size_t kStagedPieceBytes = std::size_t{512} << 10U;
+
+/// Lines of a picture, to be laid end to end.
+struct LineCopy {
+  std::byte* to;
+  const std::uint8_t* from;
+  std::size_t line_bytes;
+  int lines = 1;
+  std::size_t stride = 0;
+
+  void run() const {
+    for (int line = 0; line < lines; ++line) std::memcpy(to + line * line_bytes, from + line * stride, line_bytes);
+  }
+};
 
 std::size_t pixels_offset(std::size_t tiles) { return round_up(tiles * sizeof(ImageTile), 16); }
 
@@ -75,6 +93,7 @@ void ImageEncoder::allocate(const Placement& placement, const TileLimits& limits
   }
   if (!projector_) return;
   table_ = table;
+  stagers_ = std::make_unique<ThreadPool>(std::min(kStagingThreads, usable_cores(allowed_cpus())));
   projector_->attach(*placement.device, buffers_.projector);
   if (layout_.stitched) projector_->project_separators(table_.slice(0, kSeparatorRows));
 }
@@ -87,14 +106,18 @@ std::size_t ImageEncoder::stage(std::span<const TileTask> tasks, std::byte* stag
   // A global view brings its whole picture, which then serves the tiles that follow it.
   const Picture* whole = nullptr;
   const std::uint8_t* whole_pixels = nullptr;
+  std::vector<LineCopy> copies;
   for (const auto& [tile, slot] : tasks) {
     const Picture& picture = *tile.picture;
     const auto* next_pixels = reinterpret_cast<const std::uint8_t*>(buffers_.inputs + end);
     if (tile.global || layout_.whole) {
       whole = &picture;
       whole_pixels = next_pixels;
-      std::memcpy(staging + end, picture.pixels().data(), picture.pixels().size());
-      end += picture.pixels().size();
+      const std::size_t bytes = picture.pixels().size();
+      for (std::size_t done = 0; done < bytes; done += kStagedPieceBytes) {
+        copies.push_back({staging + end + done, &picture.pixels()[done], std::min(kStagedPieceBytes, bytes - done)});
+      }
+      end += bytes;
     }
     if (whole == &picture) {
       *staged++ = {whole_pixels, picture.width(), picture.height() * picture.frames(),
@@ -102,11 +125,12 @@ std::size_t ImageEncoder::stage(std::span<const TileTask> tasks, std::byte* stag
       continue;
     }
     *staged++ = {.pixels = next_pixels, .width = size, .height = size};
-    for (std::size_t line = tile.top; line < static_cast<std::size_t>(tile.top) + size; ++line) {
-      std::memcpy(staging + end, &picture.pixels()[(line * picture.width() + tile.left) * kChannels], size * kChannels);
-      end += size * kChannels;
-    }
+    const std::size_t stride = picture.width() * kChannels;
+    copies.push_back(
+        {staging + end, &picture.pixels()[tile.top * stride + tile.left * kChannels], size * kChannels, size, stride});
+    end += kChannels * size * size;
   }
+  stagers_->for_each(static_cast<int>(copies.size()), [&](int copy, int /*thread*/) { copies[copy].run(); });
   return end;
 }
 

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "base/thread_pool.h"
 #include "layers/vision/picture.h"
 #include "layers/vision/projector.h"
 #include "layers/vision/tower.h"
@@ -88,6 +90,7 @@ class ImageEncoder {
   Buffer memory_;
   Buffers buffers_;
   Rows table_;
+  std::unique_ptr<ThreadPool> stagers_;
 };
 
 }  // namespace tailrace

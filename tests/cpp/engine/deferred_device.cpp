@@ -129,6 +129,14 @@ class DeferredDevice final : public Device, private AdapterOps {
       cpu_->gather_rows(input, indices, output);
     });
   }
+  void scatter_rows(const Rows& input, const std::int32_t* indices, const Rows& output) override {
+    check_on_device(indices, input.count);
+    enqueue([=, this] {
+      const auto in_output = [&](int index) { return index >= 0 && index < output.count; };
+      require(std::all_of(indices, indices + input.count, in_output), "a scattered row is outside the output");
+      cpu_->scatter_rows(input, indices, output);
+    });
+  }
   void normalize(const Rows& input, const Norm& norm, const Rows& output) override {
     enqueue([=, this] { cpu_->normalize(input, norm, output); });
   }

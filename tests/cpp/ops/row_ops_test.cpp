@@ -111,6 +111,28 @@ TEST_P(RowOps, GatherRows) {
   }
 }
 
+TEST_P(RowOps, ScatterRowsLeavesTheOthers) {
+  constexpr int kRows = 41;
+  rig().device().reserve(small_needs(kRows, DType::f16));
+  Random random(1);
+  for (const auto& [count, width] : {std::pair{1, 8}, {3, 576}, {kRows, 5120}}) {
+    const Table before = random.table(kRows, width, 1);
+    const Table given = random.table(count, width, 1);
+    std::vector<std::int32_t> order(count);
+    for (int row = 0; row < count; ++row) order[row] = (17 * row + 30) % kRows;
+    Table wanted;
+    for (int row = 0; row < kRows; ++row) {
+      const auto source = static_cast<int>(std::ranges::find(order, row) - order.begin());
+      wanted.append(source < count ? given.slice(source, 1) : before.slice(row, 1));
+    }
+    const Tensor input = rig().input(given, DType::f32);
+    const Tensor indices = rig().input(order);
+    const Tensor output = rig().output(before, DType::f32, kRows);
+    rig().device().scatter_rows(input.rows, indices.as<std::int32_t>(), output.rows);
+    EXPECT_TRUE(equals(rig().read(output), wanted));
+  }
+}
+
 /// Calls `check(result, its type)` for each kind of output that `normalize` has.
 template <typename Check>
 void for_each_normalization(Rig& rig, DType compute_type, const Table& table, const Norm& norm, const Check& check) {

@@ -110,6 +110,24 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Predicated stores to global memory. Given an `if`, the compiler moves the work that makes each value into a branch of
+// its own, and a thread's values are then made one after another.
+
+__device__ __forceinline__ void store_if(bool wanted, void* place, uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{wanted}), "l"(place),
+               "r"(value));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, void* place, uint2 value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(int{wanted}),
+               "l"(place), "r"(value.x), "r"(value.y));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, void* place, uint4 value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{wanted}),
+               "l"(place), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
 // Programmatic dependent launch; see Launcher. Both do nothing in a kernel that was launched in the ordinary way.
 
 __device__ __forceinline__ void let_next_kernel_start() {

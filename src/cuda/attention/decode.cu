@@ -130,9 +130,10 @@ __device__ __forceinline__ void attend_span(const Arguments& arguments, const Ke
   if (span.partials > 1) results.merge();
 }
 
-template <typename T, int kHeadDim, int kBits>
+/// With `kIsLean` it takes few enough registers for four blocks to share a multiprocessor.
+template <typename T, int kHeadDim, int kBits, bool kIsLean = (kBits < 16)>
 __global__ void __launch_bounds__(kDecodeThreads, kHeadDim > 128 ? 2
-                                                  : kBits < 16   ? 4
+                                                  : kIsLean      ? 4
                                                                  : 3)
     decode_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
@@ -167,8 +168,12 @@ template <typename T, int kHeadDim, int kBits>
 void launch(Launcher& launcher, const AttentionCall& call, int stages) {
   const int shared_bytes = sizeof(SharedFront<kHeadDim>) + stages * StagedPage<T, kHeadDim, kBits>::kBytes +
                            call.batch.decode_width * NewTokens<T, kHeadDim, kBits>::kTokenBytes;
-  launcher.launch(decode_kernel<T, kHeadDim, kBits>,
-                  {dim3(call.shape.kv_heads, call.plan.span_count), kDecodeThreads, shared_bytes}, {call, stages});
+  auto kernel = decode_kernel<T, kHeadDim, kBits>;
+  if constexpr (kHeadDim == 128) {
+    if (launcher.limits().hopper && stages == 1) kernel = decode_kernel<T, kHeadDim, kBits, true>;
+  }
+  launcher.launch(kernel, {dim3(call.shape.kv_heads, call.plan.span_count), kDecodeThreads, shared_bytes},
+                  {call, stages});
 }
 
 }  // namespace

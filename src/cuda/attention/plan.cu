@@ -7,6 +7,8 @@ namespace {
 constexpr int kThreads = 512;
 /// Merging spans costs about as much as attending over this many pages.
 constexpr int kMinSpanPages = 4;
+/// Up to this length, spans do better a little too long than too many for one wave.
+constexpr int kShortSpanPages = 16;
 
 /// The pages that a decoding sequence reads by itself.
 struct PageRange {
@@ -52,7 +54,13 @@ __device__ void list_spans(const AttentionCall& call) {
   // A lone sequence's blocks then all fit at once.
   const int most_blocks = batch.decode_width > 1 || call.group() > kDecodeQueries ? block_max(own_blocks, 1) : 1;
   const int even_spans = max(plan.even_spans / most_blocks * most_blocks, 1);
-  const int span_pages = max(kMinSpanPages, ceil_div(block_sum(own_pages), even_spans));
+  const int all_pages = max(block_sum(own_pages), 1);
+  const int span_pages = max(kMinSpanPages, ceil_div(all_pages, even_spans));
+  const auto spans_of = [&](int pages) {
+    const int most = max(1, ceil_div(pages, span_pages));
+    const int fitting = min(most, max(1, pages * even_spans / all_pages));
+    return pages <= fitting * kShortSpanPages ? fitting : most;
+  };
 
   int listed = 0;
   int listed_partials = 0;
@@ -61,7 +69,7 @@ __device__ void list_spans(const AttentionCall& call) {
     const BatchSequence sequence = index < batch.decode_count ? batch.sequences[index] : BatchSequence{};
     const PageRange pages(call, sequence, index);
     const int first_fixed = fixed ? fixed_span_of(pages.first) : kFixedSpans;
-    const int even = index < batch.decode_count ? max(1, ceil_div(pages.count(), span_pages)) : 0;
+    const int even = index < batch.decode_count ? spans_of(pages.count()) : 0;
     const int partials = fixed && even > 0 ? fixed_span_of(pages.end - 1) + 1 - first_fixed : even;
     const int spans = min(even, partials);
     const auto start_of = [&](int partial) {

@@ -93,14 +93,10 @@ __device__ __forceinline__ void store_pairs(const GroupedGemm& gemm, const Group
     const GateCurve curve = gemm.bank.curve;
     for_each(output / 2, [&](T* place, float4 quad, bool exists) {
       const float2 gated = gate(curve, quad);
-      const uint32_t values = pack_pair<T>(gated.x, gated.y);
-      if (exists) *reinterpret_cast<uint32_t*>(place) = values;
+      store_if(exists, place, pack_pair<T>(gated.x, gated.y));
     });
   } else {
-    for_each(output, [](T* place, float4 quad, bool exists) {
-      const uint2 values = pack_quad<T>(quad);
-      if (exists) *reinterpret_cast<uint2*>(place) = values;
-    });
+    for_each(output, [](T* place, float4 quad, bool exists) { store_if(exists, place, pack_quad<T>(quad)); });
   }
 }
 

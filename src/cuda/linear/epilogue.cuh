@@ -113,55 +113,56 @@ __device__ __forceinline__ void complete_quads(const Epilogue& to, float4 (&quad
   }
 }
 
-/// Hopper's add to memory, which the thread does not wait for.
-__device__ __forceinline__ void add_in_l2(void* place, float4 quad) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place), "f"(quad.x), "f"(quad.y), "f"(quad.z),
-               "f"(quad.w));
+/// Hopper's add to memory, which the thread does not wait for. It is predicated, as `store_if` is.
+__device__ __forceinline__ void add_in_l2_if(bool wanted, void* place, float4 quad) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{wanted}),
+      "l"(place), "f"(quad.x), "f"(quad.y), "f"(quad.z), "f"(quad.w));
 }
 
-/// For an epilogue with whole quads. `place_of(index)` tells where each quad goes.
-template <typename T, bool kDense, int kCount, typename PlaceOf>
+/// For an epilogue with whole quads. `place_of(index)` tells where each quad goes, and all are of the same outputs.
+template <typename T, bool kDense, bool kMayAddInL2 = true, int kCount, typename PlaceOf>
 __device__ __forceinline__ void store_quads(const Epilogue& to, float4 (&quads)[kCount], PlaceOf place_of) {
   complete_quads<T, kDense, true>(to, quads, place_of);
-  const auto wide_at = [&](const QuadPlace& at) {
-    return reinterpret_cast<float4*>(element_at<float>(to.rows, at.row, at.output));
-  };
-  const auto for_each = [&](auto action) {
-#pragma unroll
-    for (int index = 0; index < kCount; ++index) {
-      if (const QuadPlace at = place_of(index); at.exists) action(quads[index], at);
-    }
-  };
-#if __CUDA_ARCH__ >= 900
-  // The 4-bit kernels gain nothing from this.
-  if (kDense && to.accumulate) {
-    for_each([&](float4 quad, const QuadPlace& at) { add_in_l2(wide_at(at), quad); });
-    return;
-  }
-#endif
-  if (to.accumulate) {
-    // A pass of its own, since the compiler may not move a load past a store.
+  const QuadPlace first = place_of(0);
+  const auto for_each = [&]<typename Element>(Element /*type*/, int column, auto action) {
+    auto* start = reinterpret_cast<std::byte*>(element_at<Element>(to.rows, first.row, column));
+    const int row_bytes = to.rows.width * sizeof(Element);
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
       const QuadPlace at = place_of(index);
-      quads[index] = quads[index] + (at.exists ? *wide_at(at) : float4{});
+      action(at.exists, start + int64_t{at.row - first.row} * row_bytes, quads[index]);
     }
+  };
+#if __CUDA_ARCH__ >= 900
+  if (kMayAddInL2 && to.accumulate) return for_each(float{}, first.output, add_in_l2_if);
+#endif
+  if (to.accumulate) {
+    // A pass of its own, since the compiler may not move a load past a store.
+    for_each(float{}, first.output, [](bool exists, void* place, float4& quad) {
+      quad = quad + (exists ? *static_cast<float4*>(place) : float4{});
+    });
   }
   if (to.gated) {
-    for_each([&](float4 quad, const QuadPlace& at) {
+#pragma unroll
+    for (float4& quad : quads) {
       const float2 gated = gate(to.curve, quad);
-      if (to.rows.type == DType::f32) {
-        *reinterpret_cast<float2*>(element_at<float>(to.rows, at.row, at.output / 2)) = gated;
-      } else {
-        *reinterpret_cast<uint32_t*>(element_at<T>(to.rows, at.row, at.output / 2)) = pack_pair<T>(gated.x, gated.y);
-      }
-    });
+      quad = {gated.x, gated.y, 0, 0};
+    }
+    if (to.rows.type == DType::f32) {
+      for_each(float{}, first.output / 2, [](bool exists, void* place, float4 quad) {
+        store_if(exists, place, bits_as<uint2>(float2{quad.x, quad.y}));
+      });
+    } else {
+      for_each(T{}, first.output / 2,
+               [](bool exists, void* place, float4 quad) { store_if(exists, place, pack_pair<T>(quad.x, quad.y)); });
+    }
   } else if (to.rows.type == DType::f32) {
-    for_each([&](float4 quad, const QuadPlace& at) { *wide_at(at) = quad; });
+    for_each(float{}, first.output,
+             [](bool exists, void* place, float4 quad) { store_if(exists, place, bits_as<uint4>(quad)); });
   } else {
-    for_each([&](float4 quad, const QuadPlace& at) {
-      *reinterpret_cast<uint2*>(element_at<T>(to.rows, at.row, at.output)) = pack_quad<T>(quad);
-    });
+    for_each(T{}, first.output,
+             [](bool exists, void* place, float4 quad) { store_if(exists, place, pack_quad<T>(quad)); });
   }
 }
 

@@ -151,8 +151,9 @@ __device__ __forceinline__ void multiply_tile(const Arguments& arguments, const 
   }
   scales.apply(sums);
   if (!arguments.tiles.settle<kRows>(tile, warp_index(), sums)) return;
-  store_panel<T, kRows>(arguments.epilogue, tile.split * arguments.input.count + tile.first_row, tile.rows,
-                        tile.first_panel + warp_index(), sums);
+  // Never by Hopper's add to memory, so that a Hopper GPU can stand in for the others.
+  store_panel<T, kRows, false, false>(arguments.epilogue, tile.split * arguments.input.count + tile.first_row,
+                                      tile.rows, tile.first_panel + warp_index(), sums);
 }
 
 template <typename Reader, int kRows>

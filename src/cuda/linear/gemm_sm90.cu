@@ -14,7 +14,8 @@ TAILRACE_HOPPER_GEMMS(extern, Fp4Reader)
 }  // namespace hopper_gemm
 
 void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const PackedMatrix& matrix,
-               const Tiling& tiling, const Epilogue& epilogue, const LinearScratch& scratch, const int* input_signal) {
+               const Tiling& tiling, const Epilogue& epilogue, const LinearScratch& scratch, const int* input_signal,
+               const std::uint8_t* scale_shifts) {
   const GpuLimits& limits = launcher.limits();
   const int sharers = tiling.sharers;
   const int stage_bytes = tiling.stage_bytes(matrix);
@@ -23,8 +24,8 @@ void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, c
   constexpr int kMostStages = 7;
   const int ring_bytes = limits.shared_bytes_each(sharers) - StageRing::kBarrierBytes - (sharers > 1 ? kSpareBytes : 0);
   const int stages = std::min(ring_bytes / stage_bytes, kMostStages);
-  // A small kernel's loads would queue behind a whole ring of weights, and this one waits for its result.
-  const int early_stages = launcher.follows_gemm() ? stages : std::min(stages, tiling.rows == Tiling::kRowStep ? 3 : 2);
+  // The first input would queue behind a whole ring of weights, and so would the loads of a small kernel that makes it.
+  const int early_stages = std::min(stages, launcher.follows_gemm() ? 4 : tiling.rows == Tiling::kRowStep ? 3 : 2);
   const TileList tiles(tiling, matrix, input.count);
   const int blocks = tiling.persistent_blocks(limits, matrix, input.count);
   const LaunchShape shape{dim3(blocks), tiling.panels * kWarpLanes + hopper_gemm::producer_threads(tiling.rows),
@@ -45,7 +46,8 @@ void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, c
                                  tiling.panels,
                                  stages,
                                  early_stages,
-                                 input_signal});
+                                 input_signal,
+                                 scale_shifts});
   });
 }
 

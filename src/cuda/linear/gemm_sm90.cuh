@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/linear/dense_reader.cuh"
+#include "cuda/linear/fma_reader.cuh"
 #include "cuda/linear/stream_k.cuh"
 #include "cuda/linear/whole_group.cuh"
 #include "cuda/wgmma.cuh"
@@ -17,6 +18,13 @@ inline constexpr int kPrefetchChunks = 4;
 /// Tall tiles need more registers than an even share, which only whole warpgroups can hand over.
 constexpr bool trades_registers(int rows) { return rows > 64; }
 constexpr int producer_threads(int rows) { return trades_registers(rows) ? kWarpgroupThreads : kWarpLanes; }
+/// What a kernel is compiled for. Four warpgroups, which no block has, hold it to 128 registers, so that the small
+/// kernels on both sides find room beside it. Most readers need more than that past 32 rows.
+template <typename Reader>
+constexpr int bounding_threads(int rows) {
+  const bool is_lean = std::is_same_v<Reader, ChunkReader<typename Reader::Element, true>>;
+  return (rows <= (is_lean ? 64 : 32) ? 4 : 3) * kWarpgroupThreads;
+}
 
 struct Arguments {
   CUtensorMap input;
@@ -31,6 +39,7 @@ struct Arguments {
   int early_stages;
   /// Null, or where the kernel ahead says that the input is ready, long before it ends.
   const int* input_signal;
+  const uint8_t* scale_shifts;
 };
 
 /// Shared memory holds every stage's input, then every stage's weights, then the barriers.
@@ -102,22 +111,32 @@ __device__ void produce(const Arguments& arguments, const Stages<kRows>& stages,
   } while (arguments.tiles.find<kRows>(++turn, tile));
 }
 
-/// Calls `multiply(tile, sums)` for each of the block's turns, and sees to its sums.
-template <typename T, int kRows, typename Multiply>
-__device__ __forceinline__ void for_each_tile(const Arguments& arguments, int warp, Multiply multiply) {
+/// Calls `multiply(tile, sums)` for each of the block's turns, and sees to its sums. `look_ahead(tile)` comes early
+/// enough to hide a load.
+template <typename T, int kRows, typename Multiply, typename LookAhead>
+__device__ __forceinline__ void for_each_tile(const Arguments& arguments, int warp, Multiply multiply,
+                                              LookAhead look_ahead) {
   Tile tile;
   arguments.tiles.find<kRows>(0, tile);
+  look_ahead(tile);
   if (arguments.input_signal == nullptr) wait_for_inputs();
   int turn = 0;
   do {
     PanelSums<kRows> sums = {};
     multiply(tile, sums);
+    if (Tile next; arguments.tiles.find<kRows>(turn + 1, next)) look_ahead(next);
     wait_for_inputs();
     if (arguments.tiles.settle<kRows>(tile, warp, sums)) {
       store_panel<T, kRows>(arguments.epilogue, tile.split * arguments.rows + tile.first_row, tile.rows,
                             tile.first_panel + warp, sums);
     }
+    asm volatile("" : "+r"(turn));  // Or the next tile would take registers meanwhile.
   } while (arguments.tiles.find<kRows>(++turn, tile));
+}
+
+template <typename T, int kRows, typename Multiply>
+__device__ __forceinline__ void for_each_tile(const Arguments& arguments, int warp, Multiply multiply) {
+  for_each_tile<T, kRows>(arguments, warp, multiply, [](const Tile& /*tile*/) {});
 }
 
 /// The same value, which the compiler can no longer choose to work out again inside a loop.
@@ -127,11 +146,19 @@ template <typename Reader, int kRows>
 __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages, StageRing ring, int warp) {
   using T = typename Reader::Element;
   const PackedMatrix& matrix = arguments.matrix;
-  Reader reader(opaque(stages.weights(0) + warp * panel_stride<Reader>(matrix)), matrix.group_shift());
+  constexpr bool kByFma = std::is_same_v<Reader, ChunkReader<half, true>>;
+  std::conditional_t<kByFma, FmaReader, Reader> reader(opaque(stages.weights(0) + warp * panel_stride<Reader>(matrix)),
+                                                       matrix.group_shift());
   const uint32_t weight_bytes = opaque(stages.weight_bytes);
   const uint64_t first_input = describe_operand(opaque(stages.input(0)));
-  for_each_tile<T, kRows>(arguments, warp, [&](const Tile& tile, PanelSums<kRows>& sums) {
+  int shift = 0;
+  const auto look_ahead = [&](const Tile& tile) {
+    const int panel = min(tile.first_panel + warp, matrix.panels() - 1);
+    if (kByFma) shift = __ldg(arguments.scale_shifts + panel * kPanelQuads + lane_index() / 4);
+  };
+  const auto multiply = [&](const Tile& tile, PanelSums<kRows>& sums) {
     const OutputScales<Reader> scales(matrix, tile.first_panel + warp);
+    if constexpr (kByFma) reader.begin_panel(shift);
     pin(sums);
     int previous_stage = -1;
     ring.wait_until_full();
@@ -175,7 +202,9 @@ __device__ void consume(const Arguments& arguments, const Stages<kRows>& stages,
     pin(sums);
     ring.release(previous_stage);
     scales.apply(sums);
-  });
+    if constexpr (kByFma) reader.finish_panel(sums);
+  };
+  for_each_tile<T, kRows>(arguments, warp, multiply, look_ahead);
 }
 
 /// The shortest tile is bound by its instructions, and scaling its few sums takes fewer than scaling the weights. With
@@ -243,8 +272,8 @@ __device__ void consume_whole_groups(const Arguments& arguments, const Stages<kR
 }
 
 template <typename Reader, int kRows, bool kScalesSums>
-__global__ void __launch_bounds__(Tiling::most_panels(kRows) * kWarpLanes + producer_threads(kRows),
-                                  kRows <= 32 ? 3 : 1) gemm_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(bounding_threads<Reader>(kRows), 1)
+    gemm_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
   const Stages<kRows> stages{shared_address(shared), arguments.stages,
                              arguments.tile_panels * Tiling::chunk_bytes(arguments.matrix)};

@@ -134,9 +134,12 @@ struct Tiling {
 // These two take a tiling from `choose_tiling`, and an epilogue that `suits_tiles`.
 void gemm_sm80(Launcher& launcher, const Rows& input, const PackedMatrix& matrix, const Tiling& tiling,
                const Epilogue& epilogue, const LinearScratch& scratch);
-/// `input_signal` is null, or as in `Linear::start_next_on`.
+/// `input_signal` is null, or as in `Linear::start_next_on`. A matrix that `unpacks_by_fma` needs its `scale_shifts`.
 void gemm_sm90(Launcher& launcher, TensorMaps& tensor_maps, const Rows& input, const PackedMatrix& matrix,
-               const Tiling& tiling, const Epilogue& epilogue, const LinearScratch& scratch, const int* input_signal);
+               const Tiling& tiling, const Epilogue& epilogue, const LinearScratch& scratch, const int* input_signal,
+               const std::uint8_t* scale_shifts);
+/// Writes one for each quad of the padded outputs: see fma_reader.cuh.
+void find_scale_shifts(Launcher& launcher, const PackedMatrix& matrix, std::uint8_t* shifts);
 
 /// `weights` has a row for each padded output, of the input's type, which may be FP8. The tiling comes from
 /// `choose_dense_tiling`, and the epilogue has whole quads.

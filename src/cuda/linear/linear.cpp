@@ -16,6 +16,17 @@ void Linear::use_scratch(const LinearScratch& scratch, const Needs& needs) {
   tilings_.clear();
   lookahead_ = launcher_.limits().hopper ? Lookahead(needs.matrices) : Lookahead();
   if (scratch.head != nullptr) make_rough_head(launcher_, *scratch.head, scratch.rough_head);
+  scale_shifts_.clear();
+  std::uint8_t* shifts = scratch.scale_shifts;
+  for (const MatrixUse& use : needs.matrices) {
+    const PackedMatrix& matrix =
+        &packed_of(*use.matrix) == scratch.head ? scratch.rough_head.matrix : packed_of(*use.matrix);
+    if (!unpacks_by_fma(launcher_.limits(), matrix) || !scale_shifts_.try_emplace(matrix.weights, shifts).second)
+      continue;
+    find_scale_shifts(launcher_, matrix, shifts);
+    shifts += matrix.padded_outputs() / 4;
+  }
+  launcher_.separate();  // GEMMs read them without waiting.
 }
 
 void Linear::run(Rows input, const PackedMatrix& matrix, const Rows& output, const LinearOptions& options) {
@@ -167,7 +178,8 @@ void Linear::tiled_gemm(const Rows& input, const PackedMatrix& matrix, const Epi
     if (launcher_.limits().hopper) {
       const int* signal = launcher_.has_postponed() ? std::exchange(input_signal_, nullptr) : nullptr;
       if (signal != nullptr) launcher_.cancel_postponed();
-      gemm_sm90(launcher_, tensor_maps_, rows, matrix, tiling, is_direct ? to : Epilogue{sums}, scratch_, signal);
+      gemm_sm90(launcher_, tensor_maps_, rows, matrix, tiling, is_direct ? to : Epilogue{sums}, scratch_, signal,
+                unpacks_by_fma(launcher_.limits(), matrix) ? scale_shifts_.at(matrix.weights) : nullptr);
     } else {
       gemm_sm80(launcher_, rows, matrix, tiling, is_direct ? to : Epilogue{sums}, scratch_);
     }

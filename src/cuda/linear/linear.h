@@ -57,6 +57,8 @@ class Linear {
   /// Choosing one takes as long as a launch, and all layers have the same few shapes.
   std::map<std::tuple<int, int, int, bool, int, bool>, Tiling> tilings_;
   Lookahead lookahead_;
+  /// By the matrix's weights.
+  std::map<const std::byte*, const std::uint8_t*> scale_shifts_;
   /// What the launcher holds back, if it does: the first if it is set, and else the second.
   const int* input_signal_ = nullptr;
   SplitKReduce postponed_;

@@ -45,26 +45,37 @@ __device__ __forceinline__ void prefetch_panel(const Epilogue& to, int first_row
   }
 }
 
+/// Copies the quads of turn number `turn`. Registers cannot be indexed, so each turn has a branch.
+template <int kRows, int kCount, int kFirstTurn = 0, int kTurns = ceil_div(kRows / 4, kCount)>
+__device__ __forceinline__ void take_quads(const PanelSums<kRows>& sums, int turn, float4 (&quads)[kCount]) {
+  if constexpr (kTurns > 1) {
+    if (turn < kFirstTurn + kTurns / 2) return take_quads<kRows, kCount, kFirstTurn, kTurns / 2>(sums, turn, quads);
+    take_quads<kRows, kCount, kFirstTurn + kTurns / 2, kTurns - kTurns / 2>(sums, turn, quads);
+  } else {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      quads[index] = lane_quad<kRows>(sums, min(kFirstTurn * kCount + index, kRows / 4 - 1));
+    }
+    asm volatile("");  // Or the branches become selects, which cost as much as copying every turn's.
+  }
+}
+
 /// Stores the first `rows` rows of a panel, through an epilogue with whole quads that, unless kDense, `suits_tiles`.
-template <typename T, int kRows, bool kDense = false>
+template <typename T, int kRows, bool kDense = false, bool kMayAddInL2 = true>
 __device__ __forceinline__ void store_panel(const Epilogue& to, int first_row, int rows, int panel,
-                                            PanelSums<kRows>& sums) {
-  constexpr int kTurnTiles = kRows > 16 ? 4 : 2;
+                                            const PanelSums<kRows>& sums) {
+  // Tiles of 48 and 64 rows have few registers to spare.
+  constexpr int kTurnRows = kRows == 16 || kRows == 48 || kRows == 64 ? 16 : 32;
   const int output = panel * kPanelOutputs + lane_index() / 4 * 4;
   if (!has_output(to, output)) return;
-    // Moving the sums down after each iteration lets the loop stay rolled, which keeps the code small.
+    // The loop stays rolled, which keeps the code small.
 #pragma unroll 1
-  for (int done = 0; done < rows; done += 8 * kTurnTiles) {
-    float4 quads[2 * kTurnTiles];
-#pragma unroll
-    for (int index = 0; index < 2 * kTurnTiles; ++index) quads[index] = lane_quad<kRows>(sums, index);
-    store_quads<T, kDense>(to, quads, [&](int index) {
+  for (int done = 0; done < rows; done += kTurnRows) {
+    float4 quads[kTurnRows / 4];
+    take_quads<kRows>(sums, done / kTurnRows, quads);
+    store_quads<T, kDense, kMayAddInL2>(to, quads, [&](int index) {
       return QuadPlace{first_row + done + lane_row(index), output, done + lane_row(index) < rows};
     });
-#pragma unroll
-    for (int index = 0; index < (kRows / 8 - kTurnTiles) * 8; ++index) {
-      sums[index / 4 % 2][index / 8][index % 4] = sums[index / 4 % 2][index / 8 + kTurnTiles][index % 4];
-    }
   }
 }
 

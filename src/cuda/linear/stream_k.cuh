@@ -24,6 +24,7 @@ class TileSchedule {
   TileSchedule(const TileList& tiles, const Tiling& tiling, int chunks, int blocks, const LinearScratch& scratch)
       : tiles_(tiles),
         chunks_(chunks),
+        blocks_(blocks),
         streamed_tiles_(tiling.streamed_tiles(tiles.size(), blocks)),
         sums_(reinterpret_cast<float4*>(scratch.sums)),
         flags_(scratch.stream_k_flags) {}
@@ -41,8 +42,8 @@ class TileSchedule {
       const int parts = last - run_start(blockIdx.x) / chunks_ + 1;
       index = turn < parts ? last - turn : index + streamed_tiles_ - parts * gridDim.x;
       if (turn < parts) {
-        begin = run_start(blockIdx.x) - index * chunks_;
-        end = run_start(blockIdx.x + 1) - index * chunks_;
+        begin = run_start(blockIdx.x) - index * chunks_.value();
+        end = run_start(blockIdx.x + 1) - index * chunks_.value();
       }
     }
     if (index >= tiles_.size()) return false;
@@ -60,7 +61,7 @@ class TileSchedule {
       return sums_ + (block * kMostTilePanels + warp) * (kRows / 4 * kWarpLanes) + lane_index();
     };
     const auto flag_of = [&](int block) { return flags_ + block * kMostTilePanels + warp; };
-    if (tile.end_chunk < chunks_) {
+    if (tile.end_chunk < chunks_.value()) {
       float4* quads = quads_of(blockIdx.x);
 #pragma unroll
       for (int quad = 0; quad < kRows / 4; ++quad) {
@@ -92,10 +93,11 @@ class TileSchedule {
   }
 
  private:
-  __device__ int run_start(int block) const { return block * (streamed_tiles_ * chunks_) / gridDim.x; }
+  __device__ int run_start(int block) const { return block * (streamed_tiles_ * chunks_.value()) / blocks_; }
 
   TileList tiles_;
-  int chunks_;
+  Divisor chunks_;
+  Divisor blocks_;
   int streamed_tiles_;
   float4* sums_;
   int* flags_;

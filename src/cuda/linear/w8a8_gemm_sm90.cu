@@ -210,27 +210,27 @@ __device__ __forceinline__ void store_tile(const Epilogue& to, const Tile& tile,
       if (index % 8 == 0 && 4 * index >= tile.rows) break;
       const float scale = __shfl_sync(kAllLanes, row_scales[index / 8], lane_row(index % 8));
       const float4 quad = lane_quad<kRows>(sums, index) * units * scale + bias;
-      if (lane_row(index) < rows) store(first + lane_row(index) * to.rows.width, quad);
+      store(lane_row(index) < rows, first + lane_row(index) * to.rows.width, quad);
     }
   };
   if (to.accumulate) {
-    each_row(element_at<float>(to.rows, tile.first_row, output), add_in_l2);
+    each_row(element_at<float>(to.rows, tile.first_row, output), add_in_l2_if);
   } else if (to.rows.type == DType::f32) {
     const int first_row = tile.split * split_rows + tile.first_row;
     each_row(element_at<float>(to.rows, first_row, output),
-             [](float* place, float4 quad) { *reinterpret_cast<float4*>(place) = quad; });
+             [](bool exists, float* place, float4 quad) { store_if(exists, place, bits_as<uint4>(quad)); });
   } else if (to.gated && to.curve == GateCurve{}) {
-    each_row(element_at<T>(to.rows, tile.first_row, output / 2), [&](T* place, float4 quad) {
-      *reinterpret_cast<uint32_t*>(place) = pack_pair<T>(quick_silu(quad.x) * quad.y, quick_silu(quad.z) * quad.w);
+    each_row(element_at<T>(to.rows, tile.first_row, output / 2), [&](bool exists, T* place, float4 quad) {
+      store_if(exists, place, pack_pair<T>(quick_silu(quad.x) * quad.y, quick_silu(quad.z) * quad.w));
     });
   } else if (to.gated) {
-    each_row(element_at<T>(to.rows, tile.first_row, output / 2), [&](T* place, float4 quad) {
+    each_row(element_at<T>(to.rows, tile.first_row, output / 2), [&](bool exists, T* place, float4 quad) {
       const float2 gated = gate(to.curve, quad);
-      *reinterpret_cast<uint32_t*>(place) = pack_pair<T>(gated.x, gated.y);
+      store_if(exists, place, pack_pair<T>(gated.x, gated.y));
     });
   } else {
     each_row(element_at<T>(to.rows, tile.first_row, output),
-             [](T* place, float4 quad) { *reinterpret_cast<uint2*>(place) = pack_quad<T>(quad); });
+             [](bool exists, T* place, float4 quad) { store_if(exists, place, pack_quad<T>(quad)); });
   }
 }
 

@@ -15,6 +15,11 @@ DecodeShape decode_shape(const GpuLimits& gpu, const AttentionShape& shape, cons
   // Where two stages would leave room for only one block, one stage leaves room for two.
   if (gpu.shared_bytes_each(2) < 2 * GpuPage{shape.head_dim, 16}.bytes() && batch.decode_count > 16) return {3, 1};
   if (!gpu.hopper || batch.decode_rows() > std::max(8, batch.decode_count)) return {2, 2};
+  // One stage leaves room for a fourth block, which pays if it saves a wave.
+  const auto waves = [&](int each) {
+    return ceil_div(batch.decode_count * shape.kv_heads, each * gpu.multiprocessors);
+  };
+  if (waves(4) < waves(3)) return {3, 1};
   if (batch.decode_count > 4) return {3, 2};
   return batch.decode_count > 1 ? DecodeShape{2, 3} : DecodeShape{1, 4};
 }

@@ -19,6 +19,7 @@ LinearScratch carve_linear_scratch(Arena& arena, const GpuLimits& gpu, const Nee
   std::size_t unpacked_bytes = 0;
   std::size_t rounded_rows = 0;
   std::size_t rounded_outputs = 0;
+  std::size_t shifted_quads = 0;
   const PackedMatrix* head = nullptr;
   for (const MatrixUse& use : needs.matrices) {
     const PackedMatrix& matrix = packed_of(*use.matrix);
@@ -35,6 +36,7 @@ LinearScratch carve_linear_scratch(Arena& arena, const GpuLimits& gpu, const Nee
       sums_bytes = std::max(sums_bytes, std::min(kMaxSumsBytes, rows * matrix.padded_outputs() * sizeof(float)));
     }
     if (has_copy) head = &matrix;
+    if (unpacks_by_fma(gpu, has_copy ? rough_shape(matrix) : matrix)) shifted_quads += matrix.padded_outputs() / 4;
     if (rounded) {
       rounded_rows = std::max(rounded_rows, rows);
       rounded_outputs = std::max<std::size_t>(rounded_outputs, matrix.padded_outputs());
@@ -54,6 +56,7 @@ LinearScratch carve_linear_scratch(Arena& arena, const GpuLimits& gpu, const Nee
       .sums = arena.take<std::byte>(sums_bytes),
       .sums_bytes = sums_bytes,
       .stream_k_flags = arena.take<int>(static_cast<std::size_t>(gpu.multiprocessors) * kMostSharers * kMostTilePanels),
+      .scale_shifts = arena.take<std::uint8_t>(shifted_quads),
       .unpacked = arena.take<std::byte>(unpacked_bytes),
       .fp8_input = {arena.take<std::byte>(rounded_rows > 0 ? normed_bytes / 2 : 0), arena.take<float>(rounded_rows)},
       .fp8_weight_scales = arena.take<float>(rounded_outputs),

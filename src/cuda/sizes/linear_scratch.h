@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "cuda/sizes/limits.h"
 #include "cuda/sizes/shortlist.h"
@@ -32,6 +33,8 @@ struct LinearScratch {
   std::size_t sums_bytes = 0;
   /// [blocks, kMostTilePanels]: whether a warp's sums are ready. Zero between launches.
   int* stream_k_flags = nullptr;
+  /// A byte for each quad of outputs of the matrices that `unpacks_by_fma`, the rough head among them.
+  std::uint8_t* scale_shifts = nullptr;
   std::byte* unpacked = nullptr;
   Fp8Rows fp8_input;
   float* fp8_weight_scales = nullptr;

@@ -44,6 +44,11 @@ inline bool is_tiled(const GpuLimits& gpu, const Numerics& numerics, const Packe
   return rows <= kMostDenseRows || (!uses_cublas(gpu, numerics) && !has_whole_quads);
 }
 
+/// Whether its tiles may be read as in cuda/linear/fma_reader.cuh.
+inline bool unpacks_by_fma(const GpuLimits& gpu, const PackedMatrix& matrix) {
+  return gpu.hopper && matrix.is_int4() && matrix.group_size == kChunkInputs && matrix.compute_type == DType::f16;
+}
+
 /// Whether FP8 inputs can meet the matrix as it is packed. Otherwise they need a copy with one scale for each output.
 inline bool takes_w8a8(const GpuLimits& gpu, const PackedMatrix& matrix) {
   return gpu.hopper && matrix.fp8 && matrix.group_size == kChunkInputs && matrix.outputs % 4 == 0;

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "base/half.h"
 #include "base/memory_source.h"
 #include "ops/linear_check.h"
 
@@ -185,6 +186,49 @@ TEST_P(Linear, Mxfp4IsExactAtAnyExponent) {
       rig().device().linear(input.rows, *matrix, output.rows, {});
       EXPECT_TRUE(matches(rig().read(output), wanted, Table(kRows, kOutputs))) << rows << " rows in " << name_of(type);
     }
+  }
+}
+
+// Each row picks one weight. Outputs of all sizes lie side by side, and the second group's scales are far smaller.
+TEST_P(Linear, Int4KeepsItsPrecisionAtAnyScale) {
+  constexpr int kOutputs = 96;
+  constexpr int kInputs = 256;
+  const RandomMatrix random(kAwq128, kOutputs, kInputs, false, 1);
+  const auto scale_of = [&](int output, int group) {
+    const float size = std::ldexp(random.scale(output, group) / random.scale(0, 0), output / 3 - 21 - 6 * group);
+    return rounded(output % 7 == 0 ? -size : output % 11 == 0 ? 0 : size, DType::f16);
+  };
+  std::vector<std::uint16_t> scales(2 * kOutputs);
+  for (int index = 0; index < 2 * kOutputs; ++index)
+    scales[index] = float_to_f16(scale_of(index % kOutputs, index / kOutputs));
+  const auto bytes = std::as_bytes(std::span(scales));
+  const auto stored = std::make_shared<StoredMatrix>(*random.stored());
+  stored->scales = {
+      "scales", std::make_shared<MemorySource>(std::vector(bytes.begin(), bytes.end())), 0, DType::f16, {2, kOutputs}};
+  Table picks(kInputs, kInputs);
+  Table wanted(kInputs, kOutputs);
+  Table tolerances = wanted;
+  for (int input = 0; input < kInputs; ++input) {
+    picks.at(input, input) = 1;
+    for (int output = 0; output < kOutputs; ++output) {
+      const float scale = scale_of(output, input / 128);
+      const float steps = std::round(random.weight(output, input) / random.scale(output, input / 128));
+      wanted.at(input, output) = steps * scale;
+      // The weight is rounded, and so may be its zero point's, of at most 15 steps. Either may be a subnormal.
+      const float subnormal_step = std::max(0x1p-24F, std::ldexp(1.0F, output / 3 - 21 - 12));
+      tolerances.at(input, output) =
+          rounding_error(DType::f16) * (std::fabs(steps) + 16) * std::fabs(scale) + subnormal_step;
+    }
+  }
+  const auto matrix = rig().load({{{stored, 0, kOutputs}}}, DType::f16);
+  Needs needs = small_needs(kInputs, DType::f16);
+  needs.matrices = {{matrix.get(), kInputs}};
+  rig().device().reserve(needs);
+  for (const int rows : {1, 16, 24, 64, kInputs}) {
+    const Tensor input = rig().input(picks, rig().device().activation_type(DType::f16), rows);
+    const Tensor output = rig().output(rows, kOutputs, DType::f32);
+    rig().device().linear(input.rows, *matrix, output.rows, {});
+    EXPECT_TRUE(matches(rig().read(output), wanted, tolerances)) << rows << " rows";
   }
 }
 

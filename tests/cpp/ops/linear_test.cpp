@@ -198,7 +198,7 @@ TEST_P(Linear, Int4KeepsItsPrecisionAtAnyScale) {
     const float size = std::ldexp(random.scale(output, group) / random.scale(0, 0), output / 3 - 21 - 6 * group);
     return rounded(output % 7 == 0 ? -size : output % 11 == 0 ? 0 : size, DType::f16);
   };
-  std::vector<std::uint16_t> scales(2 * kOutputs);
+  std::vector<std::uint16_t> scales(std::size_t{2} * kOutputs);
   for (int index = 0; index < 2 * kOutputs; ++index)
     scales[index] = float_to_f16(scale_of(index % kOutputs, index / kOutputs));
   const auto bytes = std::as_bytes(std::span(scales));

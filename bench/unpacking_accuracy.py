@@ -1,7 +1,7 @@
 """Measures what unpacking 4-bit weights costs, by rounding a real model's linears in PyTorch as each kernel does.
 
-The weights are rounded plainly, in groups of 128. Each figure is a mean KL from the same 4-bit model with exact weights,
-in f32, but the first, which is that model's from the original. It needs no GPU.
+The weights are rounded plainly, in groups of 128. Each figure is a mean KL from the same 4-bit model with exact
+weights, in f32, but the first, which is that model's from the original. It needs no GPU.
 
     unpacking_accuracy.py MODEL [--tokens 1024] [--text FILE ...]
 """

@@ -58,12 +58,20 @@ def _smooth(before: torch.nn.Module, linears: list[torch.nn.Module], peaks: torc
         linear.weight *= factors
 
 
-def round_plainly(weight: torch.Tensor, group_size: int) -> torch.Tensor:
+def quantize_plainly(
+    weight: torch.Tensor, group_size: int, scale_type: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The levels, zero points and scales of each output's groups. `scale_type` holds the scales exactly."""
     groups = weight.unflatten(1, (-1, group_size))
     low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
-    scales = (high - low).clamp(min=1e-5) / 15
+    scales = ((high - low).clamp(min=1e-5) / 15).to(scale_type).to(weight.dtype)
     zeros = (-low / scales).round().clamp(0, 15)
-    return ((((groups / scales).round() + zeros).clamp(0, 15) - zeros) * scales).flatten(1)
+    return ((groups / scales).round() + zeros).clamp(0, 15).to(torch.uint8), zeros, scales
+
+
+def round_plainly(weight: torch.Tensor, group_size: int) -> torch.Tensor:
+    levels, zeros, scales = quantize_plainly(weight, group_size, weight.dtype)
+    return ((levels - zeros) * scales).flatten(1)
 
 
 @torch.inference_mode()

@@ -11,9 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantize import held_out_texts
+from quantized_weights import quantize_plainly
 
 GROUP_SIZE = 128
 
@@ -40,14 +42,6 @@ UNPACKINGS: dict[str, Unpack] = {
 }
 
 
-def quantized(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    groups = weight.unflatten(1, (-1, GROUP_SIZE))
-    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
-    scales = ((high - low).clamp(min=1e-5) / 15).half().float()
-    zeros = (-low / scales).round().clamp(0, 15)
-    return ((groups / scales).round() + zeros).clamp(0, 15).to(torch.uint8), zeros, scales
-
-
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -64,7 +58,7 @@ def main() -> None:
     linears = [each for each in model.model.layers.modules() if isinstance(each, torch.nn.Linear)]
     if any(linear.in_features % GROUP_SIZE for linear in linears):
         parser.error(f"the model's widths are not multiples of {GROUP_SIZE}; try HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    stored = {linear: quantized(linear.weight) for linear in linears}
+    stored = {linear: quantize_plainly(linear.weight, GROUP_SIZE, torch.float16) for linear in linears}
 
     def predictions(unpack: Unpack | None) -> list[torch.Tensor]:
         for linear, (levels, zeros, scales) in stored.items():
@@ -73,7 +67,7 @@ def main() -> None:
         return [model(ids).logits[0].double().log_softmax(-1) for ids in texts.values()]
 
     def report(label: str, wanted: list[torch.Tensor], found: list[torch.Tensor]) -> None:
-        losses = ((one.exp() * (one - other)).sum(-1).mean() for one, other in zip(wanted, found, strict=True))
+        losses = (kl_div(*pair, reduction="batchmean", log_target=True) for pair in zip(found, wanted, strict=True))
         print(f"{label:44}", *(f"{loss:16.6f}" for loss in losses), flush=True)
 
     print(f"{'':44}", *(f"{name:>16}" for name in texts))
